@@ -1,0 +1,1 @@
+"""The binaries behind the `grpo-jax` command."""

@@ -1,0 +1,1 @@
+"""Improve a tool-using agent: train it with GRPO, or remember what worked."""

@@ -1,0 +1,1 @@
+"""Agents: coroutines from a task and a session to a trajectory."""

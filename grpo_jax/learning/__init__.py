@@ -1,0 +1,1 @@
+"""Losses, prefix-tree batches and the pure learner."""

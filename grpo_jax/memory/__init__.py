@@ -1,0 +1,1 @@
+"""The store of past experience and its vector index."""

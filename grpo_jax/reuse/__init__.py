@@ -1,0 +1,1 @@
+"""Replay, adapt or regenerate: answering from memory."""

@@ -1,0 +1,1 @@
+"""Sampling from a local model, with each distinct token computed once."""

@@ -1,0 +1,1 @@
+"""Steps between rollout and learner: score, select, compute advantages."""

@@ -1,0 +1,1 @@
+"""Task suites: questions, their verifiers and their demonstrations."""

@@ -1,0 +1,24 @@
+"""Everything that a run needs to know about one kind of task."""
+
+from collections.abc import Awaitable, Callable, Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+from grpo_jax.types import Environment, Task, Trajectory, Verifier
+
+# "format" shows how calls and answers are written, not which are right: a quarter of its
+# demonstrations use a wrong tool, and the field given as the answer is chosen at random.
+DemonstrationKind = Literal["format", "correct"]
+
+
+@dataclass(frozen=True)
+class Suite:
+    environment: Environment
+    train: Sequence[Task]
+    validation: Sequence[Task]
+    test: Sequence[Task]
+    verify: Verifier
+    # (task, kind, seed) -> an episode written by rule, with real tool results.
+    demonstrate: Callable[[Task, DemonstrationKind, int], Awaitable[Trajectory]]
+    # (n, seed) -> fresh queries in arrival order, as a deployed agent would get them.
+    stream: Callable[[int, int], Sequence[Task]]

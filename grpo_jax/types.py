@@ -1,0 +1,228 @@
+"""The records and protocols that every other module speaks."""
+
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from contextlib import AbstractAsyncContextManager
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal, Protocol, Self, runtime_checkable
+
+Role = Literal["system", "user", "assistant", "tool"]
+Status = Literal["answered", "truncated", "out_of_turns", "out_of_context"]
+ReuseAction = Literal["replay", "adapt", "regenerate"]
+
+
+class InputError(ValueError):
+    """A mistake that the user can fix. Commands print its message, without a traceback."""
+
+
+class ContextOverflow(InputError):
+    """A conversation does not fit the model's context."""
+
+
+class ModelError(RuntimeError):
+    """A remote model gave no usable reply."""
+
+
+@dataclass(frozen=True)
+class Task:
+    """One question. `context` (a mailbox, a database) is part of the reuse key."""
+
+    id: str
+    prompt: str
+    context: Mapping[str, str] = field(default_factory=dict)
+    family: str = ""
+    reference: Any = None
+
+    def blind(self) -> Self:
+        """The task as agents, judges and the reuse policy may see it."""
+        return replace(self, family="", reference=None)
+
+
+@dataclass(frozen=True)
+class Tool:
+    """What a model is told about a tool. `parameters` is a JSON Schema of type object."""
+
+    name: str
+    description: str
+    parameters: Mapping[str, Any]
+    replayable: bool = False
+
+
+@dataclass(frozen=True)
+class ToolCall:
+    """`arguments` is JSON text as the model wrote it, so it may be invalid."""
+
+    id: str
+    name: str
+    arguments: str
+
+
+@dataclass(frozen=True)
+class Tokens:
+    """Exactly what a local model saw and wrote for one message."""
+
+    prompt: tuple[int, ...]
+    ids: tuple[int, ...]  # With the stop token, if one was sampled.
+    logprobs: tuple[float, ...]  # One for each id, at the sampling temperature.
+    forced: tuple[int, ...] = ()  # Indices of ids that were inserted, and so get no gradient.
+    policy_version: int = 0
+
+
+@dataclass(frozen=True)
+class Usage:
+    prompt_tokens: int = 0
+    completion_tokens: int = 0
+
+
+@dataclass(frozen=True)
+class Message:
+    role: Role
+    content: str = ""
+    # Assistant messages.
+    tool_calls: tuple[ToolCall, ...] = ()
+    reasoning: str = ""
+    truncated: bool = False
+    tokens: Tokens | None = None
+    usage: Usage = Usage()
+    action: ReuseAction = "regenerate"  # Anything else came from memory, and cost no model call.
+    # Tool results.
+    tool_call_id: str = ""
+    is_error: bool = False
+
+
+@dataclass(frozen=True)
+class Conversation:
+    messages: tuple[Message, ...]
+    tools: tuple[Tool, ...] = ()
+
+
+@dataclass(frozen=True)
+class Trajectory:
+    """One episode. A reward that could not be had is absent or None, never 0."""
+
+    conversations: tuple[Conversation, ...]
+    answer: str = ""
+    status: Status = "answered"
+    rewards: Mapping[str, float] = field(default_factory=dict)  # By the name of their source.
+    notes: Mapping[str, str] = field(default_factory=dict)  # Reasons, by the same names.
+    reward: float | None = None  # The weighted mix of `rewards`.
+    advantage: float | None = None
+
+    @property
+    def messages(self) -> tuple[Message, ...]:
+        return tuple(m for conversation in self.conversations for m in conversation.messages)
+
+    @property
+    def turns(self) -> tuple[Message, ...]:
+        return tuple(m for m in self.messages if m.role == "assistant")
+
+    @property
+    def tool_calls(self) -> tuple[ToolCall, ...]:
+        return tuple(call for turn in self.turns for call in turn.tool_calls)
+
+
+@dataclass(frozen=True)
+class Group:
+    """G chains over the same K tasks: `chains[g][k]` is member g's attempt at `tasks[k]`."""
+
+    tasks: tuple[Task, ...]
+    chains: tuple[tuple[Trajectory, ...], ...]
+    seed: int = 0
+    counts: Mapping[str, float] = field(default_factory=dict)  # Stages' tallies, summed per step.
+
+    @property
+    def trajectories(self) -> tuple[Trajectory, ...]:
+        return tuple(trajectory for chain in self.chains for trajectory in chain)
+
+
+Stage = Callable[[Group], Awaitable[Group]]
+
+
+@dataclass(frozen=True)
+class Verdict:
+    """A verifier's absolute judgement of one trajectory."""
+
+    success: bool
+    reward: float  # From 0 to 1, with part credit.
+    right_tools: bool  # It called the tools that the task needs, in order, and no other.
+
+
+Verifier = Callable[[Task, Trajectory], Verdict]
+
+
+@dataclass(frozen=True)
+class Options:
+    """How to write one message."""
+
+    max_tokens: int = 256
+    temperature: float = 1.0  # 0 is greedy.
+    seed: int = 0
+    thinking: bool = False
+    thinking_budget: int | None = None
+    context: Mapping[str, str] = field(default_factory=dict)  # The task's; it scopes reuse.
+
+
+class LanguageModel(Protocol):
+    async def complete(
+        self, messages: Sequence[Message], tools: Sequence[Tool], options: Options
+    ) -> Message:
+        """Returns the next assistant message. May raise `ContextOverflow` or `ModelError`."""
+
+
+@runtime_checkable
+class ScoringModel(LanguageModel, Protocol):
+    async def score(self, messages: Sequence[Message], continuations: Sequence[str]) -> list[float]:
+        """Returns the log-probability that the next assistant message starts with each text."""
+
+
+class Session(Protocol):
+    """An environment as one episode sees it."""
+
+    @property
+    def instructions(self) -> str:
+        """The system prompt."""
+
+    @property
+    def tools(self) -> tuple[Tool, ...]: ...
+
+    async def call(self, call: ToolCall) -> Message:
+        """Returns the tool's result. A failure is a result with `is_error`, not an exception."""
+
+
+class Environment(Protocol):
+    def open(self, task: Task) -> AbstractAsyncContextManager[Session]: ...
+
+
+@dataclass(frozen=True)
+class Entry:
+    """One remembered thing, found by its `query` within its `partition` and `kind`."""
+
+    partition: str
+    kind: str
+    query: str
+    payload: Mapping[str, Any]  # JSON.
+    reward: float
+
+
+@dataclass(frozen=True)
+class Hit:
+    entry: Entry
+    similarity: float
+
+
+class Memory(Protocol):
+    def search(self, partition: str, kind: str, query: str, k: int) -> list[Hit]:
+        """Returns up to k entries, nearest first."""
+
+    def add(self, entry: Entry) -> None: ...
+
+    def fork(self) -> "Memory":
+        """Returns an overlay that sees this memory, and keeps its own additions to itself."""
+
+    def commit(self) -> None:
+        """Hands a fork's additions to its parent; makes a store's additions durable."""
+
+
+class Agent(Protocol):
+    async def __call__(
+        self, task: Task, session: Session, memory: Memory | None, options: Options
+    ) -> Trajectory: ...
