@@ -1,0 +1,92 @@
+"""Typed Python functions as tools, and as an environment."""
+
+import asyncio
+import contextlib
+import inspect
+import json
+from collections.abc import AsyncIterator, Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import pydantic
+
+from grpo_jax.types import InputError, Message, Session, Task, Tool, ToolCall
+
+
+class ToolError(Exception):
+    """A failure whose message is meant for the model."""
+
+
+class FunctionTool:
+    """A function's name, docstring and type hints make the tool that the model is shown.
+
+    Arguments listed in `bound` are not shown: the session supplies them from the task's context,
+    so the model cannot choose, say, another mailbox.
+    """
+
+    def __init__(
+        self, function: Callable[..., Any], *, replayable: bool = False, bound: Sequence[str] = ()
+    ) -> None:
+        self._function = function
+        self._bound = tuple(bound)
+        parameters = inspect.signature(function, eval_str=True).parameters.values()
+        fields: dict[str, Any] = {
+            p.name: (
+                Any if p.annotation is p.empty else p.annotation,
+                ... if p.default is p.empty else p.default,
+            )
+            for p in parameters
+            if p.name not in bound
+        }
+        config = pydantic.ConfigDict(extra="forbid", coerce_numbers_to_str=True)
+        self._arguments = pydantic.create_model(function.__name__, __config__=config, **fields)
+        schema = self._arguments.model_json_schema()
+        for described in (schema, *schema["properties"].values()):
+            described.pop("title", None)  # Titles repeat the names, at a cost in tokens.
+        self.spec = Tool(function.__name__, inspect.getdoc(function) or "", schema, replayable)
+
+    async def run(self, arguments: str, task: Task) -> str:
+        try:
+            checked = dict(self._arguments.model_validate_json(arguments or "{}"))
+        except pydantic.ValidationError as invalid:
+            first = invalid.errors()[0]
+            raise ToolError(": ".join([*map(str, first["loc"][:1]), first["msg"]])) from None
+        checked |= {name: task.context[name] for name in self._bound}
+        if inspect.iscoroutinefunction(self._function):
+            result = await self._function(**checked)
+        else:
+            result = await asyncio.to_thread(self._function, **checked)
+        return result if isinstance(result, str) else json.dumps(result, ensure_ascii=False)
+
+
+@dataclass(frozen=True)
+class FunctionEnvironment:
+    functions: Sequence[FunctionTool]
+    instructions: str = ""
+
+    def __post_init__(self) -> None:
+        names = [function.spec.name for function in self.functions]
+        if len(set(names)) < len(names):
+            raise InputError(f"Tools need distinct names, but they are called {names}.")
+
+    @contextlib.asynccontextmanager
+    async def open(self, task: Task) -> AsyncIterator[Session]:
+        yield _FunctionSession(self, task)
+
+
+class _FunctionSession:
+    def __init__(self, environment: FunctionEnvironment, task: Task) -> None:
+        self.instructions = environment.instructions
+        self.tools = tuple(function.spec for function in environment.functions)
+        self._functions = {function.spec.name: function for function in environment.functions}
+        self._task = task
+
+    async def call(self, call: ToolCall) -> Message:
+        try:
+            if call.name not in self._functions:
+                raise ToolError(f"no such tool; use {', '.join(self._functions)}")
+            content = await self._functions[call.name].run(call.arguments, self._task)
+        except Exception as error:  # Whatever a tool raises costs the turn, not the run.
+            cause = str(error) if isinstance(error, ToolError) else repr(error)
+            return Message("tool", f"Error: {cause}", tool_call_id=call.id, is_error=True)
+        return Message("tool", content, tool_call_id=call.id)
