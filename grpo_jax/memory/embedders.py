@@ -1,0 +1,39 @@
+"""Texts as unit vectors."""
+
+import re
+import zlib
+from collections.abc import Sequence
+from typing import Protocol
+
+import numpy as np
+from jaxtyping import Float
+
+from grpo_jax.models.encoder import SentenceEncoder
+
+
+class Embedder(Protocol):
+    name: str  # A store records it, since two embedders' vectors cannot be compared.
+
+    def embed(self, texts: Sequence[str]) -> Float[np.ndarray, "n d"]:
+        """Returns float32 vectors of unit length."""
+
+
+class _HashingEmbedder:
+    """Counts of words and character trigrams. It knows spelling, not meaning."""
+
+    name = "hashing"
+    _WIDTH = 384
+
+    def embed(self, texts: Sequence[str]) -> Float[np.ndarray, "n d"]:
+        vectors = np.zeros((len(texts), self._WIDTH), np.float32)
+        for vector, text in zip(vectors, texts, strict=True):
+            padded = f"  {text.casefold()} "  # So that even an empty text has a trigram.
+            trigrams = [padded[i : i + 3] for i in range(len(padded) - 2)]
+            for gram in re.findall(r"\w+", padded) + trigrams:
+                vector[zlib.crc32(gram.encode()) % self._WIDTH] += 1
+        return vectors / np.linalg.norm(vectors, axis=1, keepdims=True)
+
+
+def load_embedder(name: str) -> Embedder:
+    """`name` is a BERT's Hugging Face name or folder, or "hashing", which needs no download."""
+    return _HashingEmbedder() if name == _HashingEmbedder.name else SentenceEncoder(name)
