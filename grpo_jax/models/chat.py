@@ -1,0 +1,192 @@
+"""Messages to token ids and back. A conversation's ids only ever grow at the end."""
+
+import json
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import huggingface_hub
+import transformers
+
+from grpo_jax import seeds
+from grpo_jax.models.call_syntax import (
+    Call,
+    CallSyntax,
+    LlamaSyntax,
+    QwenSyntax,
+    Turn,
+    json_object,
+    to_json,
+)
+from grpo_jax.models.chat_template import ChatTemplate, speaks
+from grpo_jax.models.compact_syntax import CompactSyntax
+from grpo_jax.models.markup import Markup
+from grpo_jax.types import Conversation, InputError, Message, Tokens, Tool, ToolCall
+
+_NATIVE_SYNTAXES: dict[str, CallSyntax] = {"qwen": QwenSyntax(), "llama3": LlamaSyntax()}
+_THINK, _END_THINK = "<think>", "</think>"
+_THINKING_END = f"\n{_END_THINK}\n\n"
+_AWAIT_RESULT = "<|eom_id|>"  # Llama 3 may end a call with this, and not with its end of turn.
+
+
+class ChatFormat:
+    """One model's way of writing conversations.
+
+    Attributes:
+      syntax: how calls are written: "qwen", "llama3" or "compact".
+      stop_ids: the ids that end an assistant message.
+      thinking_end: the ids that close the thinking; empty if the model does not think.
+    """
+
+    def __init__(self, tokenizer: Any, syntax: str = "auto", stop_ids: Sequence[int] = ()) -> None:
+        if not tokenizer.chat_template:
+            raise InputError(f"{tokenizer.name_or_path} has no chat template; use a chat model.")
+        self.syntax = _choose_syntax(tokenizer, syntax)
+        self.vocab_size = len(tokenizer)
+        self._syntax = _NATIVE_SYNTAXES.get(self.syntax, CompactSyntax())
+        self._template = ChatTemplate(tokenizer, self._syntax)
+        self._markup = Markup(tokenizer.backend_tokenizer)
+        controls = self._markup.controls
+
+        after_reply = self._template.bridge([Turn("user", "?")], (), False).lstrip()
+        self._end_of_turn = next(iter(self._markup.encode(after_reply)), -1)
+        if self._end_of_turn not in controls.values():
+            raise InputError(f"{tokenizer.name_or_path} has no token that ends a turn.")
+        stops = [self._end_of_turn, tokenizer.eos_token_id, controls.get(_AWAIT_RESULT), *stop_ids]
+        self.stop_ids: tuple[int, ...] = tuple(dict.fromkeys(i for i in stops if i is not None))
+
+        cues = {on: self._template.opening([Turn("user", "?")], (), on) for on in (False, True)}
+        thinks = {_THINK, _END_THINK} <= controls.keys() and _THINK in "".join(cues.values())
+        self.thinking_end = self._markup.encode(_THINKING_END) if thinks else ()
+        # Some templates write the opening tag themselves, so that it is never sampled.
+        self._starts_thinking = {on: cue.rstrip().endswith(_THINK) for on, cue in cues.items()}
+
+    def encode(self, text: str) -> tuple[int, ...]:
+        """For trusted text only: the spelling of a control token becomes that token."""
+        return self._markup.encode(text)
+
+    def decode(self, ids: Sequence[int]) -> str:
+        return self._markup.unescape(self._markup.decode(ids))
+
+    def prompt(
+        self, messages: Sequence[Message], tools: Sequence[Tool], thinking: bool = False
+    ) -> tuple[int, ...]:
+        """The ids to sample the next assistant message from. Sampled ids are kept as they are."""
+        if not messages or messages[0].role == "assistant":
+            raise InputError("A conversation must open with a system or user message.")
+        tools = self._escape_tools(tools)
+        last_sampled = max((i for i, m in enumerate(messages) if m.tokens), default=0)
+        ids: tuple[int, ...] = ()
+        turns: list[Turn] = []
+        for message in messages[last_sampled:]:
+            if message.tokens:
+                ids = message.tokens.prompt + message.tokens.ids
+            elif message.role == "assistant":
+                ids = self._extend(ids, turns, tools, thinking)
+                ids += self._write(message, tools, thinking)
+                turns = []
+            else:
+                turns.append(Turn(message.role, self._markup.escape(message.content)))
+        return self._extend(ids, turns, tools, thinking)
+
+    def parse(self, ids: Sequence[int], tools: Sequence[Tool], thinking: bool = False) -> Message:
+        """Reads any sampled ids as an assistant message. One that was cut off makes no calls."""
+        truncated = len(ids) == 0 or ids[-1] not in self.stop_ids
+        text, reasoning = self._markup.decode(ids if truncated else ids[:-1]), ""
+        if self.thinking_end and (self._starts_thinking[thinking] or _THINK in text):
+            reasoning, _, text = text.replace(_THINK, "", 1).partition(_END_THINK)
+        calls: list[Call] = []
+        if tools and not truncated:
+            text, calls = self._syntax.read(text, tools)
+        unescape = self._markup.unescape
+        stem = f"call_{seeds.derive(*map(int, ids)) % 16**8:08x}"
+        return Message(
+            "assistant",
+            unescape(text).strip(),
+            tuple(ToolCall(f"{stem}_{i}", *map(unescape, call)) for i, call in enumerate(calls)),
+            reasoning=unescape(reasoning).strip(),
+            truncated=truncated,
+        )
+
+    def is_thinking(self, ids: Sequence[int]) -> bool:
+        """Whether the ids sampled so far, with thinking on, are still inside the thinking."""
+        if not self.thinking_end:
+            return False
+        controls = self._markup.controls
+        opened = self._starts_thinking[True] or controls[_THINK] in ids
+        return opened and controls[_END_THINK] not in ids
+
+    def tokenize(self, conversation: Conversation) -> Conversation:
+        """Gives a demonstration's assistant messages the tokens that sampling them would have.
+
+        Thinking is on if any message has reasoning.
+        """
+        thinking = any(message.reasoning for message in conversation.messages)
+        messages: list[Message] = []
+        for message in conversation.messages:
+            if message.role == "assistant":
+                prompt = self.prompt(messages, conversation.tools, thinking)
+                ids = self._write(message, self._escape_tools(conversation.tools), thinking)
+                message = replace(message, tokens=Tokens(prompt, ids, (0.0,) * len(ids)))
+            messages.append(message)
+        return replace(conversation, messages=tuple(messages))
+
+    def _extend(
+        self, ids: tuple[int, ...], turns: Sequence[Turn], tools: Sequence[Tool], thinking: bool
+    ) -> tuple[int, ...]:
+        if not ids:
+            return self._markup.encode(self._template.opening(turns, tools, thinking))
+        bridge = self._markup.encode(self._template.bridge(turns, tools, thinking).lstrip())
+        return ids + (bridge[1:] if ids[-1] in self.stop_ids else bridge)
+
+    def _write(self, message: Message, tools: Sequence[Tool], thinking: bool) -> tuple[int, ...]:
+        escape = self._markup.escape
+        calls = [Call(escape(c.name), escape(_respaced(c.arguments))) for c in message.tool_calls]
+        text = self._syntax.write(escape(message.content), calls, tools)
+        if self.thinking_end and self._starts_thinking[thinking]:
+            text = escape(message.reasoning) + _THINKING_END + text
+        elif self.thinking_end and thinking:
+            text = f"{_THINK}\n{escape(message.reasoning)}{_THINKING_END}{text}"
+        return self._markup.encode(text) + (() if message.truncated else (self._end_of_turn,))
+
+    def _escape_tools(self, tools: Sequence[Tool]) -> list[Tool]:
+        fields = [(tool.name, tool.description, dict(tool.parameters)) for tool in tools]
+        return [Tool(*escaped) for escaped in json.loads(self._markup.escape(to_json(fields)))]
+
+
+def load_chat_format(name_or_folder: str, syntax: str = "auto") -> ChatFormat:
+    """Loads from a Hugging Face name or folder. "auto" prefers the model's own tool format."""
+    try:
+        tokenizer = transformers.AutoTokenizer.from_pretrained(name_or_folder)
+        stop_ids = _generation_config(name_or_folder).get("eos_token_id")
+    except (OSError, ValueError) as error:
+        reason = str(error).partition("\n")[0]
+        raise InputError(f"Cannot load a tokenizer from {name_or_folder}: {reason}") from None
+    return ChatFormat(
+        tokenizer, syntax, [stop_ids] if isinstance(stop_ids, int) else stop_ids or ()
+    )
+
+
+def _generation_config(name_or_folder: str) -> dict[str, Any]:
+    path = Path(name_or_folder) / "generation_config.json"
+    if not path.parent.is_dir():
+        try:
+            path = Path(huggingface_hub.hf_hub_download(name_or_folder, path.name))
+        except huggingface_hub.errors.EntryNotFoundError:
+            return {}
+    return json.loads(path.read_text()) if path.exists() else {}
+
+
+def _choose_syntax(tokenizer: Any, wanted: str) -> str:
+    native = [name for name, syntax in _NATIVE_SYNTAXES.items() if speaks(tokenizer, syntax)]
+    choices = ["auto", *native, "compact"]
+    if wanted not in choices:
+        raise InputError(f"This model has no call syntax {wanted!r}; choose from {choices}.")
+    return choices[1] if wanted == "auto" else wanted
+
+
+def _respaced(arguments: str) -> str:
+    """JSON as chat templates print it. No `\\u003c` is left to hide a control token's spelling."""
+    values = json_object(arguments)
+    return arguments if values is None else to_json(values)
