@@ -1,0 +1,142 @@
+"""A maildir as a TFDS dataset, built and read without TensorFlow."""
+
+import contextlib
+import io
+import json
+import logging
+import tempfile
+from collections.abc import Iterator
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import tensorflow_datasets as tfds
+
+from grpo_jax import records
+from grpo_jax.tasks import mail_files
+from grpo_jax.tasks.mail_parsing import parse_mail
+from grpo_jax.tools.email_index import Mail, Person
+from grpo_jax.types import InputError
+
+_log = logging.getLogger(__name__)
+
+
+class Maildir(tfds.core.GeneratorBasedBuilder):
+    """Each distinct mail of each mailbox, numbered by date.
+
+    A split is one mailbox. TFDS holds a split in memory and needs TensorFlow past 1 GB, which
+    the whole Enron corpus would reach.
+    """
+
+    VERSION = tfds.core.Version("1.0.0")
+
+    def __init__(self, source: Path, data_dir: Path) -> None:
+        self._source = source
+        super().__init__(data_dir=data_dir, file_format="array_record")
+
+    def mailboxes(self) -> Iterator[tuple[str, Iterator[Mail]]]:
+        """Builds the dataset if need be, and yields each mailbox's name and mail."""
+        with _quiet():
+            config = tfds.download.DownloadConfig(try_download_gcs=False)
+            self.download_and_prepare(download_config=config)
+        for split in sorted(self.info.splits):
+            examples = self.as_data_source(split)
+            yield examples[0]["mailbox"].decode(), map(_from_example, examples)
+
+    def _info(self) -> tfds.core.DatasetInfo:
+        text = tfds.features.Text()
+        person = {"name": text, "address": text}
+        features = {
+            "mailbox": text,
+            "id": np.int64,
+            "sender": person,
+            "recipients": tfds.features.Sequence(person),
+            "date": text,
+            "subject": text,
+            "body": text,
+        }
+        return tfds.core.DatasetInfo(
+            builder=self,
+            description="Mail in the layout of CMU's Enron corpus, one split to a mailbox.",
+            features=tfds.features.FeaturesDict(features),
+            disable_shuffling=True,
+        )
+
+    def _download_and_prepare(self, *args: Any, **kwargs: Any) -> None:
+        with tempfile.TemporaryDirectory(dir=self.data_dir) as self._spool:
+            super()._download_and_prepare(*args, **kwargs)
+
+    def _split_generators(self, dl_manager: Any) -> dict[str, Any]:
+        files = _sort_into_mailboxes(self._source, Path(self._spool))
+        return {
+            f"mailbox_{number:04}": self._generate_examples(mailbox, file)
+            for number, (mailbox, file) in enumerate(sorted(files.items()))
+        }
+
+    def _generate_examples(self, mailbox: str, file: Path) -> Iterator[tuple[int, dict[str, Any]]]:
+        with file.open() as lines:
+            # Sorted, so that ids do not depend on the order of an archive's members.
+            mails = [records.from_data(Mail, json.loads(line)) for line in sorted(set(lines))]
+        distinct = {_identity(mail): mail for mail in mails}
+        for id, identity in enumerate(sorted(distinct), start=1):
+            example = asdict(replace(distinct[identity], id=id))
+            yield id, example | {"mailbox": mailbox, "recipients": list(example["recipients"])}
+
+
+@contextlib.contextmanager
+def _quiet() -> Iterator[None]:
+    """TFDS prints, logs, and draws a progress bar for each split."""
+    absl = logging.getLogger("absl")
+    level = absl.level
+    absl.setLevel(logging.ERROR)
+    tfds.disable_progress_bar()
+    try:
+        with contextlib.redirect_stdout(io.StringIO()):
+            yield
+    finally:
+        tfds.enable_progress_bar()
+        absl.setLevel(level)
+
+
+def _sort_into_mailboxes(source: Path, spool: Path) -> dict[str, Path]:
+    """One pass, to one JSON Lines file for each mailbox: an archive may come in any order."""
+    files: dict[str, Path] = {}
+    skipped, undated = [], []
+    for mailbox, name, content in mail_files.read_files(source):
+        mail = parse_mail(content) if mailbox else None
+        if mail is None:
+            skipped.append(name)
+            continue
+        if not mail.date:
+            undated.append(name)
+        with files.setdefault(mailbox, spool / f"{len(files)}.jsonl").open("a") as lines:
+            print(json.dumps(records.to_data(mail)), file=lines)
+    if not files:
+        raise InputError(f"{source} holds no mail laid out as mailbox/folder/message.")
+    if skipped:
+        _log.warning("Skipped %d files that are not mail, such as %r.", len(skipped), skipped[0])
+    if undated:
+        _log.warning("%d mails have no readable date, such as %r.", len(undated), undated[0])
+    return files
+
+
+def _identity(mail: Mail) -> tuple[str, ...]:
+    """Copies in different folders differ in Message-ID, in line wrapping and in time zone."""
+    recipients = " ".join(sorted(person.address for person in mail.recipients))
+    return mail.date, mail.sender.address, mail.subject, recipients, "".join(mail.body.split())
+
+
+def _from_example(example: dict[str, Any]) -> Mail:
+    sender, recipients = example["sender"], example["recipients"]
+    return Mail(
+        sender=Person(sender["name"].decode(), sender["address"].decode()),
+        recipients=tuple(
+            Person(name.decode(), address.decode())
+            for name, address in zip(recipients["name"], recipients["address"], strict=True)
+        ),
+        date=example["date"].decode(),
+        subject=example["subject"].decode(),
+        body=example["body"].decode(),
+        id=int(example["id"]),
+    )
