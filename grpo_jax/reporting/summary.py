@@ -1,0 +1,145 @@
+"""A run's summary, as one table and one figure."""
+
+import itertools
+import statistics
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import rich.box
+import rich.console
+import rich.table
+import rich.text
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+
+from grpo_jax.reporting.text import printable
+from grpo_jax.types import InputError
+
+_FORMAT_VERSION = 1
+_AGENTS = {
+    "untrained": "Untrained",
+    "warm_start": "Warm start",
+    "sft_correct": "SFT, correct demos",
+    "final": "Final",
+}
+_COLUMNS = {
+    "success": ("Success", ".3f"),
+    "tool_accuracy": ("Right tools", ".2f"),
+    "turns": ("Turns", ".1f"),
+    "tokens": ("Tokens", ".1f"),
+}
+_SMOOTHING_STEPS = 5
+
+Summary = Mapping[str, Any]
+Rows = Sequence[Mapping[str, Any]]
+
+
+def print_table(summary: Summary) -> None:
+    _check_version(summary)
+    table = rich.table.Table(
+        "",
+        box=rich.box.SIMPLE_HEAD,
+        padding=(0, 0, 0, 1),  # So that it fits 80 columns.
+        caption="Held-out tasks, with 95% intervals in brackets.",
+        caption_justify="left",
+        caption_style="none",
+    )
+    for heading in ("n", *(heading for heading, _ in _COLUMNS.values())):
+        table.add_column(heading, justify="right", no_wrap=True)
+
+    def add(name: str, *cells: object) -> None:
+        table.add_row(*(rich.text.Text(str(cell)) for cell in (printable(name), *cells)))
+
+    for name, scores in _agents(summary):
+        cells = [
+            _estimate(scores.get(column), scores.get(f"{column}_interval"), style)
+            for column, (_, style) in _COLUMNS.items()
+        ]
+        add(name, scores["n"], *cells)
+    if gain := summary.get("gain"):
+        add("Gain on warm start", "", _estimate(gain["mean"], gain["interval"], "+.3f"))
+    if reuse := summary.get("reuse"):
+        table.add_section()
+        change = reuse["success_with"] - reuse["success_without"]
+        add("Stream, no reuse", reuse["n"], f"{reuse['success_without']:.3f}")
+        add("Stream, with reuse", reuse["n"], f"{reuse['success_with']:.3f}")
+        add(
+            "Change from reuse", "", _estimate(change, reuse["success_difference_interval"], "+.3f")
+        )
+        table.caption = (
+            f"{table.caption}\nReuse saved {reuse['model_calls_saved']:.1%} of model calls; "
+            f"{reuse['exact_repeats']:.1%} of the stream were exact repeats."
+        )
+    rich.console.Console().print(table)
+
+
+def plot(summary: Summary, metrics_rows: Rows, path: str | Path) -> None:
+    """Draws the learning curve and, if the reuse stage ran, the model calls that it saved."""
+    _check_version(summary)
+    panels = 2 if summary.get("reuse") else 1
+    figure = Figure(figsize=(6 * panels, 4.5), layout="constrained")
+    _plot_learning(figure.add_subplot(1, panels, 1), summary, metrics_rows)
+    if summary.get("reuse"):
+        _plot_reuse(figure.add_subplot(1, panels, 2), summary["reuse"])
+    for axes in figure.axes:
+        axes.spines[["top", "right"]].set_visible(False)
+        axes.locator_params(axis="x", integer=True)
+        legend = axes.legend(
+            loc="upper center", bbox_to_anchor=(0.5, -0.15), ncols=2, frameon=False
+        )
+        for text in legend.get_texts():
+            text.set_parse_math(False)
+    Path(path).parent.mkdir(parents=True, exist_ok=True)
+    figure.savefig(path, dpi=130)
+
+
+def _check_version(summary: Summary) -> None:
+    if summary["format_version"] > _FORMAT_VERSION:
+        raise InputError("This summary was written by a newer grpo-jax. Upgrade to read it.")
+
+
+def _agents(summary: Summary) -> list[tuple[str, Mapping[str, Any]]]:
+    """Display names with their scores: the usual agents in their usual order, then any others."""
+    evaluated = summary["eval"]
+    names = [name for name in {**_AGENTS, **evaluated} if name in evaluated]
+    return [(_AGENTS.get(name, name), evaluated[name]) for name in names]
+
+
+def _estimate(mean: float | None, interval: Sequence[float] | None, style: str) -> str:
+    if mean is None:
+        return ""
+    bounds = f"\n[{interval[0]:{style}}, {interval[1]:{style}}]" if interval else ""
+    return f"{mean:{style}}{bounds}"
+
+
+def _series(rows: Rows, name: str) -> tuple[list[int], list[float]]:
+    present = [row for row in rows if row.get(name) is not None]
+    return [row["step"] for row in present], [row[name] for row in present]
+
+
+def _plot_learning(axes: Axes, summary: Summary, rows: Rows) -> None:
+    steps, success = _series(rows, "success")
+    if steps:
+        smoothed = [
+            statistics.fmean(success[max(0, end - _SMOOTHING_STEPS) : end])
+            for end in range(1, len(success) + 1)
+        ]
+        axes.plot(steps, success, color="C0", alpha=0.2)
+        axes.plot(steps, smoothed, color="C0", label=f"Training, mean of {_SMOOTHING_STEPS} steps")
+    steps, success = _series(rows, "validation/success")
+    if steps:
+        axes.plot(steps, success, "o-", color="C1", label="Validation")
+    for index, (name, scores) in enumerate(_agents(summary), 2):
+        label = f"{name} (held out): {scores['success']:.2f}"
+        axes.axhline(scores["success"], color=f"C{index}", linestyle="--", lw=1, label=label)
+    axes.set(title="Learning", xlabel="Step", ylabel="Success", ylim=(-0.03, 1.03))
+
+
+def _plot_reuse(axes: Axes, reuse: Mapping[str, Any]) -> None:
+    for way, color in (("without", "C7"), ("with", "C0")):
+        calls = list(itertools.accumulate(reuse[f"calls_{way}"], initial=0))
+        label = f"{way.capitalize()} reuse: success {reuse[f'success_{way}']:.3f}"
+        axes.plot(calls, color=color, label=label)
+    title = f"Reuse saves {reuse['model_calls_saved']:.0%} of model calls"
+    axes.set(title=title, xlabel="Queries served", ylabel="Model calls so far")
