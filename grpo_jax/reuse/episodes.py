@@ -1,12 +1,15 @@
 """Trajectories as entries of a memory."""
 
+import functools
 import hashlib
 import json
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
-from grpo_jax.records import to_data
+from grpo_jax.records import from_data, to_data
+from grpo_jax.reuse.programs import Program
+from grpo_jax.reuse.steps import Episode, read_episode
 from grpo_jax.types import Conversation, Entry, Memory, Message, Task, Tool, Trajectory
 
 # Two kinds of entry, so that failures are never served and never crowd out a success.
@@ -43,6 +46,45 @@ def remember(memory: Memory, task: Task, trajectory: Trajectory, reward: float, 
             reward=float(reward),
         )
     )
+
+
+def episode_of(entry: Entry) -> Episode | None:
+    """None unless the entry is one plain conversation, from a query to an answer."""
+    return _parse(_Stored(entry.payload["id"], entry.payload["trajectory"])).episode
+
+
+def program_of(entry: Entry) -> Program | None:
+    """None unless the entry can be run again: every tool that it called must be replayable."""
+    return _parse(_Stored(entry.payload["id"], entry.payload["trajectory"])).program
+
+
+@dataclass(frozen=True)
+class _Stored:
+    """A trajectory's data, hashed by its id alone."""
+
+    id: str
+    data: Any = field(compare=False)
+
+
+class _Parsed:
+    def __init__(self, stored: _Stored) -> None:
+        trajectory = from_data(Trajectory, stored.data)
+        opening, *others = trajectory.conversations
+        self._replayable = {tool.name for tool in opening.tools if tool.replayable}
+        finished = trajectory.status == "answered" and not others
+        self.episode = read_episode(opening.messages) if finished else None
+
+    @functools.cached_property
+    def program(self) -> Program | None:
+        if self.episode is None or self.episode.answer is None:
+            return None
+        if any(c.name not in self._replayable for step in self.episode.steps for c in step.calls):
+            return None
+        program = Program(self.episode)
+        return None if program.is_dated else program
+
+
+_parse = functools.lru_cache(16_384)(_Parsed)
 
 
 def _bare(conversation: Conversation) -> Conversation:
