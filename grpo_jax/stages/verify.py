@@ -1,0 +1,14 @@
+"""Rewards from a program that knows the right answer."""
+
+from grpo_jax.stages.base import per_trajectory, with_rewards
+from grpo_jax.types import Stage, Task, Trajectory, Verifier
+
+
+def verifier(verify: Verifier) -> Stage:
+    """Sets the rewards "verifier" (with part credit) and "success" (0 or 1)."""
+
+    def check(task: Task, attempt: Trajectory) -> Trajectory:
+        verdict = verify(task, attempt)
+        return with_rewards(attempt, verifier=float(verdict.reward), success=float(verdict.success))
+
+    return per_trajectory(check)
