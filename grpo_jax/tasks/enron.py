@@ -56,7 +56,7 @@ def enron_suite(
     test = draw("test", num_test, seed, _apart_from([]))
     validation = draw("validation", num_validation, seed, _apart_from(test))
     train = draw("train", num_train, seed, _apart_from(test + validation))
-    is_fresh = _apart_from(test + validation, not_repeating=train)
+    is_fresh = _apart_from(test + validation + train)
 
     def stream(n: int, stream_seed: int) -> list[Task]:
         order = _arrival_order(n, seeds.derive(seed, stream_seed, "arrivals"))
@@ -118,19 +118,11 @@ def _split_mailboxes(names: list[str], path: str, seed: int) -> dict[Split, list
     }
 
 
-def _apart_from(
-    others: Sequence[Question], not_repeating: Sequence[Question] = ()
-) -> Callable[[Question], bool]:
-    """Bars the mail of `others`, and that of `not_repeating` for the same kind of question."""
-    prompts = {question.task.prompt for question in (*others, *not_repeating)}
+def _apart_from(others: Sequence[Question]) -> Callable[[Question], bool]:
+    """Bars the prompts of `others`, and their mail in whichever mailbox it lies."""
+    prompts = {question.task.prompt for question in others}
     mails = {mail for question in others for mail in question.mails}
-    asked = {(q.task.family, mail) for q in not_repeating for mail in q.mails}
-    return lambda question: (
-        question.task.prompt not in prompts
-        and not any(
-            mail in mails or (question.task.family, mail) in asked for mail in question.mails
-        )
-    )
+    return lambda question: question.task.prompt not in prompts and mails.isdisjoint(question.mails)
 
 
 def _arrival_order(n: int, seed: int) -> list[int]:

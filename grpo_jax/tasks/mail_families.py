@@ -7,7 +7,11 @@ from dataclasses import dataclass
 FACTS = {
     "phone": re.compile(r"(?<![\w-])(?:1-)?(?:\(\d{3}\) ?|\d{3}[-./ ])?\d{3}[-.]\d{4}(?![\w-])"),
     "amount": re.compile(r"\$\d+(?:,\d{3})*(?:\.\d+)?(?: ?(?:[mb]illion|mm|k|m)\b)?", re.I),
-    "time": re.compile(r"(?<![\w:.])\d{1,2}(?::\d\d ?[ap]\.?m\b| ?[ap]\.?m\b|:\d\d\b(?!:))", re.I),
+    "time": re.compile(
+        r"(?<![\w:.])\d{1,2}(?:(?::\d\d)? ?[ap]\.?m\b|:\d\d\b(?!:)"
+        r"|(?= ?(?:-|to) ?[\d:]+ ?[ap]\.?m\b))",  # "9-11 am" is two times.
+        re.I,
+    ),
 }
 SUBJECT_PREFIX = re.compile(r"^(?:\s*(?:re|fwd?)\s*:)+\s*", re.I)
 

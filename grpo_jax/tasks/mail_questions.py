@@ -18,7 +18,8 @@ from grpo_jax.types import Task
 Split = Literal["train", "validation", "test", "stream"]
 
 _MAX_CANDIDATES = 10  # Clues that fit more mail than this do not describe one mail.
-_TOPIC_WORDS = 4
+_RESERVED_EVERY = 4
+_TOPIC_WORDS = 3
 _FILLERS = re.compile(r"an?|and|are|as|at|by|for|from|in|is|my|of|on|or|our|re|the|to|with|your?")
 _NAME = re.compile(r"[^\W\d_][\w'-]+( [^\W\d_][\w'-]+){1,2}")
 _QUOTED = re.compile(r"Forwarded by|Original Message|\b(?:From|To|Sent):|\d\d/\d\d/\d+ \d\d:\d\d")
@@ -52,6 +53,8 @@ def generate_questions(
 
     sizes = {mailbox: tools.index.mailboxes[mailbox].size for mailbox in mailboxes}
     places = [(mailbox, id + 1) for mailbox, size in sizes.items() for id in range(size)]
+    if split == "train":  # Leaves the stream its share of the scarcer families.
+        places = [(mailbox, id) for mailbox, id in places if id % _RESERVED_EVERY]
     turns = deque(map(of_family, FAMILIES))
     while turns:
         questions = turns.popleft()
@@ -79,10 +82,12 @@ def _ask(
         return None
 
     sources = _sources(tools, mailbox, search, family.field, answer)
-    hits = [hit["id"] for hit in parse_result(tools.search(mailbox, **search))]
-    if mail not in sources or str(id) not in hits:
+    if mail not in sources:
         return None
-    last = tools.read(mailbox, id) if family.needs_reading else tools.search(mailbox, **search)
+    result = tools.search(mailbox, **search)
+    if str(id) not in (hit["id"] for hit in parse_result(result)):
+        return None
+    last = tools.read(mailbox, id) if family.needs_reading else result
     assert answer in last, f"The tools do not show the answer to {prompt!r}."
 
     reference = Reference(
@@ -124,7 +129,7 @@ def _sources(
 
 
 def _answer(tools: MailTools, field: str, mail: Mail) -> str:
-    """The mail's one value of `field`, or "" if it has none, several, or one that is not shown."""
+    """The mail's one value of `field`, or "" if the tools show none or several."""
     if field == "from":
         return _plain_name(mail.sender.name)
     if field == "to":
@@ -134,12 +139,13 @@ def _answer(tools: MailTools, field: str, mail: Mail) -> str:
     if field == "subject":
         is_whole = parse_result(tools.show_hit(mail))[0]["subject"] == mail.subject
         return mail.subject if is_whole and _topic(mail.subject) and "[" not in mail.subject else ""
-    own_text = " ".join(_QUOTED.split(mail.body, maxsplit=1)[0].split())
-    facts = set(FACTS[field].findall(own_text))
-    if len(facts) != 1:
-        return ""
     shown = parse_result(tools.show_opened(mail))[0]["text"]
-    return facts.pop() if set(FACTS[field].findall(shown)) == facts else ""
+    own_text = _QUOTED.split(shown, maxsplit=1)[0]  # What follows was written by someone else.
+    facts = set(FACTS[field].findall(shown))
+    if len(facts) != 1 or not FACTS[field].search(own_text):
+        return ""
+    fact = facts.pop()
+    return "" if shown.endswith(f"{fact}...") else fact  # "$5..." may be "$5 million".
 
 
 def _slots(tools: MailTools, mail: Mail) -> dict[str, str]:

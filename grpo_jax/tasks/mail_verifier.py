@@ -58,6 +58,8 @@ def normalise(field: str, text: str) -> str:
         text = SUBJECT_PREFIX.sub("", text)
     if field == "amount":
         text = re.sub(r"(?<=\d)\.(?=\d)", "point", re.sub(r"\.00\b", "", text))
+    if field == "phone":
+        text = re.sub(r"^\s*\+?1[- ]", "", text)
     if field == "time":
         text = re.sub(r"^\s*0|:00", "", text)
     return "".join(split_words(text))

@@ -15,7 +15,6 @@ UNKNOWN = "I don't know"
 _INSTRUCTIONS = f"Search the mail. Reply: answer [id], or {UNKNOWN}"
 _SUBJECT_CHARS = 44
 _NAME_CHARS = 40
-_RECIPIENTS_SHOWN = 2
 _DATE_FORMATS = ("%Y %m %d", "%B %d %Y", "%b %d %Y", "%d %B %Y", "%Y %m", "%B %Y", "%b %Y", "%Y")
 _HIT = re.compile(
     r"\[(?P<id>\d+)] from: (?P<from>.*?), date: (?P<date>.*?), subject: (?P<subject>.*)"
@@ -70,11 +69,11 @@ class MailTools:
         return f"[{mail.id}] from: {sender}, date: {mail.date or 'none'}, subject: {subject}"
 
     def show_opened(self, mail: Mail) -> str:
-        names = [_clip(person.name, _NAME_CHARS) for person in mail.recipients[:_RECIPIENTS_SHOWN]]
-        if hidden := len(mail.recipients) - len(names):
-            names.append(f"{hidden} more")
-        text = _clip(re.sub(r"([-_=*~#])\1{2,}", " ", mail.body), self.read_chars)  # Ruled lines.
-        return f"[{mail.id}] to: {' and '.join(names) or 'none'}, text: {text}"
+        to = _clip(mail.recipients[0].name if mail.recipients else "", _NAME_CHARS)
+        if len(mail.recipients) > 1:
+            to += f" and {len(mail.recipients) - 1} more"
+        unruled = re.sub(r"[-_=*~#]{3,}", " ", mail.body)
+        return f"[{mail.id}] to: {to}, text: {_clip(unruled, self.read_chars)}"
 
 
 def parse_result(result: str) -> list[dict[str, str]]:
@@ -107,7 +106,7 @@ def _days_of(text: str) -> tuple[str, str] | None:
 
 def _clip(text: str, limit: int) -> str:
     """One line, so that a mail's own text cannot pose as another result."""
-    line = " ".join(text.split())
+    line = " ".join(text.split(maxsplit=limit)[:limit])
     if len(line) > limit:
         line = textwrap.wrap(line[: limit + 1], limit, break_on_hyphens=False)[0] + "..."
     return line or "none"

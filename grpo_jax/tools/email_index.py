@@ -1,9 +1,11 @@
 """Full-text search over mail. A mailbox is one SQLite file, so no query can reach another."""
 
 import contextlib
+import functools
 import json
 import re
 import sqlite3
+import threading
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -14,6 +16,7 @@ from grpo_jax.types import InputError
 
 FORMAT_VERSION = 1
 _MANIFEST = "index.json"
+_OPEN_MAILBOXES = 4
 _SCHEMA = """
 CREATE TABLE mail (id INTEGER PRIMARY KEY, date TEXT NOT NULL, record TEXT NOT NULL);
 CREATE VIRTUAL TABLE terms USING fts5(
@@ -53,7 +56,7 @@ class Query:
 class Mailbox:
     file: str
     size: int
-    owner: str  # The name that most mail is from or to.
+    owner: str  # The name that the most senders write to.
 
 
 def split_words(text: str) -> list[str]:
@@ -71,7 +74,7 @@ def write_index(folder: Path, mailboxes: Iterable[tuple[str, Iterable[Mail]]]) -
 
 
 def _write_mailbox(file: Path, mails: Iterable[Mail]) -> Mailbox:
-    size, names = 0, Counter[str]()
+    size, links = 0, set[tuple[str, str]]()
     with contextlib.closing(sqlite3.connect(file)) as database, database:
         database.executescript(_SCHEMA)
         for mail in mails:
@@ -88,8 +91,9 @@ def _write_mailbox(file: Path, mails: Iterable[Mail]) -> Mailbox:
                 ),
             )
             size += 1
-            names.update(person.name for person in (mail.sender, *mail.recipients))
-    return Mailbox(file.name, size, owner=max(sorted(names), key=names.__getitem__, default=""))
+            links.update((person.name, mail.sender.address) for person in mail.recipients)
+    senders = Counter(name for name, _ in sorted(links) if "@" not in name)
+    return Mailbox(file.name, size, owner=max(senders, key=senders.__getitem__, default=""))
 
 
 def _listed(people: Sequence[Person]) -> str:
@@ -97,10 +101,11 @@ def _listed(people: Sequence[Person]) -> str:
 
 
 class MailIndex:
-    """Reads what `write_index` wrote. Each call has its own connection, so threads may share it."""
+    """Reads what `write_index` wrote. Threads may share it: each has its own connections."""
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder.resolve()
+        self._local = threading.local()
         try:
             manifest = json.loads((folder / _MANIFEST).read_text())
         except (OSError, ValueError) as error:
@@ -140,10 +145,18 @@ class MailIndex:
         return self.mailboxes[name]
 
     def _select(self, mailbox: str, sql: str, values: Sequence[str | int]) -> list[Mail]:
-        uri = f"{(self._folder / self._mailbox(mailbox).file).as_uri()}?mode=ro&immutable=1"
-        with contextlib.closing(sqlite3.connect(uri, uri=True)) as database:
-            rows = database.execute(sql, values).fetchall()
+        rows = self._connect(mailbox).execute(sql, values).fetchall()
         return [records.from_data(Mail, json.loads(record)) for (record,) in rows]
+
+    def _connect(self, mailbox: str) -> sqlite3.Connection:
+        """Keeps a few connections open: one for each of 150 mailboxes would use up descriptors."""
+        if not hasattr(self._local, "open"):
+            self._local.open = functools.lru_cache(_OPEN_MAILBOXES)(_open_read_only)
+        return self._local.open(self._folder, self._mailbox(mailbox).file)
+
+
+def _open_read_only(folder: Path, file: str) -> sqlite3.Connection:
+    return sqlite3.connect(f"{(folder / file).as_uri()}?mode=ro&immutable=1", uri=True)
 
 
 def _match_expression(query: Query, any_word: bool) -> str:
