@@ -86,13 +86,14 @@ class OpenAIChat:
             ) from None
         except openai.APIStatusError as error:
             status = error.status_code
-            if status == 413 or (status != 429 and _OVERFLOW.search(error.message)):
-                raise ContextOverflow(f"{self._model}: {error.message}") from None
+            problem = f"{self._model} answered {status}: {error.response.text[:500]!r}"
+            if status == 413 or (status != 429 and _OVERFLOW.search(error.response.text)):
+                raise ContextOverflow(problem) from None
             field = error.param or ""
             if field in _FALLBACKS and field in fields and "unsupported" in str(error.code):
                 logging.getLogger(__name__).warning("%s does not take %s.", self._model, field)
                 self._refused.add(field)
                 return self._post(request)
-            raise ModelError(f"{self._model}: {error.message}") from None
+            raise ModelError(problem) from None
         except openai.APIError as error:
             raise ModelError(f"{self._model}: {error.message}") from None

@@ -6,7 +6,6 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import huggingface_hub
 import transformers
 
 from grpo_jax import seeds
@@ -21,6 +20,7 @@ from grpo_jax.models.call_syntax import (
 )
 from grpo_jax.models.chat_template import ChatTemplate, speaks
 from grpo_jax.models.compact_syntax import CompactSyntax
+from grpo_jax.models.hub import model_folder
 from grpo_jax.models.markup import Markup
 from grpo_jax.types import Conversation, InputError, Message, Tokens, Tool, ToolCall
 
@@ -157,25 +157,17 @@ class ChatFormat:
 
 def load_chat_format(name_or_folder: str, syntax: str = "auto") -> ChatFormat:
     """Loads from a Hugging Face name or folder. "auto" prefers the model's own tool format."""
+    folder = Path(name_or_folder)
+    if not folder.is_dir():
+        folder = model_folder(name_or_folder, weights=False)
+    generation = folder / "generation_config.json"
     try:
-        tokenizer = transformers.AutoTokenizer.from_pretrained(name_or_folder)
-        stop_ids = _generation_config(name_or_folder).get("eos_token_id")
+        tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+        eos = json.loads(generation.read_text()).get("eos_token_id") if generation.exists() else ()
     except (OSError, ValueError) as error:
         reason = str(error).partition("\n")[0]
         raise InputError(f"Cannot load a tokenizer from {name_or_folder}: {reason}") from None
-    return ChatFormat(
-        tokenizer, syntax, [stop_ids] if isinstance(stop_ids, int) else stop_ids or ()
-    )
-
-
-def _generation_config(name_or_folder: str) -> dict[str, Any]:
-    path = Path(name_or_folder) / "generation_config.json"
-    if not path.parent.is_dir():
-        try:
-            path = Path(huggingface_hub.hf_hub_download(name_or_folder, path.name))
-        except huggingface_hub.errors.EntryNotFoundError:
-            return {}
-    return json.loads(path.read_text()) if path.exists() else {}
+    return ChatFormat(tokenizer, syntax, [eos] if isinstance(eos, int) else eos or ())
 
 
 def _choose_syntax(tokenizer: Any, wanted: str) -> str:
