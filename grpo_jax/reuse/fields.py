@@ -10,7 +10,8 @@ from typing import Any
 
 from grpo_jax.reuse.steps import Result
 
-_LABEL = re.compile(r"(?:^|[;|] )([^\W\d][\w ]{0,30}):(?: |$)")
+# Commas and brackets are common inside values, so after one only a lower-case word is a label.
+_LABEL = re.compile(r"(?:^|[;|] |(?:,|(?<=[\])])) (?=[a-z_]+: ))([^\W\d][\w ]{0,30}):(?: |$)")
 
 
 @functools.lru_cache(8192)

@@ -20,7 +20,7 @@ from grpo_jax.types import InputError
 _FOLDS = 4
 _CONFIDENCE = 0.9
 _WIDTH = 16
-_STEPS = 200
+_STEPS = 120
 _OPTIMISER = optax.adamw(0.03, weight_decay=0.1)
 
 
@@ -118,7 +118,8 @@ def _train(
     seen: Bool[Array, "folds n"],
 ) -> tuple[Any, Float[Array, "folds n"]]:
     def logits(params: Any) -> Float[Array, " n"]:
-        return (_Network().apply(params, features) * jax.nn.one_hot(actions, len(ACTIONS))).sum(-1)
+        of_each_action = jnp.asarray(_Network().apply(params, features))
+        return (of_each_action * jax.nn.one_hot(actions, len(ACTIONS))).sum(-1)
 
     def train_fold(mask: Bool[Array, " n"]) -> tuple[Any, Float[Array, " n"]]:
         def loss(params: Any) -> Float[Array, ""]:
