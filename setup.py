@@ -38,6 +38,7 @@ setup(
         "rich",
         "safetensors",
         "scann; sys_platform == 'linux' and python_version < '3.14'",
+        "scipy",
         "tensorboardX",
         "tensorflow-datasets",
         "transformers>=5",

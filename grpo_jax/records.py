@@ -9,14 +9,14 @@ Record = TypeVar("Record")
 
 
 @functools.cache
-def _adapter(kind: type) -> pydantic.TypeAdapter[Any]:
+def _adapter(kind: Any) -> pydantic.TypeAdapter[Any]:
     return pydantic.TypeAdapter(kind)
 
 
 def to_data(record: Any) -> dict[str, Any]:
     """Leaves out fields at their defaults, so a default is part of every stored format."""
-    return _adapter(type(record)).dump_python(record, mode="json", exclude_defaults=True)
+    return _adapter(record.__class__).dump_python(record, mode="json", exclude_defaults=True)
 
 
 def from_data(kind: type[Record], data: Any) -> Record:
-    return _adapter(kind).validate_python(data)  # type: ignore[arg-type]
+    return _adapter(kind).validate_python(data)

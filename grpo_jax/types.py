@@ -119,6 +119,10 @@ class Trajectory:
     def tool_calls(self) -> tuple[ToolCall, ...]:
         return tuple(call for turn in self.turns for call in turn.tool_calls)
 
+    @property
+    def generated_tokens(self) -> int:
+        return sum(turn.usage.completion_tokens for turn in self.turns)
+
 
 @dataclass(frozen=True)
 class Group:

@@ -17,6 +17,11 @@ from grpo_jax.types import (
 )
 
 
+def opening(task: Task, session: Session) -> list[Message]:
+    system = [Message("system", session.instructions)] if session.instructions else []
+    return [*system, Message("user", task.prompt)]
+
+
 @dataclass(frozen=True)
 class ToolLoop:
     """A message without tool calls is the answer. Calls in one message run concurrently."""
@@ -28,8 +33,7 @@ class ToolLoop:
         self, task: Task, session: Session, memory: Memory | None, options: Options
     ) -> Trajectory:
         options = replace(options, context=task.context)
-        messages = [Message("system", session.instructions)] if session.instructions else []
-        messages.append(Message("user", task.prompt))
+        messages = opening(task, session)
 
         def end(status: Status, answer: str = "") -> Trajectory:
             return Trajectory((Conversation(tuple(messages), session.tools),), answer, status)

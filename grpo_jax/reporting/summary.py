@@ -14,9 +14,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from grpo_jax.reporting.text import printable
-from grpo_jax.types import InputError
 
-_FORMAT_VERSION = 1
 _AGENTS = {
     "untrained": "Untrained",
     "warm_start": "Warm start",
@@ -36,7 +34,6 @@ Rows = Sequence[Mapping[str, Any]]
 
 
 def print_table(summary: Summary) -> None:
-    _check_version(summary)
     table = rich.table.Table(
         "",
         box=rich.box.SIMPLE_HEAD,
@@ -76,7 +73,6 @@ def print_table(summary: Summary) -> None:
 
 def plot(summary: Summary, metrics_rows: Rows, path: str | Path) -> None:
     """Draws the learning curve and, if the reuse stage ran, the model calls that it saved."""
-    _check_version(summary)
     panels = 2 if summary.get("reuse") else 1
     figure = Figure(figsize=(6 * panels, 4.5), layout="constrained")
     _plot_learning(figure.add_subplot(1, panels, 1), summary, metrics_rows)
@@ -92,11 +88,6 @@ def plot(summary: Summary, metrics_rows: Rows, path: str | Path) -> None:
             text.set_parse_math(False)
     Path(path).parent.mkdir(parents=True, exist_ok=True)
     figure.savefig(path, dpi=130)
-
-
-def _check_version(summary: Summary) -> None:
-    if summary["format_version"] > _FORMAT_VERSION:
-        raise InputError("This summary was written by a newer grpo-jax. Upgrade to read it.")
 
 
 def _agents(summary: Summary) -> list[tuple[str, Mapping[str, Any]]]:

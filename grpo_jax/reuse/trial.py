@@ -89,7 +89,7 @@ async def run_trial(
     batch_size: int = 32,
     on_progress: Callable[[int], None] | None = None,
 ) -> Trial:
-    """Both arms decode greedily. `on_progress` gets the number of queries done so far.
+    """Both arms decode greedily. `on_progress` gets the size of each finished batch.
 
     After each batch the verifier's verdicts are remembered, on a fork, and the policy is refitted.
     """
@@ -124,7 +124,7 @@ async def run_trial(
             repeats.append((partition, task.prompt) in outcomes)
             outcomes[partition, task.prompt] = leave_one_out(fork, partition, task.prompt)
         if on_progress:
-            on_progress(batch.stop)
+            on_progress(len(batch))
     return Trial(
         success_with=np.array([served.success for served in reusing]),
         success_without=np.array([served.success for served in plain]),

@@ -1,8 +1,6 @@
 import matplotlib.image
-import pytest
 
 from grpo_jax.reporting.summary import plot, print_table
-from grpo_jax.types import InputError
 
 
 def scores(success):
@@ -12,7 +10,6 @@ def scores(success):
 
 
 FULL = {
-    "format_version": 1,
     "eval": {"final": scores(0.8), "warm_start": scores(0.3), "untrained": scores(0)},
     "gain": {"mean": 0.5, "interval": [0.4, 0.6]},
     "reuse": {
@@ -26,7 +23,7 @@ FULL = {
         "calls_without": [2, 2, 2, 2],
     },
 }
-BARE = {"format_version": 1, "eval": {r"[/red] $\x$": scores(0.5)}}
+BARE = {"eval": {r"[/red] $\x$": scores(0.5)}}
 ROWS = [
     *({"step": step, "success": step / 20} for step in range(1, 17)),
     {"step": 8, "validation/success": 0.5},
@@ -52,8 +49,3 @@ def test_the_figure_has_a_second_panel_only_for_reuse(tmp_path):
     plot(BARE, [], tmp_path / "bare.png")
     full, bare = (matplotlib.image.imread(tmp_path / f"{name}.png") for name in ("full", "bare"))
     assert full.shape[1] == 2 * bare.shape[1]
-
-
-def test_a_newer_summary_is_refused():
-    with pytest.raises(InputError, match="newer"):
-        print_table(FULL | {"format_version": 2})

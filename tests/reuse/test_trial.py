@@ -57,7 +57,7 @@ def test_a_filled_memory_saves_calls_and_is_left_as_it_was(memory):
     assert summary["replay"] + summary["adapt"] + summary["regenerate"] == pytest.approx(1)
     assert summary["calls_with"] + summary["calls_without"] == requests
     assert trial.exact_repeat.sum() == len(STREAM) - len({task.prompt for task in STREAM})
-    assert progress == [32, 64, 96]
+    assert progress == [32, 32, 32]
     assert memory.entries() == before
 
 

@@ -1,0 +1,120 @@
+"""Every setting, with its default. The other configs start from this one."""
+
+from ml_collections import ConfigDict
+from ml_collections.config_dict import placeholder
+
+from grpo_jax.types import InputError
+
+
+def get_config() -> ConfigDict:
+    config = ConfigDict()
+    config.seed = 0
+
+    config.model = model = ConfigDict()
+    model.name = "HuggingFaceTB/SmolLM2-135M-Instruct"  # Or a folder, or "random:SHAPE".
+    model.dtype = "float32"  # Or "bfloat16". Log-probs and optimiser state are always float32.
+    model.lora_rank = 16  # 0 trains every weight.
+    model.lora_alpha = 32.0
+    model.context = 512  # The most tokens in a conversation.
+    model.call_syntax = "auto"  # The model's own tool format if it has one, or else "compact".
+
+    config.data = data = ConfigDict()
+    data.name = "helpdesk"  # Or "enron", or "sample_mail": made-up mail with the same tools.
+    data.path = ""
+    data.seed = 0  # Apart from the run's seed, so that reruns are tested on the same tasks.
+    data.num_train = 2000
+    data.num_validation = 96
+    data.num_test = 300
+
+    config.agent = agent = ConfigDict()
+    agent.max_turns = 4
+    agent.max_tokens = 32  # In one turn.
+    agent.temperature = 1.0  # In training. Evaluation is greedy.
+    agent.thinking = False
+    agent.thinking_budget = placeholder(int)
+
+    config.warm_start = warm_start = ConfigDict()
+    warm_start.demonstrations = 48  # 0 leaves the warm start out.
+    warm_start.kind = "format"  # Or "correct".
+    warm_start.epochs = 3
+    warm_start.batch_size = 8
+    warm_start.learning_rate = 1e-3
+
+    config.grpo = grpo = ConfigDict()
+    grpo.variant = "grpo"  # Or "dr_grpo", "dapo", "gspo", "cispo".
+    grpo.steps = 100
+    grpo.groups_per_step = 4
+    grpo.group_size = 8
+    grpo.updates_per_batch = 1
+    grpo.kl = 0.0  # The weight of the KL from the warm-started policy.
+    grpo.min_std = 0.1  # Keeps a tiny gap in reward from becoming a full advantage.
+    # The variant sets each of these that is left at None.
+    grpo.clip_low = placeholder(float)
+    grpo.clip_high = placeholder(float)
+    grpo.average = placeholder(str)  # "sequence", "token" or "constant".
+    grpo.divide_by_std = placeholder(bool)
+    grpo.refills = placeholder(int)  # Rounds of replacing tied groups with fresh ones.
+
+    config.optimizer = optimizer = ConfigDict()  # AdamW.
+    optimizer.learning_rate = 2e-4
+    optimizer.schedule = "constant"  # Or "linear" or "cosine", down to a tenth.
+    optimizer.warmup_steps = 0
+    optimizer.b1 = 0.9
+    optimizer.b2 = 0.99
+    optimizer.weight_decay = 0.0
+    optimizer.max_gradient_norm = 1.0
+
+    config.reward = reward = ConfigDict()
+    reward.weights = weights = ConfigDict()
+    weights.ruler = 0.0
+    weights.verifier = placeholder(float)  # None is what RULER leaves of 1.
+    weights.length = placeholder(float)  # The penalty near `max_tokens`. None is the variant's.
+    reward.judge = judge = ConfigDict()
+    judge.model = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
+    judge.base_url = ""  # An OpenAI-compatible endpoint. Empty runs the judge here.
+    judge.api_key_env = "OPENAI_API_KEY"
+    judge.rubric = ""
+    judge.context = 2048  # Of a judge that runs here.
+
+    config.eval = evaluation = ConfigDict()
+    evaluation.every = 20  # Steps between validations. 0 validates never, and keeps the last.
+    evaluation.baselines = False  # Also test the untrained model, and SFT on correct episodes.
+
+    config.reuse = reuse = ConfigDict()
+    reuse.queries = 0  # The length of the stream that is served after training.
+    reuse.error_budget = 0.02
+    reuse.embedder = "sentence-transformers/all-MiniLM-L6-v2"  # Or "hashing", or "" for no memory.
+
+    # How the work is laid out. These change no result beyond rounding, so a resume may change them.
+    config.system = system = ConfigDict()
+    system.mesh = ConfigDict({"data": -1, "fsdp": 1, "tensor": 1})  # -1 takes the devices left.
+    system.distributed = False  # Join the other hosts through `jax.distributed`.
+    system.attention = "blocks"  # Or "fused", on a GPU or TPU.
+    system.remat = "elementwise"  # Or "full": a third more arithmetic for far less memory.
+    system.microbatch_tokens = 1536  # The most on a device at once; fewer if memory is short.
+    system.buckets = 6  # Microbatch shapes.
+    system.max_batch = 32  # Episodes decoded at once.
+    system.prefill_tokens = 128
+    system.cache_slots = 0  # 0 sizes the KV cache from the device's memory.
+    system.checkpoint_every = 10
+    system.cache_dir = "~/.cache/grpo_jax"  # Prepared data and compiled programs.
+    return config
+
+
+def variant(config: ConfigDict, name: str) -> ConfigDict:
+    """`:smoke` has tiny random weights and needs no download. It checks the plumbing only."""
+    if not name:
+        return config
+    if name != "smoke":
+        raise InputError(f"This config has no variant {name!r}, only 'smoke'.")
+    config.model.update(name="random:tiny", lora_rank=4, context=1024, dtype="float32")
+    config.data.update(num_train=16, num_validation=4, num_test=4)
+    config.agent.update(max_turns=2, max_tokens=16, thinking=False)
+    config.warm_start.update(demonstrations=4, epochs=1, batch_size=4)
+    config.grpo.update(steps=3, groups_per_step=2, group_size=4)
+    config.reward.judge.model = "random:tiny"
+    config.eval.every = 2
+    config.reuse.update(queries=min(config.reuse.queries, 8), embedder="hashing")
+    config.system.update(microbatch_tokens=1024, buckets=1, max_batch=4, attention="blocks")
+    config.system.mesh.update(data=-1, fsdp=1, tensor=1)
+    return config

@@ -1,0 +1,27 @@
+"""The `grpo-jax` command. It only dispatches, so that `--help` answers at once."""
+
+import importlib
+import sys
+
+_COMMANDS = {
+    "train": "warm-start, train and test an agent; resume if the workdir holds a run",
+    "evaluate": "test a run's checkpoint, or an untrained model",
+    "bench": "measure a training step's speed, or check that a config fits a device",
+}
+
+
+def main() -> None:
+    command = sys.argv[1] if len(sys.argv) > 1 else "--help"
+    if command in _COMMANDS:
+        sys.argv[:2] = [f"grpo-jax {command}"]
+        importlib.import_module(f"grpo_jax.experiments.{command}").run()
+        return
+    lines = [f"  {name:<10}{purpose}" for name, purpose in _COMMANDS.items()]
+    usage = "\n".join(["Usage: grpo-jax COMMAND [--help]", "", *lines])
+    if command not in ("--help", "-h", "help"):
+        sys.exit(f"There is no command {command!r}.\n{usage}")
+    print(usage)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,49 @@
+"""Tests a run's checkpoint under the run's config, or an untrained model under any.
+
+grpo-jax evaluate --workdir=runs/quickstart [--reuse --config.reuse.queries=1000]
+grpo-jax evaluate --config=quickstart
+"""
+
+import asyncio
+from typing import Any
+
+from absl import flags
+
+from grpo_jax.experiments.launch import launch, write_json
+from grpo_jax.recipes.config import load_config
+from grpo_jax.recipes.workdir import Workdir
+from grpo_jax.types import InputError
+
+_CONFIG = flags.DEFINE_string("config", None, "A file or a shipped name. The default is the run's.")
+_WORKDIR = flags.DEFINE_string("workdir", None, "A run's folder.")
+_CHECKPOINT: Any = flags.DEFINE_enum("checkpoint", "best", ["best", "latest"], "Which weights.")
+_SPLIT: Any = flags.DEFINE_enum("split", "test", ["test", "validation"], "Which tasks.")
+_REUSE = flags.DEFINE_bool("reuse", False, "Also serve a stream with and without the memory.")
+_JSON = flags.DEFINE_string("json", None, "A file for the results.")
+
+
+def main(words: list[str], overrides: dict[str, str]) -> None:
+    if _CONFIG.value:
+        config = load_config(_CONFIG.value, overrides)
+    elif _WORKDIR.value:
+        config = Workdir(_WORKDIR.value).config(overrides)
+    else:
+        raise InputError("Give --workdir, --config, or both.")
+    # Imported late, so that --help and a mistaken config need not wait for JAX.
+    from grpo_jax.recipes.evaluate import evaluate
+    from grpo_jax.reporting.summary import print_table
+
+    evaluating = evaluate(
+        config, _WORKDIR.value, checkpoint=_CHECKPOINT.value, split=_SPLIT.value, reuse=_REUSE.value
+    )
+    summary = asyncio.run(evaluating)
+    print_table(summary)
+    write_json(_JSON.value, summary)
+
+
+def run() -> None:
+    launch(main, __doc__)
+
+
+if __name__ == "__main__":
+    run()

@@ -1,0 +1,66 @@
+"""What every binary does around its own `main`: config flags, logging, and errors in one line."""
+
+import json
+import logging
+import os
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, NoReturn
+
+from absl import app, flags
+
+from grpo_jax.types import InputError
+
+_OVERRIDE = "--config."
+
+# (words after the command, config overrides)
+Main = Callable[[list[str], dict[str, str]], None]
+
+
+def launch(main: Main, usage: str | None, words: int = 0) -> NoReturn:
+    overrides: dict[str, str] = {}
+
+    def parse(argv: list[str]) -> list[str]:
+        others, arguments = [], iter(argv)
+        for argument in arguments:
+            if argument in ("--help", "-h"):
+                print(usage, flags.FLAGS.module_help(sys.modules[main.__module__]), sep="\n")
+                sys.exit(0)
+            elif argument.startswith(_OVERRIDE):
+                name, equals, value = argument.removeprefix(_OVERRIDE).partition("=")
+                overrides[name] = value if equals else next(arguments, "")
+            else:
+                others.append(argument)
+        return app.parse_flags_with_usage(others)
+
+    def guarded(argv: list[str]) -> None:
+        _quieten_libraries()
+        try:
+            if len(argv) > 1 + words:
+                raise InputError(f"Unexpected argument {argv[-1]!r}. See --help.")
+            main(argv[1:], overrides)
+        except InputError as error:
+            sys.exit(f"Error: {error}")
+        except KeyboardInterrupt:
+            print("Interrupted. A training run resumes under the same command.", file=sys.stderr)
+            sys.exit(130)
+
+    app.run(guarded, flags_parser=parse)
+
+
+def write_json(path: str | None, content: Any) -> None:
+    if path:
+        try:
+            Path(path).parent.mkdir(parents=True, exist_ok=True)
+            Path(path).write_text(json.dumps(content, indent=1) + "\n")
+        except OSError as error:
+            raise InputError(f"Cannot write {path}: {error.strerror}.") from None
+
+
+def _quieten_libraries() -> None:
+    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")  # It warns that PyTorch is absent.
+    os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "0" if sys.stderr.isatty() else "1")
+    logging.basicConfig(format="%(message)s", level=logging.WARNING, force=True)
+    logging.getLogger("absl").setLevel(logging.ERROR)
+    logging.getLogger("grpo_jax").setLevel(logging.INFO)

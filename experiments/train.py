@@ -1,0 +1,37 @@
+"""Warm-starts, trains and tests an agent, or resumes the run in the workdir.
+
+grpo-jax train --config=quickstart --workdir=runs/quickstart [--config.grpo.steps=40 ...]
+"""
+
+import asyncio
+
+from absl import flags
+
+from grpo_jax.experiments.launch import launch
+from grpo_jax.recipes.config import load_config, shipped_configs
+from grpo_jax.types import InputError
+
+_CONFIG = flags.DEFINE_string(
+    "config", None, f"A Python file or one of {', '.join(shipped_configs())}; add :smoke to try it."
+)
+_WORKDIR = flags.DEFINE_string("workdir", None, "The folder for checkpoints, logs and results.")
+
+
+def main(words: list[str], overrides: dict[str, str]) -> None:
+    if not (_CONFIG.value and _WORKDIR.value):
+        raise InputError("Give --config and --workdir.")
+    config = load_config(_CONFIG.value, overrides)
+    # Imported late, so that --help and a mistaken config need not wait for JAX.
+    from grpo_jax.recipes.run import train
+    from grpo_jax.reporting.summary import print_table
+
+    print_table(asyncio.run(train(config, _WORKDIR.value)))
+    print(f"The plot (summary.png), metrics and trajectories are in {_WORKDIR.value}.")
+
+
+def run() -> None:
+    launch(main, __doc__)
+
+
+if __name__ == "__main__":
+    run()

@@ -1,0 +1,65 @@
+"""Several hosts: each rolls out its share on its own devices, and all see every result."""
+
+import asyncio
+import pickle
+from collections.abc import Awaitable, Callable, Sequence
+from typing import Any, TypeVar
+
+import jax
+import numpy as np
+from jax.experimental import multihost_utils
+from jax.sharding import AxisType, Mesh
+
+from grpo_jax.models import sharding
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+
+
+def is_leader() -> bool:
+    """The leader alone writes logs and holds the memory."""
+    return jax.process_index() == 0
+
+
+def barrier(name: str) -> None:
+    multihost_utils.sync_global_devices(name)
+
+
+def my_share(items: Sequence[Item]) -> Sequence[Item]:
+    return items[jax.process_index() :: jax.process_count()]
+
+
+async def share_out(
+    work: Callable[[Item], Awaitable[Result]], items: Sequence[Item]
+) -> list[Result]:
+    """Runs this host's share of the items concurrently. Returns every host's results, in order."""
+    hosts = jax.process_count()
+    mine = await asyncio.gather(*map(work, my_share(items)))
+    if hosts == 1:
+        return mine
+    data = np.frombuffer(pickle.dumps(mine), np.uint8)
+    longest = int(multihost_utils.process_allgather(np.int32(len(data))).max())
+    padded = np.pad(data, (0, 2 ** longest.bit_length() - len(data)))  # Few shapes to compile.
+    shares = [pickle.loads(row.tobytes()) for row in multihost_utils.process_allgather(padded)]
+    return [shares[i % hosts][i // hosts] for i in range(len(items))]
+
+
+def local_mesh(mesh: Mesh) -> Mesh:
+    """This host's part of `mesh`, on which it samples."""
+    return sharding.make_mesh(*mesh.local_mesh.devices.shape, devices=jax.local_devices())
+
+
+def local_copy(tree: Any, mesh: Mesh) -> Any:
+    """Whole weights on this host's devices. Every host must call it."""
+    if jax.process_count() == 1:
+        return tree
+    local = local_mesh(mesh)
+    names = ("host", *local.axis_names)
+    by_host = Mesh(mesh.devices.reshape(-1, *local.devices.shape), names, (AxisType.Auto,) * 4)
+
+    def copy(array: jax.Array, placed: jax.NamedSharding) -> jax.Array:
+        everywhere = jax.device_put(array, jax.NamedSharding(by_host, placed.spec))
+        shards = [shard.data for shard in everywhere.addressable_shards]
+        return jax.make_array_from_single_device_arrays(array.shape, placed, shards)
+
+    return jax.tree.map(copy, tree, sharding.shardings(local, tree))

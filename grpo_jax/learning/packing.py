@@ -1,0 +1,192 @@
+"""Trajectories to prefix-tree batches, in which a shared token is computed once.
+
+A tree shares hidden states and log-probs only. Advantages and weights stay with each trajectory's
+targets: one edge can carry opposite advantages, and clipping is not linear.
+
+Axes: B rows (one tree each), T nodes or edges, N targets.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from jaxtyping import ArrayLike, Float, Int
+
+from grpo_jax.learning.losses import Objective, token_weights
+from grpo_jax.types import Trajectory
+
+_TARGETS_PER_NODE = 8  # N / T. Targets are cheap, so there is room to spare.
+
+
+class Batch(NamedTuple):
+    # Nodes, depth first.
+    tokens: Int[ArrayLike, "B T"]
+    positions: Int[ArrayLike, "B T"]
+    ends: Int[ArrayLike, "B T"]  # One past the node's last descendant.
+    # The distinct predictions: the token `labels` after the node `sources`. Padding is -1.
+    sources: Int[ArrayLike, "B T"]
+    labels: Int[ArrayLike, "B T"]
+    # One target for each sampled token of each trajectory. Padding has weight 0.
+    edge: Int[ArrayLike, "B N"]
+    sequence: Int[ArrayLike, "B N"]
+    advantage: Float[ArrayLike, "B N"]
+    weight: Float[ArrayLike, "B N"]
+    sampler_logprobs: Float[ArrayLike, "B N"]
+    # `Learner.prepare` fills these in where the objective needs them.
+    old_logprobs: Float[ArrayLike, "B N"] | None = None
+    reference_logprobs: Float[ArrayLike, "B N"] | None = None
+
+
+class _Path(NamedTuple):
+    tokens: tuple[int, ...]
+    sampled: list[int]  # Positions.
+    logprobs: list[float]
+
+
+class _Sequence(NamedTuple):
+    """One trajectory, in the numbering of the whole update's tree."""
+
+    inputs: set[int]
+    targets: np.ndarray
+    logprobs: np.ndarray
+    advantage: float
+    weight: float
+
+
+class _Tree:
+    def __init__(self, paths: Sequence[tuple[int, ...]]) -> None:
+        self.nodes_of: dict[tuple[int, ...], np.ndarray] = {}
+        children: dict[tuple[int, int], int] = {}
+        for path in sorted(set(paths)):  # Sorted paths meet their nodes depth first.
+            nodes = [-1]
+            for token in path:
+                nodes.append(children.setdefault((nodes[-1], token), len(children)))
+            self.nodes_of[path] = np.array(nodes[1:])
+        self.parents, self.tokens = np.array(list(children), int).reshape(-1, 2).T
+        self.positions, self.ends = np.zeros((2, len(children)), int)
+        for chain in self.nodes_of.values():
+            self.positions[chain], self.ends[chain] = np.arange(len(chain)), chain[-1] + 1
+
+
+def pack(
+    trajectories: Sequence[Trajectory], objective: Objective, sizes: Sequence[int], rows: int = 1
+) -> list[Batch]:
+    """The microbatches of one update, each of `rows` trees padded to one of `sizes`.
+
+    A trajectory is never split: one longer than every size gets a multiple of the largest.
+    One without an advantage is left out. One with an advantage of 0 has no gradient but the KL's,
+    so without a KL it is left out too, yet it still counts in the averages.
+    """
+    scored = [
+        (t.advantage, paths)
+        for t in trajectories
+        if t.advantage is not None and (paths := _paths(t))
+    ]
+    lengths = np.array([sum(len(path.sampled) for path in paths) for _, paths in scored])
+    kept = [
+        (advantage, weight, paths)
+        for (advantage, paths), weight in zip(
+            scored, token_weights(lengths, objective), strict=True
+        )
+        if advantage or objective.kl
+    ]
+    if not kept:
+        return []
+    tree = _Tree([path.tokens for *_, paths in kept for path in paths])
+    sequences = [
+        _Sequence(
+            {node for path in paths for node in tree.nodes_of[path.tokens][:-1].tolist()},
+            np.concatenate([tree.nodes_of[path.tokens][path.sampled] for path in paths]),
+            np.concatenate([path.logprobs for path in paths]),
+            advantage,
+            weight,
+        )
+        for advantage, weight, paths in kept
+    ]
+    # No row takes much more than its share, so that every device has work.
+    share = len(tree.tokens) // rows + max(len(s.inputs) for s in sequences)
+    filled = _fill_rows(sequences, min(max(sizes), share))
+    filled += [(0, [])] * (-len(filled) % rows)
+    batches = []
+    for start in range(0, len(filled), rows):
+        needs, members = zip(*filled[start : start + rows], strict=True)
+        oversize = math.ceil(max(needs) / max(sizes)) * max(sizes)
+        size = min((size for size in sizes if size >= max(needs)), default=oversize)
+        batches.append(_stack([_row(tree, row, size) for row in members]))
+    return batches
+
+
+def empty_batch(size: int, rows: int) -> Batch:
+    return _stack([_row(_Tree([]), [], size)] * rows)
+
+
+def _paths(trajectory: Trajectory) -> list[_Path]:
+    """The exact token sequences. A turn that continues the last one extends its path."""
+    paths: list[_Path] = []
+    for tokens in (turn.tokens for turn in trajectory.turns if turn.tokens):
+        sampled, logprobs = [], []
+        if paths and tokens.prompt[: len(paths[-1].tokens)] == paths[-1].tokens:
+            _, sampled, logprobs = paths.pop()
+        own = [i for i in range(len(tokens.ids)) if i not in tokens.forced]
+        sampled += [len(tokens.prompt) + i for i in own]
+        logprobs += [tokens.logprobs[i] for i in own]
+        paths.append(_Path(tokens.prompt + tokens.ids, sampled, logprobs))
+    return [path for path in paths if path.sampled]
+
+
+def _fill_rows(sequences: list[_Sequence], limit: int) -> list[tuple[int, list[_Sequence]]]:
+    """Puts neighbours in the tree together. Returns each row with the size that it needs."""
+    rows: list[tuple[int, list[_Sequence]]] = []
+    inputs: set[int] = set()
+    edges: set[int] = set()
+    members: list[_Sequence] = []
+
+    def add(sequence: _Sequence) -> int:
+        inputs.update(sequence.inputs)
+        edges.update(sequence.targets.tolist())
+        members.append(sequence)
+        targets = sum(len(member.targets) for member in members)
+        return max(len(inputs), len(edges), math.ceil(targets / _TARGETS_PER_NODE))
+
+    for sequence in sorted(sequences, key=lambda s: s.targets.max()):
+        need = add(sequence)
+        if rows and need <= limit:
+            rows.pop()
+        elif rows:
+            inputs, edges, members = set(), set(), []
+            need = add(sequence)
+        rows.append((need, list(members)))
+    return rows
+
+
+def _row(tree: _Tree, members: list[_Sequence], size: int) -> Batch:
+    def padded(values: Any, length: int, fill: float) -> np.ndarray:
+        array = np.full(length, fill, np.int32 if isinstance(fill, int) else np.float32)
+        array[: len(values)] = values
+        return array
+
+    def per_target(values: Any, fill: float) -> np.ndarray:
+        return padded(values, size * _TARGETS_PER_NODE, fill)
+
+    nodes = np.array(sorted(set().union(*(s.inputs for s in members))), int)
+    targets = np.array([target for s in members for target in s.targets], int)
+    edges, edge_of_target = np.unique(targets, return_inverse=True)
+    lengths = [len(s.targets) for s in members]
+    return Batch(
+        tokens=padded(tree.tokens[nodes], size, 0),
+        positions=padded(tree.positions[nodes], size, 0),
+        ends=padded(np.searchsorted(nodes, tree.ends[nodes]), size, 0),
+        sources=padded(np.searchsorted(nodes, tree.parents[edges]), size, -1),
+        labels=padded(tree.tokens[edges], size, 0),
+        edge=per_target(edge_of_target, 0),
+        sequence=per_target(np.repeat(range(len(members)), lengths), len(members)),
+        advantage=per_target(np.repeat([s.advantage for s in members], lengths), 0.0),
+        weight=per_target(np.repeat([s.weight for s in members], lengths), 0.0),
+        sampler_logprobs=per_target([p for s in members for p in s.logprobs], 0.0),
+    )
+
+
+def _stack(rows: list[Batch]) -> Batch:
+    return jax.tree.map(lambda *arrays: np.stack(arrays), *rows)

@@ -1,0 +1,153 @@
+"""One decoder for the Llama, Qwen2 and Qwen3 families.
+
+Axes: B rows, T tokens, D width, H query heads, K key-value heads, E head size, V vocabulary.
+"""
+
+from typing import Any, Protocol
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+from jax.ad_checkpoint import checkpoint_name
+from jax.sharding import Mesh
+from jaxtyping import Array, Float, Int
+
+from grpo_jax.models.architecture import Architecture
+from grpo_jax.models.sharding import ROWS, place
+
+Weights = dict[str, Any]  # The Flax collections "params" and, if there is an adapter, "lora".
+Rotation = tuple[Float[Array, "B T 1 E/2"], Float[Array, "B T 1 E/2"]]
+
+# What the backward pass keeps; the rest it computes again.
+REMAT_POLICIES = {
+    "elementwise": jax.checkpoint_policies.save_only_these_names("projection", "attention"),
+    "full": jax.checkpoint_policies.nothing_saveable,
+}
+
+
+class Attend(Protocol):
+    """A pytree that decides which tokens see which: a tree to learn from, or a cache to extend."""
+
+    def __call__(
+        self,
+        q: Float[Array, "B T H E"],
+        k: Float[Array, "B T K E"],
+        v: Float[Array, "B T K E"],
+        cache: Any,
+    ) -> tuple[Float[Array, "B T H E"], Any]: ...
+
+
+class Linear(nn.Module):
+    """x W + b, plus `lora_scale` x A B where the "lora" collection has an A and a B."""
+
+    features: int
+    use_bias: bool
+    lora_scale: float
+
+    @nn.compact
+    def __call__(self, x: Array) -> Array:
+        kernel = self.param("kernel", nn.initializers.lecun_normal(), (x.shape[-1], self.features))
+        y = x @ kernel.astype(x.dtype)
+        if self.use_bias:
+            y += self.param("bias", nn.initializers.zeros, (self.features,)).astype(x.dtype)
+        if self.has_variable("lora", "a"):
+            a, b = (self.get_variable("lora", name).astype(x.dtype) for name in "ab")
+            y += checkpoint_name(x @ a * self.lora_scale, "projection") @ b
+        return checkpoint_name(y, "projection")
+
+
+class Block(nn.Module):
+    architecture: Architecture
+    dtype: Any
+    lora_scale: float
+    mesh: Mesh | None
+
+    @nn.compact
+    def __call__(
+        self, x: Float[Array, "B T D"], rotation: Rotation, attend: Attend, cache: Any
+    ) -> tuple[Float[Array, "B T D"], Any]:
+        arch = self.architecture
+
+        def linear(name: str, features: int, h: Array) -> Array:
+            return Linear(features, name in arch.biased, self.lora_scale, name=name)(h)
+
+        def norm(name: str, h: Array) -> Array:
+            return nn.RMSNorm(arch.norm_epsilon, self.dtype, name=name)(h)
+
+        def heads(name: str, count: int, h: Array) -> Array:
+            return linear(name, count * arch.head_size, h).reshape(*h.shape[:2], count, -1)
+
+        if self.mesh is not None and cache is None:
+            x = jax.lax.with_sharding_constraint(x, place(self.mesh, x.shape, (ROWS, None, None)))
+        h = norm("attention_norm", x)
+        q, k = heads("q", arch.heads, h), heads("k", arch.kv_heads, h)
+        v = heads("v", arch.kv_heads, h)
+        if arch.qk_norm:
+            q, k = norm("q_norm", q), norm("k_norm", k)
+        attended, cache = attend(_rotate(q, rotation), _rotate(k, rotation), v, cache)
+        x += linear("o", arch.width, attended.reshape(*x.shape[:2], -1))
+
+        h = norm("mlp_norm", x)
+        h = nn.silu(linear("gate", arch.mlp_width, h)) * linear("up", arch.mlp_width, h)
+        return x + linear("down", arch.width, h), cache
+
+
+class Decoder(nn.Module):
+    """Tokens to final hidden states; `logits` projects only those that are wanted.
+
+    Without a cache the layers are stacked under "layers" and scanned, which compiles fast. With
+    one they are "layer_0", "layer_1", ...: slicing a stack would copy the weights for each token.
+    """
+
+    architecture: Architecture
+    dtype: Any = jnp.float32
+    lora_scale: float = 1.0
+    remat: str = "elementwise"
+    mesh: Mesh | None = None  # The learner's, over which rows are split.
+
+    @nn.compact
+    def __call__(
+        self,
+        tokens: Int[Array, "B T"],
+        positions: Int[Array, "B T"],
+        attend: Attend,
+        cache: tuple[Any, ...] | None = None,
+    ) -> tuple[Float[Array, "B T D"], tuple[Any, ...] | None]:
+        arch = self.architecture
+        init = nn.initializers.normal(arch.width**-0.5)
+        embedding = self.param("embedding", init, (arch.vocab_size, arch.width))
+        if not arch.tied_embeddings:
+            self.param("unembedding", init, (arch.vocab_size, arch.width))
+        angles = positions[..., None, None] * arch.rope_frequencies()
+        rotation = jnp.cos(angles), jnp.sin(angles)
+        settings = arch, self.dtype, self.lora_scale, self.mesh
+
+        x = embedding[tokens].astype(jnp.float32)  # The residual stream stays in float32.
+        if cache is None:
+            stack = nn.scan(
+                nn.remat(Block, policy=REMAT_POLICIES[self.remat], prevent_cse=False),
+                variable_axes={"params": 0, "lora": 0},
+                split_rngs={"params": True},
+                in_axes=nn.broadcast,
+                length=arch.layers,
+            )
+            x, _ = stack(*settings, name="layers")(x, rotation, attend, None)
+        else:
+            layers = list(cache)
+            for i in range(arch.layers):
+                x, layers[i] = Block(*settings, name=f"layer_{i}")(x, rotation, attend, layers[i])
+            cache = tuple(layers)
+        return nn.RMSNorm(arch.norm_epsilon, self.dtype, name="final_norm")(x), cache
+
+
+def logits(weights: Weights, hidden: Float[Array, "*T D"]) -> Float[Array, "*T V"]:
+    params = weights["params"]
+    table = params.get("unembedding", params["embedding"]).astype(hidden.dtype)
+    return jnp.einsum("...d,vd->...v", hidden, table, preferred_element_type=jnp.float32)
+
+
+def _rotate(x: Float[Array, "B T H E"], rotation: Rotation) -> Float[Array, "B T H E"]:
+    cos, sin = rotation
+    first, second = jnp.split(x, 2, axis=-1)
+    rotated = [first * cos - second * sin, second * cos + first * sin]
+    return jnp.concatenate(rotated, axis=-1).astype(x.dtype)

@@ -1,0 +1,73 @@
+"""The device mesh, and the rules that say where each array lives on it."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
+
+from grpo_jax.types import InputError
+
+ROWS = ("data", "fsdp")  # The mesh axes that split a batch.
+
+Axis = str | tuple[str, ...] | None
+
+
+def make_mesh(
+    data: int = -1, fsdp: int = 1, tensor: int = 1, devices: Sequence[Any] | None = None
+) -> Mesh:
+    """One axis may be -1, to take the devices that are left. Hosts vary slowest."""
+    devices = sorted(devices or jax.devices(), key=lambda d: (d.process_index, d.id))
+    try:
+        grid = np.array(devices).reshape(data, fsdp, tensor)
+    except ValueError:
+        raise InputError(
+            f"A mesh of data={data}, fsdp={fsdp}, tensor={tensor} does not fit the "
+            f"{len(devices)} device(s) here."
+        ) from None
+    return Mesh(grid, ("data", "fsdp", "tensor"), axis_types=(AxisType.Auto,) * 3)
+
+
+def count(mesh: Mesh, axis: Axis) -> int:
+    """Into how many parts `axis` splits an array."""
+    names = (axis,) if isinstance(axis, str) else axis or ()
+    return math.prod(mesh.shape[name] for name in names)
+
+
+def place(mesh: Mesh, shape: Sequence[int] = (), axes: Sequence[Axis] = ()) -> NamedSharding:
+    """Splits the last dimensions of `shape` over `axes`, wherever they divide evenly."""
+    padded = [*[None] * len(shape), *axes][len(axes) :]
+    even = [
+        axis if count(mesh, axis) > 1 and size % count(mesh, axis) == 0 else None
+        for size, axis in zip(shape, padded, strict=True)
+    ]
+    return NamedSharding(mesh, PartitionSpec(*even) if any(even) else PartitionSpec())
+
+
+def shardings(mesh: Mesh, tree: Any) -> Any:
+    """For weights, or anything that holds trees shaped like them, such as an optimiser's state."""
+
+    def rule(path: tuple[Any, ...], leaf: Any) -> NamedSharding:
+        *_, module, name = None, None, *(getattr(key, "key", None) for key in path)
+        into, out = ("tensor", "fsdp") if module in ("o", "down") else ("fsdp", "tensor")
+        axes: dict[str | None, tuple[Axis, ...]] = {
+            "kernel": (into, out),
+            "a": (into, None),
+            "b": (None, out),
+            "embedding": ("tensor", "fsdp"),
+            "unembedding": ("tensor", "fsdp"),
+        }
+        return place(mesh, leaf.shape, axes.get(name, ()))
+
+    return jax.tree.map_with_path(rule, tree)
+
+
+def abstract(mesh: Mesh, tree: Any) -> Any:
+    """The shapes of `tree`, each with its sharding."""
+    return jax.tree.map(
+        lambda leaf, sharding: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=sharding),
+        tree,
+        shardings(mesh, tree),
+    )

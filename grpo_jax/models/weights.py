@@ -1,0 +1,117 @@
+"""Making a decoder's weights: shapes, then shardings, then values straight into them."""
+
+import functools
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import safetensors
+from jax.sharding import Mesh
+
+from grpo_jax.models import sharding
+from grpo_jax.models.architecture import SHAPES, Architecture, read_architecture
+from grpo_jax.models.decoder import Decoder, Weights
+from grpo_jax.models.hub import model_folder
+from grpo_jax.models.tree_attention import TreeAttention
+from grpo_jax.types import InputError
+
+RANDOM = "random:"  # A model named "random:SHAPE" has random weights.
+
+_HUGGING_FACE_NAMES = {
+    "embedding": "model.embed_tokens",
+    "unembedding": "lm_head",
+    "final_norm": "model.norm",
+    "attention_norm": "model.layers.{}.input_layernorm",
+    "mlp_norm": "model.layers.{}.post_attention_layernorm",
+    **{name: f"model.layers.{{}}.self_attn.{name}" for name in ("q_norm", "k_norm")},
+    **{name: f"model.layers.{{}}.self_attn.{name}_proj" for name in "qkvo"},
+    **{name: f"model.layers.{{}}.mlp.{name}_proj" for name in ("gate", "up", "down")},
+}
+
+
+def architecture_of(model: str) -> Architecture:
+    """`model` is a Hugging Face name, a folder, or "random:SHAPE"."""
+    if not model.startswith(RANDOM):
+        return read_architecture(model_folder(model, weights=False))
+    if (shape := model.removeprefix(RANDOM)) not in SHAPES:
+        raise InputError(f"There is no shape {shape!r}. Choose from {', '.join(SHAPES)}.")
+    return SHAPES[shape]
+
+
+def abstract_params(architecture: Architecture, mesh: Mesh, dtype: Any) -> Any:
+    shapes = jax.eval_shape(functools.partial(_random_params, architecture, dtype))
+    return sharding.abstract(mesh, shapes)
+
+
+def load_params(model: str, mesh: Mesh, dtype: Any = jnp.float32) -> Any:
+    architecture = architecture_of(model)
+    shapes = abstract_params(architecture, mesh, dtype)
+    if model.startswith(RANDOM):
+        draw = functools.partial(_random_params, architecture, dtype)
+        return jax.jit(draw, out_shardings=sharding.shardings(mesh, shapes))()
+    folder = model_folder(model)
+    try:
+        files = {name: file for file in folder.glob("*.safetensors") for name in _names(file)}
+    except safetensors.SafetensorError as error:
+        raise InputError(f"The weights in {folder} are damaged: {error}") from None
+    return jax.tree.map_with_path(functools.partial(_read, folder, files), shapes)
+
+
+def init_lora(params: Any, rank: int, key: jax.Array) -> Any:
+    """An adapter for each projection in the blocks. B is zero, so it starts with no effect."""
+    kernels = {name: p["kernel"].shape for name, p in params["layers"].items() if "kernel" in p}
+    adapters = {}
+    for i, (name, (layers, into, out)) in enumerate(sorted(kernels.items())):
+        a = jax.random.uniform(jax.random.fold_in(key, i), (layers, into, rank), minval=-1)
+        adapters[name] = {"a": a * into**-0.5, "b": jnp.zeros((layers, rank, out))}
+    return {"layers": adapters}
+
+
+def merge_lora(weights: Weights, lora_scale: float) -> Weights:
+    """The same function without an adapter: W + scale A B."""
+    layers = dict(weights["params"]["layers"])
+    for name, lora in weights.get("lora", {}).get("layers", {}).items():
+        change = jnp.matmul(lora["a"] * lora_scale, lora["b"], precision="highest")
+        layers[name] = layers[name] | {"kernel": layers[name]["kernel"] + change}
+    return {"params": weights["params"] | {"layers": layers}}
+
+
+def _random_params(architecture: Architecture, dtype: Any) -> Any:
+    ones = jnp.ones((1, 1), jnp.int32)
+    params = Decoder(architecture).init(jax.random.key(0), ones, ones, TreeAttention(ones))
+    return jax.tree.map(lambda p: p.astype(dtype), params["params"])
+
+
+def _names(file: Path) -> list[str]:
+    with safetensors.safe_open(file, "numpy") as tensors:
+        return tensors.keys()
+
+
+def _read(folder: Path, files: dict[str, Path], path: tuple[Any, ...], like: Any) -> jax.Array:
+    """Reads only the slices that this host's devices hold."""
+    keys = [key.key for key in path]
+    stacked = keys[0] == "layers"
+    name = _HUGGING_FACE_NAMES[keys[stacked]] + (".bias" if keys[-1] == "bias" else ".weight")
+    order = -1 if keys[-1] == "kernel" else 1  # Hugging Face stores kernels transposed.
+
+    def read_tensor(name: str, index: tuple[slice, ...]) -> np.ndarray:
+        if name not in files:
+            raise InputError(f"The safetensors files in {folder} have no tensor {name}.")
+        with safetensors.safe_open(files[name], "numpy") as tensors:
+            tensor = tensors.get_slice(name)
+            if tuple(tensor.get_shape()) != like.shape[stacked:][::order]:
+                raise InputError(f"The shape of {name} does not match {folder / 'config.json'}.")
+            part = tensor[index[::order]]
+        return part.T if order < 0 else part
+
+    def read_shard(index: Any) -> np.ndarray:
+        if not stacked:
+            return read_tensor(name, index).astype(like.dtype)
+        shard = np.empty(like.sharding.shard_shape(like.shape), like.dtype)
+        for layer in range(len(shard)):
+            shard[layer] = read_tensor(name.format(layer), index[1:])
+        return shard
+
+    return jax.make_array_from_callback(like.shape, like.sharding, read_shard)

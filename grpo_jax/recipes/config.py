@@ -1,0 +1,118 @@
+"""Finding a config, overriding its fields, and checking it before any work is done."""
+
+import difflib
+import importlib.resources
+import inspect
+import math
+import runpy
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from ml_collections import ConfigDict
+
+from grpo_jax.types import InputError
+
+_SHIPPED = "grpo_jax.configs"
+_CHOICES = {
+    "model.dtype": ("float32", "bfloat16"),
+    "data.name": ("helpdesk", "enron", "sample_mail"),
+    "warm_start.kind": ("format", "correct"),
+    "grpo.variant": ("grpo", "dr_grpo", "dapo", "gspo", "cispo"),
+    "grpo.average": (None, "sequence", "token", "constant"),
+    "optimizer.schedule": ("constant", "linear", "cosine"),
+    "system.attention": ("blocks", "fused"),
+    "system.remat": ("elementwise", "full"),
+}
+_POSITIVE = """model.context model.lora_alpha data.num_train agent.max_turns agent.max_tokens
+    agent.temperature warm_start.epochs warm_start.batch_size grpo.groups_per_step
+    grpo.updates_per_batch optimizer.max_gradient_norm reward.judge.context system.microbatch_tokens
+    system.buckets system.max_batch system.prefill_tokens system.checkpoint_every"""
+_AT_LEAST = {"grpo.group_size": 2, "data.num_test": 2, "data.num_validation": 2}
+_BELOW_ONE = ("optimizer.b1", "optimizer.b2", "reuse.error_budget")
+
+
+def shipped_configs() -> list[str]:
+    files = (Path(file.name) for file in importlib.resources.files(_SHIPPED).iterdir())
+    return sorted({file.stem for file in files if file.suffix == ".py"} - {"__init__", "base"})
+
+
+def load_config(name: str, overrides: Mapping[str, Any] | None = None) -> ConfigDict:
+    """`name` is a shipped name or a Python file, with an optional `:variant`.
+
+    `overrides` maps dotted fields to values, or to their spelling on a command line.
+    """
+    source, _, variant = name.rpartition(":") if ":" in Path(name).name else (name, "", "")
+    if source in shipped_configs():
+        get_config = importlib.import_module(f"{_SHIPPED}.{source}").get_config
+    elif source.endswith(".py") and Path(source).is_file():
+        get_config = runpy.run_path(source).get("get_config")
+    else:
+        raise InputError(
+            f"The config {source!r} is neither a Python file nor one of "
+            f"{', '.join(shipped_configs())}."
+        )
+    if get_config is None or (variant and not inspect.signature(get_config).parameters):
+        raise InputError(f"{source} must define get_config({'variant' if variant else ''}).")
+    config = get_config(variant) if variant else get_config()
+    return from_fields(fields(config) | dict(overrides or {}))
+
+
+def fields(config: ConfigDict) -> dict[str, Any]:
+    """Dotted names and their values."""
+    flat: dict[str, Any] = {}
+    for key, value in config.items():
+        if isinstance(value, ConfigDict):
+            flat |= {f"{key}.{name}": inner for name, inner in fields(value).items()}
+        else:
+            flat[key] = value
+    return flat
+
+
+def from_fields(values: Mapping[str, Any]) -> ConfigDict:
+    """The base config with these values, checked and locked against misspelt fields."""
+    config = importlib.import_module(f"{_SHIPPED}.base").get_config()
+    defaults = fields(config)
+    for name, value in values.items():
+        if name not in defaults:
+            nearest = difflib.get_close_matches(name, defaults, n=1)
+            hint = f" Did you mean {nearest[0]}?" if nearest else ""
+            raise InputError(f"The config has no field {name}.{hint}")
+        section, _, key = name.rpartition(".")
+        parent = config[section] if section else config
+        if defaults[name] is not None or value not in (None, "None"):
+            parent[key] = _typed(name, value, parent.get_type(key))
+    _check(fields(config))
+    return config.lock()
+
+
+def _typed(name: str, value: Any, kind: type) -> Any:
+    try:
+        if kind is bool:
+            return {"true": True, "false": False, "1": True, "0": False}[str(value).lower()]
+        if value is not None:
+            return kind(str(value))
+    except (KeyError, ValueError):
+        pass
+    raise InputError(
+        f"The config field {name} takes a value of type {kind.__name__}, not {value!r}."
+    )
+
+
+def _check(values: Mapping[str, Any]) -> None:
+    def require(name: str, holds: bool, what: str) -> None:
+        if not holds:
+            raise InputError(f"The config field {name} must be {what}, not {values[name]!r}.")
+
+    for name, choices in _CHOICES.items():
+        require(name, values[name] in choices, "one of " + ", ".join(map(str, choices)))
+    for name, value in values.items():
+        if isinstance(value, int | float):
+            least = -1 if name.startswith("system.mesh.") else _AT_LEAST.get(name, 0)
+            require(name, least <= value < math.inf, f"at least {least}")
+    for name in _POSITIVE.split():
+        require(name, values[name] > 0, "above 0")
+    for name in _BELOW_ONE:
+        require(name, values[name] < 1, "below 1")
+    if values["reuse.queries"]:
+        require("reuse.embedder", bool(values["reuse.embedder"]), "set to serve reuse.queries")

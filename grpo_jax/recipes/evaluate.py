@@ -1,0 +1,62 @@
+"""Evaluating a run's checkpoint, or a model before any training."""
+
+import contextlib
+from pathlib import Path
+from typing import Any, Literal
+
+from ml_collections import ConfigDict
+
+from grpo_jax import evaluation
+from grpo_jax.checkpoint import Checkpoints
+from grpo_jax.recipes import policy, reuse_stage
+from grpo_jax.recipes.config import fields, from_fields
+from grpo_jax.recipes.grpo import build_trainer
+from grpo_jax.recipes.suites import build_suite, check_prompts
+from grpo_jax.recipes.workdir import Workdir
+from grpo_jax.types import InputError
+
+_NO_JUDGE = {"reward.weights.ruler": 0.0, "reward.weights.verifier": 1.0}
+_FIX_THE_WEIGHTS = ("model.name", "model.lora_rank", "model.lora_alpha")
+
+
+async def evaluate(
+    config: ConfigDict,
+    workdir: str | Path | None = None,
+    *,
+    checkpoint: Literal["best", "latest"] = "best",
+    split: Literal["test", "validation"] = "test",
+    reuse: bool = False,
+) -> dict[str, Any]:
+    """Tests the run in `workdir`, or without one the untrained model. It changes no run.
+
+    With `reuse`, the run's memory also serves a stream of `config.reuse.queries` queries.
+    """
+    config = from_fields(fields(config) | _NO_JUDGE)
+    folder = None if workdir is None else Workdir(workdir)
+    if folder:
+        trained = folder.config()
+        for name in _FIX_THE_WEIGHTS:
+            if config[name] != trained[name]:
+                raise InputError(f"{folder.path} was trained with {name}={trained[name]}.")
+    if reuse and not (folder and folder.memory.exists() and config.reuse.queries):
+        raise InputError("Reuse needs a run with a memory, and reuse.queries above 0.")
+    policy.start_jax(config.system)
+    suite, plan = build_suite(config), policy.plan(config)
+    chat = policy.chat_format(config.model.name, config.model.call_syntax)
+    await check_prompts(config, suite, chat)
+    trainer = build_trainer(config, suite, chat, plan)
+
+    if folder and (at := (checkpoints := Checkpoints(folder.checkpoints)).latest()):
+        step = at.best_step if checkpoint == "best" else at.step
+        name = f"step_{step}"
+        trainer.act_with(checkpoints.restore(step, trainable=plan.trainable)["trainable"])
+    else:
+        name = "untrained"
+        trainer.act_with(policy.load_untrained(config, plan))
+    tasks = suite.test if split == "test" else suite.validation
+    groups = await evaluation.attempt(split, trainer.rollout, suite.verify, tasks, None)
+    summary: dict[str, Any] = {"eval": {name: evaluation.summarise(groups)}}
+    if reuse and folder and (embedder := reuse_stage.embedder_for(config)):
+        with contextlib.closing(reuse_stage.Store(folder.memory, embedder)) as store:
+            summary["reuse"] = await reuse_stage.serve(config, trainer, suite, store)
+    return summary

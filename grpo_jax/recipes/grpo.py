@@ -1,0 +1,136 @@
+"""GRPO and its variants, scored by a verifier or by RULER: config in, `Trainer` out."""
+
+from dataclasses import dataclass, fields, replace
+
+import optax
+from ml_collections import ConfigDict
+
+from grpo_jax import hosts
+from grpo_jax.agents.tool_loop import ToolLoop
+from grpo_jax.learning.learner import Learner
+from grpo_jax.learning.losses import Objective
+from grpo_jax.loop import Trainer
+from grpo_jax.models.chat import ChatFormat
+from grpo_jax.recipes import policy
+from grpo_jax.rollout import Rollout
+from grpo_jax.sampling.local_model import LocalModel
+from grpo_jax.sampling.sampler import Sampler
+from grpo_jax.stages import rewards
+from grpo_jax.stages.advantages import advantages
+from grpo_jax.stages.base import chain
+from grpo_jax.stages.ruler import Judge, ruler
+from grpo_jax.stages.ruler_listwise import ListwiseJudge
+from grpo_jax.stages.ruler_verdict import VerdictJudge
+from grpo_jax.stages.verify import verifier
+from grpo_jax.tasks.suite import Suite
+from grpo_jax.types import Options, Stage, Verifier
+
+_FINAL_LEARNING_RATE = 0.1  # Of the peak, under a decaying schedule.
+
+
+@dataclass(frozen=True)
+class Variant:
+    objective: Objective
+    divide_by_std: bool = True
+    refills: int = 0
+    length_weight: float = 0.0
+
+
+VARIANTS = {
+    "grpo": Variant(Objective()),
+    "dr_grpo": Variant(Objective(average="constant"), divide_by_std=False),
+    "dapo": Variant(Objective(clip_high=0.28, average="token"), refills=3, length_weight=1.0),
+    "gspo": Variant(Objective(ratio="sequence", clip_low=3e-4, clip_high=4e-4)),
+    "cispo": Variant(Objective("cispo", clip_low=1.0, clip_high=4.0, average="token")),
+}
+
+
+def build_trainer(config: ConfigDict, suite: Suite, chat: ChatFormat, plan: policy.Plan) -> Trainer:
+    agent, variant = config.agent, variant_of(config)
+    stage = _stages(config, variant, suite.verify, plan)
+    sampler = Sampler(plan.decoder, hosts.local_mesh(plan.mesh), plan.sampler_sizes, chat.stop_ids)
+    model = LocalModel(sampler, chat, config.model.context)
+    options = Options(
+        agent.max_tokens,
+        agent.temperature,
+        thinking=agent.thinking,
+        thinking_budget=agent.thinking_budget,
+    )
+    learner = Learner(
+        plan.decoder,
+        plan.mesh,
+        policy.load_frozen(config, plan),
+        build_optimizer(config.optimizer, config.grpo.steps, config.grpo.updates_per_batch),
+        variant.objective,
+        plan.microbatch_sizes,
+        config.grpo.updates_per_batch,
+    )
+    return Trainer(
+        suite.train,
+        model,
+        Rollout(ToolLoop(model, agent.max_turns), suite.environment, options),
+        stage,
+        learner,
+        config.grpo.groups_per_step,
+        config.grpo.group_size,
+        variant.refills,
+    )
+
+
+def variant_of(config: ConfigDict) -> Variant:
+    """The named variant, with whichever of its settings the config gives a value."""
+    given = {name: value for name, value in config.grpo.items() if value is not None}
+    given["temperature"] = config.agent.temperature
+    given["constant_length"] = config.agent.max_turns * config.agent.max_tokens
+    if config.reward.weights.length is not None:
+        given["length_weight"] = config.reward.weights.length
+    variant = VARIANTS[config.grpo.variant]
+
+    def given_for(kind: type) -> dict:
+        return {field.name: given[field.name] for field in fields(kind) if field.name in given}
+
+    objective = replace(variant.objective, **given_for(Objective))
+    return replace(variant, objective=objective, **given_for(Variant))
+
+
+def build_optimizer(
+    settings: ConfigDict, steps: int, updates_per_step: int = 1
+) -> optax.GradientTransformation:
+    peak, warmup = settings.learning_rate, settings.warmup_steps * updates_per_step
+    rest = max(steps * updates_per_step - warmup, 1)
+    after_warmup = {
+        "constant": optax.constant_schedule(peak),
+        "linear": optax.linear_schedule(peak, peak * _FINAL_LEARNING_RATE, rest),
+        "cosine": optax.cosine_decay_schedule(peak, rest, _FINAL_LEARNING_RATE),
+    }[settings.schedule]
+    rising = optax.linear_schedule(peak / (warmup + 1), peak, max(warmup, 1))
+    schedule = optax.join_schedules([rising, after_warmup], [warmup])
+    return optax.chain(
+        optax.clip_by_global_norm(settings.max_gradient_norm),
+        optax.adamw(schedule, settings.b1, settings.b2, weight_decay=settings.weight_decay),
+    )
+
+
+def _stages(config: ConfigDict, variant: Variant, verify: Verifier, plan: policy.Plan) -> Stage:
+    given, limit = config.reward.weights, config.agent.max_tokens
+    weights = {
+        "verifier": max(1 - given.ruler, 0) if given.verifier is None else given.verifier,
+        "ruler": given.ruler,
+        "length": variant.length_weight,
+    }
+    stages = [verifier(verify)]  # Even at weight 0: it measures success, and the judge's agreement.
+    if weights["ruler"]:
+        stages += [ruler(_judge(config, plan)), rewards.agreement()]
+    if weights["length"]:
+        stages.append(rewards.overlong_penalty(limit, buffer=max(limit // 5, 1)))
+    stages.append(rewards.mix(weights))
+    return chain(*stages, advantages(variant.divide_by_std, min_std=config.grpo.min_std))
+
+
+def _judge(config: ConfigDict, plan: policy.Plan) -> Judge:
+    judge = config.reward.judge
+    if not judge.base_url:
+        return VerdictJudge(policy.load_judge(config, plan.mesh), rubric=judge.rubric)
+    from grpo_jax.clients.openai_chat import OpenAIChat  # The SDK takes a second to import.
+
+    return ListwiseJudge(OpenAIChat(judge.model, judge.base_url, judge.api_key_env), judge.rubric)

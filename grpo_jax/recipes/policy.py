@@ -1,0 +1,131 @@
+"""The model that a config names: on its mesh, and sized to the devices' memory."""
+
+import math
+from dataclasses import dataclass
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+from jax.sharding import Mesh
+from ml_collections import ConfigDict
+
+from grpo_jax import hosts, seeds, sizing
+from grpo_jax.models import sharding, weights
+from grpo_jax.models.byte_tokenizer import byte_chat_format
+from grpo_jax.models.chat import ChatFormat, load_chat_format
+from grpo_jax.models.decoder import Decoder, Weights
+from grpo_jax.models.hub import model_folder
+from grpo_jax.sampling.local_model import LocalModel
+from grpo_jax.sampling.sampler import Sampler, Sizes
+from grpo_jax.types import InputError
+
+
+@dataclass(frozen=True)
+class Plan:
+    """All that can be decided before any weight is loaded."""
+
+    decoder: Decoder
+    mesh: Mesh
+    frozen: Weights  # Shapes only.
+    trainable: Weights
+    sampler_sizes: Sizes
+    microbatch_sizes: list[int]
+
+
+def start_jax(system: ConfigDict) -> None:
+    if system.distributed and not jax.distributed.is_initialized():
+        jax.distributed.initialize()
+    if not jax.config.jax_compilation_cache_dir:
+        folder = Path(system.cache_dir).expanduser() / "compiled"
+        jax.config.update("jax_compilation_cache_dir", str(folder))
+        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
+
+
+def chat_format(model: str, syntax: str = "auto") -> ChatFormat:
+    if model.startswith(weights.RANDOM):
+        return byte_chat_format()
+    return load_chat_format(str(model_folder(model, weights=False)), syntax)
+
+
+def plan(config: ConfigDict, mesh: Mesh | None = None, memory: int | None = None) -> Plan:
+    """`memory` is that of one device, in bytes. It and `mesh` default to what is here."""
+    model, system = config.model, config.system
+    mesh = mesh or sharding.make_mesh(**system.mesh)
+    architecture = weights.architecture_of(model.name)
+    if model.context > architecture.context:
+        raise InputError(f"model.context is past this model's limit of {architecture.context}.")
+    decoder = Decoder(
+        architecture,
+        jnp.dtype(model.dtype),
+        model.lora_alpha / max(model.lora_rank, 1),
+        system.remat,
+        mesh,
+    )
+    params = weights.abstract_params(architecture, mesh, decoder.dtype)
+    if model.lora_rank:
+        lora = jax.eval_shape(lambda: weights.init_lora(params, model.lora_rank, jax.random.key(0)))
+        frozen, trainable = {"params": params}, {"lora": sharding.abstract(mesh, lora)}
+    else:  # Small updates would vanish in bfloat16.
+        frozen, trainable = {}, {"params": weights.abstract_params(architecture, mesh, jnp.float32)}
+
+    # Resident: the weights, Adam's two moments, and the KL's reference.
+    trained = sizing.bytes_per_device(trainable)
+    free = (memory or sizing.device_memory()) - sizing.bytes_per_device(frozen)
+    free -= trained * (4 if config.grpo.kl else 3)
+    local = hosts.local_mesh(mesh)
+    sampler_copy = sizing.bytes_per_device(sharding.abstract(local, params))
+    slots = system.cache_slots or min(
+        sizing.cache_slots(decoder, local, Sizes.block, free - sampler_copy),
+        system.max_batch * model.context,
+    )
+    tokens = sizing.microbatch_tokens(
+        decoder, mesh, free - 2 * trained
+    )  # Gradients, and their sum.
+    if min(slots, tokens) < model.context:
+        raise InputError(
+            f"A conversation of model.context={model.context} tokens does not fit: there is room "
+            f"for {slots} in the cache and {tokens} in the learner. Shorten the context, or try "
+            "model.dtype=bfloat16, system.remat=full, LoRA or more devices."
+        )
+    return Plan(
+        decoder,
+        mesh,
+        frozen,
+        trainable,
+        Sizes(_whole_blocks(slots), system.max_batch, system.prefill_tokens),
+        sizing.buckets(min(tokens, max(system.microbatch_tokens, model.context)), system.buckets),
+    )
+
+
+def load_frozen(config: ConfigDict, planned: Plan) -> Weights:
+    if not planned.frozen:
+        return {}
+    return {"params": weights.load_params(config.model.name, planned.mesh, planned.decoder.dtype)}
+
+
+def load_untrained(config: ConfigDict, planned: Plan) -> Weights:
+    """The trainable weights before any training."""
+    if not planned.frozen:
+        return {"params": weights.load_params(config.model.name, planned.mesh, jnp.float32)}
+
+    def init() -> Weights:
+        key = jax.random.key(seeds.derive(config.seed, "lora") % 2**31)
+        return {"lora": weights.init_lora(planned.frozen["params"], config.model.lora_rank, key)}
+
+    return jax.jit(init, out_shardings=sharding.shardings(planned.mesh, planned.trainable))()
+
+
+def load_judge(config: ConfigDict, mesh: Mesh) -> LocalModel:
+    name, mesh = config.reward.judge.model, hosts.local_mesh(mesh)
+    decoder = Decoder(weights.architecture_of(name), jnp.dtype(config.model.dtype))
+    context = min(config.reward.judge.context, decoder.architecture.context)
+    chat = chat_format(name)
+    sizes = Sizes(_whole_blocks(2 * context), 16, config.system.prefill_tokens)
+    judge = LocalModel(Sampler(decoder, mesh, sizes, chat.stop_ids), chat, context)
+    # Read in the type that checkpoints come in, since the sampler makes a copy of its own.
+    judge.load({"params": weights.load_params(name, mesh, jnp.bfloat16)})
+    return judge
+
+
+def _whole_blocks(slots: int) -> int:
+    return math.ceil(slots / Sizes.block) * Sizes.block

@@ -1,0 +1,39 @@
+"""Supervised fine-tuning on demonstrations, with the learner that GRPO uses."""
+
+import random
+from dataclasses import replace
+
+import optax
+from ml_collections import ConfigDict
+
+from grpo_jax import seeds
+from grpo_jax.learning.losses import SFT
+from grpo_jax.loop import Trainer, learn
+from grpo_jax.models.decoder import Weights
+from grpo_jax.reporting.progress import progress
+from grpo_jax.tasks.suite import DemonstrationKind, Suite
+
+
+async def fine_tune(
+    config: ConfigDict, trainer: Trainer, suite: Suite, kind: DemonstrationKind, trainable: Weights
+) -> Weights:
+    settings, seed = config.warm_start, seeds.derive(config.seed, "warm start")
+    demonstrations = []
+    for i in range(settings.demonstrations):
+        shown = await suite.demonstrate(suite.train[i % len(suite.train)], kind, seed + i)
+        conversations = tuple(map(trainer.model.chat.tokenize, shown.conversations))
+        demonstrations.append(replace(shown, conversations=conversations, advantage=1.0))
+    rng, size = random.Random(seed), settings.batch_size
+    epochs = [rng.sample(demonstrations, len(demonstrations)) for _ in range(settings.epochs)]
+    batches = [epoch[i : i + size] for epoch in epochs for i in range(0, len(epoch), size)]
+
+    schedule = optax.linear_schedule(settings.learning_rate, 0, len(batches))
+    optimizer = optax.chain(optax.clip_by_global_norm(1.0), optax.adam(schedule))
+    learner = replace(trainer.learner, optimizer=optimizer, objective=SFT, updates_per_batch=1)
+    trainer.model.sampler.release()
+    state = learner.init(trainable)
+    with progress(f"SFT on {kind} demonstrations", len(batches)) as advance:
+        for batch in batches:
+            state, metrics = learn(learner, state, batch)
+            advance(note=f"loss {metrics['loss']:.3f}")
+    return state.trainable

@@ -1,0 +1,70 @@
+"""A run's folder: where its parts lie, and its two JSON files."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from ml_collections import ConfigDict
+
+from grpo_jax.recipes.config import fields, from_fields
+from grpo_jax.types import InputError
+
+_FORMAT_VERSION = 1
+
+
+class Workdir:
+    def __init__(self, path: str | Path) -> None:
+        self.path = Path(path).expanduser()
+        if self.path.exists() and not self.path.is_dir():
+            raise InputError(f"The workdir {self.path} is a file, not a folder.")
+        self.checkpoints = self.path / "checkpoints"
+        self.memory = self.path / "memory.sqlite"
+        self.trajectories = self.path / "trajectories"
+        self.plot = self.path / "summary.png"
+
+    def create(self) -> None:
+        try:
+            self.trajectories.mkdir(parents=True, exist_ok=True)
+        except OSError as error:
+            raise InputError(f"Cannot make the workdir {self.path}: {error.strerror}.") from None
+
+    def holds_run(self) -> bool:
+        """Whether there is anything to lose: a start that saved no checkpoint does not count."""
+        return any(step.name.isdigit() for step in self.checkpoints.glob("*"))
+
+    def config(self, overrides: dict[str, Any] | None = None) -> ConfigDict:
+        if not self.holds_run() or (stored := self.read("config")) is None:
+            raise InputError(f"{self.path} holds no run: it needs config.json and a checkpoint.")
+        return from_fields(fields(ConfigDict(stored["config"])) | (overrides or {}))
+
+    def require_same(self, config: ConfigDict) -> None:
+        """Refuses to go on with a run under settings that would change its results."""
+        before = fields(self.config())
+        changes = [
+            f"{name} was {before[name]!r}, and is now {value!r}"
+            for name, value in fields(config).items()
+            if value != before[name] and not name.startswith("system.")
+        ]
+        if changes:
+            raise InputError(
+                f"{self.path} holds a run with another config: {'; '.join(changes)}. "
+                "Use the same config to resume it, or another workdir."
+            )
+
+    def read(self, name: str) -> dict[str, Any] | None:
+        file = self.path / f"{name}.json"
+        if not file.exists():
+            return None
+        try:
+            stored = json.loads(file.read_bytes())
+            newer = stored.pop("format_version") > _FORMAT_VERSION
+        except (ValueError, KeyError, TypeError, AttributeError):
+            raise InputError(f"{file} is damaged, or was not written by grpo-jax.") from None
+        if newer:
+            raise InputError(f"{file} is from a newer grpo-jax. Upgrade to read it.")
+        return stored
+
+    def write(self, name: str, content: dict[str, Any]) -> None:
+        draft = self.path / f"{name}.json.tmp"
+        draft.write_text(json.dumps({"format_version": _FORMAT_VERSION, **content}) + "\n")
+        draft.replace(draft.with_suffix(""))

@@ -1,0 +1,69 @@
+"""A decoder on this host's devices, as a `LanguageModel`."""
+
+import asyncio
+from collections.abc import Sequence
+from dataclasses import replace
+
+from grpo_jax.models.chat import ChatFormat
+from grpo_jax.models.decoder import Weights
+from grpo_jax.sampling.engine import Engine
+from grpo_jax.sampling.sampler import Request, Sampler
+from grpo_jax.types import ContextOverflow, Message, Options, Tokens, Tool, Usage
+
+
+class LocalModel:
+    def __init__(self, sampler: Sampler, chat: ChatFormat, context: int) -> None:
+        self.sampler, self.chat, self.context = sampler, chat, context
+        self._engine = Engine(sampler)
+        self._version = 0
+
+    def load(self, weights: Weights, version: int = 0) -> None:
+        self.sampler.load(weights)
+        self._version = version
+
+    async def complete(
+        self, messages: Sequence[Message], tools: Sequence[Tool], options: Options
+    ) -> Message:
+        prompt = self.chat.prompt(messages, tools, options.thinking)
+        limit = min(options.max_tokens, self._room_after(prompt, 1))
+        ids: list[int] = []
+        logprobs: list[float] = []
+        forced: tuple[int, ...] = ()
+
+        async def sample(up_to: int) -> bool:
+            request = Request((*prompt, *ids), up_to - len(ids), options.temperature, options.seed)
+            await self._engine.run(request)
+            ids.extend(request.ids)
+            logprobs.extend(request.logprobs)
+            return request.stopped
+
+        stopped, closing = False, self.chat.thinking_end
+        budget = options.thinking_budget if options.thinking and closing else None
+        if budget is not None and max(budget, 1) + len(closing) < limit:
+            stopped = await sample(max(budget, 1))  # The model opens its thinking itself.
+            if not stopped and self.chat.is_thinking(ids):
+                forced = tuple(range(len(ids), len(ids) + len(closing)))
+                ids.extend(closing)
+                logprobs.extend([0.0] * len(closing))
+        if not stopped:
+            await sample(limit)
+        return replace(
+            self.chat.parse(ids, tools, options.thinking),
+            tokens=Tokens(prompt, tuple(ids), tuple(logprobs), forced, self._version),
+            usage=Usage(len(prompt), len(ids)),
+        )
+
+    async def score(self, messages: Sequence[Message], continuations: Sequence[str]) -> list[float]:
+        prompt = self.chat.prompt(messages, ())
+        endings = [self.chat.encode(text) for text in continuations]
+        self._room_after(prompt, max(map(len, endings), default=0))
+        requests = [Request(prompt, len(ids), forced=ids) for ids in endings]
+        return [sum(r.logprobs) for r in await asyncio.gather(*map(self._engine.run, requests))]
+
+    def _room_after(self, prompt: tuple[int, ...], needed: int) -> int:
+        if (room := self.context - len(prompt)) < needed:
+            raise ContextOverflow(
+                f"A prompt of {len(prompt)} tokens leaves no room in a context of {self.context}. "
+                "Shorten it, or raise the model's `context`."
+            )
+        return room

@@ -1,0 +1,182 @@
+"""The sampler's pure functions: prefill, and a decode loop that stays on the device.
+
+A member is one request. A row is one distinct prefix: members share a row, and its computation,
+for as long as they have sampled the same tokens, though each draws with a key of its own.
+
+Axes: M members, R rows, P cache slots, L steps, V vocabulary.
+"""
+
+import functools
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax.sharding import Mesh
+from jaxtyping import Array, Bool, Float, Int, UInt32
+
+from grpo_jax.models import sharding
+from grpo_jax.models.decoder import Decoder, Weights, logits
+from grpo_jax.models.weights import merge_lora
+from grpo_jax.sampling.cache import Cache, CacheAttention
+
+_BAND = 256  # Tokens in one band of the vocabulary; see `draw`.
+
+
+class Rows(NamedTuple):
+    token: Int[Array, " R"]  # The next input, not yet in the cache.
+    position: Int[Array, " R"]
+    temperature: Float[Array, " R"]
+    visible: Bool[Array, "R P"]  # The slots of the tokens before it.
+
+
+class Members(NamedTuple):
+    row: Int[Array, " M"]
+    key: UInt32[Array, "M 2"]
+    budget: Int[Array, " M"]  # Tokens that it may still write; 0 once it is done.
+    forced: Int[Array, "L M"]  # A token to score instead of drawing one, or -1.
+
+
+class Decoded(NamedTuple):
+    tokens: Int[Array, "L M"]  # -1 where the member wrote nothing.
+    logprobs: Float[Array, "L M"]
+    slots: Int[Array, "L M"]  # Where that step's input went.
+
+
+def sampling_weights(decoder: Decoder, mesh: Mesh, weights: Weights) -> Weights:
+    """A copy with one subtree for each layer, which stays valid when the learner's is donated."""
+    stacked = {name: {"layers": tree["layers"]} for name, tree in weights.items()}
+    others = {name: w for name, w in weights["params"].items() if name != "layers"}
+    copy = {"params": jax.tree.map(lambda w: jnp.array(w, decoder.dtype), others)}
+    for i in range(decoder.architecture.layers):
+        for name, tree in _layer(decoder, mesh, stacked, i).items():
+            copy.setdefault(name, {})[f"layer_{i}"] = tree["layers"]
+    return copy
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _layer(decoder: Decoder, mesh: Mesh, stacked: Weights, i: int) -> Weights:
+    layer = jax.tree.map(lambda w: w[i].astype(decoder.dtype), stacked)
+    # Merging saves two products for each projection, but bfloat16 would round the adapter away.
+    if decoder.dtype == jnp.float32:
+        layer = merge_lora(layer, decoder.lora_scale)
+    return jax.lax.with_sharding_constraint(layer, sharding.shardings(mesh, layer))
+
+
+def prefill(
+    decoder: Decoder,
+    weights: Weights,
+    cache: Cache,
+    tokens: Int[Array, " T"],
+    positions: Int[Array, " T"],
+    slots: Int[Array, " T"],
+    visible: Bool[Array, "T P"],
+) -> Cache:
+    attend = CacheAttention.over(cache, slots, visible)
+    return decoder.apply(weights, tokens[None], positions[None], attend, cache)[1]  # type: ignore[return-value]
+
+
+def draw(
+    row_logits: Float[Array, "R V"],
+    temperature: Float[Array, " R"],
+    row: Int[Array, " M"],
+    keys: Array,
+    forced: Int[Array, " M"],
+) -> tuple[Int[Array, " M"], Float[Array, " M"]]:
+    """Draws exactly from softmax(logits / temperature), and returns tokens and log-probs.
+
+    It draws a band of the vocabulary and then a token within it, which takes a few hundred random
+    numbers instead of V. At temperature 0 it takes the likeliest, and scores it at temperature 1.
+    """
+    scaled = row_logits / jnp.where(temperature > 0, temperature, 1)[:, None]
+    padded = jnp.pad(scaled, ((0, 0), (0, -scaled.shape[1] % _BAND)), constant_values=-jnp.inf)
+    bands = padded.reshape(len(scaled), -1, _BAND)
+    peaks = bands.max(-1)
+    masses = peaks + jnp.log(jnp.exp(bands - peaks[..., None]).sum(-1))
+
+    def one(r: Array, key: Array) -> Array:
+        greedy = temperature[r] == 0
+        noise = jnp.where(greedy, 0, jax.random.gumbel(key, (_BAND + bands.shape[1],), mode="high"))
+        band = jnp.argmax(jnp.where(greedy, peaks[r], masses[r]) + noise[_BAND:])
+        return band * _BAND + jnp.argmax(bands[r, band] + noise[:_BAND])
+
+    tokens = jnp.where(forced >= 0, forced, jax.vmap(one)(row, keys))
+    return tokens, bands[row, tokens // _BAND, tokens % _BAND] - jax.nn.logsumexp(masses, -1)[row]
+
+
+class _Loop(NamedTuple):
+    step: Array
+    used: Array  # Free slots taken so far.
+    live: Array  # Rows in use.
+    rows: Rows
+    members: Members
+    decoded: Decoded
+    cache: Cache
+
+
+def decode(
+    decoder: Decoder,
+    stop_ids: tuple[int, ...],
+    weights: Weights,
+    cache: Cache,
+    rows: Rows,
+    members: Members,
+    free_slots: Int[Array, " L*R"],
+    fewest_rows: Int[Array, ""],
+) -> tuple[Decoded, Cache]:
+    """Decodes up to L steps, for as long as the rows in use number from `fewest_rows` to R."""
+    steps, _ = members.forced.shape
+    width, pool = rows.visible.shape
+
+    def keep_going(loop: _Loop) -> Array:
+        return (loop.step < steps) & (fewest_rows <= loop.live) & (loop.live <= width)
+
+    def step(loop: _Loop) -> _Loop:
+        rows, members = loop.rows, loop.members
+        live = jnp.arange(width) < loop.live
+        slots = jnp.where(live, free_slots[loop.used + jnp.arange(width)], pool)
+        visible = live[:, None] & (rows.visible | (jnp.arange(pool) == slots[:, None]))
+        attend = CacheAttention.over(loop.cache, slots, visible)
+        hidden, cache = decoder.apply(
+            weights, rows.token[None], rows.position[None], attend, loop.cache
+        )
+        keys = jax.vmap(_key_at)(members.key, rows.position[members.row])
+        forced = members.forced[loop.step]
+        tokens, logprobs = draw(
+            logits(weights, hidden[0]), rows.temperature, members.row, keys, forced
+        )
+
+        written = Decoded(jnp.where(members.budget > 0, tokens, -1), logprobs, slots[members.row])
+        decoded = jax.tree.map(lambda all, new: all.at[loop.step].set(new), loop.decoded, written)
+        stopped = jnp.isin(tokens, jnp.array(stop_ids, jnp.int32)) & (forced < 0)
+        budget = jnp.where(stopped, 0, jnp.maximum(members.budget - 1, 0))
+        row, leader, count = _regroup(members.row, tokens, budget > 0, width)
+        parent = members.row[leader]
+        rows = Rows(
+            tokens[leader], rows.position[parent] + 1, rows.temperature[parent], visible[parent]
+        )
+        members = members._replace(row=row, budget=budget)
+        return _Loop(loop.step + 1, loop.used + loop.live, count, rows, members, decoded, cache)
+
+    blank = functools.partial(jnp.full, members.forced.shape)
+    decoded = Decoded(blank(-1, jnp.int32), blank(0, jnp.float32), blank(pool, jnp.int32))
+    live = jnp.where(members.budget > 0, members.row + 1, 0).max()
+    zero = jnp.int32(0)
+    end = jax.lax.while_loop(
+        keep_going, step, _Loop(zero, zero, live, rows, members, decoded, cache)
+    )
+    return end.decoded, end.cache
+
+
+def _key_at(key: UInt32[Array, " 2"], position: Array) -> Array:
+    return jax.random.fold_in(jax.random.wrap_key_data(key, impl="threefry2x32"), position)
+
+
+def _regroup(
+    row: Int[Array, " M"], token: Int[Array, " M"], active: Bool[Array, " M"], width: int
+) -> tuple[Int[Array, " M"], Int[Array, " R"], Int[Array, ""]]:
+    """Gives a row to each distinct (row, token): members' rows, a member of each, their number."""
+    same = (row[:, None] == row) & (token[:, None] == token) & active
+    first = jnp.argmax(same, axis=1)
+    leads = active & (first == jnp.arange(len(row)))
+    new_row = jnp.where(active, jnp.cumsum(leads)[first] - 1, 0)
+    return new_row, jnp.nonzero(leads, size=width, fill_value=0)[0], leads.sum()

@@ -1,0 +1,173 @@
+import asyncio
+from dataclasses import replace
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+
+from grpo_jax.learning import losses, packing
+from grpo_jax.learning.learner import Learner
+from grpo_jax.learning.losses import Objective
+from grpo_jax.loop import learn
+from grpo_jax.models import sharding
+from grpo_jax.sampling.engine import Engine
+from grpo_jax.sampling.sampler import Request
+from grpo_jax.types import Tokens
+from tests import tiny
+
+SGD = optax.sgd(0.1)
+OBJECTIVE = Objective(temperature=0.7)
+
+
+def episodes(seed=0):
+    """Two groups of two-turn episodes, with shared openings, twins, ties and a missing reward."""
+    rng = np.random.default_rng(seed)
+
+    def some(n, among=320):
+        return rng.integers(among, size=n).tolist()
+
+    system, found = some(50), []
+    for _ in range(2):
+        prompt = system + some(rng.integers(5, 20))
+        for advantage in (1.0, -0.5, 0.0, 0.7, None, -1.2):
+            call, answer = some(3, among=2), some(rng.integers(1, 9))
+            second = (prompt + call + some(rng.integers(1, 12)), answer)
+            found.append(tiny.trajectory((prompt, call), second, advantage=advantage))
+    return [*found, replace(found[0], advantage=-2.0)]
+
+
+def make_learner(mesh=None, collection="lora", objective=OBJECTIVE, sizes=(256,), **settings):
+    mesh = mesh or tiny.one_device()
+    frozen = tiny.tiny_weights(mesh)
+    trainable = {collection: frozen.pop(collection)}
+    decoder = tiny.DECODER.clone(mesh=mesh, remat=settings.pop("remat", "elementwise"))
+    learner = Learner(decoder, mesh, frozen, SGD, objective, sizes, **settings)
+    return learner, learner.init(trainable)
+
+
+def gradient(learner, state, trajectories):
+    batches = [learner.prepare(state, batch) for batch in learner.pack(trajectories)]
+    return learner.gradient(state.trainable, batches)[0]
+
+
+def assert_close(found, expected, atol=2e-6):
+    for a, b in zip(jax.tree.leaves(found), jax.tree.leaves(expected), strict=True):
+        np.testing.assert_allclose(a, b, atol=atol, rtol=1e-3)
+
+
+@pytest.mark.parametrize("collection", ["lora", "params"])
+def test_tree_packed_gradients_equal_unpacked_ones(collection):
+    learner, state = make_learner(collection=collection)
+    scored = [t for t in episodes() if t.advantage is not None]
+
+    def unpacked(trainable):
+        total = 0
+        for t in scored:
+            turns = [(turn.tokens.prompt, turn.tokens.ids) for turn in t.turns]
+            each = [tiny.plain_logprobs(learner.frozen | trainable, *turn, 0.7) for turn in turns]
+            total -= t.advantage * jnp.concatenate(each).mean() / len(scored)
+        return total
+
+    expected = jax.grad(unpacked)(state.trainable)
+    assert optax.tree.norm(expected) > 0.1
+    assert_close(gradient(learner, state, episodes()), expected)
+
+
+@pytest.mark.parametrize("objective", [OBJECTIVE, Objective(ratio="sequence", average="token")])
+def test_one_microbatch_equals_several(objective):
+    whole, state = make_learner(objective=objective)
+    parts = replace(whole, sizes=(64,))  # Too short even for one episode.
+    assert len(whole.pack(episodes())) == 1 < len(parts.pack(episodes()))
+    assert_close(gradient(parts, state, episodes()), gradient(whole, state, episodes()))
+
+
+@pytest.mark.parametrize("collection", ["lora", "params"])
+def test_one_device_equals_eight(collection):
+    def updated(mesh):
+        state, metrics = learn(*make_learner(mesh, collection), episodes())
+        return state.trainable, metrics["gradient_norm"]
+
+    split = updated(sharding.make_mesh(2, 2, 2))
+    assert not all(x.is_fully_replicated for x in jax.tree.leaves(split[0]))
+    assert_close(split, updated(None))
+
+
+def test_rematerialising_changes_nothing():
+    found = gradient(*make_learner(remat="full"), episodes())
+    assert_close(found, gradient(*make_learner(), episodes()))
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_packing_holds_each_prefix_once_and_exactly_the_sampled_tokens(seed):
+    kept = [t for t in episodes(seed) if t.advantage]
+    (batch,) = packing.pack(episodes(seed), OBJECTIVE, [512])
+    row = jax.tree.map(lambda x: x[0], batch)
+
+    def prefix(i):
+        seen = [j for j in range(i + 1) if i < row.ends[j]]
+        assert row.positions[seen].tolist() == list(range(len(seen)))
+        return tuple(row.tokens[seen].tolist())
+
+    nodes = [prefix(i) for i in np.flatnonzero(row.ends)]
+    assert len(nodes) == len(set(nodes))
+    targets = [
+        (*nodes[row.sources[edge]], row.labels[edge], round(float(advantage), 3))
+        for edge, advantage in zip(row.edge[row.weight > 0], row.advantage, strict=False)
+    ]
+    sampled = [
+        (*turn.tokens.prompt, *turn.tokens.ids[: i + 1], t.advantage)
+        for t in kept
+        for turn in t.turns
+        for i in range(len(turn.tokens.ids))
+    ]
+    assert sorted(targets) == sorted(sampled)
+    assert row.weight.sum() == pytest.approx(len(kept) / (len(kept) + 2))  # Two had advantage 0.
+
+
+def test_forced_tokens_get_no_gradient_and_ties_make_no_update():
+    tokens = Tokens((1, 2), (3, 4, 5), (-1.0, 0.0, -3.0), forced=(1,))
+    (batch,) = packing.pack([tiny.trajectory(tokens)], OBJECTIVE, [64])
+    assert batch.labels[batch.sources >= 0].tolist() == [3, 5]
+    learner, state = make_learner()
+    after, metrics = learn(learner, state, [tiny.trajectory(tokens, advantage=0.0)])
+    assert after is state and metrics["tokens/update"] == 0
+
+
+@pytest.mark.parametrize(("learner_temperature", "agree"), [(0.7, True), (1.0, False)])
+def test_sampler_and_learner_agree_at_the_same_temperature(learner_temperature, agree):
+    request = Request(tuple(range(30)), 20, temperature=0.7)
+    asyncio.run(Engine(tiny.tiny_sampler()).run(request))
+    tokens = Tokens(request.prompt, tuple(request.ids), tuple(request.logprobs))
+    learner, state = make_learner(objective=Objective(temperature=learner_temperature))
+    gap = learn(learner, state, [tiny.trajectory(tokens)])[1]["logprob_gap"]
+    assert gap < 1e-5 if agree else gap > 0.05
+
+
+def test_the_kl_is_from_the_starting_adapter_and_later_updates_clip():
+    learner, state = make_learner(objective=Objective(kl=0.1), updates_per_batch=3)
+    batches = [learner.prepare(state, batch) for batch in learner.pack(episodes())]
+    state, first = learner.update(state, batches)
+    state, second = learner.update(state, batches)
+    assert first["kl"] < 1e-9 and first["clipped"] == 0
+    assert second["kl"] > 1e-3 and second["clipped"] > 0
+    assert_close(state.reference["lora"], tiny.tiny_weights()["lora"], atol=0)
+
+
+def test_a_non_finite_update_is_skipped_and_counted():
+    learner, state = make_learner()
+    before = jax.tree.map(np.array, state)
+    state, metrics = learn(learner, state, [replace(episodes()[0], advantage=float("inf"))])
+    assert metrics["skipped_updates"] == 1
+    assert_close(state, before, atol=0)
+
+
+def test_sft_lowers_its_loss_in_bfloat16_with_float32_state():
+    learner, state = make_learner(objective=losses.SFT)
+    learner = replace(learner, decoder=learner.decoder.clone(dtype=jnp.bfloat16))
+    shown = [replace(episodes()[0], advantage=1.0)]
+    state, first = learn(learner, state, shown)
+    state, second = learn(learner, state, shown)
+    assert second["loss"] < first["loss"] - 0.1
+    assert {x.dtype for x in jax.tree.leaves(state)} == {jnp.dtype("float32")}

@@ -1,0 +1,127 @@
+import json
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+import torch
+import transformers
+
+from grpo_jax.models import sharding, weights
+from grpo_jax.models.decoder import Decoder, logits
+from grpo_jax.models.tree_attention import TreeAttention
+from grpo_jax.types import InputError
+from tests import tiny
+
+SMALL = {
+    "vocab_size": 96,
+    "hidden_size": 32,
+    "intermediate_size": 48,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "max_position_embeddings": 128,
+}
+LLAMA3_ROPE = {
+    "rope_type": "llama3",
+    "rope_theta": 500.0,
+    "factor": 8.0,
+    "low_freq_factor": 1.0,
+    "high_freq_factor": 4.0,
+    "original_max_position_embeddings": 64,
+}
+FAMILIES = {
+    "smollm2": ("llama", {"tie_word_embeddings": True, "rope_theta": 1e5}),
+    "llama3": ("llama", {"rope_parameters": LLAMA3_ROPE}),
+    "biased_llama": ("llama", {"attention_bias": True, "mlp_bias": True}),
+    "qwen2": ("qwen2", {"rope_theta": 1e6}),
+    "qwen3": ("qwen3", {"head_dim": 16, "tie_word_embeddings": True}),
+}
+
+
+def save_random(folder, family):
+    kind, settings = FAMILIES[family]
+    torch.manual_seed(0)
+    config = transformers.AutoConfig.for_model(kind, **SMALL, **settings)
+    model = transformers.AutoModelForCausalLM.from_config(config).eval()
+    for parameter in model.parameters():  # Biases and norms too, or mistakes in them would hide.
+        parameter.data += 0.2 * torch.randn_like(parameter)
+    model.save_pretrained(folder, max_shard_size="20KB")
+    return model
+
+
+def our_logits(name, tokens, mesh, dtype=jnp.float32):
+    decoder = Decoder(weights.architecture_of(name), dtype)
+    tree = {"params": weights.load_params(name, mesh, dtype)}
+    positions = np.arange(tokens.shape[1])[None]
+    attend = TreeAttention(np.full_like(tokens, tokens.size), block=16)
+    return jax.jit(lambda t: logits(t, decoder.apply(t, tokens, positions, attend)[0]))(tree)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_logits_match_transformers(tmp_path, family):
+    tokens = np.random.default_rng(0).integers(96, size=(1, 48))
+    expected = save_random(tmp_path, family)(torch.tensor(tokens)).logits.detach().numpy()
+    found = our_logits(str(tmp_path), tokens, sharding.make_mesh(2, 2, 2))
+    np.testing.assert_allclose(found, expected, atol=2e-4)
+
+
+def test_bfloat16_is_close_and_gives_float32_logits(tmp_path):
+    tokens = np.arange(16)[None]
+    expected = save_random(tmp_path, "qwen3")(torch.tensor(tokens)).logits.detach().numpy()
+    found = our_logits(str(tmp_path), tokens, tiny.one_device(), jnp.bfloat16)
+    assert found.dtype == jnp.float32
+    assert 1e-4 < np.abs(found - expected).mean() < 0.03
+
+
+def test_logits_match_transformers_for_the_real_model():
+    name = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    tokens = np.random.default_rng(0).integers(49152, size=(1, 32))
+    model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+    expected = model(torch.tensor(tokens)).logits.detach().numpy()
+    np.testing.assert_allclose(our_logits(name, tokens, tiny.one_device()), expected, atol=2e-3)
+
+
+def test_weights_load_straight_into_their_shardings(tmp_path):
+    save_random(tmp_path, "qwen2")
+    params = weights.load_params(str(tmp_path), sharding.make_mesh(1, 4, 2))
+    for array in (params["embedding"], params["layers"]["down"]["kernel"]):
+        assert {shard.data.size for shard in array.addressable_shards} == {array.size // 8}
+
+
+def test_merging_an_adapter_keeps_the_function():
+    tree, tokens = tiny.tiny_weights(), np.arange(12)[None]
+    adapted = tiny.plain_logits(tiny.DECODER, tree, tokens)
+    merged = tiny.plain_logits(tiny.DECODER, weights.merge_lora(tree, 2.0), tokens)
+    base = tiny.plain_logits(tiny.DECODER, {"params": tree["params"]}, tokens)
+    np.testing.assert_allclose(merged, adapted, atol=1e-4)
+    assert np.abs(base - adapted).max() > 0.1
+
+
+@pytest.mark.parametrize(
+    ("change", "named"),
+    [
+        ({"model_type": "gpt2"}, "gpt2"),
+        ({"rope_parameters": {"rope_type": "yarn", "rope_theta": 1e4, "factor": 4.0}}, "yarn"),
+        ({"use_sliding_window": True, "max_window_layers": 1, "layer_types": None}, "sliding"),
+        ({"hidden_act": "gelu"}, "gelu"),
+        ({"quantization_config": {"bits": 4}}, "quantised"),
+        ({"num_hidden_layers": 3, "layer_types": None}, "no tensor model.layers.2"),
+        ({"intermediate_size": 64}, "does not match"),
+    ],
+)
+def test_what_cannot_be_loaded_is_refused_by_name(tmp_path, change, named):
+    save_random(tmp_path, "qwen2")
+    file = tmp_path / "config.json"
+    file.write_text(json.dumps(json.loads(file.read_text()) | {"sliding_window": 8} | change))
+    with pytest.raises(InputError, match=named):
+        weights.load_params(str(tmp_path), tiny.one_device())
+
+
+def test_wrong_paths_and_meshes_are_refused(tmp_path):
+    with pytest.raises(InputError, match="is not a folder"):
+        weights.architecture_of(str(tmp_path / "absent"))
+    with pytest.raises(InputError, match=r"no config\.json"):
+        weights.architecture_of(str(tmp_path))
+    with pytest.raises(InputError, match="does not fit the 8 device"):
+        sharding.make_mesh(3)

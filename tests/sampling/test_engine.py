@@ -1,0 +1,150 @@
+import asyncio
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from scipy import stats
+
+from grpo_jax.models import sharding
+from grpo_jax.sampling import steps
+from grpo_jax.sampling.engine import Engine
+from grpo_jax.sampling.sampler import Request
+from grpo_jax.types import ContextOverflow
+from tests import tiny
+
+PROMPT = tuple(range(10, 45))
+STOPS = tuple(range(0, 320, 12))
+
+
+def run(sampler, requests):
+    async def together():
+        engine = Engine(sampler)
+        return await asyncio.gather(*map(engine.run, requests))
+
+    return asyncio.run(together())
+
+
+def assert_exact(request, tree=None, atol=1e-4):
+    expected = tiny.plain_logprobs(
+        tree or tiny.tiny_weights(), request.prompt, request.ids, request.temperature or 1.0
+    )
+    np.testing.assert_allclose(request.logprobs, expected, atol=atol)
+
+
+def test_cached_multi_turn_decoding_equals_a_full_pass():
+    sampler = tiny.tiny_sampler()
+    prompts = [PROMPT] * 4
+    for turn in range(3):
+        requests = [Request(p, 5 + i, 0.7 + 0.3 * i, seed=i) for i, p in enumerate(prompts)]
+        for request in run(sampler, requests):
+            assert len(request.ids) == request.max_tokens
+            assert_exact(request)
+        prompts = [(*r.prompt, *r.ids, 7, 8, turn) for r in requests]
+    # The shared prompt once, then for each later turn only what was appended.
+    assert sampler.work["tokens/prefill"] == len(PROMPT) - 1 + 2 * 4 * 3
+
+
+def test_members_that_sample_alike_share_their_computation():
+    sampler = tiny.tiny_sampler()
+    requests = run(sampler, [Request(PROMPT, 12, 0.1, seed=i) for i in range(8)])
+    prefixes = {tuple(r.ids[:n]) for r in requests for n in range(12)}
+    assert 12 < sampler.work["tokens/decode"] == len(prefixes) < 8 * 12
+
+
+def test_tokens_depend_on_the_seed_and_not_on_the_company():
+    def requests(seeds):
+        return [Request(PROMPT[: 20 + seed % 3], 40, seed=seed) for seed in seeds]
+
+    crowd = run(tiny.tiny_sampler(STOPS), requests(range(30)))  # More than fit at once.
+    assert len({tuple(request.ids) for request in crowd}) > 25
+    for seed in (0, 13, 29):
+        assert run(tiny.tiny_sampler(STOPS), requests([seed]))[0].ids == crowd[seed].ids
+    for request in crowd:
+        assert_exact(request)
+        assert not set(request.ids[:-1]) & set(STOPS)
+        assert request.stopped == (request.ids[-1] in STOPS)
+        assert request.stopped or len(request.ids) == 40
+
+
+def test_episodes_wait_their_turn_and_survive_eviction():
+    rng = np.random.default_rng(0)
+    sampler = tiny.tiny_sampler(STOPS)
+    prompts = [
+        (*PROMPT[: rng.integers(30)], *rng.integers(320, size=40).tolist()) for _ in range(12)
+    ]
+    for _ in range(3):
+        requests = run(sampler, [Request(p, 12, seed=i) for i, p in enumerate(prompts)])
+        for request in requests:
+            assert_exact(request)
+        prompts = [(*r.prompt, *r.ids, 5) for r in requests]
+    assert sampler.work["tokens/prefill"] > 3 * sampler.sizes.cache_slots
+
+
+def test_the_distribution_is_exact_while_rows_merge_and_split():
+    n, temperature = 3000, 0.3
+    sampler = tiny.tiny_sampler(max_batch=64)
+    requests = run(sampler, [Request(PROMPT, 2, temperature, seed=i) for i in range(n)])
+    pairs, counts = np.unique([r.ids for r in requests], axis=0, return_counts=True)
+    common = counts >= 15
+    chances = [
+        tiny.plain_logprobs(tiny.tiny_weights(), PROMPT, p, temperature) for p in pairs[common]
+    ]
+    expected = n * np.exp(np.sum(chances, axis=1, dtype=float))
+    observed = counts[common]
+    assert len(observed) > 8
+    fit = stats.chisquare([*observed, n - observed.sum()], [*expected, n - expected.sum()])
+    assert fit.pvalue > 0.001
+
+
+def test_drawing_is_exact_across_bands_of_the_vocabulary():
+    n, row_logits = 60_000, jax.random.normal(jax.random.key(1), (1, 600))
+    keys, zeros = jax.random.split(jax.random.key(0), n), jnp.zeros(n, int)
+    tokens, _ = jax.jit(steps.draw)(row_logits, jnp.array([1.3]), zeros, keys, zeros - 1)
+    chances = np.exp(np.array(row_logits[0], float) / 1.3)
+    fit = stats.chisquare(np.bincount(tokens, minlength=600), n * chances / chances.sum())
+    assert fit.pvalue > 0.001
+
+
+def test_greedy_takes_the_likeliest_and_forced_tokens_are_scored():
+    forced = (STOPS[1], *range(40))  # A stop id does not end it, and it outlasts a burst.
+    greedy, scored = run(
+        tiny.tiny_sampler(STOPS), [Request(PROMPT, 6, 0.0), Request(PROMPT, 41, forced=forced)]
+    )
+    tokens = np.array([[*PROMPT, *greedy.ids]])
+    likeliest = tiny.plain_logits(tiny.DECODER, tiny.tiny_weights(), tokens)[0].argmax(-1)
+    assert greedy.ids == likeliest[len(PROMPT) - 1 : -1].tolist()
+    assert tuple(scored.ids) == forced
+    assert_exact(scored)
+
+
+def test_no_cached_prefix_outlives_its_weights_and_donation_is_harmless():
+    sampler = tiny.tiny_sampler()
+    run(sampler, [Request(PROMPT, 4)])
+    new = tiny.tiny_weights(seed=1)
+    sampler.load(new)
+    jax.tree.map(lambda array: array.delete(), new)
+    assert_exact(run(sampler, [Request(PROMPT, 4)])[0], tiny.tiny_weights(seed=1))
+
+
+def test_eight_devices_sample_what_one_does():
+    def sample(sampler):
+        return run(sampler, [Request(PROMPT, 6, seed=i) for i in range(2)])
+
+    split = sample(tiny.tiny_sampler(mesh=sharding.make_mesh(2, 2, 2)))
+    assert [r.ids for r in split] == [r.ids for r in sample(tiny.tiny_sampler())]
+    assert_exact(split[0])
+
+
+def test_bfloat16_keeps_the_adapter():
+    (request,) = run(tiny.tiny_sampler(dtype=jnp.bfloat16), [Request(PROMPT, 6)])
+    assert_exact(request, atol=0.1)
+
+
+def test_failures_reach_the_caller():
+    sampler = tiny.tiny_sampler()
+    with pytest.raises(ContextOverflow, match="cache of 256"):
+        run(sampler, [Request(PROMPT, 250)])
+    sampler.release()
+    with pytest.raises(RuntimeError, match="no weights"):
+        run(sampler, [Request(PROMPT, 2)])
