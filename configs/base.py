@@ -36,8 +36,8 @@ def get_config() -> ConfigDict:
     config.warm_start = warm_start = ConfigDict()
     warm_start.demonstrations = 48  # 0 leaves the warm start out.
     warm_start.kind = "format"  # Or "correct".
-    warm_start.epochs = 3
-    warm_start.batch_size = 8
+    warm_start.epochs = 2
+    warm_start.batch_size = 4
     warm_start.learning_rate = 1e-3
 
     config.grpo = grpo = ConfigDict()
@@ -89,13 +89,18 @@ def get_config() -> ConfigDict:
     config.system = system = ConfigDict()
     system.mesh = ConfigDict({"data": -1, "fsdp": 1, "tensor": 1})  # -1 takes the devices left.
     system.distributed = False  # Join the other hosts through `jax.distributed`.
-    system.attention = "blocks"  # Or "fused", on a GPU or TPU.
+    # A TPU slice, Slurm and Open MPI supply these three themselves.
+    system.coordinator = placeholder(str)  # HOST:PORT of host 0.
+    system.num_hosts = placeholder(int)
+    system.host_id = placeholder(int)
+    system.attention = "auto"  # The learner's: "fused" where there is a kernel, or else "blocks".
     system.remat = "elementwise"  # Or "full": a third more arithmetic for far less memory.
-    system.microbatch_tokens = 1536  # The most on a device at once; fewer if memory is short.
-    system.buckets = 6  # Microbatch shapes.
+    system.microbatch_tokens = 1024  # The most on a device at once; fewer if memory is short.
+    system.buckets = 8  # Microbatch shapes.
     system.max_batch = 32  # Episodes decoded at once.
     system.prefill_tokens = 128
     system.cache_slots = 0  # 0 sizes the KV cache from the device's memory.
+    system.cache_block = 256  # Slots that the sampler's attention reads at once.
     system.checkpoint_every = 10
     system.cache_dir = "~/.cache/grpo_jax"  # Prepared data and compiled programs.
     return config
@@ -115,6 +120,7 @@ def variant(config: ConfigDict, name: str) -> ConfigDict:
     config.reward.judge.model = "random:tiny"
     config.eval.every = 2
     config.reuse.update(queries=min(config.reuse.queries, 8), embedder="hashing")
-    config.system.update(microbatch_tokens=1024, buckets=1, max_batch=4, attention="blocks")
+    config.system.update(microbatch_tokens=1024, buckets=1, attention="blocks", distributed=False)
+    config.system.update(max_batch=4, prefill_tokens=128, cache_block=256)
     config.system.mesh.update(data=-1, fsdp=1, tensor=1)
     return config

@@ -121,6 +121,7 @@ def learn(
     batches = learner.pack(trajectories)
     metrics: Metrics = {
         "tokens/update": sum(int((np.asarray(batch.ends) > 0).sum()) for batch in batches),
+        "tokens/update_scored": sum(int((np.asarray(b.sources) >= 0).sum()) for b in batches),
         "tokens/update_padded": sum(np.size(batch.tokens) for batch in batches),
     }
     batches = [learner.prepare(state, batch) for batch in batches]

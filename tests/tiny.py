@@ -10,7 +10,7 @@ from flax import struct
 
 from grpo_jax.models import sharding, weights
 from grpo_jax.models.architecture import SHAPES
-from grpo_jax.models.decoder import Decoder, logits
+from grpo_jax.models.decoder import Decoder, logits, unembedding
 from grpo_jax.sampling.sampler import Sampler, Sizes
 from grpo_jax.types import Conversation, Message, Tokens, Trajectory
 
@@ -58,7 +58,7 @@ class Causal(struct.PyTreeNode):
 @functools.partial(jax.jit, static_argnums=0)
 def plain_logits(decoder, tree, tokens):
     positions = jnp.broadcast_to(jnp.arange(tokens.shape[1]), tokens.shape)
-    return logits(tree, decoder.apply(tree, tokens, positions, Causal())[0])
+    return logits(unembedding(tree), decoder.apply(tree, tokens, positions, Causal())[0])
 
 
 def plain_logprobs(tree, prompt, ids, temperature=1.0):

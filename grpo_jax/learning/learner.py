@@ -57,7 +57,7 @@ class Learner:
 
     def prepare(self, state: State, batch: Batch) -> Batch:
         """Puts a batch on the devices, with the log-probs that stay fixed over its updates."""
-        batch = self._place(batch)
+        batch = self.place(batch)
 
         def under(weights: Weights) -> Array:
             return _logprobs(self.decoder, self.objective.temperature, self.frozen | weights, batch)
@@ -66,7 +66,7 @@ class Learner:
             batch = batch._replace(reference_logprobs=under(state.reference))
         if self.updates_per_batch > 1:
             batch = batch._replace(old_logprobs=under(state.trainable))
-        return self._place(batch)
+        return self.place(batch)
 
     def gradient(self, trainable: Weights, batches: Sequence[Batch]) -> tuple[Weights, Any]:
         """Sums the gradient, and the terms of the metrics, over the microbatches."""
@@ -83,15 +83,18 @@ class Learner:
 
     def warm_up(self, state: State) -> None:
         """Compiles every shape, and leaves `state` as it was."""
-        sums = self.gradient(state.trainable, [])
         for size in self.sizes:
             batch = self.prepare(state, packing.empty_batch(size, self.rows))
-            accumulate.lower(
-                self.decoder, self.mesh, self.objective, self.frozen, state.trainable, batch, sums
-            ).compile()
-        apply.lower(self.mesh, self.optimizer, state, *sums).compile()
+            self.compile_gradient(state.trainable, batch)
+        apply.lower(self.mesh, self.optimizer, state, *self.gradient(state.trainable, [])).compile()
 
-    def _place(self, batch: Batch) -> Batch:
+    def compile_gradient(self, trainable: Weights, batch: Batch) -> Any:
+        """For batches of this shape. The weights may be shapes too."""
+        sums = sharding.abstract(self.mesh, _zero_sums.eval_shape(self.mesh, trainable))
+        settings = self.decoder, self.mesh, self.objective
+        return accumulate.lower(*settings, self.frozen, trainable, batch, sums).compile()
+
+    def place(self, batch: Batch) -> Batch:
         def place(array: Any) -> Array:
             rows = sharding.place(self.mesh, array.shape, (sharding.ROWS, None))
             if isinstance(array, np.ndarray):  # Every host packs the same arrays.

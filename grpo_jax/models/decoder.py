@@ -52,8 +52,22 @@ class Linear(nn.Module):
             y += self.param("bias", nn.initializers.zeros, (self.features,)).astype(x.dtype)
         if self.has_variable("lora", "a"):
             a, b = (self.get_variable("lora", name).astype(x.dtype) for name in "ab")
-            y += checkpoint_name(x @ a * self.lora_scale, "projection") @ b
+            y += _widen(checkpoint_name(x @ a * self.lora_scale, "projection"), b)
         return checkpoint_name(y, "projection")
+
+
+@jax.custom_vjp
+def _widen(narrow: Float[Array, "B T R"], b: Float[Array, "R O"]) -> Float[Array, "B T O"]:
+    """`narrow @ b`. Left to itself, XLA on a CPU transposes the wide side for the gradient of b."""
+    return narrow @ b
+
+
+def _widen_backward(saved: tuple[Array, Array], d_out: Array) -> tuple[Array, Array]:
+    narrow, b = saved
+    return d_out @ b.T, jnp.tensordot(narrow, d_out, ((0, 1), (0, 1)))
+
+
+_widen.defvjp(lambda narrow, b: (narrow @ b, (narrow, b)), _widen_backward)
 
 
 class Block(nn.Module):
@@ -72,7 +86,8 @@ class Block(nn.Module):
             return Linear(features, name in arch.biased, self.lora_scale, name=name)(h)
 
         def norm(name: str, h: Array) -> Array:
-            return nn.RMSNorm(arch.norm_epsilon, self.dtype, name=name)(h)
+            flat = h.reshape(-1, h.shape[-1])  # On a CPU, an axis of 1 slows the sums tenfold.
+            return nn.RMSNorm(arch.norm_epsilon, self.dtype, name=name)(flat).reshape(h.shape)
 
         def heads(name: str, count: int, h: Array) -> Array:
             return linear(name, count * arch.head_size, h).reshape(*h.shape[:2], count, -1)
@@ -104,6 +119,7 @@ class Decoder(nn.Module):
     lora_scale: float = 1.0
     remat: str = "elementwise"
     mesh: Mesh | None = None  # The learner's, over which rows are split.
+    fused_attention: bool = False  # For the learner's trees.
 
     @nn.compact
     def __call__(
@@ -140,9 +156,13 @@ class Decoder(nn.Module):
         return nn.RMSNorm(arch.norm_epsilon, self.dtype, name="final_norm")(x), cache
 
 
-def logits(weights: Weights, hidden: Float[Array, "*T D"]) -> Float[Array, "*T V"]:
+def unembedding(weights: Weights) -> Float[Array, "V D"]:
     params = weights["params"]
-    table = params.get("unembedding", params["embedding"]).astype(hidden.dtype)
+    return params.get("unembedding", params["embedding"])
+
+
+def logits(table: Float[Array, "V D"], hidden: Float[Array, "*T D"]) -> Float[Array, "*T V"]:
+    table = table.astype(hidden.dtype)
     return jnp.einsum("...d,vd->...v", hidden, table, preferred_element_type=jnp.float32)
 
 

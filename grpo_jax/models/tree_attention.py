@@ -79,6 +79,7 @@ def _backward(saved: tuple[Array, ...], d_out: Queries) -> tuple[Queries, Keys, 
 
     def one_block(d_kv: tuple[Array, Array], inputs: tuple[Array, ...]) -> tuple[Any, Array]:
         queries, d_o, offset, log_sum, index, order, count = inputs
+        queries_t, d_o_t = queries.mT, d_o.mT  # Once here, rather than the scores each time.
 
         def add_keys(n: Array, sums: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
             d_q, d_k, d_v = sums
@@ -87,8 +88,8 @@ def _backward(saved: tuple[Array, ...], d_out: Queries) -> tuple[Queries, Keys, 
             p = jnp.exp(softmax.scores(queries, k[j], visible) - log_sum)
             d_s = p * (dot("bkqe,bkse->bkqs", d_o, v[j]) - offset) * q.shape[-1] ** -0.5
             p, d_s = p.astype(q.dtype), d_s.astype(q.dtype)
-            d_k_j = d_k[j] + dot("bkqs,bkqe->bkse", d_s, queries)
-            d_v_j = d_v[j] + dot("bkqs,bkqe->bkse", p, d_o)
+            d_k_j = d_k[j] + dot("bkeq,bkqs->bkes", queries_t, d_s)
+            d_v_j = d_v[j] + dot("bkeq,bkqs->bkes", d_o_t, p)
             return (
                 d_q + dot("bkqs,bkse->bkqe", d_s, k[j]),
                 jax.lax.dynamic_update_index_in_dim(d_k, d_k_j, j, 0),
@@ -98,12 +99,12 @@ def _backward(saved: tuple[Array, ...], d_out: Queries) -> tuple[Queries, Keys, 
         d_q, d_k, d_v = jax.lax.fori_loop(0, count, add_keys, (jnp.zeros(queries.shape), *d_kv))
         return (d_k, d_v), d_q
 
-    offsets = (d_out.astype(jnp.float32) * out).sum(-1, keepdims=True)
-    zeros = jnp.zeros(k.shape)
+    offsets = dot("nbkqe,nbkqe->nbkq", d_out, out)[..., None]
+    zeros = jnp.zeros(k.mT.shape)
     (d_k, d_v), d_q = jax.lax.scan(
         one_block, (zeros, zeros), (q, d_out, offsets, log_total, *_schedule(ends))
     )
-    return d_q.astype(q.dtype), d_k.astype(k.dtype), d_v.astype(v.dtype), None
+    return d_q.astype(q.dtype), d_k.mT.astype(k.dtype), d_v.mT.astype(v.dtype), None
 
 
 _attention.defvjp(_forward, _backward)

@@ -1,13 +1,14 @@
 """Making a decoder's weights: shapes, then shardings, then values straight into them."""
 
 import functools
+import shutil
 from pathlib import Path
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-import safetensors
+import safetensors.numpy
 from jax.sharding import Mesh
 
 from grpo_jax.models import sharding
@@ -59,6 +60,18 @@ def load_params(model: str, mesh: Mesh, dtype: Any = jnp.float32) -> Any:
     return jax.tree.map_with_path(functools.partial(_read, folder, files), shapes)
 
 
+def save_params(params: Any, model: str, folder: Path) -> None:
+    """Writes a Hugging Face folder, with the config and the tokenizer of `model`."""
+    tensors = {}
+    for path, leaf in jax.tree.leaves_with_path(jax.device_get(params)):
+        name, stacked, order = _stored_as(path)
+        for layer, tensor in enumerate(leaf if stacked else [leaf]):
+            tensors[name.format(layer)] = np.ascontiguousarray(tensor.T if order < 0 else tensor)
+    others = shutil.ignore_patterns("*.safetensors*", ".*")
+    shutil.copytree(model_folder(model), folder, ignore=others, copy_function=shutil.copyfile)
+    safetensors.numpy.save_file(tensors, folder / "model.safetensors", {"format": "pt"})
+
+
 def init_lora(params: Any, rank: int, key: jax.Array) -> Any:
     """An adapter for each projection in the blocks. B is zero, so it starts with no effect."""
     kernels = {name: p["kernel"].shape for name, p in params["layers"].items() if "kernel" in p}
@@ -89,12 +102,17 @@ def _names(file: Path) -> list[str]:
         return tensors.keys()
 
 
-def _read(folder: Path, files: dict[str, Path], path: tuple[Any, ...], like: Any) -> jax.Array:
-    """Reads only the slices that this host's devices hold."""
+def _stored_as(path: tuple[Any, ...]) -> tuple[str, bool, int]:
+    """A weight's name in Hugging Face's files, whether each layer has one, and its axes' order."""
     keys = [key.key for key in path]
     stacked = keys[0] == "layers"
     name = _HUGGING_FACE_NAMES[keys[stacked]] + (".bias" if keys[-1] == "bias" else ".weight")
-    order = -1 if keys[-1] == "kernel" else 1  # Hugging Face stores kernels transposed.
+    return name, stacked, -1 if keys[-1] == "kernel" else 1
+
+
+def _read(folder: Path, files: dict[str, Path], path: tuple[Any, ...], like: Any) -> jax.Array:
+    """Reads only the slices that this host's devices hold."""
+    name, stacked, order = _stored_as(path)
 
     def read_tensor(name: str, index: tuple[slice, ...]) -> np.ndarray:
         if name not in files:

@@ -21,13 +21,14 @@ _CHOICES = {
     "grpo.variant": ("grpo", "dr_grpo", "dapo", "gspo", "cispo"),
     "grpo.average": (None, "sequence", "token", "constant"),
     "optimizer.schedule": ("constant", "linear", "cosine"),
-    "system.attention": ("blocks", "fused"),
+    "system.attention": ("auto", "blocks", "fused"),
     "system.remat": ("elementwise", "full"),
 }
 _POSITIVE = """model.context model.lora_alpha data.num_train agent.max_turns agent.max_tokens
     agent.temperature warm_start.epochs warm_start.batch_size grpo.groups_per_step
     grpo.updates_per_batch optimizer.max_gradient_norm reward.judge.context system.microbatch_tokens
-    system.buckets system.max_batch system.prefill_tokens system.checkpoint_every"""
+    system.buckets system.max_batch system.prefill_tokens system.cache_block
+    system.checkpoint_every"""
 _AT_LEAST = {"grpo.group_size": 2, "data.num_test": 2, "data.num_validation": 2}
 _BELOW_ONE = ("optimizer.b1", "optimizer.b2", "reuse.error_budget")
 

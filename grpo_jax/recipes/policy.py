@@ -19,6 +19,8 @@ from grpo_jax.sampling.local_model import LocalModel
 from grpo_jax.sampling.sampler import Sampler, Sizes
 from grpo_jax.types import InputError
 
+_JUDGE_BATCH = 16
+
 
 @dataclass(frozen=True)
 class Plan:
@@ -34,7 +36,13 @@ class Plan:
 
 def start_jax(system: ConfigDict) -> None:
     if system.distributed and not jax.distributed.is_initialized():
-        jax.distributed.initialize()
+        try:
+            jax.distributed.initialize(system.coordinator, system.num_hosts, system.host_id)
+        except ValueError as error:
+            raise InputError(
+                f"Cannot join the other hosts ({error}). Set system.coordinator, "
+                "system.num_hosts and system.host_id."
+            ) from None
     if not jax.config.jax_compilation_cache_dir:
         folder = Path(system.cache_dir).expanduser() / "compiled"
         jax.config.update("jax_compilation_cache_dir", str(folder))
@@ -60,6 +68,7 @@ def plan(config: ConfigDict, mesh: Mesh | None = None, memory: int | None = None
         model.lora_alpha / max(model.lora_rank, 1),
         system.remat,
         mesh,
+        fused_attention=_fuses_attention(config),
     )
     params = weights.abstract_params(architecture, mesh, decoder.dtype)
     if model.lora_rank:
@@ -75,12 +84,11 @@ def plan(config: ConfigDict, mesh: Mesh | None = None, memory: int | None = None
     local = hosts.local_mesh(mesh)
     sampler_copy = sizing.bytes_per_device(sharding.abstract(local, params))
     slots = system.cache_slots or min(
-        sizing.cache_slots(decoder, local, Sizes.block, free - sampler_copy),
+        sizing.cache_slots(decoder, local, system.cache_block, free - sampler_copy),
         system.max_batch * model.context,
     )
-    tokens = sizing.microbatch_tokens(
-        decoder, mesh, free - 2 * trained
-    )  # Gradients, and their sum.
+    gradients = 2 * trained  # A microbatch's, and their sum.
+    tokens = sizing.microbatch_tokens(decoder, mesh, free - gradients)
     if min(slots, tokens) < model.context:
         raise InputError(
             f"A conversation of model.context={model.context} tokens does not fit: there is room "
@@ -92,7 +100,7 @@ def plan(config: ConfigDict, mesh: Mesh | None = None, memory: int | None = None
         mesh,
         frozen,
         trainable,
-        Sizes(_whole_blocks(slots), system.max_batch, system.prefill_tokens),
+        _sampler_sizes(system, slots, system.max_batch),
         sizing.buckets(min(tokens, max(system.microbatch_tokens, model.context)), system.buckets),
     )
 
@@ -120,12 +128,21 @@ def load_judge(config: ConfigDict, mesh: Mesh) -> LocalModel:
     decoder = Decoder(weights.architecture_of(name), jnp.dtype(config.model.dtype))
     context = min(config.reward.judge.context, decoder.architecture.context)
     chat = chat_format(name)
-    sizes = Sizes(_whole_blocks(2 * context), 16, config.system.prefill_tokens)
+    sizes = _sampler_sizes(config.system, 2 * context, _JUDGE_BATCH)
     judge = LocalModel(Sampler(decoder, mesh, sizes, chat.stop_ids), chat, context)
     # Read in the type that checkpoints come in, since the sampler makes a copy of its own.
     judge.load({"params": weights.load_params(name, mesh, jnp.bfloat16)})
     return judge
 
 
-def _whole_blocks(slots: int) -> int:
-    return math.ceil(slots / Sizes.block) * Sizes.block
+def _sampler_sizes(system: ConfigDict, slots: int, max_batch: int) -> Sizes:
+    block = system.cache_block
+    return Sizes(math.ceil(slots / block) * block, max_batch, system.prefill_tokens, block)
+
+
+def _fuses_attention(config: ConfigDict) -> bool:
+    """A CPU has no fused kernel, and cuDNN none for float32."""
+    if config.system.attention != "auto":
+        return config.system.attention == "fused"
+    platform = jax.default_backend()
+    return platform == "tpu" or (platform == "gpu" and config.model.dtype == "bfloat16")

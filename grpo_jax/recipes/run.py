@@ -57,12 +57,8 @@ class _Run:
         on_metrics: OnMetrics | None,
         cleanup: contextlib.ExitStack,
     ) -> None:
-        self.config, self.workdir, self.on_metrics, self.cleanup = (
-            config,
-            workdir,
-            on_metrics,
-            cleanup,
-        )
+        self.config, self.workdir = config, workdir
+        self.on_metrics, self.cleanup = on_metrics, cleanup
 
     async def finish(self) -> dict[str, Any]:
         at = await self._open()

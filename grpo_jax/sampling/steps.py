@@ -15,7 +15,7 @@ from jax.sharding import Mesh
 from jaxtyping import Array, Bool, Float, Int, UInt32
 
 from grpo_jax.models import sharding
-from grpo_jax.models.decoder import Decoder, Weights, logits
+from grpo_jax.models.decoder import Decoder, Weights, logits, unembedding
 from grpo_jax.models.weights import merge_lora
 from grpo_jax.sampling.cache import Cache, CacheAttention
 
@@ -142,7 +142,7 @@ def decode(
         keys = jax.vmap(_key_at)(members.key, rows.position[members.row])
         forced = members.forced[loop.step]
         tokens, logprobs = draw(
-            logits(weights, hidden[0]), rows.temperature, members.row, keys, forced
+            logits(unembedding(weights), hidden[0]), rows.temperature, members.row, keys, forced
         )
 
         written = Decoded(jnp.where(members.budget > 0, tokens, -1), logprobs, slots[members.row])

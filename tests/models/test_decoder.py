@@ -8,7 +8,7 @@ import torch
 import transformers
 
 from grpo_jax.models import sharding, weights
-from grpo_jax.models.decoder import Decoder, logits
+from grpo_jax.models.decoder import Decoder, logits, unembedding
 from grpo_jax.models.tree_attention import TreeAttention
 from grpo_jax.types import InputError
 from tests import tiny
@@ -55,7 +55,9 @@ def our_logits(name, tokens, mesh, dtype=jnp.float32):
     tree = {"params": weights.load_params(name, mesh, dtype)}
     positions = np.arange(tokens.shape[1])[None]
     attend = TreeAttention(np.full_like(tokens, tokens.size), block=16)
-    return jax.jit(lambda t: logits(t, decoder.apply(t, tokens, positions, attend)[0]))(tree)
+    return jax.jit(
+        lambda t: logits(unembedding(t), decoder.apply(t, tokens, positions, attend)[0])
+    )(tree)
 
 
 @pytest.mark.parametrize("family", FAMILIES)

@@ -1,0 +1,1 @@
+"""What `grpo-jax bench` measures."""

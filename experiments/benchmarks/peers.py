@@ -1,0 +1,112 @@
+"""Runs TRL and Tunix, each in an environment of its own, on the work that we were timed on."""
+
+import json
+import logging
+import shutil
+import subprocess
+import sys
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from ml_collections import ConfigDict
+
+from grpo_jax import records
+from grpo_jax.experiments.benchmarks import helpdesk_server
+from grpo_jax.experiments.benchmarks.workloads import FIXED_LENGTHS
+from grpo_jax.loop import Trainer
+from grpo_jax.models import weights
+from grpo_jax.models.decoder import Weights
+from grpo_jax.models.hub import model_folder
+from grpo_jax.recipes.config import fields
+from grpo_jax.types import InputError
+
+_DRIVERS = Path(__file__).resolve().parents[2] / "third_party" / "peers"
+_DEFAULT_MICROBATCH = 8
+
+_log = logging.getLogger(__name__)
+
+
+def check(beside: Sequence[str], config: ConfigDict) -> None:
+    """Each of `beside` is a peer's name, with an optional `:MICROBATCH` in sequences."""
+    for peer in beside:
+        name, _, microbatch = peer.partition(":")
+        if name not in ("trl", "tunix") or not (microbatch or "1").isdigit() or microbatch == "0":
+            raise InputError(f"A peer is trl or tunix, with an optional :MICROBATCH, not {peer!r}.")
+    model = config.model
+    if beside and not _DRIVERS.is_dir():
+        raise InputError("The peers' drivers are in the repository: install it with `pip -e`.")
+    if beside and (model.name.startswith(weights.RANDOM) or model.dtype != "float32"):
+        raise InputError("The peers run pretrained models in float32 only.")
+
+
+def run(peer: str, config: ConfigDict, script: str, *arguments: Any) -> None:
+    """Runs a driver, first installing the peer if this is its first use."""
+    home = Path(config.system.cache_dir).expanduser() / "peers" / peer
+    python, requirements = home / "bin" / "python", _DRIVERS / f"requirements-{peer}.txt"
+    installed = home / requirements.name
+    if not installed.exists() or installed.read_text() != requirements.read_text():
+        _log.info("Installing %s in %s.", peer, home)
+        _call(sys.executable, "-m", "venv", home)
+        _call(python, "-m", "pip", "install", "-r", requirements)
+        shutil.copy(requirements, installed)
+    _log.info("Running %s.", script)
+    _call(python, _DRIVERS / script, *arguments)
+
+
+def time_steps(
+    beside: Sequence[str],
+    workload: str,
+    config: ConfigDict,
+    trainer: Trainer,
+    start: Weights,
+    steps: int,
+) -> dict[str, list[dict[str, Any]]]:
+    tasks = [trainer.task(config.seed, i) for i in range((1 + steps) * trainer.groups_per_step)]
+    spec: dict[str, Any] = {
+        "workload": workload,
+        "model": str(model_folder(config.model.name)),
+        "lora_rank": config.model.lora_rank,
+        "lora_alpha": config.model.lora_alpha,
+        "learning_rate": config.optimizer.learning_rate,
+        "group_size": trainer.group_size,
+        "prompts_per_step": trainer.groups_per_step,
+        "warmup_steps": 1,
+        "steps": steps,
+    }
+    results: dict[str, list[dict[str, Any]]] = {}
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        if workload in FIXED_LENGTHS:
+            spec["prompts"] = [list(map(int, task.prompt.split())) for task in tasks]
+            spec["completion_tokens"] = config.agent.max_tokens
+        else:
+            merged = weights.merge_lora(
+                trainer.learner.frozen | start, trainer.learner.decoder.lora_scale
+            )
+            weights.save_params(merged["params"], config.model.name, folder / "model")
+            world = {"config": fields(config), "tasks": list(map(records.to_data, tasks))}
+            (folder / "world.json").write_text(json.dumps(world))
+            server = [sys.executable, helpdesk_server.__file__, str(folder / "world.json")]
+            spec |= {
+                "model": str(folder / "model"),
+                "environment_command": server,
+                "max_turns": config.agent.max_turns,
+                "max_tokens": config.agent.max_tokens,
+                "stop_ids": trainer.model.chat.stop_ids,
+            }
+        for peer in beside:
+            name, _, microbatch = peer.partition(":")
+            spec["microbatch"] = int(microbatch or _DEFAULT_MICROBATCH)
+            (folder / "spec.json").write_text(json.dumps(spec))
+            run(name, config, f"{name}_step.py", folder / "spec.json", folder / "result.json")
+            results.setdefault(name, []).append(json.loads((folder / "result.json").read_text()))
+    return results
+
+
+def _call(*command: Any) -> None:
+    words = list(map(str, command))
+    done = subprocess.run(words, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
+    if done.returncode:
+        raise InputError(f"{' '.join(words)} ended with {done.returncode}:\n{done.stdout[-2000:]}")

@@ -1,0 +1,91 @@
+"""The step benchmark's workloads, each built into the `Trainer` that `train` uses."""
+
+import itertools
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+from ml_collections import ConfigDict
+
+from grpo_jax.loop import Trainer
+from grpo_jax.models.decoder import Weights
+from grpo_jax.recipes import policy
+from grpo_jax.recipes.config import fields, from_fields, load_config
+from grpo_jax.recipes.grpo import build_trainer
+from grpo_jax.recipes.suites import build_suite
+from grpo_jax.recipes.warm_start import fine_tune
+from grpo_jax.tools.functions import FunctionEnvironment
+from grpo_jax.types import Conversation, Message, Task, Tokens, Tool, Trajectory, Verdict
+
+_FIRST_PLAIN_TOKEN = 20  # Control tokens come before it.
+
+
+@dataclass(frozen=True)
+class Lengths:
+    prompt: int
+    shared: int  # How much of the prompt all prompts have in common.
+    completion: int
+
+
+FIXED_LENGTHS = {"shared_prompt": Lengths(384, 320, 48), "long_completion": Lengths(32, 0, 192)}
+
+
+def workload_config(workload: str, overrides: Mapping[str, Any]) -> ConfigDict:
+    if workload not in FIXED_LENGTHS:
+        return load_config("quickstart", overrides)
+    lengths = FIXED_LENGTHS[workload]
+    settings = {
+        "model.context": lengths.prompt + lengths.completion,
+        "agent.max_turns": 1,
+        "agent.max_tokens": lengths.completion,
+        "grpo.groups_per_step": 2,
+        "system.max_batch": 16,
+    }
+    return from_fields(settings | dict(overrides))
+
+
+async def build(workload: str, config: ConfigDict, steps: int) -> tuple[Trainer, Weights]:
+    """The trainer, and the trainable weights that it starts from."""
+    config = from_fields(fields(config) | {"grpo.steps": steps})
+    suite, plan = build_suite(config), policy.plan(config)
+    untrained = policy.load_untrained(config, plan)
+    if workload not in FIXED_LENGTHS:
+        chat = policy.chat_format(config.model.name, config.model.call_syntax)
+        trainer = build_trainer(config, suite, chat, plan)
+        return trainer, await fine_tune(config, trainer, suite, config.warm_start.kind, untrained)
+
+    lengths, rng = FIXED_LENGTHS[workload], np.random.default_rng(config.seed)
+    tokens = (_FIRST_PLAIN_TOKEN, plan.decoder.architecture.vocab_size)
+    prompts = rng.integers(*tokens, (steps * config.grpo.groups_per_step, lengths.prompt))
+    prompts[:, : lengths.shared] = prompts[0, : lengths.shared]
+    tasks = [Task(str(i), " ".join(map(str, prompt))) for i, prompt in enumerate(prompts)]
+    grades, size = itertools.count(), config.grpo.group_size
+
+    def grade(task: Task, trajectory: Trajectory) -> Verdict:
+        """Squares, so that no member of a group sits at its mean and is dropped."""
+        return Verdict(False, (next(grades) % size / size) ** 2, False)
+
+    suite = replace(suite, environment=FunctionEnvironment([]), train=tasks, verify=grade)
+    return build_trainer(config, suite, _SpeltOutTokens(), plan), untrained  # type: ignore[arg-type]
+
+
+def one_turn(
+    prompt: np.ndarray, ids: np.ndarray, advantage: float, logprobs: np.ndarray | None = None
+) -> Trajectory:
+    """A made-up trajectory, for the benchmarks that sample nothing."""
+    arrays = prompt, ids, np.zeros(len(ids)) if logprobs is None else logprobs
+    turn = Message("assistant", tokens=Tokens(*(tuple(x.tolist()) for x in arrays)))  # type: ignore[arg-type]
+    return Trajectory((Conversation((turn,)),), advantage=advantage)
+
+
+class _SpeltOutTokens:
+    """A chat format whose prompts are token ids in decimal, and whose turns never stop early."""
+
+    stop_ids = thinking_end = ()
+
+    def prompt(self, messages: Sequence[Message], *_: Any) -> tuple[int, ...]:
+        return tuple(map(int, messages[-1].content.split()))
+
+    def parse(self, ids: Sequence[int], tools: Sequence[Tool], thinking: bool) -> Message:
+        return Message("assistant", truncated=True)

@@ -1,0 +1,11 @@
+"""The public Python API. These names keep working in every later release; other modules may change.
+
+summary = await train(load_config("quickstart", {"grpo.steps": 40}), "runs/short")
+"""
+
+from grpo_jax.recipes.config import load_config
+from grpo_jax.recipes.evaluate import evaluate
+from grpo_jax.recipes.run import train
+from grpo_jax.types import InputError
+
+__all__ = ["InputError", "evaluate", "load_config", "train"]

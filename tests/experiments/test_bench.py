@@ -1,0 +1,52 @@
+"""That the benchmarks count rightly. How fast anything is, is no business of a test."""
+
+import asyncio
+
+import pytest
+
+from grpo_jax.experiments.benchmarks import fit, length, peers, step, workloads
+from grpo_jax.recipes.config import from_fields, load_config
+from grpo_jax.types import InputError
+from tests import tiny
+
+
+def test_a_step_computes_each_distinct_token_once(monkeypatch):
+    mesh = tiny.one_device()
+    monkeypatch.setattr("grpo_jax.models.sharding.make_mesh", lambda *_, **__: mesh)
+    config = workloads.workload_config("shared_prompt", {"model.name": "random:tiny"})
+    result = asyncio.run(step.measure("shared_prompt", config, 1, []))
+    tokens = result["tokens"]
+    assert tokens["in_trajectories"] == 6912 and 1200 < tokens["distinct"] <= 1216
+    assert tokens["sampler"] == tokens["distinct"] - 16  # A last token is never an input.
+    assert tokens["learner"] == tokens["sampler"]
+    assert sum(result["seconds"].values()) <= result["seconds_per_step"] and result["peak_gb"] > 0
+
+
+def test_the_updates_memory_grows_no_faster_than_the_tokens():
+    config = from_fields({"model.name": "random:tiny"})
+    short, long = length.measure(config, ["1000", "4000"])["groups"]
+    assert short["working_gb"] < long["working_gb"] < 4.4 * short["working_gb"]
+
+
+def test_qwen3_4b_at_8000_tokens_fits_one_device_of_80_gb():
+    config = load_config("qwen3_gpu", {"model.name": "random:qwen3-4b"})
+    result = fit.check(config, devices=1, device_gb=80)
+    print(result)
+    assert result["fits"] and min(result["microbatch_tokens"], result["cache_slots"]) >= 8000
+
+
+def test_a_7b_models_weights_optimiser_and_cache_are_split_over_eight_devices():
+    overrides = {"model.name": "random:qwen2.5-7b", "model.lora_rank": 0}
+    result = fit.check(load_config("qwen3_tpu", overrides), devices=8, device_gb=80)
+    print(result)
+    for part, whole in result["gb_on_all_devices"].items():
+        assert whole > 10 and result["gb_on_each_device"][part] == pytest.approx(whole / 8, 0.01)
+    assert result["fits"]
+
+
+def test_what_cannot_fit_or_run_is_refused():
+    config = load_config("qwen3_gpu", {"model.name": "random:qwen3-4b"})
+    with pytest.raises(InputError, match="does not fit"):
+        fit.check(config, devices=1, device_gb=16)
+    with pytest.raises(InputError, match="trl or tunix"):
+        peers.check(["verl"], config)

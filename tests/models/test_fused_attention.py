@@ -1,0 +1,59 @@
+"""No kernel runs on a CPU: Splash is interpreted, and cuDNN's call goes to XLA's plain version."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from grpo_jax.learning import packing
+from grpo_jax.learning.losses import Objective
+from grpo_jax.models import sharding
+from grpo_jax.models.fused_attention import FusedAttention
+from grpo_jax.models.tree_attention import TreeAttention
+from tests import tiny
+
+PLATFORM = {"gpu": "gpu", "tpu": "tpu"}.get(jax.default_backend())
+
+
+def inputs(dtype):
+    rng = np.random.default_rng(0)
+    group = [tiny.trajectory((range(70), rng.integers(300, size=40))) for _ in range(6)]
+    (batch,) = packing.pack(group, Objective(), [256], rows=2)
+    q, k, v = (jnp.array(rng.normal(size=(2, 256, heads, 128)), dtype) for heads in (4, 2, 2))
+    return batch.ends, (q, k, v)
+
+
+def value_and_gradients(attention, ends, qkv):
+    def total(qkv):
+        out, _ = attention(ends)(*qkv, None)
+        return (jnp.sin(out.astype(jnp.float32)) * (ends > 0)[..., None, None]).sum()
+
+    return jax.value_and_grad(total)(qkv)
+
+
+def mesh():
+    return sharding.make_mesh(2, 1, 2, jax.devices()[:4]) if not PLATFORM else tiny.one_device()
+
+
+@pytest.mark.parametrize("platform", [PLATFORM] if PLATFORM else ["cpu", "gpu"])
+def test_fused_attention_equals_attention_by_blocks(platform, monkeypatch):
+    if not PLATFORM:
+        plain = jax.nn.dot_product_attention
+        monkeypatch.setattr(
+            jax.nn, "dot_product_attention", lambda *a, implementation, **k: plain(*a, **k)
+        )
+    fused = functools.partial(FusedAttention.over, mesh=mesh(), platform=platform)
+    run = jax.jit(value_and_gradients, static_argnums=0)
+    arguments = inputs(jnp.bfloat16 if PLATFORM else jnp.float32)
+    found, expected = (jax.tree.leaves(run(kind, *arguments)) for kind in (fused, TreeAttention))
+    for a, b in zip(found, expected, strict=True):
+        tolerance = 0.1 if PLATFORM else 1e-4
+        np.testing.assert_allclose(np.float32(a), np.float32(b), atol=tolerance, rtol=tolerance)
+
+
+def test_splash_lowers_for_a_tpu():
+    fused = functools.partial(FusedAttention.over, mesh=mesh(), platform="tpu")
+    traced = jax.jit(value_and_gradients, static_argnums=0).trace(fused, *inputs(jnp.bfloat16))
+    assert "tpu_custom_call" in traced.lower(lowering_platforms=("tpu",)).as_text()
