@@ -95,8 +95,8 @@ def get_config() -> ConfigDict:
     system.host_id = placeholder(int)
     system.attention = "auto"  # The learner's: "fused" where there is a kernel, or else "blocks".
     system.remat = "elementwise"  # Or "full": a third more arithmetic for far less memory.
-    system.microbatch_tokens = 1024  # The most on a device at once; fewer if memory is short.
-    system.buckets = 8  # Microbatch shapes.
+    system.microbatch_tokens = 1280  # The most on a device at once; fewer if memory is short.
+    system.buckets = 5  # Microbatch shapes.
     system.max_batch = 32  # Episodes decoded at once.
     system.prefill_tokens = 128
     system.cache_slots = 0  # 0 sizes the KV cache from the device's memory.
@@ -121,6 +121,6 @@ def variant(config: ConfigDict, name: str) -> ConfigDict:
     config.eval.every = 2
     config.reuse.update(queries=min(config.reuse.queries, 8), embedder="hashing")
     config.system.update(microbatch_tokens=1024, buckets=1, attention="blocks", distributed=False)
-    config.system.update(max_batch=4, prefill_tokens=128, cache_block=256)
+    config.system.update(max_batch=4, prefill_tokens=128, cache_block=256, cache_slots=0)
     config.system.mesh.update(data=-1, fsdp=1, tensor=1)
     return config

@@ -8,8 +8,12 @@ from grpo_jax.configs import base
 def get_config(variant: str = "") -> ConfigDict:
     config = base.get_config()
     config.model.context = 256
+    config.data.update(num_validation=72, num_test=216)
     config.agent.max_tokens = 16
-    config.grpo.steps = 80
+    # Large groups cost little, since equal samples are merged. The KL keeps rare choices alive.
+    config.grpo.update(steps=60, group_size=16, kl=0.1)
+    config.optimizer.learning_rate = 3e-4
+    config.system.update(max_batch=64, cache_slots=4096, microbatch_tokens=640)
     config.eval.baselines = True
     config.reuse.queries = 300
     return base.variant(config, variant)

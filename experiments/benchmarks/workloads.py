@@ -18,6 +18,7 @@ from grpo_jax.recipes.warm_start import fine_tune
 from grpo_jax.tools.functions import FunctionEnvironment
 from grpo_jax.types import Conversation, Message, Task, Tokens, Tool, Trajectory, Verdict
 
+_GROUPS, _GROUP_SIZE = 2, 8
 _FIRST_PLAIN_TOKEN = 20  # Control tokens come before it.
 
 
@@ -35,12 +36,17 @@ def workload_config(workload: str, overrides: Mapping[str, Any]) -> ConfigDict:
     if workload not in FIXED_LENGTHS:
         return load_config("quickstart", overrides)
     lengths = FIXED_LENGTHS[workload]
+    group = lengths.prompt + _GROUP_SIZE * lengths.completion
+    step = _GROUPS * group - lengths.shared
     settings = {
         "model.context": lengths.prompt + lengths.completion,
         "agent.max_turns": 1,
         "agent.max_tokens": lengths.completion,
-        "grpo.groups_per_step": 2,
-        "system.max_batch": 16,
+        "grpo.groups_per_step": _GROUPS,
+        "grpo.group_size": _GROUP_SIZE,
+        "system.max_batch": _GROUPS * _GROUP_SIZE,
+        "system.cache_slots": step,
+        "system.microbatch_tokens": step if lengths.shared else group,
     }
     return from_fields(settings | dict(overrides))
 

@@ -107,6 +107,9 @@ class Block(nn.Module):
         return x + linear("down", arch.width, h), cache
 
 
+_apply_block = jax.jit(Block.apply, static_argnums=0)  # Traced once for all the layers.
+
+
 class Decoder(nn.Module):
     """Tokens to final hidden states; `logits` projects only those that are wanted.
 
@@ -149,9 +152,10 @@ class Decoder(nn.Module):
             )
             x, _ = stack(*settings, name="layers")(x, rotation, attend, None)
         else:
-            layers = list(cache)
+            block, layers = Block(*settings, parent=None), list(cache)
             for i in range(arch.layers):
-                x, layers[i] = Block(*settings, name=f"layer_{i}")(x, rotation, attend, layers[i])
+                own = {name: tree[f"layer_{i}"] for name, tree in self.variables.items()}
+                x, layers[i] = _apply_block(block, own, x, rotation, attend, layers[i])
             cache = tuple(layers)
         return nn.RMSNorm(arch.norm_epsilon, self.dtype, name="final_norm")(x), cache
 

@@ -39,7 +39,6 @@ class CacheAttention(struct.PyTreeNode):
         blocks = visible.reshape(len(slots), len(cache[0][0]), -1).swapaxes(0, 1)
         return cls(slots, blocks, *softmax.wanted_first(blocks.any((1, 2))))
 
-    @jax.jit  # Traced once for all the layers.
     def __call__(self, q: Array, k: Array, v: Array, cache: LayerCache) -> tuple[Array, LayerCache]:
         _, tokens, kv_heads, head_size = k.shape
         block, offset = jnp.divmod(self.slots, self.visible.shape[-1])

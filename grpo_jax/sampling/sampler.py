@@ -1,7 +1,9 @@
 """Advances a set of requests together: lays them out as arrays, and reads the results back."""
 
 import collections
+import ctypes
 import functools
+import platform
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -97,6 +99,9 @@ class Sampler:
         """Frees the weights and the cache, for the learner to use their memory."""
         self._weights = None
         self.forget()
+        # glibc would keep these small arrays' pages, which the learner's one buffer cannot use.
+        if platform.libc_ver()[0] == "glibc":
+            ctypes.CDLL(None).malloc_trim(0)
 
     def warm_up(self) -> None:
         """Compiles every shape, by running it on nothing."""

@@ -46,7 +46,8 @@ def sampling_weights(decoder: Decoder, mesh: Mesh, weights: Weights) -> Weights:
     """A copy with one subtree for each layer, which stays valid when the learner's is donated."""
     stacked = {name: {"layers": tree["layers"]} for name, tree in weights.items()}
     others = {name: w for name, w in weights["params"].items() if name != "layers"}
-    copy = {"params": jax.tree.map(lambda w: jnp.array(w, decoder.dtype), others)}
+    take = jnp.asarray if "lora" in weights else jnp.array  # Frozen weights are never donated.
+    copy = {"params": jax.tree.map(lambda w: take(w, decoder.dtype), others)}
     for i in range(decoder.architecture.layers):
         for name, tree in _layer(decoder, mesh, stacked, i).items():
             copy.setdefault(name, {})[f"layer_{i}"] = tree["layers"]
