@@ -8,8 +8,11 @@ from grpo_jax.configs import base
 def get_config(variant: str = "") -> ConfigDict:
     config = base.get_config()
     config.data.name = "sample_mail" if variant == "smoke" else "enron"
-    config.agent.max_tokens = 40
-    config.grpo.steps = 120
-    config.eval.baselines = True
-    config.reuse.queries = 300
+    config.data.update(num_train=600, num_validation=64, num_test=208)
+    config.agent.update(max_turns=3, max_tokens=40)
+    config.grpo.steps = 90
+    config.optimizer.learning_rate = 3e-4
+    config.eval.every = 30
+    config.reuse.queries = 200
+    config.system.cache_slots = 8192
     return base.variant(config, variant)
