@@ -100,7 +100,7 @@ def get_config() -> ConfigDict:
     system.max_batch = 32  # Episodes decoded at once.
     system.prefill_tokens = 128
     system.cache_slots = 0  # 0 sizes the KV cache from the device's memory.
-    system.cache_block = 256  # Slots that the sampler's attention reads at once.
+    system.cache_block = 128  # Slots that the sampler's attention reads at once.
     system.checkpoint_every = 10
     system.cache_dir = "~/.cache/grpo_jax"  # Prepared data and compiled programs.
     return config
@@ -121,6 +121,6 @@ def variant(config: ConfigDict, name: str) -> ConfigDict:
     config.eval.every = 2
     config.reuse.update(queries=min(config.reuse.queries, 8), embedder="hashing")
     config.system.update(microbatch_tokens=1024, buckets=1, attention="blocks", distributed=False)
-    config.system.update(max_batch=4, prefill_tokens=128, cache_block=256, cache_slots=0)
+    config.system.update(max_batch=4, prefill_tokens=128, cache_block=128, cache_slots=0)
     config.system.mesh.update(data=-1, fsdp=1, tensor=1)
     return config

@@ -14,5 +14,5 @@ def get_config(variant: str = "") -> ConfigDict:
     config.grpo.update(steps=200, groups_per_step=8, group_size=8)
     config.optimizer.learning_rate = 2e-5
     config.system.update(microbatch_tokens=8192, buckets=4, cache_slots=0)
-    config.system.update(max_batch=64, prefill_tokens=1024, cache_block=4096)
+    config.system.update(max_batch=64, prefill_tokens=1024, cache_block=2048)
     return base.variant(config, variant)

@@ -29,7 +29,7 @@ def bytes_per_device(tree: Any) -> int:
 
 
 def cache_slots(decoder: Decoder, mesh: Mesh, block: int, free_bytes: int) -> int:
-    one_block = abstract_cache(decoder.architecture, mesh, decoder.dtype, block, block)
+    one_block = abstract_cache(decoder.architecture, mesh, decoder.dtype, block)
     return max(0, int(_USABLE * free_bytes / bytes_per_device(one_block))) * block
 
 

@@ -20,8 +20,11 @@ def scores(
 
 
 def wanted_first(wanted: Bool[Array, "*B N"]) -> tuple[Int[Array, "*B N"], Int[Array, "*B"]]:
-    """The indices of the wanted blocks, in front, and how many they are."""
-    return jnp.argsort(~wanted, axis=-1, stable=True), wanted.sum(-1)
+    """All the indices, with the wanted ones in front, and how many those are."""
+    count, before = wanted.sum(-1), jnp.cumsum(wanted, -1) - wanted
+    index = jnp.broadcast_to(jnp.arange(wanted.shape[-1]), wanted.shape)
+    place = jnp.where(wanted, before, count[..., None] + index - before)  # Faster than a sort.
+    return jnp.put_along_axis(index, place, index, axis=-1, inplace=False), count
 
 
 def attend_by_blocks(

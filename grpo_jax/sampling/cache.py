@@ -1,11 +1,13 @@
 """The KV cache: one pool of slots for all episodes, with one slot for each distinct token.
 
-A token sees the slots of its ancestors, wherever they lie. So nothing is copied when episodes
-share a prefix or part ways, and a shared prefix is read once for all the rows that follow it.
+A token sees the slots of its ancestors, wherever they lie, so nothing is copied when episodes share
+a prefix or part ways. Neighbouring tokens form a tile, which reads the slots that any of them sees:
+a shared prefix is read once for the tile, and other tiles' slots not at all.
 
-Axes beside the decoder's: N blocks, S slots in a block, P = N x S slots in the pool.
+Axes beside the decoder's: P slots in the pool, G tiles, Q tokens in a tile, N blocks of S slots.
 """
 
+import math
 from typing import Any
 
 import jax
@@ -17,38 +19,49 @@ from jaxtyping import Array, Bool, Float, Int
 from grpo_jax.models import sharding, softmax
 from grpo_jax.models.architecture import Architecture
 
-LayerCache = tuple[Float[Array, "N K S E"], Float[Array, "N K S E"]]
+LayerCache = tuple[Float[Array, "K P E"], Float[Array, "K P E"]]
 Cache = tuple[LayerCache, ...]
 
 
-def abstract_cache(arch: Architecture, mesh: Mesh, dtype: Any, slots: int, block: int) -> Any:
-    """Each block is split over the devices, so that any block can be read without moving it."""
-    shape = (slots // block, arch.kv_heads, block, arch.head_size)
+def abstract_cache(arch: Architecture, mesh: Mesh, dtype: Any, slots: int) -> Any:
+    shape = (arch.kv_heads, slots, arch.head_size)
     placed = sharding.place(mesh, shape, ("tensor", sharding.ROWS, None))
     return ((jax.ShapeDtypeStruct(shape, dtype, sharding=placed),) * 2,) * arch.layers
 
 
 class CacheAttention(struct.PyTreeNode):
     slots: Int[Array, " T"]  # Where each token goes. P, past the end, discards a padding token.
-    visible: Bool[Array, "N T S"]
-    order: Int[Array, " N"]  # Only the first `count` of these blocks are seen by any token.
-    count: Int[Array, ""]
+    read: Int[Array, "N G S"]  # Each tile's slots, in front.
+    visible: Bool[Array, "N G Q S"]
+    count: Int[Array, ""]  # The blocks that hold any of them.
 
     @classmethod
-    def over(cls, cache: Cache, slots: Array, visible: Bool[Array, "T P"]) -> "CacheAttention":
-        blocks = visible.reshape(len(slots), len(cache[0][0]), -1).swapaxes(0, 1)
-        return cls(slots, blocks, *softmax.wanted_first(blocks.any((1, 2))))
+    def over(
+        cls, slots: Array, visible: Bool[Array, "T P"], tile: int, block: int
+    ) -> "CacheAttention":
+        tiles = visible.reshape(-1, math.gcd(len(slots), tile), visible.shape[1])
+        read, counts = softmax.wanted_first(tiles.any(1))
+        seen = jnp.take_along_axis(tiles, read[:, None], axis=-1)
+
+        def in_blocks(x: Array) -> Array:
+            return jnp.moveaxis(x.reshape(*x.shape[:-1], -1, block), -2, 0)
+
+        return cls(slots, in_blocks(read), in_blocks(seen), -(-counts.max() // block))
 
     def __call__(self, q: Array, k: Array, v: Array, cache: LayerCache) -> tuple[Array, LayerCache]:
-        _, tokens, kv_heads, head_size = k.shape
-        block, offset = jnp.divmod(self.slots, self.visible.shape[-1])
-        keys = cache[0].at[block, :, offset].set(k[0], mode="drop")
-        values = cache[1].at[block, :, offset].set(v[0], mode="drop")
+        _, tiles, tile, _ = self.visible.shape
+        *_, kv_heads, head_size = k.shape
+        keys, values = (
+            old.at[:, self.slots].set(new[0].swapaxes(0, 1), mode="drop")
+            for old, new in zip(cache, (k, v), strict=True)
+        )
 
         def key_block(n: Array) -> softmax.KeyBlock:
-            j = self.order[n]
-            return keys[j], values[j], jnp.tile(self.visible[j], (q.shape[2] // kv_heads, 1))
+            rows = jnp.arange(kv_heads)[:, None, None], self.read[n]
+            visible = jnp.repeat(self.visible[n], q.shape[2] // kv_heads, axis=1)
+            return keys.at[rows].get(mode="clip"), values.at[rows].get(mode="clip"), visible
 
-        queries = q[0].swapaxes(0, 1).reshape(kv_heads, -1, head_size)
-        out, _ = softmax.attend_by_blocks(queries, self.count, key_block)
-        return out.reshape(-1, tokens, head_size).swapaxes(0, 1)[None], (keys, values)
+        queries = jnp.moveaxis(q.reshape(tiles, tile, kv_heads, -1, head_size), 2, 0)
+        flat = queries.reshape(kv_heads, tiles, -1, head_size)
+        out, _ = softmax.attend_by_blocks(flat, self.count, key_block)
+        return jnp.moveaxis(out.reshape(queries.shape), 0, 2).reshape(q.shape), (keys, values)

@@ -30,7 +30,7 @@ class Sizes:
     cache_slots: int
     max_batch: int = 32
     prefill_tokens: int = 128
-    block: int = 256
+    block: int = 128
 
     @property
     def rows(self) -> list[int]:
@@ -67,14 +67,14 @@ class Sampler:
         self.decoder, self.mesh, self.sizes, self.stop_ids = decoder, mesh, sizes, tuple(stop_ids)
         self.work: dict[str, float] = collections.defaultdict(float)  # Running totals.
         self.cache_shapes = abstract_cache(
-            decoder.architecture, mesh, decoder.dtype, sizes.cache_slots, sizes.block
+            decoder.architecture, mesh, decoder.dtype, sizes.cache_slots
         )
         placed, everywhere = self.cache_shapes[0][0].sharding, sharding.place(mesh)
         self.prefill = jax.jit(
-            functools.partial(steps.prefill, decoder), donate_argnums=1, out_shardings=placed
+            functools.partial(steps.prefill, decoder, sizes.block), donate_argnums=1, out_shardings=placed
         )
         self.decode = jax.jit(
-            functools.partial(steps.decode, decoder, self.stop_ids),
+            functools.partial(steps.decode, decoder, sizes.block, self.stop_ids),
             donate_argnums=1,
             out_shardings=(everywhere, placed),
         )

@@ -19,6 +19,8 @@ from grpo_jax.models.decoder import Decoder, Weights, logits, unembedding
 from grpo_jax.models.weights import merge_lora
 from grpo_jax.sampling.cache import Cache, CacheAttention
 
+# Tokens that read the cache together. Those of a prefill mostly share their prefix; rows may not.
+_PREFILL_TILE, _DECODE_TILE = 128, 8
 _BAND = 256  # Tokens in one band of the vocabulary; see `draw`.
 
 
@@ -65,6 +67,7 @@ def _layer(decoder: Decoder, mesh: Mesh, stacked: Weights, i: int) -> Weights:
 
 def prefill(
     decoder: Decoder,
+    block: int,
     weights: Weights,
     cache: Cache,
     tokens: Int[Array, " T"],
@@ -72,7 +75,7 @@ def prefill(
     slots: Int[Array, " T"],
     visible: Bool[Array, "T P"],
 ) -> Cache:
-    attend = CacheAttention.over(cache, slots, visible)
+    attend = CacheAttention.over(slots, visible, _PREFILL_TILE, block)
     return decoder.apply(weights, tokens[None], positions[None], attend, cache)[1]  # type: ignore[return-value]
 
 
@@ -116,6 +119,7 @@ class _Loop(NamedTuple):
 
 def decode(
     decoder: Decoder,
+    block: int,
     stop_ids: tuple[int, ...],
     weights: Weights,
     cache: Cache,
@@ -136,7 +140,7 @@ def decode(
         live = jnp.arange(width) < loop.live
         slots = jnp.where(live, free_slots[loop.used + jnp.arange(width)], pool)
         visible = live[:, None] & (rows.visible | (jnp.arange(pool) == slots[:, None]))
-        attend = CacheAttention.over(loop.cache, slots, visible)
+        attend = CacheAttention.over(slots, visible, _DECODE_TILE, block)
         hidden, cache = decoder.apply(
             weights, rows.token[None], rows.position[None], attend, loop.cache
         )

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from grpo_jax.models import sharding
+from grpo_jax.models import sharding, weights
 from grpo_jax.sampling import steps
 from grpo_jax.sampling.engine import Engine
 from grpo_jax.sampling.sampler import Request
@@ -118,12 +118,15 @@ def test_greedy_takes_the_likeliest_and_forced_tokens_are_scored():
     assert_exact(scored)
 
 
-def test_no_cached_prefix_outlives_its_weights_and_donation_is_harmless():
+@pytest.mark.parametrize("trained", ["lora", "params"])
+def test_no_cached_prefix_outlives_its_weights_and_donation_is_harmless(trained):
     sampler = tiny.tiny_sampler()
     run(sampler, [Request(PROMPT, 4)])
     new = tiny.tiny_weights(seed=1)
+    if trained == "params":
+        new = weights.merge_lora(new, tiny.DECODER.lora_scale)
     sampler.load(new)
-    jax.tree.map(lambda array: array.delete(), new)
+    jax.tree.map(lambda array: array.delete(), new[trained])
     assert_exact(run(sampler, [Request(PROMPT, 4)])[0], tiny.tiny_weights(seed=1))
 
 
