@@ -20,6 +20,7 @@ setup(
     install_requires=[
         "absl-py",
         "array-record",
+        "filelock>=3.12",
         "flax>=0.12",
         "huggingface-hub",
         "importlib-resources",  # tensorflow-datasets needs it and does not say so.

@@ -25,6 +25,8 @@ def get_config() -> ConfigDict:
     data.num_train = 2000
     data.num_validation = 96
     data.num_test = 300
+    data.max_hits = 3  # Of a search in mail.
+    data.read_chars = 240  # Of a mail that is read.
 
     config.agent = agent = ConfigDict()
     agent.max_turns = 4
@@ -113,7 +115,7 @@ def variant(config: ConfigDict, name: str) -> ConfigDict:
     if name != "smoke":
         raise InputError(f"This config has no variant {name!r}, only 'smoke'.")
     config.model.update(name="random:tiny", lora_rank=4, context=1024, dtype="float32")
-    config.data.update(num_train=16, num_validation=4, num_test=4)
+    config.data.update(num_train=16, num_validation=4, num_test=4, max_hits=3, read_chars=240)
     config.agent.update(max_turns=2, max_tokens=16, thinking=False)
     config.warm_start.update(demonstrations=4, epochs=1, batch_size=4)
     config.grpo.update(steps=3, groups_per_step=2, group_size=4)

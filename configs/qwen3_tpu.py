@@ -1,4 +1,4 @@
-"""Qwen3-4B on Enron mail, on a TPU slice. Run the same command on every host."""
+"""Qwen3-4B on Enron mail, on a TPU slice. Run one command, and share its workdir, on every host."""
 
 from ml_collections import ConfigDict
 

@@ -23,6 +23,7 @@ class Progress:
     best_step: int = 0
     best_success: float = -1.0
     evaluations: dict[str, Any] = field(default_factory=dict)  # Those made before training.
+    warnings: list[str] = field(default_factory=list)
 
 
 class Checkpoints:

@@ -25,6 +25,12 @@ def barrier(name: str) -> None:
     multihost_utils.sync_global_devices(name)
 
 
+def all_hold(condition: Callable[[], bool]) -> bool:
+    """Waits for every host to get here, and only then checks the condition on each."""
+    barrier("condition")
+    return bool(multihost_utils.process_allgather(np.bool_(condition())).all())
+
+
 def my_share(items: Sequence[Item]) -> Sequence[Item]:
     return items[jax.process_index() :: jax.process_count()]
 
@@ -46,7 +52,7 @@ async def share_out(
 
 def local_mesh(mesh: Mesh) -> Mesh:
     """This host's part of `mesh`, on which it samples."""
-    return sharding.make_mesh(*mesh.local_mesh.devices.shape, devices=jax.local_devices())
+    return sharding.make_mesh(**mesh.local_mesh.shape, devices=mesh.local_devices)
 
 
 def local_copy(tree: Any, mesh: Mesh) -> Any:

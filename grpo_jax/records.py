@@ -19,4 +19,4 @@ def to_data(record: Any) -> dict[str, Any]:
 
 
 def from_data(kind: type[Record], data: Any) -> Record:
-    return _adapter(kind).validate_python(data)
+    return _adapter(kind).validate_python(data)  # type: ignore[arg-type]

@@ -17,7 +17,7 @@ from grpo_jax.sampling.sampler import Sampler
 
 def check(config: ConfigDict, devices: int, device_gb: float) -> dict[str, Any]:
     """Compiles for the devices here, which on a CPU are simulated. Sizes are for one device."""
-    if jax.config.jax_num_cpu_devices < devices:
+    if jax.config.values["jax_num_cpu_devices"] < devices:
         jax.config.update("jax_num_cpu_devices", devices)
     mesh = sharding.make_mesh(**config.system.mesh, devices=jax.devices()[:devices])
     plan = policy.plan(config, mesh, int(device_gb * 1e9))

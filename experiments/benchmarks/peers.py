@@ -62,7 +62,7 @@ def time_steps(
     trainer: Trainer,
     start: Weights,
     steps: int,
-) -> dict[str, list[dict[str, Any]]]:
+) -> dict[str, dict[str, Any]]:
     tasks = [trainer.task(config.seed, i) for i in range((1 + steps) * trainer.groups_per_step)]
     spec: dict[str, Any] = {
         "workload": workload,
@@ -75,7 +75,7 @@ def time_steps(
         "warmup_steps": 1,
         "steps": steps,
     }
-    results: dict[str, list[dict[str, Any]]] = {}
+    results: dict[str, dict[str, Any]] = {}
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         if workload in FIXED_LENGTHS:
@@ -100,8 +100,11 @@ def time_steps(
             name, _, microbatch = peer.partition(":")
             spec["microbatch"] = int(microbatch or _DEFAULT_MICROBATCH)
             (folder / "spec.json").write_text(json.dumps(spec))
-            run(name, config, f"{name}_step.py", folder / "spec.json", folder / "result.json")
-            results.setdefault(name, []).append(json.loads((folder / "result.json").read_text()))
+            try:
+                run(name, config, f"{name}_step.py", folder / "spec.json", folder / "result.json")
+                results[peer] = json.loads((folder / "result.json").read_text())
+            except InputError as error:  # Out of memory, say. The other figures still stand.
+                results[peer] = {"error": str(error)}
     return results
 
 

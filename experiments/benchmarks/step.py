@@ -66,8 +66,8 @@ async def measure(
     del state
     if beside:
         result["peers"] = peers.time_steps(beside, workload, config, trainer, start, steps)
-        fastest = min(run["seconds_per_step"] for runs in result["peers"].values() for run in runs)
-        result["times_faster_than_best_peer"] = fastest / mean("seconds/step")
+        if times := [r["seconds_per_step"] for r in result["peers"].values() if "error" not in r]:
+            result["times_faster_than_best_peer"] = min(times) / mean("seconds/step")
     return result
 
 
@@ -90,6 +90,7 @@ def _flop(trainer: Trainer, metrics: dict[str, float]) -> float:
     blocks = sum(math.prod(leaf.shape) for leaf in jax.tree.leaves(params["layers"]))
     head = math.prod(params["embedding"].shape)
     passes = (2 if learner.frozen else 3) * learner.updates_per_batch
+    passes += bool(learner.objective.kl) + (learner.updates_per_batch > 1)
     return 2 * (
         blocks * (metrics["tokens/prefill"] + metrics["tokens/decode"])
         + head * metrics["tokens/decode"]

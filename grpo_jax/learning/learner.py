@@ -139,7 +139,7 @@ def accumulate(
         total = ((token_losses + objective.kl * kl) * batch.weight).sum()
         gap = jnp.abs(old - batch.sampler_logprobs)
         real = batch.weight > 0
-        terms = {"kl": kl, "clipped": clipped, "logprob_gap": gap, "tokens": 1.0}
+        terms = {"kl": kl, "clipped": clipped, "logprob_gap": gap, "tokens": real}
         return total, {"loss": total, **{name: (x * real).sum() for name, x in terms.items()}}
 
     return _placed(mesh, jax.tree.map(jnp.add, sums, jax.grad(loss, has_aux=True)(trainable)))

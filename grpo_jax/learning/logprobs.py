@@ -16,6 +16,7 @@ from grpo_jax.models.fused_attention import FusedAttention
 from grpo_jax.models.tree_attention import TreeAttention
 
 _CHUNK = 128
+_LONGEST_FUSED = 16384  # A fused kernel needs the whole mask: 268 million flags at this length.
 
 States = Float[Array, "C B S D"]
 Table = Float[Array, "V D"]
@@ -29,7 +30,7 @@ def target_logprobs(
     decoder: Decoder, temperature: float, weights: Weights, batch: Batch
 ) -> Float[Array, "B N"]:
     attend: Attend = TreeAttention(batch.ends)
-    if decoder.fused_attention and decoder.mesh:
+    if decoder.fused_attention and decoder.mesh and batch.ends.shape[1] <= _LONGEST_FUSED:
         attend = FusedAttention.over(batch.ends, decoder.mesh, jax.default_backend())
     hidden, _ = decoder.apply(weights, batch.tokens, batch.positions, attend)
     rows, size = batch.sources.shape

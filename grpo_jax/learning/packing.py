@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 import jax
 import numpy as np
-from jaxtyping import ArrayLike, Float, Int
+from jaxtyping import Array, Float, Int
 
 from grpo_jax.learning.losses import Objective, token_weights
 from grpo_jax.types import Trajectory
@@ -22,21 +22,21 @@ _TARGETS_PER_NODE = 8  # N / T. Targets are cheap, so there is room to spare.
 
 class Batch(NamedTuple):
     # Nodes, depth first.
-    tokens: Int[ArrayLike, "B T"]
-    positions: Int[ArrayLike, "B T"]
-    ends: Int[ArrayLike, "B T"]  # One past the node's last descendant.
+    tokens: Int[Array, "B T"]
+    positions: Int[Array, "B T"]
+    ends: Int[Array, "B T"]  # One past the node's last descendant.
     # The distinct predictions: the token `labels` after the node `sources`. Padding is -1.
-    sources: Int[ArrayLike, "B T"]
-    labels: Int[ArrayLike, "B T"]
+    sources: Int[Array, "B T"]
+    labels: Int[Array, "B T"]
     # One target for each sampled token of each trajectory. Padding has weight 0.
-    edge: Int[ArrayLike, "B N"]
-    sequence: Int[ArrayLike, "B N"]
-    advantage: Float[ArrayLike, "B N"]
-    weight: Float[ArrayLike, "B N"]
-    sampler_logprobs: Float[ArrayLike, "B N"]
+    edge: Int[Array, "B N"]
+    sequence: Int[Array, "B N"]
+    advantage: Float[Array, "B N"]
+    weight: Float[Array, "B N"]
+    sampler_logprobs: Float[Array, "B N"]
     # `Learner.prepare` fills these in where the objective needs them.
-    old_logprobs: Float[ArrayLike, "B N"] | None = None
-    reference_logprobs: Float[ArrayLike, "B N"] | None = None
+    old_logprobs: Float[Array, "B N"] | None = None
+    reference_logprobs: Float[Array, "B N"] | None = None
 
 
 class _Path(NamedTuple):
@@ -126,7 +126,8 @@ def _paths(trajectory: Trajectory) -> list[_Path]:
     """The exact token sequences. A turn that continues the last one extends its path."""
     paths: list[_Path] = []
     for tokens in (turn.tokens for turn in trajectory.turns if turn.tokens):
-        sampled, logprobs = [], []
+        sampled: list[int] = []
+        logprobs: list[float] = []
         if paths and tokens.prompt[: len(paths[-1].tokens)] == paths[-1].tokens:
             _, sampled, logprobs = paths.pop()
         own = [i for i in range(len(tokens.ids)) if i not in tokens.forced]
@@ -162,12 +163,12 @@ def _fill_rows(sequences: list[_Sequence], limit: int) -> list[tuple[int, list[_
 
 
 def _row(tree: _Tree, members: list[_Sequence], size: int) -> Batch:
-    def padded(values: Any, length: int, fill: float) -> np.ndarray:
+    def padded(values: Any, length: int, fill: float) -> Any:
         array = np.full(length, fill, np.int32 if isinstance(fill, int) else np.float32)
         array[: len(values)] = values
         return array
 
-    def per_target(values: Any, fill: float) -> np.ndarray:
+    def per_target(values: Any, fill: float) -> Any:
         return padded(values, size * _TARGETS_PER_NODE, fill)
 
     nodes = np.array(sorted(set().union(*(s.inputs for s in members))), int)

@@ -51,7 +51,7 @@ class Linear(nn.Module):
         if self.use_bias:
             y += self.param("bias", nn.initializers.zeros, (self.features,)).astype(x.dtype)
         if self.has_variable("lora", "a"):
-            a, b = (self.get_variable("lora", name).astype(x.dtype) for name in "ab")
+            a, b = (self.variables["lora"][name].astype(x.dtype) for name in "ab")
             y += _widen(checkpoint_name(x @ a * self.lora_scale, "projection"), b)
         return checkpoint_name(y, "projection")
 

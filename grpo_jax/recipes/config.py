@@ -24,7 +24,8 @@ _CHOICES = {
     "system.attention": ("auto", "blocks", "fused"),
     "system.remat": ("elementwise", "full"),
 }
-_POSITIVE = """model.context model.lora_alpha data.num_train agent.max_turns agent.max_tokens
+_POSITIVE = """model.context model.lora_alpha data.num_train data.max_hits data.read_chars
+    agent.max_turns agent.max_tokens
     agent.temperature warm_start.epochs warm_start.batch_size grpo.groups_per_step
     grpo.updates_per_batch optimizer.max_gradient_norm reward.judge.context system.microbatch_tokens
     system.buckets system.max_batch system.prefill_tokens system.cache_block
@@ -83,6 +84,8 @@ def from_fields(values: Mapping[str, Any]) -> ConfigDict:
         parent = config[section] if section else config
         if defaults[name] is not None or value not in (None, "None"):
             parent[key] = _typed(name, value, parent.get_type(key))
+    if config.data.path:  # So that the run can be resumed or evaluated from anywhere.
+        config.data.path = str(Path(config.data.path).expanduser().absolute())
     _check(fields(config))
     return config.lock()
 

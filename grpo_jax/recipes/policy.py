@@ -15,6 +15,7 @@ from grpo_jax.models.byte_tokenizer import byte_chat_format
 from grpo_jax.models.chat import ChatFormat, load_chat_format
 from grpo_jax.models.decoder import Decoder, Weights
 from grpo_jax.models.hub import model_folder
+from grpo_jax.sampling.cache import abstract_cache
 from grpo_jax.sampling.local_model import LocalModel
 from grpo_jax.sampling.sampler import Sampler, Sizes
 from grpo_jax.types import InputError
@@ -43,7 +44,7 @@ def start_jax(system: ConfigDict) -> None:
                 f"Cannot join the other hosts ({error}). Set system.coordinator, "
                 "system.num_hosts and system.host_id."
             ) from None
-    if not jax.config.jax_compilation_cache_dir:
+    if not jax.config.values["jax_compilation_cache_dir"]:
         folder = Path(system.cache_dir).expanduser() / "compiled"
         jax.config.update("jax_compilation_cache_dir", str(folder))
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
@@ -82,6 +83,8 @@ def plan(config: ConfigDict, mesh: Mesh | None = None, memory: int | None = None
     free = (memory or sizing.device_memory()) - sizing.bytes_per_device(frozen)
     free -= trained * (4 if config.grpo.kl else 3)
     local = hosts.local_mesh(mesh)
+    if config.reward.weights.ruler and not config.reward.judge.base_url:
+        free -= _judge_bytes(config, local)
     sampler_copy = sizing.bytes_per_device(sharding.abstract(local, params))
     slots = system.cache_slots or min(
         sizing.cache_slots(decoder, local, system.cache_block, free - sampler_copy),
@@ -89,6 +92,8 @@ def plan(config: ConfigDict, mesh: Mesh | None = None, memory: int | None = None
     )
     gradients = 2 * trained  # A microbatch's, and their sum.
     tokens = sizing.microbatch_tokens(decoder, mesh, free - gradients)
+    if 0 < system.cache_slots < model.context:
+        raise InputError(f"system.cache_slots must be at least model.context={model.context}.")
     if min(slots, tokens) < model.context:
         raise InputError(
             f"A conversation of model.context={model.context} tokens does not fit: there is room "
@@ -132,7 +137,15 @@ def load_judge(config: ConfigDict, mesh: Mesh) -> LocalModel:
     judge = LocalModel(Sampler(decoder, mesh, sizes, chat.stop_ids), chat, context)
     # Read in the type that checkpoints come in, since the sampler makes a copy of its own.
     judge.load({"params": weights.load_params(name, mesh, jnp.bfloat16)})
+    judge.sampler.warm_up()
     return judge
+
+
+def _judge_bytes(config: ConfigDict, mesh: Mesh) -> int:
+    judge, dtype = config.reward.judge, jnp.dtype(config.model.dtype)
+    architecture = weights.architecture_of(judge.model)
+    cache = abstract_cache(architecture, mesh, dtype, 2 * judge.context)
+    return sizing.bytes_per_device((weights.abstract_params(architecture, mesh, dtype), cache))
 
 
 def _sampler_sizes(system: ConfigDict, slots: int, max_batch: int) -> Sizes:

@@ -1,6 +1,7 @@
 """A whole run: baselines, warm start, GRPO, the held-out test, and reuse."""
 
 import contextlib
+import functools
 import logging
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
@@ -13,6 +14,7 @@ from ml_collections import ConfigDict
 from grpo_jax import evaluation, hosts
 from grpo_jax.checkpoint import Checkpoints, Progress
 from grpo_jax.learning.learner import State
+from grpo_jax.models import sharding
 from grpo_jax.models.decoder import Weights
 from grpo_jax.recipes import policy, reuse_stage
 from grpo_jax.recipes.config import fields, from_fields
@@ -26,7 +28,7 @@ from grpo_jax.reporting.metrics import MetricsWriter, read_metrics
 from grpo_jax.reporting.progress import progress
 from grpo_jax.reporting.summary import plot
 from grpo_jax.reporting.transcripts import write_groups
-from grpo_jax.types import Group, Task
+from grpo_jax.types import Group, InputError, Task
 
 OnMetrics = Callable[[int, Mapping[str, float]], None]
 
@@ -45,6 +47,8 @@ async def train(
         folder.require_same(config)
         if summary := folder.read("summary"):
             return summary
+    else:
+        folder.require_unused()
     with contextlib.ExitStack() as cleanup:
         return await _Run(config, folder, on_metrics, cleanup).finish()
 
@@ -66,7 +70,8 @@ class _Run:
             state, at = await self._warm_start()
         else:
             _log.info("Resuming from step %d.", at.step)
-            like = jax.eval_shape(self.trainer.learner.init, self.plan.trainable)
+            shapes = jax.eval_shape(self.trainer.learner.init, self.plan.trainable)
+            like = sharding.abstract(self.plan.mesh, shapes)
             state = State(**self.checkpoints.restore(at.step, **like._asdict()))
         at = await self._grpo(state, at)
         del state
@@ -85,6 +90,11 @@ class _Run:
         self.trainer = build_trainer(config, self.suite, chat, self.plan)
 
         workdir.create()
+        if hosts.is_leader():
+            self.cleanup.callback(workdir.lock().release)
+            workdir.write("config", {"config": config.to_dict()})
+        if not hosts.all_hold(lambda: workdir.read("config") is not None):
+            raise InputError(f"The hosts do not share {workdir.path}. Use a network folder.")
         self.checkpoints = Checkpoints(workdir.checkpoints)
         at = self.checkpoints.latest()
         self.store = self.metrics = None
@@ -93,22 +103,23 @@ class _Run:
             self.cleanup.callback(self.store.close)
             self.trainer = reuse_stage.remembering(self.trainer, self.store, config.model.name)
         if hosts.is_leader():
-            workdir.write("config", {"config": config.to_dict()})
             self.metrics = MetricsWriter(workdir.path, at.step if at else -1, self.on_metrics)
             self.cleanup.callback(self.metrics.close)
         return at
 
     async def _warm_start(self) -> tuple[State, Progress]:
         config, tested = self.config, {}
-        start = untrained = policy.load_untrained(config, self.plan)
+        start = policy.load_untrained(config, self.plan)
         if config.warm_start.demonstrations:
             kind = config.warm_start.kind
+            taught = functools.partial(fine_tune, config, self.trainer, self.suite)
             if config.eval.baselines:
-                tested["untrained"] = await self._test("untrained", untrained)
+                tested["untrained"] = await self._test("untrained", start)
             if config.eval.baselines and kind != "correct":
-                taught = await fine_tune(config, self.trainer, self.suite, "correct", untrained)
-                tested["sft_correct"] = await self._test("sft_correct", taught)
-            start = await fine_tune(config, self.trainer, self.suite, kind, untrained)
+                tested["sft_correct"] = await self._test(
+                    "sft_correct", await taught("correct", start)
+                )
+            start = await taught(kind, start)
         tested["warm_start"] = await self._test("warm_start", start)
         state = self.trainer.learner.init(start)
         return state, await self._keep(state, Progress(config.seed, evaluations=tested))
@@ -125,6 +136,7 @@ class _Run:
                 self._transcribe(f"step_{at.step:05d}", groups)
                 for warning in health.observe(metrics):
                     _log.warning(warning)
+                    at = replace(at, warnings=[*at.warnings, f"Step {at.step}: {warning}"])
                 advance(note=f"success {metrics['success']:.2f}, tied {metrics['tied_groups']:.2f}")
                 at = await self._keep(state, at)
         return at
@@ -159,6 +171,7 @@ class _Run:
             "gain": {"mean": gain, "interval": interval},
             "best_step": at.best_step,
             "skipped_updates": at.skipped_updates,
+            "warnings": at.warnings,
         }
         if self.store is not None and self.config.reuse.queries:
             summary["reuse"] = await reuse_stage.serve(

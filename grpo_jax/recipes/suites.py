@@ -24,6 +24,7 @@ def build_suite(config: ConfigDict) -> Suite:
     from grpo_jax.tasks.enron import enron_suite  # TFDS takes seconds to import.
     from grpo_jax.tasks.mail_sample import write_sample_maildir
 
+    sizes |= {"max_hits": data.max_hits, "read_chars": data.read_chars}
     cache_dir = str(Path(config.system.cache_dir).expanduser())
     if data.path:
         return enron_suite(data.path, cache_dir=cache_dir, **sizes)
@@ -35,8 +36,9 @@ def build_suite(config: ConfigDict) -> Suite:
 
 
 async def check_prompts(config: ConfigDict, suite: Suite, chat: ChatFormat) -> None:
-    """Refuses a prompt past the context now, rather than hours into the run."""
-    for task in (*suite.train, *suite.validation, *suite.test):
+    """Refuses a prompt past the context, or too long a stream, now rather than hours later."""
+    stream = suite.stream(config.reuse.queries, config.data.seed) if config.reuse.queries else ()
+    for task in (*suite.train, *suite.validation, *suite.test, *stream):
         async with suite.environment.open(task.blind()) as session:
             length = len(chat.prompt(opening(task, session), session.tools, config.agent.thinking))
         if length >= config.model.context:

@@ -1,5 +1,6 @@
 """Supervised fine-tuning on demonstrations, with the learner that GRPO uses."""
 
+import logging
 import random
 from dataclasses import replace
 
@@ -12,6 +13,8 @@ from grpo_jax.loop import Trainer, learn
 from grpo_jax.models.decoder import Weights
 from grpo_jax.reporting.progress import progress
 from grpo_jax.tasks.suite import DemonstrationKind, Suite
+
+_log = logging.getLogger(__name__)
 
 
 async def fine_tune(
@@ -36,4 +39,6 @@ async def fine_tune(
         for batch in batches:
             state, metrics = learn(learner, state, batch)
             advance(note=f"loss {metrics['loss']:.3f}")
+            if metrics["skipped_updates"]:
+                _log.warning("An SFT update was not finite, and was skipped.")
     return state.trainable

@@ -4,16 +4,20 @@ import json
 from pathlib import Path
 from typing import Any
 
+import filelock
 from ml_collections import ConfigDict
 
 from grpo_jax.recipes.config import fields, from_fields
 from grpo_jax.types import InputError
 
 _FORMAT_VERSION = 1
+_FREE_ON_RESUME = ("system.", "reward.judge.base_url", "reward.judge.api_key_env")
 
 
 class Workdir:
     def __init__(self, path: str | Path) -> None:
+        if "://" in str(path):
+            raise InputError(f"The workdir must be a folder, not {path}. Mount the bucket.")
         self.path = Path(path).expanduser()
         if self.path.exists() and not self.path.is_dir():
             raise InputError(f"The workdir {self.path} is a file, not a folder.")
@@ -27,6 +31,24 @@ class Workdir:
             self.trajectories.mkdir(parents=True, exist_ok=True)
         except OSError as error:
             raise InputError(f"Cannot make the workdir {self.path}: {error.strerror}.") from None
+
+    def lock(self) -> filelock.BaseFileLock:
+        """Held until it is released, or the process ends."""
+        lock = filelock.FileLock(self.path / ".lock")
+        try:
+            lock.acquire(blocking=False)
+        except filelock.Timeout:
+            raise InputError(f"Another process is training in {self.path}.") from None
+        return lock
+
+    def require_unused(self) -> None:
+        """For a new run, which must overwrite neither a stranger's files nor an old result."""
+        self.read("config")
+        if self.read("summary"):
+            raise InputError(
+                f"{self.path} holds the results of a run whose checkpoints are gone. "
+                "Use another workdir."
+            )
 
     def holds_run(self) -> bool:
         """Whether there is anything to lose: a start that saved no checkpoint does not count."""
@@ -43,7 +65,7 @@ class Workdir:
         changes = [
             f"{name} was {before[name]!r}, and is now {value!r}"
             for name, value in fields(config).items()
-            if value != before[name] and not name.startswith("system.")
+            if value != before[name] and not name.startswith(_FREE_ON_RESUME)
         ]
         if changes:
             raise InputError(

@@ -8,6 +8,7 @@ from collections.abc import Mapping
 from grpo_jax.types import InputError
 
 _WATCHED = ("tied_groups", "success", "judge/failure_rate", "skipped_updates")
+_ADVICE_ON_JUDGES = "Check the judge's address, key and context length, or try a stronger judge."
 _NEARLY_ALL = 0.9
 _MANY = 0.5
 # A trouble has ended once its level is this far below the alarm, so hovering there warns once.
@@ -40,9 +41,12 @@ class Health:
             )
         if self._begins("judge/failure_rate", _MANY):
             warnings.append(
-                f"{lately}, {self._level('judge/failure_rate'):.0%} of judgements failed. Check "
-                "the judge's address, key and context length, or try a stronger judge."
+                f"{lately}, {self._level('judge/failure_rate'):.0%} of judgements failed. "
+                + _ADVICE_ON_JUDGES
             )
+        elif list(self._recent["judge/failure_rate"]) == [1]:  # No need to wait for a full window.
+            self._ongoing.add("judge/failure_rate")
+            warnings.append(f"Every judgement of the first step failed. {_ADVICE_ON_JUDGES}")
         if self._begins("skipped_updates", _MANY):
             warnings.append(
                 f"{lately}, {sum(self._recent['skipped_updates']):.0f} updates were skipped "
@@ -55,7 +59,7 @@ class Health:
         return statistics.fmean(recent) if len(recent) == self._window else 0.0
 
     def _begins(self, name: str, alarm: float) -> bool:
-        if self._level(name) < alarm - _RECOVERY:
+        if len(self._recent[name]) == self._window and self._level(name) < alarm - _RECOVERY:
             self._ongoing.discard(name)
         begins = self._level(name) >= alarm and name not in self._ongoing
         if begins:

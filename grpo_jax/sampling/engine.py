@@ -1,6 +1,7 @@
 """Batches the requests of concurrent episodes onto one sampler."""
 
 import asyncio
+from concurrent.futures import ThreadPoolExecutor
 
 from grpo_jax.sampling.sampler import Request, Sampler
 from grpo_jax.types import ContextOverflow
@@ -15,6 +16,7 @@ class Engine:
         self.sampler = sampler
         self._pending: dict[Request, asyncio.Future[None]] = {}
         self._driver: asyncio.Task[None] | None = None
+        self._thread = ThreadPoolExecutor(1)  # Its own, since slow tools can fill asyncio's.
 
     async def run(self, request: Request) -> Request:
         """Returns the request with its `ids` and `logprobs` filled in."""
@@ -38,7 +40,8 @@ class Engine:
                     return
                 active = [request for request in active if request in self._pending]
                 waiting = [request for request in self._pending if request not in active]
-                await asyncio.to_thread(self.sampler.advance, active, waiting)
+                loop = asyncio.get_running_loop()
+                await loop.run_in_executor(self._thread, self.sampler.advance, active, waiting)
                 for request in active:
                     if request.budget == 0 and not self._pending[request].done():
                         self._pending[request].set_result(None)

@@ -54,6 +54,6 @@ class PrefixIndex:
             # No token was used later than its parent, so this leaves no orphan.
             cutoff = np.partition(self._last_used, count - 1)[count - 1]
             for slot in np.flatnonzero((self._last_used > 0) & (self._last_used <= cutoff)):
-                del self._slot_of[self._edge_of.pop(slot)]
+                del self._slot_of[self._edge_of.pop(int(slot))]
                 self._last_used[slot] = 0
         return np.flatnonzero(self._last_used == 0)[:count]

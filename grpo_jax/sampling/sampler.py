@@ -71,7 +71,9 @@ class Sampler:
         )
         placed, everywhere = self.cache_shapes[0][0].sharding, sharding.place(mesh)
         self.prefill = jax.jit(
-            functools.partial(steps.prefill, decoder, sizes.block), donate_argnums=1, out_shardings=placed
+            functools.partial(steps.prefill, decoder, sizes.block),
+            donate_argnums=1,
+            out_shardings=placed,
         )
         self.decode = jax.jit(
             functools.partial(steps.decode, decoder, sizes.block, self.stop_ids),

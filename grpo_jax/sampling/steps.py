@@ -7,7 +7,7 @@ Axes: M members, R rows, P cache slots, L steps, V vocabulary.
 """
 
 import functools
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -141,6 +141,7 @@ def decode(
         slots = jnp.where(live, free_slots[loop.used + jnp.arange(width)], pool)
         visible = live[:, None] & (rows.visible | (jnp.arange(pool) == slots[:, None]))
         attend = CacheAttention.over(slots, visible, _DECODE_TILE, block)
+        cache: Any
         hidden, cache = decoder.apply(
             weights, rows.token[None], rows.position[None], attend, loop.cache
         )

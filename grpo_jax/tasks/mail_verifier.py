@@ -3,7 +3,7 @@
 import re
 from typing import Literal, TypedDict
 
-from grpo_jax.tasks.mail_families import SUBJECT_PREFIX
+from grpo_jax.tasks.mail_families import FACTS, SUBJECT_PREFIX
 from grpo_jax.tools.email import UNKNOWN, parse_period, parse_result
 from grpo_jax.tools.email_index import split_words
 from grpo_jax.types import Task, Trajectory, Verdict
@@ -46,7 +46,10 @@ def verify(task: Task, trajectory: Trajectory) -> Verdict:
     elif answer == normalise(reference["field"], UNKNOWN):
         reward = _GAVE_UP + _CREDIT * _progress(reference, trajectory) if called else 0.0
     else:
-        reward = _WRONG + credit if citations else 0.0
+        # Were any cited text paid for, a policy would settle on the easiest: the id, twice.
+        values = (value for mail in _shown(trajectory) for value in _values(mail))
+        was_shown = any(answer == normalise(reference["field"], value) for value in values)
+        reward = _WRONG + credit if citations and was_shown else 0.0
     return Verdict(False, round(reward, 2), right_tools)
 
 
@@ -67,13 +70,18 @@ def normalise(field: str, text: str) -> str:
 
 def _progress(reference: Reference, trajectory: Trajectory) -> int:
     """One for a source among the hits, and one for opening it if the question needs that."""
-    shown = [
-        mail
-        for message in trajectory.messages
-        if message.role == "tool"
-        for mail in parse_result(message.content)
-        if mail["id"] in reference["sources"]
-    ]
+    shown = [mail for mail in _shown(trajectory) if mail["id"] in reference["sources"]]
     found = any("subject" in mail for mail in shown)
     read = "read" in reference["tools"] and any("text" in mail for mail in shown)
     return found + read
+
+
+def _shown(trajectory: Trajectory) -> list[dict[str, str]]:
+    results = (message.content for message in trajectory.messages if message.role == "tool")
+    return [mail for result in results for mail in parse_result(result)]
+
+
+def _values(mail: dict[str, str]) -> list[str]:
+    """All that a question could ask about this mail."""
+    facts = [fact for pattern in FACTS.values() for fact in pattern.findall(mail.get("text", ""))]
+    return [value for name, value in mail.items() if name not in ("id", "text")] + facts

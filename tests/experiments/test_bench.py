@@ -10,9 +10,13 @@ from grpo_jax.types import InputError
 from tests import tiny
 
 
-def test_a_step_computes_each_distinct_token_once(monkeypatch):
+@pytest.fixture
+def one_device(monkeypatch):
     mesh = tiny.one_device()
     monkeypatch.setattr("grpo_jax.models.sharding.make_mesh", lambda *_, **__: mesh)
+
+
+def test_a_step_computes_each_distinct_token_once(one_device):
     config = workloads.workload_config("shared_prompt", {"model.name": "random:tiny"})
     result = asyncio.run(step.measure("shared_prompt", config, 1, []))
     tokens = result["tokens"]
@@ -22,7 +26,7 @@ def test_a_step_computes_each_distinct_token_once(monkeypatch):
     assert sum(result["seconds"].values()) <= result["seconds_per_step"] and result["peak_gb"] > 0
 
 
-def test_the_updates_memory_grows_no_faster_than_the_tokens():
+def test_the_updates_memory_grows_no_faster_than_the_tokens(one_device):
     config = from_fields({"model.name": "random:tiny"})
     short, long = length.measure(config, ["1000", "4000"])["groups"]
     assert short["working_gb"] < long["working_gb"] < 4.4 * short["working_gb"]

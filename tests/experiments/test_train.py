@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import json
 import os
+import shutil
 import signal
 import socket
 import subprocess
@@ -104,6 +105,19 @@ def test_a_run_killed_mid_step_resumes_to_the_same_end(whole, tmp_path):
     assert "Resuming from step 2" in finish(start(*command))
     assert_same_run(stored(tmp_path), stored(whole), atol=1e-7)
     assert [r["step"] for r in read_metrics(tmp_path)] == [r["step"] for r in read_metrics(whole)]
+
+
+def test_a_run_resumes_on_another_mesh(whole, tmp_path):
+    workdir = shutil.copytree(whole, tmp_path / "run")
+    (workdir / "summary.json").unlink()
+    config = Workdir(workdir).config({"system.mesh.fsdp": 2, "system.mesh.tensor": 2})
+    checkpoints = Checkpoints(workdir / "checkpoints")
+    at = checkpoints.latest()
+    config.grpo.steps = at.step + 1  # As if it had been stopped with a step to go.
+    Workdir(workdir).write("config", {"config": config.to_dict()})
+    asyncio.run(api.train(config, workdir))
+    last = [row for row in read_metrics(workdir) if "loss" in row][-1]
+    assert last["step"] == at.step + 1 and last["kl"] > 0 and last["logprob_gap"] < 1e-4
 
 
 def test_two_hosts_equal_one_and_their_checkpoint_opens_on_another_mesh(whole, tmp_path):

@@ -46,6 +46,8 @@ def test_a_file_of_the_users_own_takes_a_variant_and_overrides(tmp_path):
         ("quickstart:smoke", {"model.name": "/no/such/model"}, "is not a folder"),
         ("quickstart:smoke", {"system.mesh.tensor": 3}, "does not fit the 8 device(s)"),
         ("enron:smoke", {"data.path": "/no/such/maildir"}, "/no/such/maildir"),
+        ("quickstart:smoke", {"reuse.queries": 9000}, "distinct stream questions"),
+        ("quickstart:smoke", {"system.cache_slots": 9}, "system.cache_slots must be at least"),
         ("enron", {}, "Set --config.data.path"),
     ],
 )

@@ -15,7 +15,7 @@ def warnings(steps):
     [
         ({"tied_groups": 1, "success": 1}, "tasks are solved (100%"),
         ({"tied_groups": 1, "success": 0.2}, "stalled"),
-        ({"judge/failure_rate": 1}, "judgements failed"),
+        ({"judge/failure_rate": 0.8}, "judgements failed"),
         ({"skipped_updates": 1}, "4 updates were skipped"),
     ],
 )
@@ -34,3 +34,9 @@ def test_only_a_real_recovery_rearms_the_warning():
 def test_one_bad_step_is_no_trouble():
     bad = {"tied_groups": 1, "success": 0, "skipped_updates": 1}
     assert warnings([bad, *[HEALTHY] * 5, bad, HEALTHY]) == []
+
+
+def test_a_judge_that_fails_from_the_start_is_reported_at_once():
+    health = Health()
+    first, second = (health.observe({"judge/failure_rate": 1.0}) for _ in range(2))
+    assert "Every judgement" in first[0] and not second

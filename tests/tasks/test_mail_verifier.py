@@ -57,7 +57,6 @@ def test_success_needs_the_answer_and_its_source(field, expected, answer, succes
 def test_rewards_rise_with_progress():
     ladder = [
         episode([], "I don't know"),  # Giving up unasked earns nothing.
-        episode(MISS, "Ada Moss [1]"),
         episode(MISS, "I don't know"),
         episode(FIND, "Ada Moss [1]"),
         episode(FIND, "I don't know."),
@@ -74,7 +73,7 @@ def test_rewards_rise_with_progress():
 
 def test_malformed_episodes_earn_nothing():
     cut = replace(episode(READ, "Ben Reed [7]"), status="truncated")
-    for trajectory in (cut, episode(READ, "[7]"), episode(READ, "Let me see")):
+    for trajectory in (cut, episode(READ, "[7]"), *(episode(READ, x) for x in ("Hm", "7 [7]"))):
         assert verify(task(), trajectory).reward == 0
 
 
