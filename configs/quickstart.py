@@ -11,9 +11,9 @@ def get_config(variant: str = "") -> ConfigDict:
     config.data.update(num_validation=72, num_test=216)
     config.agent.max_tokens = 16
     # Large groups cost little, since equal samples are merged. The KL keeps rare choices alive.
-    config.grpo.update(steps=50, group_size=16, kl=0.1)
+    config.grpo.update(steps=60, group_size=16, kl=0.1)
     config.optimizer.learning_rate = 3e-4
     config.system.update(max_batch=64, cache_slots=4096, microbatch_tokens=640)
-    config.eval.update(every=25, baselines=True)
-    config.reuse.queries = 200
+    config.eval.baselines = True
+    config.reuse.queries = 300
     return base.variant(config, variant)

@@ -12,7 +12,7 @@ def get_config(variant: str = "") -> ConfigDict:
     config.data.update(max_hits=10, read_chars=2000)
     config.agent.update(max_turns=8, max_tokens=512, temperature=1.0)
     config.warm_start.demonstrations = 0  # It knows its own tool format.
-    config.grpo.update(steps=200, groups_per_step=8, group_size=8, kl=0.0)
+    config.grpo.update(steps=200, groups_per_step=8, group_size=8)
     config.optimizer.learning_rate = 2e-5
     config.system.update(microbatch_tokens=8192, buckets=4, cache_slots=0)
     config.system.update(max_batch=64, prefill_tokens=1024, cache_block=2048)

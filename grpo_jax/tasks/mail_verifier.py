@@ -1,4 +1,4 @@
-"""Scores an answer and its source, in the order of ART-E's reward."""
+"""Scores an answer and its source, with part credit for the steps towards them."""
 
 import re
 from typing import Literal, TypedDict
@@ -8,10 +8,8 @@ from grpo_jax.tools.email import UNKNOWN, parse_period, parse_result
 from grpo_jax.tools.email_index import split_words
 from grpo_jax.types import Task, Trajectory, Verdict
 
-_WRONG = 0.1
-# Above a wrong answer, but by less than the credit for citing: once the right mail is in sight,
-# an attempt always pays better than giving up.
-_GAVE_UP = 0.15
+_GAVE_UP = 0.05  # Less than the credit for finding: with the right mail in sight, trying pays.
+_WRONG_MAIL = 0.2
 _UNSOURCED = 0.5
 _CREDIT = 0.1  # Each for finding, reading (where needed) and citing the right mail.
 _CITATION = re.compile(r"\[\s*(\d+)\s*]")
@@ -44,12 +42,12 @@ def verify(task: Task, trajectory: Trajectory) -> Verdict:
             return Verdict(True, 1.0 if right_tools else 1.0 - _CREDIT, right_tools)
         reward = _UNSOURCED + credit
     elif answer == normalise(reference["field"], UNKNOWN):
-        reward = _GAVE_UP + _CREDIT * _progress(reference, trajectory) if called else 0.0
+        reward = _GAVE_UP if called else 0.0
+    elif citations and answer in _candidates(reference["field"], trajectory):
+        reward = _WRONG_MAIL + credit
     else:
-        # Were any cited text paid for, a policy would settle on the easiest: the id, twice.
-        values = (value for mail in _shown(trajectory) for value in _values(mail))
-        was_shown = any(answer == normalise(reference["field"], value) for value in values)
-        reward = _WRONG + credit if citations and was_shown else 0.0
+        # Were another field paid for, a small policy would settle on the easiest one to copy.
+        reward = _CREDIT * _progress(reference, trajectory)
     return Verdict(False, round(reward, 2), right_tools)
 
 
@@ -81,7 +79,11 @@ def _shown(trajectory: Trajectory) -> list[dict[str, str]]:
     return [mail for result in results for mail in parse_result(result)]
 
 
-def _values(mail: dict[str, str]) -> list[str]:
-    """All that a question could ask about this mail."""
-    facts = [fact for pattern in FACTS.values() for fact in pattern.findall(mail.get("text", ""))]
-    return [value for name, value in mail.items() if name not in ("id", "text")] + facts
+def _candidates(field: str, trajectory: Trajectory) -> set[str]:
+    """Every value of the kind that was asked for, in any mail that the tools showed."""
+    mails = _shown(trajectory)
+    if field in FACTS:
+        values = [fact for mail in mails for fact in FACTS[field].findall(mail.get("text", ""))]
+    else:
+        values = [mail[field] for mail in mails if field in mail]
+    return {normalise(field, value) for value in values}

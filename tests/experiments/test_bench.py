@@ -17,12 +17,13 @@ def one_device(monkeypatch):
 
 
 def test_a_step_computes_each_distinct_token_once(one_device):
-    config = workloads.workload_config("shared_prompt", {"model.name": "random:tiny"})
+    overrides = {"model.name": "random:tiny", "system.buckets": 1, "system.max_batch": 4}
+    config = workloads.workload_config("shared_prompt", overrides)
     result = asyncio.run(step.measure("shared_prompt", config, 1, []))
     tokens = result["tokens"]
     assert tokens["in_trajectories"] == 6912 and 1200 < tokens["distinct"] <= 1216
-    assert tokens["sampler"] == tokens["distinct"] - 16  # A last token is never an input.
-    assert tokens["learner"] == tokens["sampler"]
+    assert tokens["learner"] == tokens["distinct"] - 16  # A last token is never an input.
+    assert tokens["sampler"] - tokens["learner"] in range(5)  # Latecomers redo a prompt's last.
     assert sum(result["seconds"].values()) <= result["seconds_per_step"] and result["peak_gb"] > 0
 
 

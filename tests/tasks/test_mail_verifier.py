@@ -11,6 +11,7 @@ HIT = "[7] from: Ada Moss, date: 2001-05-01, subject: Gas"
 MISS = [calling("search", words="oil"), Message("tool", "No mail found.")]
 FIND = [calling("search", words="gas"), Message("tool", HIT)]
 READ = [*FIND, calling("read", id=7), Message("tool", "[7] to: Ben Reed, text: Hi")]
+OTHER = [calling("read", id=9), Message("tool", "[9] to: Cy Dunn, text: Hi")]
 
 
 def task(field="to", answer="Ben Reed"):
@@ -57,11 +58,10 @@ def test_success_needs_the_answer_and_its_source(field, expected, answer, succes
 def test_rewards_rise_with_progress():
     ladder = [
         episode([], "I don't know"),  # Giving up unasked earns nothing.
-        episode(MISS, "I don't know"),
-        episode(FIND, "Ada Moss [1]"),
-        episode(FIND, "I don't know."),
+        episode(MISS, "I don't know."),
         episode(FIND, "Ada Moss [7]"),  # With the mail in sight, trying beats giving up.
         episode(READ, "Ada Moss [7]"),
+        episode(FIND + OTHER, "Cy Dunn [9]"),  # The right field, of the wrong mail.
         episode(READ, "Ben Reed"),
         episode(MISS + READ, "Ben Reed [7]"),
         episode(READ, "Ben Reed [7]"),
@@ -71,10 +71,14 @@ def test_rewards_rise_with_progress():
     assert (rewards[0], rewards[-1]) == (0, 1)
 
 
-def test_malformed_episodes_earn_nothing():
+def test_a_cut_or_empty_answer_earns_nothing():
     cut = replace(episode(READ, "Ben Reed [7]"), status="truncated")
-    for trajectory in (cut, episode(READ, "[7]"), *(episode(READ, x) for x in ("Hm", "7 [7]"))):
-        assert verify(task(), trajectory).reward == 0
+    assert verify(task(), cut).reward == verify(task(), episode(READ, "[7]")).reward == 0
+
+
+def test_no_field_but_the_asked_one_earns_more_than_any_other_text():
+    answers = ("Hm", "7 [7]", "2001-05-01 [7]", "Ada Moss [7]")
+    assert {verify(task(), episode(READ, answer)).reward for answer in answers} == {0.2}
 
 
 def test_right_tools():
