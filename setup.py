@@ -47,6 +47,6 @@ setup(
     extras_require={
         "cuda": ["jax[cuda12]"],
         "tpu": ["jax[tpu]"],
-        "test": ["import-linter", "mypy", "pytest", "pytest-xdist", "ruff", "torch==2.13.0"],
+        "test": ["import-linter", "mypy", "pytest", "pytest-xdist>=3.8", "ruff", "torch==2.13.0"],
     },
 )
