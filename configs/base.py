@@ -84,7 +84,9 @@ def get_config() -> ConfigDict:
 
     config.reuse = reuse = ConfigDict()
     reuse.queries = 0  # The length of the stream that is served after training.
+    reuse.concurrency = 32  # Queries served at once. 1 gives a single user's latency.
     reuse.error_budget = 0.02
+    reuse.audit_rate = 0.03
     reuse.embedder = "sentence-transformers/all-MiniLM-L6-v2"  # Or "hashing", or "" for no memory.
 
     # How the work is laid out. These change no result beyond rounding, so a resume may change them.

@@ -1,9 +1,11 @@
-"""Measures speed and memory, through the code that `train` uses.
+"""Measures speed, memory and reuse, through the code that `train` and the memory use.
 
 grpo-jax bench step --workload=shared_prompt [--beside=trl,tunix]   seconds for one GRPO step
 grpo-jax bench gradient                                             our gradient beside TRL's
 grpo-jax bench length [--tokens=1000,10000]                         the update's memory, by length
 grpo-jax bench fit --config=qwen3_gpu --device_gb=80 [--devices=1]  memory, by compiling only
+grpo-jax bench reuse --stream=snips --data=DIR [--beside=cosine]    share served, and share wrong
+grpo-jax bench recall --entries=100000                              a decision's time, when large
 
 Each takes --json=FILE and --config.FIELD=VALUE. --config.model.name=random:SHAPE needs no network.
 """
@@ -22,21 +24,33 @@ _WORKLOAD: Any = flags.DEFINE_enum(
     "workload", "shared_prompt", ["shared_prompt", "long_completion", "agent"], "For step."
 )
 _STEPS = flags.DEFINE_integer("steps", 3, "For step: how many to time, after one more.", 1)
-_BESIDE = flags.DEFINE_list("beside", [], "For step: trl or tunix, each with optional :MICROBATCH.")
+_BESIDE = flags.DEFINE_list(
+    "beside",
+    [],
+    "For step: trl or tunix, each with optional :MICROBATCH. "
+    "For reuse: exact, cosine, gptcache, replay or fixed.",
+)
 _TOKENS = flags.DEFINE_list("tokens", ["1000", "10000"], "For length: the tokens in a group.")
 _CONFIG = flags.DEFINE_string("config", None, "For fit: a file or a shipped name.")
 _DEVICE_GB = flags.DEFINE_float("device_gb", 80, "For fit: one device's memory.", 0)
 _DEVICES = flags.DEFINE_integer("devices", 1, "For fit: how many devices to simulate.", 1)
+_STREAM = flags.DEFINE_string("stream", "shop", "For reuse: see docs/reuse-results.md.")
+_DATA = flags.DEFINE_string("data", None, "For reuse: the folder of the stream's data set.")
+_BUDGETS = flags.DEFINE_list("budgets", ["0.02"], "For reuse: error budgets.")
+_ORDERS = flags.DEFINE_integer("orders", 1, "For reuse: how many, from --config.seed on.", 1)
+_PLOT = flags.DEFINE_string("plot", "reuse.png", "For reuse: a file for the figure.")
+_ENTRIES = flags.DEFINE_integer("entries", 100_000, "For recall: the store's size.", 100)
 _JSON = flags.DEFINE_string("json", None, "A file for the results.")
 
 
 def main(words: list[str], overrides: dict[str, str]) -> None:
-    if words not in (["step"], ["gradient"], ["length"], ["fit"]):
-        raise InputError("Choose a benchmark: step, gradient, length or fit.")
+    if words not in (["step"], ["gradient"], ["length"], ["fit"], ["reuse"], ["recall"]):
+        raise InputError("Choose a benchmark: step, gradient, length, fit, reuse or recall.")
     if (words == ["fit"]) != bool(_CONFIG.value):
         raise InputError("fit needs --config, and the other benchmarks take none.")
     # Imported late, so that --help need not wait for JAX.
     from grpo_jax.experiments.benchmarks import fit, gradient, length, step, workloads
+    from grpo_jax.experiments.benchmarks.reuse import compare, report, scale
 
     match words[0]:
         case "step":
@@ -49,10 +63,22 @@ def main(words: list[str], overrides: dict[str, str]) -> None:
         case "fit":
             config = load_config(str(_CONFIG.value), overrides)
             result = fit.check(config, _DEVICES.value, _DEVICE_GB.value)
-    print(json.dumps(result, indent=1))
+        case "reuse":
+            settings = (from_fields(overrides), _budgets(), _ORDERS.value, _BESIDE.value)
+            result = compare.compare(_STREAM.value, _DATA.value, *settings)
+        case "recall":
+            result = scale.measure(from_fields(overrides), _ENTRIES.value)
+    print(report.table(result) if words == ["reuse"] else json.dumps(result, indent=1))
     write_json(_JSON.value, result)
+    if words == ["reuse"]:
+        report.plot(result, _PLOT.value)
     if result.get("fits") is False:
         raise InputError(f"It needs {result['peak_gb']:.1f} GB on each device.")
+
+
+def _budgets() -> list[float]:
+    checked = (from_fields({"reuse.error_budget": budget}) for budget in _BUDGETS.value or [""])
+    return [config.reuse.error_budget for config in checked]
 
 
 def run() -> None:

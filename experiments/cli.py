@@ -6,7 +6,9 @@ import sys
 _COMMANDS = {
     "train": "warm-start, train and test an agent; resume if the workdir holds a run",
     "evaluate": "test a run's checkpoint, or an untrained model",
-    "bench": "measure a training step's speed, or check that a config fits a device",
+    "memory": "count, search, show, forget, export or import what a memory holds",
+    "distill": "train a small model on a memory, and promote it if it is no worse",
+    "bench": "measure training's speed and memory, or how much reuse serves and gets wrong",
 }
 
 

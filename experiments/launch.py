@@ -18,7 +18,8 @@ _OVERRIDE = "--config."
 Main = Callable[[list[str], dict[str, str]], None]
 
 
-def launch(main: Main, usage: str | None, words: int = 0) -> NoReturn:
+def launch(main: Main, usage: str | None, words: int | None = 0) -> NoReturn:
+    """`words` is the most that may follow the command, or None for any number."""
     overrides: dict[str, str] = {}
 
     def parse(argv: list[str]) -> list[str]:
@@ -37,7 +38,7 @@ def launch(main: Main, usage: str | None, words: int = 0) -> NoReturn:
     def guarded(argv: list[str]) -> None:
         _quieten_libraries()
         try:
-            if len(argv) > 1 + words:
+            if words is not None and len(argv) > 1 + words:
                 raise InputError(f"Unexpected argument {argv[-1]!r}. See --help.")
             main(argv[1:], overrides)
         except InputError as error:

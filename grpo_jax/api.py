@@ -6,6 +6,7 @@ summary = await train(load_config("quickstart", {"grpo.steps": 40}), "runs/short
 from grpo_jax.recipes.config import load_config
 from grpo_jax.recipes.evaluate import evaluate
 from grpo_jax.recipes.run import train
+from grpo_jax.reuse.openai_client import MemoryClient
 from grpo_jax.types import InputError
 
-__all__ = ["InputError", "evaluate", "load_config", "train"]
+__all__ = ["InputError", "MemoryClient", "evaluate", "load_config", "train"]

@@ -205,6 +205,7 @@ class Entry:
     query: str
     payload: Mapping[str, Any]  # JSON.
     reward: float
+    id: str = field(default="", compare=False)  # If empty, the memory derives one from the rest.
 
 
 @dataclass(frozen=True)

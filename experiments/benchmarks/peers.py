@@ -1,4 +1,4 @@
-"""Runs TRL and Tunix, each in an environment of its own, on the work that we were timed on."""
+"""Runs the peers, each in an environment of its own, on the work that we were measured on."""
 
 import json
 import logging
@@ -35,14 +35,14 @@ def check(beside: Sequence[str], config: ConfigDict) -> None:
         if name not in ("trl", "tunix") or not (microbatch or "1").isdigit() or microbatch == "0":
             raise InputError(f"A peer is trl or tunix, with an optional :MICROBATCH, not {peer!r}.")
     model = config.model
-    if beside and not _DRIVERS.is_dir():
-        raise InputError("The peers' drivers are in the repository: install it with `pip -e`.")
     if beside and (model.name.startswith(weights.RANDOM) or model.dtype != "float32"):
         raise InputError("The peers run pretrained models in float32 only.")
 
 
-def run(peer: str, config: ConfigDict, script: str, *arguments: Any) -> None:
-    """Runs a driver, first installing the peer if this is its first use."""
+def install(peer: str, config: ConfigDict) -> Path:
+    """Returns the Python of the peer's environment, which is made on its first use."""
+    if not _DRIVERS.is_dir():
+        raise InputError("The peers' drivers are in the repository: install it with `pip -e`.")
     home = Path(config.system.cache_dir).expanduser() / "peers" / peer
     python, requirements = home / "bin" / "python", _DRIVERS / f"requirements-{peer}.txt"
     installed = home / requirements.name
@@ -51,6 +51,11 @@ def run(peer: str, config: ConfigDict, script: str, *arguments: Any) -> None:
         _call(sys.executable, "-m", "venv", home)
         _call(python, "-m", "pip", "install", "-r", requirements)
         shutil.copy(requirements, installed)
+    return python
+
+
+def run(peer: str, config: ConfigDict, script: str, *arguments: Any) -> None:
+    python = install(peer, config)
     _log.info("Running %s.", script)
     _call(python, _DRIVERS / script, *arguments)
 

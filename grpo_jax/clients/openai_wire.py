@@ -1,12 +1,12 @@
-"""Our records as a chat completions request, and its reply as a record."""
+"""Our records as a chat completions request or reply, and back."""
 
 import json
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import Any, Literal
 
 import pydantic
 
-from grpo_jax.types import Message, ModelError, Options, Tool, ToolCall, Usage
+from grpo_jax.types import Message, ModelError, Options, Role, Tool, ToolCall, Usage
 
 
 def write_request(
@@ -14,7 +14,7 @@ def write_request(
 ) -> dict[str, Any]:
     request = {
         "model": model,
-        "messages": [_write_message(message) for message in messages],
+        "messages": [write_message(message) for message in messages],
         "max_tokens": options.max_tokens,
         "temperature": options.temperature,
         "seed": options.seed % 2**31,  # Some servers hold it in 32 bits.
@@ -22,7 +22,7 @@ def write_request(
     return request | {"tools": [_write_tool(tool) for tool in tools]} if tools else request
 
 
-def _write_message(message: Message) -> dict[str, Any]:
+def write_message(message: Message) -> dict[str, Any]:
     written: dict[str, Any] = {"role": message.role, "content": message.content}
     if message.role == "tool":
         written["tool_call_id"] = message.tool_call_id
@@ -52,6 +52,7 @@ class _Call(pydantic.BaseModel):
 
 
 class _Part(pydantic.BaseModel):
+    type: str = "text"
     text: str = ""
 
 
@@ -61,6 +62,23 @@ class _Message(pydantic.BaseModel):
     reasoning: str | None = None
     reasoning_content: str | None = None
     tool_calls: list[_Call] | None = None
+
+
+class _SentMessage(_Message):
+    role: Role | Literal["developer"]
+    tool_call_id: str | None = None
+    audio: Any = None
+    function_call: Any = None
+
+
+class _Definition(pydantic.BaseModel):
+    name: str
+    description: str | None = None
+    parameters: dict[str, Any] | None = None
+
+
+class _SentTool(pydantic.BaseModel):
+    function: _Definition
 
 
 class _Choice(pydantic.BaseModel):
@@ -95,6 +113,26 @@ def read_reply(body: str, id_stem: str) -> Message:
         truncated=choice.finish_reason in ("length", "content_filter"),
         usage=Usage(usage.prompt_tokens or 0, usage.completion_tokens or 0),
     )
+
+
+def read_message(data: Mapping[str, Any]) -> Message:
+    """One message of a request. Raises `ValueError` for any that holds more than text and calls."""
+    sent = _SentMessage.model_validate(data)
+    parts = sent.content if isinstance(sent.content, list) else []
+    if sent.refusal or sent.audio or sent.function_call or any(p.type != "text" for p in parts):
+        raise ValueError("A message holds more than text and tool calls.")
+    return Message(
+        "system" if sent.role == "developer" else sent.role,
+        sent.content if isinstance(sent.content, str) else "".join(part.text for part in parts),
+        tuple(_read_call(call, "") for call in sent.tool_calls or ()),
+        tool_call_id=sent.tool_call_id or "",
+    )
+
+
+def read_tool(data: Mapping[str, Any]) -> Tool:
+    """Raises `ValueError` for anything but a function."""
+    function = _SentTool.model_validate(data).function
+    return Tool(function.name, function.description or "", function.parameters or {})
 
 
 def _read_call(call: _Call, spare_id: str) -> ToolCall:

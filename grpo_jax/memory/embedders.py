@@ -8,7 +8,7 @@ from typing import Protocol
 import numpy as np
 from jaxtyping import Float
 
-from grpo_jax.models.encoder import SentenceEncoder
+DEFAULT_EMBEDDER = "sentence-transformers/all-MiniLM-L6-v2"
 
 
 class Embedder(Protocol):
@@ -36,4 +36,8 @@ class _HashingEmbedder:
 
 def load_embedder(name: str) -> Embedder:
     """`name` is a BERT's Hugging Face name or folder, or "hashing", which needs no download."""
-    return _HashingEmbedder() if name == _HashingEmbedder.name else SentenceEncoder(name)
+    if name == _HashingEmbedder.name:
+        return _HashingEmbedder()
+    from grpo_jax.models.encoder import SentenceEncoder  # A store can be read without JAX.
+
+    return SentenceEncoder(name)

@@ -1,7 +1,14 @@
 """Nearest neighbours by inner product: exact while few, ScaNN when many."""
 
 import importlib.util
+import logging
 import math
+import subprocess
+import sys
+import tempfile
+import threading
+import weakref
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -9,63 +16,101 @@ from jaxtyping import Float
 
 EXACT_BELOW = 20_000
 _FEWEST_FOR_SCANN = 256  # Its quantiser and tree need more points than centres.
-_REBUILD_GROWTH = 1.25
+_REBUILD_GROWTH = 0.05
+_RESCORED = 200  # ScaNN's scores are rough, so this many of its best are scored exactly.
+
+_log = logging.getLogger(__name__)
 
 
 class Index:
     """Vectors, numbered in the order of their arrival.
 
-    ScaNN covers the vectors that were there when it was last built. Later ones are searched
-    exactly, so a vector can be found as soon as it is added.
+    ScaNN is built in the background, over the vectors that were there when it began. Later ones
+    are searched exactly, so a vector can be found as soon as it is added.
     """
 
     def __init__(self, exact_below: int = EXACT_BELOW) -> None:
         has_scann = importlib.util.find_spec("scann") is not None
-        self._next_build = max(exact_below, _FEWEST_FOR_SCANN) if has_scann else math.inf
+        self._exact_below = max(exact_below, _FEWEST_FOR_SCANN)
+        self._next_build = self._exact_below if has_scann else math.inf
         self._vectors = np.empty((0, 0), np.float32)
         self._size = 0
+        self._build: _Build | None = None
         self._scann: Any = None
         self.approximated = 0  # How many of the vectors ScaNN covers.
 
-    def add(self, vector: Float[np.ndarray, " d"]) -> None:
-        _require_finite(vector)
-        if self._size == len(self._vectors):
-            self._vectors = np.resize(self._vectors, (max(16, 2 * self._size), len(vector)))
-        self._vectors[self._size] = vector
-        self._size += 1
+    def add(self, vectors: Float[np.ndarray, "n d"]) -> None:
+        _require_finite(vectors)
+        size = self._size + len(vectors)
+        if size > len(self._vectors):
+            grown = np.empty((2 * size, vectors.shape[1]), np.float32)  # Unused pages cost nothing.
+            grown[: self._size] = self._vectors[: self._size].reshape(-1, vectors.shape[1])
+            self._vectors = grown
+        self._vectors[self._size : size] = vectors
+        self._size = size
 
     def search(self, vector: Float[np.ndarray, " d"], k: int) -> list[tuple[int, float]]:
         """Returns up to k (number, similarity), nearest first; among equals, oldest first."""
         _require_finite(vector)
         if self._size == 0 or k <= 0:
             return []
-        if self._size >= self._next_build:
-            self._build()
+        self.refresh()
         numbers = np.arange(self.approximated, self._size)
         similarities = self._vectors[self.approximated : self._size] @ vector
         if self._scann is not None:
-            found, scores = self._scann.search(vector, k, pre_reorder_num_neighbors=max(200, 4 * k))
+            found, scores = self._scann.search(vector, max(_RESCORED, 4 * k))
             found = np.unique(found[np.isfinite(scores)])  # A short result may be padded.
             numbers = np.concatenate([found, numbers])
             similarities = np.concatenate([self._vectors[found] @ vector, similarities])
-        nearest = np.argsort(-similarities, kind="stable")[:k]
-        return [(int(numbers[i]), float(similarities[i])) for i in nearest]
+        cut = max(len(numbers) - k, 0)
+        best = np.flatnonzero(similarities >= np.partition(similarities, cut)[cut])
+        best = best[np.argsort(-similarities[best], kind="stable")[:k]]
+        return [(int(numbers[i]), float(similarities[i])) for i in best]
 
-    def _build(self) -> None:
-        import scann
-
-        leaves = math.isqrt(self._size)
-        self._scann = (
-            scann.scann_ops_pybind.builder(self._vectors[: self._size], 10, "dot_product")
-            .tree(leaves, max(8, leaves // 5), training_sample_size=min(self._size, 100_000))
-            .score_ah(2, anisotropic_quantization_threshold=0.2)
-            .reorder(200)
-            .build()
-        )
-        self.approximated = self._size
-        self._next_build = self._size * _REBUILD_GROWTH
+    def refresh(self, wait: bool = False) -> None:
+        """Starts a build that is due, and takes up one that has ended."""
+        if self._build is None and self._size >= self._next_build:
+            self._build = _Build(self._vectors[: self._size])
+            weakref.finalize(self, self._build.cancel)  # At exit too.
+            self._next_build = self._size + max(self._exact_below, self._size * _REBUILD_GROWTH)
+        if self._build is not None and self._build.ended.wait(None if wait else 0):
+            if self._build.scann is not None:
+                self._scann, self.approximated = self._build.scann, self._build.size
+            self._build.scann = self._build = None
 
 
-def _require_finite(vector: Float[np.ndarray, " d"]) -> None:
-    if not np.isfinite(vector).all():  # ScaNN would abort the process.
+class _Build:
+    def __init__(self, vectors: Float[np.ndarray, "n d"]) -> None:
+        self.size, self.ended = len(vectors), threading.Event()
+        self.scann: Any = None
+        self._cancelled = threading.Event()
+        threading.Thread(target=self._run, args=(vectors,), daemon=True).start()
+
+    def cancel(self) -> None:
+        self._cancelled.set()
+        self.ended.wait(10)  # So that its process and its files are gone.
+
+    def _run(self, vectors: Float[np.ndarray, "n d"]) -> None:
+        try:
+            import scann
+
+            with tempfile.TemporaryDirectory() as folder:
+                np.save(Path(folder) / "vectors.npy", vectors)
+                command = [sys.executable, "-m", "grpo_jax.memory.scann_build", folder]
+                with subprocess.Popen(command, stderr=subprocess.DEVNULL) as process:
+                    while process.poll() is None:
+                        if self._cancelled.wait(0.05):
+                            process.kill()
+                            return
+                if process.returncode:
+                    raise RuntimeError(f"its process ended with {process.returncode}")
+                self.scann = scann.scann_ops_pybind.load_searcher(folder)
+        except Exception as error:  # Exact search goes on meanwhile.
+            _log.warning("ScaNN could not be built, so search is slower: %s", error)
+        finally:
+            self.ended.set()
+
+
+def _require_finite(vectors: np.ndarray) -> None:
+    if not np.isfinite(vectors).all():  # ScaNN would abort the process.
         raise ValueError("An embedding is not finite.")

@@ -1,228 +1,306 @@
-"""`types.Memory` over SQLite, and its forks."""
+"""`types.Memory` over SQLite."""
 
 import functools
-import hashlib
-import json
+import itertools
 import math
-import sqlite3
-from collections import defaultdict
-from collections.abc import Callable, Iterable
+import threading
+import time
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
-from grpo_jax.memory.embedders import Embedder
+from grpo_jax.memory.database import connect, store_file, transaction
+from grpo_jax.memory.embedders import DEFAULT_EMBEDDER, Embedder, load_embedder
+from grpo_jax.memory.fork import Fork
 from grpo_jax.memory.index import EXACT_BELOW, Index
+from grpo_jax.memory.records import COLUMNS, Record, from_row, identified, to_row
 from grpo_jax.types import Entry, Hit, InputError
 
-_FORMAT_VERSION = 1
-_SCHEMA = f"""
-BEGIN;
-CREATE TABLE embedder (name TEXT NOT NULL);
-CREATE TABLE vectors (query TEXT PRIMARY KEY, vector BLOB NOT NULL);
-CREATE TABLE entries (
-    position INTEGER PRIMARY KEY,
-    digest BLOB NOT NULL UNIQUE,
-    partition TEXT NOT NULL,
-    kind TEXT NOT NULL,
-    query TEXT NOT NULL,
-    payload TEXT NOT NULL,
-    reward REAL NOT NULL
-);
-CREATE INDEX entries_by_query ON entries (partition, kind, query);
-PRAGMA user_version = {_FORMAT_VERSION};
-"""
-_CACHED = 8192
+_PAGE = 4096
+_DAY = 86_400
+_LEFT_BY_EVICTION = 0.9  # Of the cap, so that eviction is rare.
+
+
+@dataclass
+class _Shelf:
+    """The index of one partition and kind. Removed entries stay in it, and are passed over."""
+
+    index: Index
+    positions: list[int] = field(default_factory=list)
+    removed: set[int] = field(default_factory=set)  # Those that a search has come upon.
 
 
 class Store:
-    """An append-only set of entries: adding one that is already there changes nothing.
+    """A set of entries, by id. Threads and processes may share it, and each write is a commit.
 
-    The file holds the vectors too. An index is only ever rebuilt from them, on first use.
+    Args:
+      path: an SQLite file, or a folder for one.
+      embedder: the default is the store's own, or MiniLM for a new one. Another one re-embeds.
+      max_entries: above it, the least useful entries go.
+      max_age_days: older entries go, however much they are used.
     """
 
     def __init__(
-        self, path: str | Path, embedder: Embedder, *, exact_below: int = EXACT_BELOW
+        self,
+        path: str | Path,
+        embedder: Embedder | str | None = None,
+        *,
+        max_entries: int | None = None,
+        max_age_days: float | None = None,
+        exact_below: int = EXACT_BELOW,
     ) -> None:
-        self._database = _connect(Path(path), embedder.name)
-        self._embedder = embedder
+        for name, limit in (("max_entries", max_entries), ("max_age_days", max_age_days)):
+            if limit is not None and not limit > 0:
+                raise InputError(f"{name} must be above 0, not {limit}.")
+        self.file = store_file(path)
+        self._embedder = load_embedder(embedder) if isinstance(embedder, str) else embedder
+        wanted = self._embedder and self._embedder.name
+        self._database = connect(self.file, wanted or DEFAULT_EMBEDDER)
+        self._max_entries, self._max_age = max_entries or math.inf, max_age_days or math.inf
         self._exact_below = exact_below
-        self._indexes: dict[tuple[str, str], tuple[Index, list[int]]] = {}
-        self._vector = functools.lru_cache(_CACHED)(self._read_or_embed)
-        self._entry = functools.lru_cache(_CACHED)(self._read_entry)
+        self._lock = threading.RLock()
+        self._shelves: dict[tuple[str, str], _Shelf] = {}
+        self._vector = functools.lru_cache(1024)(lambda query: self._vectors([query])[0])
+        self._room = 0.0  # Additions until the size must be counted again.
+        self.embedder_name, self._erasures = self._read("SELECT embedder, erasures FROM state")[0]
+        if wanted and wanted != self.embedder_name:
+            self._embed_again(wanted)
 
     @property
     def position(self) -> int:
-        """The number of entries. A checkpoint records it, after `commit`."""
-        return self._database.execute("SELECT max(position) FROM entries").fetchone()[0] or 0
+        """How many entries have ever been added. A checkpoint records it."""
+        return self._read("SELECT coalesce(max(seq), 0) FROM sqlite_sequence")[0][0]
+
+    @property
+    def erasures(self) -> int:
+        """Rises when any process forgets entries: what was derived from them must go too."""
+        ((embedder, erasures),) = self._read("SELECT embedder, erasures FROM state")
+        if embedder != self.embedder_name:
+            raise InputError(f"{self.file} has been re-embedded with {embedder}. Open it again.")
+        if erasures != self._erasures:
+            self._shelves, self._erasures = {}, erasures
+            self._vector.cache_clear()
+        return erasures
 
     def search(self, partition: str, kind: str, query: str, k: int) -> list[Hit]:
-        index, positions = self._index(partition, kind)
-        found = index.search(self._vector(query), k)
-        return [Hit(self._entry(positions[number]), similarity) for number, similarity in found]
+        found = ((self.get(id), near) for id, near in self.nearest(partition, kind, query, k))
+        return [Hit(record.entry, similarity) for record, similarity in found if record]
+
+    def nearest(self, partition: str, kind: str, query: str, k: int) -> list[tuple[str, float]]:
+        """`search`, giving only ids and similarities."""
+        self._expire()
+        vector = self._vector(query)
+        with self._lock:
+            shelf = self._shelf(partition, kind)
+            hits: list[tuple[str, float]] = []
+            for wanted in (k, 8 * k):
+                hits.clear()
+                for number, similarity in shelf.index.search(vector, wanted):
+                    at = shelf.positions[number]
+                    if row := self._read("SELECT id FROM entries WHERE position = ?", at):
+                        hits.append((row[0][0], similarity))
+                    else:
+                        shelf.removed.add(at)
+                if len(hits) >= min(k, len(shelf.positions) - len(shelf.removed)):
+                    return hits[:k]
+            if shelf.removed:
+                del self._shelves[partition, kind]
+                return self.nearest(partition, kind, query, k)
+            return hits
+
+    def wait_for_index(self, partition: str, kind: str) -> None:
+        with self._lock:
+            self._shelf(partition, kind).index.refresh(wait=True)
+
+    def get(self, id: str) -> Record | None:
+        self._expire()
+        rows = self._read(f"SELECT {COLUMNS} FROM entries WHERE id = ?", id)
+        return from_row(rows[0]) if rows else None
+
+    def holds(self, id: str, kind: str | None = None) -> bool:
+        self._expire()
+        rows = self._read("SELECT kind FROM entries WHERE id = ?", id)
+        return bool(rows) and kind in (None, rows[0][0])
 
     def entries(
         self, partition: str | None = None, kind: str | None = None, query: str | None = None
     ) -> list[Entry]:
         """The entries that equal every given argument, oldest first."""
-        wanted = _given(partition, kind, query)
-        where = " AND ".join(f"{column} = :{column}" for column in wanted) or "TRUE"
-        rows = self._database.execute(f"SELECT position FROM entries WHERE {where}", wanted)
-        return [self._entry(position) for (position,) in sorted(rows)]
+        return [record.entry for record in self.records(partition, kind, query)]
+
+    def records(
+        self, partition: str | None = None, kind: str | None = None, query: str | None = None
+    ) -> Iterator[Record]:
+        self._expire()
+        columns = {"partition": partition, "kind": kind, "query": query}
+        given = {column: value for column, value in columns.items() if value is not None}
+        where = "".join(f"{column} = ? AND " for column in given)
+        index = "" if query is None else "INDEXED BY entries_by_query"
+        for rows in self._pages(f"{COLUMNS} FROM entries {index} WHERE {where}", *given.values()):
+            yield from (from_row(row[1:]) for row in rows)
+
+    def last_of(self, partition: str, kind: str, query: str, n: int) -> list[Entry]:
+        """A query's last n entries, newest first."""
+        self._expire()
+        where = "query = ? AND partition = ? AND kind = ? ORDER BY position DESC LIMIT ?"
+        sql = f"SELECT {COLUMNS} FROM entries INDEXED BY entries_by_query WHERE {where}"
+        return [from_row(row).entry for row in self._read(sql, query, partition, kind, n)]
+
+    def newest(self, partition: str, kind: str, n: int, after: int = 0) -> list[tuple[int, str]]:
+        """The positions and ids of the last n entries past a position, oldest first."""
+        self._expire()
+        where = "partition = ? AND kind = ? AND position > ? ORDER BY position DESC LIMIT ?"
+        sql = f"SELECT position, id FROM entries WHERE {where}"
+        return self._read(sql, partition, kind, after, n)[::-1]
+
+    def counts(self) -> dict[tuple[str, str], int]:
+        """The number of entries of each partition and kind."""
+        self._expire()
+        rows = self._read("SELECT partition, kind, count(*) FROM entries GROUP BY partition, kind")
+        return {(partition, kind): count for partition, kind, count in rows}
 
     def add(self, entry: Entry) -> None:
-        digest = _digest(entry)
-        if self._holds(digest):
-            return
-        vector = self._vector(entry.query)
-        self._database.execute(
-            "INSERT OR IGNORE INTO vectors VALUES (?, ?)", (entry.query, vector.tobytes())
-        )
-        payload = json.dumps(dict(entry.payload))
-        self._database.execute(
-            "INSERT INTO entries VALUES (NULL, ?, ?, ?, ?, ?, ?)",
-            (digest, entry.partition, entry.kind, entry.query, payload, entry.reward),
-        )
-        if (entry.partition, entry.kind) in self._indexes:
-            index, positions = self._indexes[entry.partition, entry.kind]
-            index.add(vector)
-            positions.append(self.position)
+        """An id that is already there changes nothing."""
+        entry, now = identified(entry), time.time()
+        if not self.holds(entry.id):
+            self._write([Record(entry, now, now)], [self._vector(entry.query)], "IGNORE")
 
-    def fork(self) -> "Fork":
-        return Fork(self, self._vector)
+    def replace(self, entry: Entry) -> None:
+        """Puts the entry last, in place of any with its id."""
+        entry, now = identified(entry), time.time()
+        self._write([Record(entry, now, now)], [self._vector(entry.query)], "REPLACE")
+
+    def add_records(self, records: Iterable[Record]) -> None:
+        """`add` in bulk, keeping each record's history. The entries need ids."""
+        remaining = iter(records)
+        while page := list(itertools.islice(remaining, _PAGE)):
+            self._write(page, self._vectors([record.entry.query for record in page]), "IGNORE")
+
+    def note_use(self, id: str) -> None:
+        self._read("UPDATE entries SET uses = uses + 1, used = ? WHERE id = ?", time.time(), id)
+
+    def forget(self, ids: Iterable[str]) -> int:
+        """Erases entries and their vectors from the file's bytes. Returns how many there were."""
+        with self._lock:
+            with transaction(self._database):
+                count = sum(self._delete("id = ?", id) for id in ids)
+                self._read("UPDATE state SET erasures = erasures + 1")
+            self._read("VACUUM")
+            self._read("PRAGMA wal_checkpoint(TRUNCATE)")
+        return count
+
+    def fork(self) -> Fork:
+        return Fork(self, self.holds, self._vector)
 
     def commit(self) -> None:
-        self._database.commit()
+        """Writes already survive a killed process. After this they survive a power cut."""
+        self._read("PRAGMA wal_checkpoint(FULL)")
 
     def rewind(self, position: int) -> None:
-        """Drops, durably, whatever was added after `position`."""
+        """Drops whatever was added after `position`."""
         if not 0 <= position <= self.position:
             raise InputError(
                 f"The memory holds {self.position} entries, so it cannot go back to {position}."
             )
-        self._database.execute("DELETE FROM entries WHERE position > ?", (position,))
-        self._database.execute("DELETE FROM vectors WHERE query NOT IN (SELECT query FROM entries)")
-        self.commit()
-        self._indexes.clear()
-        self._entry.cache_clear()
+        with self._lock, transaction(self._database):
+            self._delete("position > ?", position)
+            self._read("UPDATE sqlite_sequence SET seq = ?", position)
+            self._read("UPDATE state SET erasures = erasures + 1")
 
     def close(self) -> None:
-        """Commits first."""
-        self.commit()
-        self._database.close()
+        with self._lock:
+            self._shelves.clear()
+            self._database.close()
 
-    def _holds(self, digest: bytes) -> bool:
-        found = self._database.execute("SELECT 1 FROM entries WHERE digest = ?", (digest,))
-        return found.fetchone() is not None
+    def _read(self, sql: str, *values: Any) -> list[Any]:
+        with self._lock:
+            return self._database.execute(sql, values).fetchall()
 
-    def _index(self, partition: str, kind: str) -> tuple[Index, list[int]]:
-        if (partition, kind) not in self._indexes:
-            index, positions = Index(self._exact_below), []
-            for position, vector in self._database.execute(
-                "SELECT position, vector FROM entries JOIN vectors USING (query)"
-                " WHERE partition = ? AND kind = ? ORDER BY position",
-                (partition, kind),
-            ):
-                index.add(np.frombuffer(vector, np.float32))
-                positions.append(position)
-            self._indexes[partition, kind] = index, positions
-        return self._indexes[partition, kind]
+    def _pages(self, selection: str, *values: Any, after: int = 0) -> Iterator[list[Any]]:
+        """Rows with their position first. Other threads get their turn between pages."""
+        sql = f"SELECT position, {selection} position > ? ORDER BY position LIMIT {_PAGE}"
+        while rows := self._read(sql, *values, after):
+            yield rows
+            after = rows[-1][0]
 
-    def _read_entry(self, position: int) -> Entry:
-        partition, kind, query, payload, reward = self._database.execute(
-            "SELECT partition, kind, query, payload, reward FROM entries WHERE position = ?",
-            (position,),
-        ).fetchone()
-        return Entry(partition, kind, query, json.loads(payload), reward)
+    def _write(self, records: Sequence[Record], vectors: Sequence[Any], on_conflict: str) -> None:
+        insert = f"INSERT OR {on_conflict} INTO entries ({COLUMNS}) VALUES ({', '.join('?' * 9)})"
+        with self._lock, transaction(self._database):
+            _ = self.erasures  # Vectors of two embedders must not mix.
+            for record, vector in zip(records, vectors, strict=True):
+                if self._database.execute(insert, to_row(record)).rowcount:
+                    values = (record.entry.query, vector.tobytes())
+                    self._read("INSERT OR IGNORE INTO vectors VALUES (?, ?)", *values)
+            self._room -= len(records)
+            if self._room < 0:
+                self._evict()
 
-    def _read_or_embed(self, query: str) -> np.ndarray:
-        stored = self._database.execute("SELECT vector FROM vectors WHERE query = ?", (query,))
-        if row := stored.fetchone():
-            return np.frombuffer(row[0], np.float32)
-        vector = self._embedder.embed([query])[0].astype(np.float32)
-        if not np.isfinite(vector).all():
-            raise InputError(f"The embedder {self._embedder.name} gave a non-finite vector.")
-        return vector
-
-
-class Fork:
-    """An overlay: it sees its parent, and keeps its own additions until `commit`."""
-
-    def __init__(self, parent: "Store | Fork", vector: Callable[[str], np.ndarray]) -> None:
-        self._parent = parent
-        self._vector = vector
-        self._added: dict[bytes, Entry] = {}
-        self._indexes: dict[tuple[str, str], tuple[Index, list[Entry]]] = defaultdict(
-            lambda: (Index(), [])
+    def _delete(self, where: str, *values: Any) -> int:
+        queries = self._read(f"DELETE FROM entries WHERE {where} RETURNING query", *values)
+        self._database.executemany(
+            "DELETE FROM vectors WHERE query = :q"
+            " AND NOT EXISTS (SELECT 1 FROM entries WHERE query = :q)",
+            ({"q": query} for (query,) in queries),
         )
+        return len(queries)
 
-    def search(self, partition: str, kind: str, query: str, k: int) -> list[Hit]:
-        index, added = self._indexes[partition, kind]
-        hits = self._parent.search(partition, kind, query, k)
-        hits += [
-            Hit(added[i], similarity) for i, similarity in index.search(self._vector(query), k)
-        ]
-        return sorted(hits, key=lambda hit: -hit.similarity)[:k]
+    def _expire(self) -> None:
+        cutoff = time.time() - self._max_age * _DAY
+        if cutoff > 0 and self._read("SELECT 1 FROM entries WHERE created < ? LIMIT 1", cutoff):
+            with self._lock, transaction(self._database):
+                self._delete("created < ?", cutoff)
 
-    def entries(
-        self, partition: str | None = None, kind: str | None = None, query: str | None = None
-    ) -> list[Entry]:
-        """The entries that equal every given argument, the parent's first."""
-        added: Iterable[Entry] = self._added.values()
-        for column, value in _given(partition, kind, query).items():
-            added = [entry for entry in added if getattr(entry, column) == value]
-        return [*self._parent.entries(partition, kind, query), *added]
+    def _evict(self) -> None:
+        """What did not succeed goes first, then what has the fewest uses for its idle time."""
+        size = self._read("SELECT count(*) FROM entries")[0][0]
+        if size > self._max_entries:
+            excess = size - math.ceil(self._max_entries * _LEFT_BY_EVICTION)
+            usefulness = f"reward >= 1, (1.0 + uses) / ({_DAY} + ? - used), position"
+            least = f"SELECT position FROM entries ORDER BY {usefulness} LIMIT ?"
+            size -= self._delete(f"position IN ({least})", time.time(), excess)
+        self._room = self._max_entries - size
 
-    def add(self, entry: Entry) -> None:
-        digest = _digest(entry)
-        if not self._holds(digest):
-            index, added = self._indexes[entry.partition, entry.kind]
-            index.add(self._vector(entry.query))
-            added.append(entry)
-            self._added[digest] = entry
+    def _shelf(self, partition: str, kind: str) -> _Shelf:
+        """Brought up to date with the file, which any process may have written to."""
+        _ = self.erasures
+        shelf = self._shelves.get((partition, kind))
+        if shelf is None or len(shelf.removed) > len(shelf.positions) / 4:
+            shelf = self._shelves[partition, kind] = _Shelf(Index(self._exact_below))
+        selection = "vector FROM entries JOIN vectors USING (query)"
+        selection += " WHERE partition = ? AND kind = ? AND"
+        last = shelf.positions[-1] if shelf.positions else 0
+        for rows in self._pages(selection, partition, kind, after=last):
+            shelf.index.add(np.stack([np.frombuffer(vector, np.float32) for _, vector in rows]))
+            shelf.positions += [position for position, _ in rows]
+        return shelf
 
-    def fork(self) -> "Fork":
-        return Fork(self, self._vector)
+    def _vectors(self, queries: Sequence[str]) -> list[np.ndarray]:
+        known = {
+            query: np.frombuffer(rows[0][0], np.float32)
+            for query in queries
+            if (rows := self._read("SELECT vector FROM vectors WHERE query = ?", query))
+        }
+        if new := [query for query in dict.fromkeys(queries) if query not in known]:
+            known |= zip(new, self._embed(new), strict=True)
+        return [known[query] for query in queries]
 
-    def commit(self) -> None:
-        for entry in self._added.values():
-            self._parent.add(entry)
-        self._added.clear()
-        self._indexes.clear()
+    def _embed(self, queries: Sequence[str]) -> np.ndarray:
+        self._embedder = self._embedder or load_embedder(self.embedder_name)
+        vectors = self._embedder.embed(queries).astype(np.float32)
+        if not np.isfinite(vectors).all():
+            raise InputError(f"The embedder {self._embedder.name} gave a non-finite vector.")
+        return vectors
 
-    def _holds(self, digest: bytes) -> bool:
-        return digest in self._added or self._parent._holds(digest)
-
-
-def _given(partition: str | None, kind: str | None, query: str | None) -> dict[str, str]:
-    columns = {"partition": partition, "kind": kind, "query": query}
-    return {column: value for column, value in columns.items() if value is not None}
-
-
-def _digest(entry: Entry) -> bytes:
-    if not math.isfinite(entry.reward):
-        raise InputError(f"A stored reward must be finite, not {entry.reward}.")
-    parts = [entry.partition, entry.kind, entry.query, dict(entry.payload), float(entry.reward)]
-    return hashlib.blake2b(json.dumps(parts, sort_keys=True).encode(), digest_size=16).digest()
-
-
-def _connect(path: Path, embedder: str) -> sqlite3.Connection:
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        database = sqlite3.connect(path, check_same_thread=False)
-        if not database.execute("SELECT 1 FROM sqlite_master").fetchone():
-            database.executescript(_SCHEMA)
-            database.execute("INSERT INTO embedder VALUES (?)", (embedder,))
-            database.commit()
-        (version,) = database.execute("PRAGMA user_version").fetchone()
-        if version > _FORMAT_VERSION:
-            raise InputError(
-                f"The memory {path} has format {version}, but this version of grpo-jax reads up to"
-                f" {_FORMAT_VERSION}. Upgrade grpo-jax."
-            )
-        (recorded,) = database.execute("SELECT name FROM embedder").fetchone()
-    except (OSError, sqlite3.DatabaseError) as error:
-        raise InputError(f"Cannot open {path} as a memory: {error}.") from None
-    if recorded != embedder:
-        raise InputError(f"The memory {path} was embedded with {recorded}, not with {embedder}.")
-    return database
+    def _embed_again(self, embedder: str) -> None:
+        """All or nothing, so an interruption leaves the old vectors."""
+        with transaction(self._database):
+            queries = [query for (query,) in self._read("SELECT query FROM vectors")]
+            for start in range(0, len(queries), _PAGE):
+                page = queries[start : start + _PAGE]
+                rows = zip((vector.tobytes() for vector in self._embed(page)), page, strict=True)
+                self._database.executemany("UPDATE vectors SET vector = ? WHERE query = ?", rows)
+            self._read("UPDATE state SET embedder = ?", embedder)
+        self.embedder_name = embedder

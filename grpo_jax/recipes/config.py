@@ -29,9 +29,9 @@ _POSITIVE = """model.context model.lora_alpha data.num_train data.max_hits data.
     agent.temperature warm_start.epochs warm_start.batch_size grpo.groups_per_step
     grpo.updates_per_batch optimizer.max_gradient_norm reward.judge.context system.microbatch_tokens
     system.buckets system.max_batch system.prefill_tokens system.cache_block
-    system.checkpoint_every"""
+    system.checkpoint_every reuse.concurrency"""
 _AT_LEAST = {"grpo.group_size": 2, "data.num_test": 2, "data.num_validation": 2}
-_BELOW_ONE = ("optimizer.b1", "optimizer.b2", "reuse.error_budget")
+_BELOW_ONE = ("optimizer.b1", "optimizer.b2", "reuse.error_budget", "reuse.audit_rate")
 
 
 def shipped_configs() -> list[str]:

@@ -1,6 +1,5 @@
 """Evaluating a run's checkpoint, or a model before any training."""
 
-import contextlib
 from pathlib import Path
 from typing import Any, Literal
 
@@ -16,7 +15,6 @@ from grpo_jax.recipes.workdir import Workdir
 from grpo_jax.types import InputError
 
 _NO_JUDGE = {"reward.weights.ruler": 0.0, "reward.weights.verifier": 1.0}
-_FIX_THE_WEIGHTS = ("model.name", "model.lora_rank", "model.lora_alpha")
 
 
 async def evaluate(
@@ -34,10 +32,7 @@ async def evaluate(
     config = from_fields(fields(config) | _NO_JUDGE)
     folder = None if workdir is None else Workdir(workdir)
     if folder:
-        trained = folder.config()
-        for name in _FIX_THE_WEIGHTS:
-            if config[name] != trained[name]:
-                raise InputError(f"{folder.path} was trained with {name}={trained[name]}.")
+        folder.require_same_weights(config)
     if reuse and not (folder and folder.memory.exists() and config.reuse.queries):
         raise InputError("Reuse needs a run with a memory, and reuse.queries above 0.")
     policy.start_jax(config.system)
@@ -56,7 +51,6 @@ async def evaluate(
     tasks = suite.test if split == "test" else suite.validation
     groups = await evaluation.attempt(split, trainer.rollout, suite.verify, tasks, None)
     summary: dict[str, Any] = {"eval": {name: evaluation.summarise(groups)}}
-    if reuse and folder and (embedder := reuse_stage.embedder_for(config)):
-        with contextlib.closing(reuse_stage.Store(folder.memory, embedder)) as store:
-            summary["reuse"] = await reuse_stage.serve(config, trainer, suite, store)
+    if reuse and folder:
+        summary["reuse"] = await reuse_stage.serve(config, trainer, suite, folder.memory)
     return summary

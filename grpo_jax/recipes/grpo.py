@@ -48,32 +48,39 @@ VARIANTS = {
 def build_trainer(config: ConfigDict, suite: Suite, chat: ChatFormat, plan: policy.Plan) -> Trainer:
     agent, variant = config.agent, variant_of(config)
     stage = _stages(config, variant, suite.verify, plan)
-    sampler = Sampler(plan.decoder, hosts.local_mesh(plan.mesh), plan.sampler_sizes, chat.stop_ids)
-    model = LocalModel(sampler, chat, config.model.context)
+    model = build_model(config, chat, plan)
     options = Options(
         agent.max_tokens,
         agent.temperature,
         thinking=agent.thinking,
         thinking_budget=agent.thinking_budget,
     )
-    learner = Learner(
-        plan.decoder,
-        plan.mesh,
-        policy.load_frozen(config, plan),
-        build_optimizer(config.optimizer, config.grpo.steps, config.grpo.updates_per_batch),
-        variant.objective,
-        plan.microbatch_sizes,
-        config.grpo.updates_per_batch,
-    )
     return Trainer(
         suite.train,
         model,
         Rollout(ToolLoop(model, agent.max_turns), suite.environment, options),
         stage,
-        learner,
+        build_learner(config, plan),
         config.grpo.groups_per_step,
         config.grpo.group_size,
         variant.refills,
+    )
+
+
+def build_model(config: ConfigDict, chat: ChatFormat, plan: policy.Plan) -> LocalModel:
+    sampler = Sampler(plan.decoder, hosts.local_mesh(plan.mesh), plan.sampler_sizes, chat.stop_ids)
+    return LocalModel(sampler, chat, config.model.context)
+
+
+def build_learner(config: ConfigDict, plan: policy.Plan) -> Learner:
+    return Learner(
+        plan.decoder,
+        plan.mesh,
+        policy.load_frozen(config, plan),
+        build_optimizer(config.optimizer, config.grpo.steps, config.grpo.updates_per_batch),
+        variant_of(config).objective,
+        plan.microbatch_sizes,
+        config.grpo.updates_per_batch,
     )
 
 
@@ -120,14 +127,14 @@ def _stages(config: ConfigDict, variant: Variant, verify: Verifier, plan: policy
     }
     stages = [verifier(verify)]  # Even at weight 0: it measures success, and the judge's agreement.
     if weights["ruler"]:
-        stages += [ruler(_judge(config, plan)), rewards.agreement()]
+        stages += [ruler(build_judge(config, plan)), rewards.agreement()]
     if weights["length"]:
         stages.append(rewards.overlong_penalty(limit, buffer=max(limit // 5, 1)))
     stages.append(rewards.mix(weights))
     return chain(*stages, advantages(variant.divide_by_std, min_std=config.grpo.min_std))
 
 
-def _judge(config: ConfigDict, plan: policy.Plan) -> Judge:
+def build_judge(config: ConfigDict, plan: policy.Plan) -> Judge:
     judge = config.reward.judge
     if not judge.base_url:
         return VerdictJudge(policy.load_judge(config, plan.mesh), rubric=judge.rubric)

@@ -1,5 +1,7 @@
 """A run's memory: filled while it trains, and afterwards tried on a fresh stream of queries."""
 
+import contextlib
+import tempfile
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -9,11 +11,13 @@ from ml_collections import ConfigDict
 from grpo_jax.agents.tool_loop import ToolLoop
 from grpo_jax.checkpoint import Progress
 from grpo_jax.loop import Trainer
+from grpo_jax.memory.database import copy_store
 from grpo_jax.memory.embedders import Embedder, load_embedder
 from grpo_jax.memory.store import Store
 from grpo_jax.reporting.intervals import paired_difference
 from grpo_jax.reporting.progress import progress
 from grpo_jax.reuse.episodes import remember
+from grpo_jax.reuse.middleware import Reuse
 from grpo_jax.reuse.trial import run_trial
 from grpo_jax.tasks.suite import Suite
 from grpo_jax.types import InputError, Task, Trajectory
@@ -42,25 +46,40 @@ def remembering(trainer: Trainer, store: Store, model: str) -> Trainer:
     return replace(trainer, memory=store, remember=add)
 
 
-async def serve(config: ConfigDict, trainer: Trainer, suite: Suite, store: Store) -> dict[str, Any]:
-    """Serves the same stream with and without reuse, by the weights that the model now has."""
-    with progress("Reuse", config.reuse.queries) as advance:
+async def serve(config: ConfigDict, trainer: Trainer, suite: Suite, memory: Path) -> dict[str, Any]:
+    """Serves the same stream with and without reuse, by the weights that the model now has.
+
+    Reuse learns from the stream, in a copy of the memory.
+    """
+    settings = config.reuse
+    with contextlib.ExitStack() as cleanup:
+        copy = Path(cleanup.enter_context(tempfile.TemporaryDirectory())) / memory.name
+        copy_store(memory, copy)
+        reuse = Reuse(
+            cleanup.enter_context(contextlib.closing(Store(copy, settings.embedder))),
+            error_budget=settings.error_budget,
+            audit_rate=settings.audit_rate,
+            seed=config.seed,
+            background=False,
+        )
         trial = await run_trial(
             make_agent=lambda model: ToolLoop(model, config.agent.max_turns),
             model=trainer.model,
             model_name=config.model.name,
             environment=suite.environment,
             verify=suite.verify,
-            tasks=suite.stream(config.reuse.queries, config.data.seed),
-            memory=store,
+            tasks=suite.stream(settings.queries, config.data.seed),
+            reuse=reuse,
             options=trainer.rollout.greedy().options,
-            error_budget=config.reuse.error_budget,
-            seed=config.seed,
-            on_progress=advance,
+            concurrency=settings.concurrency,
+            on_progress=cleanup.enter_context(
+                progress("Without and with reuse", 2 * settings.queries)
+            ),
         )
-    _, *interval = paired_difference(trial.success_with, trial.success_without)
+    successes = ([served.success for served in arm] for arm in (trial.reusing, trial.plain))
+    _, *interval = paired_difference(*successes)
     return trial.summary() | {
         "success_difference_interval": interval,
-        "calls_with": trial.calls_with.tolist(),
-        "calls_without": trial.calls_without.tolist(),
+        "calls_with": [served.calls for served in trial.reusing],
+        "calls_without": [served.calls for served in trial.plain],
     }

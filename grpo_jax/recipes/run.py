@@ -175,7 +175,7 @@ class _Run:
         }
         if self.store is not None and self.config.reuse.queries:
             summary["reuse"] = await reuse_stage.serve(
-                self.config, self.trainer, self.suite, self.store
+                self.config, self.trainer, self.suite, self.workdir.memory
             )
         if hosts.is_leader():
             plot(summary, read_metrics(self.workdir.path), self.workdir.plot)

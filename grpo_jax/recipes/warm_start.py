@@ -2,17 +2,21 @@
 
 import logging
 import random
+from collections.abc import Sequence
 from dataclasses import replace
 
 import optax
 from ml_collections import ConfigDict
 
 from grpo_jax import seeds
+from grpo_jax.learning.learner import Learner
 from grpo_jax.learning.losses import SFT
 from grpo_jax.loop import Trainer, learn
+from grpo_jax.models.chat import ChatFormat
 from grpo_jax.models.decoder import Weights
 from grpo_jax.reporting.progress import progress
 from grpo_jax.tasks.suite import DemonstrationKind, Suite
+from grpo_jax.types import Trajectory
 
 _log = logging.getLogger(__name__)
 
@@ -20,22 +24,37 @@ _log = logging.getLogger(__name__)
 async def fine_tune(
     config: ConfigDict, trainer: Trainer, suite: Suite, kind: DemonstrationKind, trainable: Weights
 ) -> Weights:
-    settings, seed = config.warm_start, seeds.derive(config.seed, "warm start")
-    demonstrations = []
-    for i in range(settings.demonstrations):
+    seed, demonstrations = seeds.derive(config.seed, "warm start"), []
+    for i in range(config.warm_start.demonstrations):
         shown = await suite.demonstrate(suite.train[i % len(suite.train)], kind, seed + i)
-        conversations = tuple(map(trainer.model.chat.tokenize, shown.conversations))
-        demonstrations.append(replace(shown, conversations=conversations, advantage=1.0))
-    rng, size = random.Random(seed), settings.batch_size
+        demonstrations.append(tokenized(trainer.model.chat, shown))
+    trainer.model.sampler.release()
+    name = f"SFT on {kind} demonstrations"
+    return imitate(config, trainer.learner, demonstrations, trainable, name)
+
+
+def tokenized(chat: ChatFormat, shown: Trajectory) -> Trajectory:
+    conversations = tuple(map(chat.tokenize, shown.conversations))
+    return replace(shown, conversations=conversations, advantage=1.0)
+
+
+def imitate(
+    config: ConfigDict,
+    learner: Learner,
+    demonstrations: Sequence[Trajectory],
+    trainable: Weights,
+    name: str,
+) -> Weights:
+    settings = config.warm_start
+    rng, size = random.Random(seeds.derive(config.seed, "warm start")), settings.batch_size
     epochs = [rng.sample(demonstrations, len(demonstrations)) for _ in range(settings.epochs)]
     batches = [epoch[i : i + size] for epoch in epochs for i in range(0, len(epoch), size)]
 
     schedule = optax.linear_schedule(settings.learning_rate, 0, len(batches))
     optimizer = optax.chain(optax.clip_by_global_norm(1.0), optax.adam(schedule))
-    learner = replace(trainer.learner, optimizer=optimizer, objective=SFT, updates_per_batch=1)
-    trainer.model.sampler.release()
+    learner = replace(learner, optimizer=optimizer, objective=SFT, updates_per_batch=1)
     state = learner.init(trainable)
-    with progress(f"SFT on {kind} demonstrations", len(batches)) as advance:
+    with progress(name, len(batches)) as advance:
         for batch in batches:
             state, metrics = learn(learner, state, batch)
             advance(note=f"loss {metrics['loss']:.3f}")

@@ -11,6 +11,7 @@ from grpo_jax.recipes.config import fields, from_fields
 from grpo_jax.types import InputError
 
 _FORMAT_VERSION = 1
+_FIX_THE_WEIGHTS = ("model.name", "model.lora_rank", "model.lora_alpha")
 _FREE_ON_RESUME = ("system.", "reward.judge.base_url", "reward.judge.api_key_env")
 
 
@@ -72,6 +73,12 @@ class Workdir:
                 f"{self.path} holds a run with another config: {'; '.join(changes)}. "
                 "Use the same config to resume it, or another workdir."
             )
+
+    def require_same_weights(self, config: ConfigDict) -> None:
+        trained = self.config()
+        for name in _FIX_THE_WEIGHTS:
+            if config[name] != trained[name]:
+                raise InputError(f"{self.path} was trained with {name}={trained[name]}.")
 
     def read(self, name: str) -> dict[str, Any] | None:
         file = self.path / f"{name}.json"

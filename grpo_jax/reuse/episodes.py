@@ -1,90 +1,117 @@
 """Trajectories as entries of a memory."""
 
 import functools
-import hashlib
 import json
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
-from typing import Any
+from dataclasses import replace
 
+from grpo_jax.memory.records import digest
 from grpo_jax.records import from_data, to_data
 from grpo_jax.reuse.programs import Program
-from grpo_jax.reuse.steps import Episode, read_episode
-from grpo_jax.types import Conversation, Entry, Memory, Message, Task, Tool, Trajectory
+from grpo_jax.reuse.steps import Episode, read_episode, tool_names, turn_key
+from grpo_jax.types import Conversation, Entry, Memory, Message, Task, Tool, ToolCall, Trajectory
 
-# Two kinds of entry, so that failures are never served and never crowd out a success.
-SUCCESS = "success"
-FAILURE = "failure"
+# Kinds of entry. Only successes are served, and the others never crowd one out of a search.
+SUCCESS, FAILURE, UNRATED = KINDS = ("success", "failure", "unrated")
+
+Schemas = Mapping[str, str]  # A digest of each tool's description and parameters, by its name.
 
 
 def partition_key(
     context: Mapping[str, str], messages: Sequence[Message], tools: Sequence[Tool], model: str
 ) -> str:
-    """Everything but the query that a reply may depend on."""
+    """All that a reply may depend on, but for the query and the tools' schemas."""
     system = [message.content for message in messages if message.role == "system"]
-    schemas = [to_data(tool) for tool in sorted(tools, key=lambda tool: tool.name)]
-    return _digest([dict(context), system, schemas, model])
+    return digest([dict(context), system, sorted(tool.name for tool in tools), model])
+
+
+def schemas_of(tools: Sequence[Tool]) -> Schemas:
+    return {tool.name: digest([tool.description, dict(tool.parameters)]) for tool in tools}
+
+
+def to_entry(
+    trajectory: Trajectory, context: Mapping[str, str], model: str, reward: float | None
+) -> Entry:
+    """The same episode always has the same id, whoever wrote its turns and however it is rated."""
+    conversations = tuple(map(_bare, trajectory.conversations))
+    data = to_data(Trajectory(conversations, trajectory.answer, trajectory.status))
+    opening = conversations[0]
+    partition = partition_key(context, opening.messages, opening.tools, model)
+    query = next((m.content for m in opening.messages if m.role == "user"), "")
+    payload = {"context": dict(context), "model": model, "trajectory": data}
+    payload["reused"] = [
+        i for i, turn in enumerate(trajectory.turns) if turn.action != "regenerate"
+    ]
+    entry = Entry(partition, UNRATED, query, payload, 0.0, digest([partition, data]))
+    return entry if reward is None else rated(entry, reward)
+
+
+def rated(entry: Entry, reward: float) -> Entry:
+    succeeded = reward >= 1 and entry.payload["trajectory"].get("status", "answered") == "answered"
+    return replace(entry, kind=SUCCESS if succeeded else FAILURE, reward=float(reward))
 
 
 def remember(memory: Memory, task: Task, trajectory: Trajectory, reward: float, model: str) -> None:
     """Stores an episode. `reward` is absolute: 1 is a verified success, and only that is reused."""
-    conversations = tuple(map(_bare, trajectory.conversations))
-    data = to_data(Trajectory(conversations, trajectory.answer, trajectory.status))
-    opening = conversations[0]
-    succeeded = reward >= 1 and trajectory.status == "answered"
-    memory.add(
-        Entry(
-            partition=partition_key(task.context, opening.messages, opening.tools, model),
-            kind=SUCCESS if succeeded else FAILURE,
-            query=task.prompt,
-            payload={
-                "id": _digest(data),
-                "context": dict(task.context),
-                "model": model,
-                "trajectory": data,
-            },
-            reward=float(reward),
-        )
-    )
+    memory.add(to_entry(trajectory, task.context, model, reward))
 
 
-def episode_of(entry: Entry) -> Episode | None:
-    """None unless the entry is one plain conversation, from a query to an answer."""
-    return _parse(_Stored(entry.payload["id"], entry.payload["trajectory"])).episode
+def trajectory_of(entry: Entry) -> Trajectory:
+    return from_data(Trajectory, entry.payload["trajectory"])
 
 
-def program_of(entry: Entry) -> Program | None:
-    """None unless the entry can be run again: every tool that it called must be replayable."""
-    return _parse(_Stored(entry.payload["id"], entry.payload["trajectory"])).program
+def check_entry(entry: Entry) -> None:
+    """Raises `ValueError` if an entry of one of our kinds could not be read back."""
+    if entry.kind in KINDS:
+        if not {"trajectory", "context", "model"} <= entry.payload.keys():
+            raise ValueError("the payload needs a trajectory, a context and a model")
+        if not trajectory_of(entry).conversations:
+            raise ValueError("the trajectory has no conversation")
+        if entry.kind == SUCCESS and entry.reward < 1:
+            raise ValueError("a success needs a reward of 1")
 
 
-@dataclass(frozen=True)
-class _Stored:
-    """A trajectory's data, hashed by its id alone."""
+class Stored:
+    """An entry, parsed. `episode` is None unless it is one plain conversation that has ended."""
 
-    id: str
-    data: Any = field(compare=False)
-
-
-class _Parsed:
-    def __init__(self, stored: _Stored) -> None:
-        trajectory = from_data(Trajectory, stored.data)
+    def __init__(self, entry: Entry) -> None:
+        trajectory = trajectory_of(entry)
         opening, *others = trajectory.conversations
-        self._replayable = {tool.name for tool in opening.tools if tool.replayable}
-        finished = trajectory.status == "answered" and not others
-        self.episode = read_episode(opening.messages) if finished else None
+        episode = read_episode(opening.messages)
+        ended = episode and episode.reply is not None and trajectory.status == "answered"
+        self.id, self.query = entry.id, entry.query
+        self.episode = episode if ended and not others else None
+        self.reused = frozenset(entry.payload.get("reused", ()))  # The turns that memory wrote.
+        called = {call.name for call in trajectory.tool_calls}
+        self._schemas = schemas_of([tool for tool in opening.tools if tool.name in called])
+
+    def program_under(self, schemas: Schemas) -> Program | None:
+        """None if it cannot be run again, as when a tool that it called has changed."""
+        return self._program if self._schemas.items() <= schemas.items() else None
 
     @functools.cached_property
-    def program(self) -> Program | None:
-        if self.episode is None or self.episode.answer is None:
-            return None
-        if any(c.name not in self._replayable for step in self.episode.steps for c in step.calls):
-            return None
-        program = Program(self.episode)
-        return None if program.is_dated else program
+    def _program(self) -> Program | None:
+        program = self.episode and Program(self.episode)
+        return None if program is None or program.is_dated else program
 
 
-_parse = functools.lru_cache(16_384)(_Parsed)
+def without_detours(episodes: Mapping[str, Episode]) -> list[str]:
+    """Of one query's successes, those that made no call that another did without."""
+
+    def calls(episode: Episode) -> set[tuple[str, str]]:
+        return {call.key for turn in episode.turns if not isinstance(turn, str) for call in turn}
+
+    def is_detour(long: Episode, short: Episode) -> bool:
+        same_end = turn_key(long.turns[-1]) == turn_key(short.turns[-1])
+        lengths = [sum(len(tool_names(turn)) for turn in e.turns) for e in (short, long)]
+        return (
+            same_end
+            and lengths[0] < lengths[1]
+            and bool(calls(short))
+            and calls(short) <= calls(long)
+        )
+
+    return [id for id, e in episodes.items() if not any(is_detour(e, o) for o in episodes.values())]
 
 
 def _bare(conversation: Conversation) -> Conversation:
@@ -93,11 +120,12 @@ def _bare(conversation: Conversation) -> Conversation:
     messages = []
     for turn, message in enumerate(conversation.messages):
         ids |= {call.id: f"call_{turn}_{i}" for i, call in enumerate(message.tool_calls)}
+        calls = tuple(_bare_call(call, ids[call.id]) for call in message.tool_calls)
         messages.append(
             Message(
                 message.role,
                 message.content,
-                tool_calls=tuple(replace(call, id=ids[call.id]) for call in message.tool_calls),
+                tool_calls=calls,
                 reasoning=message.reasoning,
                 truncated=message.truncated,
                 tool_call_id=ids.get(message.tool_call_id, ""),
@@ -107,5 +135,8 @@ def _bare(conversation: Conversation) -> Conversation:
     return replace(conversation, messages=tuple(messages))
 
 
-def _digest(data: Any) -> str:
-    return hashlib.blake2b(json.dumps(data, sort_keys=True).encode(), digest_size=16).hexdigest()
+def _bare_call(call: ToolCall, id: str) -> ToolCall:
+    try:
+        return ToolCall(id, call.name, json.dumps(json.loads(call.arguments), ensure_ascii=False))
+    except (ValueError, RecursionError):
+        return replace(call, id=id)

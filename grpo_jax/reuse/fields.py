@@ -46,10 +46,9 @@ def _text_fields(text: str) -> Iterator[tuple[str, str]]:
         yield from zip(parts[::2], map(str.strip, parts[1::2]), strict=True)
 
 
-def same_shape(stored: Result, fresh: Result) -> bool:
-    """False when a result has left the stored path: an error, no rows, other fields."""
-    same_labels = read_fields(stored.text).keys() == read_fields(fresh.text).keys()
-    return same_labels and stored.is_error == fresh.is_error
+def shape_of(results: Sequence[Result]) -> tuple[Any, ...]:
+    """Differs once a result has left the stored path: an error, no rows, other fields."""
+    return tuple((result.is_error, frozenset(read_fields(result.text))) for result in results)
 
 
 def whole(pattern: str) -> str:
@@ -57,7 +56,7 @@ def whole(pattern: str) -> str:
     return rf"(?<!\w)(?<!\d[.,](?=\d))(?:{pattern})(?!\w)(?!(?<=\d)[.,]\d)"
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, order=True)
 class Place:
     result: int  # Counted over the whole episode.
     label: str
@@ -84,7 +83,7 @@ def all_fields(results: Sequence[Result]) -> Iterator[tuple[Place, str]]:
 def place_within(value: str, results: Sequence[Result]) -> Place | None:
     """Finds `value` inside a field, the latest first, by the two words before and one after."""
     for place, text in sorted(all_fields(results), key=lambda field: -field[0].result):
-        if match := re.search(whole(re.escape(value)), text):
+        if value in text and (match := re.search(whole(re.escape(value)), text)):
             before = re.search(r"(\w+\W+){1,2}$|^\W*$", text[: match.start()][-40:])
             after = re.match(r"\s*(\w+|\S)", text[match.end() :])
             opening = re.escape(before[0]) if before and before[0] else "^"

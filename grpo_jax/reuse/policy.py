@@ -1,6 +1,6 @@
 """A small MLP that says how likely each action is to be right, and when that is likely enough."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,25 +9,31 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
-from jaxtyping import Array, Bool, Float, Int
-from scipy.special import betaincinv
+from jaxtyping import Array, Bool, Float
 
 from grpo_jax import seeds
-from grpo_jax.reuse.outcomes import Outcome
-from grpo_jax.reuse.proposals import ACTIONS, Action, Features, Proposal
-from grpo_jax.types import InputError
+from grpo_jax.reuse.calibration import Scored, Thresholds, calibrate
+from grpo_jax.reuse.outcomes import Case, Outcome
+from grpo_jax.reuse.proposals import ACTIONS, Features
 
 _FOLDS = 4
-_CONFIDENCE = 0.9
 _WIDTH = 16
-_STEPS = 120
-_OPTIMISER = optax.adamw(0.03, weight_decay=0.1)
+_STEPS = 150
+_PRIOR = 0.5  # The weight of the squared parameters, against the sum of the examples' losses.
+_SIZES = (512, 2048, 8192)  # Examples are padded to these, so that few shapes are compiled.
+_FEWEST_IN_TRAFFIC = 100
+_OPTIMISER = optax.adam(optax.cosine_decay_schedule(0.08, _STEPS), b1=0.8)
+
+MOST_OUTCOMES = _SIZES[-1]
 
 
 class _Network(nn.Module):
+    """Its input is the features, then the action as one-hot."""
+
     @nn.compact
-    def __call__(self, features: Float[Array, "... f"]) -> Float[Array, "... actions"]:
-        return nn.Dense(len(ACTIONS))(nn.tanh(nn.Dense(_WIDTH)(features)))
+    def __call__(self, inputs: Float[Array, "... f"]) -> Float[Array, "..."]:
+        hidden = nn.tanh(nn.Dense(_WIDTH)(inputs))
+        return nn.Dense(1)(jnp.concatenate([hidden, inputs], -1))[..., 0]
 
 
 @dataclass(frozen=True)
@@ -39,100 +45,88 @@ class Policy:
     """
 
     params: Any
-    thresholds: Mapping[Action, float]  # Infinite for an action that has not proved itself.
+    thresholds: Thresholds  # Infinite until the evidence suffices.
 
-    def chance(self, query: str, proposal: Proposal) -> float:
-        features = np.array(proposal.features, np.float32)
-        return float(_chance(self.params, _fold(query), features, ACTIONS.index(proposal.action)))
+    def chance(self, case: Case) -> float:
+        return float(_chances(self.params, [case], 1)[0])
 
-    def choose(self, query: str, proposals: Sequence[Proposal]) -> Proposal | None:
-        """The first proposal within the error budget. None means regenerate."""
-        trusted = (p for p in proposals if self.chance(query, p) >= self.thresholds[p.action])
-        return next(trusted, None)
+    def threshold(self, case: Case) -> float:
+        least = self.thresholds.answers if case.features.is_answer else self.thresholds.calls
+        return least - 1e-6  # One row and a batch may round differently.
 
 
-def fit_policy(outcomes: Sequence[Outcome], error_budget: float, seed: int) -> Policy:
-    """`error_budget` is the share of reused queries that may get a wrong turn."""
-    if not 0 <= error_budget <= 1:
-        raise InputError(f"The error budget is a share from 0 to 1, not {error_budget}.")
-    count = len(outcomes)
-    size = 1024
-    while size < count:  # Few sizes, so few compilations.
-        size *= 2
-    features = np.zeros((size, len(Features._fields)), np.float32)
-    actions, folds, right = np.zeros((3, size), np.int32)
-    for i, outcome in enumerate(outcomes):
-        features[i], actions[i] = outcome.features, ACTIONS.index(outcome.action)
-        folds[i], right[i] = _fold(outcome.query), outcome.right
-    seen = (folds != np.arange(_FOLDS)[:, None]) & (np.arange(size) < count)
-    key = jax.random.key(seeds.derive("reuse policy", seed) % 2**31)
-    params, all_chances = _train(key, features, actions, right, seen)
-    chances = np.asarray(all_chances)[folds, np.arange(size)]
-    scored = list(zip(chances[:count].tolist(), outcomes, strict=True))
-    thresholds = {
-        action: _calibrate([pair for pair in scored if pair[1].action == action], error_budget)
-        for action in ACTIONS
-    }
-    return Policy(params, thresholds)
+def fit_policy(
+    outcomes: Sequence[Outcome],
+    error_budget: float,
+    seed: int,
+    *,
+    recent: int = MOST_OUTCOMES,
+    traffic: Sequence[Case] = (),
+) -> Policy:
+    """Trains on `outcomes`, oldest first, and calibrates on the `recent` last of them.
 
-
-def _calibrate(scored: Sequence[tuple[float, Outcome]], error_budget: float) -> float:
-    """The lowest chance at which the Clopper-Pearson bound on the error is within the budget.
-
-    It counts queries, not turns: one wrong turn spoils a query, and its turns are not independent.
+    `traffic` is what has lately been proposed, whether it was served or not.
     """
-    threshold, served, wrong = np.inf, set(), set()
-    ranked = sorted(scored, key=lambda pair: -pair[0])
-    for i, (chance, outcome) in enumerate(ranked):
-        if chance < 0.5:  # Room in the budget is no reason to serve what is probably wrong.
-            break
-        served.add(outcome.query)
-        if not outcome.right:
-            wrong.add(outcome.query)
-        tied = i + 1 < len(ranked) and ranked[i + 1][0] == chance
-        if not tied and _error_bound(len(wrong), len(served)) <= error_budget:
-            threshold = chance - 1e-6  # One row and a batch may round differently.
-    return threshold
+    outcomes = outcomes[-MOST_OUTCOMES:]
+    size = _padded(len(outcomes))
+    inputs, folds = _arrays(outcomes, size)
+    right = np.zeros(size, bool)
+    right[: len(outcomes)] = [outcome.right for outcome in outcomes]
+    seen = (folds != np.arange(_FOLDS)[:, None]) & (np.arange(size) < len(outcomes))
+    params = _train(jax.random.key(seeds.derive("reuse policy", seed) % 2**31), inputs, right, seen)
+
+    def scored(cases: Sequence[Case]) -> Scored:
+        return Scored(
+            _chances(params, cases, _padded(len(cases))),
+            np.array([case.query for case in cases], np.int64),
+            np.array([case.features.is_answer for case in cases], bool),
+            np.array([isinstance(case, Outcome) and case.right for case in cases], bool),
+        )
+
+    labelled = scored(outcomes[max(len(outcomes) - recent, 0) :])
+    ahead = scored(traffic) if len(traffic) >= _FEWEST_IN_TRAFFIC else labelled
+    return Policy(params, calibrate(labelled, ahead, error_budget))
 
 
-def _error_bound(wrong: int, served: int) -> float:
-    return 1.0 if wrong == served else betaincinv(wrong + 1, served - wrong, _CONFIDENCE)
+def _padded(count: int) -> int:
+    return next(size for size in _SIZES if size >= count)
 
 
-def _fold(query: str) -> int:
-    return seeds.derive("reuse fold", query) % _FOLDS
+def _arrays(cases: Sequence[Case], size: int) -> tuple[np.ndarray, np.ndarray]:
+    inputs = np.zeros((size, len(Features._fields) + len(ACTIONS)), np.float32)
+    folds = np.zeros(size, np.int32)
+    for i, case in enumerate(cases):
+        inputs[i] = *case.features, *(case.action == action for action in ACTIONS)
+        folds[i] = case.query % _FOLDS
+    return inputs, folds
+
+
+def _chances(params: Any, cases: Sequence[Case], size: int) -> Float[np.ndarray, " n"]:
+    return np.asarray(_predict(params, *_arrays(cases, size)), np.float64)[: len(cases)]
 
 
 @jax.jit
-def _chance(params: Any, fold: int, features: Float[Array, " f"], action: int) -> Float[Array, ""]:
-    logits = _Network().apply(jax.tree.map(lambda p: p[fold], params), features)
-    return jax.nn.sigmoid(jnp.asarray(logits)[action])
+def _predict(params: Any, inputs: Float[Array, "n f"], folds: Array) -> Float[Array, " n"]:
+    logits = jnp.asarray(jax.vmap(_Network().apply, (0, None))(params, inputs))
+    return jax.nn.sigmoid(jnp.take_along_axis(logits, folds[None], 0)[0])
 
 
 @jax.jit
 def _train(
-    key: Array,
-    features: Float[Array, "n f"],
-    actions: Int[Array, " n"],
-    right: Int[Array, " n"],
-    seen: Bool[Array, "folds n"],
-) -> tuple[Any, Float[Array, "folds n"]]:
-    def logits(params: Any) -> Float[Array, " n"]:
-        of_each_action = jnp.asarray(_Network().apply(params, features))
-        return (of_each_action * jax.nn.one_hot(actions, len(ACTIONS))).sum(-1)
-
-    def train_fold(mask: Bool[Array, " n"]) -> tuple[Any, Float[Array, " n"]]:
+    key: Array, inputs: Float[Array, "n f"], right: Bool[Array, " n"], seen: Bool[Array, "folds n"]
+) -> Any:
+    def train_fold(mask: Bool[Array, " n"]) -> Any:
         def loss(params: Any) -> Float[Array, ""]:
-            losses = optax.sigmoid_binary_cross_entropy(logits(params), right)
-            return (losses * mask).sum() / jnp.maximum(mask.sum(), 1)
+            losses = optax.sigmoid_binary_cross_entropy(_Network().apply(params, inputs), right)
+            penalty = _PRIOR * optax.tree.norm(params, squared=True)
+            return ((losses * mask).sum() + penalty) / jnp.maximum(mask.sum(), 1)
 
         def step(_: int, carry: tuple[Any, Any]) -> tuple[Any, Any]:
             params, state = carry
             updates, state = _OPTIMISER.update(jax.grad(loss)(params), state, params)
             return optax.apply_updates(params, updates), state
 
-        params = _Network().init(key, features[0])
-        params, _ = jax.lax.fori_loop(0, _STEPS, step, (params, _OPTIMISER.init(params)))
-        return params, jax.nn.sigmoid(logits(params))
+        params = _Network().init(key, inputs[0])
+        return jax.lax.fori_loop(0, _STEPS, step, (params, _OPTIMISER.init(params)))[0]
 
     return jax.lax.map(train_fold, seen)

@@ -1,6 +1,7 @@
 """Serves one stream of queries without reuse and with it, and compares the two."""
 
 import asyncio
+import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import get_args
@@ -8,70 +9,58 @@ from typing import get_args
 import numpy as np
 
 from grpo_jax import seeds
-from grpo_jax.memory.store import Fork, Store
-from grpo_jax.reuse.episodes import FAILURE, SUCCESS, partition_key, remember
+from grpo_jax.reuse.episodes import FAILURE, SUCCESS, to_entry
 from grpo_jax.reuse.middleware import Reuse
-from grpo_jax.reuse.outcomes import leave_one_out
-from grpo_jax.reuse.policy import Policy, fit_policy
+from grpo_jax.reuse.model import ReusingModel
 from grpo_jax.types import (
     Agent,
     Environment,
     InputError,
     LanguageModel,
-    Message,
     Options,
     ReuseAction,
     Task,
-    Tool,
     Trajectory,
     Verifier,
 )
 
 
 @dataclass(frozen=True)
-class Trial:
-    """Arrays with one element for each query, in the order of the stream."""
+class Served:
+    trajectory: Trajectory
+    success: bool
+    seconds: float
 
-    success_with: np.ndarray
-    success_without: np.ndarray
-    calls_with: np.ndarray
-    calls_without: np.ndarray
-    action: np.ndarray  # "adapt" if any turn was adapted, else "replay" if any was replayed.
-    exact_repeat: np.ndarray  # Of an earlier query of the stream, or of a stored one.
+    @property
+    def calls(self) -> int:
+        return sum(turn.action == "regenerate" for turn in self.trajectory.turns)
 
-    def summary(self) -> dict[str, float]:
-        reused = self.action != "regenerate"
-        return {
-            "n": len(self.action),
-            "model_calls_saved": float(1 - self.calls_with.sum() / self.calls_without.sum()),
-            "success_with": float(self.success_with.mean()),
-            "success_without": float(self.success_without.mean()),
-            "exact_repeats": float(self.exact_repeat.mean()),
-            **{action: float(np.mean(self.action == action)) for action in get_args(ReuseAction)},
-            "calls_with": int(self.calls_with.sum()),
-            "calls_without": int(self.calls_without.sum()),
-            "reused": int(reused.sum()),
-            "reused_and_failed": int((reused & ~self.success_with).sum()),
-        }
-
-
-class _Counted:
-    def __init__(self, model: LanguageModel) -> None:
-        self._model = model
-        self.calls = 0
-
-    async def complete(
-        self, messages: Sequence[Message], tools: Sequence[Tool], options: Options
-    ) -> Message:
-        self.calls += 1
-        return await self._model.complete(messages, tools, options)
+    @property
+    def action(self) -> ReuseAction:
+        taken = {turn.action for turn in self.trajectory.turns}
+        return "adapt" if "adapt" in taken else "replay" if "replay" in taken else "regenerate"
 
 
 @dataclass(frozen=True)
-class _Served:
-    trajectory: Trajectory
-    success: bool
-    calls: int
+class Trial:
+    """Each has one element for each query, in the order of the stream."""
+
+    plain: Sequence[Served]
+    reusing: Sequence[Served]
+    exact_repeat: Sequence[bool]  # Of an earlier query of the stream, or of a stored one.
+
+    def summary(self) -> dict[str, float]:
+        summary: dict[str, float] = {"n": len(self.plain)}
+        for way, arm in (("with", self.reusing), ("without", self.plain)):
+            summary[f"success_{way}"] = float(np.mean([served.success for served in arm]))
+            summary[f"seconds_{way}"] = float(np.mean([served.seconds for served in arm]))
+        calls = [sum(served.calls for served in arm) for arm in (self.reusing, self.plain)]
+        actions = [served.action for served in self.reusing]
+        return summary | {
+            "model_calls_saved": 1 - calls[0] / calls[1],
+            "exact_repeats": float(np.mean(self.exact_repeat)),
+            **{action: actions.count(action) / len(actions) for action in get_args(ReuseAction)},
+        }
 
 
 async def run_trial(
@@ -82,59 +71,47 @@ async def run_trial(
     environment: Environment,
     verify: Verifier,
     tasks: Sequence[Task],
-    memory: Store | Fork,
+    reuse: Reuse,
     options: Options,
-    error_budget: float,
-    seed: int,
-    batch_size: int = 32,
-    on_progress: Callable[[int], None] | None = None,
+    concurrency: int,
+    on_progress: Callable[[int], None] = lambda _: None,
 ) -> Trial:
-    """Both arms decode greedily. `on_progress` gets the size of each finished batch.
+    """Both arms decode greedily, `concurrency` queries at a time. The verifier gives feedback."""
+    if not tasks or concurrency < 1:
+        raise InputError("A reuse trial needs at least one query, served at least one at a time.")
 
-    After each batch the verifier's verdicts are remembered, on a fork, and the policy is refitted.
-    """
-    if not tasks or batch_size < 1:
-        raise InputError("A reuse trial needs at least one query, in batches of at least one.")
-    fork = memory.fork()
-    stored = [entry for kind in (SUCCESS, FAILURE) for entry in fork.entries(kind=kind)]
-    queries = dict.fromkeys((entry.partition, entry.query) for entry in stored)
-    outcomes = {key: leave_one_out(fork, *key) for key in queries}
-
-    async def serve(position: int, policy: Policy | None) -> _Served:
-        task, counted = tasks[position], _Counted(model)
-        agent = make_agent(Reuse(counted, fork, policy, model_name) if policy else counted)
-        greedy = replace(options, temperature=0.0, seed=seeds.derive("reuse", seed, position))
+    async def serve(position: int, model: LanguageModel) -> Served:
+        task, started = tasks[position], time.perf_counter()
+        greedy = replace(options, temperature=0.0, seed=seeds.derive("reuse", position))
         async with environment.open(task.blind()) as session:
-            trajectory = await agent(task.blind(), session, memory.fork(), greedy)
-        return _Served(trajectory, verify(task, trajectory).success, counted.calls)
+            trajectory = await make_agent(model)(task.blind(), session, None, greedy)
+        seconds = time.perf_counter() - started
+        return Served(trajectory, verify(task, trajectory).success, seconds)
 
-    plain: list[_Served] = []
-    reusing: list[_Served] = []
+    positions = range(len(tasks))
+    batches = [positions[start : start + concurrency] for start in positions[::concurrency]]
+    plain: list[Served] = []
+    for batch in batches:
+        plain += await asyncio.gather(*(serve(position, model) for position in batch))
+        on_progress(len(batch))
+
+    # Time is counted for requests only, so what is already stored is studied before they begin.
+    for task, served in zip(tasks, plain, strict=True):
+        opening = served.trajectory.conversations[0]
+        reuse.prepare(opening.messages, opening.tools, model_name, task.context)
+    reusing: list[Served] = []
     repeats = []
-    for start in range(0, len(tasks), batch_size):
-        batch = range(start, min(start + batch_size, len(tasks)))
-        policy = fit_policy([o for found in outcomes.values() for o in found], error_budget, seed)
-        plain += await asyncio.gather(*(serve(position, None) for position in batch))
-        reusing += await asyncio.gather(*(serve(position, policy) for position in batch))
+    for batch in batches:
+        remembering = ReusingModel(model, reuse, model_name)
+        reusing += await asyncio.gather(*(serve(position, remembering) for position in batch))
         for position in batch:
-            task, served = tasks[position].blind(), reusing[position]
-            remember(fork, task, served.trajectory, float(served.success), model_name)
-            opening = served.trajectory.conversations[0]
-            partition = partition_key(task.context, opening.messages, opening.tools, model_name)
-            repeats.append((partition, task.prompt) in outcomes)
-            outcomes[partition, task.prompt] = leave_one_out(fork, partition, task.prompt)
-        if on_progress:
-            on_progress(len(batch))
-    return Trial(
-        success_with=np.array([served.success for served in reusing]),
-        success_without=np.array([served.success for served in plain]),
-        calls_with=np.array([served.calls for served in reusing]),
-        calls_without=np.array([served.calls for served in plain]),
-        action=np.array([_action(served.trajectory) for served in reusing]),
-        exact_repeat=np.array(repeats),
-    )
-
-
-def _action(trajectory: Trajectory) -> ReuseAction:
-    taken = {turn.action for turn in trajectory.turns}
-    return "adapt" if "adapt" in taken else "replay" if "replay" in taken else "regenerate"
+            served, context = reusing[position], tasks[position].context
+            entry = to_entry(served.trajectory, context, model_name, None)
+            known = (
+                reuse.store.last_of(entry.partition, kind, entry.query, 1)
+                for kind in (SUCCESS, FAILURE)
+            )
+            repeats.append(any(known))
+            reuse.feedback(reuse.record(served.trajectory, model_name, context), served.success)
+        on_progress(len(batch))
+    return Trial(plain, reusing, repeats)

@@ -14,8 +14,7 @@ def clustered(n):
 
 def filled(vectors, **options):
     index = Index(**options)
-    for vector in vectors:
-        index.add(vector)
+    index.add(vectors)
     return index
 
 
@@ -31,10 +30,12 @@ def test_a_small_index_is_exact():
     assert Index().search(vectors[0], 5) == []
 
 
-def test_scann_finds_the_neighbours_and_new_vectors_stay_findable():
+def test_scann_is_built_in_the_background_and_new_vectors_stay_findable():
     pytest.importorskip("scann")
     vectors = clustered(1400)
-    index = filled(vectors[:1000], exact_below=500)
+    index = filled(vectors[:1000], exact_below=300)
+    assert numbers(index, vectors[3], 1) == [3] and index.approximated == 0
+    index.refresh(wait=True)
     recall = [
         len(set(numbers(index, v, 10)) & set(np.argsort(-vectors[:1000] @ v)[:10])) / 10
         for v in vectors[-50:]
@@ -46,9 +47,10 @@ def test_scann_finds_the_neighbours_and_new_vectors_stay_findable():
     assert len(set(everything)) == len(everything) <= 1000
 
     for number in range(1000, 1300):
-        index.add(vectors[number])
+        index.add(vectors[number][None])
         assert numbers(index, vectors[number], 1) == [number]
-    assert index.approximated == 1250
+    index.refresh(wait=True)
+    assert index.approximated == 1300
 
 
 def test_without_scann_a_large_index_is_exact(monkeypatch):
@@ -61,4 +63,4 @@ def test_without_scann_a_large_index_is_exact(monkeypatch):
 
 def test_nan_is_refused():
     with pytest.raises(ValueError, match="finite"):
-        Index().add(np.full(4, np.nan, np.float32))
+        Index().add(np.full((1, 4), np.nan, np.float32))

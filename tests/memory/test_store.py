@@ -1,5 +1,8 @@
 import contextlib
 import sqlite3
+import subprocess
+import sys
+import time
 
 import pytest
 
@@ -44,14 +47,14 @@ def test_search_is_nearest_first_within_a_partition_and_kind(memory):
     memory.add(entry("who owns ticket 13", kind="skill"))
     assert found(memory, "who owns ticket 13", 1) == ["who owns ticket 12"]
     assert len(found(memory, "")) == 3
-    assert memory.entries(query=hostile) == [entry(hostile)]
+    assert found(memory, hostile, 1) == [hostile]
     assert memory.search("empty", "case", "who", 3) == []
 
 
 def test_an_entry_is_kept_once(memory):
     for added in (entry("q", n=1), entry("q", n=1), entry("q", n=2), entry("q", reward=0, n=1)):
         memory.add(added)
-    assert len(memory.entries()) == len(found(memory, "q")) == 3
+    assert len(found(memory, "q")) == 3
 
 
 def test_a_reward_must_be_finite(memory):
@@ -72,7 +75,6 @@ def test_forks_keep_their_additions_until_committed(path):
     second.commit()
     first.commit()
     assert [e.query for e in store.entries()] == ["old", "second", "first"]
-    assert first.entries() == store.entries()
 
 
 def test_a_query_is_embedded_once_ever(path):
@@ -105,13 +107,12 @@ def test_a_large_store_finds_its_entries(path):
     store = Store(path, Counting(), exact_below=256)
     for n in range(300):
         store.add(entry(f"question {n} of {n * n}"))
+    store.wait_for_index("p", "case")
     assert found(store, "question 17 of 289", 1) == ["question 17 of 289"]
 
 
 def test_a_file_that_cannot_be_used_is_refused(path):
     Store(path, Counting()).close()
-    with pytest.raises(InputError, match="embedded with hashing"):
-        Store(path, Counting("another"))
     with contextlib.closing(sqlite3.connect(path)) as database:
         database.execute("PRAGMA user_version = 99")
     with pytest.raises(InputError, match="format 99"):
@@ -119,3 +120,77 @@ def test_a_file_that_cannot_be_used_is_refused(path):
     path.write_text("not a database, but long enough to be taken for one " * 9)
     with pytest.raises(InputError, match="Cannot open"):
         Store(path, Counting())
+
+
+def test_another_embedder_embeds_everything_again(path):
+    class Reversed(Counting):
+        def embed(self, texts):
+            return super().embed(texts)[:, :100:-1]
+
+    old = Store(path, Counting())
+    for query in ("the weather in Rome", "who owns ticket 12"):
+        old.add(entry(query))
+    new = Store(path, Reversed("another"))
+    assert found(new, "who owns ticket 13") == ["who owns ticket 12", "the weather in Rome"]
+    assert Store(path).embedder_name == "another"
+    with pytest.raises(InputError, match="re-embedded"):
+        old.add(entry("late"))
+
+
+def test_what_is_forgotten_leaves_every_byte_of_the_files_and_every_index(path):
+    store, other = Store(path, Counting()), Store(path, Counting())
+    for query in ("kept", "zebra secret"):
+        store.add(entry(query))
+    assert found(other, "zebra secret") == ["zebra secret", "kept"]
+    assert store.forget([store.entries()[1].id, "unknown"]) == 1
+    written = b"".join(file.read_bytes() for file in path.parent.iterdir())
+    assert b"kept" in written and b"zebra" not in written
+    assert Counting().embed(["zebra secret"])[0].tobytes() not in written
+    assert found(other, "zebra secret") == ["kept"]
+
+
+def test_the_cap_evicts_failures_first_and_then_the_least_used(path):
+    store = Store(path, Counting(), max_entries=10)
+    store.add(entry("useful"))
+    store.note_use(store.entries()[0].id)
+    for n in range(200):
+        store.add(entry(f"question {n}", reward=n % 2))
+        assert len(found(store, "question 1", 20)) == len(store.entries()) <= 10
+    assert {"useful", "question 199", "question 191"} <= set(found(store, "useful"))
+
+
+def test_entries_expire(path, monkeypatch):
+    store, now = Store(path, Counting(), max_age_days=2), time.time()
+    for day, query in enumerate(["old", "new"]):
+        monkeypatch.setattr(time, "time", lambda day=day: now + day * 86_400)
+        store.add(entry(query))
+    monkeypatch.setattr(time, "time", lambda: now + 2.5 * 86_400)
+    assert found(store, "old") == ["new"]
+
+
+WRITER = """
+import itertools, sys
+from grpo_jax.memory.store import Store
+from grpo_jax.types import Entry
+store = Store(sys.argv[1], "hashing")
+for n in itertools.count():
+    store.add(Entry("p", "case", f"{sys.argv[2]} {n}", {"filler": "x" * 9000}, 1.0))
+    print(f"{sys.argv[2]} {n}", flush=True)
+"""
+
+
+def test_every_acknowledged_write_survives_kill_9(path):
+    acknowledged = set()
+    for round in range(3):
+        command = [sys.executable, "-c", WRITER, str(path)]
+        writers = [
+            subprocess.Popen([*command, f"{name}{round}"], stdout=subprocess.PIPE, text=True)
+            for name in "ab"
+        ]
+        for writer in writers:
+            lines = [writer.stdout.readline() for _ in range(20 + 7 * round)]
+            writer.kill()
+            acknowledged |= {line.strip() for line in [*lines, *writer.stdout] if line[-1] == "\n"}
+            writer.wait()
+        with contextlib.closing(Store(path)) as store:
+            assert acknowledged <= set(found(store, "a", 10**6))

@@ -1,126 +1,203 @@
 import asyncio
+import functools
 import re
+import threading
 from dataclasses import replace
 
 import pytest
 
 from grpo_jax.agents.tool_loop import ToolLoop
-from grpo_jax.memory.embedders import load_embedder
 from grpo_jax.memory.store import Store
-from grpo_jax.reuse.episodes import remember
 from grpo_jax.reuse.middleware import Reuse
-from grpo_jax.reuse.outcomes import leave_one_out
+from grpo_jax.reuse.model import ReusingModel
 from grpo_jax.reuse.policy import fit_policy
 from grpo_jax.testing import ScriptedModel, calling
 from grpo_jax.tools.functions import FunctionEnvironment, FunctionTool
-from grpo_jax.types import Message, Options, Task, Tokens, Usage
+from grpo_jax.types import InputError, Message, Options, Task, Tokens, Usage
+
+MODEL, REPLAYED, ADAPTED = (2 * [action] for action in ("regenerate", "replay", "adapt"))
+
+
+def look_up(messages, tool="ticket"):
+    if messages[-1].role == "user":
+        number = re.search(r"\d+", messages[-1].content)
+        message = calling(tool, id=number[0] if number else "1")
+        return replace(message, tokens=Tokens((1,), (2,), (0.0,)), usage=Usage(9, 9))
+    return messages[-1].content.split(": ")[-1]
 
 
 class Desk:
-    """Ticket data that can change, a model that reads it, and a policy that trusts everything."""
+    """Ticket data that can change, and a scripted model that reads it."""
 
-    def __init__(self, path):
-        self.memory = Store(path, load_embedder("hashing"))
-        self.owners = {"1": "Ann", "2": "Bo", "3": "Cy"}
-        self.policy = replace(fit_policy([], 0.02, 0), thresholds={"replay": 0, "adapt": 0})
+    def __init__(self, path, **options):
+        options = {"error_budget": 0.1, "audit_rate": 0, "background": False} | options
+        self.store = Store(path, "hashing")
+        self.reuse = Reuse(self.store, **options)
+        self.owners = {str(i): f"Owner{i}x" for i in range(1000)}
 
-    @staticmethod
-    def reply(messages):
-        if messages[-1].role == "user":
-            number = re.search(r"\d+", messages[-1].content)
-            message = calling("ticket", id=number[0] if number else "1")
-            return replace(message, tokens=Tokens((1,), (2,), (0.0,)), usage=Usage(9, 9))
-        return messages[-1].content.split(": ")[-1]
-
-    def ask(self, prompt, *, context=None, system="Help.", name="m", replayable=True, reply=None):
+    def ask(self, prompt, *, context=None, system="Help.", name="m", reply=look_up, **tools):
         def ticket(id: str) -> str:
             return f"owner: {self.owners[id]}"
 
+        def page(id: str) -> str:
+            return f"title: Page{id}x"
+
         async def run():
-            model = ScriptedModel(reply or self.reply)
-            agent = ToolLoop(Reuse(model, self.memory, self.policy, name))
-            tools = [FunctionTool(ticket, replayable=replayable)]
-            async with FunctionEnvironment(tools, system).open(task) as session:
+            agent = ToolLoop(ReusingModel(ScriptedModel(reply), self.reuse, name))
+            functions = [
+                FunctionTool(f, replayable=tools.get("replayable", True)) for f in (ticket, page)
+            ]
+            async with FunctionEnvironment(functions, system).open(task) as session:
                 return await agent(task, session, None, Options())
 
+        ticket.__doc__, page.__doc__ = tools.get("ticket_doc"), tools.get("page_doc")
         task = Task("t", prompt, context or {})
         return asyncio.run(run())
 
     def learn(self, prompt, reward=1.0, **options):
-        trajectory = self.ask(prompt, **options)
-        remember(self.memory, Task("t", prompt), trajectory, reward, "m")
-        return trajectory
+        id = self.reuse.record(self.ask(prompt, **options), "m")
+        self.reuse.feedback(id, reward)
+        return id
+
+    def warm(self, n=45):
+        ids = [self.learn(f"Who owns {i}?") for i in range(n)]
+        self.reuse.wait()
+        return ids
 
     def actions(self, prompt, **options):
         return [turn.action for turn in self.ask(prompt, **options).turns]
 
-    def labels(self, prompt):
-        partition = self.memory.entries()[0].partition
-        return [(o.action, o.right) for o in leave_one_out(self.memory, partition, prompt)]
-
 
 @pytest.fixture
 def desk(tmp_path):
-    return Desk(tmp_path / "memory.sqlite")
+    return Desk(tmp_path)
 
 
-MODEL = ["regenerate", "regenerate"]
-
-
-def test_a_repeat_is_replayed_with_new_ids_and_no_bill_even_by_a_cold_policy(desk):
-    desk.policy = fit_policy([], 0.02, 0)
-    first, again = desk.learn("Who owns 1?"), desk.ask("Who owns 1?")
-    assert [turn.action for turn in again.turns] == ["replay", "replay"]
-    assert again.answer == "Ann"
+def test_a_repeat_is_replayed_with_new_ids_and_no_bill_while_nothing_else_is(desk):
+    desk.learn("Who owns 1?")
+    first, again = desk.ask("Who owns 1?"), desk.ask("Who owns 1?")
+    assert [turn.action for turn in again.turns] == REPLAYED and again.answer == "Owner1x"
     assert again.tool_calls[0].id != first.tool_calls[0].id
     assert all(turn.usage == Usage() and turn.tokens is None for turn in again.turns)
     assert desk.actions("Who owns 2?") == MODEL
 
 
 def test_repeats_are_stored_once_and_without_tokens(desk):
-    for _ in range(3):
-        desk.learn("Who owns 1?")
-    (entry,) = desk.memory.entries()
+    assert len({desk.learn("Who owns 1?") for _ in range(3)}) == 1
+    (entry,) = desk.store.entries()
     assert "tokens" not in str(entry.payload)
 
 
-def test_changed_data_is_never_answered_from_the_store(desk):
-    desk.learn("Who owns 1?")
+def test_it_adapts_once_it_has_the_evidence_and_explains_itself(desk):
+    desk.warm()
+    adapted = desk.ask("Who owns 500?")
+    assert [turn.action for turn in adapted.turns] == ADAPTED and adapted.answer == "Owner500x"
+    (said,) = adapted.conversations
+    decision = desk.reuse.decide(said.messages[:2], said.tools, "m")
+    assert decision.values == {"ticket.id": "500"} and decision.chance >= decision.threshold
+    source = desk.store.get(decision.source)
+    assert source.uses > 0
+    near = desk.reuse.explain(decision, source.entry.partition, "Who owns 500?").neighbours
+    assert near[0].query.startswith("Who owns") and near[0].similarity >= near[1].similarity
+
+
+def test_a_tighter_budget_needs_more_evidence(tmp_path):
+    desk = Desk(tmp_path, error_budget=0.01)
+    desk.warm()
+    assert desk.actions("Who owns 500?") == MODEL
+
+
+def test_results_are_fresh_and_the_model_takes_over_after_an_error(desk):
+    desk.warm()
     desk.owners["1"] = "Di"
     assert desk.ask("Who owns 1?").answer == "Di"
     assert desk.actions("Who owns 1?") == ["replay", "adapt"]
-
-
-def test_the_model_takes_over_after_an_error(desk):
-    desk.learn("Who owns 1?")
-    assert desk.actions("Who owns 2?") == ["adapt", "adapt"]
-    assert desk.actions("Who owns 9?") == ["adapt", "regenerate"]
+    assert desk.actions("Who owns 5000?") == ["adapt", "regenerate"]
 
 
 @pytest.mark.parametrize(
     "change",
     [{"context": {"user": "b"}}, {"system": "Other."}, {"name": "n"}, {"replayable": False}],
 )
-def test_partitions_do_not_mix(desk, change):
+def test_partitions_do_not_mix_and_only_replayable_tools_are_called(desk, change):
+    desk.warm()
+    assert desk.actions("Who owns 1?", **change) == desk.actions("Who owns 500?", **change) == MODEL
+
+
+def test_a_changed_schema_retires_what_called_that_tool_and_nothing_else(desk):
+    desk.warm()
+    for query, served in (("Who owns 1?", REPLAYED), ("Who owns 500?", ADAPTED)):
+        assert desk.actions(query, ticket_doc="Now by archive number.") == MODEL
+        assert desk.actions(query, page_doc="Now with pictures.") == served
+
+
+def test_unrated_failed_and_truncated_episodes_are_not_served(desk):
+    desk.reuse.record(desk.ask("Who owns 1?"), "m")
+    desk.learn("Who owns 2?", reward=0.9)
+    desk.learn("Who owns 3?", reply=lambda _: Message("assistant", "An", truncated=True))
+    assert [desk.actions(f"Who owns {i}?") for i in (1, 2, 3)] == 3 * [MODEL]
+
+
+def test_feedback_retires_a_replayed_episode(desk):
     desk.learn("Who owns 1?")
-    assert desk.actions("Who owns 1?", **change) == MODEL
-
-
-def test_only_replayable_tools_are_called_on_memorys_word(desk):
-    desk.learn("Who owns 1?", replayable=False)
-    assert desk.actions("Who owns 1?", replayable=False) == MODEL
-
-
-def test_failed_and_truncated_episodes_are_not_served(desk):
-    desk.learn("Who owns 1?", reward=0.9)
-    desk.learn("Who owns 1?", reply=lambda _: Message("assistant", "An", truncated=True))
+    desk.learn("Who owns 1?", reward=0)
     assert desk.actions("Who owns 1?") == MODEL
 
 
-def test_an_answer_that_feedback_condemned_is_not_served_again(desk):
+def test_a_complaint_blocks_that_reuse_and_has_the_program_audited(desk):
+    desk.warm()
+    desk.learn("Who owns 500?", reward=0)
+    assert desk.actions("Who owns 500?") == desk.actions("Who owns 501?") == MODEL
+    desk.learn("Who owns 502?")
+    assert desk.actions("Who owns 503?") == ADAPTED
+
+
+def test_audits_take_whole_episodes_and_count_disagreements(tmp_path):
+    desk = Desk(tmp_path, audit_rate=0.3)
     desk.learn("Who owns 1?")
-    desk.learn("Who owns 1?", reward=0)
-    assert desk.actions("Who owns 1?") == ["replay", "regenerate"]
+    found = [desk.actions("Who owns 1?") for _ in range(60)]
+    assert 8 < found.count(MODEL) < 28 and found.count(MODEL) + found.count(REPLAYED) == 60
+    desk.reuse = Reuse(desk.store, audit_rate=1, background=False)
+    desk.learn("Who owns 1?", reply=functools.partial(look_up, tool="page"))
+    assert desk.reuse.stats().items() >= {"audited_repeats": 1, "model_disagreed": 1}.items()
+
+
+def test_it_backs_off_when_the_model_begins_to_act_otherwise(tmp_path):
+    desk = Desk(tmp_path, audit_rate=0.5)
+    desk.warm(100)
+    changed = functools.partial(look_up, tool="page")
+    wrong = []
+    for i in range(100, 160):
+        trajectory = desk.ask(f"Who owns {i}?", reply=changed)
+        wrong.append(trajectory.tool_calls[0].name != "page")
+        if not wrong[-1]:  # No complaints: the audits alone must show it.
+            desk.reuse.feedback(desk.reuse.record(trajectory, "m"), 1)
+    assert any(wrong[:20]) and not any(wrong[30:]) and desk.reuse.stats()["drifts"] == 1
+
+
+def test_what_another_process_forgets_is_unlearned(desk, tmp_path):
+    ids = desk.warm()
+    Store(tmp_path).forget(ids[1:])
+    assert desk.actions("Who owns 1?") == desk.actions("Who owns 500?") == MODEL
+    assert desk.actions("Who owns 0?") == REPLAYED
+
+
+def test_requests_do_not_wait_for_training_and_a_reopened_store_is_learned_again(desk, tmp_path):
+    desk.warm()
+    release = threading.Event()
+
+    def slow_fit(*arguments, **options):
+        release.wait()
+        return fit_policy(*arguments, **options)
+
+    reopened = Desk(tmp_path, background=True, fit=slow_fit)
+    try:
+        assert reopened.actions("Who owns 1?") == REPLAYED
+        assert reopened.actions("Who owns 500?") == MODEL
+    finally:
+        release.set()
+    reopened.reuse.wait()
+    assert reopened.actions("Who owns 500?") == ADAPTED
 
 
 def test_a_date_that_the_model_supplied_is_not_replayed(desk):
@@ -129,34 +206,16 @@ def test_a_date_that_the_model_supplied_is_not_replayed(desk):
 
 
 def test_a_follow_up_question_goes_to_the_model(desk):
-    (stored,) = desk.learn("Who owns 1?").conversations
-    reuse = Reuse(None, desk.memory, desk.policy, "m")
-    assert reuse.recall(stored.messages[:2], stored.tools, Options())
-    assert not reuse.recall([*stored.messages, stored.messages[1]], stored.tools, Options())
-
-
-def test_a_paraphrase_is_replayed_only_in_words_known_to_be_harmless(desk):
-    desk.learn("Who owns ticket 1?")
-    assert desk.actions("Who owns ticket 1, please?") == MODEL
-    desk.learn("Please, who owns ticket 2?")
-    assert desk.actions("Who owns ticket 1, please?") == ["replay", "replay"]
-    assert desk.actions("Who no longer owns ticket 1?") == MODEL
-
-
-def test_a_query_is_labelled_by_the_other_queries_programs(desk):
     desk.learn("Who owns 1?")
-    assert desk.labels("Who owns 1?") == []
-    desk.learn("Who owns 2?")
-    assert desk.labels("Who owns 2?") == [("adapt", True)] * 2
+    (said,) = desk.ask("Who owns 1?").conversations
+    assert desk.reuse.decide(said.messages[:2], said.tools, "m").message
+    assert not desk.reuse.decide([*said.messages, said.messages[1]], said.tools, "m").message
 
 
-def test_other_calls_and_bad_feedback_are_labelled_wrong(desk):
-    desk.learn("Who owns 1?")
-    desk.learn("Who owns 3?", reward=0)
-    assert desk.labels("Who owns 3?") == [("adapt", False)] * 2
-
-    desk.policy = fit_policy([], 0.02, 0)
-    desk.learn(
-        "Who owns 2?", reply=lambda m: "Cy" if m[-1].role == "tool" else calling("ticket", id="3")
-    )
-    assert desk.labels("Who owns 2?") == [("adapt", False)]
+def test_mistakes_are_refused(desk):
+    with pytest.raises(InputError, match="from 0 to 1"):
+        Reuse(desk.store, error_budget=2)
+    with pytest.raises(InputError, match="no episode"):
+        desk.reuse.feedback("unknown", 1)
+    with pytest.raises(InputError, match="from 0 to 1"):
+        desk.learn("Who owns 1?", reward=float("nan"))

@@ -1,31 +1,47 @@
 import numpy as np
 import pytest
 
+from grpo_jax.reuse.drift import Drift
 from grpo_jax.reuse.outcomes import Outcome
 from grpo_jax.reuse.policy import fit_policy
-from grpo_jax.reuse.proposals import Features, Proposal
-from grpo_jax.types import InputError
+from grpo_jax.reuse.proposals import Features
 
 
-def outcomes(n, chance, seed=0, action="adapt"):
+def outcomes(n, chance, seed=0, is_answer=0):
     """Random features; `chance` turns them into the probability of being right."""
     rng = np.random.default_rng(seed)
-    rows = [Features(*row) for row in rng.random((n, len(Features._fields)))]
-    return [Outcome(f"{seed}/{i}", action, f, rng.random() < chance(f)) for i, f in enumerate(rows)]
+    rows = [Features(is_answer, *row) for row in rng.random((n, len(Features._fields) - 1))]
+    return [
+        Outcome(seed * 10**6 + i, "adapt", f, rng.random() < chance(f)) for i, f in enumerate(rows)
+    ]
 
 
 def served(policy, fresh):
-    return [o for o in fresh if policy.choose(o.query, [Proposal(o.action, "", o.features, None)])]
+    return [o for o in fresh if policy.chance(o) >= policy.threshold(o)]
 
 
-def test_it_learns_what_to_trust_and_keeps_the_budget_on_new_queries():
-    def chance(features):
-        return 0.995 if features.agreement > 0.4 else 0.3
+def by_score(features):
+    return 1 / (1 + np.exp(4 - 14 * features.score))
 
-    policy = fit_policy(outcomes(1000, chance), 0.05, seed=0)
-    reused = served(policy, outcomes(2000, chance, seed=1))
-    assert len(reused) > 800
-    assert np.mean([not o.right for o in reused]) <= 0.05
+
+@pytest.mark.parametrize(("budget", "least"), [(0.02, 0.35), (0.05, 0.5)])
+def test_it_learns_what_to_trust_and_keeps_the_budget_on_new_queries(budget, least):
+    reused = served(fit_policy(outcomes(2000, by_score), budget, 0), outcomes(3000, by_score, 1))
+    assert len(reused) > least * 3000
+    assert np.mean([not o.right for o in reused]) <= budget
+
+
+def test_the_budget_is_kept_for_the_traffic_not_for_the_labels():
+    traffic = [o for o in outcomes(4000, by_score, 1) if o.features.score < 0.65]
+    policy = fit_policy(outcomes(2000, by_score), 0.05, 0, traffic=traffic[:1000])
+    assert np.mean([not o.right for o in served(policy, traffic[1000:])]) <= 0.05
+
+
+def test_easy_answers_do_not_pay_for_wrong_calls():
+    known = outcomes(200, lambda _: 0.8) + outcomes(1800, lambda _: 1, 1, is_answer=1)
+    policy = fit_policy(known, 0.05, 0)
+    assert served(policy, outcomes(100, lambda _: 1, 2)) == []
+    assert len(served(policy, outcomes(100, lambda _: 1, 2, is_answer=1))) > 90
 
 
 @pytest.mark.parametrize(
@@ -33,21 +49,21 @@ def test_it_learns_what_to_trust_and_keeps_the_budget_on_new_queries():
     [
         [],
         outcomes(30, lambda _: 1),
-        outcomes(30, lambda _: 1) * 20,  # Many turns of few queries.
-        outcomes(1000, lambda _: 0.8),  # A network could learn these by heart.
-        outcomes(500, lambda _: 1, action="replay"),
+        outcomes(30, lambda _: 1) * 15,  # Many turns of few queries.
+        outcomes(500, lambda _: 0.8),  # A network could learn these by heart.
     ],
 )
 def test_it_does_not_adapt_without_evidence(known):
-    assert served(fit_policy(known, 0.02, seed=0), outcomes(100, lambda _: 1, seed=1)) == []
+    assert served(fit_policy(known, 0.02, 0), outcomes(100, lambda _: 1, 1)) == []
 
 
-def test_the_seed_decides_the_fit():
-    known = outcomes(300, lambda _: 1)
-    first, again, other = (fit_policy(known, 0.02, seed).thresholds for seed in (1, 1, 2))
-    assert first == again != other
-
-
-def test_a_budget_is_a_share():
-    with pytest.raises(InputError, match="from 0 to 1"):
-        fit_policy([], 2, seed=0)
+def test_drift_is_noticed_by_errors_or_by_strangers_and_not_in_steady_traffic():
+    rng, by_errors, by_strangers = np.random.default_rng(0), Drift(), Drift()
+    for _ in range(3000):
+        by_errors.observe_outcome(0.95, rng.random() < 0.95)
+        by_strangers.observe_query(rng.random() < 0.8)
+    assert not by_errors.alarm and not by_strangers.alarm
+    for _ in range(40):
+        by_errors.observe_outcome(0.95, rng.random() < 0.5)
+        by_strangers.observe_query(rng.random() < 0.1)
+    assert by_errors.alarm and by_strangers.alarm

@@ -1,0 +1,1 @@
+"""`grpo-jax bench reuse`: streams of queries, served from an empty store."""

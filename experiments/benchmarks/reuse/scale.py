@@ -1,0 +1,118 @@
+"""How long a decision takes in a large store, and how many neighbours ScaNN finds."""
+
+import contextlib
+import itertools
+import random
+import statistics
+import tempfile
+import threading
+import time
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import psutil
+from ml_collections import ConfigDict
+
+from grpo_jax.experiments.benchmarks import machine
+from grpo_jax.experiments.benchmarks.reuse import near_misses, serve
+from grpo_jax.experiments.benchmarks.reuse.streams import tools_for
+from grpo_jax.memory.embedders import Embedder, load_embedder
+from grpo_jax.memory.records import Record
+from grpo_jax.memory.store import Store
+from grpo_jax.recipes.policy import start_jax
+from grpo_jax.reuse.episodes import SUCCESS, to_entry
+from grpo_jax.reuse.middleware import Reuse
+from grpo_jax.types import Conversation, Message, Trajectory
+
+_EMBEDDED = 20_000
+_TIMED, _CHECKED = 1000, 100
+_NOISE = 0.3  # The length of what is added to a real vector to make a synthetic one.
+_MODEL = "stand-in"
+
+
+class _Synthetic:
+    """Real vectors at first, then noisy copies of them, which cluster as real ones do."""
+
+    def __init__(self, real: Embedder) -> None:
+        self.name, self._real = real.name, real
+        self._rng, self._made = np.random.default_rng(0), list[np.ndarray]()
+
+    def embed(self, texts: Sequence[str]) -> np.ndarray:
+        if sum(map(len, self._made)) < _EMBEDDED:
+            self._made.append(self._real.embed(texts))
+            return self._made[-1]
+        page = self._made[self._rng.integers(len(self._made))]
+        vectors = page[self._rng.integers(len(page), size=len(texts))]
+        vectors += (
+            self._rng.standard_normal(vectors.shape, np.float32) * _NOISE / page.shape[1] ** 0.5
+        )
+        return vectors / np.linalg.norm(vectors, axis=1, keepdims=True)
+
+
+def measure(config: ConfigDict, entries: int) -> dict[str, Any]:
+    start_jax(config.system)
+    embedder, requests = (
+        load_embedder(config.reuse.embedder),
+        near_misses.distinct(random.Random(0)),
+    )
+    timed = list(itertools.islice(requests, _TIMED))
+    tools = tuple(tools_for([request.gold for request in timed]))
+
+    def records() -> Iterator[Record]:
+        for request in itertools.islice(requests, entries):
+            messages = (Message("user", request.query), serve.as_message((request.gold,)))
+            entry = to_entry(Trajectory((Conversation(messages, tools),)), {}, _MODEL, 1.0)
+            yield Record(entry, time.time(), time.time())
+
+    with tempfile.TemporaryDirectory() as folder:
+        with contextlib.closing(Store(folder, _Synthetic(embedder))) as store:
+            store.add_records(records())
+            ((partition, _),) = store.counts()
+        with _peak_gb() as peak, contextlib.closing(Reuse(Store(folder, embedder))) as reuse:
+            started = time.perf_counter()
+            reuse.store.wait_for_index(partition, SUCCESS)
+            indexed = time.perf_counter()
+            reuse.prepare([], tools, _MODEL)
+            reuse.wait()
+            studied, seconds, served = time.perf_counter(), [], 0
+            for request in timed:
+                before = time.perf_counter()
+                decision = reuse.decide([Message("user", request.query)], tools, _MODEL)
+                seconds.append(time.perf_counter() - before)
+                served += decision.message is not None
+            queries = [request.query for request in timed[:_CHECKED]]
+            found = [reuse.store.nearest(partition, SUCCESS, query, 10) for query in queries]
+        with contextlib.closing(Store(folder, embedder, exact_below=entries + 1)) as exact:
+            truth = [exact.nearest(partition, SUCCESS, query, 10) for query in queries]
+    return {
+        "entries": entries,
+        "machine": machine.describe(),
+        "median_ms": 1000 * statistics.median(seconds),
+        "p99_ms": 1000 * float(np.quantile(seconds, 0.99)),
+        "served": served / len(timed),
+        "recall_at_10": statistics.fmean(
+            len(dict(a).keys() & dict(b).keys()) / len(b) for a, b in zip(found, truth, strict=True)
+        ),
+        "seconds_to_index": indexed - started,
+        "seconds_to_learn": studied - indexed,
+        "peak_gb": peak[0],
+    }
+
+
+@contextlib.contextmanager
+def _peak_gb() -> Iterator[list[float]]:
+    """Sampled, so as to include the process that builds ScaNN."""
+    peak, done, us = [0.0], threading.Event(), psutil.Process()
+
+    def watch() -> None:
+        while not done.wait(0.25):
+            with contextlib.suppress(psutil.Error):
+                resident = sum(process.memory_info().rss for process in [us, *us.children()])
+                peak[0] = max(peak[0], resident / 1e9)
+
+    threading.Thread(target=watch, daemon=True).start()
+    try:
+        yield peak
+    finally:
+        done.set()

@@ -1,0 +1,100 @@
+"""Serves one stream by one system, and scores what it served."""
+
+import json
+import random
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from grpo_jax.experiments.benchmarks.reuse.streams import GoldCall, Request, Stream
+from grpo_jax.experiments.benchmarks.reuse.systems import System
+from grpo_jax.reuse.steps import Episode, Step, Turn, read_turn
+from grpo_jax.types import Conversation, Message, Tool, ToolCall, Trajectory
+
+_WINDOW = 500
+
+
+@dataclass
+class Served:
+    turns: int = 0
+    reused: int = 0  # Turns that came from memory.
+    answered: bool = False  # By memory.
+    adapted: bool = False
+    wrong: bool = False  # A turn from memory was.
+    failed: bool = False  # Any turn was.
+    first: Turn = ""
+
+
+def serve(stream: Stream, system: System, seed: int) -> list[Served]:
+    rng, rows = random.Random(seed), []
+    for request in stream.requests:
+        served, trajectory = _episode(request, stream.tools, system)
+        rows.append(served)
+        is_held_out = not stream.learns_from_probes and getattr(request, "probe", "")
+        if not is_held_out and (stream.rates_reuses or served.reused < served.turns):
+            system.learn(trajectory, float(served.failed == (rng.random() < stream.wrong_feedback)))
+    return rows
+
+
+def _episode(request: Request, tools: Sequence[Tool], system: System) -> tuple[Served, Trajectory]:
+    """It ends at a wrong turn, after which the stand-in would not know what to do."""
+    served, so_far = Served(), Episode(request.query)
+    messages = [Message("user", request.query)]
+    while True:
+        recalled = system.recall(messages, tools)
+        turn = (read_turn(recalled) or "") if recalled else request.upstream(so_far)
+        reply = recalled or as_message(turn)
+        messages.append(reply)
+        served.first = served.first or turn
+        served.turns += 1
+        served.reused += recalled is not None
+        served.adapted |= reply.action == "adapt"
+        served.answered = bool(recalled) and isinstance(turn, str)
+        served.failed = not request.is_right(so_far, turn)
+        served.wrong = served.failed and recalled is not None
+        if served.failed or isinstance(turn, str):
+            break
+        if not (results := tuple(filter(None, map(request.run, turn)))):
+            break
+        so_far = replace(so_far, steps=(*so_far.steps, Step(turn, results)))
+        messages += [
+            Message("tool", result.text, tool_call_id=call.id, is_error=result.is_error)
+            for call, result in zip(reply.tool_calls, results, strict=True)
+        ]
+    return served, Trajectory((Conversation(tuple(messages), tuple(tools)),), reply.content)
+
+
+def as_message(turn: Turn) -> Message:
+    if isinstance(turn, str):
+        return Message("assistant", turn)
+    calls = (ToolCall(f"call_{i}", c.name, json.dumps(c.arguments)) for i, c in enumerate(turn))
+    return Message("assistant", tool_calls=tuple(calls))
+
+
+def tally(rows: Sequence[Served]) -> dict[str, int]:
+    return {
+        "n": len(rows),
+        "served": sum(row.reused > 0 for row in rows),
+        "wrong": sum(row.wrong for row in rows),
+        "turns": sum(row.turns for row in rows),
+        "turns_saved": sum(row.reused - row.wrong for row in rows),
+        "answers_served": sum(row.answered for row in rows),
+    }
+
+
+def score(stream: Stream, rows: Sequence[Served]) -> dict[str, Any]:
+    measured = list(zip(stream.requests, rows, strict=True))[-stream.measured :]
+    probes: dict[str, dict[str, int]] = defaultdict(lambda: defaultdict(int))
+    for request, row in measured:
+        if isinstance(request, GoldCall) and request.probe:
+            counts = probes[request.probe]
+            counts["n"] += 1
+            counts["served"] += row.reused
+            counts["wrong"] += row.wrong
+            counts["got_the_others_call"] += row.wrong and row.first == (request.other,)
+    return tally([row for _, row in measured]) | {
+        "first_adapted": next((i + 1 for i, row in enumerate(rows) if row.adapted), None),
+        "over_time": [tally(rows[i : i + _WINDOW]) for i in range(0, len(rows), _WINDOW)],
+        "probes": {kind: dict(counts) for kind, counts in probes.items()},
+    }

@@ -1,0 +1,107 @@
+"""The systems that serve a stream: ours, two ablations of it, and plain caches."""
+
+import functools
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, Protocol
+
+import numpy as np
+from scipy.special import expit
+
+from grpo_jax.memory.index import Index
+from grpo_jax.memory.store import Store
+from grpo_jax.reuse.calibration import Thresholds
+from grpo_jax.reuse.middleware import Reuse
+from grpo_jax.reuse.outcomes import Case, Outcome
+from grpo_jax.reuse.policy import Policy, fit_policy
+from grpo_jax.types import Message, Tool, Trajectory
+
+_MODEL = "stand-in"
+
+
+class System(Protocol):
+    def recall(self, messages: Sequence[Message], tools: Sequence[Tool]) -> Message | None: ...
+
+    def learn(self, trajectory: Trajectory, reward: float) -> None: ...
+
+
+@dataclass(frozen=True)
+class Embedded:
+    """An embedder over texts that were embedded beforehand, once for all the runs."""
+
+    name: str
+    vectors: Mapping[str, np.ndarray]
+
+    def embed(self, texts: Sequence[str]) -> np.ndarray:
+        return np.stack([self.vectors[text] for text in texts])
+
+
+@dataclass(frozen=True)
+class Ours:
+    reuse: Reuse
+
+    def recall(self, messages: Sequence[Message], tools: Sequence[Tool]) -> Message | None:
+        return self.reuse.decide(messages, tools, _MODEL).message
+
+    def learn(self, trajectory: Trajectory, reward: float) -> None:
+        self.reuse.feedback(self.reuse.record(trajectory, _MODEL), reward)
+
+
+class _ReplayOnly(Policy):
+    def threshold(self, case: Case) -> float:
+        return super().threshold(case) if case.action == "replay" else np.inf
+
+
+def _fit_replay_only(
+    outcomes: Sequence[Outcome], *, traffic: Sequence[Case], **options: Any
+) -> Policy:
+    replays = [outcome for outcome in outcomes if outcome.action == "replay"]
+    fitted = fit_policy(replays, traffic=[c for c in traffic if c.action == "replay"], **options)
+    return _ReplayOnly(fitted.params, fitted.thresholds)
+
+
+class _Fixed(Policy):
+    """The adapter's own confidence, with nothing learned about when it is right."""
+
+    def chance(self, case: Case) -> float:
+        found = case.features
+        return float(expit(4 * found.route) * expit(4 * found.tagging) * np.clip(found.score, 0, 1))
+
+
+class Cache:
+    """Serves the first turn of the nearest stored query. With no threshold, of the same query."""
+
+    def __init__(self, embedder: Embedded, threshold: float | None) -> None:
+        self._vectors, self._threshold = embedder.vectors, threshold
+        self._index, self._turns = Index(exact_below=10**9), list[Message]()
+        self._by_query: dict[str, Message] = {}
+
+    def recall(self, messages: Sequence[Message], tools: Sequence[Tool]) -> Message | None:
+        if len(messages) > 1:
+            return None
+        if self._threshold is None:
+            return self._by_query.get(messages[0].content)
+        found = self._index.search(self._vectors[messages[0].content], 1)
+        return self._turns[found[0][0]] if found and found[0][1] >= self._threshold else None
+
+    def learn(self, trajectory: Trajectory, reward: float) -> None:
+        query, turn = trajectory.messages[0].content, trajectory.turns[0]
+        if reward >= 1 and turn.action == "regenerate":
+            self._by_query[query] = replace(turn, action="replay")
+            self._index.add(self._vectors[query][None])
+            self._turns.append(self._by_query[query])
+
+
+def build(
+    name: str, dial: float, embedder: Embedded, folder: Path, seed: int, audit_rate: float
+) -> System:
+    """`dial` is the error budget or the threshold."""
+    if name in ("exact", "cosine"):
+        return Cache(embedder, dial if name == "cosine" else None)
+    reuse = functools.partial(Reuse, Store(folder, embedder), seed=seed, background=False)
+    if name == "fixed":
+        fixed = _Fixed(None, Thresholds(dial, dial))
+        return Ours(reuse(audit_rate=0, fit=lambda *_, **__: fixed))
+    fit = _fit_replay_only if name == "replay" else fit_policy
+    return Ours(reuse(error_budget=dial, audit_rate=audit_rate, fit=fit))

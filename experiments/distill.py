@@ -1,0 +1,47 @@
+"""Trains a small model on a memory's successes, and promotes it only if it is no worse.
+
+grpo-jax distill --store=DIR --config=quickstart --workdir=runs/student [--start=runs/quickstart]
+grpo-jax distill --workdir=runs/student --rollback
+"""
+
+import asyncio
+import json
+
+from absl import flags
+
+from grpo_jax.experiments.launch import launch, write_json
+from grpo_jax.recipes.config import load_config
+from grpo_jax.recipes.versions import Versions
+from grpo_jax.types import InputError
+
+_STORE = flags.DEFINE_string("store", None, "The memory's folder or file.")
+_CONFIG = flags.DEFINE_string("config", None, "A file or a shipped name: the model and the judge.")
+_WORKDIR = flags.DEFINE_string("workdir", None, "A folder for the versions.")
+_START = flags.DEFINE_string("start", None, "A run whose best weights are the first version.")
+_PARTITION = flags.DEFINE_string("partition", None, "Learn from this partition only.")
+_ROLLBACK = flags.DEFINE_bool("rollback", False, "Go back to the version before the current one.")
+_JSON = flags.DEFINE_string("json", None, "A file for the results.")
+
+
+def main(words: list[str], overrides: dict[str, str]) -> None:
+    if not _WORKDIR.value or not (_ROLLBACK.value or (_STORE.value and _CONFIG.value)):
+        raise InputError("Give --workdir, and either --store and --config, or --rollback.")
+    if _ROLLBACK.value:
+        print(f"The current version is now {Versions(_WORKDIR.value).roll_back()}.")
+        return
+    config = load_config(str(_CONFIG.value), overrides)
+    # Imported late, so that --help and a mistaken config need not wait for JAX.
+    from grpo_jax.recipes.distill import distill
+
+    paths = (str(_STORE.value), _WORKDIR.value, _START.value)
+    result = asyncio.run(distill(config, *paths, partition=_PARTITION.value))
+    print(json.dumps(result, indent=1))
+    write_json(_JSON.value, result)
+
+
+def run() -> None:
+    launch(main, __doc__)
+
+
+if __name__ == "__main__":
+    run()

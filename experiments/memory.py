@@ -1,0 +1,136 @@
+"""Looks into a memory, and changes it. --store is its folder or file, or a run's folder.
+
+grpo-jax memory stats --store=DIR
+grpo-jax memory search "who owns ticket 12" --store=DIR [--k=10] [--partition=P]
+grpo-jax memory show ID --store=DIR
+grpo-jax memory forget [ID ...] [--containing=TEXT] [--partition=P] --store=DIR [--dry_run]
+grpo-jax memory export FILE.jsonl --store=DIR [--partition=P]
+grpo-jax memory import FILE.jsonl --store=DIR [--embedder=NAME]
+"""
+
+import contextlib
+import json
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from absl import flags
+
+from grpo_jax.experiments.launch import launch
+from grpo_jax.memory import exchange
+from grpo_jax.memory.database import existing_store_file
+from grpo_jax.memory.store import Store
+from grpo_jax.reporting.text import printable
+from grpo_jax.reuse.episodes import check_entry
+from grpo_jax.types import Entry, InputError
+
+_STORE = flags.DEFINE_string("store", None, "The memory's folder or file.")
+_PARTITION = flags.DEFINE_string("partition", None, "Only this partition, as stats names it.")
+_K = flags.DEFINE_integer("k", 10, "For search: how many to list.", 1)
+_CONTAINING = flags.DEFINE_string("containing", None, "For forget: text anywhere, in any case.")
+_DRY_RUN = flags.DEFINE_bool("dry_run", False, "For forget: only list what would go.")
+_EMBEDDER = flags.DEFINE_string("embedder", None, "Re-embed the memory with this, if it differs.")
+
+_OPERANDS = {"stats": 0, "search": 1, "show": 1, "forget": None, "export": 1, "import": 1}
+
+
+def main(words: list[str], overrides: dict[str, str]) -> None:
+    action, *operands = words or [""]
+    if action not in _OPERANDS:
+        raise InputError(f"Choose one of {', '.join(_OPERANDS)}.")
+    if _OPERANDS[action] not in (None, len(operands)) or overrides:
+        raise InputError(f"Wrong arguments for {action}. See --help.")
+    if not _STORE.value:
+        raise InputError("Give --store.")
+    path = _STORE.value if action == "import" else existing_store_file(_STORE.value)
+    with contextlib.closing(Store(path, _EMBEDDER.value)) as store:
+        partition = _PARTITION.value
+        if partition is not None and all(partition != p for p, _ in store.counts()):
+            raise InputError(f"The memory has no partition {partition!r}.")
+        match action:
+            case "stats":
+                print(json.dumps(_stats(store), indent=1))
+            case "search":
+                _search(store, operands[0])
+            case "show":
+                print(json.dumps(exchange.describe(_record(store, operands[0])), indent=1))
+            case "forget":
+                _forget(store, operands)
+            case "export":
+                count = exchange.export_records(store, Path(operands[0]), partition)
+                print(f"Exported {count} entries.")
+            case "import":
+                count, new = exchange.import_records(store, Path(operands[0]), check_entry)
+                print(f"Read {count} entries, of which {new} were new.")
+
+
+def _record(store: Store, id: str) -> Any:
+    if (record := store.get(id)) is None:
+        raise InputError(f"The memory has no entry {id!r}.")
+    return record
+
+
+def _stats(store: Store) -> dict[str, Any]:
+    partitions: dict[str, dict[str, Any]] = {}
+    for (partition, kind), count in store.counts().items():
+        if partition not in partitions:
+            payload = next(store.records(partition, kind)).entry.payload
+            partitions[partition] = {k: payload[k] for k in ("model", "context") if k in payload}
+        partitions[partition][kind] = count
+    return {
+        "entries": sum(store.counts().values()),
+        "bytes": store.file.stat().st_size,
+        "embedder": store.embedder_name,
+        "partitions": partitions,
+    }
+
+
+def _line(entry: Entry) -> str:
+    return printable(f"{entry.id}  {entry.kind:8}  {entry.query}")
+
+
+def _search(store: Store, query: str) -> None:
+    shelves = [shelf for shelf in store.counts() if _PARTITION.value in (None, shelf[0])]
+    hits = [hit for shelf in shelves for hit in store.search(*shelf, query, _K.value)]
+    for hit in sorted(hits, key=lambda hit: -hit.similarity)[: _K.value]:
+        print(f"{hit.similarity:.3f}  {_line(hit.entry)}")
+
+
+def _forget(store: Store, ids: list[str]) -> None:
+    """What meets every condition given."""
+    text, partition = _CONTAINING.value, _PARTITION.value
+    if text == "" or not (ids or text or partition):
+        raise InputError("Say what to forget: ids, --containing or --partition.")
+    records = [_record(store, id) for id in ids] or store.records(partition)
+    chosen = []
+    for entry in (record.entry for record in records):
+        texts = _texts([entry.query, entry.payload])
+        holds = not text or any(text.casefold() in found.casefold() for found in texts)
+        if holds and partition in (None, entry.partition):
+            chosen.append(entry.id)
+            if _DRY_RUN.value:
+                print(_line(entry))
+    if _DRY_RUN.value:
+        print(f"Would forget {len(chosen)} entries.")
+    else:
+        print(f"Forgot {store.forget(chosen)} entries.")
+
+
+def _texts(data: Any) -> Iterator[str]:
+    """Also inside arguments and results that are JSON text, where "é" may be an escape."""
+    if isinstance(data, str):
+        yield data
+        if "\\" in data:
+            with contextlib.suppress(ValueError, RecursionError):
+                yield from _texts(json.loads(data))
+    elif isinstance(data, dict | list):
+        for value in data.values() if isinstance(data, dict) else data:
+            yield from _texts(value)
+
+
+def run() -> None:
+    launch(main, __doc__, words=None)
+
+
+if __name__ == "__main__":
+    run()

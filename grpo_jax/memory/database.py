@@ -1,0 +1,84 @@
+"""The store's file: its format, and how it is opened."""
+
+import contextlib
+import sqlite3
+from collections.abc import Iterator
+from pathlib import Path
+
+from grpo_jax.types import InputError
+
+_FORMAT_VERSION = 1
+_FILE_IN_FOLDER = "memory.sqlite"
+_SCHEMA = (
+    "CREATE TABLE state (embedder TEXT NOT NULL, erasures INTEGER NOT NULL)",
+    "CREATE TABLE vectors (query TEXT PRIMARY KEY, vector BLOB NOT NULL)",
+    """CREATE TABLE entries (
+        position INTEGER PRIMARY KEY AUTOINCREMENT,
+        id TEXT NOT NULL UNIQUE,
+        partition TEXT NOT NULL,
+        kind TEXT NOT NULL,
+        query TEXT NOT NULL,
+        reward REAL NOT NULL,
+        created REAL NOT NULL,
+        used REAL NOT NULL,
+        uses INTEGER NOT NULL,
+        payload BLOB NOT NULL -- JSON, compressed by zlib.
+    )""",
+    "CREATE INDEX entries_by_kind ON entries (partition, kind)",
+    "CREATE INDEX entries_by_query ON entries (query, partition, kind)",
+    "CREATE INDEX entries_by_age ON entries (created)",
+    f"PRAGMA user_version = {_FORMAT_VERSION}",
+)
+
+
+def store_file(path: str | Path) -> Path:
+    """A store is named by its file, or by the folder that holds it, such as a run's."""
+    path = Path(path).expanduser()
+    is_file = path.is_file() or (path.suffix == ".sqlite" and not path.is_dir())
+    return path if is_file else path / _FILE_IN_FOLDER
+
+
+def existing_store_file(path: str | Path) -> Path:
+    if not (file := store_file(path)).is_file():
+        raise InputError(f"There is no memory at {path}.")
+    return file
+
+
+def connect(file: Path, embedder: str) -> sqlite3.Connection:
+    """Every statement commits, unless it is in a `transaction`. `embedder` is for a new file."""
+    try:
+        file.parent.mkdir(parents=True, exist_ok=True)
+        database = sqlite3.connect(file, 60, isolation_level=None, check_same_thread=False)
+        with transaction(database):
+            if not database.execute("SELECT 1 FROM sqlite_master").fetchone():
+                for statement in _SCHEMA:
+                    database.execute(statement)
+                database.execute("INSERT INTO state VALUES (?, 0)", (embedder,))
+        (version,) = database.execute("PRAGMA user_version").fetchone()
+        if version > _FORMAT_VERSION:
+            raise InputError(
+                f"The memory {file} has format {version}, but this version of grpo-jax reads up to"
+                f" {_FORMAT_VERSION}. Upgrade grpo-jax."
+            )
+        database.execute("SELECT erasures FROM state")  # Before another program's file is changed.
+        database.execute("PRAGMA journal_mode = WAL")
+        database.execute("PRAGMA synchronous = NORMAL")  # Only a power cut can lose a commit.
+    except (OSError, sqlite3.DatabaseError) as error:
+        raise InputError(f"Cannot open {file} as a memory: {error}.") from None
+    return database
+
+
+@contextlib.contextmanager
+def transaction(database: sqlite3.Connection) -> Iterator[None]:
+    database.execute("BEGIN IMMEDIATE")
+    with database:
+        yield
+
+
+def copy_store(source: Path, target: Path) -> None:
+    """A consistent copy, even while another process writes."""
+    with (
+        contextlib.closing(sqlite3.connect(source)) as original,
+        contextlib.closing(sqlite3.connect(target)) as copy,
+    ):
+        original.backup(copy)

@@ -1,0 +1,81 @@
+"""A store as JSON Lines: one record a line, without vectors."""
+
+import codecs
+import json
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any, Literal
+
+import pydantic
+
+from grpo_jax.memory.records import Record, identified
+from grpo_jax.memory.store import Store
+from grpo_jax.types import Entry, InputError
+
+
+class _Line(pydantic.BaseModel, extra="forbid", allow_inf_nan=False):
+    format_version: Literal[1] = 1
+    id: str = ""
+    partition: str
+    kind: str
+    query: str
+    reward: float
+    created: float | None = None
+    used: float | None = None
+    uses: int = pydantic.Field(0, ge=0, lt=2**63)
+    payload: dict[str, Any]
+
+
+def describe(record: Record) -> dict[str, Any]:
+    history = {"created": record.created, "used": record.used, "uses": record.uses}
+    return _Line(**vars(record.entry), **history).model_dump()
+
+
+def export_records(store: Store, path: Path, partition: str | None = None) -> int:
+    """Refuses to overwrite a file. Returns the number of records."""
+    count = 0
+    try:
+        with path.open("x", encoding="utf-8") as file:
+            for record in store.records(partition):
+                print(json.dumps(describe(record)), file=file)
+                count += 1
+    except OSError as error:
+        raise InputError(f"Cannot write {path}: {error.strerror}.") from None
+    return count
+
+
+def import_records(store: Store, path: Path, check: Callable[[Entry], None]) -> tuple[int, int]:
+    """Adds nothing unless every line is sound. Returns how many were read, and how many were new.
+
+    `check` raises `ValueError` for an entry whose payload does not suit its kind.
+    """
+    count, before = sum(1 for _ in _read(path, check)), sum(store.counts().values())
+    store.add_records(_read(path, check))
+    return count, sum(store.counts().values()) - before
+
+
+def _read(path: Path, check: Callable[[Entry], None]) -> Iterator[Record]:
+    number, now = 0, time.time()
+    try:
+        with path.open("rb") as raw:
+            is_wide = raw.read(2) in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
+        with path.open(encoding="utf-16" if is_wide else "utf-8-sig") as file:
+            for number, text in enumerate(file, 1):  # noqa: B007 (the handlers name the line)
+                if text.strip():
+                    line = _Line.model_validate(json.loads(text))
+                    fields = (line.partition, line.kind, line.query, line.payload, line.reward)
+                    entry = identified(Entry(*fields, line.id))
+                    check(entry)
+                    created = now if line.created is None else line.created
+                    yield Record(entry, created, line.used or created, line.uses)
+    except OSError as error:
+        raise InputError(f"Cannot read {path}: {error.strerror}.") from None
+    except UnicodeError:
+        raise InputError(f"{path} is neither UTF-8 nor UTF-16. Save it as UTF-8.") from None
+    except pydantic.ValidationError as invalid:
+        first = invalid.errors()[0]
+        cause = ": ".join(filter(None, [".".join(map(str, first["loc"])), first["msg"]]))
+        raise InputError(f"{path}, line {number}: {cause}.") from None
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"{path}, line {number}: {error}.") from None

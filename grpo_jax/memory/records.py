@@ -1,0 +1,46 @@
+"""An entry with its history, as a store keeps it and as an export writes it."""
+
+import hashlib
+import json
+import math
+import zlib
+from dataclasses import dataclass, replace
+from typing import Any
+
+from grpo_jax.types import Entry, InputError
+
+COLUMNS = "id, partition, kind, query, reward, created, used, uses, payload"
+
+
+@dataclass(frozen=True)
+class Record:
+    entry: Entry
+    created: float  # Seconds since 1970.
+    used: float
+    uses: int = 0
+
+
+def identified(entry: Entry) -> Entry:
+    if not math.isfinite(entry.reward):
+        raise InputError(f"A stored reward must be finite, not {entry.reward}.")
+    if entry.id:
+        return entry
+    parts = [entry.partition, entry.kind, entry.query, dict(entry.payload), float(entry.reward)]
+    return replace(entry, id=digest(parts))
+
+
+def digest(data: Any) -> str:
+    return hashlib.blake2b(json.dumps(data, sort_keys=True).encode(), digest_size=12).hexdigest()
+
+
+def to_row(record: Record) -> tuple[Any, ...]:
+    entry = record.entry
+    payload = zlib.compress(json.dumps(dict(entry.payload)).encode(), 1)
+    history = (record.created, record.used, record.uses)
+    return (entry.id, entry.partition, entry.kind, entry.query, entry.reward, *history, payload)
+
+
+def from_row(row: tuple[Any, ...]) -> Record:
+    id, partition, kind, query, reward, created, used, uses, payload = row
+    entry = Entry(partition, kind, query, json.loads(zlib.decompress(payload)), reward, id)
+    return Record(entry, created, used, uses)

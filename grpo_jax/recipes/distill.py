@@ -1,0 +1,127 @@
+"""From memory back to weights: SFT on stored successes, and a gate before the result is used."""
+
+import asyncio
+import contextlib
+import random
+import statistics
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from ml_collections import ConfigDict
+
+from grpo_jax.checkpoint import Checkpoints, Progress
+from grpo_jax.memory.database import existing_store_file
+from grpo_jax.memory.store import Store
+from grpo_jax.models.decoder import Weights
+from grpo_jax.recipes import grpo, policy
+from grpo_jax.recipes.versions import Versions
+from grpo_jax.recipes.warm_start import imitate, tokenized
+from grpo_jax.recipes.workdir import Workdir
+from grpo_jax.reporting import intervals
+from grpo_jax.reuse.lessons import Attempt, attempt, judge_answers, read_lessons
+from grpo_jax.reuse.rewording import learn_rewording
+from grpo_jax.types import InputError, ModelError, Options, Trajectory
+
+_FEWEST_HELD_OUT = 10
+
+
+async def distill(
+    config: ConfigDict,
+    store: str | Path,
+    workdir: str | Path,
+    start: str | Path | None = None,
+    *,
+    partition: str | None = None,
+) -> dict[str, Any]:
+    """Trains on from the current version: at first the run in `start`, or the untrained model."""
+    if config.system.distributed:
+        raise InputError("Distilling runs on one host. Set system.distributed=false.")
+    with contextlib.closing(Store(existing_store_file(store))) as opened:
+        lessons = read_lessons(opened, partition)
+    random.Random(config.seed).shuffle(lessons)
+    held_out = [lesson for lesson in lessons if lesson.is_held_out][: config.data.num_test]
+    if len(held_out) < min(_FEWEST_HELD_OUT, config.data.num_test):
+        raise InputError(
+            f"The memory has too few queries that succeeded to test on: {len(lessons)}."
+        )
+    versions = Versions(workdir)
+    if start and versions.current is not None:
+        raise InputError(f"{workdir} already has a current version. Leave out --start.")
+    source = Workdir(start) if start else None
+    if versions.current is not None:
+        source = versions.folder(versions.current)
+    if source:
+        source.require_same_weights(config)
+
+    policy.start_jax(config.system)
+    plan, chat = (
+        policy.plan(config),
+        policy.chat_format(config.model.name, config.model.call_syntax),
+    )
+    shown = [tokenized(chat, x.trajectory) for x in lessons if not x.is_held_out]
+    fitting = [x for x in shown if _length(x) <= config.model.context]
+    if not fitting:
+        raise InputError(f"No stored episode fits model.context={config.model.context}.")
+    judge = grpo.build_judge(config, plan)
+    model, learner = grpo.build_model(config, chat, plan), grpo.build_learner(config, plan)
+    rewording = learn_rewording(lesson.episode for lesson in lessons)
+    options = Options(config.agent.max_tokens, 0.0, thinking=config.agent.thinking)
+
+    async def test(trainable: Weights) -> list[Attempt]:
+        model.load(learner.frozen | trainable, 0)
+        attempts = await asyncio.gather(*(attempt(model, x, options, rewording) for x in held_out))
+        model.sampler.release()
+        return attempts
+
+    with versions.locked():
+        old = _best_weights(source, plan) if source else policy.load_untrained(config, plan)
+        if versions.current is None:
+            versions.promote(_save(versions, config, old, {}))
+        before = await test(old)
+        taught = fitting[: config.data.num_train]
+        new = imitate(config, learner, taught, old, "SFT on the memory")
+        after = await test(new)
+        try:
+            scores = await judge_answers(judge, held_out, before, after)
+        except ModelError as error:
+            raise InputError(f"{error} Nothing was promoted.") from None
+        measures = {"success": [(a.success, b.success) for a, b in zip(before, after, strict=True)]}
+        measures |= {"answer_quality": scores} if scores else {}  # type: ignore[dict-item]
+        result: dict[str, Any] = {name: _compare(pairs) for name, pairs in measures.items()}
+        promoted = all(found["new"] >= found["old"] for found in result.values())
+        result |= {"parent": versions.current, "promoted": promoted, "trained_on": len(taught)}
+        result["too_long"] = len(shown) - len(fitting)
+        version = _save(versions, config, new, result)
+        if promoted:
+            versions.promote(version)
+    return result | {"version": version, "current": versions.current}
+
+
+def _length(trajectory: Trajectory) -> int:
+    tokens = trajectory.turns[-1].tokens
+    return len(tokens.prompt + tokens.ids) if tokens else 0
+
+
+def _best_weights(run: Workdir, plan: policy.Plan) -> Weights:
+    checkpoints = Checkpoints(run.checkpoints)
+    at = checkpoints.latest()
+    return checkpoints.restore(at.best_step if at else 0, trainable=plan.trainable)["trainable"]
+
+
+def _compare(pairs: Sequence[tuple[float, float]]) -> dict[str, Any]:
+    old, new = zip(*pairs, strict=True)
+    _, *interval = intervals.paired_difference(new, old)
+    means = {"old": statistics.fmean(old), "new": statistics.fmean(new)}
+    return {"n": len(pairs), **means, "difference_interval": interval}
+
+
+def _save(
+    versions: Versions, config: ConfigDict, trainable: Weights, result: dict[str, Any]
+) -> int:
+    folder = versions.folder(version := versions.unused())
+    folder.path.mkdir(parents=True)
+    folder.write("config", {"config": config.to_dict()})
+    Checkpoints(folder.checkpoints).save(Progress(config.seed), trainable=trainable)
+    folder.write("promotion", result)
+    return version

@@ -1,0 +1,143 @@
+"""The moves that stored programs made at one point of an episode, and the choice among them."""
+
+import functools
+from collections import Counter, defaultdict
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from grpo_jax.reuse.moves import Move
+from grpo_jax.reuse.programs import Program
+from grpo_jax.reuse.queries import Slot
+from grpo_jax.reuse.situations import Situations
+from grpo_jax.reuse.steps import Path, Result, turn_key
+from grpo_jax.reuse.templates import Template
+from grpo_jax.reuse.wording import Pattern, Patterns, harmless_words, plain_words
+
+
+class Branch:
+    """One move, with what the episodes that made it had in common."""
+
+    def __init__(self, history: tuple[Any, ...], move: Move) -> None:
+        self.id = hash((history, move.key))  # The same after the adapter is trained again.
+        self.move, self._depth = move, len(history)
+        self.entries: list[str] = []
+        self.patterns = Counter[Pattern]()
+        self.combinations = Counter[frozenset[Slot]]()
+        self.situations = Situations()
+        self.stored_turns: dict[Any, str] = {}  # (path, turn) -> the entry that holds it.
+        self._optional: dict[Path, dict[Slot, Template]] = defaultdict(dict)
+        self._required = set(move.optional)
+
+    def add(self, entry: str, program: Program, pattern: Pattern) -> None:
+        episode, self.move = program.episode, program.moves[self._depth]
+        self.entries.append(entry)
+        self.patterns[pattern] += 1
+        self.combinations[frozenset(program.slots.values())] += 1
+        self.situations.add(episode.before(self._depth).results)
+        self.stored_turns[episode.path[: self._depth], turn_key(episode.turns[self._depth])] = entry
+        self._required &= self.move.optional.keys()
+        for path, slot in self.move.optional.items():
+            self._optional[path][slot] = self.move.parts[path]
+
+    @functools.cached_property
+    def slots(self) -> frozenset[Slot]:
+        """Those that this move, or another of the same episodes, has a place for."""
+        return frozenset().union(*self.combinations)
+
+    @functools.cached_property
+    def words(self) -> Counter[str]:
+        return Counter(word for pattern in self.patterns for word in set(plain_words(pattern)))
+
+    @functools.cached_property
+    def usual_words(self) -> set[str]:
+        return {word for word, count in self.words.items() if 2 * count > len(self.patterns)}
+
+    def parts(self, slots: Collection[Slot]) -> dict[Path, Template] | None:
+        """With the optional arguments that the query has. None if it lacks one always given."""
+        parts = {p: part for p, part in self.move.parts.items() if p not in self.move.optional}
+        for path, templates in self._optional.items():
+            given = [template for slot, template in templates.items() if slot in slots]
+            if len(given) > 1 or (not given and path in self._required):
+                return None
+            if given:
+                parts[path] = given[0]
+        return parts
+
+
+@dataclass(frozen=True)
+class Choice:
+    branch: Branch
+    score: float  # Of the regression: about the share of like queries that took this branch.
+    rival_score: float
+    similarity: float  # Of the branch's nearest pattern,
+    rival_similarity: float  # and of any other's.
+    surprises: int
+    agreement: float  # Its share among branches that neither wording nor results tell from it.
+
+
+class Node:
+    def __init__(self, branches: Sequence[Branch]) -> None:
+        self._branches = branches
+        self._taken: dict[Pattern, dict[Branch, int]] = defaultdict(dict)
+        for branch in branches:
+            for pattern, count in branch.patterns.items():
+                self._taken[pattern][branch] = count
+        self._rows = list(self._taken.values())
+        self._rows_of: dict[Branch, list[int]] = defaultdict(list)
+        for row, taken in enumerate(self._rows):
+            for branch in taken:
+                self._rows_of[branch].append(row)
+        self.patterns = Patterns(list(self._taken))
+        self._harmless = harmless_words([list(branch.patterns) for branch in branches])
+        self._cores = {(self._core(p), branch) for branch in branches for p in branch.patterns}
+
+    def has_place_for(self, pattern: Pattern, branch: Branch) -> bool:
+        """Harmless words aside, the pattern is one of the branch's, word for word."""
+        return (self._core(pattern), branch) in self._cores
+
+    def choose(
+        self, pattern: Pattern, results: Sequence[Result], asked: Collection[str]
+    ) -> Choice | None:
+        """The wording picks a branch. The results pick among those with the same wording."""
+        similarities = self.patterns.similarities(pattern)
+        scores: dict[Branch, float] = defaultdict(float)
+        votes = self.patterns.votes(similarities) if len(self._branches) > 1 else {0: 1.0}
+        for row, weight in votes.items():
+            for branch, count in self._rows[row].items():
+                scores[branch] += weight * count / sum(self._rows[row].values())
+        best = max(scores, key=scores.__getitem__)
+        alike = dict.fromkeys(b for row in self._rows_of[best] for b in self._rows[row])
+        surprises = _surprises(alike, results, asked)
+        if not surprises:
+            return None
+        chosen = min(surprises, key=lambda b: (surprises[b], -scores[b], -len(b.entries)))
+        tied = [branch for branch, count in surprises.items() if count == surprises[chosen]]
+        ruled_out = alike.keys() - tied
+        own = similarities[self._rows_of[chosen]].max()
+        similarities[self._rows_of[chosen]] = 0
+        return Choice(
+            chosen,
+            score=scores[chosen] + sum(scores[branch] for branch in alike if branch in ruled_out),
+            rival_score=max(
+                (s for b, s in scores.items() if b is not chosen and b not in ruled_out), default=0
+            ),
+            similarity=own,
+            rival_similarity=similarities.max(),
+            surprises=surprises[chosen],
+            agreement=len(chosen.entries) / sum(len(branch.entries) for branch in tied),
+        )
+
+    def _core(self, pattern: Pattern) -> tuple[str, ...]:
+        return tuple(word for word in plain_words(pattern) if word not in self._harmless)
+
+
+def _surprises(
+    branches: Mapping[Branch, None], results: Sequence[Result], asked: Collection[str]
+) -> dict[Branch, int]:
+    found = {}
+    for branch in branches:
+        quoted = [place for part in branch.move.parts.values() for place in part.places]
+        if (count := branch.situations.surprises(results, quoted, asked)) is not None:
+            found[branch] = count
+    return found

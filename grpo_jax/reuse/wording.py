@@ -1,0 +1,107 @@
+"""A query's words outside its values: which stored wordings they are like, and how they differ."""
+
+import itertools
+import math
+import re
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+
+import numpy as np
+from jaxtyping import Float
+
+from grpo_jax.reuse.queries import is_hole
+
+Pattern = tuple[str, ...]
+
+_NEIGHBOURS = 32
+_RIDGE = 0.1
+_PAIR_WEIGHT = 0.6
+_PUNCTUATION = frozenset(".,;:!?'\"`()[]\u2018\u2019\u201c\u201d")
+_NEGATION = re.compile(
+    r"no|not|non|never|none|neither|nor|without|except|excluding|cannot|"
+    r"(?:do|does|did|is|are|was|were|ca|wo|would|should|could|has|have)nt"
+)
+
+
+def is_negation(word: str, before: str) -> bool:
+    """`before` is the previous token, since "don't" is three."""
+    return bool(_NEGATION.fullmatch(word)) or (word == "t" and before in ("'", "\u2019"))
+
+
+def plain_words(pattern: Pattern) -> list[str]:
+    """Without holes and punctuation, and with every negation as "not"."""
+    return [
+        "not" if is_negation(word, before) else word
+        for before, word in itertools.pairwise(("", *pattern))
+        if not is_hole(word) and word not in _PUNCTUATION
+    ]
+
+
+def harmless_words(groups: Sequence[Sequence[Pattern]]) -> frozenset[str]:
+    """Those that came and went among patterns that led to the same move."""
+    varying: set[str] = set()
+    for patterns in groups:
+        found = [set(plain_words(pattern)) for pattern in patterns]
+        varying |= set.union(*found) - set.intersection(*found)
+    return frozenset(
+        word for word in varying if word != "not" and not re.search(r"[\d+*/<>=]", word)
+    )
+
+
+def _terms(pattern: Pattern) -> dict[str, float]:
+    stems = [t if is_hole(t) else t[:5].removesuffix("s") for t in pattern if t not in _PUNCTUATION]
+    pairs = map(" ".join, itertools.pairwise(("^", *stems, "$")))
+    return dict.fromkeys(stems, 1.0) | dict.fromkeys(pairs, _PAIR_WEIGHT)
+
+
+class Patterns:
+    """Ridge regression on TF-IDF, solved for each query over its nearest patterns.
+
+    It needs no training, so it suits thousands of moves, most of which were seen once.
+    """
+
+    def __init__(self, patterns: Sequence[Pattern]) -> None:
+        terms = list(map(_terms, patterns))
+        self._counts = Counter(itertools.chain.from_iterable(terms))
+        self._size = len(patterns)
+        self._vectors = list(map(self._unit, terms))
+        postings = defaultdict(list)
+        for row, vector in enumerate(self._vectors):
+            for term, weight in vector.items():
+                postings[term].append((row, weight))
+        self._postings = {
+            term: (np.array([row for row, _ in found]), np.array([weight for _, weight in found]))
+            for term, found in postings.items()
+        }
+
+    def rarity(self, word: str) -> float:
+        return self._idf(word[:5].removesuffix("s")) / self._idf("")
+
+    def similarities(self, pattern: Pattern) -> Float[np.ndarray, " rows"]:
+        similarities = np.zeros(self._size)
+        for term, weight in self._unit(_terms(pattern)).items():
+            if term in self._postings:
+                rows, weights = self._postings[term]
+                similarities[rows] += weight * weights
+        return similarities
+
+    def votes(self, similarities: Float[np.ndarray, " rows"]) -> dict[int, float]:
+        """The weight of each near row in the regression's prediction."""
+        rows = np.argsort(-similarities, kind="stable")[:_NEIGHBOURS].tolist()
+        columns: dict[str, int] = {}
+        for row in rows:
+            for term in self._vectors[row]:
+                columns.setdefault(term, len(columns))
+        near = np.zeros((len(rows), len(columns)))
+        for i, row in enumerate(rows):
+            near[i, [columns[t] for t in self._vectors[row]]] = list(self._vectors[row].values())
+        weights = np.linalg.solve(near @ near.T + _RIDGE * np.eye(len(rows)), similarities[rows])
+        return dict(zip(rows, weights.tolist(), strict=True))
+
+    def _idf(self, term: str) -> float:
+        return 1 + math.log((1 + self._size) / (1 + self._counts[term]))
+
+    def _unit(self, terms: dict[str, float]) -> dict[str, float]:
+        weighted = {term: weight * self._idf(term) for term, weight in terms.items()}
+        length = math.hypot(*weighted.values())
+        return {term: weight / length for term, weight in weighted.items()}

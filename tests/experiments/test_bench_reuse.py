@@ -1,0 +1,49 @@
+from dataclasses import replace
+
+import pytest
+
+from grpo_jax.experiments.benchmarks.reuse import compare, public, report, serve, shop, systems
+from grpo_jax.memory.embedders import load_embedder
+from grpo_jax.recipes.config import from_fields
+from grpo_jax.types import InputError
+
+CONFIG = from_fields({"reuse.embedder": "hashing"})
+
+
+def test_multi_step_episodes_with_reworded_arguments_are_served_within_the_budget(tmp_path):
+    stream = shop.shop(seed=7)
+    stream = replace(stream, requests=stream.requests[:500], measured=200)
+    ours = systems.build("learned", 0.05, load_embedder("hashing"), tmp_path, 0, audit_rate=0.03)
+    score = serve.score(stream, serve.serve(stream, ours, seed=0))
+    assert score["turns_saved"] > 0.5 * score["turns"] and score["answers_served"] > 0
+    assert score["wrong"] <= 0.05 * score["served"]
+
+
+def test_geoquery_beside_a_cosine_cache(public_data, tmp_path):
+    folder = str(public_data / "geoquery")
+    result = compare.compare("geoquery", folder, CONFIG, [0.05], 1, ["cosine"])
+    learned, cosine, *_ = result["systems"]
+    assert learned["n"] == 277 and learned["served"] > 0.15
+    assert learned["wrong"] < 0.1 < cosine["wrong"]
+    assert "stand-in" in report.table(result)
+    report.plot(result, tmp_path / "plot.png")
+    assert (tmp_path / "plot.png").stat().st_size
+
+
+def test_snips_is_read_whole_and_its_order_is_seeded(public_data):
+    first, again, other = (public.snips(public_data / "snips", seed) for seed in (0, 0, 1))
+    assert len(first.requests) == 13_784 and first.requests == again.requests != other.requests
+
+
+@pytest.mark.parametrize(
+    ("stream", "beside", "message"),
+    [
+        ("snips", [], "holds none"),
+        ("paws", [], "Cannot read"),
+        ("x", [], "no stream"),
+        ("shop", ["x"], "no baseline"),
+    ],
+)
+def test_a_mistake_is_named(tmp_path, stream, beside, message):
+    with pytest.raises(InputError, match=message):
+        compare.compare(stream, str(tmp_path), CONFIG, [0.02], 1, beside)

@@ -1,0 +1,111 @@
+"""The real SDK, against a transport that plays the provider."""
+
+import asyncio
+import itertools
+import json
+
+import httpx
+import openai
+import pytest
+
+from grpo_jax import api
+
+TOOLS = [{"type": "function", "function": {"name": "owner", "parameters": {"type": "object"}}}]
+
+
+class Provider:
+    def __init__(self):
+        self.requests, self._ids = [], itertools.count()
+
+    def __call__(self, request):
+        self.requests.append(body := json.loads(request.content))
+        last = body["messages"][-1]
+        if last["role"] == "tool":
+            message = {"content": f"It is {json.loads(last['content'])['owner']}."}
+        else:
+            function = {"name": "owner", "arguments": json.dumps({"id": str(last["content"])[-3:]})}
+            message = {"tool_calls": [{"id": "c", "type": "function", "function": function}]}
+        choice = {"index": 0, "finish_reason": "stop", "message": {"role": "assistant", **message}}
+        return httpx.Response(200, json={"id": f"r{next(self._ids)}", "choices": [choice]})
+
+
+def wrapped(path, provider, kind=openai.OpenAI, http=httpx.Client, **options):
+    transport = http(transport=httpx.MockTransport(provider))
+    client = kind(api_key="k", base_url="http://provider.invalid/v1", http_client=transport)
+    options = {"replayable_tools": ["owner"], "error_budget": 0.1, "audit_rate": 0} | options
+    return api.MemoryClient(client, path, embedder="hashing", **options)
+
+
+def agent(client, question, **fields):
+    messages = [{"role": "user", "content": question}]
+    while True:
+        reply = client.chat.completions.create(model="m", messages=messages, tools=TOOLS, **fields)
+        message = reply.choices[0].message
+        if not message.tool_calls:
+            return reply
+        id = json.loads(message.tool_calls[0].function.arguments)["id"]
+        result = {"tool_call_id": message.tool_calls[0].id, "content": f'{{"owner": "P{id}"}}'}
+        messages += [message, {"role": "tool", **result}]
+
+
+def test_an_unchanged_agent_comes_to_need_no_model(tmp_path):
+    client = wrapped(tmp_path, provider := Provider())
+    for n in range(100, 145):
+        client.feedback(agent(client, f"Who owns {n}").id, 1)
+    client.wait()
+    provider.requests.clear()
+    reply = agent(client, "Who owns 777", temperature=0.3)
+    assert reply.choices[0].message.content == "It is P777." and reply.usage.total_tokens == 0
+    assert provider.requests == []
+    why = client.explain(reply.id)
+    assert why.action == "adapt" and why.values == {"owner.id": "777"} and why.neighbours
+    assert client.models is not None and client.stats()["adapt"] >= 2
+    client.close()
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"user": "b"},
+        {"tool_choice": "required"},
+        {"response_format": {"type": "json_object"}},
+        {"n": 2},
+    ],
+)
+def test_what_may_change_the_reply_is_not_served_from_another_scope(tmp_path, fields):
+    client = wrapped(tmp_path, provider := Provider())
+    client.feedback(agent(client, "Who owns 100").id, 1)
+    agent(client, "Who owns 100")
+    assert len(provider.requests) == 2
+    agent(client, "Who owns 100", **fields)
+    assert len(provider.requests) == 4 and fields.items() <= provider.requests[-1].items()
+
+
+def test_no_tool_is_replayable_by_default_and_an_image_passes_through(tmp_path):
+    client = wrapped(tmp_path, provider := Provider(), replayable_tools=())
+    client.feedback(agent(client, "Who owns 100").id, 1)
+    agent(client, "Who owns 100")
+    assert len(provider.requests) == 4
+    image = [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": "data:,"}}]}]
+    reply = client.chat.completions.create(model="m", messages=image)
+    with pytest.raises(api.InputError, match="passed through"):
+        client.feedback(reply.id, 1)
+
+
+def test_a_broken_memory_leaves_the_agent_working(tmp_path):
+    client = wrapped(tmp_path, Provider())
+    client.close()
+    assert agent(client, "Who owns 100").choices[0].message.content == "It is P100."
+
+
+def test_the_async_client_and_an_episode_that_ends_at_its_call(tmp_path):
+    client = wrapped(tmp_path, provider := Provider(), openai.AsyncOpenAI, httpx.AsyncClient)
+    request = {
+        "model": "m",
+        "messages": [{"role": "user", "content": "Who owns 100"}],
+        "tools": TOOLS,
+    }
+    client.feedback(asyncio.run(client.chat.completions.create(**request)).id, 1)
+    (choice,) = asyncio.run(client.chat.completions.create(**request)).choices
+    assert len(provider.requests) == 1 and choice.finish_reason == "tool_calls"
+    assert json.loads(choice.message.tool_calls[0].function.arguments) == {"id": "100"}
