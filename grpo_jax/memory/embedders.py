@@ -17,6 +17,9 @@ class Embedder(Protocol):
     def embed(self, texts: Sequence[str]) -> Float[np.ndarray, "n d"]:
         """Returns float32 vectors of unit length."""
 
+    def embed_words(self, words: Sequence[str]) -> Float[np.ndarray, "n d"]:
+        """The same for single words, and quick enough for a whole vocabulary."""
+
 
 class _HashingEmbedder:
     """Counts of words and character trigrams. It knows spelling, not meaning."""
@@ -32,6 +35,9 @@ class _HashingEmbedder:
             for gram in re.findall(r"\w+", padded) + trigrams:
                 vector[zlib.crc32(gram.encode()) % self._WIDTH] += 1
         return vectors / np.linalg.norm(vectors, axis=1, keepdims=True)
+
+    def embed_words(self, words: Sequence[str]) -> Float[np.ndarray, "n d"]:
+        return self.embed(words)
 
 
 def load_embedder(name: str) -> Embedder:

@@ -29,7 +29,7 @@ class _Line(pydantic.BaseModel, extra="forbid", allow_inf_nan=False):
 
 def describe(record: Record) -> dict[str, Any]:
     history = {"created": record.created, "used": record.used, "uses": record.uses}
-    return _Line(**vars(record.entry), **history).model_dump()
+    return _Line.model_validate(vars(record.entry) | history).model_dump()
 
 
 def export_records(store: Store, path: Path, partition: str | None = None) -> int:
@@ -66,12 +66,15 @@ def _read(path: Path, check: Callable[[Entry], None]) -> Iterator[Record]:
                     line = _Line.model_validate(json.loads(text))
                     fields = (line.partition, line.kind, line.query, line.payload, line.reward)
                     entry = identified(Entry(*fields, line.id))
+                    (
+                        entry.id + entry.partition + entry.kind + entry.query
+                    ).encode()  # As SQLite will.
                     check(entry)
                     created = now if line.created is None else line.created
                     yield Record(entry, created, line.used or created, line.uses)
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}.") from None
-    except UnicodeError:
+    except UnicodeDecodeError:
         raise InputError(f"{path} is neither UTF-8 nor UTF-16. Save it as UTF-8.") from None
     except pydantic.ValidationError as invalid:
         first = invalid.errors()[0]

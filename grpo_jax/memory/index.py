@@ -76,7 +76,8 @@ class Index:
         if self._build is not None and self._build.ended.wait(None if wait else 0):
             if self._build.scann is not None:
                 self._scann, self.approximated = self._build.scann, self._build.size
-            self._build.scann = self._build = None
+            self._build.scann = None  # Its finaliser outlives it.
+            self._build = None
 
 
 class _Build:

@@ -70,6 +70,12 @@ class Store:
             self._embed_again(wanted)
 
     @property
+    def embedder(self) -> Embedder:
+        """Loaded on first use, so that counting or exporting needs no model."""
+        self._embedder = self._embedder or load_embedder(self.embedder_name)
+        return self._embedder
+
+    @property
     def position(self) -> int:
         """How many entries have ever been added. A checkpoint records it."""
         return self._read("SELECT coalesce(max(seq), 0) FROM sqlite_sequence")[0][0]
@@ -288,10 +294,9 @@ class Store:
         return [known[query] for query in queries]
 
     def _embed(self, queries: Sequence[str]) -> np.ndarray:
-        self._embedder = self._embedder or load_embedder(self.embedder_name)
-        vectors = self._embedder.embed(queries).astype(np.float32)
+        vectors = self.embedder.embed(queries).astype(np.float32)
         if not np.isfinite(vectors).all():
-            raise InputError(f"The embedder {self._embedder.name} gave a non-finite vector.")
+            raise InputError(f"The embedder {self.embedder.name} gave a non-finite vector.")
         return vectors
 
     def _embed_again(self, embedder: str) -> None:

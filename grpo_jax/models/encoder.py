@@ -1,6 +1,7 @@
 """A BERT sentence encoder, such as MiniLM: mean-pooled token states, of unit length."""
 
 import json
+import threading
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields
 from typing import Any
@@ -115,6 +116,7 @@ class SentenceEncoder:
             raise InputError(f"The embedder {name} has no {weights.name}.")
         self._config = _Config(**{field.name: described[field.name] for field in fields(_Config)})
         self._tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+        self._lock = threading.Lock()
         self._variables = jax.device_put(
             _import_weights(safetensors.numpy.load_file(weights), self._config.num_hidden_layers)
         )
@@ -126,9 +128,20 @@ class SentenceEncoder:
             vectors[start : start + _ROWS] = self._embed_rows(texts[start : start + _ROWS])
         return vectors
 
+    def embed_words(self, words: Sequence[str]) -> Float[np.ndarray, "n d"]:
+        """From the input table alone: the sum over each word's pieces, at unit length."""
+        table = np.asarray(self._variables["params"]["words"]["embedding"])
+        pieces = self._tokenize(words, add_special_tokens=False)
+        sums = np.stack([table[ids].sum(0) for ids in pieces])
+        return sums / np.maximum(np.linalg.norm(sums, axis=1, keepdims=True), 1e-6)
+
+    def _tokenize(self, texts: Sequence[str], **options: Any) -> list[list[int]]:
+        with self._lock:  # The tokenizer fails if two threads enter it.
+            return self._tokenizer(list(texts), **options)["input_ids"]
+
     def _embed_rows(self, texts: Sequence[str]) -> Float[np.ndarray, "n d"]:
         limit = min(_LENGTHS[-1], self._config.max_position_embeddings)
-        rows = self._tokenizer(list(texts), truncation=True, max_length=limit)["input_ids"]
+        rows = self._tokenize(texts, truncation=True, max_length=limit)
         length = min(limit, *(n for n in _LENGTHS if n >= max(map(len, rows))))
         ids = np.zeros((1 if len(rows) == 1 else _ROWS, length), np.int32)
         mask = np.ones(ids.shape, bool)

@@ -128,6 +128,8 @@ def _stages(config: ConfigDict, variant: Variant, verify: Verifier, plan: policy
     stages = [verifier(verify)]  # Even at weight 0: it measures success, and the judge's agreement.
     if weights["ruler"]:
         stages += [ruler(build_judge(config, plan)), rewards.agreement()]
+        # Before anything succeeds, part credit is all that there is to agree with.
+        stages.append(rewards.agreement(truth="verifier", count="judge/credit_pairs"))
     if weights["length"]:
         stages.append(rewards.overlong_penalty(limit, buffer=max(limit // 5, 1)))
     stages.append(rewards.mix(weights))

@@ -11,6 +11,7 @@ _SHARES = {
     "tied_groups": ("tied_groups", "groups"),
     "judge/failure_rate": ("judge/failures", "judge/judgements"),
     "judge/agreement": ("judge/pairs_agreed", "judge/pairs"),
+    "judge/credit_agreement": ("judge/credit_pairs_agreed", "judge/credit_pairs"),
 }
 
 

@@ -8,6 +8,7 @@ from typing import Any
 
 from grpo_jax.reuse.fields import read_fields
 from grpo_jax.reuse.habits import Spelling, retrace
+from grpo_jax.reuse.likeness import EmbedWords
 from grpo_jax.reuse.moves import fill
 from grpo_jax.reuse.plans import Branch, Choice, Node
 from grpo_jax.reuse.programs import Program
@@ -15,9 +16,10 @@ from grpo_jax.reuse.proposals import Features, Proposal, scaled_count, scaled_od
 from grpo_jax.reuse.queries import Query, Span, slots_of
 from grpo_jax.reuse.router import Family, Router
 from grpo_jax.reuse.steps import Episode, Path, tool_names, turn_key, words
-from grpo_jax.reuse.tagger import Tagger, Tagging, Vocabulary
+from grpo_jax.reuse.tagger import Tagger, Tagging
 from grpo_jax.reuse.templates import Template, is_code
-from grpo_jax.reuse.wording import Pattern, is_negation, plain_words
+from grpo_jax.reuse.vocabulary import Vocabulary
+from grpo_jax.reuse.wording import Pattern, plain_words
 
 LONGEST_QUERY = 512  # Tokens. A longer one is only ever replayed.
 
@@ -43,12 +45,13 @@ class _Reading:
 class Adapter:
     """`programs` is by entry id, oldest first."""
 
-    def __init__(self, programs: Mapping[str, Program]) -> None:
+    def __init__(self, programs: Mapping[str, Program], embed: EmbedWords) -> None:
         self.habits, traced = retrace(list(programs.values()))
-        self._spelling, self._vocabulary = Spelling(traced), Vocabulary(traced)
+        self._spelling, self._vocabulary = Spelling(traced), Vocabulary(traced, embed)
         self._router = Router([p.query for p in traced], [p.moves[0].tools for p in traced])
         self._kinds = _kinds_of_values(traced)
-        families, branches = defaultdict(list), defaultdict(dict[Any, Branch])
+        families = defaultdict(list)
+        branches: dict[Any, dict[Any, Branch]] = defaultdict(dict)
         self._branches_of: dict[str, list[Branch]] = defaultdict(list)
         for entry, program in zip(programs, traced, strict=True):
             family, pattern = program.moves[0].tools, self._pattern(program.query, program.spans)
@@ -130,12 +133,8 @@ class Adapter:
             if span.label not in settled and not any(map(span.overlaps, program.spans))
         ]
         for span in guessed:
-            # In a title it would have a capital; in a known value it is no news.
-            tokens = query.tokens[span.start : span.end]
-            negates = any(map(is_negation, tokens, ("", *tokens)))
-            quoted = query.tokens[span.start - 1 : span.start] == ('"',)
-            if negates and not quoted and query.value(span) not in self._vocabulary.values:
-                raise Refusal("a new value holds a negation")
+            if self._vocabulary.may_hide_a_constraint(query, span):
+                raise Refusal("a new value may hide a constraint")
         spans = sorted([*program.spans, *guessed])
         return _Reading(query, family, route, tagging, spans, self._pattern(query, spans))
 
@@ -175,12 +174,17 @@ class Adapter:
             unseen_words=scaled_count(sum(word not in vocabulary.words for word in inside)),
             wording_in_values=max(map(vocabulary.wording_share, inside), default=0),
             values_in_wording=1 - min(map(vocabulary.wording_share, outside), default=1),
+            role_share=min(
+                (vocabulary.role_share(reading.query, s) for s in reading.spans), default=1
+            ),
             combination=scaled_count(
                 branch.combinations[frozenset(slots_of(reading.spans).values())]
             ),
             support=scaled_count(len(branch.entries)),
             score=choice.score,
             rival_score=choice.rival_score,
+            distance=choice.distance,
+            rival_distance=choice.rival_distance,
             similarity=choice.similarity,
             rival_similarity=choice.rival_similarity,
             same_pattern=scaled_count(branch.patterns[reading.pattern]),

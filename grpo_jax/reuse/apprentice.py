@@ -18,9 +18,9 @@ from grpo_jax.reuse.programs import Program
 
 _MOST_EPISODES = 10_000  # The newest that are trained on. Older ones serve only exact repeats.
 _FEWEST_EPISODES = 20
-_GROWTH = 0.15  # Of the episodes since the last drift, between one training and the next.
+_GROWTH = 0.2  # Of the episodes since the last drift, between one training and the next.
 _FOLDS = 5
-_MOST_TO_REFOLD = 3000
+_MOST_TO_REFOLD = 1500
 _NEIGHBOURS = 12
 _TRAFFIC = 2000
 
@@ -56,6 +56,7 @@ class Apprentice:
         self.doubted: set[int] = set()  # Branches that drew a complaint, until an audit agrees.
         self._studied = (-1, -1)  # The store's erasures and position.
         self._fit = fit
+        self._backed_off = False  # And not yet trained since.
         self._read_up_to = self._drifted_at = 0
         self._stored: dict[str, tuple[int, Stored, Program]] = {}  # By id, with its position.
         self._by_query: dict[str, dict[str, Program]] = collections.defaultdict(dict)
@@ -102,7 +103,7 @@ class Apprentice:
         if self.learned:
             cautious = replace(self.learned.policy, thresholds=Thresholds())
             self.learned = replace(self.learned, policy=cautious)
-        self._drifted_at, self._untaught = self._read_up_to, 0
+        self._drifted_at, self._untaught, self._backed_off = self._read_up_to, 0, True
         self.traffic.clear()
         self.drift, self.drifts = Drift(), self.drifts + 1
 
@@ -151,7 +152,7 @@ class Apprentice:
             self._outcomes[id] = rehearse(adapter, query_hash(stored.query), episode, turns, *known)
 
     def _watch(self, outcomes: Iterable[Outcome], policy: Policy) -> None:
-        for outcome in outcomes:
+        for outcome in () if self._backed_off else outcomes:
             self.drift.observe_outcome(policy.chance(outcome), outcome.right)
 
     def _train(self, erasures: int) -> None:
@@ -160,6 +161,7 @@ class Apprentice:
         programs = {id: program for id, (_, _, program) in self._stored.items() if id in taught}
         if not programs:
             return
+        embed = self.store.embedder.embed_words
         # An episode is labelled by an adapter that has not seen it: the one before, or a fold's.
         unlabelled = self._stored.keys() - self._outcomes.keys()
         if 2 * self._folded <= len(programs) <= _MOST_TO_REFOLD:
@@ -169,7 +171,7 @@ class Apprentice:
         }
         for fold in sorted({folds[id] for id in unlabelled}):
             others = {id: program for id, program in programs.items() if folds[id] != fold}
-            adapter = others and Adapter(others)
+            adapter = others and Adapter(others, embed)
             for id in unlabelled:
                 if adapter and folds[id] == fold:
                     self._label(id, adapter)
@@ -182,5 +184,5 @@ class Apprentice:
             recent=sum(position > self._drifted_at for position, _ in labelled),
             traffic=self.traffic.copy(),
         )
-        self.learned = Learned(Adapter(programs), policy, erasures)
-        self._untaught, self._taught = 0, len(self._stored)
+        self.learned = Learned(Adapter(programs, embed), policy, erasures)
+        self._untaught, self._taught, self._backed_off = 0, len(self._stored), False

@@ -34,11 +34,10 @@ def calibrate(labelled: Scored, traffic: Scored, error_budget: float) -> Thresho
     levels = np.unique(labelled.chance[labelled.chance >= _LEAST_CHANCE])
 
     def holds(is_answer: bool | None) -> Bool[np.ndarray, " levels"]:
-        chosen = (
-            s if is_answer is None else s.where(s.is_answer == is_answer)
-            for s in (labelled, traffic)
-        )
-        return _within_budget(*chosen, levels, error_budget)
+        known, ahead = labelled, traffic
+        if is_answer is not None:
+            known, ahead = (s.where(s.is_answer == is_answer) for s in (labelled, traffic))
+        return _within_budget(known, ahead, levels, error_budget)
 
     both = holds(None)
     calls = levels[holds(False) & both].min(initial=math.inf)

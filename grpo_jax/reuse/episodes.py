@@ -4,6 +4,7 @@ import functools
 import json
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from typing import Any
 
 from grpo_jax.memory.records import digest
 from grpo_jax.records import from_data, to_data
@@ -38,7 +39,7 @@ def to_entry(
     opening = conversations[0]
     partition = partition_key(context, opening.messages, opening.tools, model)
     query = next((m.content for m in opening.messages if m.role == "user"), "")
-    payload = {"context": dict(context), "model": model, "trajectory": data}
+    payload: dict[str, Any] = {"context": dict(context), "model": model, "trajectory": data}
     payload["reused"] = [
         i for i, turn in enumerate(trajectory.turns) if turn.action != "regenerate"
     ]
@@ -91,7 +92,7 @@ class Stored:
 
     @functools.cached_property
     def _program(self) -> Program | None:
-        program = self.episode and Program(self.episode)
+        program = Program(self.episode) if self.episode else None
         return None if program is None or program.is_dated else program
 
 

@@ -38,7 +38,8 @@ def _learn_cues(programs: Sequence[Program]) -> dict[tuple[str, str], frozenset[
         if not (values := {value for value in frequent if value[0].startswith(f"{tool}.")}):
             continue
         callers = [program for program in programs if tool in program.called]
-        seen, together = Counter[_Phrase](), defaultdict(Counter[_Phrase])
+        seen = Counter[_Phrase]()
+        together: dict[tuple[str, str], Counter[_Phrase]] = defaultdict(Counter)
         for program in callers:
             phrases = set(_phrases(program))
             seen.update(phrases)

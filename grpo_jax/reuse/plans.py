@@ -6,6 +6,8 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
 from grpo_jax.reuse.moves import Move
 from grpo_jax.reuse.programs import Program
 from grpo_jax.reuse.queries import Slot
@@ -13,6 +15,9 @@ from grpo_jax.reuse.situations import Situations
 from grpo_jax.reuse.steps import Path, Result, turn_key
 from grpo_jax.reuse.templates import Template
 from grpo_jax.reuse.wording import Pattern, Patterns, harmless_words, plain_words
+
+_NEIGHBOURS = 56
+_DISTANCE_WEIGHT = 2
 
 
 class Branch:
@@ -53,6 +58,17 @@ class Branch:
     def usual_words(self) -> set[str]:
         return {word for word, count in self.words.items() if 2 * count > len(self.patterns)}
 
+    @functools.cached_property
+    def terms(self) -> frozenset[Any]:
+        """What the move is made of. Moves share terms, so one teaches about another."""
+        found: list[Any] = list(self.move.tools)
+        for path, part in self.move.parts.items():
+            if path not in self.move.optional:
+                found += [(part.target, term) for term in (*part.constants, *part.holes)]
+        return frozenset(
+            (term, n) for term, count in Counter(found).items() for n in range(min(count, 2))
+        )
+
     def parts(self, slots: Collection[Slot]) -> dict[Path, Template] | None:
         """With the optional arguments that the query has. None if it lacks one always given."""
         parts = {p: part for p, part in self.move.parts.items() if p not in self.move.optional}
@@ -70,6 +86,8 @@ class Choice:
     branch: Branch
     score: float  # Of the regression: about the share of like queries that took this branch.
     rival_score: float
+    distance: float  # From the terms that the regression predicts for the move.
+    rival_distance: float
     similarity: float  # Of the branch's nearest pattern,
     rival_similarity: float  # and of any other's.
     surprises: int
@@ -78,7 +96,6 @@ class Choice:
 
 class Node:
     def __init__(self, branches: Sequence[Branch]) -> None:
-        self._branches = branches
         self._taken: dict[Pattern, dict[Branch, int]] = defaultdict(dict)
         for branch in branches:
             for pattern, count in branch.patterns.items():
@@ -102,11 +119,14 @@ class Node:
         """The wording picks a branch. The results pick among those with the same wording."""
         similarities = self.patterns.similarities(pattern)
         scores: dict[Branch, float] = defaultdict(float)
-        votes = self.patterns.votes(similarities) if len(self._branches) > 1 else {0: 1.0}
+        near = np.argsort(-similarities, kind="stable")[:_NEIGHBOURS].tolist()
+        unanimous = len({branch for row in near for branch in self._rows[row]}) == 1
+        votes = {near[0]: 1.0} if unanimous else self.patterns.votes(near, similarities)
         for row, weight in votes.items():
             for branch, count in self._rows[row].items():
                 scores[branch] += weight * count / sum(self._rows[row].values())
-        best = max(scores, key=scores.__getitem__)
+        distances = _distances(scores)
+        best = max(scores, key=lambda b: scores[b] - _DISTANCE_WEIGHT * distances[b])
         alike = dict.fromkeys(b for row in self._rows_of[best] for b in self._rows[row])
         surprises = _surprises(alike, results, asked)
         if not surprises:
@@ -122,6 +142,8 @@ class Node:
             rival_score=max(
                 (s for b, s in scores.items() if b is not chosen and b not in ruled_out), default=0
             ),
+            distance=distances.get(chosen, 1.0),
+            rival_distance=min((d for b, d in distances.items() if b not in alike), default=1.0),
             similarity=own,
             rival_similarity=similarities.max(),
             surprises=surprises[chosen],
@@ -130,6 +152,20 @@ class Node:
 
     def _core(self, pattern: Pattern) -> tuple[str, ...]:
         return tuple(word for word in plain_words(pattern) if word not in self._harmless)
+
+
+def _distances(scores: Mapping[Branch, float]) -> dict[Branch, float]:
+    """From each branch's terms to the mean of all their terms, weighted by score."""
+    predicted: dict[Any, float] = defaultdict(float)
+    for branch, score in scores.items():
+        for term in branch.terms:
+            predicted[term] += score
+    predicted = {term: min(max(share, 0), 1) for term, share in predicted.items()}
+    if_none = sum(share**2 for share in predicted.values())
+    return {
+        branch: max(if_none + sum(1 - 2 * predicted[term] for term in branch.terms), 0) ** 0.5 / 3
+        for branch in scores
+    }
 
 
 def _surprises(

@@ -24,11 +24,14 @@ class Features(NamedTuple):
     unseen_words: float
     wording_in_values: float  # How much the most ordinary word inside a value is usually wording.
     values_in_wording: float  # The reverse.
+    role_share: float  # Of the value that has least often had its role.
     combination: float  # How often the branch was taken with just these slots.
     # The branch.
     support: float
     score: float
     rival_score: float
+    distance: float
+    rival_distance: float
     similarity: float
     rival_similarity: float
     same_pattern: float

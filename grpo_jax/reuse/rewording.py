@@ -82,12 +82,12 @@ def _without_effect(candidates: set[_Term], exchanges: list[tuple[Call, Result]]
         for (a, first), (b, second) in itertools.pairwise(group):
             terms = _terms(a) ^ _terms(b)
             respelt = {(name, "") for name in _differing([a, b])} if not terms else set()
-            for difference in terms | respelt or {a.name}:
+            for difference in terms | respelt or {(a.name, "")}:
                 pairs[difference] += 1
                 changed[difference] += first != second
 
     def is_harmless(term: _Term) -> bool:
-        tool = term[0].partition(".")[0]
+        tool = (term[0].partition(".")[0], "")
         by_itself = changed[tool] / max(pairs[tool], 1)  # The data changes too.
         return changed[term] <= (by_itself + _TOLERANCE) * pairs[term]
 

@@ -13,9 +13,8 @@ from grpo_jax.reuse.queries import is_hole
 
 Pattern = tuple[str, ...]
 
-_NEIGHBOURS = 32
-_RIDGE = 0.1
-_PAIR_WEIGHT = 0.6
+_RIDGE = 0.05
+_PAIR_WEIGHT = 0.4
 _PUNCTUATION = frozenset(".,;:!?'\"`()[]\u2018\u2019\u201c\u201d")
 _NEGATION = re.compile(
     r"no|not|non|never|none|neither|nor|without|except|excluding|cannot|"
@@ -51,7 +50,8 @@ def harmless_words(groups: Sequence[Sequence[Pattern]]) -> frozenset[str]:
 def _terms(pattern: Pattern) -> dict[str, float]:
     stems = [t if is_hole(t) else t[:5].removesuffix("s") for t in pattern if t not in _PUNCTUATION]
     pairs = map(" ".join, itertools.pairwise(("^", *stems, "$")))
-    return dict.fromkeys(stems, 1.0) | dict.fromkeys(pairs, _PAIR_WEIGHT)
+    weights = {stem: math.sqrt(count) for stem, count in Counter(stems).items()}
+    return weights | dict.fromkeys(pairs, _PAIR_WEIGHT)
 
 
 class Patterns:
@@ -85,9 +85,10 @@ class Patterns:
                 similarities[rows] += weight * weights
         return similarities
 
-    def votes(self, similarities: Float[np.ndarray, " rows"]) -> dict[int, float]:
-        """The weight of each near row in the regression's prediction."""
-        rows = np.argsort(-similarities, kind="stable")[:_NEIGHBOURS].tolist()
+    def votes(
+        self, rows: Sequence[int], similarities: Float[np.ndarray, " rows"]
+    ) -> dict[int, float]:
+        """The weight of each of `rows` in the regression's prediction."""
         columns: dict[str, int] = {}
         for row in rows:
             for term in self._vectors[row]:
@@ -95,7 +96,9 @@ class Patterns:
         near = np.zeros((len(rows), len(columns)))
         for i, row in enumerate(rows):
             near[i, [columns[t] for t in self._vectors[row]]] = list(self._vectors[row].values())
-        weights = np.linalg.solve(near @ near.T + _RIDGE * np.eye(len(rows)), similarities[rows])
+        weights = np.linalg.solve(
+            near @ near.T + _RIDGE * np.eye(len(rows)), similarities[list(rows)]
+        )
         return dict(zip(rows, weights.tolist(), strict=True))
 
     def _idf(self, term: str) -> float:

@@ -39,7 +39,7 @@ def overlong_penalty(limit: int, buffer: int) -> Stage:
     return per_trajectory(penalise)
 
 
-def agreement(judge: str = "ruler", truth: str = "success") -> Stage:
+def agreement(judge: str = "ruler", truth: str = "success", count: str = "judge/pairs") -> Stage:
     """Counts the pairs of attempts that `truth` separates, and those that `judge` orders alike.
 
     A tie counts half, so that a judge who knows nothing agrees on half of the pairs.
@@ -53,7 +53,7 @@ def agreement(judge: str = "ruler", truth: str = "success") -> Stage:
             for (high, better), (low, worse) in itertools.permutations(complete, 2)
             if high > low
         ]
-        return attempts, {"judge/pairs": len(agreed), "judge/pairs_agreed": sum(agreed)}
+        return attempts, {count: len(agreed), f"{count}_agreed": sum(agreed)}
 
     return per_task(compare)
 

@@ -12,7 +12,7 @@ from grpo_jax.stages.ruler import Judgement
 from grpo_jax.types import Conversation, Message, Task, Trajectory
 
 SETTINGS = {"model.lora_rank": 0, "model.context": 128, "system.microbatch_tokens": 128}
-SETTINGS |= {"warm_start.epochs": 10, "warm_start.learning_rate": 0.02, "system.mesh.data": 1}
+SETTINGS |= {"warm_start.epochs": 10, "warm_start.learning_rate": 0.02}
 
 
 def test_a_version_is_promoted_only_if_it_is_no_worse_and_can_be_rolled_back(tmp_path, monkeypatch):

@@ -3,6 +3,7 @@ import json
 
 import pytest
 
+from grpo_jax.memory.embedders import load_embedder
 from grpo_jax.reuse.adapter import Adapter, Refusal
 from grpo_jax.reuse.programs import Program
 from grpo_jax.reuse.rewording import learn_rewording
@@ -21,7 +22,8 @@ def asked(query, /, **arguments):
 
 
 def learn(episodes):
-    adapter = Adapter({str(i): Program(episode) for i, episode in enumerate(episodes)})
+    programs = {str(i): Program(episode) for i, episode in enumerate(episodes)}
+    adapter = Adapter(programs, load_embedder("hashing").embed_words)
 
     def propose(query, *steps):
         try:

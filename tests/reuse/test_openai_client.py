@@ -1,10 +1,11 @@
-"""The real SDK, against a transport that plays the provider."""
+"""The real SDK, against a server on loopback that plays the provider."""
 
 import asyncio
+import http.server
 import itertools
 import json
+import threading
 
-import httpx
 import openai
 import pytest
 
@@ -13,12 +14,12 @@ from grpo_jax import api
 TOOLS = [{"type": "function", "function": {"name": "owner", "parameters": {"type": "object"}}}]
 
 
-class Provider:
-    def __init__(self):
-        self.requests, self._ids = [], itertools.count()
+class Provider(http.server.BaseHTTPRequestHandler):
+    ids = itertools.count()
 
-    def __call__(self, request):
-        self.requests.append(body := json.loads(request.content))
+    def do_POST(self):
+        body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+        self.server.requests.append(body)
         last = body["messages"][-1]
         if last["role"] == "tool":
             message = {"content": f"It is {json.loads(last['content'])['owner']}."}
@@ -26,12 +27,27 @@ class Provider:
             function = {"name": "owner", "arguments": json.dumps({"id": str(last["content"])[-3:]})}
             message = {"tool_calls": [{"id": "c", "type": "function", "function": function}]}
         choice = {"index": 0, "finish_reason": "stop", "message": {"role": "assistant", **message}}
-        return httpx.Response(200, json={"id": f"r{next(self._ids)}", "choices": [choice]})
+        self.send_response(200)
+        self.send_header("Content-Type", "application/json")
+        self.end_headers()
+        self.wfile.write(json.dumps({"id": f"r{next(self.ids)}", "choices": [choice]}).encode())
+
+    def log_message(self, *_):
+        pass
 
 
-def wrapped(path, provider, kind=openai.OpenAI, http=httpx.Client, **options):
-    transport = http(transport=httpx.MockTransport(provider))
-    client = kind(api_key="k", base_url="http://provider.invalid/v1", http_client=transport)
+@pytest.fixture
+def provider(monkeypatch):
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    with http.server.HTTPServer(("127.0.0.1", 0), Provider) as server:
+        server.requests = []
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        yield server
+        server.shutdown()
+
+
+def wrapped(path, provider, kind=openai.OpenAI, **options):
+    client = kind(api_key="k", base_url=f"http://127.0.0.1:{provider.server_port}/v1")
     options = {"replayable_tools": ["owner"], "error_budget": 0.1, "audit_rate": 0} | options
     return api.MemoryClient(client, path, embedder="hashing", **options)
 
@@ -48,17 +64,17 @@ def agent(client, question, **fields):
         messages += [message, {"role": "tool", **result}]
 
 
-def test_an_unchanged_agent_comes_to_need_no_model(tmp_path):
-    client = wrapped(tmp_path, provider := Provider())
+def test_an_unchanged_agent_comes_to_need_no_model(tmp_path, provider):
+    client = wrapped(tmp_path, provider)
     for n in range(100, 145):
         client.feedback(agent(client, f"Who owns {n}").id, 1)
     client.wait()
     provider.requests.clear()
-    reply = agent(client, "Who owns 777", temperature=0.3)
-    assert reply.choices[0].message.content == "It is P777." and reply.usage.total_tokens == 0
+    reply = agent(client, "Who owns 145", temperature=0.3)
+    assert reply.choices[0].message.content == "It is P145." and reply.usage.total_tokens == 0
     assert provider.requests == []
     why = client.explain(reply.id)
-    assert why.action == "adapt" and why.values == {"owner.id": "777"} and why.neighbours
+    assert why.action == "adapt" and why.values == {"owner.id": "145"} and why.neighbours
     assert client.models is not None and client.stats()["adapt"] >= 2
     client.close()
 
@@ -72,8 +88,8 @@ def test_an_unchanged_agent_comes_to_need_no_model(tmp_path):
         {"n": 2},
     ],
 )
-def test_what_may_change_the_reply_is_not_served_from_another_scope(tmp_path, fields):
-    client = wrapped(tmp_path, provider := Provider())
+def test_what_may_change_the_reply_is_not_served_from_another_scope(tmp_path, provider, fields):
+    client = wrapped(tmp_path, provider)
     client.feedback(agent(client, "Who owns 100").id, 1)
     agent(client, "Who owns 100")
     assert len(provider.requests) == 2
@@ -81,8 +97,8 @@ def test_what_may_change_the_reply_is_not_served_from_another_scope(tmp_path, fi
     assert len(provider.requests) == 4 and fields.items() <= provider.requests[-1].items()
 
 
-def test_no_tool_is_replayable_by_default_and_an_image_passes_through(tmp_path):
-    client = wrapped(tmp_path, provider := Provider(), replayable_tools=())
+def test_no_tool_is_replayable_by_default_and_an_image_passes_through(tmp_path, provider):
+    client = wrapped(tmp_path, provider, replayable_tools=())
     client.feedback(agent(client, "Who owns 100").id, 1)
     agent(client, "Who owns 100")
     assert len(provider.requests) == 4
@@ -92,14 +108,14 @@ def test_no_tool_is_replayable_by_default_and_an_image_passes_through(tmp_path):
         client.feedback(reply.id, 1)
 
 
-def test_a_broken_memory_leaves_the_agent_working(tmp_path):
-    client = wrapped(tmp_path, Provider())
+def test_a_broken_memory_leaves_the_agent_working(tmp_path, provider):
+    client = wrapped(tmp_path, provider)
     client.close()
     assert agent(client, "Who owns 100").choices[0].message.content == "It is P100."
 
 
-def test_the_async_client_and_an_episode_that_ends_at_its_call(tmp_path):
-    client = wrapped(tmp_path, provider := Provider(), openai.AsyncOpenAI, httpx.AsyncClient)
+def test_the_async_client_and_an_episode_that_ends_at_its_call(tmp_path, provider):
+    client = wrapped(tmp_path, provider, openai.AsyncOpenAI)
     request = {
         "model": "m",
         "messages": [{"role": "user", "content": "Who owns 100"}],

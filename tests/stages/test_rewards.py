@@ -53,6 +53,8 @@ def test_agreement_counts_the_pairs_that_the_truth_separates():
     rewards = [{"success": s, "ruler": r} for s, r in [(1, 0.5), (0, 0.2), (0, 0.5), (0, 0.9)]]
     group = run(agreement(), [attempt(rewards=r) for r in [*rewards, {"success": 1}]])
     assert group.counts == {"judge/pairs": 3, "judge/pairs_agreed": 1.5}
+    group = run(agreement("success", "ruler", "n"), [attempt(rewards=r) for r in rewards])
+    assert group.counts == {"n": 5, "n_agreed": 2.5}
 
 
 @pytest.mark.parametrize(

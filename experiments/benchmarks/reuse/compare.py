@@ -60,12 +60,11 @@ def compare(
         for seed in seeds
     ]
     try:
-        queries = sorted({r.query for seed in seeds for r in make(seed).requests}, key=len)
+        queries = {request.query for seed in seeds for request in make(seed).requests}
     except (OSError, ValueError, KeyError, TypeError, csv.Error) as error:
         raise InputError(f"Cannot read {name} from {data}: {error}") from None
     start_jax(config.system)
-    vectors = load_embedder(config.reuse.embedder).embed(queries)
-    embedder = systems.Embedded(config.reuse.embedder, dict(zip(queries, vectors, strict=True)))
+    embedder = systems.Embedded.of(load_embedder(config.reuse.embedder), queries)
     if "gptcache" in beside:
         peers.install("gptcache", config)
 

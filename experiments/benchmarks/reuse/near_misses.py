@@ -102,7 +102,7 @@ def _probe(kind: str, tool: str, wording: str, v: Values, rng: random.Random) ->
 
 
 def near_misses(seed: int) -> Stream:
-    rng, asked = random.Random(seed), []
+    rng, asked = random.Random(seed), list[tuple[str, str, Values]]()
     kinds = (
         "paraphrase",
         "negation",
@@ -115,7 +115,8 @@ def near_misses(seed: int) -> Stream:
         if position >= _WARM and position % _PROBE_EVERY == 0:
             kind, probe = kinds[position // _PROBE_EVERY % len(kinds)], None
             while probe is None:  # The first were all regenerated, so they are stored.
-                probe = _probe(kind, *rng.choice(asked[:100]), rng)
+                tool, wording, values = rng.choice(asked[:100])
+                probe = _probe(kind, tool, wording, values, rng)
             requests.append(probe)
         else:
             tool = rng.choice(list(_WORDINGS))

@@ -38,6 +38,9 @@ class _Synthetic:
         self.name, self._real = real.name, real
         self._rng, self._made = np.random.default_rng(0), list[np.ndarray]()
 
+    def embed_words(self, words: Sequence[str]) -> np.ndarray:
+        return self._real.embed_words(words)
+
     def embed(self, texts: Sequence[str]) -> np.ndarray:
         if sum(map(len, self._made)) < _EMBEDDED:
             self._made.append(self._real.embed(texts))

@@ -31,7 +31,8 @@ def serve(stream: Stream, system: System, seed: int) -> list[Served]:
     for request in stream.requests:
         served, trajectory = _episode(request, stream.tools, system)
         rows.append(served)
-        is_held_out = not stream.learns_from_probes and getattr(request, "probe", "")
+        is_probe = isinstance(request, GoldCall) and bool(request.probe)
+        is_held_out = is_probe and not stream.learns_from_probes
         if not is_held_out and (stream.rates_reuses or served.reused < served.turns):
             system.learn(trajectory, float(served.failed == (rng.random() < stream.wrong_feedback)))
     return rows

@@ -6,7 +6,7 @@ The stand-in rewords its arguments, and has two ways to put some of its answers.
 import json
 import random
 import re
-from collections.abc import Generator
+from collections.abc import Generator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -51,14 +51,14 @@ _WORDINGS = {
 }
 
 # What is right at one turn: the calls, or the answer, in every form that the stand-in may give.
-_Script = Generator[list[Turn], dict[str, Any], None]
+_Script = Generator[Sequence[Turn], dict[str, Any], None]
 
 
 class _Shop:
     def __init__(self, rng: random.Random) -> None:
         self.rng = rng
         self.names = [f"{first} {last}" for first in _FIRST.split() for last in _LAST.split()]
-        self.products = {
+        self.products: dict[str, dict[str, Any]] = {
             f"SKU{100 + i}": {"item": rng.choice(_GOODS.split()), "price": rng.randrange(9, 400)}
             for i in range(60)
         }
@@ -159,7 +159,7 @@ class _Request:
     name: str
     shop: _Shop
 
-    def _right_turns(self, so_far: Episode) -> list[Turn]:
+    def _right_turns(self, so_far: Episode) -> Sequence[Turn]:
         script = _script(self.kind, self.name)
         turns = next(script)
         for result in so_far.results:

@@ -1,7 +1,7 @@
 """The systems that serve a stream: ours, two ablations of it, and plain caches."""
 
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Protocol
@@ -9,12 +9,14 @@ from typing import Any, Protocol
 import numpy as np
 from scipy.special import expit
 
+from grpo_jax.memory.embedders import Embedder
 from grpo_jax.memory.index import Index
 from grpo_jax.memory.store import Store
 from grpo_jax.reuse.calibration import Thresholds
 from grpo_jax.reuse.middleware import Reuse
 from grpo_jax.reuse.outcomes import Case, Outcome
 from grpo_jax.reuse.policy import Policy, fit_policy
+from grpo_jax.reuse.queries import fold
 from grpo_jax.types import Message, Tool, Trajectory
 
 _MODEL = "stand-in"
@@ -32,6 +34,20 @@ class Embedded:
 
     name: str
     vectors: Mapping[str, np.ndarray]
+    words: Mapping[str, np.ndarray]
+
+    @classmethod
+    def of(cls, embedder: Embedder, queries: Iterable[str]) -> "Embedded":
+        texts = sorted(set(queries), key=lambda text: (len(text), text))  # For less padding.
+        words = sorted({word for text in texts for word in fold(text)})
+        return cls(
+            embedder.name,
+            dict(zip(texts, embedder.embed(texts), strict=True)),
+            dict(zip(words, embedder.embed_words(words), strict=True)),
+        )
+
+    def embed_words(self, words: Sequence[str]) -> np.ndarray:
+        return np.stack([self.words[word] for word in words])
 
     def embed(self, texts: Sequence[str]) -> np.ndarray:
         return np.stack([self.vectors[text] for text in texts])
@@ -72,8 +88,8 @@ class _Fixed(Policy):
 class Cache:
     """Serves the first turn of the nearest stored query. With no threshold, of the same query."""
 
-    def __init__(self, embedder: Embedded, threshold: float | None) -> None:
-        self._vectors, self._threshold = embedder.vectors, threshold
+    def __init__(self, embedder: Embedder, threshold: float | None) -> None:
+        self._embed, self._threshold = embedder.embed, threshold
         self._index, self._turns = Index(exact_below=10**9), list[Message]()
         self._by_query: dict[str, Message] = {}
 
@@ -82,19 +98,19 @@ class Cache:
             return None
         if self._threshold is None:
             return self._by_query.get(messages[0].content)
-        found = self._index.search(self._vectors[messages[0].content], 1)
+        found = self._index.search(self._embed([messages[0].content])[0], 1)
         return self._turns[found[0][0]] if found and found[0][1] >= self._threshold else None
 
     def learn(self, trajectory: Trajectory, reward: float) -> None:
         query, turn = trajectory.messages[0].content, trajectory.turns[0]
         if reward >= 1 and turn.action == "regenerate":
             self._by_query[query] = replace(turn, action="replay")
-            self._index.add(self._vectors[query][None])
+            self._index.add(self._embed([query]))
             self._turns.append(self._by_query[query])
 
 
 def build(
-    name: str, dial: float, embedder: Embedded, folder: Path, seed: int, audit_rate: float
+    name: str, dial: float, embedder: Embedder, folder: Path, seed: int, audit_rate: float
 ) -> System:
     """`dial` is the error budget or the threshold."""
     if name in ("exact", "cosine"):
