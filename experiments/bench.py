@@ -38,6 +38,7 @@ _STREAM = flags.DEFINE_string("stream", "shop", "For reuse: see docs/reuse-resul
 _DATA = flags.DEFINE_string("data", None, "For reuse: the folder of the stream's data set.")
 _BUDGETS = flags.DEFINE_list("budgets", ["0.02"], "For reuse: error budgets.")
 _ORDERS = flags.DEFINE_integer("orders", 1, "For reuse: how many, from --config.seed on.", 1)
+_BESIDE_ORDERS = flags.DEFINE_integer("beside_orders", None, "For reuse: fewer, for baselines.", 1)
 _PLOT = flags.DEFINE_string("plot", "reuse.png", "For reuse: a file for the figure.")
 _ENTRIES = flags.DEFINE_integer("entries", 100_000, "For recall: the store's size.", 100)
 _JSON = flags.DEFINE_string("json", None, "A file for the results.")
@@ -65,7 +66,7 @@ def main(words: list[str], overrides: dict[str, str]) -> None:
             result = fit.check(config, _DEVICES.value, _DEVICE_GB.value)
         case "reuse":
             settings = (from_fields(overrides), _budgets(), _ORDERS.value, _BESIDE.value)
-            result = compare.compare(_STREAM.value, _DATA.value, *settings)
+            result = compare.compare(_STREAM.value, _DATA.value, *settings, _BESIDE_ORDERS.value)
         case "recall":
             result = scale.measure(from_fields(overrides), _ENTRIES.value)
     print(report.table(result) if words == ["reuse"] else json.dumps(result, indent=1))

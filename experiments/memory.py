@@ -124,7 +124,7 @@ def _texts(data: Any) -> Iterator[str]:
             with contextlib.suppress(ValueError, RecursionError):
                 yield from _texts(json.loads(data))
     elif isinstance(data, dict | list):
-        for value in data.values() if isinstance(data, dict) else data:
+        for value in [*data, *data.values()] if isinstance(data, dict) else data:
             yield from _texts(value)
 
 

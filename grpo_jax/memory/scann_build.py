@@ -13,7 +13,7 @@ def build(folder: Path) -> None:
     vectors = np.load(folder / "vectors.npy", mmap_mode="r")
     leaves = math.isqrt(len(vectors))
     builder = scann.scann_ops_pybind.builder(vectors, 10, "dot_product")
-    builder.tree(leaves, max(8, leaves // 8), training_sample_size=min(len(vectors), 100_000))
+    builder.tree(leaves, max(16, leaves // 8), training_sample_size=min(len(vectors), 100_000))
     builder.score_ah(2, anisotropic_quantization_threshold=0.2).build().serialize(str(folder))
 
 

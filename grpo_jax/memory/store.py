@@ -21,6 +21,7 @@ from grpo_jax.types import Entry, Hit, InputError
 
 _PAGE = 4096
 _DAY = 86_400
+_PROTECTED = 0.1  # Of the cap: the latest entries, which are evicted last.
 _LEFT_BY_EVICTION = 0.9  # Of the cap, so that eviction is rare.
 
 
@@ -195,7 +196,11 @@ class Store:
                 count = sum(self._delete("id = ?", id) for id in ids)
                 self._read("UPDATE state SET erasures = erasures + 1")
             self._read("VACUUM")
-            self._read("PRAGMA wal_checkpoint(TRUNCATE)")
+            if self._read("PRAGMA wal_checkpoint(TRUNCATE)")[0][0]:
+                raise InputError(
+                    f"The entries are gone, but their text stays in {self.file} while another"
+                    " program reads it. Close that program, and forget again."
+                )
         return count
 
     def fork(self) -> Fork:
@@ -264,7 +269,9 @@ class Store:
         size = self._read("SELECT count(*) FROM entries")[0][0]
         if size > self._max_entries:
             excess = size - math.ceil(self._max_entries * _LEFT_BY_EVICTION)
-            usefulness = f"reward >= 1, (1.0 + uses) / ({_DAY} + ? - used), position"
+            # The latest may be about to be rated.
+            is_recent = f"position > {self.position - math.ceil(self._max_entries * _PROTECTED)}"
+            usefulness = f"{is_recent}, reward >= 1, (1.0 + uses) / ({_DAY} + ? - used), position"
             least = f"SELECT position FROM entries ORDER BY {usefulness} LIMIT ?"
             size -= self._delete(f"position IN ({least})", time.time(), excess)
         self._room = self._max_entries - size

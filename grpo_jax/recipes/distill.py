@@ -46,19 +46,18 @@ async def distill(
             f"The memory has too few queries that succeeded to test on: {len(lessons)}."
         )
     versions = Versions(workdir)
-    if start and versions.current is not None:
+    parent = versions.current
+    if start and parent is not None:
         raise InputError(f"{workdir} already has a current version. Leave out --start.")
     source = Workdir(start) if start else None
-    if versions.current is not None:
-        source = versions.folder(versions.current)
+    if parent is not None:
+        source = versions.folder(parent)
     if source:
         source.require_same_weights(config)
 
     policy.start_jax(config.system)
-    plan, chat = (
-        policy.plan(config),
-        policy.chat_format(config.model.name, config.model.call_syntax),
-    )
+    plan = policy.plan(config)
+    chat = policy.chat_format(config.model.name, config.model.call_syntax)
     shown = [tokenized(chat, x.trajectory) for x in lessons if not x.is_held_out]
     fitting = [x for x in shown if _length(x) <= config.model.context]
     if not fitting:
@@ -75,6 +74,8 @@ async def distill(
         return attempts
 
     with versions.locked():
+        if versions.current != parent:
+            raise InputError(f"The current version in {workdir} has just changed. Run this again.")
         old = _best_weights(source, plan) if source else policy.load_untrained(config, plan)
         if versions.current is None:
             versions.promote(_save(versions, config, old, {}))
@@ -86,9 +87,10 @@ async def distill(
             scores = await judge_answers(judge, held_out, before, after)
         except ModelError as error:
             raise InputError(f"{error} Nothing was promoted.") from None
-        measures = {"success": [(a.success, b.success) for a, b in zip(before, after, strict=True)]}
-        measures |= {"answer_quality": scores} if scores else {}  # type: ignore[dict-item]
-        result: dict[str, Any] = {name: _compare(pairs) for name, pairs in measures.items()}
+        successes = [(a.success, b.success) for a, b in zip(before, after, strict=True)]
+        result: dict[str, Any] = {"success": _compare(successes)}
+        if scores:  # Episodes that end at their calls have no answer to judge.
+            result["answer_quality"] = _compare(scores)
         promoted = all(found["new"] >= found["old"] for found in result.values())
         result |= {"parent": versions.current, "promoted": promoted, "trained_on": len(taught)}
         result["too_long"] = len(shown) - len(fitting)

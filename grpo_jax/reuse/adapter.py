@@ -11,7 +11,7 @@ from grpo_jax.reuse.habits import Spelling, retrace
 from grpo_jax.reuse.likeness import EmbedWords
 from grpo_jax.reuse.moves import fill
 from grpo_jax.reuse.plans import Branch, Choice, Node
-from grpo_jax.reuse.programs import Program
+from grpo_jax.reuse.programs import Program, is_traceable
 from grpo_jax.reuse.proposals import Features, Proposal, scaled_count, scaled_odds
 from grpo_jax.reuse.queries import Query, Span, slots_of
 from grpo_jax.reuse.router import Family, Router
@@ -20,8 +20,6 @@ from grpo_jax.reuse.tagger import Tagger, Tagging
 from grpo_jax.reuse.templates import Template, is_code
 from grpo_jax.reuse.vocabulary import Vocabulary
 from grpo_jax.reuse.wording import Pattern, plain_words
-
-LONGEST_QUERY = 512  # Tokens. A longer one is only ever replayed.
 
 Neighbours = Sequence[tuple[str, float]]  # Entries' ids and similarities, nearest first.
 
@@ -69,6 +67,8 @@ class Adapter:
 
     def branches(self, episode: Episode) -> list[int]:
         """The id of each turn's branch, whether or not it is a stored one."""
+        if not is_traceable(episode):
+            return [0] * len(episode.turns)
         program = Program(episode, self.habits)
         return [Branch(_history(program, i), move).id for i, move in enumerate(program.moves)]
 
@@ -76,9 +76,9 @@ class Adapter:
         self, so_far: Episode, neighbours: Neighbours, is_live: Callable[[str], bool]
     ) -> Proposal:
         """Raises `Refusal`. `is_live` says whether an entry is still stored as a success."""
-        program = Program(so_far, self.habits)
-        if len(program.query.tokens) > LONGEST_QUERY:
+        if not is_traceable(so_far):
             raise Refusal("the query is too long to adapt")
+        program = Program(so_far, self.habits)
         chances = self._router.chances(program.query)
         family = (
             tool_names(so_far.turns[0]) if so_far.steps else max(chances, key=chances.__getitem__)
@@ -133,6 +133,8 @@ class Adapter:
             if span.label not in settled and not any(map(span.overlaps, program.spans))
         ]
         for span in guessed:
+            if query.has_sign_before(span):
+                raise Refusal("a number may be negative")
             if self._vocabulary.may_hide_a_constraint(query, span):
                 raise Refusal("a new value may hide a constraint")
         spans = sorted([*program.spans, *guessed])

@@ -1,6 +1,5 @@
 """Trajectories as entries of a memory."""
 
-import functools
 import json
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -8,12 +7,12 @@ from typing import Any
 
 from grpo_jax.memory.records import digest
 from grpo_jax.records import from_data, to_data
-from grpo_jax.reuse.programs import Program
-from grpo_jax.reuse.steps import Episode, read_episode, tool_names, turn_key
+from grpo_jax.reuse.steps import Episode, read_episode, turn_key
 from grpo_jax.types import Conversation, Entry, Memory, Message, Task, Tool, ToolCall, Trajectory
 
 # Kinds of entry. Only successes are served, and the others never crowd one out of a search.
 SUCCESS, FAILURE, UNRATED = KINDS = ("success", "failure", "unrated")
+MOST_OF_ONE_QUERY = 32  # The newest that are read. Over changing data there may be thousands.
 
 Schemas = Mapping[str, str]  # A digest of each tool's description and parameters, by its name.
 
@@ -39,6 +38,7 @@ def to_entry(
     opening = conversations[0]
     partition = partition_key(context, opening.messages, opening.tools, model)
     query = next((m.content for m in opening.messages if m.role == "user"), "")
+    query = query.encode(errors="replace").decode()  # SQLite takes no half of a surrogate pair.
     payload: dict[str, Any] = {"context": dict(context), "model": model, "trajectory": data}
     payload["reused"] = [
         i for i, turn in enumerate(trajectory.turns) if turn.action != "regenerate"
@@ -86,33 +86,24 @@ class Stored:
         called = {call.name for call in trajectory.tool_calls}
         self._schemas = schemas_of([tool for tool in opening.tools if tool.name in called])
 
-    def program_under(self, schemas: Schemas) -> Program | None:
-        """None if it cannot be run again, as when a tool that it called has changed."""
-        return self._program if self._schemas.items() <= schemas.items() else None
-
-    @functools.cached_property
-    def _program(self) -> Program | None:
-        program = Program(self.episode) if self.episode else None
-        return None if program is None or program.is_dated else program
+    def episode_under(self, schemas: Schemas) -> Episode | None:
+        """None if a tool that it called has changed."""
+        return self.episode if self._schemas.items() <= schemas.items() else None
 
 
 def without_detours(episodes: Mapping[str, Episode]) -> list[str]:
     """Of one query's successes, those that made no call that another did without."""
+    made = {
+        id: [call.key for turn in episode.turns if not isinstance(turn, str) for call in turn]
+        for id, episode in episodes.items()
+    }
+    ends = {id: turn_key(episode.turns[-1]) for id, episode in episodes.items()}
 
-    def calls(episode: Episode) -> set[tuple[str, str]]:
-        return {call.key for turn in episode.turns if not isinstance(turn, str) for call in turn}
+    def is_detour(long: str, short: str) -> bool:
+        is_shorter = ends[short] == ends[long] and 0 < len(made[short]) < len(made[long])
+        return is_shorter and set(made[short]) <= set(made[long])
 
-    def is_detour(long: Episode, short: Episode) -> bool:
-        same_end = turn_key(long.turns[-1]) == turn_key(short.turns[-1])
-        lengths = [sum(len(tool_names(turn)) for turn in e.turns) for e in (short, long)]
-        return (
-            same_end
-            and lengths[0] < lengths[1]
-            and bool(calls(short))
-            and calls(short) <= calls(long)
-        )
-
-    return [id for id, e in episodes.items() if not any(is_detour(e, o) for o in episodes.values())]
+    return [id for id in episodes if not any(is_detour(id, other) for other in episodes)]
 
 
 def _bare(conversation: Conversation) -> Conversation:

@@ -7,7 +7,13 @@ from dataclasses import dataclass, replace
 
 from grpo_jax import seeds
 from grpo_jax.memory.store import Store
-from grpo_jax.reuse.episodes import SUCCESS, Stored, trajectory_of, without_detours
+from grpo_jax.reuse.episodes import (
+    MOST_OF_ONE_QUERY,
+    SUCCESS,
+    Stored,
+    trajectory_of,
+    without_detours,
+)
 from grpo_jax.reuse.rewording import Rewording
 from grpo_jax.reuse.steps import Episode, read_turn
 from grpo_jax.stages.ruler import Judge
@@ -41,7 +47,10 @@ def read_lessons(store: Store, partition: str | None) -> list[Lesson]:
     for record in store.records(partition, SUCCESS):
         entry = record.entry
         if episode := Stored(entry).episode:
-            by_query[entry.partition, entry.query][entry.id] = Lesson(episode, trajectory_of(entry))
+            found = by_query[entry.partition, entry.query]
+            found[entry.id] = Lesson(episode, trajectory_of(entry))
+            if len(found) > MOST_OF_ONE_QUERY:
+                del found[next(iter(found))]
     return [
         found[without_detours({id: lesson.episode for id, lesson in found.items()})[-1]]
         for found in by_query.values()

@@ -138,11 +138,8 @@ class Reuse:
         if entry != record.entry:
             self.store.replace(entry)
         apprentice = self._apprentice(entry.partition, trajectory_of(entry).conversations[0].tools)
-        stored, learned = Stored(entry), apprentice.learned
-        if entry.kind != SUCCESS and stored.episode and learned:
-            # One complaint does not condemn a program, but its next use is checked.
-            branches = learned.adapter.branches(stored.episode)
-            apprentice.doubted.update(branches[depth] for depth in stored.reused)
+        if entry.kind != SUCCESS:
+            self._complain(apprentice, Stored(entry), reward)
 
     def stats(self) -> dict[str, int]:
         """Counts since it was opened. See docs/memory.md."""
@@ -164,6 +161,20 @@ class Reuse:
         if self._worker:
             self._worker.shutdown(cancel_futures=True)
         self.store.close()
+
+    def _complain(self, apprentice: Apprentice, failed: Stored, reward: float) -> None:
+        """Retires the successes that were repeated. A program is not condemned by one complaint,
+        but its next use is audited."""
+        if not (episode := failed.episode) or not failed.reused:
+            return
+        first = min(failed.reused)
+        for entry in self.store.entries(apprentice.partition, SUCCESS, episode.query):
+            other = Stored(entry).episode
+            if other and other.next_turn(episode.before(first)) == episode.turns[first]:
+                self.store.replace(rated(entry, reward))
+        if learned := apprentice.learned:
+            branches = learned.adapter.branches(episode)
+            apprentice.doubted.update(branches[depth] for depth in failed.reused)
 
     def _apprentice(self, partition: str, tools: Sequence[Tool]) -> Apprentice:
         schemas = schemas_of(tools)

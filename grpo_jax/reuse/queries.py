@@ -52,6 +52,11 @@ class Query:
     def value(self, span: Span) -> tuple[str, ...]:
         return self.folded[span.start : span.end]
 
+    def has_sign_before(self, span: Span) -> bool:
+        """As in "at -7", but not in "T-7"."""
+        start = self._starts[span.start]
+        return bool(re.fullmatch(r"[\s(]?[-\u2212]\d", self.text[max(start - 2, 0) : start + 1]))
+
     def find(self, folded: tuple[str, ...], label: str) -> Iterator[Span]:
         for start, token in enumerate(self.folded if folded else ()):
             if token == folded[0] and self.folded[start : start + len(folded)] == folded:

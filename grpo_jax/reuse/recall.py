@@ -11,12 +11,11 @@ import referencing.exceptions
 from grpo_jax.reuse.adapter import Refusal
 from grpo_jax.reuse.apprentice import Apprentice, query_hash
 from grpo_jax.reuse.decisions import Decision
-from grpo_jax.reuse.episodes import FAILURE, SUCCESS, Stored, without_detours
+from grpo_jax.reuse.episodes import FAILURE, MOST_OF_ONE_QUERY, SUCCESS, Stored, without_detours
 from grpo_jax.reuse.outcomes import Case
+from grpo_jax.reuse.programs import is_dated
 from grpo_jax.reuse.steps import Call, Episode, Turn, tool_names, turn_key
 from grpo_jax.types import Message, Tool, ToolCall
-
-_MOST_OF_ONE_QUERY = 32  # The newest. A query asked daily of changing data has thousands.
 
 
 def recall(apprentice: Apprentice, so_far: Episode, tools: Sequence[Tool]) -> Decision:
@@ -41,20 +40,20 @@ def recall(apprentice: Apprentice, so_far: Episode, tools: Sequence[Tool]) -> De
 
 def _stored_for(apprentice: Apprentice, kind: str, query: str) -> list[Stored]:
     """Newest first."""
-    found = apprentice.store.last_of(apprentice.partition, kind, query, _MOST_OF_ONE_QUERY)
+    found = apprentice.store.last_of(apprentice.partition, kind, query, MOST_OF_ONE_QUERY)
     return list(map(Stored, found))
 
 
 def _repeat(apprentice: Apprentice, so_far: Episode) -> tuple[Turn, Decision] | None:
     """This very query has succeeded on this very path, so there is nothing to predict."""
     episodes = {
-        stored.id: program.episode
+        stored.id: episode
         for stored in _stored_for(apprentice, SUCCESS, so_far.query)
-        if (program := stored.program_under(apprentice.schemas))
+        if (episode := stored.episode_under(apprentice.schemas))
     }
     direct = without_detours(episodes)
     for id in sorted(episodes, key=lambda id: id not in direct):
-        if (turn := episodes[id].next_turn(so_far)) is not None:
+        if (turn := episodes[id].next_turn(so_far)) is not None and not is_dated(episodes[id]):
             return turn, Decision("replay", "an exact repeat of a success", source=id)
     return None
 

@@ -107,6 +107,8 @@ def read_episode(messages: Sequence[Message]) -> Episode | None:
     if not spoken or spoken[0].role != "user":
         return None
     query, *rest = spoken
+    if re.search(r"[\ud800-\udfff]", query.content):  # Half of a character, cut by a client.
+        return None
     steps: list[Step] = []
     while rest:
         reply, *rest = rest

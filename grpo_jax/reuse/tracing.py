@@ -1,5 +1,6 @@
 """Finds where each value of a turn came from: the query, an earlier result, or nowhere."""
 
+import itertools
 import re
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
@@ -141,16 +142,18 @@ class Tracer:
         """Cuts out the longest runs of words that stand in the query."""
         fillers = self._habits.rewording.fillers.get(target, frozenset())
         tokens = list(re.finditer(r"\d+(?:[.,]\d+)+|\w+", text))
-        usable = [
-            m[0].casefold() in self.query.folded and m[0].casefold() not in fillers for m in tokens
-        ]
         pieces: list[_Piece] = []
         done = 0
         for first, token in enumerate(tokens):
             if token.start() < done:
                 continue
-            most = next((i for i in range(first, len(tokens)) if not usable[i]), len(tokens))
-            for end in (tokens[last].end() for last in reversed(range(first, most))):
+            ends = []
+            for last in itertools.islice(tokens, first, None):
+                run = fold(text[token.start() : last.end()])
+                if last[0].casefold() in fillers or not any(self.query.find(run, label)):
+                    break
+                ends.append(last.end())
+            for end in reversed(ends):
                 if span := self._claim(text[token.start() : end], target, label):
                     pieces, done = [*pieces, text[done : token.start()], span], end
                     break

@@ -73,6 +73,8 @@ def test_case_numbers_mappings_and_optional_arguments(flights, query, arguments)
         "Don't fly from Oslo to Rome",
         "Fly from Oslo to Rome with many bags",
         "Fly from Oslo",
+        "Fly from Oslo to Rome with -7 bags",
+        "Fly from Oslo to Rome nonstop",
         "",
     ],
 )

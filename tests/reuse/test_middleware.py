@@ -200,9 +200,34 @@ def test_requests_do_not_wait_for_training_and_a_reopened_store_is_learned_again
     assert reopened.actions("Who owns 500?") == ADAPTED
 
 
-def test_a_date_that_the_model_supplied_is_not_replayed(desk):
-    desk.learn("Who owns the ticket of today?")
-    assert desk.actions("Who owns the ticket of today?") == MODEL
+@pytest.mark.parametrize(
+    ("query", "value"),
+    [("Page of today?", "1"), ("The latest page?", "2031-05-06"), ("Tomorrow's page?", "Monday")],
+)
+def test_a_date_that_the_model_supplied_is_not_replayed(desk, query, value):
+    def reply(messages):
+        return calling("page", id=value) if messages[-1].role == "user" else "Here."
+
+    desk.learn(query, reply=reply)
+    assert desk.actions(query, reply=reply) == MODEL
+
+
+def test_a_complaint_retires_a_repeat_even_though_the_data_has_changed(desk):
+    desk.learn("Who owns 1?")
+    desk.owners["1"] = "Di"
+    desk.learn("Who owns 1?", reward=0)
+    assert desk.actions("Who owns 1?") == MODEL
+
+
+def test_a_full_store_keeps_an_episode_until_it_is_rated(desk, tmp_path):
+    desk.reuse = Reuse(Store(tmp_path, max_entries=5), background=False)
+    desk.warm(18)
+    assert desk.actions("Who owns 17?") == REPLAYED
+
+
+def test_half_a_character_goes_to_the_model(desk):
+    desk.learn("Who owns 1? \ud83d")
+    assert desk.actions("Who owns 1? \ud83d") == MODEL
 
 
 def test_a_follow_up_question_goes_to_the_model(desk):

@@ -47,17 +47,20 @@ def compare(
     budgets: Sequence[float],
     orders: int,
     beside: Sequence[str],
+    beside_orders: int | None = None,
 ) -> dict[str, Any]:
     make = _stream(name, data)
-    dials = _DIALS | {"learned": list(budgets), "replay": list(budgets)}
+    dials = _DIALS | {"learned": list(budgets), "replay": list(budgets[:1])}
     if unknown := set(beside) - dials.keys():
         raise InputError(f"There is no baseline {min(unknown)!r}, only {', '.join(dials)}.")
+    if "gptcache" in beside and name in ("shop", "noisy_drift"):
+        raise InputError("GPTCache is run only on streams of single turns without feedback.")
     seeds = range(config.seed, config.seed + orders)
     runs = [
-        (s, d, seed)
-        for s in dict.fromkeys(["learned", *beside])
-        for d in dials[s]
-        for seed in seeds
+        (system, dial, seed)
+        for system in dict.fromkeys(["learned", *beside])
+        for dial in dials[system]
+        for seed in (seeds if system == "learned" else seeds[:beside_orders])
     ]
     try:
         queries = {request.query for seed in seeds for request in make(seed).requests}
@@ -116,10 +119,12 @@ def _run(
 def _gptcache(
     stream: Stream, embedder: systems.Embedded, threshold: float, config: ConfigDict, folder: Path
 ) -> list[serve.Served]:
-    """GPTCache says which earlier query serves each one. Only the first turn is scored."""
+    """GPTCache says which earlier query serves each one."""
     queries = [request.query for request in stream.requests]
     np.save(folder / "vectors.npy", embedder.embed(queries))
     (folder / "queries.json").write_text(json.dumps(queries))
+    held_out = [serve.is_held_out(stream, request) for request in stream.requests]
+    (folder / "held_out.json").write_text(json.dumps(held_out))
     peers.run("gptcache", config, "gptcache_stream.py", folder, threshold)
     rows = []
     for request, hit in zip(

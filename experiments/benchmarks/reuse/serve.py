@@ -31,11 +31,15 @@ def serve(stream: Stream, system: System, seed: int) -> list[Served]:
     for request in stream.requests:
         served, trajectory = _episode(request, stream.tools, system)
         rows.append(served)
-        is_probe = isinstance(request, GoldCall) and bool(request.probe)
-        is_held_out = is_probe and not stream.learns_from_probes
-        if not is_held_out and (stream.rates_reuses or served.reused < served.turns):
+        if stream.rates_reuses:
             system.learn(trajectory, float(served.failed == (rng.random() < stream.wrong_feedback)))
+        elif served.reused < served.turns and not is_held_out(stream, request):
+            system.learn(trajectory, 1.0)  # Even if a turn from memory was wrong: nobody knows.
     return rows
+
+
+def is_held_out(stream: Stream, request: Request) -> bool:
+    return not stream.learns_from_probes and isinstance(request, GoldCall) and bool(request.probe)
 
 
 def _episode(request: Request, tools: Sequence[Tool], system: System) -> tuple[Served, Trajectory]:

@@ -46,7 +46,7 @@ class Stream:
     tools: Sequence[Tool]
     requests: Sequence[Request]
     measured: int  # How many of the last requests the figures are over.
-    rates_reuses: bool = False  # Otherwise only the stand-in's episodes get feedback.
+    rates_reuses: bool = False  # Otherwise each episode that the stand-in had a part in gets 1.
     wrong_feedback: float = 0.0
     learns_from_probes: bool = True
 

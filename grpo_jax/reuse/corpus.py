@@ -1,0 +1,73 @@
+"""The latest successes of one partition, parsed and traced."""
+
+from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from grpo_jax.memory.store import Store
+from grpo_jax.reuse.episodes import MOST_OF_ONE_QUERY, SUCCESS, Schemas, Stored, without_detours
+from grpo_jax.reuse.programs import Program, is_traceable
+from grpo_jax.reuse.steps import Episode
+
+_MOST_EPISODES = 10_000  # Older ones serve only exact repeats.
+
+
+@dataclass(frozen=True)
+class Example:
+    position: int  # In the store.
+    program: Program
+    reused: frozenset[int]  # The turns that memory wrote.
+
+
+class Corpus:
+    def __init__(self, store: Store, partition: str, schemas: Schemas) -> None:
+        self._store, self._partition, self._schemas = store, partition, schemas
+        self.examples: dict[str, Example] = {}  # By id, oldest first.
+        self.position = 0  # Up to which the store has been read.
+        self._by_query: dict[str, dict[str, Episode]] = defaultdict(dict)
+        self._direct: dict[str, list[str]] = {}
+
+    def read_new(self) -> list[str]:
+        """Returns the ids of the examples that were added."""
+        new = []
+        for position, id in self._store.newest(
+            self._partition, SUCCESS, _MOST_EPISODES, self.position
+        ):
+            self.position = position
+            if id in self.examples or (record := self._store.get(id)) is None:
+                continue
+            stored = Stored(record.entry)
+            episode = stored.episode_under(self._schemas)
+            if episode and is_traceable(episode) and not (program := Program(episode)).is_dated:
+                self.examples[id] = Example(position, program, stored.reused)
+                self._by_query[episode.query][id] = episode
+                self._direct.pop(episode.query, None)
+                self._drop(list(self._by_query[episode.query])[:-MOST_OF_ONE_QUERY])
+                new.append(id)
+        return [id for id in new if id in self.examples]
+
+    def prune(self) -> None:
+        """Drops what the store has since retired, evicted or forgotten."""
+        live = [id for id in self.examples if self._store.holds(id, SUCCESS)]
+        self._drop(self.examples.keys() - set(live[-_MOST_EPISODES:]))
+
+    def episodes(self, query: str) -> dict[str, Episode]:
+        return self._by_query[query]
+
+    def direct(self, query: str) -> list[str]:
+        """The ids of those without detours, oldest first."""
+        if query not in self._direct:
+            self._direct[query] = without_detours(self._by_query[query])
+        return self._direct[query]
+
+    def programs(self) -> dict[str, Program]:
+        found = ((id, example.program) for id, example in self.examples.items())
+        return {id: program for id, program in found if id in self.direct(program.query.text)}
+
+    def _drop(self, ids: Iterable[str]) -> None:
+        for id in ids:
+            query = self.examples.pop(id).program.query.text
+            self._direct.pop(query, None)
+            del self._by_query[query][id]
+            if not self._by_query[query]:
+                del self._by_query[query]
