@@ -80,5 +80,8 @@ def _read(path: Path, check: Callable[[Entry], None]) -> Iterator[Record]:
         first = invalid.errors()[0]
         cause = ": ".join(filter(None, [".".join(map(str, first["loc"])), first["msg"]]))
         raise InputError(f"{path}, line {number}: {cause}.") from None
+    except json.JSONDecodeError as error:
+        cause = f"{error.msg}. Each line must be one JSON object"
+        raise InputError(f"{path}, line {number}, column {error.pos + 1}: {cause}.") from None
     except (ValueError, RecursionError) as error:
         raise InputError(f"{path}, line {number}: {error}.") from None

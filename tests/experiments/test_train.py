@@ -155,7 +155,8 @@ def test_evaluate_repeats_the_runs_final_test(whole, tmp_path):
     found = json.loads((tmp_path / "found.json").read_text())
     summary = Workdir(whole).read("summary")
     assert found["eval"] == {f"step_{summary['best_step']}": summary["eval"]["final"]}
-    assert found["reuse"] == summary["reuse"]
+    untimed = dict.fromkeys(["seconds_with", "seconds_without"])
+    assert found["reuse"] | untimed == summary["reuse"] | untimed
 
 
 def test_a_mistake_is_one_line_without_a_traceback(tmp_path):
