@@ -47,7 +47,7 @@ def plot(result: Mapping[str, Any], path: str) -> None:
     for system, group in itertools.groupby(result["systems"], lambda row: row["system"]):
         rows = list(group)
         points = [row["wrong"] for row in rows], [row["served"] for row in rows]
-        trade_off.plot(*points, "o-", label=_NAMES[system].partition(",")[0], clip_on=False)
+        trade_off.plot(*points, "o-", label=_NAMES[system].removesuffix(", budget"), clip_on=False)
     trade_off.set_xscale("symlog", linthresh=0.05, linscale=1.5)
     trade_off.set(title=result["stream"], xlabel="Wrong, of those served", ylabel="Served")
     trade_off.set(xlim=(0, 1), ylim=(0, 1), xticks=[0, 0.01, 0.02, 0.05, 0.1, 0.3, 1])
@@ -65,7 +65,7 @@ def plot(result: Mapping[str, Any], path: str) -> None:
     for axes in figure.axes:
         axes.yaxis.set_major_formatter(PercentFormatter(1))
         axes.spines[["top", "right"]].set_visible(False)
-        axes.legend(frameon=False)
+        axes.legend(fontsize="small")
     try:
         Path(path).parent.mkdir(parents=True, exist_ok=True)
         figure.savefig(path, dpi=110)
