@@ -18,6 +18,7 @@ from grpo_jax.reuse.wording import Pattern, Patterns, harmless_words, plain_word
 
 _NEIGHBOURS = 56
 _DISTANCE_WEIGHT = 2
+_RARE = 0.1
 
 
 class Branch:
@@ -32,6 +33,7 @@ class Branch:
         self.situations = Situations()
         self.stored_turns: dict[Any, str] = {}  # (path, turn) -> the entry that holds it.
         self._optional: dict[Path, dict[Slot, Template]] = defaultdict(dict)
+        self._uses = Counter[tuple[Path, Slot]]()
         self._required = set(move.optional)
 
     def add(self, entry: str, program: Program, pattern: Pattern) -> None:
@@ -44,6 +46,7 @@ class Branch:
         self._required &= self.move.optional.keys()
         for path, slot in self.move.optional.items():
             self._optional[path][slot] = self.move.parts[path]
+            self._uses[path, slot] += 1
 
     @functools.cached_property
     def slots(self) -> frozenset[Slot]:
@@ -73,7 +76,9 @@ class Branch:
         """With the optional arguments that the query has. None if it lacks one always given."""
         parts = {p: part for p, part in self.move.parts.items() if p not in self.move.optional}
         for path, templates in self._optional.items():
-            given = [template for slot, template in templates.items() if slot in slots]
+            # A rare source is a coincidence, as when the day equals the month.
+            least = _RARE * max(self._uses[path, slot] for slot in templates)
+            given = [t for s, t in templates.items() if s in slots and self._uses[path, s] > least]
             if len(given) > 1 or (not given and path in self._required):
                 return None
             if given:

@@ -96,6 +96,12 @@ def test_sums_keep_their_operands_apart():
     assert propose("What is 21-1?") is None
 
 
+def test_two_arguments_that_once_held_the_same_value_stay_apart():
+    stored = [asked(f"Ship {n} to {c}", n=n, to=c) for n in range(1, 5) for c in CITIES]
+    propose = learn([asked("Ship 7", n=7, to="7"), *stored])
+    assert propose("Ship 9 to Oslo") == call(n=9, to="Oslo")
+
+
 def test_a_truth_value_follows_its_cue():
     cases = itertools.product([("Enable", True), ("Disable", False)], CITIES + PEOPLE)
     propose = learn(asked(f"{verb} alerts for {x}", on=on, name=x) for (verb, on), x in cases)
