@@ -19,9 +19,12 @@ setup(
     entry_points={"console_scripts": ["grpo-jax = grpo_jax.experiments.cli:main"]},
     install_requires=[
         "absl-py",
+        "aiohttp>=3.10",
         "array-record",
+        "fastapi",
         "filelock>=3.12",
         "flax>=0.12",
+        "httpx",
         "huggingface-hub",
         "importlib-resources",  # tensorflow-datasets needs it and does not say so.
         "jax>=0.10",
@@ -34,6 +37,7 @@ setup(
         "openai",
         "optax>=0.2.6",
         "orbax-checkpoint>=0.12",
+        "prometheus-client",
         "psutil",
         "pydantic>=2",
         "python-crfsuite",
@@ -45,10 +49,21 @@ setup(
         "tensorboardX",
         "tensorflow-datasets",
         "transformers>=5",
+        "uvicorn[standard]",
     ],
     extras_require={
         "cuda": ["jax[cuda12]"],
         "tpu": ["jax[tpu]"],
-        "test": ["import-linter", "mypy", "pytest", "pytest-xdist>=3.8", "ruff", "torch==2.13.0"],
+        "test": [
+            "import-linter",
+            "mypy",
+            "openai-agents",
+            "pytest",
+            "pytest-xdist>=3.8",
+            "ruff",
+            "selenium",
+            "torch==2.13.0",
+            "transformers[serving]",
+        ],
     },
 )

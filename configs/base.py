@@ -19,14 +19,19 @@ def get_config() -> ConfigDict:
     model.call_syntax = "auto"  # The model's own tool format if it has one, or else "compact".
 
     config.data = data = ConfigDict()
-    data.name = "helpdesk"  # Or "enron", or "sample_mail": made-up mail with the same tools.
+    data.name = "helpdesk"  # A module of `grpo_jax.recipes.suites`.
     data.path = ""
+    data.web_path = ""  # HotpotQA: the questions for the web, and its pages.
+    data.search_url = ""  # A SearXNG server. Empty searches those pages in process.
+    data.sample = False  # Without a path, make up a little data of the same form.
     data.seed = 0  # Apart from the run's seed, so that reruns are tested on the same tasks.
     data.num_train = 2000
     data.num_validation = 96
     data.num_test = 300
     data.max_hits = 3  # Of a search in mail.
     data.read_chars = 240  # Of a mail that is read.
+    data.max_rows = 5  # Of a query's result that the agent is shown.
+    data.tool_seconds = 10.0  # After which a query, a search or your own tool is given up.
 
     config.agent = agent = ConfigDict()
     agent.max_turns = 4
@@ -117,6 +122,7 @@ def variant(config: ConfigDict, name: str) -> ConfigDict:
     if name != "smoke":
         raise InputError(f"This config has no variant {name!r}, only 'smoke'.")
     config.model.update(name="random:tiny", lora_rank=4, context=1024, dtype="float32")
+    config.data.sample = True
     config.data.update(num_train=16, num_validation=4, num_test=4, max_hits=3, read_chars=240)
     config.agent.update(max_turns=2, max_tokens=16, thinking=False)
     config.warm_start.update(demonstrations=4, epochs=1, batch_size=4)

@@ -7,7 +7,7 @@ from grpo_jax.configs import base
 
 def get_config(variant: str = "") -> ConfigDict:
     config = base.get_config()
-    config.data.name = "sample_mail" if variant == "smoke" else "enron"
+    config.data.name = "enron"
     config.data.update(num_train=600, num_validation=64, num_test=208)
     config.agent.update(max_turns=3, max_tokens=40, temperature=0.9)
     config.grpo.update(steps=90, min_std=0.2)  # Part credit should not weigh as much as success.

@@ -8,7 +8,7 @@ from grpo_jax.configs import base, enron
 def get_config(variant: str = "") -> ConfigDict:
     config = enron.get_config()
     config.model.update(name="Qwen/Qwen3-4B", dtype="bfloat16", context=8192)
-    config.data.update(name="sample_mail" if variant == "smoke" else "enron", num_train=4000)
+    config.data.update(name="enron", num_train=4000)
     config.data.update(max_hits=10, read_chars=2000)
     config.agent.update(max_turns=8, max_tokens=512, temperature=1.0)
     config.warm_start.demonstrations = 0  # It knows its own tool format.

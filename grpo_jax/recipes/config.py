@@ -16,7 +16,6 @@ from grpo_jax.types import InputError
 _SHIPPED = "grpo_jax.configs"
 _CHOICES = {
     "model.dtype": ("float32", "bfloat16"),
-    "data.name": ("helpdesk", "enron", "sample_mail"),
     "warm_start.kind": ("format", "correct"),
     "grpo.variant": ("grpo", "dr_grpo", "dapo", "gspo", "cispo"),
     "grpo.average": (None, "sequence", "token", "constant"),
@@ -25,11 +24,12 @@ _CHOICES = {
     "system.remat": ("elementwise", "full"),
 }
 _POSITIVE = """model.context model.lora_alpha data.num_train data.max_hits data.read_chars
-    agent.max_turns agent.max_tokens
+    data.max_rows data.tool_seconds agent.max_turns agent.max_tokens
     agent.temperature warm_start.epochs warm_start.batch_size grpo.groups_per_step
     grpo.updates_per_batch optimizer.max_gradient_norm reward.judge.context system.microbatch_tokens
     system.buckets system.max_batch system.prefill_tokens system.cache_block
     system.checkpoint_every reuse.concurrency"""
+_PATHS = ("path", "web_path")
 _AT_LEAST = {"grpo.group_size": 2, "data.num_test": 2, "data.num_validation": 2}
 _BELOW_ONE = ("optimizer.b1", "optimizer.b2", "reuse.error_budget", "reuse.audit_rate")
 
@@ -84,8 +84,9 @@ def from_fields(values: Mapping[str, Any]) -> ConfigDict:
         parent = config[section] if section else config
         if defaults[name] is not None or value not in (None, "None"):
             parent[key] = _typed(name, value, parent.get_type(key))
-    if config.data.path:  # So that the run can be resumed or evaluated from anywhere.
-        config.data.path = str(Path(config.data.path).expanduser().absolute())
+    for key in _PATHS:
+        if config.data[key]:  # So that the run can be resumed or evaluated from anywhere.
+            config.data[key] = str(Path(config.data[key]).expanduser().absolute())
     _check(fields(config))
     return config.lock()
 

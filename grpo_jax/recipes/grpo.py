@@ -6,7 +6,6 @@ import optax
 from ml_collections import ConfigDict
 
 from grpo_jax import hosts
-from grpo_jax.agents.tool_loop import ToolLoop
 from grpo_jax.learning.learner import Learner
 from grpo_jax.learning.losses import Objective
 from grpo_jax.loop import Trainer
@@ -58,7 +57,7 @@ def build_trainer(config: ConfigDict, suite: Suite, chat: ChatFormat, plan: poli
     return Trainer(
         suite.train,
         model,
-        Rollout(ToolLoop(model, agent.max_turns), suite.environment, options),
+        Rollout(suite.agent(model, agent.max_turns), suite.environment, options),
         stage,
         build_learner(config, plan),
         config.grpo.groups_per_step,

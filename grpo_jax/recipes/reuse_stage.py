@@ -8,7 +8,6 @@ from typing import Any
 
 from ml_collections import ConfigDict
 
-from grpo_jax.agents.tool_loop import ToolLoop
 from grpo_jax.checkpoint import Progress
 from grpo_jax.loop import Trainer
 from grpo_jax.memory.database import copy_store
@@ -63,7 +62,7 @@ async def serve(config: ConfigDict, trainer: Trainer, suite: Suite, memory: Path
             background=False,
         )
         trial = await run_trial(
-            make_agent=lambda model: ToolLoop(model, config.agent.max_turns),
+            make_agent=lambda model: suite.agent(model, config.agent.max_turns),
             model=trainer.model,
             model_name=config.model.name,
             environment=suite.environment,

@@ -12,7 +12,12 @@ from grpo_jax.types import InputError
 
 _FORMAT_VERSION = 1
 _FIX_THE_WEIGHTS = ("model.name", "model.lora_rank", "model.lora_alpha")
-_FREE_ON_RESUME = ("system.", "reward.judge.base_url", "reward.judge.api_key_env")
+_FREE_ON_RESUME = (
+    "system.",
+    "data.search_url",
+    "reward.judge.base_url",
+    "reward.judge.api_key_env",
+)
 
 
 class Workdir:

@@ -4,7 +4,8 @@ from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-from grpo_jax.types import Environment, Task, Trajectory, Verifier
+from grpo_jax.agents.tool_loop import ToolLoop
+from grpo_jax.types import Agent, Environment, LanguageModel, Task, Trajectory, Verifier
 
 # "format" shows how calls and answers are written, not which are right: a quarter of its
 # demonstrations use a wrong tool, and the field given as the answer is chosen at random.
@@ -22,3 +23,5 @@ class Suite:
     demonstrate: Callable[[Task, DemonstrationKind, int], Awaitable[Trajectory]]
     # (n, seed) -> fresh queries in arrival order, as a deployed agent would get them.
     stream: Callable[[int, int], Sequence[Task]]
+    # (model, the most turns) -> the agent that does these tasks.
+    agent: Callable[[LanguageModel, int], Agent] = ToolLoop

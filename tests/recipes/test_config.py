@@ -14,7 +14,7 @@ def test_every_shipped_config_has_a_smoke_variant_that_needs_no_download(name):
     assert not api.load_config(name).model.name.startswith("random:")
     smoke = api.load_config(f"{name}:smoke")
     assert smoke.model.name == smoke.reward.judge.model == "random:tiny"
-    assert smoke.reuse.embedder == "hashing" and smoke.data.name != "enron"
+    assert smoke.reuse.embedder == "hashing" and smoke.data.sample
 
 
 def test_a_file_of_the_users_own_takes_a_variant_and_overrides(tmp_path):
