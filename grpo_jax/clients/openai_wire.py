@@ -1,6 +1,7 @@
 """Our records as a chat completions request or reply, and back."""
 
 import json
+import time
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal
 
@@ -33,6 +34,20 @@ def write_message(message: Message) -> dict[str, Any]:
             for c in message.tool_calls
         ]
     return written
+
+
+def write_completion(id: str, model: str, message: Message) -> dict[str, Any]:
+    finish = "length" if message.truncated else "tool_calls" if message.tool_calls else "stop"
+    choice = {"index": 0, "message": write_message(message), "logprobs": None}
+    usage = vars(message.usage)
+    return {
+        "id": id,
+        "object": "chat.completion",
+        "created": int(time.time()),
+        "model": model,
+        "choices": [choice | {"finish_reason": finish}],
+        "usage": usage | {"total_tokens": sum(usage.values())},
+    }
 
 
 def _write_tool(tool: Tool) -> dict[str, Any]:

@@ -8,7 +8,7 @@ from pathlib import Path
 from grpo_jax.types import InputError
 
 _FORMAT_VERSION = 1
-_FILE_IN_FOLDER = "memory.sqlite"
+FILE_IN_FOLDER = "memory.sqlite"
 _SCHEMA = (
     "CREATE TABLE state (embedder TEXT NOT NULL, erasures INTEGER NOT NULL)",
     "CREATE TABLE vectors (query TEXT PRIMARY KEY, vector BLOB NOT NULL)",
@@ -35,7 +35,7 @@ def store_file(path: str | Path) -> Path:
     """A store is named by its file, or by the folder that holds it, such as a run's."""
     path = Path(path).expanduser()
     is_file = path.is_file() or (path.suffix == ".sqlite" and not path.is_dir())
-    return path if is_file else path / _FILE_IN_FOLDER
+    return path if is_file else path / FILE_IN_FOLDER
 
 
 def existing_store_file(path: str | Path) -> Path:

@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import json
 import math
 import threading
 import time
@@ -23,6 +24,7 @@ _PAGE = 4096
 _DAY = 86_400
 _PROTECTED = 0.1  # Of the cap: the latest entries, which are evicted last.
 _LEFT_BY_EVICTION = 0.9  # Of the cap, so that eviction is rare.
+_IDS_AT = "SELECT position, id FROM entries WHERE position IN (SELECT value FROM json_each(?))"
 
 
 @dataclass
@@ -84,13 +86,8 @@ class Store:
     @property
     def erasures(self) -> int:
         """Rises when any process forgets entries: what was derived from them must go too."""
-        ((embedder, erasures),) = self._read("SELECT embedder, erasures FROM state")
-        if embedder != self.embedder_name:
-            raise InputError(f"{self.file} has been re-embedded with {embedder}. Open it again.")
-        if erasures != self._erasures:
-            self._shelves, self._erasures = {}, erasures
-            self._vector.cache_clear()
-        return erasures
+        self._catch_up()
+        return self._erasures
 
     def search(self, partition: str, kind: str, query: str, k: int) -> list[Hit]:
         found = ((self.get(id), near) for id, near in self.nearest(partition, kind, query, k))
@@ -104,13 +101,10 @@ class Store:
             shelf = self._shelf(partition, kind)
             hits: list[tuple[str, float]] = []
             for wanted in (k, 8 * k):
-                hits.clear()
-                for number, similarity in shelf.index.search(vector, wanted):
-                    at = shelf.positions[number]
-                    if row := self._read("SELECT id FROM entries WHERE position = ?", at):
-                        hits.append((row[0][0], similarity))
-                    else:
-                        shelf.removed.add(at)
+                found = {shelf.positions[i]: near for i, near in shelf.index.search(vector, wanted)}
+                ids = dict(self._read(_IDS_AT, json.dumps(list(found))))
+                shelf.removed |= found.keys() - ids.keys()
+                hits = [(ids[at], near) for at, near in found.items() if at in ids]
                 if len(hits) >= min(k, len(shelf.positions) - len(shelf.removed)):
                     return hits[:k]
             if shelf.removed:
@@ -127,10 +121,13 @@ class Store:
         rows = self._read(f"SELECT {COLUMNS} FROM entries WHERE id = ?", id)
         return from_row(rows[0]) if rows else None
 
-    def holds(self, id: str, kind: str | None = None) -> bool:
+    def holds(self, id: str) -> bool:
+        return self.kind_of(id) is not None
+
+    def kind_of(self, id: str) -> str | None:
         self._expire()
         rows = self._read("SELECT kind FROM entries WHERE id = ?", id)
-        return bool(rows) and kind in (None, rows[0][0])
+        return rows[0][0] if rows else None
 
     def entries(
         self, partition: str | None = None, kind: str | None = None, query: str | None = None
@@ -226,6 +223,15 @@ class Store:
             self._shelves.clear()
             self._database.close()
 
+    def _catch_up(self) -> None:
+        """With what other processes have forgotten. Vectors of two embedders must not mix."""
+        ((embedder, erasures),) = self._read("SELECT embedder, erasures FROM state")
+        if embedder != self.embedder_name:
+            raise InputError(f"{self.file} has been re-embedded with {embedder}. Open it again.")
+        if erasures != self._erasures:
+            self._shelves, self._erasures = {}, erasures
+            self._vector.cache_clear()
+
     def _read(self, sql: str, *values: Any) -> list[Any]:
         with self._lock:
             return self._database.execute(sql, values).fetchall()
@@ -240,7 +246,7 @@ class Store:
     def _write(self, records: Sequence[Record], vectors: Sequence[Any], on_conflict: str) -> None:
         insert = f"INSERT OR {on_conflict} INTO entries ({COLUMNS}) VALUES ({', '.join('?' * 9)})"
         with self._lock, transaction(self._database):
-            _ = self.erasures  # Vectors of two embedders must not mix.
+            self._catch_up()
             for record, vector in zip(records, vectors, strict=True):
                 if self._database.execute(insert, to_row(record)).rowcount:
                     values = (record.entry.query, vector.tobytes())
@@ -278,7 +284,7 @@ class Store:
 
     def _shelf(self, partition: str, kind: str) -> _Shelf:
         """Brought up to date with the file, which any process may have written to."""
-        _ = self.erasures
+        self._catch_up()
         shelf = self._shelves.get((partition, kind))
         if shelf is None or len(shelf.removed) > len(shelf.positions) / 4:
             shelf = self._shelves[partition, kind] = _Shelf(Index(self._exact_below))

@@ -7,6 +7,7 @@ from typing import Any
 import filelock
 from ml_collections import ConfigDict
 
+from grpo_jax.memory.database import FILE_IN_FOLDER
 from grpo_jax.recipes.config import fields, from_fields
 from grpo_jax.types import InputError
 
@@ -28,7 +29,7 @@ class Workdir:
         if self.path.exists() and not self.path.is_dir():
             raise InputError(f"The workdir {self.path} is a file, not a folder.")
         self.checkpoints = self.path / "checkpoints"
-        self.memory = self.path / "memory.sqlite"
+        self.memory = self.path / FILE_IN_FOLDER
         self.trajectories = self.path / "trajectories"
         self.plot = self.path / "summary.png"
 

@@ -6,14 +6,14 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from grpo_jax import seeds
-from grpo_jax.memory.store import Store
 from grpo_jax.reuse.adapter import Adapter, Neighbours
 from grpo_jax.reuse.calibration import Thresholds
 from grpo_jax.reuse.corpus import Corpus
 from grpo_jax.reuse.drift import Drift
-from grpo_jax.reuse.episodes import SUCCESS, Schemas
+from grpo_jax.reuse.episodes import Schemas
 from grpo_jax.reuse.outcomes import Case, Outcome, rehearse
 from grpo_jax.reuse.policy import Policy
+from grpo_jax.reuse.trusted import Trusted
 
 _FEWEST_EPISODES = 20
 _GROWTH = 0.2  # Of the episodes, between one training and the next.
@@ -45,25 +45,25 @@ class Apprentice:
     Nothing that it learns is stored, so nothing outlives the entries that it came from.
     """
 
-    def __init__(
-        self, store: Store, partition: str, schemas: Schemas, fit: Callable[..., Policy]
-    ) -> None:
-        self.store, self.partition, self.schemas = store, partition, schemas
+    def __init__(self, trusted: Trusted, schemas: Schemas, fit: Callable[..., Policy]) -> None:
+        self.trusted, self.schemas = trusted, schemas
+        self.store, self.partition = trusted.store, trusted.partition
         self.learned: Learned | None = None
         self.traffic = collections.deque[Case](maxlen=_TRAFFIC)
         self.drift, self.drifts = Drift(), 0
         self.doubted: set[int] = set()  # Branches that drew a complaint, until an audit agrees.
-        self._fit, self._corpus = fit, Corpus(store, partition, schemas)
+        self._fit, self._corpus = fit, Corpus(trusted, schemas)
         self._outcomes: dict[str, list[Outcome]] = {}
-        self._studied = (store.erasures, -1)  # And the store's position.
+        self._studied = (self.store.erasures, -1)  # And the store's position.
         self._drifted_at, self._backed_off = 0, False  # A position; and not trained since.
         self._untaught = self._taught = self._folded = 0
 
     def neighbours(self, query: str) -> Neighbours:
-        return self.store.nearest(self.partition, SUCCESS, query, _NEIGHBOURS)
+        return self.trusted.nearest(query, _NEIGHBOURS)
 
-    def is_live(self, id: str) -> bool:
-        return self.store.holds(id, SUCCESS)
+    @property
+    def size(self) -> int:
+        return len(self._corpus.examples)
 
     def has_news(self) -> bool:
         return self.drift.alarm or self._studied != (self.store.erasures, self.store.position)
@@ -127,7 +127,7 @@ class Apprentice:
             and all(other.next_turn(episode.before(depth)) is None for other in earlier)
         ]
         if turns:
-            known = (list(successes.values()), self.neighbours(episode.query), self.is_live)
+            known = (list(successes.values()), self.neighbours(episode.query), self.trusted.holds)
             self._outcomes[id] = rehearse(
                 adapter, query_hash(episode.query), episode, turns, *known
             )

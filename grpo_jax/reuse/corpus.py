@@ -4,10 +4,10 @@ from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from grpo_jax.memory.store import Store
-from grpo_jax.reuse.episodes import MOST_OF_ONE_QUERY, SUCCESS, Schemas, Stored, without_detours
+from grpo_jax.reuse.episodes import MOST_OF_ONE_QUERY, Schemas, Stored, without_detours
 from grpo_jax.reuse.programs import Program, is_traceable
 from grpo_jax.reuse.steps import Episode
+from grpo_jax.reuse.trusted import Trusted
 
 _MOST_EPISODES = 10_000  # Older ones serve only exact repeats.
 
@@ -20,8 +20,8 @@ class Example:
 
 
 class Corpus:
-    def __init__(self, store: Store, partition: str, schemas: Schemas) -> None:
-        self._store, self._partition, self._schemas = store, partition, schemas
+    def __init__(self, trusted: Trusted, schemas: Schemas) -> None:
+        self._trusted, self._schemas = trusted, schemas
         self.examples: dict[str, Example] = {}  # By id, oldest first.
         self.position = 0  # Up to which the store has been read.
         self._by_query: dict[str, dict[str, Episode]] = defaultdict(dict)
@@ -30,11 +30,9 @@ class Corpus:
     def read_new(self) -> list[str]:
         """Returns the ids of the examples that were added."""
         new = []
-        for position, id in self._store.newest(
-            self._partition, SUCCESS, _MOST_EPISODES, self.position
-        ):
+        for position, id in self._trusted.newest(_MOST_EPISODES, self.position):
             self.position = position
-            if id in self.examples or (record := self._store.get(id)) is None:
+            if id in self.examples or (record := self._trusted.store.get(id)) is None:
                 continue
             stored = Stored(record.entry)
             episode = stored.episode_under(self._schemas)
@@ -48,7 +46,7 @@ class Corpus:
 
     def prune(self) -> None:
         """Drops what the store has since retired, evicted or forgotten."""
-        live = [id for id in self.examples if self._store.holds(id, SUCCESS)]
+        live = list(filter(self._trusted.holds, self.examples))
         self._drop(self.examples.keys() - set(live[-_MOST_EPISODES:]))
 
     def episodes(self, query: str) -> dict[str, Episode]:

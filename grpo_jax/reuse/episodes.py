@@ -1,5 +1,6 @@
 """Trajectories as entries of a memory."""
 
+import itertools
 import json
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -7,22 +8,24 @@ from typing import Any
 
 from grpo_jax.memory.records import digest
 from grpo_jax.records import from_data, to_data
+from grpo_jax.reuse.prompt_values import PromptValues
+from grpo_jax.reuse.redaction import Redact, redacted_data, redacted_message, redacted_trajectory
 from grpo_jax.reuse.steps import Episode, read_episode, turn_key
 from grpo_jax.types import Conversation, Entry, Memory, Message, Task, Tool, ToolCall, Trajectory
 
-# Kinds of entry. Only successes are served, and the others never crowd one out of a search.
-SUCCESS, FAILURE, UNRATED = KINDS = ("success", "failure", "unrated")
+# Kinds of entry, each searched by itself. An unrated episode whose last turn came from memory is
+# "served": it is no evidence of anything until it is rated.
+SUCCESS, FAILURE, UNRATED, SERVED = KINDS = ("success", "failure", "unrated", "served")
 MOST_OF_ONE_QUERY = 32  # The newest that are read. Over changing data there may be thousands.
 
 Schemas = Mapping[str, str]  # A digest of each tool's description and parameters, by its name.
 
 
 def partition_key(
-    context: Mapping[str, str], messages: Sequence[Message], tools: Sequence[Tool], model: str
+    context: Mapping[str, str], prompt: PromptValues, tools: Sequence[Tool], model: str
 ) -> str:
-    """All that a reply may depend on, but for the query and the tools' schemas."""
-    system = [message.content for message in messages if message.role == "system"]
-    return digest([dict(context), system, sorted(tool.name for tool in tools), model])
+    """All that a reply may depend on, but for the query, the prompt's values and the schemas."""
+    return digest([dict(context), prompt.template, sorted(tool.name for tool in tools), model])
 
 
 def schemas_of(tools: Sequence[Tool]) -> Schemas:
@@ -30,20 +33,37 @@ def schemas_of(tools: Sequence[Tool]) -> Schemas:
 
 
 def to_entry(
-    trajectory: Trajectory, context: Mapping[str, str], model: str, reward: float | None
+    trajectory: Trajectory,
+    context: Mapping[str, str],
+    model: str,
+    reward: float | None,
+    redact: Redact | None = None,
 ) -> Entry:
     """The same episode always has the same id, whoever wrote its turns and however it is rated."""
     conversations = tuple(map(_bare, trajectory.conversations))
-    data = to_data(Trajectory(conversations, trajectory.answer, trajectory.status))
-    opening = conversations[0]
-    partition = partition_key(context, opening.messages, opening.tools, model)
-    query = next((m.content for m in opening.messages if m.role == "user"), "")
+    kept = Trajectory(conversations, trajectory.answer, trajectory.status)
+    prompt, tools = PromptValues(conversations[0].messages), conversations[0].tools
+    partition = partition_key(context, prompt, tools, model)
+    payload: dict[str, Any] = {"context": dict(context), "model": model}
+    pattern = reusable = prompt.hide(conversations[0].messages) or ()
+    if redact:
+        kept = redacted_trajectory(kept, redact)
+        pattern = tuple(redacted_message(message, redact) for message in reusable)
+        reusable = _shared_turns(reusable, pattern)
+        payload |= {"context": redacted_data(dict(context), redact), "schemas": schemas_of(tools)}
+    opening, *others = kept.conversations
+    if reusable != (spoken := tuple(m for m in opening.messages if m.role != "system")):
+        payload["pattern"] = list(map(to_data, reusable))
+    payload["trajectory"] = to_data(kept)
+    actions = [turn.action for turn in trajectory.turns]
+    payload["reused"] = [i for i, action in enumerate(actions) if action != "regenerate"]
+
+    query = next((m.content for m in pattern or spoken if m.role == "user"), "")
     query = query.encode(errors="replace").decode()  # SQLite takes no half of a surrogate pair.
-    payload: dict[str, Any] = {"context": dict(context), "model": model, "trajectory": data}
-    payload["reused"] = [
-        i for i, turn in enumerate(trajectory.turns) if turn.action != "regenerate"
-    ]
-    entry = Entry(partition, UNRATED, query, payload, 0.0, digest([partition, data]))
+    content = (Conversation(pattern or spoken, opening.tools), *others)
+    id = digest([partition, to_data(Trajectory(content, status=kept.status))])
+    kind = SERVED if len(actions) - 1 in payload["reused"] else UNRATED
+    entry = Entry(partition, kind, query, payload, 0.0, id)
     return entry if reward is None else rated(entry, reward)
 
 
@@ -68,27 +88,54 @@ def check_entry(entry: Entry) -> None:
             raise ValueError("the payload needs a trajectory, a context and a model")
         if not trajectory_of(entry).conversations:
             raise ValueError("the trajectory has no conversation")
+        Stored(entry)
         if entry.kind == SUCCESS and entry.reward < 1:
             raise ValueError("a success needs a reward of 1")
 
 
 class Stored:
-    """An entry, parsed. `episode` is None unless it is one plain conversation that has ended."""
+    """An entry, parsed. Its episodes are None unless it is one plain conversation that has ended.
+
+    Attributes:
+      literal: the episode as it is stored.
+      episode: what may be reused of it, with placeholders for the system prompt's values.
+      reused: the turns that memory wrote.
+    """
 
     def __init__(self, entry: Entry) -> None:
-        trajectory = trajectory_of(entry)
+        trajectory, payload = trajectory_of(entry), entry.payload
         opening, *others = trajectory.conversations
-        episode = read_episode(opening.messages)
-        ended = episode and episode.reply is not None and trajectory.status == "answered"
-        self.id, self.query = entry.id, entry.query
-        self.episode = episode if ended and not others else None
-        self.reused = frozenset(entry.payload.get("reused", ()))  # The turns that memory wrote.
-        called = {call.name for call in trajectory.tool_calls}
-        self._schemas = schemas_of([tool for tool in opening.tools if tool.name in called])
+        is_plain = trajectory.status == "answered" and not others
+        self.id, self.kind = entry.id, entry.kind
+        self.episode = self.literal = _ended(opening.messages) if is_plain else None
+        if is_plain and "pattern" in payload:
+            self.episode = _ended([from_data(Message, data) for data in payload["pattern"]])
+        self.reused = frozenset(payload.get("reused", ()))
+        self.schemas: Schemas = payload.get("schemas") or schemas_of(opening.tools)
+        self._called = {call.name for call in trajectory.tool_calls} & self.schemas.keys()
 
     def episode_under(self, schemas: Schemas) -> Episode | None:
         """None if a tool that it called has changed."""
-        return self.episode if self._schemas.items() <= schemas.items() else None
+        is_current = all(schemas.get(name) == self.schemas[name] for name in self._called)
+        return self.episode if is_current else None
+
+
+def _ended(messages: Sequence[Message]) -> Episode | None:
+    episode = read_episode(messages)
+    return episode if episode and episode.reply is not None else None
+
+
+def _shared_turns(original: Sequence[Message], redacted: Sequence[Message]) -> tuple[Message, ...]:
+    """Up to the last turn that neither holds redacted text nor followed any."""
+    same = [
+        a
+        for a, _ in itertools.takewhile(
+            lambda p: p[0] == p[1], zip(original, redacted, strict=True)
+        )
+    ]
+    while same and same[-1].role != "assistant":
+        same.pop()
+    return tuple(same)
 
 
 def without_detours(episodes: Mapping[str, Episode]) -> list[str]:

@@ -46,7 +46,7 @@ def read_lessons(store: Store, partition: str | None) -> list[Lesson]:
     by_query: dict[tuple[str, str], dict[str, Lesson]] = defaultdict(dict)
     for record in store.records(partition, SUCCESS):
         entry = record.entry
-        if episode := Stored(entry).episode:
+        if episode := Stored(entry).literal:
             found = by_query[entry.partition, entry.query]
             found[entry.id] = Lesson(episode, trajectory_of(entry))
             if len(found) > MOST_OF_ONE_QUERY:

@@ -2,50 +2,39 @@
 
 import asyncio
 import collections
-import json
 import logging
 import threading
-import time
 import types
 import uuid
 from collections.abc import Collection, Iterator, Mapping
-from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import openai
 import pydantic
 from openai.types.chat import ChatCompletion
 
-from grpo_jax.clients.openai_wire import read_message, read_reply, read_tool, write_message
+from grpo_jax.clients.openai_wire import read_reply, write_completion
 from grpo_jax.memory.store import Store
 from grpo_jax.reuse.decisions import Decision
 from grpo_jax.reuse.episodes import partition_key
-from grpo_jax.reuse.middleware import AUDIT_RATE, CALL_ID_PREFIX, Reuse
-from grpo_jax.reuse.steps import read_episode
-from grpo_jax.types import Conversation, InputError, Message, Tool, Trajectory
+from grpo_jax.reuse.middleware import AUDIT_RATE, Reuse
+from grpo_jax.reuse.prompt_values import PromptValues
+from grpo_jax.reuse.requests import Bypass, Request, read_request
+from grpo_jax.types import InputError, Trajectory
 
 _MOST_COMPLETIONS = 10_000  # The latest, which can be rated and explained.
-# Every other field scopes the memory, since it may change what a good reply is.
-_ROUTINE = {"messages", "model", "tools", "temperature", "top_p", "seed", "metadata", "store"}
-_ROUTINE |= {"timeout", "service_tier", "prompt_cache_key"}
-_PASSED_THROUGH = ("stream", "logprobs", "audio", "functions", "web_search_options")
 
 _log = logging.getLogger(__name__)
 
 
-@dataclass(frozen=True)
-class _Request:
-    messages: tuple[Message, ...]
-    tools: tuple[Tool, ...]
-    model: str
-    context: Mapping[str, str]
+class _Turn(NamedTuple):
+    request: Request
     decision: Decision
 
 
-@dataclass(frozen=True)
-class _Completed:
-    request: _Request
+class _Completed(NamedTuple):
+    turn: _Turn
     trajectory: Trajectory
     id: str | None  # In the store. An episode that may go on is stored only when it is rated.
 
@@ -90,15 +79,15 @@ class MemoryClient:
 
     def feedback(self, completion_id: str, reward: float) -> None:
         """Rates the episode that this completion ended, from 0 to 1. Only a 1 is reused."""
-        done = self._find(completion_id)
-        scope = (done.request.model, done.request.context)
-        self._reuse.feedback(done.id or self._reuse.record(done.trajectory, *scope), reward)
+        turn, trajectory, id = self._find(completion_id)
+        scope = (turn.request.model, turn.request.context)
+        self._reuse.feedback(id or self._reuse.record(trajectory, *scope), reward)
 
     def explain(self, completion_id: str) -> Decision:
-        request = self._find(completion_id).request
-        partition = partition_key(request.context, request.messages, request.tools, request.model)
-        query = next(message.content for message in request.messages if message.role == "user")
-        return self._reuse.explain(request.decision, partition, query)
+        request, decision = self._find(completion_id).turn
+        prompt = PromptValues(request.messages)
+        partition = partition_key(request.context, prompt, request.tools, request.model)
+        return self._reuse.explain(decision, partition, request.query)
 
     def stats(self) -> dict[str, int]:
         return self._reuse.stats()
@@ -113,57 +102,52 @@ class MemoryClient:
 
     def _create(self, **fields: Any) -> Any:
         fields = _listed(fields)
-        request = self._decide(fields)
-        completion = _from_memory(request) or self._client.chat.completions.create(**fields)
-        self._note(request, completion)
+        turn = self._decide(fields)
+        completion = _from_memory(turn) or self._client.chat.completions.create(**fields)
+        self._note(turn, completion)
         return completion
 
     async def _create_async(self, **fields: Any) -> Any:
         fields = _listed(fields)
-        request = await asyncio.to_thread(self._decide, fields)
-        completion = _from_memory(request) or await self._client.chat.completions.create(**fields)
-        await asyncio.to_thread(self._note, request, completion)
+        turn = await asyncio.to_thread(self._decide, fields)
+        completion = _from_memory(turn) or await self._client.chat.completions.create(**fields)
+        await asyncio.to_thread(self._note, turn, completion)
         return completion
 
-    def _decide(self, fields: Mapping[str, Any]) -> _Request | None:
+    def _decide(self, fields: Mapping[str, Any]) -> _Turn | None:
         """None for a request that memory does not understand."""
         given = {name: value for name, value in fields.items() if _is_given(value)}
-        if any(map(given.get, _PASSED_THROUGH)) or given.get("n", 1) != 1:
+        given["messages"] = list(map(_plain, given.get("messages", ())))
+        if given.get("stream"):
             return None
         try:
-            messages = tuple(_marked(read_message(_plain(m))) for m in given["messages"])
-            tools = tuple(map(read_tool, given.get("tools", ())))
-            context = {k: json.dumps(given[k], sort_keys=True) for k in given.keys() - _ROUTINE}
-            model = given["model"]
-        except (ValueError, KeyError, TypeError):
+            request = read_request(given, self._replayable)
+        except Bypass:
             return None
-        if read_episode(messages) is None:
-            return None
-        tools = tuple(replace(tool, replayable=tool.name in self._replayable) for tool in tools)
         try:
-            decision = self._reuse.decide(messages, tools, model, context)
+            decision = self._reuse.decide(
+                request.messages, request.tools, request.model, request.context
+            )
+            if decision.message and not request.allows(decision.message):
+                decision = Decision("regenerate", "the turn breaks the request's constraints")
         except Exception:  # The agent must not fail for want of its memory.
             _log.exception("The memory failed, so the model was asked.")
             decision = Decision("regenerate", "the memory failed")
-        return _Request(messages, tools, model, context, decision)
+        return _Turn(request, decision)
 
-    def _note(self, request: _Request | None, completion: Any) -> None:
-        if request is None:
+    def _note(self, turn: _Turn | None, completion: Any) -> None:
+        if turn is None:
             return
+        request, decision = turn
         try:
-            reply = request.decision.message or read_reply(
-                completion.to_json(warnings=False), "call"
-            )
-            conversation = Conversation((*request.messages, reply), request.tools)
-            status = "truncated" if reply.truncated else "answered"
-            trajectory = Trajectory((conversation,), reply.content, status)  # type: ignore[arg-type]
-            scope = (request.model, request.context)
+            reply = decision.message or read_reply(completion.to_json(warnings=False), "call")
+            trajectory, scope = request.ended_by(reply), (request.model, request.context)
             id = None if reply.tool_calls else self._reuse.record(trajectory, *scope)
         except Exception:
             _log.exception("An episode could not be remembered.")
             return
         with self._lock:
-            self._completed[completion.id] = _Completed(request, trajectory, id)
+            self._completed[completion.id] = _Completed(turn, trajectory, id)
             if len(self._completed) > _MOST_COMPLETIONS:
                 self._completed.popitem(last=False)
 
@@ -198,25 +182,8 @@ def _plain(message: Any) -> Any:
     return message.model_dump() if isinstance(message, pydantic.BaseModel) else message
 
 
-def _marked(message: Message) -> Message:
-    """The wire has no field for who wrote a turn, or for a tool's failure."""
-    if any(call.id.startswith(CALL_ID_PREFIX) for call in message.tool_calls):
-        return replace(message, action="adapt")
-    failed = message.role == "tool" and message.content.lower().startswith(("error", "traceback"))
-    return replace(message, is_error=failed)
-
-
-def _from_memory(request: _Request | None) -> ChatCompletion | None:
-    if request is None or (message := request.decision.message) is None:
+def _from_memory(turn: _Turn | None) -> ChatCompletion | None:
+    if turn is None or (message := turn.decision.message) is None:
         return None
-    finish = "tool_calls" if message.tool_calls else "stop"
-    return ChatCompletion.model_validate(
-        {
-            "id": f"chatcmpl-memory-{uuid.uuid4().hex}",
-            "object": "chat.completion",
-            "created": int(time.time()),
-            "model": request.model,
-            "choices": [{"index": 0, "message": write_message(message), "finish_reason": finish}],
-            "usage": {"prompt_tokens": 0, "completion_tokens": 0, "total_tokens": 0},
-        }
-    )
+    id = f"chatcmpl-memory-{uuid.uuid4().hex}"
+    return ChatCompletion.model_validate(write_completion(id, turn.request.model, message))

@@ -1,8 +1,8 @@
 """The turn that memory offers for an episode under way, and whether it may be served."""
 
-import json
-from collections.abc import Sequence
-from dataclasses import replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
 
 import jsonschema
 import referencing
@@ -11,61 +11,102 @@ import referencing.exceptions
 from grpo_jax.reuse.adapter import Refusal
 from grpo_jax.reuse.apprentice import Apprentice, query_hash
 from grpo_jax.reuse.decisions import Decision
-from grpo_jax.reuse.episodes import FAILURE, MOST_OF_ONE_QUERY, SUCCESS, Stored, without_detours
+from grpo_jax.reuse.episodes import SUCCESS, without_detours
 from grpo_jax.reuse.outcomes import Case
 from grpo_jax.reuse.programs import is_dated
-from grpo_jax.reuse.steps import Call, Episode, Turn, tool_names, turn_key
-from grpo_jax.types import Message, Tool, ToolCall
+from grpo_jax.reuse.prompt_values import PromptValues
+from grpo_jax.reuse.rewording import Rewording
+from grpo_jax.reuse.steps import Episode, Turn, read_turn, tool_names, turn_key, write_turn
+from grpo_jax.types import Message, Tool
 
 
-def recall(apprentice: Apprentice, so_far: Episode, tools: Sequence[Tool]) -> Decision:
-    """The decision's `message` is left for the caller, who may yet audit it."""
+@dataclass(frozen=True)
+class Offer:
+    """A decision that has not been acted on: its `message` is not set, and nothing is counted."""
+
+    decision: Decision
+    apprentice: Apprentice | None = None
+    so_far: Episode | None = None
+    branch: int = 0
+
+    def check(self, reply: Message) -> bool:
+        """Whether the model made the proposed turn. If so, its program is doubted no more."""
+        if self.apprentice is None or self.decision.proposed is None:
+            return False
+        learned = self.apprentice.learned
+        rewording = learned.adapter.habits.rewording if learned else Rewording()
+        ours, theirs = read_turn(self.decision.proposed), read_turn(reply)
+        if agrees := ours is not None and theirs is not None and rewording.same(ours, theirs):
+            self.apprentice.doubted.discard(self.branch)
+        return agrees
+
+
+def recall(
+    apprentice: Apprentice, so_far: Episode, tools: Sequence[Tool], prompt: PromptValues
+) -> Offer:
     replayable = {tool.name: tool for tool in tools if tool.replayable}
-    if any(name not in replayable for turn in so_far.turns for name in tool_names(turn)):
-        return Decision("regenerate", "the episode has called a tool that is not replayable")
     try:
-        turn, decision = _repeat(apprentice, so_far) or _generalise(apprentice, so_far)
+        if any(name not in replayable for turn in so_far.turns for name in tool_names(turn)):
+            raise Refusal("the episode has called a tool that is not replayable")
+        offer = _repeat(apprentice, so_far, prompt) or _generalise(apprentice, so_far, prompt)
     except Refusal as refusal:
-        return Decision("regenerate", str(refusal))
-    decision = replace(decision, proposed=_message(turn))
-    for call in () if isinstance(turn, str) else turn:
+        return Offer(Decision("regenerate", str(refusal)), apprentice, so_far)
+    if objection := _objection(offer.decision, replayable):
+        declined = replace(offer.decision, action="regenerate", reason=objection, audit=False)
+        return replace(offer, decision=declined)
+    return offer
+
+
+def fits(data: Any, schema: Mapping[str, Any]) -> bool:
+    # An empty registry, so that no `$ref` is ever fetched.
+    validator = jsonschema.Draft202012Validator(schema, registry=referencing.Registry())
+    try:
+        return validator.is_valid(data)
+    except (referencing.exceptions.Unresolvable, jsonschema.exceptions.UnknownType, TypeError):
+        return False
+
+
+def _objection(decision: Decision, replayable: Mapping[str, Tool]) -> str | None:
+    if decision.proposed is None:
+        return "the turn may rest on a time or an id in another system prompt"
+    turn = read_turn(decision.proposed)
+    for call in turn if isinstance(turn, tuple) else ():
         if call.name not in replayable:
-            return replace(decision, action="regenerate", reason=f"{call.name} is not replayable")
-        if decision.action == "adapt" and not _fits(call, replayable[call.name]):
-            return replace(
-                decision, action="regenerate", reason="the call breaks its tool's schema"
-            )
-    return decision
-
-
-def _stored_for(apprentice: Apprentice, kind: str, query: str) -> list[Stored]:
-    """Newest first."""
-    found = apprentice.store.last_of(apprentice.partition, kind, query, MOST_OF_ONE_QUERY)
-    return list(map(Stored, found))
-
-
-def _repeat(apprentice: Apprentice, so_far: Episode) -> tuple[Turn, Decision] | None:
-    """This very query has succeeded on this very path, so there is nothing to predict."""
-    episodes = {
-        stored.id: episode
-        for stored in _stored_for(apprentice, SUCCESS, so_far.query)
-        if (episode := stored.episode_under(apprentice.schemas))
-    }
-    direct = without_detours(episodes)
-    for id in sorted(episodes, key=lambda id: id not in direct):
-        if (turn := episodes[id].next_turn(so_far)) is not None and not is_dated(episodes[id]):
-            return turn, Decision("replay", "an exact repeat of a success", source=id)
+            return f"{call.name} is not replayable"
+        if decision.action == "adapt" and not fits(
+            call.arguments, replayable[call.name].parameters
+        ):
+            return "the call breaks its tool's schema"
     return None
 
 
-def _generalise(apprentice: Apprentice, so_far: Episode) -> tuple[Turn, Decision]:
+def _repeat(apprentice: Apprentice, so_far: Episode, prompt: PromptValues) -> Offer | None:
+    """This very query has succeeded on this very path, so there is nothing to predict."""
+    found = {stored.id: stored for stored in apprentice.trusted.of_query(so_far.query)}
+    episodes = {id: e for id in found if (e := found[id].episode_under(apprentice.schemas))}
+    direct = without_detours(episodes)
+    for id in sorted(episodes, key=lambda id: id not in direct):
+        if (turn := episodes[id].next_turn(so_far)) is None or is_dated(episodes[id]):
+            continue
+        is_rated, literal = found[id].kind == SUCCESS, found[id].literal
+        if not is_rated and _has_failed(apprentice, so_far, turn):
+            continue
+        if proposed := prompt.show(write_turn(turn)):
+            is_same = literal and literal.turns[len(so_far.steps)] == read_turn(proposed)
+            reason = f"an exact repeat of {'a success' if is_rated else 'an unrated episode'}"
+            decision = Decision("replay" if is_same else "adapt", reason, None, proposed, source=id)
+            return Offer(decision, apprentice, so_far)
+    return None
+
+
+def _generalise(apprentice: Apprentice, so_far: Episode, prompt: PromptValues) -> Offer:
     learned = apprentice.learned
     if learned is None or learned.erasures != apprentice.store.erasures:
         raise Refusal("too little has been learned yet")
     is_familiar = False
     try:
         neighbours = apprentice.neighbours(so_far.query)
-        proposal = learned.adapter.propose(so_far, neighbours, apprentice.is_live)
+        proposal = learned.adapter.propose(so_far, neighbours, apprentice.trusted.holds)
         case = Case(query_hash(so_far.query), proposal.action, proposal.features)
         chance, threshold = learned.policy.chance(case), learned.policy.threshold(case)
         apprentice.traffic.append(case)
@@ -80,9 +121,11 @@ def _generalise(apprentice: Apprentice, so_far: Episode) -> tuple[Turn, Decision
         "it has already failed for this query": _has_failed(apprentice, so_far, proposal.turn),
     }
     doubt = next((reason for reason, holds in doubts.items() if holds), None)
-    return proposal.turn, Decision(
-        "regenerate" if doubt else proposal.action,
+    proposed = prompt.show(written := write_turn(proposal.turn))
+    decision = Decision(
+        "regenerate" if doubt else proposal.action if proposed == written else "adapt",
         doubt or "its chance is within the error budget",
+        proposed=proposed,
         audit=not doubt and proposal.branch in apprentice.doubted,
         source=proposal.source,
         values=proposal.values,
@@ -90,30 +133,15 @@ def _generalise(apprentice: Apprentice, so_far: Episode) -> tuple[Turn, Decision
         threshold=threshold,
         evidence={name: float(value) for name, value in proposal.features._asdict().items()},
     )
+    return Offer(decision, apprentice, so_far, proposal.branch)
 
 
 def _has_failed(apprentice: Apprentice, so_far: Episode, turn: Turn) -> bool:
     """A failure condemns its last turn, and those before it if they came from memory."""
     depth = len(so_far.steps)
-    for stored in _stored_for(apprentice, FAILURE, so_far.query):
+    for stored in apprentice.trusted.failures_of(so_far.query):
         if stored.episode and (made := stored.episode.next_turn(so_far)) is not None:
             blamed = depth in stored.reused or depth == len(stored.episode.steps)
             if blamed and turn_key(made) == turn_key(turn):
                 return True
     return False
-
-
-def _fits(call: Call, tool: Tool) -> bool:
-    # An empty registry, so that no `$ref` is ever fetched.
-    validator = jsonschema.Draft202012Validator(tool.parameters, registry=referencing.Registry())
-    try:
-        return validator.is_valid(call.arguments)
-    except (referencing.exceptions.Unresolvable, jsonschema.exceptions.UnknownType, TypeError):
-        return False
-
-
-def _message(turn: Turn) -> Message:
-    if isinstance(turn, str):
-        return Message("assistant", turn)
-    calls = (ToolCall("", c.name, json.dumps(c.arguments, ensure_ascii=False)) for c in turn)
-    return Message("assistant", tool_calls=tuple(calls))

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from grpo_jax.types import Message
+from grpo_jax.types import Message, ToolCall
 
 Path = tuple[str | int, ...]  # Keys and list indices.
 _DEEPEST = 32
@@ -125,6 +125,16 @@ def read_episode(messages: Sequence[Message]) -> Episode | None:
         steps.append(Step(calls, tuple(by_id[call.id] for call in reply.tool_calls)))
         rest = rest[len(calls) :]
     return Episode(query.content, tuple(steps))
+
+
+def write_turn(turn: Turn) -> Message:
+    if isinstance(turn, str):
+        return Message("assistant", turn)
+    calls = (
+        ToolCall(f"call_{i}", call.name, json.dumps(call.arguments, ensure_ascii=False))
+        for i, call in enumerate(turn)
+    )
+    return Message("assistant", tool_calls=tuple(calls))
 
 
 def read_turn(reply: Message) -> Turn | None:

@@ -15,7 +15,7 @@ import psutil
 from ml_collections import ConfigDict
 
 from grpo_jax.experiments.benchmarks import machine
-from grpo_jax.experiments.benchmarks.reuse import near_misses, serve
+from grpo_jax.experiments.benchmarks.reuse import near_misses
 from grpo_jax.experiments.benchmarks.reuse.streams import tools_for
 from grpo_jax.memory.embedders import Embedder, load_embedder
 from grpo_jax.memory.records import Record
@@ -23,6 +23,7 @@ from grpo_jax.memory.store import Store
 from grpo_jax.recipes.policy import start_jax
 from grpo_jax.reuse.episodes import SUCCESS, to_entry
 from grpo_jax.reuse.middleware import Reuse
+from grpo_jax.reuse.steps import write_turn
 from grpo_jax.types import Conversation, Message, Trajectory
 
 _EMBEDDED = 20_000
@@ -64,7 +65,7 @@ def measure(config: ConfigDict, entries: int) -> dict[str, Any]:
 
     def records() -> Iterator[Record]:
         for request in itertools.islice(requests, entries):
-            messages = (Message("user", request.query), serve.as_message((request.gold,)))
+            messages = (Message("user", request.query), write_turn((request.gold,)))
             entry = to_entry(Trajectory((Conversation(messages, tools),)), {}, _MODEL, 1.0)
             yield Record(entry, time.time(), time.time())
 

@@ -1,6 +1,5 @@
 """Serves one stream by one system, and scores what it served."""
 
-import json
 import random
 from collections import defaultdict
 from collections.abc import Sequence
@@ -9,8 +8,8 @@ from typing import Any
 
 from grpo_jax.experiments.benchmarks.reuse.streams import GoldCall, Request, Stream
 from grpo_jax.experiments.benchmarks.reuse.systems import System
-from grpo_jax.reuse.steps import Episode, Step, Turn, read_turn
-from grpo_jax.types import Conversation, Message, Tool, ToolCall, Trajectory
+from grpo_jax.reuse.steps import Episode, Step, Turn, read_turn, write_turn
+from grpo_jax.types import Conversation, Message, Tool, Trajectory
 
 _WINDOW = 500
 
@@ -49,7 +48,7 @@ def _episode(request: Request, tools: Sequence[Tool], system: System) -> tuple[S
     while True:
         recalled = system.recall(messages, tools)
         turn = (read_turn(recalled) or "") if recalled else request.upstream(so_far)
-        reply = recalled or as_message(turn)
+        reply = recalled or write_turn(turn)
         messages.append(reply)
         served.first = served.first or turn
         served.turns += 1
@@ -68,13 +67,6 @@ def _episode(request: Request, tools: Sequence[Tool], system: System) -> tuple[S
             for call, result in zip(reply.tool_calls, results, strict=True)
         ]
     return served, Trajectory((Conversation(tuple(messages), tuple(tools)),), reply.content)
-
-
-def as_message(turn: Turn) -> Message:
-    if isinstance(turn, str):
-        return Message("assistant", turn)
-    calls = (ToolCall(f"call_{i}", c.name, json.dumps(c.arguments)) for i, c in enumerate(turn))
-    return Message("assistant", tool_calls=tuple(calls))
 
 
 def tally(rows: Sequence[Served]) -> dict[str, int]:

@@ -1,0 +1,114 @@
+"""A chat completions request as reuse sees it, or the reason why it cannot."""
+
+import json
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+from grpo_jax.clients.openai_wire import read_message, read_tool
+from grpo_jax.reuse.middleware import CALL_ID_PREFIX
+from grpo_jax.reuse.recall import fits
+from grpo_jax.reuse.steps import read_episode
+from grpo_jax.types import Conversation, Message, Tool, Trajectory
+
+# Any other field scopes the memory, since it may change what a good reply is.
+_ROUTINE = frozenset(
+    [
+        "messages",
+        "model",
+        "tools",
+        "stream",
+        "stream_options",
+        "temperature",
+        "top_p",
+        "seed",
+        "metadata",
+        "store",
+        "timeout",
+        "service_tier",
+        "prompt_cache_key",
+        "prompt_cache_retention",
+        "reasoning_effort",
+        "prediction",
+    ]
+)
+_DEFAULTS = {"tool_choice": "auto", "n": 1, "logprobs": False, "parallel_tool_calls": True}
+_DEFAULTS |= {"response_format": {"type": "text"}, "modalities": ["text"], "top_logprobs": 0}
+_DEFAULTS |= {"frequency_penalty": 0, "presence_penalty": 0, "stop": [], "logit_bias": {}}
+_BYPASSES = {"n": "several_choices", "logprobs": "logprobs", "top_logprobs": "logprobs"}
+_BYPASSES |= {"audio": "not_text", "modalities": "not_text"}
+_BYPASSES |= {"functions": "other_tools", "web_search_options": "other_tools"}
+
+
+class Bypass(Exception):
+    """Its argument is one of a few fixed reasons, so it can label a metric."""
+
+
+@dataclass(frozen=True)
+class Request:
+    messages: tuple[Message, ...]
+    tools: tuple[Tool, ...]
+    model: str
+    context: Mapping[str, str]  # Each field that scopes the memory, as JSON.
+
+    @property
+    def query(self) -> str:
+        return next(message.content for message in self.messages if message.role == "user")
+
+    def ended_by(self, reply: Message) -> Trajectory:
+        conversation = Conversation((*self.messages, reply), self.tools)
+        status = "truncated" if reply.truncated else "answered"
+        return Trajectory((conversation,), reply.content, status)  # type: ignore[arg-type]
+
+    def allows(self, turn: Message) -> bool:
+        """Whether the turn keeps to the request's `tool_choice` and `response_format`."""
+        choice = json.loads(self.context.get("tool_choice", '"auto"'))
+        called = {call.name for call in turn.tool_calls}
+        if isinstance(choice, dict):
+            return called == {choice.get("function", {}).get("name")}
+        if called or choice == "required":
+            return bool(called) and choice != "none"
+        if (wanted := json.loads(self.context.get("response_format", "null"))) is None:
+            return True
+        try:
+            return fits(json.loads(turn.content), wanted.get("json_schema", {}).get("schema", {}))
+        except ValueError:
+            return False
+
+
+def read_request(fields: Mapping[str, Any], replayable: Collection[str]) -> Request:
+    """Raises `Bypass`."""
+    given = {k: v for k, v in fields.items() if v is not None and v != _DEFAULTS.get(k)}
+    if reason := next((_BYPASSES[name] for name in _BYPASSES if name in given), None):
+        raise Bypass(reason)
+    sent, model = given.get("messages"), given.get("model")
+    if not isinstance(sent, list | tuple) or not isinstance(model, str):
+        raise Bypass("unreadable")
+    try:
+        tools = tuple(map(read_tool, given.get("tools", ())))
+    except (ValueError, TypeError):
+        raise Bypass("other_tools") from None
+    try:
+        messages = tuple(_marked(read_message(message)) for message in sent)
+    except ValueError:
+        raise Bypass("not_text") from None
+    if (episode := read_episode(messages)) is None or episode.reply is not None:
+        asked = sum(message.role == "user" for message in messages)
+        raise Bypass("follow_up" if asked > 1 else "other_conversation")
+    if speakers := [m["name"] for m in sent if m["role"] == "user" and m.get("name")]:
+        given["speaker"] = speakers[0]
+    try:
+        context = {k: json.dumps(given[k], sort_keys=True) for k in given.keys() - _ROUTINE}
+    except TypeError:
+        raise Bypass("unreadable") from None
+    tools = tuple(replace(tool, replayable=tool.name in replayable) for tool in tools)
+    return Request(messages, tools, model, context)
+
+
+def _marked(message: Message) -> Message:
+    """The wire has no field for who wrote a turn, or for a tool's failure."""
+    if any(call.id.startswith(CALL_ID_PREFIX) for call in message.tool_calls):
+        return replace(message, action="adapt")
+    opening = message.content[:32].lower()
+    failed = opening.startswith(("error", "traceback", "an error occurred"))
+    return replace(message, is_error=failed and message.role == "tool")
