@@ -1,0 +1,32 @@
+"""Scripted episodes in a suite's environment."""
+
+import asyncio
+
+from grpo_jax.tasks.scripted import play
+
+
+def act(suite, task, *turns):
+    """The episode in which the model writes `turns`, and its verdict."""
+
+    def agent(model):
+        return suite.agent(model, len(turns))
+
+    episode = asyncio.run(play(suite.environment, task, lambda turn, _: turns[turn], agent))
+    return episode, suite.verify(task, episode)
+
+
+def results(episode):
+    return [message.content for message in episode.messages if message.role == "tool"]
+
+
+def demonstrated(suite, tasks, kind):
+    """Each task's demonstration, and its verdict."""
+
+    async def run():
+        return [await suite.demonstrate(task, kind, 0) for task in tasks]
+
+    return [(d, suite.verify(t, d)) for t, d in zip(tasks, asyncio.run(run()), strict=True)]
+
+
+def every_task(suite):
+    return [*suite.train, *suite.validation, *suite.test]
