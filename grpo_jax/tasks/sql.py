@@ -1,0 +1,101 @@
+"""Questions about SQLite databases, answered by a query and scored by running it."""
+
+import collections
+import contextlib
+import functools
+from collections.abc import Hashable, Mapping
+from pathlib import Path
+
+from grpo_jax.tasks import sql_files
+from grpo_jax.tasks.splits import split_tasks, warn_left_out
+from grpo_jax.tasks.sql_dataset import SqlQuestions
+from grpo_jax.tasks.sql_demonstrations import demonstrate
+from grpo_jax.tasks.sql_files import Question
+from grpo_jax.tasks.sql_verifier import MOST_ROWS, Reference, same_answer, verify
+from grpo_jax.tasks.suite import Suite
+from grpo_jax.tools.functions import ToolError
+from grpo_jax.tools.sql import SqlEnvironment
+from grpo_jax.tools.sql_database import Database
+from grpo_jax.types import InputError, Task
+
+
+class _Unusable(Exception):
+    """Why a question cannot be scored, and the particulars."""
+
+
+def sql_suite(
+    path: str,
+    *,
+    cache_dir: str,
+    seed: int,
+    num_train: int,
+    num_validation: int,
+    num_test: int,
+    max_rows: int = 5,
+    seconds: float = 10.0,
+) -> Suite:
+    """`path` holds a SQLite file and questions about it, or GeoQuery, or Spider."""
+    source = sql_files.locate(path)
+    databases = {name: _open(file, seconds) for name, file in source.databases.items()}
+    questions = SqlQuestions.load(source.question_files, source.questions, cache_dir)
+    tasks, left_out = [], collections.defaultdict(list)
+    for question in questions:
+        try:
+            tasks.append(_task(question, databases))
+        except _Unusable as unusable:
+            reason, detail = unusable.args
+            left_out[reason].append(f"{question.id} ({detail})")
+    warn_left_out(left_out)
+
+    def ties(task: Task) -> list[Hashable]:
+        database = task.context["database"]
+        if source.is_spider:  # It tests on databases that training never saw.
+            return [database]
+        texts = (task.prompt, task.reference["sql"].rstrip(";"))
+        return [(database, *text.casefold().split()) for text in texts]
+
+    given = {question.id: question.split for question in questions if question.split}
+    sizes = {"train": num_train, "validation": num_validation, "test": num_test}
+    environment = SqlEnvironment(databases, max_rows)
+    return Suite(
+        environment=environment,
+        verify=functools.partial(verify, databases),
+        demonstrate=functools.partial(demonstrate, environment, databases),
+        **vars(split_tasks(tasks, ties, given, sizes, seed)),
+    )
+
+
+def _open(file: Path, seconds: float) -> Database:
+    database = Database(file, seconds)
+    try:
+        if database.tables:
+            return database
+    except ToolError as error:
+        raise InputError(f"Cannot read the database {file}: {error}.") from None
+    raise InputError(f"The database {file} has no tables.")
+
+
+def _task(question: Question, databases: Mapping[str, Database]) -> Task:
+    if not question.database and len(databases) > 1:
+        raise InputError(f"{question.id}: give its 'database', one of {', '.join(databases)}.")
+    name = question.database or next(iter(databases))
+    if name not in databases:
+        raise _Unusable("the database is missing", name)
+    reference = _reference(question, databases[name])
+    return Task(question.id, question.text, {"database": name}, name, reference)
+
+
+def _reference(question: Question, database: Database) -> Reference:
+    try:
+        gold = database.run(question.sql, MOST_ROWS)
+    except ToolError as error:
+        raise _Unusable("the reference query fails", error) from None
+    if not gold.rows:
+        raise _Unusable("the answer is empty, so many a wrong query would pass", question.text)
+    if not gold.is_whole:
+        raise _Unusable("the answer is too large to compare", f"{len(gold.rows)} rows or more")
+    for spelling in question.shorter:
+        with contextlib.suppress(ToolError):
+            if same_answer(database.run(spelling, MOST_ROWS), gold, question.sql):
+                return {"sql": question.sql, "shown": spelling}
+    return {"sql": question.sql, "shown": question.sql}
