@@ -68,8 +68,21 @@ def _parameters(tool: Tool) -> _Parameters:
 
 
 def _describe(tool: Tool) -> str:
-    signature = f"{tool.name}({', '.join(_parameters(tool))})"
-    return ": ".join(filter(None, [signature, " ".join(tool.description.split())]))
+    listed = (name + _hint(schema) for name, schema in _parameters(tool).items())
+    signature = f"{tool.name}({', '.join(listed)})"
+    return " ".join(": ".join(filter(None, [signature, tool.description.strip()])).split())
+
+
+def _hint(schema: Any) -> str:
+    """What a parameter's name cannot tell: its choices, or that it takes a list or an object."""
+    match schema:
+        case {"enum": [_, *_] as choices}:
+            return ": " + "|".join(c if isinstance(c, str) else to_json(c) for c in choices)
+        case {"type": "array"}:
+            return f": [{_hint(schema.get('items')).removeprefix(': ')}]"
+        case {"type": "object"}:
+            return f": {{{', '.join(schema.get('properties', ()))}}}"
+    return ""
 
 
 def _write_arguments(arguments: str, parameters: _Parameters) -> str:

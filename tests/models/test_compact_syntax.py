@@ -3,7 +3,7 @@ import random
 
 import pytest
 
-from grpo_jax.models.call_syntax import Call
+from grpo_jax.models.call_syntax import Call, Turn
 from grpo_jax.models.compact_syntax import CompactSyntax
 from grpo_jax.types import Tool
 
@@ -97,3 +97,19 @@ def test_random_calls_round_trip():
     for _ in range(2000):
         content, calls = rng.choice(["", "Let me look."]), [call(), call()]
         assert SYNTAX.read(SYNTAX.write(content, calls, TOOLS), TOOLS) == (content, calls)
+
+
+def test_the_listing_shows_choices_lists_and_objects():
+    parameters = {
+        "town": TEXT,
+        "unit": {"type": "string", "enum": ["metric", "imperial"]},
+        "days": {"type": "array", "items": {"enum": [1, 7]}},
+        "tags": {"type": "array"},
+        "area": {"type": "object", "properties": {"width": {}, "height": {}}},
+    }
+    tool = Tool("weather", "Get the\nforecast.", {"properties": parameters})
+    (system, _), _ = SYNTAX.frame([Turn("user", "Rain?")], [tool])
+    assert system.content == (
+        "weather(town, unit: metric|imperial, days: [1|7], tags: [], area: {width, height}):"
+        " Get the forecast."
+    )
