@@ -1,0 +1,126 @@
+"""Incidents as they stood at one moment, and a desk at which one episode may change them."""
+
+import functools
+import re
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from grpo_jax.tools.functions import ToolError
+
+FIELDS = ("state", "priority", "group", "assignee", "caller", "category")
+MISSING = "none"
+RESOLVED = "Resolved"
+_ENDED = {"resolved", "closed", "canceled", "cancelled"}
+
+
+class Event(NamedTuple):
+    """An incident's fields after one update."""
+
+    time: str  # YYYY-MM-DD HH:MM:SS
+    state: str
+    priority: str
+    group: str
+    assignee: str
+    caller: str
+    category: str
+
+    @property
+    def is_open(self) -> bool:
+        return self.state.lower() not in _ENDED
+
+
+History = tuple[Event, ...]  # Oldest first.
+Changes = dict[str, dict[str, str]]  # {number: {field: its new value}}
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    """Shared by all episodes, and never changed."""
+
+    now: str
+    histories: Mapping[str, History]  # By number, newest incident first.
+
+    def number(self, text: str) -> str:
+        if normalise(text) not in self._numbers:
+            raise ToolError("no such incident")
+        return self._numbers[normalise(text)]
+
+    def value(self, field: str, text: str) -> str:
+        """The log's own spelling."""
+        if normalise(text) not in self._values[field]:
+            raise ToolError(f"no such {field}")
+        return self._values[field][normalise(text)]
+
+    @functools.cached_property
+    def _numbers(self) -> dict[str, str]:
+        return _by_spelling(self.histories)
+
+    @functools.cached_property
+    def _values(self) -> dict[str, dict[str, str]]:
+        events = [event for history in self.histories.values() for event in history]
+        values = {field: {MISSING, *(getattr(e, field) for e in events)} for field in FIELDS}
+        values["state"].add(RESOLVED)
+        return {field: _by_spelling(sorted(spellings)) for field, spellings in values.items()}
+
+
+class Desk:
+    """A private copy of a snapshot. It holds only the incidents that were changed."""
+
+    def __init__(self, snapshot: Snapshot) -> None:
+        self.snapshot = snapshot
+        self._changed: dict[str, History] = {}
+
+    def history(self, id: str) -> History:
+        number = self.snapshot.number(id)
+        return self._changed.get(number) or self.snapshot.histories[number]
+
+    def find(self, filters: Mapping[str, str]) -> list[str]:
+        """The incidents that have all these values now, newest first."""
+        found = list({**self.snapshot.histories, **self._changed}.items())
+        for field, text in filters.items():
+            index, value = Event._fields.index(field), self.snapshot.value(field, text)
+            found = [incident for incident in found if incident[1][-1][index] == value]
+        return [number for number, _ in found]
+
+    def assign(self, id: str, group: str = "", assignee: str = "") -> None:
+        given = {"group": group, "assignee": assignee}
+        values = {field: self.snapshot.value(field, text) for field, text in given.items() if text}
+        if not values:
+            raise ToolError("give a group or an assignee")
+        self._update(id, values)
+
+    def resolve(self, id: str) -> None:
+        self._update(id, {"state": self.snapshot.value("state", RESOLVED)})
+
+    def changes(self) -> Changes:
+        """Each field that now differs from the snapshot, by incident."""
+        changes: Changes = {}
+        for number, history in self._changed.items():
+            for field in FIELDS:
+                value = getattr(history[-1], field)
+                if value != getattr(self.snapshot.histories[number][-1], field):
+                    changes.setdefault(number, {})[field] = value
+        return changes
+
+    def _update(self, id: str, values: Mapping[str, str]) -> None:
+        history = self.history(id)
+        if not history[-1].is_open:
+            raise ToolError(f"the incident is already {history[-1].state}")
+        event = history[-1]._replace(time=self.snapshot.now, **values)
+        self._changed[self.snapshot.number(id)] = (*history, event)
+
+
+def changes_of(history: History, field: str) -> list[Event]:
+    """The events at which the field took a new value."""
+    values = [getattr(event, field) for event in history]
+    return [event for i, event in enumerate(history) if i == 0 or values[i] != values[i - 1]]
+
+
+def normalise(text: str) -> str:
+    """Equal for two spellings that differ in case, spacing or punctuation at their ends."""
+    return re.sub(r"\s+", "", text).strip(".,;:!?\"'").casefold()
+
+
+def _by_spelling(values: Iterable[str]) -> dict[str, str]:
+    return {normalise(value): value for value in values}
