@@ -4,13 +4,13 @@ import functools
 import itertools
 import logging
 import random
-import tempfile
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
 
 from grpo_jax import seeds
 from grpo_jax.tasks import mail_files
+from grpo_jax.tasks.cache_folders import built_once
 from grpo_jax.tasks.mail_demonstrations import demonstrate
 from grpo_jax.tasks.mail_questions import Question, Split, generate_questions
 from grpo_jax.tasks.mail_verifier import verify
@@ -36,7 +36,7 @@ def enron_suite(
 ) -> Suite:
     """`path` is a maildir folder, an archive of one, or a folder that holds either."""
     tools = MailTools(load_index(path, cache_dir), max_hits, read_chars)
-    mailboxes = _split_mailboxes(sorted(tools.index.mailboxes), path, seed)
+    mailboxes = split_mailboxes(sorted(tools.index.mailboxes), path, seed)
 
     def draw(
         split: Split, count: int, seed: int, is_allowed: Callable[[Question], bool]
@@ -80,28 +80,17 @@ def load_index(path: str, cache_dir: str) -> MailIndex:
     """Builds the dataset and its search index once for each state of the mail at `path`."""
     source = mail_files.locate(path)
     name = f"mail-v{FORMAT_VERSION}-{mail_files.fingerprint(source)}"
-    cache = Path(cache_dir).expanduser() / name
-    if not cache.exists():
-        try:
-            _build(source, cache)
-        except OSError as error:
-            if not cache.exists():  # Otherwise another process got there first.
-                raise InputError(f"Cannot write the mail cache in {cache_dir}: {error}") from None
-    return MailIndex(cache / "index")
+    return MailIndex(built_once(cache_dir, name, functools.partial(_build, source)) / "index")
 
 
 def _build(source: Path, cache: Path) -> None:
     from grpo_jax.tasks.mail_dataset import Maildir  # TFDS takes seconds to import.
 
-    _log.info("Indexing %s into %s.", source, cache)
-    cache.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(prefix=".building-", dir=cache.parent) as scratch:
-        built = Path(scratch) / cache.name
-        write_index(built / "index", Maildir(source, built / "tfds").mailboxes())
-        built.rename(cache)
+    _log.info("Indexing %s.", source)
+    write_index(cache / "index", Maildir(source, cache / "tfds").mailboxes())
 
 
-def _split_mailboxes(names: list[str], path: str, seed: int) -> dict[Split, list[str]]:
+def split_mailboxes(names: list[str], path: str, seed: int) -> dict[Split, list[str]]:
     """A third for testing, a sixth for validation and the rest for training."""
     if len(names) < 3:
         raise InputError(

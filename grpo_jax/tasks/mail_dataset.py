@@ -1,7 +1,5 @@
 """A maildir as a TFDS dataset, built and read without TensorFlow."""
 
-import contextlib
-import io
 import json
 import logging
 import tempfile
@@ -15,7 +13,8 @@ import tensorflow_datasets as tfds
 
 from grpo_jax import records
 from grpo_jax.tasks import mail_files
-from grpo_jax.tasks.mail_parsing import parse_mail
+from grpo_jax.tasks.mail_parsing import identity_of, parse_mail
+from grpo_jax.tasks.record_dataset import quiet
 from grpo_jax.tools.email_index import Mail, Person
 from grpo_jax.types import InputError
 
@@ -37,7 +36,7 @@ class Maildir(tfds.core.GeneratorBasedBuilder):
 
     def mailboxes(self) -> Iterator[tuple[str, Iterator[Mail]]]:
         """Builds the dataset if need be, and yields each mailbox's name and mail."""
-        with _quiet():
+        with quiet():
             config = tfds.download.DownloadConfig(try_download_gcs=False)
             self.download_and_prepare(download_config=config)
         for split in sorted(self.info.splits):
@@ -78,25 +77,10 @@ class Maildir(tfds.core.GeneratorBasedBuilder):
         with file.open() as lines:
             # Sorted, so that ids do not depend on the order of an archive's members.
             mails = [records.from_data(Mail, json.loads(line)) for line in sorted(set(lines))]
-        distinct = {_identity(mail): mail for mail in mails}
+        distinct = {identity_of(mail): mail for mail in mails}
         for id, identity in enumerate(sorted(distinct), start=1):
             example = asdict(replace(distinct[identity], id=id))
             yield id, example | {"mailbox": mailbox, "recipients": list(example["recipients"])}
-
-
-@contextlib.contextmanager
-def _quiet() -> Iterator[None]:
-    """TFDS prints, logs, and draws a progress bar for each split."""
-    absl = logging.getLogger("absl")
-    level = absl.level
-    absl.setLevel(logging.ERROR)
-    tfds.disable_progress_bar()
-    try:
-        with contextlib.redirect_stdout(io.StringIO()):
-            yield
-    finally:
-        tfds.enable_progress_bar()
-        absl.setLevel(level)
 
 
 def _sort_into_mailboxes(source: Path, spool: Path) -> dict[str, Path]:
@@ -119,12 +103,6 @@ def _sort_into_mailboxes(source: Path, spool: Path) -> dict[str, Path]:
     if undated:
         _log.warning("%d mails have no readable date, such as %r.", len(undated), undated[0])
     return files
-
-
-def _identity(mail: Mail) -> tuple[str, ...]:
-    """Copies in different folders differ in Message-ID, in line wrapping and in time zone."""
-    recipients = " ".join(sorted(person.address for person in mail.recipients))
-    return mail.date, mail.sender.address, mail.subject, recipients, "".join(mail.body.split())
 
 
 def _from_example(example: dict[str, Any]) -> Mail:

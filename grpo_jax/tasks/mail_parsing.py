@@ -37,6 +37,12 @@ def parse_mail(raw: bytes) -> Mail | None:
     )
 
 
+def identity_of(mail: Mail) -> tuple[str, ...]:
+    """Copies in different folders differ in Message-ID, in line wrapping and in time zone."""
+    recipients = " ".join(sorted(person.address for person in mail.recipients))
+    return mail.date, mail.sender.address, mail.subject, recipients, "".join(mail.body.split())
+
+
 def _decode(raw: bytes, charset: str | None = None) -> str:
     """Mail often claims to be ASCII and is not."""
     for encoding in ("utf-8", charset or "ascii"):

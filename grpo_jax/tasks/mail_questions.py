@@ -131,14 +131,16 @@ def _sources(
 def _answer(tools: MailTools, field: str, mail: Mail) -> str:
     """The mail's one value of `field`, or "" if the tools show none or several."""
     if field == "from":
-        return _plain_name(mail.sender.name)
+        return plain_name(mail.sender.name)
     if field == "to":
         return _only_recipient(mail)
     if field == "date":
         return mail.date
     if field == "subject":
         is_whole = parse_result(tools.show_hit(mail))[0]["subject"] == mail.subject
-        return mail.subject if is_whole and _topic(mail.subject) and "[" not in mail.subject else ""
+        return (
+            mail.subject if is_whole and topic_of(mail.subject) and "[" not in mail.subject else ""
+        )
     shown = parse_result(tools.show_opened(mail))[0]["text"]
     own_text = _QUOTED.split(shown, maxsplit=1)[0]  # What follows was written by someone else.
     facts = set(FACTS[field].findall(shown))
@@ -151,23 +153,23 @@ def _answer(tools: MailTools, field: str, mail: Mail) -> str:
 def _slots(tools: MailTools, mail: Mail) -> dict[str, str]:
     """What a wording may say about a mail; "" where the mail has nothing fit to say."""
     return {
-        "topic": _topic(parse_result(tools.show_hit(mail))[0]["subject"]) if mail.subject else "",
-        "sender": _plain_name(mail.sender.name),
+        "topic": topic_of(parse_result(tools.show_hit(mail))[0]["subject"]) if mail.subject else "",
+        "sender": plain_name(mail.sender.name),
         "recipient": _only_recipient(mail),
         "day": mail.date,
         "month": f"{date.fromisoformat(mail.date):%B %Y}" if mail.date else "",
     }
 
 
-def _plain_name(name: str) -> str:
+def plain_name(name: str) -> str:
     return name if len(name) <= 30 and _NAME.fullmatch(name) else ""
 
 
 def _only_recipient(mail: Mail) -> str:
-    return _plain_name(mail.recipients[0].name) if len(mail.recipients) == 1 else ""
+    return plain_name(mail.recipients[0].name) if len(mail.recipients) == 1 else ""
 
 
-def _topic(subject: str) -> str:
+def topic_of(subject: str) -> str:
     """A few neighbouring words of the subject."""
     text = SUBJECT_PREFIX.sub("", subject).lower()
     phrases = re.findall(r"(?<![\w'&/-])[^\W\d_]{2,}(?: [^\W\d_]{2,})*(?![\w'&/-])", text)

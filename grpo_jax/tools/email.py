@@ -13,7 +13,6 @@ from grpo_jax.types import InputError
 
 UNKNOWN = "I don't know"
 _INSTRUCTIONS = f"Search the mail. Reply: answer [id], or {UNKNOWN}"
-_SUBJECT_CHARS = 44
 _NAME_CHARS = 40
 _DATE_FORMATS = ("%Y %m %d", "%B %d %Y", "%b %d %Y", "%d %B %Y", "%Y %m", "%B %Y", "%b %Y", "%Y")
 _HIT = re.compile(
@@ -29,17 +28,19 @@ class MailTools:
     index: MailIndex
     max_hits: int = 3
     read_chars: int = 240
+    subject_chars: int = 44
+    is_lenient: bool = True  # If no mail has all the words, any of them will do.
 
     def __post_init__(self) -> None:
         if min(self.max_hits, self.read_chars) < 1:
             raise InputError("max_hits and read_chars must be at least 1.")
 
-    def environment(self) -> FunctionEnvironment:
+    def environment(self, instructions: str = _INSTRUCTIONS) -> FunctionEnvironment:
         tools = [
             FunctionTool(method, replayable=True, bound=["mailbox"])
             for method in (self.search, self.read)
         ]
-        return FunctionEnvironment(tools, _INSTRUCTIONS)
+        return FunctionEnvironment(tools, instructions)
 
     def search(
         self, mailbox: str, words: str = "", sender: str = "", recipient: str = "", date: str = ""
@@ -52,9 +53,9 @@ class MailTools:
         if date.strip() and not period:
             raise ToolError("write a date as 2001-05-31, 2001-05 or 2001-05-01..2001-05-09")
         query = Query(words=words, sender=sender, recipient=recipient, period=period)
-        hits = self.index.search(mailbox, query, self.max_hits) or self.index.search(
-            mailbox, query, self.max_hits, any_word=True
-        )
+        hits = self.index.search(mailbox, query, self.max_hits)
+        if not hits and self.is_lenient:
+            hits = self.index.search(mailbox, query, self.max_hits, any_word=True)
         return "\n".join(map(self.show_hit, hits)) or "No mail found."
 
     def read(self, mailbox: str, id: int) -> str:
@@ -65,15 +66,16 @@ class MailTools:
         return self.show_opened(mail)
 
     def show_hit(self, mail: Mail) -> str:
-        sender, subject = _clip(mail.sender.name, _NAME_CHARS), _clip(mail.subject, _SUBJECT_CHARS)
+        sender = clip(mail.sender.name, _NAME_CHARS)
+        subject = clip(mail.subject, self.subject_chars)
         return f"[{mail.id}] from: {sender}, date: {mail.date or 'none'}, subject: {subject}"
 
     def show_opened(self, mail: Mail) -> str:
-        to = _clip(mail.recipients[0].name if mail.recipients else "", _NAME_CHARS)
+        to = clip(mail.recipients[0].name if mail.recipients else "", _NAME_CHARS)
         if len(mail.recipients) > 1:
             to += f" and {len(mail.recipients) - 1} more"
         unruled = re.sub(r"[-_=*~#]{3,}", " ", mail.body)
-        return f"[{mail.id}] to: {to}, text: {_clip(unruled, self.read_chars)}"
+        return f"[{mail.id}] to: {to}, text: {clip(unruled, self.read_chars)}"
 
 
 def parse_result(result: str) -> list[dict[str, str]]:
@@ -104,7 +106,7 @@ def _days_of(text: str) -> tuple[str, str] | None:
     return None
 
 
-def _clip(text: str, limit: int) -> str:
+def clip(text: str, limit: int) -> str:
     """One line, so that a mail's own text cannot pose as another result."""
     line = " ".join(text.split(maxsplit=limit)[:limit])
     if len(line) > limit:

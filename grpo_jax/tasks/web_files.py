@@ -1,0 +1,69 @@
+"""Finds HotpotQA's files, and reads the Wikipedia paragraphs in them as pages."""
+
+import hashlib
+import html
+import unicodedata
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+from urllib.parse import quote
+
+import pydantic
+
+from grpo_jax.tasks import mail_files
+from grpo_jax.tasks.checked_records import read_checked
+from grpo_jax.tools.web import Page
+from grpo_jax.types import InputError
+
+
+class _Row(pydantic.BaseModel):
+    context: list[tuple[str, list[str]]]  # Titles, each with its sentences.
+
+    @pydantic.field_validator("context", mode="before")
+    @classmethod
+    def _pair_columns(cls, context: Any) -> Any:
+        """Hugging Face's copy has a list of titles beside a list of paragraphs."""
+        if not isinstance(context, dict):
+            return context
+        titles, paragraphs = context.get("title"), context.get("sentences")
+        if isinstance(titles, list) and isinstance(paragraphs, list):
+            if len(titles) != len(paragraphs):
+                raise ValueError(f"{len(titles)} titles, but {len(paragraphs)} paragraphs")
+            return list(zip(titles, paragraphs, strict=True))
+        raise ValueError("the lists 'title' and 'sentences' are needed")
+
+
+def locate(path: str) -> list[Path]:
+    """The file that `path` is, or the JSON files that it holds."""
+    source = Path(path).expanduser()
+    if path and source.is_file():
+        return [source]
+    held = sorted(source.glob("[!.]*")) if path else []
+    if files := [file for file in held if file.suffix.lower() in (".json", ".jsonl")]:
+        return files
+    raise InputError(f"There is no HotpotQA at {path!r}. Give a JSON file, or a folder of them.")
+
+
+def fingerprint(files: Sequence[Path]) -> str:
+    return hashlib.sha256("".join(map(mail_files.fingerprint, files)).encode()).hexdigest()[:16]
+
+
+def read_pages(files: Sequence[Path]) -> list[Page]:
+    """One page for each title, in the order of the titles."""
+    texts: dict[str, str] = {}
+    for file in files:
+        for row in read_checked(file, _Row):
+            for title, sentences in row.context:
+                if (title := _tidy(title)) and (text := _tidy(" ".join(sentences))):
+                    texts.setdefault(title, text)
+    if not texts:
+        raise InputError(f"There is no paragraph in {', '.join(map(str, files))}.")
+    return [
+        Page(title, f"https://en.wikipedia.org/wiki/{quote(title.replace(' ', '_'))}", text)
+        for title, text in sorted(texts.items())
+    ]
+
+
+def _tidy(text: str) -> str:
+    whole = html.unescape(text).encode(errors="replace").decode()  # No half of a surrogate pair.
+    return " ".join(unicodedata.normalize("NFC", whole).split())
