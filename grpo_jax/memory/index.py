@@ -16,7 +16,7 @@ from jaxtyping import Float
 
 EXACT_BELOW = 20_000
 _FEWEST_FOR_SCANN = 256  # Its quantiser and tree need more points than centres.
-_REBUILD_GROWTH = 0.05
+_SHARD_SIZE = 250_000  # A build needs three times the memory of its vectors.
 _RESCORED = 200  # ScaNN's scores are rough, so this many of its best are scored exactly.
 
 _log = logging.getLogger(__name__)
@@ -25,18 +25,19 @@ _log = logging.getLogger(__name__)
 class Index:
     """Vectors, numbered in the order of their arrival.
 
-    ScaNN is built in the background, over the vectors that were there when it began. Later ones
-    are searched exactly, so a vector can be found as soon as it is added.
+    ScaNN is built in the background, a shard at a time, over the vectors that were there when it
+    began. Later ones are searched exactly, so a vector can be found as soon as it is added.
     """
 
-    def __init__(self, exact_below: int = EXACT_BELOW) -> None:
+    def __init__(self, exact_below: int = EXACT_BELOW, shard_size: int = _SHARD_SIZE) -> None:
         has_scann = importlib.util.find_spec("scann") is not None
         self._exact_below = max(exact_below, _FEWEST_FOR_SCANN)
         self._next_build = self._exact_below if has_scann else math.inf
         self._vectors = np.empty((0, 0), np.float32)
         self._size = 0
         self._build: _Build | None = None
-        self._scann: Any = None
+        self._shards: dict[int, Any] = {}  # By the number of the first vector.
+        self._shard_size = shard_size
         self.approximated = 0  # How many of the vectors ScaNN covers.
 
     def add(self, vectors: Float[np.ndarray, "n d"]) -> None:
@@ -57,9 +58,9 @@ class Index:
         self.refresh()
         numbers = np.arange(self.approximated, self._size)
         similarities = self._vectors[self.approximated : self._size] @ vector
-        if self._scann is not None:
-            found, scores = self._scann.search(vector, max(_RESCORED, 4 * k))
-            found = np.unique(found[np.isfinite(scores)])  # A short result may be padded.
+        for start, shard in reversed(self._shards.items()):
+            found, scores = shard.search(vector, max(_RESCORED, 4 * k))
+            found = start + np.unique(found[np.isfinite(scores)])  # A short result may be padded.
             numbers = np.concatenate([found, numbers])
             similarities = np.concatenate([self._vectors[found] @ vector, similarities])
         cut = max(len(numbers) - k, 0)
@@ -69,20 +70,27 @@ class Index:
 
     def refresh(self, wait: bool = False) -> None:
         """Starts a build that is due, and takes up one that has ended."""
-        if self._build is None and self._size >= self._next_build:
-            self._build = _Build(self._vectors[: self._size])
-            weakref.finalize(self, self._build.cancel)  # At exit too.
-            self._next_build = self._size + max(self._exact_below, self._size * _REBUILD_GROWTH)
-        if self._build is not None and self._build.ended.wait(None if wait else 0):
-            if self._build.scann is not None:
-                self._scann, self.approximated = self._build.scann, self._build.size
-            self._build.scann = None  # Its finaliser outlives it.
-            self._build = None
+        while True:
+            if self._build is None and self._size >= self._next_build:
+                start = self.approximated - self.approximated % self._shard_size
+                end = min(self._size, start + self._shard_size)
+                self._build = _Build(start, self._vectors[start:end])
+                weakref.finalize(self, self._build.cancel)  # At exit too.
+            if self._build is None or not self._build.ended.wait(None if wait else 0):
+                return
+            build, self._build = self._build, None
+            if build.scann is not None:
+                self._shards[build.start], self.approximated = build.scann, build.end
+            # After a failure, the next try waits as long as a rebuild would.
+            self._next_build = (
+                self.approximated if build.scann else self._size
+            ) + self._exact_below
+            build.scann = None  # Its finaliser outlives it.
 
 
 class _Build:
-    def __init__(self, vectors: Float[np.ndarray, "n d"]) -> None:
-        self.size, self.ended = len(vectors), threading.Event()
+    def __init__(self, start: int, vectors: Float[np.ndarray, "n d"]) -> None:
+        self.start, self.end, self.ended = start, start + len(vectors), threading.Event()
         self.scann: Any = None
         self._cancelled = threading.Event()
         threading.Thread(target=self._run, args=(vectors,), daemon=True).start()

@@ -64,3 +64,14 @@ def test_without_scann_a_large_index_is_exact(monkeypatch):
 def test_nan_is_refused():
     with pytest.raises(ValueError, match="finite"):
         Index().add(np.full((1, 4), np.nan, np.float32))
+
+
+def test_shards_together_cover_every_vector():
+    pytest.importorskip("scann")
+    vectors = np.random.default_rng(1).standard_normal((950, 32), np.float32)
+    vectors /= np.linalg.norm(vectors, axis=1, keepdims=True)
+    index = Index(exact_below=300, shard_size=400)
+    index.add(vectors)
+    index.refresh(wait=True)
+    assert index.approximated == 800
+    assert [index.search(vectors[i], 1)[0][0] for i in range(0, 950, 50)] == [*range(0, 950, 50)]
