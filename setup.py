@@ -15,7 +15,7 @@ setup(
         *(f"grpo_jax.{name}" for name in find_packages(include=[f"{top}*" for top in BESIDE])),
     ],
     package_dir={"grpo_jax": "grpo_jax", **{f"grpo_jax.{top}": top for top in BESIDE}},
-    package_data={"grpo_jax": ["py.typed"]},
+    package_data={"grpo_jax": ["py.typed"], "grpo_jax.serving": ["status.html"]},
     entry_points={"console_scripts": ["grpo-jax = grpo_jax.experiments.cli:main"]},
     install_requires=[
         "absl-py",

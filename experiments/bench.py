@@ -6,6 +6,7 @@ grpo-jax bench length [--tokens=1000,10000]                         the update's
 grpo-jax bench fit --config=qwen3_gpu --device_gb=80 [--devices=1]  memory, by compiling only
 grpo-jax bench reuse --stream=snips --data=DIR [--beside=cosine]    share served, and share wrong
 grpo-jax bench recall --entries=100000                              a decision's time, when large
+grpo-jax bench serve --entries=100000 --seconds=300                 the proxy's delay, and its load
 
 Each takes --json=FILE and --config.FIELD=VALUE. --config.model.name=random:SHAPE needs no network.
 """
@@ -19,6 +20,8 @@ from absl import flags
 from grpo_jax.experiments.launch import launch, write_json
 from grpo_jax.recipes.config import from_fields, load_config
 from grpo_jax.types import InputError
+
+_BENCHMARKS = ("step", "gradient", "length", "fit", "reuse", "recall", "serve")
 
 _WORKLOAD: Any = flags.DEFINE_enum(
     "workload", "shared_prompt", ["shared_prompt", "long_completion", "agent"], "For step."
@@ -40,17 +43,19 @@ _BUDGETS = flags.DEFINE_list("budgets", ["0.02"], "For reuse: error budgets.")
 _ORDERS = flags.DEFINE_integer("orders", 1, "For reuse: how many, from --config.seed on.", 1)
 _BESIDE_ORDERS = flags.DEFINE_integer("beside_orders", None, "For reuse: fewer, for baselines.", 1)
 _PLOT = flags.DEFINE_string("plot", "reuse.png", "For reuse: a file for the figure.")
-_ENTRIES = flags.DEFINE_integer("entries", 100_000, "For recall: the store's size.", 100)
+_ENTRIES = flags.DEFINE_integer("entries", 100_000, "For recall and serve: the store's size.", 100)
+_SECONDS = flags.DEFINE_float("seconds", 300, "For serve: how long the load lasts.", 1)
 _JSON = flags.DEFINE_string("json", None, "A file for the results.")
 
 
 def main(words: list[str], overrides: dict[str, str]) -> None:
-    if words not in (["step"], ["gradient"], ["length"], ["fit"], ["reuse"], ["recall"]):
-        raise InputError("Choose a benchmark: step, gradient, length, fit, reuse or recall.")
+    if not words or words[0] not in _BENCHMARKS:
+        raise InputError(f"Choose a benchmark: {', '.join(_BENCHMARKS)}.")
     if (words == ["fit"]) != bool(_CONFIG.value):
         raise InputError("fit needs --config, and the other benchmarks take none.")
     # Imported late, so that --help need not wait for JAX.
     from grpo_jax.experiments.benchmarks import fit, gradient, length, step, workloads
+    from grpo_jax.experiments.benchmarks.proxy import latency
     from grpo_jax.experiments.benchmarks.reuse import compare, report, scale
 
     match words[0]:
@@ -69,6 +74,8 @@ def main(words: list[str], overrides: dict[str, str]) -> None:
             result = compare.compare(_STREAM.value, _DATA.value, *settings, _BESIDE_ORDERS.value)
         case "recall":
             result = scale.measure(from_fields(overrides), _ENTRIES.value)
+        case "serve":
+            result = latency.measure(from_fields(overrides), _ENTRIES.value, _SECONDS.value)
     print(report.table(result) if words == ["reuse"] else json.dumps(result, indent=1))
     write_json(_JSON.value, result)
     if words == ["reuse"]:

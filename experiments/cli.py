@@ -6,6 +6,8 @@ import sys
 _COMMANDS = {
     "train": "warm-start, train and test an agent; resume if the workdir holds a run",
     "evaluate": "test a run's checkpoint, or an untrained model",
+    "serve": "put a memory in front of an OpenAI-compatible API, or of a checkpoint",
+    "rollout": "report what a proxy saves; set its shadow mode, percentage or off switch",
     "memory": "count, search, show, forget, export or import what a memory holds",
     "distill": "train a small model on a memory, and promote it if it is no worse",
     "bench": "measure training's speed and memory, or how much reuse serves and gets wrong",

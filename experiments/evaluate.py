@@ -14,10 +14,6 @@ from grpo_jax.recipes.config import load_config
 from grpo_jax.recipes.workdir import Workdir
 from grpo_jax.types import InputError
 
-# Whatever hosts and mesh the run had, it is evaluated on this machine's.
-_HERE: dict[str, Any] = {"system.distributed": False}
-_HERE |= {"system.mesh.data": -1, "system.mesh.fsdp": 1, "system.mesh.tensor": 1}
-
 _CONFIG = flags.DEFINE_string("config", None, "A file or a shipped name. The default is the run's.")
 _WORKDIR = flags.DEFINE_string("workdir", None, "A run's folder.")
 _CHECKPOINT: Any = flags.DEFINE_enum("checkpoint", "best", ["best", "latest"], "Which weights.")
@@ -30,7 +26,7 @@ def main(words: list[str], overrides: dict[str, str]) -> None:
     if _CONFIG.value:
         config = load_config(_CONFIG.value, overrides)
     elif _WORKDIR.value:
-        config = Workdir(_WORKDIR.value).config(_HERE | overrides)
+        config = Workdir(_WORKDIR.value).config_here(overrides)
     else:
         raise InputError("Give --workdir, --config, or both.")
     # Imported late, so that --help and a mistaken config need not wait for JAX.

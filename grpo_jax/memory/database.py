@@ -4,10 +4,10 @@ import contextlib
 import sqlite3
 from collections.abc import Iterator
 from pathlib import Path
+from typing import NamedTuple
 
 from grpo_jax.types import InputError
 
-_FORMAT_VERSION = 1
 FILE_IN_FOLDER = "memory.sqlite"
 _SCHEMA = (
     "CREATE TABLE state (embedder TEXT NOT NULL, erasures INTEGER NOT NULL)",
@@ -27,8 +27,17 @@ _SCHEMA = (
     "CREATE INDEX entries_by_kind ON entries (partition, kind)",
     "CREATE INDEX entries_by_query ON entries (query, partition, kind)",
     "CREATE INDEX entries_by_age ON entries (created)",
-    f"PRAGMA user_version = {_FORMAT_VERSION}",
 )
+
+
+class Format(NamedTuple):
+    name: str
+    version: int
+    schema: tuple[str, ...]
+    probe: str  # A query that fails on any other kind of file.
+
+
+_STORE = Format("memory", 1, _SCHEMA, "SELECT erasures FROM state")
 
 
 def store_file(path: str | Path) -> Path:
@@ -45,26 +54,35 @@ def existing_store_file(path: str | Path) -> Path:
 
 
 def connect(file: Path, embedder: str) -> sqlite3.Connection:
-    """Every statement commits, unless it is in a `transaction`. `embedder` is for a new file."""
+    """`embedder` is for a new file."""
+    first_row = ("INSERT INTO state VALUES (?, 0)", (embedder,))
+    return open_database(file, _STORE, first_row)
+
+
+def open_database(
+    file: Path, format: Format, *first_rows: tuple[str, tuple[object, ...]]
+) -> sqlite3.Connection:
+    """Every statement commits, unless it is in a `transaction`."""
     try:
         file.parent.mkdir(parents=True, exist_ok=True)
         database = sqlite3.connect(file, 60, isolation_level=None, check_same_thread=False)
         with transaction(database):
             if not database.execute("SELECT 1 FROM sqlite_master").fetchone():
-                for statement in _SCHEMA:
+                for statement in (*format.schema, f"PRAGMA user_version = {format.version}"):
                     database.execute(statement)
-                database.execute("INSERT INTO state VALUES (?, 0)", (embedder,))
+                for statement, values in first_rows:
+                    database.execute(statement, values)
         (version,) = database.execute("PRAGMA user_version").fetchone()
-        if version > _FORMAT_VERSION:
+        if version > format.version:
             raise InputError(
-                f"The memory {file} has format {version}, but this version of grpo-jax reads up to"
-                f" {_FORMAT_VERSION}. Upgrade grpo-jax."
+                f"The {format.name} {file} has format {version}, but this version of grpo-jax"
+                f" reads up to {format.version}. Upgrade grpo-jax."
             )
-        database.execute("SELECT erasures FROM state")  # Before another program's file is changed.
+        database.execute(format.probe)  # Before another program's file is changed.
         database.execute("PRAGMA journal_mode = WAL")
         database.execute("PRAGMA synchronous = NORMAL")  # Only a power cut can lose a commit.
     except (OSError, sqlite3.DatabaseError) as error:
-        raise InputError(f"Cannot open {file} as a memory: {error}.") from None
+        raise InputError(f"Cannot open {file} as a {format.name}: {error}.") from None
     return database
 
 

@@ -15,6 +15,7 @@ from grpo_jax.memory.database import existing_store_file
 from grpo_jax.memory.store import Store
 from grpo_jax.models.decoder import Weights
 from grpo_jax.recipes import grpo, policy
+from grpo_jax.recipes.trained import best_weights
 from grpo_jax.recipes.versions import Versions
 from grpo_jax.recipes.warm_start import imitate, tokenized
 from grpo_jax.recipes.workdir import Workdir
@@ -76,7 +77,7 @@ async def distill(
     with versions.locked():
         if versions.current != parent:
             raise InputError(f"The current version in {workdir} has just changed. Run this again.")
-        old = _best_weights(source, plan) if source else policy.load_untrained(config, plan)
+        old = best_weights(source, plan) if source else policy.load_untrained(config, plan)
         if versions.current is None:
             versions.promote(_save(versions, config, old, {}))
         before = await test(old)
@@ -103,12 +104,6 @@ async def distill(
 def _length(trajectory: Trajectory) -> int:
     tokens = trajectory.turns[-1].tokens
     return len(tokens.prompt + tokens.ids) if tokens else 0
-
-
-def _best_weights(run: Workdir, plan: policy.Plan) -> Weights:
-    checkpoints = Checkpoints(run.checkpoints)
-    at = checkpoints.latest()
-    return checkpoints.restore(at.best_step if at else 0, trainable=plan.trainable)["trainable"]
 
 
 def _compare(pairs: Sequence[tuple[float, float]]) -> dict[str, Any]:

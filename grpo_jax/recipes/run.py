@@ -83,6 +83,8 @@ class _Run:
         config, workdir = self.config, self.workdir
         policy.start_jax(config.system)
         self.suite = build_suite(config)
+        if not self.suite.train:
+            raise InputError(f"The {config.data.name} tasks are for evaluation only.")
         self.plan = policy.plan(config)
         chat = policy.chat_format(config.model.name, config.model.call_syntax)
         await check_prompts(config, self.suite, chat)

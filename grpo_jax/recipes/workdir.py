@@ -66,6 +66,11 @@ class Workdir:
             raise InputError(f"{self.path} holds no run: it needs config.json and a checkpoint.")
         return from_fields(fields(ConfigDict(stored["config"])) | (overrides or {}))
 
+    def config_here(self, overrides: dict[str, Any]) -> ConfigDict:
+        """For this machine's devices, whatever hosts and mesh the run had."""
+        mesh = {"system.mesh.data": -1, "system.mesh.fsdp": 1, "system.mesh.tensor": 1}
+        return self.config(mesh | {"system.distributed": False} | overrides)
+
     def require_same(self, config: ConfigDict) -> None:
         """Refuses to go on with a run under settings that would change its results."""
         before = fields(self.config())

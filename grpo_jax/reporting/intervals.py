@@ -19,9 +19,13 @@ class Estimate(NamedTuple):
 
 
 def share(successes: Iterable[float]) -> Estimate:
-    """Wilson's interval, which keeps its width at shares of 0 and 1."""
     outcomes = _sample(successes)
-    n, p = len(outcomes), statistics.fmean(outcomes)
+    return wilson(math.fsum(outcomes), len(outcomes))
+
+
+def wilson(successes: float, n: int) -> Estimate:
+    """This interval keeps its width at shares of 0 and 1."""
+    p = successes / n
     centre = (n * p + _Z**2 / 2) / (n + _Z**2)
     radius = _Z * math.sqrt(n * p * (1 - p) + _Z**2 / 4) / (n + _Z**2)
     return Estimate(p, 0.0 if p == 0 else centre - radius, 1.0 if p == 1 else centre + radius)

@@ -52,6 +52,7 @@ class Apprentice:
         self.traffic = collections.deque[Case](maxlen=_TRAFFIC)
         self.drift, self.drifts = Drift(), 0
         self.doubted: set[int] = set()  # Branches that drew a complaint, until an audit agrees.
+        self.is_training = False
         self._fit, self._corpus = fit, Corpus(trusted, schemas)
         self._outcomes: dict[str, list[Outcome]] = {}
         self._studied = (self.store.erasures, -1)  # And the store's position.
@@ -83,7 +84,11 @@ class Apprentice:
                 for outcome in () if self._backed_off else self._outcomes[id]:
                     self.drift.observe_outcome(self.learned.policy.chance(outcome), outcome.right)
         if self._is_due():
-            self._train()
+            try:
+                self.is_training = True
+                self._train()
+            finally:
+                self.is_training = False
 
     def _is_due(self) -> bool:
         if self.learned is None:

@@ -33,6 +33,10 @@ class Apprentices:
         with self._lock:
             return iter(list(self._by_key.values()))
 
+    @property
+    def is_training(self) -> bool:
+        return any(apprentice.is_training for apprentice in self)
+
     def get(self, partition: str, schemas: Schemas, unrated: bool) -> Apprentice:
         """It is also set to study whatever is new."""
         key = (partition, unrated, *sorted(schemas.items()))

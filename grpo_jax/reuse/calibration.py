@@ -31,7 +31,9 @@ class Thresholds(NamedTuple):
 
 def calibrate(labelled: Scored, traffic: Scored, error_budget: float) -> Thresholds:
     """The budget holds for calls, for answers and for both, so neither hides the other's errors."""
-    levels = np.unique(labelled.chance[labelled.chance >= _LEAST_CHANCE])
+    # Where all the labels are sure, a turn that is a hair less sure should not be refused.
+    levels = np.append(labelled.chance, labelled.chance.min(initial=1) - error_budget / 2)
+    levels = np.unique(levels[levels >= _LEAST_CHANCE])
 
     def holds(is_answer: bool | None) -> Bool[np.ndarray, " levels"]:
         known, ahead = labelled, traffic

@@ -26,7 +26,7 @@ from grpo_jax.reuse.episodes import (
 from grpo_jax.reuse.policy import Policy, fit_policy
 from grpo_jax.reuse.prompt_values import PromptValues
 from grpo_jax.reuse.recall import Offer, recall
-from grpo_jax.reuse.redaction import Redact
+from grpo_jax.reuse.redaction import Redact, guarded
 from grpo_jax.reuse.steps import read_episode
 from grpo_jax.types import Entry, InputError, Message, Tool, Trajectory
 
@@ -65,7 +65,7 @@ class Reuse:
         self.trusts_unrated = False  # Whether the model's unrated episodes count as successes.
         fit = functools.partial(fit, error_budget=error_budget, seed=seed)
         self._apprentices = Apprentices(store, fit, background)
-        self._redact, self._random = redact, random.Random(seed)
+        self.redact, self._random = redact and guarded(redact), random.Random(seed)
         self._lock, self._rating = threading.Lock(), threading.Lock()
         # By partition and query: the episodes under audit, with what memory had for their turns.
         self._audits = collections.OrderedDict[tuple[str, str], list[Offer]]()
@@ -132,7 +132,7 @@ class Reuse:
         self, trajectory: Trajectory, model: str, context: Mapping[str, str] | None = None
     ) -> str:
         """Stores an episode that has ended, and returns its id."""
-        entry = to_entry(trajectory, context or {}, model, None, self._redact)
+        entry = to_entry(trajectory, context or {}, model, None, self.redact)
         self.store.add(entry)
         with self._lock:
             audited = self._audits.pop((entry.partition, entry.query), ())
@@ -162,6 +162,9 @@ class Reuse:
         names = ("replay", "adapt", "regenerate", "audit", "audits_wrong", "audited_repeats")
         counts = {name: self._counts[name] for name in (*names, "model_disagreed")}
         return counts | {"drifts": sum(apprentice.drifts for apprentice in self._apprentices)}
+
+    def is_training(self) -> bool:
+        return self._apprentices.is_training
 
     def wait(self) -> None:
         """Returns once all that is stored has been studied."""

@@ -29,7 +29,7 @@ _SPAN = re.compile(
         r"|(?P<address>[\w.+-]{1,64}@[\w-]{1,63}(?:\.[\w-]{1,63})+)"
         r"|(?P<uuid>(?i:[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}))"
         rf"|(?i:(?:{_OWNER})?_?id|(?:{_OWNER})[ _](?:number|no\.?))[\"']?"
-        rf"(?: ?[:=>#] ?| is | (?=\S*\d))[\"'#]?(?P<labelled>\w[\w-]{_TOKEN}(?![@.]\w))"
+        rf"(?: ?[:=>#] ?| (?:is )?(?=\S*[\d_]))[\"'#]?(?P<labelled>\w[\w-]{_TOKEN}(?![@.]\w))"
         rf"|(?i:{_OWNER}):? #?(?P<owned>(?=[\w-]*\d)\w[\w-]{{2}}{_TOKEN})"
         rf"|(?P<epoch>{EPOCH})"
         rf"|(?P<prefixed>[A-Za-z]{{1,16}}[-_](?=(?:[A-Za-z]*\d){{3}}){_TOKEN})"

@@ -11,6 +11,21 @@ from grpo_jax.types import Message, Trajectory
 Redact = Callable[[str], str]
 
 
+def guarded(redact: Redact) -> Redact:
+    """If the function fails, nothing is stored, and its error does not carry the text to a log."""
+
+    def run(text: str) -> str:
+        try:
+            result = redact(text)
+        except Exception as error:
+            raise RuntimeError(f"The redaction raised {type(error).__name__}.") from None
+        if not isinstance(result, str):
+            raise RuntimeError(f"The redaction returned {type(result).__name__}, not text.")
+        return result
+
+    return run
+
+
 def redacted_trajectory(trajectory: Trajectory, redact: Redact) -> Trajectory:
     conversations = tuple(
         replace(

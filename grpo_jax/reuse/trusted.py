@@ -10,7 +10,7 @@ class Trusted:
     """Its successes, and with `unrated` also what the model wrote and nobody has rated."""
 
     def __init__(self, store: Store, partition: str, unrated: bool) -> None:
-        self.store, self.partition = store, partition
+        self.store, self.partition, self.unrated = store, partition, unrated
         self._kinds = (SUCCESS, UNRATED) if unrated else (SUCCESS,)
 
     def holds(self, id: str) -> bool:

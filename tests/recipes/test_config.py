@@ -34,7 +34,7 @@ def test_a_file_of_the_users_own_takes_a_variant_and_overrides(tmp_path):
 @pytest.mark.parametrize(
     ("name", "overrides", "message"),
     [
-        ("quickstrat", {}, "neither a Python file nor one of enron, quickstart"),
+        ("quickstrat", {}, "neither a Python file nor one of enron, enron_web"),
         ("quickstart:tiny", {}, "no variant 'tiny'"),
         ("quickstart:smoke", {"grpo.step": "3"}, "no field grpo.step. Did you mean grpo.steps?"),
         ("quickstart:smoke", {"grpo.steps": "1.5"}, "grpo.steps takes a value of type int"),

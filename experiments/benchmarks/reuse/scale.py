@@ -7,7 +7,7 @@ import statistics
 import tempfile
 import threading
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -17,7 +17,8 @@ from ml_collections import ConfigDict
 from grpo_jax.experiments.benchmarks import machine
 from grpo_jax.experiments.benchmarks.reuse import near_misses
 from grpo_jax.experiments.benchmarks.reuse.streams import tools_for
-from grpo_jax.memory.embedders import Embedder, load_embedder
+from grpo_jax.experiments.benchmarks.reuse.synthetic import Synthetic
+from grpo_jax.memory.embedders import load_embedder
 from grpo_jax.memory.records import Record
 from grpo_jax.memory.store import Store
 from grpo_jax.recipes.policy import start_jax
@@ -26,32 +27,8 @@ from grpo_jax.reuse.middleware import Reuse
 from grpo_jax.reuse.steps import write_turn
 from grpo_jax.types import Conversation, Message, Trajectory
 
-_EMBEDDED = 20_000
 _TIMED, _CHECKED = 1000, 100
-_NOISE = 0.3  # The length of what is added to a real vector to make a synthetic one.
 _MODEL = "stand-in"
-
-
-class _Synthetic:
-    """Real vectors at first, then noisy copies of them, which cluster as real ones do."""
-
-    def __init__(self, real: Embedder) -> None:
-        self.name, self._real = real.name, real
-        self._rng, self._made = np.random.default_rng(0), list[np.ndarray]()
-
-    def embed_words(self, words: Sequence[str]) -> np.ndarray:
-        return self._real.embed_words(words)
-
-    def embed(self, texts: Sequence[str]) -> np.ndarray:
-        if sum(map(len, self._made)) < _EMBEDDED:
-            self._made.append(self._real.embed(texts))
-            return self._made[-1]
-        page = self._made[self._rng.integers(len(self._made))]
-        vectors = page[self._rng.integers(len(page), size=len(texts))]
-        vectors += (
-            self._rng.standard_normal(vectors.shape, np.float32) * _NOISE / page.shape[1] ** 0.5
-        )
-        return vectors / np.linalg.norm(vectors, axis=1, keepdims=True)
 
 
 def measure(config: ConfigDict, entries: int) -> dict[str, Any]:
@@ -70,7 +47,7 @@ def measure(config: ConfigDict, entries: int) -> dict[str, Any]:
             yield Record(entry, time.time(), time.time())
 
     with tempfile.TemporaryDirectory() as folder:
-        with contextlib.closing(Store(folder, _Synthetic(embedder))) as store:
+        with contextlib.closing(Store(folder, Synthetic(embedder))) as store:
             store.add_records(records())
             ((partition, _),) = store.counts()
         with _peak_gb() as peak, contextlib.closing(Reuse(Store(folder, embedder))) as reuse:

@@ -1,0 +1,134 @@
+"""Serves the OpenAI API with a memory in front. Point your client's base_url at it.
+
+grpo-jax serve --upstream=https://HOST/v1 --store=DIR --port=8000 --replayable_tools=search,read
+grpo-jax serve --checkpoint=runs/quickstart --store=DIR [--config.FIELD=VALUE]
+
+If GRPO_JAX_ACCESS_TOKEN is set, callers must send it. See docs/proxy.md.
+"""
+
+import logging
+import os
+import sys
+from typing import TYPE_CHECKING
+
+from absl import flags
+
+from grpo_jax.experiments.launch import launch
+from grpo_jax.types import InputError, Options
+
+if TYPE_CHECKING:
+    from grpo_jax.serving.http import Upstream
+    from grpo_jax.serving.ratings import BackgroundJudge
+
+_UPSTREAM = flags.DEFINE_string("upstream", None, "The provider's URL, which ends in /v1.")
+_CHECKPOINT = flags.DEFINE_string("checkpoint", None, "Or a run's folder, whose model is served.")
+_STORE = flags.DEFINE_string("store", None, "The memory's folder. It is made if need be.")
+_HOST = flags.DEFINE_string("host", "127.0.0.1", "The address to listen on.")
+_PORT = flags.DEFINE_integer("port", 8000, "0 takes a free one.", 0, 65535)
+_REPLAYABLE = flags.DEFINE_list("replayable_tools", [], "Those without side effects.")
+_BUDGET = flags.DEFINE_float("error_budget", 0.02, "The share of reuses that may be wrong.", 0, 1)
+_AUDIT = flags.DEFINE_float("audit_rate", 0.03, "The share of episodes that are checked.", 0, 1)
+_UNRATED = flags.DEFINE_bool("reuse_unrated", False, "Count the model's unrated episodes as good.")
+_ROLLOUT = flags.DEFINE_string("rollout", None, "off, shadow or a percentage. It is remembered.")
+_PRICES = flags.DEFINE_multi_string("price", [], "MODEL=INPUT,OUTPUT for a million tokens.")
+_TENANTS = flags.DEFINE_string("tenants", None, "A JSON file that names tenants.")
+_SHARE = flags.DEFINE_bool("share_users", False, "Let a tenant's users share one memory.")
+_REDACT = flags.DEFINE_string("redact", None, "FILE.py:FUNCTION, from text to what may be stored.")
+_JUDGE = flags.DEFINE_string("judge_model", None, "Rates the episodes that get no feedback.")
+_JUDGE_URL = flags.DEFINE_string("judge_url", None, "The default is --upstream.")
+_JUDGE_KEY = flags.DEFINE_string("judge_key_env", "OPENAI_API_KEY", "Holds the judge's key.")
+_JUDGE_RUBRIC = flags.DEFINE_string("judge_rubric", "", "What makes an episode good.")
+_JUDGE_AFTER = flags.DEFINE_float("judge_after", 60, "Seconds to wait for feedback.", 0)
+_EMBEDDER = flags.DEFINE_string("embedder", None, "A BERT's name or folder, or hashing.")
+_MAX_ENTRIES = flags.DEFINE_integer("max_entries", None, "Above it, the least useful go.", 1)
+_MAX_AGE = flags.DEFINE_float("max_age_days", None, "Older entries go.")
+_MAX_BODY = flags.DEFINE_float("max_body_mb", 32, "A larger request is refused.", 0.001, 4096)
+
+_LONGEST_REPLY = 1024  # Of a checkpoint, unless the request sets its own limit.
+
+
+def main(words: list[str], overrides: dict[str, str]) -> None:
+    if bool(_UPSTREAM.value) == bool(_CHECKPOINT.value) or not _STORE.value:
+        raise InputError("Give --store, and either --upstream or --checkpoint.")
+    if overrides and not _CHECKPOINT.value:
+        raise InputError("--config.FIELD is for --checkpoint.")
+    # Imported late, so that --help need not wait for JAX.
+    from grpo_jax.memory.store import Store
+    from grpo_jax.recipes.user_code import load_function
+    from grpo_jax.reuse.middleware import Reuse
+    from grpo_jax.serving import accounts, app, ledger, server
+    from grpo_jax.serving.service import Service
+    from grpo_jax.serving.tenants import Tenants
+
+    rollout = None if _ROLLOUT.value is None else ledger.read_rollout(_ROLLOUT.value)
+    prices, tenants = accounts.read_prices(_PRICES.value), Tenants(_TENANTS.value, _SHARE.value)
+    redact = load_function(_REDACT.value) if _REDACT.value else None
+    listener, judge, upstream = (
+        server.bind(_HOST.value, _PORT.value),
+        _judge(),
+        _upstream(overrides),
+    )
+
+    caps = {"max_entries": _MAX_ENTRIES.value, "max_age_days": _MAX_AGE.value}
+    store = Store(_STORE.value, _EMBEDDER.value, **caps)  # type: ignore[arg-type]
+    reuse = Reuse(store, error_budget=_BUDGET.value, audit_rate=_AUDIT.value, redact=redact)
+    for words_in_query in (1, 24, 48, 96):  # Compiles each length now, and not in a request.
+        store.embedder.embed(["word " * words_in_query])
+    books = ledger.Ledger(_STORE.value)
+    if rollout is not None:
+        books.set_rollout(rollout)
+    service = Service(
+        reuse,
+        books,
+        replayable_tools=_REPLAYABLE.value,
+        reuse_unrated=_UNRATED.value,
+        prices=prices,
+    )
+    token = os.environ.get("GRPO_JAX_ACCESS_TOKEN", "").strip()
+    limit = int(_MAX_BODY.value * 2**20)
+    routes = app.build_app(
+        service, upstream, tenants, judge=judge, access_token=token, most_body_bytes=limit
+    )
+    server.run(routes, listener, bool(token))
+    # All is stored by now. Python would wait for a training under way, which may take a minute.
+    logging.shutdown()
+    sys.stdout.flush()
+    os._exit(0)
+
+
+def _upstream(overrides: dict[str, str]) -> "Upstream":
+    if _UPSTREAM.value:
+        from grpo_jax.serving.remote import Remote
+
+        return Remote(_UPSTREAM.value)
+    from grpo_jax.recipes.trained import load_trained
+    from grpo_jax.recipes.workdir import Workdir
+    from grpo_jax.serving.local import Local
+
+    folder = str(_CHECKPOINT.value)
+    config = Workdir(folder).config_here(overrides | {"reward.weights.ruler": "0"})
+    agent = config.agent
+    options = Options(
+        _LONGEST_REPLY, thinking=agent.thinking, thinking_budget=agent.thinking_budget
+    )
+    return Local(load_trained(folder, config), config.model.name, options)
+
+
+def _judge() -> "BackgroundJudge | None":
+    if not _JUDGE.value:
+        return None
+    if not (url := _JUDGE_URL.value or _UPSTREAM.value):
+        raise InputError("With --checkpoint, --judge_model needs --judge_url.")
+    from grpo_jax.clients.openai_chat import OpenAIChat
+    from grpo_jax.serving.ratings import BackgroundJudge
+
+    model = OpenAIChat(_JUDGE.value, url, _JUDGE_KEY.value)
+    return BackgroundJudge(model, _JUDGE.value, _JUDGE_RUBRIC.value, _JUDGE_AFTER.value)
+
+
+def run() -> None:
+    launch(main, __doc__)
+
+
+if __name__ == "__main__":
+    run()

@@ -1,0 +1,28 @@
+"""A run's weights, as a language model on this machine."""
+
+from pathlib import Path
+
+from ml_collections import ConfigDict
+
+from grpo_jax.checkpoint import Checkpoints
+from grpo_jax.models.decoder import Weights
+from grpo_jax.recipes import grpo, policy
+from grpo_jax.recipes.workdir import Workdir
+from grpo_jax.sampling.local_model import LocalModel
+
+
+def best_weights(run: Workdir, plan: policy.Plan) -> Weights:
+    checkpoints = Checkpoints(run.checkpoints)
+    at = checkpoints.latest()
+    return checkpoints.restore(at.best_step if at else 0, trainable=plan.trainable)["trainable"]
+
+
+def load_trained(workdir: str | Path, config: ConfigDict) -> LocalModel:
+    run = Workdir(workdir)
+    run.require_same_weights(config)
+    policy.start_jax(config.system)
+    plan = policy.plan(config)
+    chat = policy.chat_format(config.model.name, config.model.call_syntax)
+    model = grpo.build_model(config, chat, plan)
+    model.load(policy.load_frozen(config, plan) | best_weights(run, plan))
+    return model

@@ -1,0 +1,1 @@
+"""An OpenAI-compatible proxy with a memory."""

@@ -1,0 +1,106 @@
+"""The routes."""
+
+import asyncio
+import contextlib
+from collections.abc import AsyncIterator
+from typing import Any
+
+import prometheus_client
+from fastapi import FastAPI, Request, Response
+from fastapi.responses import HTMLResponse, JSONResponse
+
+from grpo_jax.serving import access, limits, status
+from grpo_jax.serving.chat_wire import ChatWire
+from grpo_jax.serving.http import Headers, Incoming, Refused, Relay, Upstream
+from grpo_jax.serving.proxy import Proxy
+from grpo_jax.serving.ratings import BackgroundJudge, take_feedback
+from grpo_jax.serving.responses_wire import ResponsesWire
+from grpo_jax.serving.service import Service
+from grpo_jax.serving.tenants import Tenants
+from grpo_jax.serving.wire import Wire
+
+WIRES: dict[str, Wire] = {"/chat/completions": ChatWire(), "/responses": ResponsesWire()}
+MOST_BODY_BYTES = 32 * 2**20
+
+_METHODS = ["GET", "POST", "PUT", "PATCH", "DELETE", "HEAD", "OPTIONS"]
+
+
+def build_app(
+    service: Service,
+    upstream: Upstream,
+    tenants: Tenants,
+    *,
+    judge: BackgroundJudge | None = None,
+    access_token: str = "",
+    most_body_bytes: int = MOST_BODY_BYTES,
+) -> FastAPI:
+    @contextlib.asynccontextmanager
+    async def lifespan(_: FastAPI) -> AsyncIterator[None]:
+        works = [service.do_chores(), *([judge.work(service)] if judge else [])]
+        tasks = [asyncio.create_task(work) for work in works]
+        yield
+        for task in tasks:
+            task.cancel()
+        await upstream.close()
+        await service.close()
+
+    app, proxy = FastAPI(lifespan=lifespan, openapi_url=None), Proxy(service, upstream)
+
+    def admitted(request: Request) -> Headers:
+        return access.admitted(request.headers.items(), access_token)
+
+    @app.exception_handler(Refused)
+    async def refuse(request: Request, refused: Refused) -> Response:
+        asks = refused.status == 401 and request.url.path == "/status"
+        login = {"www-authenticate": 'Basic realm="The password is your API key"'} if asks else {}
+        return JSONResponse(refused.body, refused.status, login)
+
+    @app.post("/v1/feedback")
+    async def feedback(request: Request) -> Response:
+        tenant = tenants.of(admitted(request), request.url.query)
+        fields = limits.read_object(await limits.read_body(request, most_body_bytes))
+        return JSONResponse(await take_feedback(service, tenant.name, fields))
+
+    @app.api_route("/v1/{_:path}", methods=_METHODS)
+    async def v1(request: Request) -> Response:
+        headers, scope = admitted(request), request.scope
+        path, query = (scope[part].decode("latin-1") for part in ("raw_path", "query_string"))
+        if not path.startswith("/v1/") or ".." in scope["path"].replace("\\", "/").split("/"):
+            raise Refused(404, "unknown_route", "Only paths within /v1 are passed on.")
+        body = await limits.read_body(request, most_body_bytes)
+        incoming = Incoming(request.method, path.removeprefix("/v1"), query, headers, body)
+        if request.method != "POST" or incoming.path not in WIRES:
+            return Relay(proxy.pass_through(incoming))
+        tenant, fields = tenants.of(headers, query), limits.read_object(body) or {}
+        return Relay(proxy.complete(WIRES[incoming.path], tenant, incoming, fields))
+
+    @app.get("/healthz")
+    async def health() -> Response:
+        return JSONResponse({"status": "ok"})
+
+    @app.get("/metrics")
+    async def metrics(request: Request) -> Response:
+        admitted(request)
+        await service.write_tallies()
+        text = prometheus_client.generate_latest(service.metrics.registry)
+        return Response(text, media_type=prometheus_client.CONTENT_TYPE_LATEST)
+
+    async def callers_status(request: Request) -> dict[str, Any]:
+        headers = access.admitted(access.logged_in(request.headers.items()), access_token)
+        try:
+            return await status.status_of(service, tenants.of(headers).name)
+        except Exception:
+            raise Refused(503, "memory_failed", "The memory cannot be read just now.") from None
+
+    @app.get("/status")
+    async def status_page(request: Request) -> Response:
+        if "authorization" not in request.headers:
+            raise Refused(401, "login", "Log in, with your API key as the password.")
+        page = status.render(await callers_status(request))
+        return HTMLResponse(page, headers=status.PAGE_HEADERS)
+
+    @app.get("/status.json")
+    async def status_data(request: Request) -> Response:
+        return JSONResponse(await callers_status(request), headers=status.PAGE_HEADERS)
+
+    return app

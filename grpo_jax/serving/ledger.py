@@ -1,0 +1,127 @@
+"""What the proxy keeps beside the store: ids, tallies and the rollout. It holds no one's text."""
+
+import contextlib
+import threading
+import time
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import Any, Literal, NamedTuple
+
+from grpo_jax.memory.database import Format, open_database, store_file, transaction
+from grpo_jax.types import InputError
+
+Mode = Literal["live", "shadow"]
+Rollout = float | Literal["off"]  # The percentage of episodes that memory may serve.
+
+_MOST_RECEIPTS = 1_000_000
+_FORMAT = Format(
+    "proxy's ledger",
+    version=1,
+    schema=(
+        """CREATE TABLE receipts (
+            position INTEGER PRIMARY KEY, episode TEXT NOT NULL UNIQUE, tenant TEXT NOT NULL,
+            entry TEXT, mode TEXT NOT NULL, awaits_judge_since REAL
+        )""",
+        "CREATE INDEX unjudged ON receipts (awaits_judge_since) WHERE awaits_judge_since > 0",
+        "CREATE TABLE aliases (alias TEXT PRIMARY KEY, position INTEGER NOT NULL) WITHOUT ROWID",
+        "CREATE INDEX aliases_by_age ON aliases (position)",
+        """CREATE TABLE tallies (
+            tenant TEXT, mode TEXT, name TEXT, amount REAL NOT NULL,
+            PRIMARY KEY (tenant, mode, name)
+        )""",
+        "CREATE TABLE state (rollout NOT NULL)",
+        "INSERT INTO state VALUES (100)",
+    ),
+    probe="SELECT rollout FROM state",
+)
+
+
+class Receipt(NamedTuple):
+    episode: str  # The id that the client was given.
+    tenant: str
+    entry: str | None  # In the store. None if there was nothing to store.
+    mode: Mode
+
+
+class Ledger:
+    def __init__(self, store: str | Path) -> None:
+        file = store_file(store).with_suffix(".ledger.sqlite")
+        self._database, self._lock = open_database(file, _FORMAT), threading.RLock()
+
+    def add(self, receipt: Receipt, aliases: Iterable[str], to_judge: bool) -> None:
+        """A later receipt for the same episode takes the earlier one's place."""
+        with self._writing():
+            ((position,),) = self._run(
+                "INSERT INTO receipts VALUES (NULL, ?, ?, ?, ?, ?) ON CONFLICT (episode) DO UPDATE"
+                " SET entry = excluded.entry, awaits_judge_since = excluded.awaits_judge_since"
+                " RETURNING position",
+                *receipt,
+                time.time() if to_judge else None,
+            )
+            for alias in aliases:
+                self._run("INSERT OR REPLACE INTO aliases VALUES (?, ?)", alias, position)
+            for table in ("receipts", "aliases"):
+                self._run(f"DELETE FROM {table} WHERE position <= ?", position - _MOST_RECEIPTS)
+
+    def find(self, alias: str) -> Receipt | None:
+        found = self._receipts("JOIN aliases USING (position) WHERE alias = ?", alias)
+        return found[0] if found else None
+
+    def unjudged(self, before: float, n: int) -> list[Receipt]:
+        where = "WHERE awaits_judge_since > 0 AND awaits_judge_since < ?"
+        return self._receipts(f"{where} ORDER BY awaits_judge_since LIMIT ?", before, n)
+
+    def mark_judged(self, receipt: Receipt) -> None:
+        sql = "UPDATE receipts SET awaits_judge_since = NULL WHERE episode = ? AND entry = ?"
+        self._run(sql, receipt.episode, receipt.entry)
+
+    def count(self, amounts: Mapping[tuple[str, str, str], float]) -> None:
+        """Adds to the tallies, by tenant, mode and name."""
+        sql = "INSERT INTO tallies VALUES (?, ?, ?, ?) ON CONFLICT DO UPDATE"
+        with self._writing():
+            for key, amount in amounts.items():
+                self._run(f"{sql} SET amount = amount + excluded.amount", *key, amount)
+
+    def tallies(self, tenant: str) -> dict[str, dict[str, float]]:
+        """By mode and name."""
+        found: dict[str, dict[str, float]] = defaultdict(dict)
+        sql = "SELECT mode, name, amount FROM tallies WHERE tenant = ?"
+        for mode, name, amount in self._run(sql, tenant):
+            found[mode][name] = amount
+        return found
+
+    def tenants(self) -> list[str]:
+        return [tenant for (tenant,) in self._run("SELECT DISTINCT tenant FROM tallies")]
+
+    def rollout(self) -> Rollout:
+        return self._run("SELECT rollout FROM state")[0][0]
+
+    def set_rollout(self, rollout: Rollout) -> None:
+        self._run("UPDATE state SET rollout = ?", rollout)
+
+    def close(self) -> None:
+        with self._lock:
+            self._database.close()
+
+    def _receipts(self, rest: str, *values: Any) -> list[Receipt]:
+        rows = self._run(f"SELECT episode, tenant, entry, mode FROM receipts {rest}", *values)
+        return [Receipt(*row) for row in rows]
+
+    def _run(self, sql: str, *values: Any) -> list[Any]:
+        with self._lock:
+            return self._database.execute(sql, values).fetchall()
+
+    @contextlib.contextmanager
+    def _writing(self) -> Iterator[None]:
+        with self._lock, transaction(self._database):
+            yield
+
+
+def read_rollout(text: str) -> Rollout:
+    if text == "off":
+        return "off"
+    with contextlib.suppress(ValueError):
+        if 0 <= (percent := 0.0 if text == "shadow" else float(text.removesuffix("%"))) <= 100:
+            return percent
+    raise InputError(f"The rollout is off, shadow, or a percentage from 0 to 100, not {text!r}.")

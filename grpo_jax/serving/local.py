@@ -1,0 +1,93 @@
+"""A language model of our own, behind the same API as a provider."""
+
+import contextlib
+import random
+import uuid
+from collections.abc import AsyncIterator
+from dataclasses import dataclass, replace
+from typing import Any, Literal
+
+import pydantic
+
+from grpo_jax.clients.openai_wire import read_message, read_tool
+from grpo_jax.reuse.requests import Bypass
+from grpo_jax.serving.app import WIRES
+from grpo_jax.serving.http import Incoming, Refused, Reply, json_reply
+from grpo_jax.serving.limits import read_object
+from grpo_jax.serving.wire import Fields, reply_with
+from grpo_jax.types import ContextOverflow, LanguageModel, Message, Options
+
+
+class _Format(pydantic.BaseModel):
+    type: Literal["text"]
+
+
+class _Request(pydantic.BaseModel, allow_inf_nan=False):
+    """What the model cannot honour is refused, not ignored."""
+
+    messages: list[dict[str, Any]] = pydantic.Field(min_length=1)
+    tools: list[dict[str, Any]] = []
+    tool_choice: Literal["auto", "none"] = "auto"
+    response_format: _Format | None = None
+    n: Literal[1] = 1
+    logprobs: Literal[False] = False
+    stop: str | list[str] = []
+    temperature: float = pydantic.Field(0, ge=0)
+    seed: int = pydantic.Field(default_factory=lambda: random.getrandbits(31))
+    max_tokens: int | None = pydantic.Field(None, ge=1)
+    max_completion_tokens: int | None = pydantic.Field(None, ge=1)
+
+
+@dataclass(frozen=True)
+class Local:
+    model: LanguageModel
+    name: str
+    options: Options  # A request may change the limit, the temperature and the seed.
+
+    @contextlib.asynccontextmanager
+    async def open(self, request: Incoming) -> AsyncIterator[Reply]:
+        try:
+            reply = await self._answer(request)
+        except Refused as refused:
+            reply = refused.reply
+        yield reply
+
+    async def close(self) -> None:
+        pass
+
+    async def _answer(self, request: Incoming) -> Reply:
+        if (request.method, request.path) == ("GET", "/models"):
+            model = {"id": self.name, "object": "model", "created": 0, "owned_by": "local"}
+            return json_reply({"object": "list", "data": [model]})
+        if request.method != "POST" or (wire := WIRES.get(request.path)) is None:
+            raise Refused(
+                404, "unknown_route", "A checkpoint serves chat completions and responses."
+            )
+        fields = {"model": self.name} | (read_object(request.body) or {})
+        try:
+            message = await self._complete(wire.as_chat(fields))
+        except pydantic.ValidationError as invalid:
+            first = invalid.errors()[0]
+            cause = f"{'.'.join(map(str, first['loc']))}: {first['msg']}"
+            raise Refused(400, "unsupported", f"A checkpoint cannot take {cause}.") from None
+        except ContextOverflow as overflow:
+            raise Refused(400, "context_length_exceeded", str(overflow)) from None
+        except (Bypass, ValueError, LookupError, TypeError, AttributeError) as error:
+            raise Refused(400, "unsupported", f"A checkpoint cannot take this: {error}") from None
+        return reply_with(wire, fields, wire.write(fields, message))
+
+    async def _complete(self, fields: Fields) -> Message:
+        asked = _Request.model_validate({k: v for k, v in fields.items() if v is not None})
+        options = replace(
+            self.options,
+            max_tokens=asked.max_completion_tokens or asked.max_tokens or self.options.max_tokens,
+            temperature=asked.temperature,
+            seed=asked.seed % 2**31,
+        )
+        tools = [read_tool(tool) for tool in asked.tools if asked.tool_choice == "auto"]
+        message = await self.model.complete(list(map(read_message, asked.messages)), tools, options)
+        for stop in filter(None, [asked.stop] if isinstance(asked.stop, str) else asked.stop):
+            if stop in message.content:
+                message = replace(message, content=message.content.split(stop)[0], truncated=False)
+        calls = (replace(call, id=f"call_{uuid.uuid4().hex[:24]}") for call in message.tool_calls)
+        return replace(message, tool_calls=tuple(calls))

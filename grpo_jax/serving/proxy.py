@@ -1,0 +1,92 @@
+"""Answers a request from memory, or relays the upstream's reply and listens to it."""
+
+import contextlib
+import json
+from collections.abc import AsyncIterator
+from dataclasses import replace
+
+from grpo_jax.serving.http import BrokenStream, Incoming, Refused, Reply, Upstream
+from grpo_jax.serving.responses_state import ResponsesState
+from grpo_jax.serving.responses_wire import ResponsesWire
+from grpo_jax.serving.service import Service
+from grpo_jax.serving.tenants import Tenant
+from grpo_jax.serving.turn import Turn
+from grpo_jax.serving.wire import EventReader, Fields, Heard, Wire, reply_with
+
+_CLIENT_LEFT = 499
+
+
+class Proxy:
+    def __init__(self, service: Service, upstream: Upstream) -> None:
+        self._service, self._upstream, self._responses = service, upstream, ResponsesState()
+
+    @contextlib.asynccontextmanager
+    async def complete(
+        self, wire: Wire, tenant: Tenant, incoming: Incoming, fields: Fields
+    ) -> AsyncIterator[Reply]:
+        keeps_state = isinstance(wire, ResponsesWire)
+        with contextlib.suppress(Exception):  # What is malformed is the provider's to refuse.
+            if (
+                keeps_state
+                and (full := self._responses.spell_out(tenant.name, fields)) is not fields
+            ):
+                fields, incoming = full, replace(incoming, body=json.dumps(full).encode())
+        turn, status = Turn(self._service, wire, tenant, incoming, fields), _CLIENT_LEFT
+        await turn.begin()
+        try:
+            async with contextlib.AsyncExitStack() as call:
+                if message := await turn.decide():
+                    body = wire.write(fields, message)
+                    turn.hear(Heard(body["id"], message))
+                    if keeps_state:
+                        self._responses.keep(tenant.name, fields, body, len(incoming.body))
+                    reply = reply_with(wire, fields, body)
+                else:
+                    reply = await call.enter_async_context(self._upstream.open(incoming))
+                    reply = await _overheard(reply, wire, turn) if reply.status == 200 else reply
+                status = reply.status
+                ours = {"x-trajectory-id": turn.episode.id, "x-reuse-action": turn.action}
+                yield reply.with_headers(ours)
+        finally:
+            turn.end(status)
+
+    @contextlib.asynccontextmanager
+    async def pass_through(self, incoming: Incoming) -> AsyncIterator[Reply]:
+        self._service.metrics.bypasses.labels("other_route").inc()
+        async with self._upstream.open(incoming) as reply:
+            self._service.metrics.requests.labels("bypass", reply.status).inc()
+            yield reply.with_headers({"x-reuse-action": "bypass"})
+
+
+async def _overheard(reply: Reply, wire: Wire, turn: Turn) -> Reply:
+    """The same reply. One that cannot be read is relayed all the same, and not remembered."""
+    if "text/event-stream" in dict(reply.headers).get("content-type", ""):
+        return replace(reply, body=_overheard_stream(reply, wire, turn))
+    try:
+        body = b"".join([chunk async for chunk in _chunks(reply)])
+    except BrokenStream:
+        return Refused(502, "upstream_broke_off", "The upstream's reply was cut short.").reply
+    with contextlib.suppress(Exception):
+        turn.hear(wire.read(json.loads(body)))
+    return replace(reply, body=body)
+
+
+async def _overheard_stream(reply: Reply, wire: Wire, turn: Turn) -> AsyncIterator[bytes]:
+    events, listener, is_readable = EventReader(), wire.listener(), True
+    async for chunk in _chunks(reply):
+        try:
+            for event in events.feed(chunk) if is_readable else ():
+                if heard := listener.hear(event):
+                    turn.hear(heard)
+        except Exception:
+            is_readable = False
+            turn.hear(None)
+        yield chunk
+
+
+async def _chunks(reply: Reply) -> AsyncIterator[bytes]:
+    if isinstance(reply.body, bytes):
+        yield reply.body
+    else:
+        async for chunk in reply.body:
+            yield chunk

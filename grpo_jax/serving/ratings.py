@@ -1,0 +1,101 @@
+"""Rewards: from a caller's feedback, or from a judge for the episodes that get none."""
+
+import asyncio
+import logging
+import time
+from typing import Any
+
+import pydantic
+
+from grpo_jax.clients.metered import Metered
+from grpo_jax.reuse.episodes import UNRATED, trajectory_of
+from grpo_jax.serving.http import Refused
+from grpo_jax.serving.ledger import Receipt
+from grpo_jax.serving.service import Service
+from grpo_jax.serving.wire import Fields
+from grpo_jax.stages.grading import GradingJudge
+from grpo_jax.stages.ruler_transcript import transcribe
+from grpo_jax.types import InputError, LanguageModel, ModelError, Task
+
+_AT_ONCE = 8
+_IDLE_SECONDS, _LONGEST_PAUSE = 0.5, 300
+
+_log = logging.getLogger(__name__)
+
+
+class _Feedback(pydantic.BaseModel, strict=True):
+    id: str = pydantic.Field(
+        min_length=1, validation_alias=pydantic.AliasChoices("trajectory_id", "id", "completion_id")
+    )
+    reward: float = pydantic.Field(ge=0, le=1)
+
+
+async def take_feedback(service: Service, tenant: str, fields: Fields | None) -> dict[str, Any]:
+    """Returns only once the rating is in the store."""
+    try:
+        given = _Feedback.model_validate(fields)
+    except pydantic.ValidationError:
+        form = '{"trajectory_id": a trajectory\'s or a completion\'s id, "reward": from 0 to 1}'
+        raise Refused(422, "invalid_feedback", f"The body must be {form}.") from None
+    unknown = Refused(404, "unknown_trajectory", "This credential has no trajectory with that id.")
+    try:
+        receipt = await service.episodes.receipt(tenant, given.id)
+        if receipt and receipt.entry:
+            await service.workers.run(service.reuse.feedback, receipt.entry, given.reward)
+            service.metrics.feedback.labels("caller").inc()
+    except InputError:  # It has been forgotten, or evicted.
+        raise unknown from None
+    except Exception as error:
+        _log.warning("Feedback could not be stored: %r", error)
+        raise Refused(503, "memory_failed", "The rating was not stored. Send it again.") from None
+    if receipt is None:
+        raise unknown
+    return {"trajectory_id": receipt.episode, "stored": bool(receipt.entry)}
+
+
+class BackgroundJudge:
+    """It waits `delay` seconds for a caller's rating, and never replaces one."""
+
+    def __init__(
+        self, model: LanguageModel, name: str, rubric: str = "", delay: float = 60
+    ) -> None:
+        self._model, self._name, self._rubric, self._delay = model, name, rubric, delay
+
+    async def work(self, service: Service) -> None:
+        """Until it is cancelled."""
+        service.has_judge, pause = True, _IDLE_SECONDS
+        while True:
+            try:
+                before = time.time() - self._delay
+                due = await service.workers.run(service.ledger.unjudged, before, _AT_ONCE)
+                if service.rollout == "off" or not due:
+                    await asyncio.sleep(_IDLE_SECONDS)
+                    continue
+                # Repeats share an entry, which the first of them rates for all.
+                distinct = {receipt.entry: receipt for receipt in due}.values()
+                judging = (self._judge(service, receipt) for receipt in distinct)
+                for outcome in await asyncio.gather(*judging, return_exceptions=True):
+                    if isinstance(outcome, Exception):
+                        raise outcome
+                pause = _IDLE_SECONDS
+            except Exception as error:
+                pause = min(2 * pause, _LONGEST_PAUSE)
+                _log.warning("The judge failed, and goes on in %.0f s: %s", pause, error)
+                await asyncio.sleep(pause)
+
+    async def _judge(self, service: Service, receipt: Receipt) -> None:
+        run, id = service.workers.run, str(receipt.entry)
+        record = await run(service.reuse.store.get, id)
+        if record and record.entry.kind == UNRATED:
+            model, trajectory = Metered(self._model), trajectory_of(record.entry)
+            task = Task(id, next(m.content for m in trajectory.messages if m.role == "user"))
+            judge = GradingJudge(model, self._rubric)
+            (judgement,) = await judge(task, [transcribe(task, trajectory)], 0)
+            for usage in model.usages:
+                service.accounts.judged(receipt.tenant, receipt.mode, self._name, usage)
+            if judgement.score is None:
+                await run(service.ledger.mark_judged, receipt)  # So that it holds up no other.
+                raise ModelError("it gave no verdict, so one episode stays unrated")
+            await run(service.reuse.feedback, id, judgement.score, True)
+            service.metrics.feedback.labels("judge").inc()
+        await run(service.ledger.mark_judged, receipt)

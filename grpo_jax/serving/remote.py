@@ -1,0 +1,97 @@
+"""The provider behind the proxy."""
+
+import contextlib
+import functools
+import urllib.request
+from collections.abc import AsyncIterator, Iterable
+
+import aiohttp
+import yarl
+
+from grpo_jax.serving.http import BrokenStream, Incoming, Refused, Reply
+from grpo_jax.types import InputError
+
+# These describe one hop, not the message.
+_OF_THE_HOP = frozenset(
+    [
+        "connection",
+        "keep-alive",
+        "proxy-authenticate",
+        "proxy-authorization",
+        "te",
+        "trailer",
+        "transfer-encoding",
+        "upgrade",
+        "host",
+        "content-length",
+        "accept-encoding",
+        "expect",
+        "date",
+        "server",
+        "alt-svc",
+    ]
+)
+_CONNECT_SECONDS = 10
+_IDLE_SECONDS = 4  # Below the 5 after which common servers close a connection.
+
+
+class Remote:
+    def __init__(self, url: str) -> None:
+        try:
+            self._url = yarl.URL(url.rstrip("/"))
+        except ValueError:
+            self._url = yarl.URL()
+        if self._url.scheme not in ("http", "https") or not self._url.host or self._url.user:
+            raise InputError("--upstream must be a URL such as https://HOST/v1, with no password.")
+        is_direct = urllib.request.proxy_bypass(self._url.host)
+        self._via = None if is_direct else urllib.request.getproxies().get(self._url.scheme)
+
+    @functools.cached_property
+    def _session(self) -> aiohttp.ClientSession:
+        return aiohttp.ClientSession(
+            connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=_IDLE_SECONDS),
+            cookie_jar=aiohttp.DummyCookieJar(),  # One caller's cookies are not another's.
+            timeout=aiohttp.ClientTimeout(
+                sock_connect=_CONNECT_SECONDS
+            ),  # The client sets the rest.
+            skip_auto_headers=("content-type", "user-agent"),
+        )
+
+    @contextlib.asynccontextmanager
+    async def open(self, request: Incoming) -> AsyncIterator[Reply]:
+        query = "&".join(filter(None, [self._url.raw_query_string, request.query]))
+        url = f"{self._url.with_query(None)}{request.path}{'?' if query else ''}{query}"
+        try:
+            response = await self._session.request(
+                request.method,
+                yarl.URL(url, encoded=True),
+                headers=_of_the_message(request.headers),
+                data=request.body or None,
+                allow_redirects=False,
+                proxy=self._via,
+            )
+        except (aiohttp.ClientError, TimeoutError) as error:
+            cause = f"The upstream gave no reply ({type(error).__name__})."
+            yield Refused(502, "upstream_unreachable", cause).reply
+            return
+        async with response:
+            raw = (
+                (n.decode("latin-1").lower(), v.decode("latin-1")) for n, v in response.raw_headers
+            )
+            headers = [pair for pair in _of_the_message(raw) if pair[0] != "content-encoding"]
+            yield Reply(response.status, headers, _chunks(response))
+
+    async def close(self) -> None:
+        await self._session.close()
+
+
+def _of_the_message(headers: Iterable[tuple[str, str]]) -> list[tuple[str, str]]:
+    return [(name, value) for name, value in headers if name not in _OF_THE_HOP]
+
+
+async def _chunks(response: aiohttp.ClientResponse) -> AsyncIterator[bytes]:
+    try:
+        async for chunk in response.content.iter_any():
+            yield chunk
+    except aiohttp.ClientError:
+        raise BrokenStream from None

@@ -1,0 +1,181 @@
+"""`/v1/responses`."""
+
+import json
+import time
+import uuid
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from grpo_jax.reuse.requests import Bypass
+from grpo_jax.serving.wire import Fields, Heard, Listener
+from grpo_jax.types import Message, ToolCall, Usage
+
+OURS = "_memory_"  # In the id of a response or an item that the provider has never seen.
+
+_HELD_BY_PROVIDER = ("previous_response_id", "conversation", "prompt", "background")
+_TRANSLATED = ("input", "instructions", "text", "include", "reasoning", "truncation")
+_ECHOED = ("instructions", "max_output_tokens", "metadata", "temperature", "text", "top_p")
+_LAST_EVENTS = ("response.completed", "response.incomplete", "response.failed")
+
+
+def input_items(fields: Fields) -> list[Any]:
+    given = fields.get("input") or []
+    return [{"role": "user", "content": given}] if isinstance(given, str) else list(given)
+
+
+def is_reference(item: Fields) -> bool:
+    return item.get("type") == "item_reference" or item.keys() == {"id"}
+
+
+class ResponsesWire:
+    def as_chat(self, fields: Fields) -> Fields:
+        items = input_items(fields)
+        if any(map(fields.get, _HELD_BY_PROVIDER)) or any(map(is_reference, items)):
+            raise Bypass("provider_state")
+        if any("logprobs" in name for name in fields.get("include") or ()):
+            raise Bypass("logprobs")
+        if any(tool["type"] != "function" for tool in fields.get("tools") or ()):
+            raise Bypass("other_tools")
+        chat = {name: value for name, value in fields.items() if name not in _TRANSLATED}
+        chat["tools"] = [{"function": tool} for tool in fields.get("tools") or ()]
+        chat["max_completion_tokens"] = chat.pop("max_output_tokens", None)
+        if isinstance(choice := fields.get("tool_choice"), dict) and "name" in choice:
+            chat["tool_choice"] = {"type": choice["type"], "function": {"name": choice["name"]}}
+        text = dict(fields.get("text") or {})
+        if form := dict(text.pop("format", None) or {}):
+            chat["response_format"] = {"type": form.pop("type")} | (
+                {"json_schema": form} if form else {}
+            )
+        system = (
+            [{"role": "system", "content": fields["instructions"]}]
+            if fields.get("instructions")
+            else []
+        )
+        return chat | text | {"messages": system + _as_messages(items)}
+
+    def thread(self, fields: Fields) -> tuple[Any, Sequence[str]]:
+        said, answered = None, list[str]()
+        for item in input_items(fields):
+            if item.get("role") == "user":
+                said, answered = item["content"], []
+            elif item.get("type") == "function_call_output":
+                answered.append(item["call_id"])
+        return said, answered
+
+    def read(self, body: Fields) -> Heard:
+        items = [item for item in body["output"] if item["type"] != "reasoning"]
+        parts = [part for item in items if item["type"] == "message" for part in item["content"]]
+        calls = [item for item in items if item["type"] == "function_call"]
+        kinds = {found["type"] for found in (*items, *parts)}
+        is_plain = kinds <= {"message", "output_text", "function_call"}
+        usage = body.get("usage") or {}
+        message = Message(
+            "assistant",
+            "".join(part.get("text", "") for part in parts),
+            tuple(ToolCall(call["call_id"], call["name"], call["arguments"]) for call in calls),
+            truncated=not is_plain or body.get("status", "completed") != "completed",
+            usage=Usage(int(usage.get("input_tokens", 0)), int(usage.get("output_tokens", 0))),
+        )
+        return Heard(str(body.get("id", "")), message)
+
+    def listener(self) -> Listener:
+        return self
+
+    def hear(self, event: Fields) -> Heard | None:
+        return self.read(event["response"]) if event.get("type") in _LAST_EVENTS else None
+
+    def write(self, fields: Fields, message: Message) -> dict[str, Any]:
+        output: list[dict[str, Any]] = [
+            {"type": "function_call", "id": _new_id("fc"), "call_id": call.id}
+            | {"name": call.name, "arguments": call.arguments}
+            for call in message.tool_calls
+        ]
+        if message.content or not output:
+            part = {"type": "output_text", "text": message.content, "annotations": []}
+            output.insert(
+                0, {"type": "message", "id": _new_id("msg"), "role": "assistant", "content": [part]}
+            )
+        read, written = message.usage.prompt_tokens, message.usage.completion_tokens
+        return {name: fields.get(name) for name in _ECHOED} | {
+            "id": _new_id("resp"),
+            "object": "response",
+            "created_at": int(time.time()),
+            "model": fields["model"],
+            "status": "incomplete" if message.truncated else "completed",
+            "error": None,
+            "incomplete_details": {"reason": "max_output_tokens"} if message.truncated else None,
+            "output": [item | {"status": "completed"} for item in output],
+            "parallel_tool_calls": fields.get("parallel_tool_calls") is not False,
+            "tool_choice": fields.get("tool_choice") or "auto",
+            "tools": fields.get("tools") or [],
+            "usage": {
+                "input_tokens": read,
+                "input_tokens_details": {"cached_tokens": 0, "cache_write_tokens": 0},
+                "output_tokens": written,
+                "output_tokens_details": {"reasoning_tokens": 0},
+                "total_tokens": read + written,
+            },
+        }
+
+    def events(self, fields: Fields, body: Fields) -> Iterator[str]:
+        for number, (name, data) in enumerate(_events(body)):
+            event = {"type": f"response.{name}", "sequence_number": number} | data
+            yield f"event: {event['type']}\ndata: {json.dumps(event)}"
+
+
+def _new_id(kind: str) -> str:
+    return f"{kind}{OURS}{uuid.uuid4().hex}"
+
+
+def _as_messages(items: Sequence[Fields]) -> list[dict[str, Any]]:
+    """The items of one assistant turn become one message. Reasoning is left out."""
+    messages: list[dict[str, Any]] = []
+    for item in items:
+        kind = item.get("type") or "message"
+        if kind == "function_call_output":
+            result = {"tool_call_id": item["call_id"], "content": _as_text(item["output"])}
+            messages.append({"role": "tool"} | result)
+        elif kind == "message" and item["role"] != "assistant":
+            messages.append({"role": item["role"], "content": _as_text(item["content"])})
+        elif kind in ("message", "function_call"):
+            if not messages or messages[-1]["role"] != "assistant":
+                messages.append({"role": "assistant", "content": "", "tool_calls": []})
+            if kind == "message":
+                messages[-1]["content"] += _as_text(item["content"])
+            else:
+                function = {"name": item["name"], "arguments": item["arguments"]}
+                messages[-1]["tool_calls"].append({"id": item["call_id"], "function": function})
+        elif kind != "reasoning":
+            raise Bypass("other_tools")
+    return messages
+
+
+def _as_text(content: Any) -> str:
+    if isinstance(content, str):
+        return content
+    if any(part["type"] not in ("input_text", "output_text") for part in content):
+        raise Bypass("not_text")
+    return "".join(part["text"] for part in content)
+
+
+def _events(body: Fields) -> Iterator[tuple[str, dict[str, Any]]]:
+    begun: Fields = {**body, "status": "in_progress", "output": [], "usage": None}
+    yield from (("created", {"response": begun}), ("in_progress", {"response": begun}))
+    for index, item in enumerate(body["output"]):
+        at = {"output_index": index, "item_id": item["id"]}
+        empty: Fields = {"content": []} if item["type"] == "message" else {"arguments": ""}
+        yield (
+            "output_item.added",
+            {"output_index": index, "item": item | empty | {"status": "in_progress"}},
+        )
+        if item["type"] == "message":
+            (part,), at = item["content"], at | {"content_index": 0}
+            yield "content_part.added", at | {"part": part | {"text": ""}}
+            yield "output_text.delta", at | {"delta": part["text"], "logprobs": []}
+            yield "output_text.done", at | {"text": part["text"], "logprobs": []}
+            yield "content_part.done", at | {"part": part}
+        else:
+            yield "function_call_arguments.delta", at | {"delta": item["arguments"]}
+            yield "function_call_arguments.done", at | {k: item[k] for k in ("name", "arguments")}
+        yield "output_item.done", {"output_index": index, "item": item}
+    yield body["status"], {"response": body}

@@ -1,0 +1,68 @@
+"""Runs the app under uvicorn, with logs as JSON Lines."""
+
+import ipaddress
+import json
+import logging
+import signal
+import socket
+import sys
+
+import uvicorn
+from fastapi import FastAPI
+
+from grpo_jax.types import InputError
+
+_GRACE_SECONDS = 20
+_KEEP_ALIVE_SECONDS = 75  # Longer than clients keep a connection, so none is closed under one.
+_SWITCH_SECONDS = 0.0005  # At Python's 5 ms, each step of a request would wait behind training.
+
+_log = logging.getLogger(__name__)
+
+
+class _JsonLines(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        line = {"time": round(record.created, 3), "level": record.levelname.lower()}
+        line |= {"event": record.getMessage(), **getattr(record, "facts", {})}
+        if record.exc_info:
+            line["traceback"] = self.formatException(record.exc_info)
+        return json.dumps(line)
+
+
+def bind(host: str, port: int) -> socket.socket:
+    """Before anything slow is loaded, so that a taken port is reported at once."""
+    try:
+        family, kind, protocol, _, address = socket.getaddrinfo(
+            host, port, type=socket.SOCK_STREAM
+        )[0]
+        listener = socket.socket(family, kind, protocol)
+        listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        listener.bind(address)
+    except OSError as error:
+        raise InputError(f"Cannot listen on {host}, port {port}: {error.strerror}.") from None
+    return listener
+
+
+def run(app: FastAPI, listener: socket.socket, has_token: bool) -> None:
+    """Returns after SIGTERM or Ctrl-C, once the requests under way have ended."""
+    for handler in logging.getLogger().handlers:
+        handler.setFormatter(_JsonLines())
+    host, port = listener.getsockname()[:2]
+    if not has_token and not ipaddress.ip_address(host).is_loopback:
+        _log.warning("Anyone who reaches this port may use it. Set GRPO_JAX_ACCESS_TOKEN.")
+    listener.listen(2048)
+    _log.info("listening", extra={"facts": {"host": host, "port": port}})
+    sys.setswitchinterval(_SWITCH_SECONDS)
+    server = uvicorn.Server(
+        uvicorn.Config(
+            app,
+            log_config=None,
+            access_log=False,  # A query string may hold a key.
+            ws="none",
+            timeout_keep_alive=_KEEP_ALIVE_SECONDS,
+            timeout_graceful_shutdown=_GRACE_SECONDS,
+        )
+    )
+    for number in (signal.SIGTERM, signal.SIGINT):  # Uvicorn raises it again after a clean stop.
+        signal.signal(number, server.handle_exit)
+    server.run([listener])
+    _log.info("stopped")

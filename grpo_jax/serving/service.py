@@ -1,0 +1,98 @@
+"""The parts that all requests share, and the chores that keep them up to date."""
+
+import asyncio
+import collections
+import logging
+from collections.abc import Collection
+from dataclasses import dataclass
+
+from grpo_jax.reuse.middleware import Reuse
+from grpo_jax.reuse.recall import Offer
+from grpo_jax.serving.accounts import Accounts, Prices
+from grpo_jax.serving.episodes import Episode, Episodes
+from grpo_jax.serving.ledger import Ledger, Rollout
+from grpo_jax.serving.metrics import Metrics
+from grpo_jax.serving.workers import Workers
+
+_THREADS = 4
+_PATIENCE_SECONDS = 5.0
+_CHORE_SECONDS = 1.0
+_RECENT = 2000
+
+_log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Noted:
+    """A decision, for the status page."""
+
+    tenant: str
+    time: float
+    episode: str
+    query: str
+    action: str
+    reason: str
+    erasures: int  # The store's. After any `forget`, the note is no longer shown.
+
+
+class Service:
+    def __init__(
+        self,
+        reuse: Reuse,
+        ledger: Ledger,
+        *,
+        replayable_tools: Collection[str] = (),
+        reuse_unrated: bool = False,
+        prices: Prices | None = None,
+        patience: float = _PATIENCE_SECONDS,
+    ) -> None:
+        self.reuse, self.ledger, self.replayable = reuse, ledger, frozenset(replayable_tools)
+        self.workers, self.metrics = Workers(_THREADS, patience), Metrics()
+        self.episodes = Episodes(reuse, ledger, self.workers)
+        self.accounts = Accounts(prices or {})
+        self.recent = collections.deque[Noted](maxlen=_RECENT)
+        self.metrics.training.set_function(reuse.is_training)
+        self.has_judge = False
+        self.reuse_unrated = reuse_unrated
+        self._roll_out(ledger.rollout())
+
+    async def do_chores(self) -> None:
+        """Until it is cancelled."""
+        while True:
+            await asyncio.sleep(_CHORE_SECONDS)
+            try:  # Not by the workers: the off switch must work while they are stuck.
+                self._roll_out(await asyncio.to_thread(self.ledger.rollout))
+            except Exception as error:
+                _log.warning("The rollout could not be read: %r", error)
+            await self.write_tallies()
+            await self.episodes.save_quiet()
+
+    async def write_tallies(self) -> None:
+        if not (amounts := self.accounts.take()):
+            return
+        for (_, mode, name), amount in amounts.items():
+            if mode != "bypass":
+                self.metrics.tallies.labels(mode, name).inc(amount)
+        try:
+            await self.workers.run(self.ledger.count, amounts)
+        except Exception as error:
+            _log.warning("The last second's tallies could not be stored: %r", error)
+
+    async def close(self) -> None:
+        await self.episodes.save_quiet(0)
+        await self.write_tallies()
+        self.workers.close()
+        self.ledger.close()
+        self.reuse.close(wait=False)
+
+    def may_serve(self, episode: Episode, offer: Offer) -> bool:
+        """An offer that was made in shadow stays there, even if the rollout has since begun."""
+        is_presumed = offer.apprentice and offer.apprentice.trusted.unrated
+        percent = 0 if (rollout := self.rollout) == "off" else rollout
+        return 100 * episode.draw("rollout") < percent and (self.reuse_unrated or not is_presumed)
+
+    def _roll_out(self, rollout: Rollout) -> None:
+        self.rollout = rollout
+        # In shadow nothing is served, and there must be something to report without ratings.
+        self.reuse.trusts_unrated = self.reuse_unrated or rollout == 0
+        self.metrics.rollout.set(-1 if rollout == "off" else rollout)

@@ -1,0 +1,170 @@
+"""One request's way through the memory: the decision, the reply, and what is counted of them."""
+
+import contextlib
+import logging
+import time
+from dataclasses import replace
+from typing import Any
+
+from grpo_jax.reuse.decisions import Decision
+from grpo_jax.reuse.recall import Offer
+from grpo_jax.reuse.requests import Bypass, Request, read_request
+from grpo_jax.serving.accounts import Size
+from grpo_jax.serving.episodes import Episode
+from grpo_jax.serving.http import Incoming
+from grpo_jax.serving.service import Noted, Service
+from grpo_jax.serving.tenants import Tenant
+from grpo_jax.serving.wire import Fields, Heard, Wire
+from grpo_jax.types import Message
+
+LONGEST_BODY = 2**20  # Bytes. Tracing a longer one would take more time than it could save.
+_SHOWN_OF_QUERY = 200
+
+_log = logging.getLogger(__name__)
+
+
+class Turn:
+    """Call `begin`, `decide`, `hear` once the reply is whole, and always `end`. None raises."""
+
+    episode: Episode
+
+    def __init__(
+        self, service: Service, wire: Wire, tenant: Tenant, incoming: Incoming, fields: Fields
+    ) -> None:
+        self._service, self._wire, self._tenant = service, wire, tenant
+        self._incoming, self._fields = incoming, fields
+        self._request: Request | None = None
+        self._withheld: Offer | None = None  # What memory could have served.
+        self._reply: Message | None = None
+        self._is_audit, self._deciding = False, 0.0
+        self.action, self.reason = "bypass", "unreadable"
+
+    async def begin(self) -> None:
+        self._said, self._answered = None, list[str]()
+        with contextlib.suppress(Exception):  # Only the episode's id is lost.
+            said, answered = self._wire.thread(self._fields)
+            self._said, self._answered = said, list(map(str, answered))
+        link = self._link() if self._answered else None
+        self.episode = await self._service.episodes.begin_turn(self._tenant.name, link)
+
+    async def decide(self) -> Message | None:
+        """The reply, if memory serves it."""
+        started, message = time.perf_counter(), None
+        try:
+            request = self._read()
+            decision, noted = await self._service.workers.run(self._decide, request)
+        except Bypass as bypass:
+            self.reason = str(bypass)
+        except Exception as error:  # The agent must not fail for want of its memory.
+            _log.warning("The memory failed, so the request went upstream: %r", error)
+            self.reason, self._withheld = "memory_failed", None
+        else:
+            self._request = replace(request, context=self._first_context(request))
+            self.action, self.reason, message = decision.action, decision.reason, decision.message
+            self._service.recent.append(noted)
+        self._decided = time.perf_counter()
+        self._deciding = self._decided - started
+        return message
+
+    def hear(self, heard: Heard | None) -> None:
+        """Before the client has the reply, since its next request may come at once."""
+        self._reply = self.episode.last_turn = None
+        if heard is None:
+            return
+        episodes, episode, reply = self._service.episodes, self.episode, heard.message
+        episodes.name(episode, heard.id)
+        if reply.tool_calls:
+            episode.awaited = episodes.name(episode, self._link(*(c.id for c in reply.tool_calls)))
+        if self._request and not reply.truncated and (reply.content or reply.tool_calls):
+            self._reply, episode.last_turn = reply, (self._request, reply)
+            # As when live, an episode that memory would have ended costs no judgement.
+            is_the_models = self.action == "regenerate" and (self._is_audit or not self._withheld)
+            episode.to_judge = self._service.has_judge and is_the_models
+
+    def end(self, status: int) -> None:
+        service, episode = self._service, self.episode
+        service.episodes.end_turn(episode, is_last=episode.awaited is None)
+        service.metrics.requests.labels(self.action, status).inc()
+        if self._request is None:
+            service.metrics.bypasses.labels(self.reason).inc()
+            service.accounts.count(episode.tenant, "bypass", **{self.reason: 1})
+        else:
+            self._count(self._request)
+        facts = {"tenant": episode.tenant, "trajectory_id": episode.id, "status": status}
+        facts |= {"action": self.action, "reason": self.reason}
+        _log.info("turn", extra={"facts": facts | {"deciding_ms": round(1000 * self._deciding, 1)}})
+
+    def _link(self, *calls: str) -> Any:
+        """Not the system prompt, which may change at every turn."""
+        return [self._fields.get("user"), self._said, sorted([*self._answered, *calls])]
+
+    def _read(self) -> Request:
+        if self._service.rollout == "off":
+            raise Bypass("off")
+        try:
+            request = read_request(self._wire.as_chat(self._fields), self._service.replayable)
+        except (LookupError, TypeError, ValueError, AttributeError):
+            raise Bypass("unreadable") from None
+        if len(self._incoming.body) > LONGEST_BODY:
+            raise Bypass("too_long")
+        scope = self._tenant.scope(request.context, self._incoming.headers, self._incoming.query)
+        return replace(request, context=scope)
+
+    def _first_context(self, request: Request) -> dict[str, str]:
+        """Frameworks drop a forced `tool_choice` after its call, but it is the same episode."""
+        context = dict(request.context)
+        choice = {"tool_choice": context.pop("tool_choice")} if "tool_choice" in context else {}
+        if self.episode.tool_choice is None:
+            self.episode.tool_choice = choice
+        return context | self.episode.tool_choice
+
+    def _decide(self, request: Request) -> tuple[Decision, Noted]:
+        reuse, episode = self._service.reuse, self.episode
+        context = self._first_context(request)
+        offer = reuse.offer(request.messages, request.tools, request.model, context)
+        episode.mode = "live" if self._service.may_serve(episode, offer) else "shadow"
+        decision = offer.decision
+        if decision.action != "regenerate" and decision.proposed:
+            self._is_audit = decision.audit or episode.draw("audit") < reuse.audit_rate
+            if not request.allows(decision.proposed):
+                decision = Decision("regenerate", "the turn breaks the request's constraints")
+                self._is_audit = False
+            elif self._is_audit or episode.mode == "shadow":
+                why = "an audit" if self._is_audit else "in shadow"
+                self._withheld = offer
+                decision = Decision(
+                    "regenerate", f"{why}; it could {decision.action}: {decision.reason}"
+                )
+        decision = reuse.serve(decision)
+        query = (reuse.redact(request.query) if reuse.redact else request.query)[:_SHOWN_OF_QUERY]
+        about = (episode.tenant, time.time(), episode.id, query)
+        return decision, Noted(*about, decision.action, decision.reason, reuse.store.erasures)
+
+    def _count(self, request: Request) -> None:
+        service, episode, reply = self._service, self.episode, self._reply
+        accounts, tenant, mode = service.accounts, episode.tenant, episode.mode
+        accounts.count(
+            tenant, mode, calls=1, audits=self._is_audit, deciding_seconds=self._deciding
+        )
+        service.metrics.deciding.observe(self._deciding)
+        if reply is None:
+            return
+        written = len(reply.content) + sum(len(c.name + c.arguments) for c in reply.tool_calls)
+        call = (request.model, Size(len(self._incoming.body), written), reply.usage)
+        if self.action != "regenerate":
+            accounts.saved(tenant, mode, *call, None)
+            return
+        seconds = time.perf_counter() - self._decided
+        accounts.observe(*call, seconds)
+        service.metrics.upstream.observe(seconds)
+        if self._withheld is None:
+            return
+        if not self._is_audit:
+            accounts.saved(tenant, mode, *call, seconds)
+        flags = {"checked"}
+        if not self._withheld.check(reply):
+            proposed = self._withheld.decision.proposed
+            has_calls = reply.tool_calls or (proposed and proposed.tool_calls)
+            flags |= {"wrong", "wrong_calls"} if has_calls else {"wrong"}
+        accounts.count(tenant, mode, **dict.fromkeys(flags - episode.flags, 1))
+        episode.flags |= flags

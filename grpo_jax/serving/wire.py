@@ -1,0 +1,73 @@
+"""What the proxy needs to know about one API's requests and replies."""
+
+import json
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+from grpo_jax.serving.http import Reply, json_reply
+from grpo_jax.types import Message
+
+Fields = Mapping[str, Any]
+
+
+@dataclass(frozen=True)
+class Heard:
+    """A whole reply. `message.truncated` marks any that is cut short, refused or not understood."""
+
+    id: str
+    message: Message
+
+
+class Listener(Protocol):
+    def hear(self, event: Fields) -> Heard | None:
+        """Takes a stream's next event. Returns the reply, if it is whole so far."""
+
+
+class Wire(Protocol):
+    """Its methods may raise anything on data of another form."""
+
+    def as_chat(self, fields: Fields) -> Fields:
+        """The request as a chat completions request. Raises `Bypass`."""
+
+    def thread(self, fields: Fields) -> tuple[Any, Sequence[str]]:
+        """The last thing that the user said, and the ids of the calls answered since."""
+
+    def read(self, body: Fields) -> Heard: ...
+
+    def listener(self) -> Listener: ...
+
+    def write(self, fields: Fields, message: Message) -> dict[str, Any]:
+        """The body of a reply to this request, with a new id."""
+
+    def events(self, fields: Fields, body: Fields) -> Iterator[str]:
+        """The same reply as server-sent events."""
+
+
+def reply_with(wire: Wire, fields: Fields, body: Fields) -> Reply:
+    if not fields.get("stream"):
+        return json_reply(body)
+    headers = [("content-type", "text/event-stream"), ("cache-control", "no-cache")]
+    return Reply(
+        200, headers, "".join(f"{event}\n\n" for event in wire.events(fields, body)).encode()
+    )
+
+
+class EventReader:
+    """Server-sent events, from chunks that may end anywhere."""
+
+    def __init__(self) -> None:
+        self._rest = b""
+        self._data: list[bytes] = []
+
+    def feed(self, chunk: bytes) -> Iterator[Fields]:
+        # A final CR is held back, since its LF may be in the next chunk.
+        *lines, self._rest = re.split(rb"\r\n|\n|\r(?!\Z)", self._rest + chunk)
+        for line in lines:
+            if line.startswith(b"data:"):
+                self._data.append(line.removeprefix(b"data:").strip())
+            elif not line:
+                data, self._data = b"\n".join(self._data), []
+                if data and data != b"[DONE]":
+                    yield json.loads(data)

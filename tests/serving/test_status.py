@@ -1,0 +1,52 @@
+import contextlib
+import os
+import shutil
+
+import pytest
+from selenium import webdriver
+
+from tests.serving.stack import Caller
+
+HOSTILE = "<img src=x onerror=\"document.title='run'\"><script>document.title='run'</script> 1"
+QUIET = """--headless --disable-gpu --disable-quic --no-first-run --disable-sync
+    --disable-background-networking --disable-component-update --no-proxy-server"""
+
+
+@contextlib.contextmanager
+def browser(profile):
+    chromium, driver = shutil.which("chromium"), shutil.which("chromedriver")
+    if not (chromium and driver):
+        pytest.skip("chromium and chromedriver are not on the PATH")
+    options = webdriver.ChromeOptions()
+    options.binary_location = chromium
+    is_root = hasattr(os, "geteuid") and os.geteuid() == 0
+    for argument in (*QUIET.split(), f"--user-data-dir={profile}", *["--no-sandbox"] * is_root):
+        options.add_argument(argument)
+    with webdriver.Chrome(options, webdriver.ChromeService(driver)) as window:
+        yield window
+
+
+def test_the_page_shows_a_tenant_its_own_text_as_text(caller, tmp_path_factory, monkeypatch):
+    monkeypatch.setenv("no_proxy", "127.0.0.1,localhost")
+    caller.learn(HOSTILE)
+    caller.ask(HOSTILE)
+    Caller(caller.url, "sk-other").ask("Another tenant's 2")
+    with browser(tmp_path_factory.mktemp("profile")) as window:
+        window.get(caller.url.replace("//", "//me:sk-first@") + "/status")
+        found = lambda selector: [e.text for e in window.find_elements("css selector", selector)]  # noqa: E731
+        assert window.title == "grpo-jax status" and not found("img, script")
+        assert found("td.query") == 6 * [HOSTILE] and found("#live .calls") == ["3"]
+        assert "an exact repeat of a success" in found("td")
+
+
+def test_the_page_needs_a_key_and_drops_what_was_forgotten(caller):
+    caller.learn("Who has 1?")
+    anonymous = Caller(caller.url).http
+    del anonymous.headers["authorization"]
+    assert anonymous.get("/status").headers["www-authenticate"].startswith("Basic")
+    assert "Who has" not in anonymous.get("/status.json").text + anonymous.get("/metrics").text
+    assert "Who has" in caller.http.get("/status").text
+    store = caller.service.reuse.store
+    store.forget([entry.id for entry in store.entries()])
+    assert "Who has" not in caller.http.get("/status").text
+    assert caller.rate(caller.id).status_code == 404
