@@ -23,6 +23,8 @@ def get_config() -> ConfigDict:
     data.path = ""
     data.web_path = ""  # HotpotQA: the questions for the web, and its pages.
     data.search_url = ""  # A SearXNG server. Empty searches those pages in process.
+    data.task_file = ""  # For your own task: Python with its tools, rewards and the like.
+    data.mcp = ""  # And an MCP server's URL, or the command that starts it.
     data.sample = False  # Without a path, make up a little data of the same form.
     data.seed = 0  # Apart from the run's seed, so that reruns are tested on the same tasks.
     data.num_train = 2000
@@ -31,6 +33,7 @@ def get_config() -> ConfigDict:
     data.max_hits = 3  # Of a search in mail.
     data.read_chars = 240  # Of a mail that is read.
     data.max_rows = 5  # Of a query's result that the agent is shown.
+    data.result_chars = 600  # Of a result from your own tools.
     data.tool_seconds = 10.0  # After which a query, a search or your own tool is given up.
 
     config.agent = agent = ConfigDict()
@@ -42,7 +45,7 @@ def get_config() -> ConfigDict:
 
     config.warm_start = warm_start = ConfigDict()
     warm_start.demonstrations = 48  # 0 leaves the warm start out.
-    warm_start.kind = "format"  # Or "correct".
+    warm_start.kind = "format"  # Or "correct", or "remote": that model's successes.
     warm_start.epochs = 2
     warm_start.batch_size = 4
     warm_start.learning_rate = 1e-3
@@ -82,6 +85,13 @@ def get_config() -> ConfigDict:
     judge.api_key_env = "OPENAI_API_KEY"
     judge.rubric = ""
     judge.context = 2048  # Of a judge that runs here.
+
+    # Any OpenAI-compatible model: to evaluate, to demonstrate, or to write questions.
+    config.remote = remote = ConfigDict()
+    remote.model = ""
+    remote.base_url = ""
+    remote.api_key_env = "OPENAI_API_KEY"
+    remote.max_tokens = 2048  # In one turn, with its reasoning.
 
     config.eval = evaluation = ConfigDict()
     evaluation.every = 20  # Steps between validations. 0 validates never, and keeps the last.
@@ -125,7 +135,8 @@ def variant(config: ConfigDict, name: str) -> ConfigDict:
     config.data.sample = True
     config.data.update(num_train=16, num_validation=4, num_test=4, max_hits=3, read_chars=240)
     config.agent.update(max_turns=2, max_tokens=16, thinking=False)
-    config.warm_start.update(demonstrations=4, epochs=1, batch_size=4)
+    config.warm_start.update(epochs=1, batch_size=4)
+    config.warm_start.demonstrations = min(config.warm_start.demonstrations, 4)
     config.grpo.update(steps=3, groups_per_step=2, group_size=4)
     config.reward.judge.model = "random:tiny"
     config.eval.every = 2

@@ -5,7 +5,9 @@ import sys
 
 _COMMANDS = {
     "train": "warm-start, train and test an agent; resume if the workdir holds a run",
-    "evaluate": "test a run's checkpoint, or an untrained model",
+    "evaluate": "test a run's checkpoint, an untrained model or a remote one",
+    "judge": "check a judge's agreement, sensitivity to order, failures and cost",
+    "questions": "have a remote model write questions about a mailbox",
     "serve": "put a memory in front of an OpenAI-compatible API, or of a checkpoint",
     "rollout": "report what a proxy saves; set its shadow mode, percentage or off switch",
     "memory": "count, search, show, forget, export or import what a memory holds",
@@ -20,7 +22,7 @@ def main() -> None:
         sys.argv[:2] = [f"grpo-jax {command}"]
         importlib.import_module(f"grpo_jax.experiments.{command}").run()
         return
-    lines = [f"  {name:<10}{purpose}" for name, purpose in _COMMANDS.items()]
+    lines = [f"  {name:<11}{purpose}" for name, purpose in _COMMANDS.items()]
     usage = "\n".join(["Usage: grpo-jax COMMAND [--help]", "", *lines])
     if command not in ("--help", "-h", "help"):
         sys.exit(f"There is no command {command!r}.\n{usage}")

@@ -2,6 +2,7 @@
 
 grpo-jax evaluate --workdir=runs/quickstart [--reuse --config.reuse.queries=1000]
 grpo-jax evaluate --config=quickstart
+grpo-jax evaluate --config=quickstart --remote --config.remote.model=M --config.remote.base_url=URL
 """
 
 import asyncio
@@ -10,31 +11,30 @@ from typing import Any
 from absl import flags
 
 from grpo_jax.experiments.launch import launch, write_json
-from grpo_jax.recipes.config import load_config
-from grpo_jax.recipes.workdir import Workdir
-from grpo_jax.types import InputError
+from grpo_jax.recipes.workdir import choose_config
 
 _CONFIG = flags.DEFINE_string("config", None, "A file or a shipped name. The default is the run's.")
 _WORKDIR = flags.DEFINE_string("workdir", None, "A run's folder.")
 _CHECKPOINT: Any = flags.DEFINE_enum("checkpoint", "best", ["best", "latest"], "Which weights.")
 _SPLIT: Any = flags.DEFINE_enum("split", "test", ["test", "validation"], "Which tasks.")
 _REUSE = flags.DEFINE_bool("reuse", False, "Also serve a stream with and without the memory.")
+_REMOTE = flags.DEFINE_bool("remote", False, "Test the model in --config.remote instead.")
 _JSON = flags.DEFINE_string("json", None, "A file for the results.")
 
 
 def main(words: list[str], overrides: dict[str, str]) -> None:
-    if _CONFIG.value:
-        config = load_config(_CONFIG.value, overrides)
-    elif _WORKDIR.value:
-        config = Workdir(_WORKDIR.value).config_here(overrides)
-    else:
-        raise InputError("Give --workdir, --config, or both.")
+    config = choose_config(_CONFIG.value, _WORKDIR.value, overrides)
     # Imported late, so that --help and a mistaken config need not wait for JAX.
     from grpo_jax.recipes.evaluate import evaluate
     from grpo_jax.reporting.summary import print_table
 
     evaluating = evaluate(
-        config, _WORKDIR.value, checkpoint=_CHECKPOINT.value, split=_SPLIT.value, reuse=_REUSE.value
+        config,
+        _WORKDIR.value,
+        checkpoint=_CHECKPOINT.value,
+        split=_SPLIT.value,
+        reuse=_REUSE.value,
+        remote=_REMOTE.value,
     )
     summary = asyncio.run(evaluating)
     print_table(summary)

@@ -55,14 +55,16 @@ def main(words: list[str], overrides: dict[str, str]) -> None:
     # Imported late, so that --help need not wait for JAX.
     from grpo_jax.memory.store import Store
     from grpo_jax.recipes.user_code import load_function
+    from grpo_jax.reporting.prices import read_prices
     from grpo_jax.reuse.middleware import Reuse
-    from grpo_jax.serving import accounts, app, ledger, server
+    from grpo_jax.serving import app, ledger, server
     from grpo_jax.serving.service import Service
     from grpo_jax.serving.tenants import Tenants
 
     rollout = None if _ROLLOUT.value is None else ledger.read_rollout(_ROLLOUT.value)
-    prices, tenants = accounts.read_prices(_PRICES.value), Tenants(_TENANTS.value, _SHARE.value)
+    prices, tenants = read_prices(_PRICES.value), Tenants(_TENANTS.value, _SHARE.value)
     redact = load_function(_REDACT.value) if _REDACT.value else None
+    server.prepare_process()
     listener, judge, upstream = (
         server.bind(_HOST.value, _PORT.value),
         _judge(),
@@ -72,7 +74,14 @@ def main(words: list[str], overrides: dict[str, str]) -> None:
     caps = {"max_entries": _MAX_ENTRIES.value, "max_age_days": _MAX_AGE.value}
     store = Store(_STORE.value, _EMBEDDER.value, **caps)  # type: ignore[arg-type]
     reuse = Reuse(store, error_budget=_BUDGET.value, audit_rate=_AUDIT.value, redact=redact)
-    for words_in_query in (1, 24, 48, 96):  # Compiles each length now, and not in a request.
+    for words_in_query in (
+        1,
+        16,
+        20,
+        24,
+        48,
+        96,
+    ):  # Compiles each length now, and not in a request.
         store.embedder.embed(["word " * words_in_query])
     books = ledger.Ledger(_STORE.value)
     if rollout is not None:

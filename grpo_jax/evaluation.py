@@ -1,29 +1,56 @@
 """How well an agent does on a fixed list of tasks, with greedy decoding."""
 
-from collections.abc import Sequence
+import asyncio
+from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
-from grpo_jax import hosts
+from grpo_jax import hosts, seeds
 from grpo_jax.reporting import intervals
 from grpo_jax.reporting.progress import progress
 from grpo_jax.rollout import Rollout
-from grpo_jax.types import Group, Memory, Task, Verifier
+from grpo_jax.stages.ruler import Judge, score_together
+from grpo_jax.stages.ruler_transcript import transcribe
+from grpo_jax.types import Group, InputError, Memory, Task, Trajectory, Verdict, Verifier
+
+Assess = Callable[[Task, Trajectory], Awaitable[Verdict | None]]  # None if a judge failed.
+
+
+def by_verifier(verify: Verifier) -> Assess:
+    async def assess(task: Task, episode: Trajectory) -> Verdict:
+        return verify(task, episode)
+
+    return assess
+
+
+def by_judge(judge: Judge) -> Assess:
+    """The judge's scores must be absolute. No tool is known to be right, only free of errors."""
+
+    async def assess(task: Task, episode: Trajectory) -> Verdict | None:
+        no_error = not any(message.is_error for message in episode.messages)
+        if episode.status != "answered":
+            return Verdict(False, 0.0, no_error)
+        (found,) = await judge(task.blind(), [transcribe(task, episode)], seeds.derive(task.id))
+        return None if found.score is None else Verdict(found.score > 0.5, found.score, no_error)
+
+    return assess
 
 
 async def attempt(
-    name: str, rollout: Rollout, verify: Verifier, tasks: Sequence[Task], memory: Memory | None
+    name: str, rollout: Rollout, assess: Assess, tasks: Sequence[Task], memory: Memory | None
 ) -> list[Group]:
-    """One verified episode for each task. What the agent adds to the memory is discarded."""
+    """One assessed episode for each task. What the agent adds to the memory is discarded."""
     greedy = rollout.greedy()
     with progress(name, len(hosts.my_share(tasks))) as advance:
 
         async def one(task: Task) -> Group:
             episode = await greedy.episode(task, None if memory is None else memory.fork())
-            verdict = verify(task, episode)
+            found = await assess(task, episode)
             advance()
+            verdict = found or Verdict(False, 0.0, False)
             rewards = {"success": float(verdict.success), "right_tools": float(verdict.right_tools)}
-            return Group((task,), ((replace(episode, rewards=rewards),),))
+            counts = {} if found else {"unjudged": 1}
+            return Group((task,), ((replace(episode, rewards=rewards),),), counts=counts)
 
         return await hosts.share_out(one, tasks)
 
@@ -41,4 +68,24 @@ def summarise(groups: Sequence[Group]) -> dict[str, Any]:
     summary: dict[str, Any] = {"n": len(episodes)}
     for name, (mean, low, high) in estimates.items():
         summary |= {name: mean, f"{name}_interval": [low, high]}
+    if unjudged := sum(group.counts.get("unjudged", 0) for group in groups):
+        _require_most_judged(unjudged, len(episodes))
+        summary["unjudged"] = unjudged
     return summary | {"outcomes": outcomes}
+
+
+async def win_rate(judge: Judge, new: Sequence[Group], old: Sequence[Group]) -> dict[str, Any]:
+    """The share of tasks on which the judge prefers the new attempt. A tie counts half."""
+    judging = (
+        score_together(judge, ours.tasks[0], (*ours.trajectories, *theirs.trajectories))
+        for ours, theirs in zip(new, old, strict=True)
+    )
+    pairs = [(a, b) for a, b in await asyncio.gather(*judging) if a is not None and b is not None]
+    _require_most_judged(len(new) - len(pairs), len(new))
+    mean, *interval = intervals.share(0.5 if a == b else a > b for a, b in pairs)
+    return {"n": len(pairs), "mean": mean, "interval": interval}
+
+
+def _require_most_judged(failures: float, n: int) -> None:
+    if 2 * failures > n:
+        raise InputError(f"The judge failed on {failures} of {n} tasks. Try `grpo-jax judge`.")

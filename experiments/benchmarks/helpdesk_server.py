@@ -42,6 +42,7 @@ class _Playback:
 async def _serve(world: dict) -> None:
     config = from_fields(world["config"])
     suite, chat = build_suite(config), load_chat_format(config.model.name, config.model.call_syntax)
+    assert suite.verify
     for request in map(json.loads, sys.stdin):
         task = records.from_data(Task, world["tasks"][request["task"]])
         agent = ToolLoop(_Playback(chat, request.get("turns", [])), config.agent.max_turns)

@@ -109,3 +109,12 @@ class LlamaSyntax(_NativeSyntax):
             calls.append(_read_call(rest[:end]))
             rest = rest[end:]
         return text[: first.start()], calls
+
+
+def last_json(text: str, opening: str) -> Any:
+    """The last JSON value that starts as `opening` does, whatever fence or prose surrounds it."""
+    found, position = None, 0
+    for start in re.finditer(opening, text):
+        if start.start() >= position and (decoded := json_at(text, start.start())):
+            found, position = decoded
+    return found

@@ -19,7 +19,7 @@ from grpo_jax.models.hub import model_folder
 from grpo_jax.types import InputError
 
 # Inputs are padded to these shapes, so that few are compiled.
-_LENGTHS = (16, 32, 64, 256)
+_LENGTHS = (16, 20, 24, 32, 64, 256)
 _ROWS = 16
 
 # Our modules, by their names in a Hugging Face checkpoint.

@@ -16,7 +16,7 @@ from grpo_jax.types import InputError
 _SHIPPED = "grpo_jax.configs"
 _CHOICES = {
     "model.dtype": ("float32", "bfloat16"),
-    "warm_start.kind": ("format", "correct"),
+    "warm_start.kind": ("format", "correct", "remote"),
     "grpo.variant": ("grpo", "dr_grpo", "dapo", "gspo", "cispo"),
     "grpo.average": (None, "sequence", "token", "constant"),
     "optimizer.schedule": ("constant", "linear", "cosine"),
@@ -24,12 +24,13 @@ _CHOICES = {
     "system.remat": ("elementwise", "full"),
 }
 _POSITIVE = """model.context model.lora_alpha data.num_train data.max_hits data.read_chars
+    data.result_chars remote.max_tokens
     data.max_rows data.tool_seconds agent.max_turns agent.max_tokens
     agent.temperature warm_start.epochs warm_start.batch_size grpo.groups_per_step
     grpo.updates_per_batch optimizer.max_gradient_norm reward.judge.context system.microbatch_tokens
     system.buckets system.max_batch system.prefill_tokens system.cache_block
     system.checkpoint_every reuse.concurrency"""
-_PATHS = ("path", "web_path")
+_PATHS = ("path", "web_path", "task_file")
 _AT_LEAST = {"grpo.group_size": 2, "data.num_test": 2, "data.num_validation": 2}
 _BELOW_ONE = ("optimizer.b1", "optimizer.b2", "reuse.error_budget", "reuse.audit_rate")
 

@@ -15,14 +15,15 @@ from grpo_jax.memory.database import existing_store_file
 from grpo_jax.memory.store import Store
 from grpo_jax.models.decoder import Weights
 from grpo_jax.recipes import grpo, policy
+from grpo_jax.recipes.judges import Judges
 from grpo_jax.recipes.trained import best_weights
 from grpo_jax.recipes.versions import Versions
-from grpo_jax.recipes.warm_start import imitate, tokenized
+from grpo_jax.recipes.warm_start import fits, imitate, tokenized
 from grpo_jax.recipes.workdir import Workdir
 from grpo_jax.reporting import intervals
 from grpo_jax.reuse.lessons import Attempt, attempt, judge_answers, read_lessons
 from grpo_jax.reuse.rewording import learn_rewording
-from grpo_jax.types import InputError, ModelError, Options, Trajectory
+from grpo_jax.types import InputError, ModelError, Options
 
 _FEWEST_HELD_OUT = 10
 
@@ -60,10 +61,10 @@ async def distill(
     plan = policy.plan(config)
     chat = policy.chat_format(config.model.name, config.model.call_syntax)
     shown = [tokenized(chat, x.trajectory) for x in lessons if not x.is_held_out]
-    fitting = [x for x in shown if _length(x) <= config.model.context]
+    fitting = [x for x in shown if fits(x, config.model.context)]
     if not fitting:
         raise InputError(f"No stored episode fits model.context={config.model.context}.")
-    judge = grpo.build_judge(config, plan)
+    judge = Judges(config).relative
     model, learner = grpo.build_model(config, chat, plan), grpo.build_learner(config, plan)
     rewording = learn_rewording(lesson.episode for lesson in lessons)
     options = Options(config.agent.max_tokens, 0.0, thinking=config.agent.thinking)
@@ -99,11 +100,6 @@ async def distill(
         if promoted:
             versions.promote(version)
     return result | {"version": version, "current": versions.current}
-
-
-def _length(trajectory: Trajectory) -> int:
-    tokens = trajectory.turns[-1].tokens
-    return len(tokens.prompt + tokens.ids) if tokens else 0
 
 
 def _compare(pairs: Sequence[tuple[float, float]]) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""Evaluating a run's checkpoint, or a model before any training."""
+"""Evaluating a run's checkpoint, a model before any training, or a remote one."""
 
 from pathlib import Path
 from typing import Any, Literal
@@ -10,6 +10,8 @@ from grpo_jax.checkpoint import Checkpoints
 from grpo_jax.recipes import policy, reuse_stage
 from grpo_jax.recipes.config import fields, from_fields
 from grpo_jax.recipes.grpo import build_trainer
+from grpo_jax.recipes.judges import Judges, for_suite
+from grpo_jax.recipes.remote import remote_rollout
 from grpo_jax.recipes.suites import build_suite, check_prompts
 from grpo_jax.recipes.workdir import Workdir
 from grpo_jax.types import InputError
@@ -24,23 +26,36 @@ async def evaluate(
     checkpoint: Literal["best", "latest"] = "best",
     split: Literal["test", "validation"] = "test",
     reuse: bool = False,
+    remote: bool = False,
 ) -> dict[str, Any]:
     """Tests the run in `workdir`, or without one the untrained model. It changes no run.
 
     With `reuse`, the run's memory also serves a stream of `config.reuse.queries` queries.
+    With `remote`, the model in `config.remote` is tested instead.
     """
-    config = from_fields(fields(config) | _NO_JUDGE)
-    folder = None if workdir is None else Workdir(workdir)
+    config = from_fields(fields(config))
+    folder = None if workdir is None or remote else Workdir(workdir)
     if folder:
         folder.require_same_weights(config)
     if reuse and not (folder and folder.memory.exists() and config.reuse.queries):
         raise InputError("Reuse needs a run with a memory, and reuse.queries above 0.")
     policy.start_jax(config.system)
-    suite, plan = build_suite(config), policy.plan(config)
-    chat = policy.chat_format(config.model.name, config.model.call_syntax)
-    await check_prompts(config, suite, chat)
-    trainer = build_trainer(config, suite, chat, plan)
+    suite = build_suite(config)
+    config = from_fields(fields(config) | _NO_JUDGE) if suite.verify else for_suite(config, suite)
+    judges, tasks = Judges(config), suite.test if split == "test" else suite.validation
+    if not tasks:
+        raise InputError(f"The {config.data.name} tasks have no {split} split.")
+    assess = judges.assessor(suite)
+    if remote:
+        groups = await evaluation.attempt(split, remote_rollout(config, suite), assess, tasks, None)
+        return {"eval": {config.remote.model: evaluation.summarise(groups)}}
 
+    plan, chat = (
+        policy.plan(config),
+        policy.chat_format(config.model.name, config.model.call_syntax),
+    )
+    await check_prompts(config, suite, chat)
+    trainer = build_trainer(config, suite, chat, plan, judges)
     if folder and (at := (checkpoints := Checkpoints(folder.checkpoints)).latest()):
         step = at.best_step if checkpoint == "best" else at.step
         name = f"step_{step}"
@@ -48,9 +63,12 @@ async def evaluate(
     else:
         name = "untrained"
         trainer.act_with(policy.load_untrained(config, plan))
-    tasks = suite.test if split == "test" else suite.validation
-    groups = await evaluation.attempt(split, trainer.rollout, suite.verify, tasks, None)
+    groups = await evaluation.attempt(split, trainer.rollout, assess, tasks, None)
     summary: dict[str, Any] = {"eval": {name: evaluation.summarise(groups)}}
     if reuse and folder:
         summary["reuse"] = await reuse_stage.serve(config, trainer, suite, folder.memory)
+    if folder and suite.verify is None:
+        trainer.act_with(policy.load_untrained(config, plan))
+        before = await evaluation.attempt("untrained", trainer.rollout, assess, tasks, None)
+        summary["win_rate"] = await evaluation.win_rate(judges.relative, groups, before)
     return summary

@@ -11,18 +11,17 @@ from grpo_jax.learning.losses import Objective
 from grpo_jax.loop import Trainer
 from grpo_jax.models.chat import ChatFormat
 from grpo_jax.recipes import policy
+from grpo_jax.recipes.judges import Judges
 from grpo_jax.rollout import Rollout
 from grpo_jax.sampling.local_model import LocalModel
 from grpo_jax.sampling.sampler import Sampler
 from grpo_jax.stages import rewards
 from grpo_jax.stages.advantages import advantages
 from grpo_jax.stages.base import chain
-from grpo_jax.stages.ruler import Judge, ruler
-from grpo_jax.stages.ruler_listwise import ListwiseJudge
-from grpo_jax.stages.ruler_verdict import VerdictJudge
+from grpo_jax.stages.ruler import ruler
 from grpo_jax.stages.verify import verifier
 from grpo_jax.tasks.suite import Suite
-from grpo_jax.types import Options, Stage, Verifier
+from grpo_jax.types import LanguageModel, Options, Stage, Verifier
 
 _FINAL_LEARNING_RATE = 0.1  # Of the peak, under a decaying schedule.
 
@@ -44,26 +43,37 @@ VARIANTS = {
 }
 
 
-def build_trainer(config: ConfigDict, suite: Suite, chat: ChatFormat, plan: policy.Plan) -> Trainer:
-    agent, variant = config.agent, variant_of(config)
-    stage = _stages(config, variant, suite.verify, plan)
+def build_trainer(
+    config: ConfigDict,
+    suite: Suite,
+    chat: ChatFormat,
+    plan: policy.Plan,
+    judges: Judges | None = None,
+) -> Trainer:
+    variant = variant_of(config)
+    stage = _stages(config, variant, suite.verify, judges or Judges(config))
     model = build_model(config, chat, plan)
-    options = Options(
-        agent.max_tokens,
-        agent.temperature,
-        thinking=agent.thinking,
-        thinking_budget=agent.thinking_budget,
-    )
     return Trainer(
         suite.train,
         model,
-        Rollout(suite.agent(model, agent.max_turns), suite.environment, options),
+        build_rollout(config, suite, model),
         stage,
         build_learner(config, plan),
         config.grpo.groups_per_step,
         config.grpo.group_size,
         variant.refills,
     )
+
+
+def build_rollout(config: ConfigDict, suite: Suite, model: LanguageModel) -> Rollout:
+    agent = config.agent
+    options = Options(
+        agent.max_tokens,
+        agent.temperature,
+        thinking=agent.thinking,
+        thinking_budget=agent.thinking_budget,
+    )
+    return Rollout(suite.agent(model, agent.max_turns), suite.environment, options)
 
 
 def build_model(config: ConfigDict, chat: ChatFormat, plan: policy.Plan) -> LocalModel:
@@ -117,28 +127,20 @@ def build_optimizer(
     )
 
 
-def _stages(config: ConfigDict, variant: Variant, verify: Verifier, plan: policy.Plan) -> Stage:
+def _stages(config: ConfigDict, variant: Variant, verify: Verifier | None, judges: Judges) -> Stage:
     given, limit = config.reward.weights, config.agent.max_tokens
     weights = {
         "verifier": max(1 - given.ruler, 0) if given.verifier is None else given.verifier,
         "ruler": given.ruler,
         "length": variant.length_weight,
     }
-    stages = [verifier(verify)]  # Even at weight 0: it measures success, and the judge's agreement.
+    # Even at weight 0: it measures success, and the judge's agreement.
+    stages = [verifier(verify)] if verify else []
     if weights["ruler"]:
-        stages += [ruler(build_judge(config, plan)), rewards.agreement()]
+        stages += [ruler(judges.relative), rewards.agreement()]
         # Before anything succeeds, part credit is all that there is to agree with.
         stages.append(rewards.agreement(truth="verifier", count="judge/credit_pairs"))
     if weights["length"]:
         stages.append(rewards.overlong_penalty(limit, buffer=max(limit // 5, 1)))
     stages.append(rewards.mix(weights))
     return chain(*stages, advantages(variant.divide_by_std, min_std=config.grpo.min_std))
-
-
-def build_judge(config: ConfigDict, plan: policy.Plan) -> Judge:
-    judge = config.reward.judge
-    if not judge.base_url:
-        return VerdictJudge(policy.load_judge(config, plan.mesh), rubric=judge.rubric)
-    from grpo_jax.clients.openai_chat import OpenAIChat  # The SDK takes a second to import.
-
-    return ListwiseJudge(OpenAIChat(judge.model, judge.base_url, judge.api_key_env), judge.rubric)

@@ -40,7 +40,7 @@ def open_store(path: Path, embedder: Embedder, at: Progress | None) -> Store:
 def remembering(trainer: Trainer, store: Store, model: str) -> Trainer:
     def add(task: Task, trajectory: Trajectory) -> None:
         # RULER's scores are relative to a group, so only the verifier can say what is worth reuse.
-        remember(store, task, trajectory, trajectory.rewards["success"], model)
+        remember(store, task, trajectory, trajectory.rewards.get("success"), model)
 
     return replace(trainer, memory=store, remember=add)
 
@@ -51,6 +51,7 @@ async def serve(config: ConfigDict, trainer: Trainer, suite: Suite, memory: Path
     Reuse learns from the stream, in a copy of the memory.
     """
     settings = config.reuse
+    assert suite.verify
     with contextlib.ExitStack() as cleanup:
         copy = Path(cleanup.enter_context(tempfile.TemporaryDirectory())) / memory.name
         copy_store(memory, copy)

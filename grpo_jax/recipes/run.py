@@ -19,6 +19,7 @@ from grpo_jax.models.decoder import Weights
 from grpo_jax.recipes import policy, reuse_stage
 from grpo_jax.recipes.config import fields, from_fields
 from grpo_jax.recipes.grpo import build_trainer
+from grpo_jax.recipes.judges import Judges, for_suite
 from grpo_jax.recipes.suites import build_suite, check_prompts
 from grpo_jax.recipes.warm_start import fine_tune
 from grpo_jax.recipes.workdir import Workdir
@@ -85,11 +86,13 @@ class _Run:
         self.suite = build_suite(config)
         if not self.suite.train:
             raise InputError(f"The {config.data.name} tasks are for evaluation only.")
-        self.plan = policy.plan(config)
+        scored = for_suite(config, self.suite)
+        self.plan, self.judges = policy.plan(scored), Judges(scored)
         chat = policy.chat_format(config.model.name, config.model.call_syntax)
         await check_prompts(config, self.suite, chat)
         embedder = reuse_stage.embedder_for(config) if hosts.is_leader() else None
-        self.trainer = build_trainer(config, self.suite, chat, self.plan)
+        self.trainer = build_trainer(scored, self.suite, chat, self.plan, self.judges)
+        self.assess = self.judges.assessor(self.suite)
 
         workdir.create()
         if hosts.is_leader():
@@ -114,10 +117,10 @@ class _Run:
         start = policy.load_untrained(config, self.plan)
         if config.warm_start.demonstrations:
             kind = config.warm_start.kind
-            taught = functools.partial(fine_tune, config, self.trainer, self.suite)
+            taught = functools.partial(fine_tune, config, self.trainer, self.suite, self.assess)
             if config.eval.baselines:
                 tested["untrained"] = await self._test("untrained", start)
-            if config.eval.baselines and kind != "correct":
+            if config.eval.baselines and kind != "correct" and self.suite.demonstrate:
                 tested["sft_correct"] = await self._test(
                     "sft_correct", await taught("correct", start)
                 )
@@ -139,7 +142,8 @@ class _Run:
                 for warning in health.observe(metrics):
                     _log.warning(warning)
                     at = replace(at, warnings=[*at.warnings, f"Step {at.step}: {warning}"])
-                advance(note=f"success {metrics['success']:.2f}, tied {metrics['tied_groups']:.2f}")
+                success = f"success {metrics['success']:.2f}, " if "success" in metrics else ""
+                advance(note=f"{success}tied {metrics['tied_groups']:.2f}")
                 at = await self._keep(state, at)
         return at
 
@@ -148,7 +152,8 @@ class _Run:
         every, last = self.config.eval.every, at.step == self.config.grpo.steps
         validate = every and (at.step % every == 0 or last)
         if validate:
-            found = await self._evaluate("validation", state.trainable, self.suite.validation)
+            groups = await self._attempt("validation", state.trainable, self.suite.validation)
+            found = evaluation.summarise(groups)
             names = ("success", "tool_accuracy", "turns", "tokens")
             self._record(at.step, {f"validation/{name}": found[name] for name in names})
             _log.info("Step %d: validation success %.3f.", at.step, found["success"])
@@ -164,7 +169,8 @@ class _Run:
         return at
 
     async def _conclude(self, best: Weights, at: Progress) -> dict[str, Any]:
-        tested = at.evaluations | {"final": await self._test("final", best)}
+        final = await self._attempt("test_final", best, self.suite.test)
+        tested = at.evaluations | {"final": evaluation.summarise(final)}
         gain, *interval = intervals.paired_difference(
             tested["final"]["outcomes"], tested["warm_start"]["outcomes"]
         )
@@ -179,6 +185,10 @@ class _Run:
             summary["reuse"] = await reuse_stage.serve(
                 self.config, self.trainer, self.suite, self.workdir.memory
             )
+        if self.suite.verify is None:
+            untrained = policy.load_untrained(self.config, self.plan)
+            before = await self._attempt("test_untrained", untrained, self.suite.test)
+            summary["win_rate"] = await evaluation.win_rate(self.judges.relative, final, before)
         if hosts.is_leader():
             plot(summary, read_metrics(self.workdir.path), self.workdir.plot)
             self.workdir.write("summary", summary)
@@ -186,18 +196,14 @@ class _Run:
         return summary
 
     async def _test(self, name: str, trainable: Weights) -> dict[str, Any]:
-        return await self._evaluate(f"test_{name}", trainable, self.suite.test)
+        return evaluation.summarise(await self._attempt(f"test_{name}", trainable, self.suite.test))
 
-    async def _evaluate(
-        self, name: str, trainable: Weights, tasks: Sequence[Task]
-    ) -> dict[str, Any]:
+    async def _attempt(self, name: str, trainable: Weights, tasks: Sequence[Task]) -> list[Group]:
         trainer = self.trainer
         trainer.act_with(trainable)
-        groups = await evaluation.attempt(
-            name, trainer.rollout, self.suite.verify, tasks, self.store
-        )
+        groups = await evaluation.attempt(name, trainer.rollout, self.assess, tasks, self.store)
         self._transcribe(name, groups)
-        return evaluation.summarise(groups)
+        return groups
 
     def _record(self, step: int, metrics: Mapping[str, float]) -> None:
         if self.metrics:

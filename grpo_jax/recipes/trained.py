@@ -17,12 +17,14 @@ def best_weights(run: Workdir, plan: policy.Plan) -> Weights:
     return checkpoints.restore(at.best_step if at else 0, trainable=plan.trainable)["trainable"]
 
 
-def load_trained(workdir: str | Path, config: ConfigDict) -> LocalModel:
-    run = Workdir(workdir)
-    run.require_same_weights(config)
+def load_trained(workdir: str | Path | None, config: ConfigDict) -> LocalModel:
+    """Without a run, the model is untrained."""
+    if run := Workdir(workdir) if workdir else None:
+        run.require_same_weights(config)
     policy.start_jax(config.system)
     plan = policy.plan(config)
     chat = policy.chat_format(config.model.name, config.model.call_syntax)
     model = grpo.build_model(config, chat, plan)
-    model.load(policy.load_frozen(config, plan) | best_weights(run, plan))
+    trainable = best_weights(run, plan) if run else policy.load_untrained(config, plan)
+    model.load(policy.load_frozen(config, plan) | trainable)
     return model

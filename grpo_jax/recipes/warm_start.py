@@ -9,28 +9,59 @@ import optax
 from ml_collections import ConfigDict
 
 from grpo_jax import seeds
+from grpo_jax.evaluation import Assess
 from grpo_jax.learning.learner import Learner
 from grpo_jax.learning.losses import SFT
 from grpo_jax.loop import Trainer, learn
 from grpo_jax.models.chat import ChatFormat
 from grpo_jax.models.decoder import Weights
+from grpo_jax.recipes.remote import remote_demonstrations
 from grpo_jax.reporting.progress import progress
 from grpo_jax.tasks.suite import DemonstrationKind, Suite
-from grpo_jax.types import Trajectory
+from grpo_jax.types import InputError, Trajectory
 
 _log = logging.getLogger(__name__)
 
 
 async def fine_tune(
-    config: ConfigDict, trainer: Trainer, suite: Suite, kind: DemonstrationKind, trainable: Weights
+    config: ConfigDict,
+    trainer: Trainer,
+    suite: Suite,
+    assess: Assess,
+    kind: str,
+    trainable: Weights,
 ) -> Weights:
-    seed, demonstrations = seeds.derive(config.seed, "warm start"), []
-    for i in range(config.warm_start.demonstrations):
-        shown = await suite.demonstrate(suite.train[i % len(suite.train)], kind, seed + i)
-        demonstrations.append(tokenized(trainer.model.chat, shown))
+    if kind == "remote":
+        shown = await remote_demonstrations(config, suite, assess)
+    else:
+        shown = await _written_by_rule(config, suite, "correct" if kind == "correct" else "format")
+    demonstrations = [tokenized(trainer.model.chat, episode) for episode in shown]
+    fitting = [episode for episode in demonstrations if fits(episode, config.model.context)]
+    if not fitting:
+        raise InputError(f"No demonstration fits model.context={config.model.context}.")
+    if len(fitting) < len(shown):
+        _log.warning("%d demonstrations are longer than the context.", len(shown) - len(fitting))
     trainer.model.sampler.release()
-    name = f"SFT on {kind} demonstrations"
-    return imitate(config, trainer.learner, demonstrations, trainable, name)
+    return imitate(config, trainer.learner, fitting, trainable, f"SFT on {kind} demonstrations")
+
+
+async def _written_by_rule(
+    config: ConfigDict, suite: Suite, kind: DemonstrationKind
+) -> list[Trajectory]:
+    if suite.demonstrate is None:
+        raise InputError(
+            "No rule can demonstrate these tasks. Set warm_start.kind=remote, or"
+            " warm_start.demonstrations=0."
+        )
+    seed = seeds.derive(config.seed, "warm start")
+    return [
+        await suite.demonstrate(suite.train[i % len(suite.train)], kind, seed + i)
+        for i in range(config.warm_start.demonstrations)
+    ]
+
+
+def fits(shown: Trajectory, context: int) -> bool:
+    return all(len(m.tokens.prompt + m.tokens.ids) <= context for m in shown.turns if m.tokens)
 
 
 def tokenized(chat: ChatFormat, shown: Trajectory) -> Trajectory:

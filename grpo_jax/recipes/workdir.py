@@ -8,14 +8,16 @@ import filelock
 from ml_collections import ConfigDict
 
 from grpo_jax.memory.database import FILE_IN_FOLDER
-from grpo_jax.recipes.config import fields, from_fields
+from grpo_jax.recipes.config import fields, from_fields, load_config
 from grpo_jax.types import InputError
 
 _FORMAT_VERSION = 1
 _FIX_THE_WEIGHTS = ("model.name", "model.lora_rank", "model.lora_alpha")
 _FREE_ON_RESUME = (
     "system.",
+    "remote.",
     "data.search_url",
+    "data.mcp",
     "reward.judge.base_url",
     "reward.judge.api_key_env",
 )
@@ -108,3 +110,12 @@ class Workdir:
         draft = self.path / f"{name}.json.tmp"
         draft.write_text(json.dumps({"format_version": _FORMAT_VERSION, **content}) + "\n")
         draft.replace(draft.with_suffix(""))
+
+
+def choose_config(name: str | None, workdir: str | None, overrides: dict[str, Any]) -> ConfigDict:
+    """The named config, or else the run's."""
+    if name:
+        return load_config(name, overrides)
+    if workdir:
+        return Workdir(workdir).config_here(overrides)
+    raise InputError("Give --workdir, --config, or both.")

@@ -56,6 +56,9 @@ def print_table(summary: Summary) -> None:
         add(name, scores["n"], *cells)
     if gain := summary.get("gain"):
         add("Gain on warm start", "", _estimate(gain["mean"], gain["interval"], "+.3f"))
+    if wins := summary.get("win_rate"):
+        add("Wins over untrained", wins["n"], _estimate(wins["mean"], wins["interval"], ".3f"))
+        table.caption = f"{table.caption}\nThe judge decided success, and which attempt wins."
     if reuse := summary.get("reuse"):
         table.add_section()
         change = reuse["success_with"] - reuse["success_without"]

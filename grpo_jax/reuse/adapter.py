@@ -73,7 +73,7 @@ class Adapter:
         return [Branch(_history(program, i), move).id for i, move in enumerate(program.moves)]
 
     def propose(
-        self, so_far: Episode, neighbours: Neighbours, is_live: Callable[[str], bool]
+        self, so_far: Episode, search: Callable[[str], Neighbours], is_live: Callable[[str], bool]
     ) -> Proposal:
         """Raises `Refusal`. `is_live` says whether an entry is still stored as a success."""
         if not is_traceable(so_far):
@@ -109,6 +109,7 @@ class Adapter:
         if not tools and choice.surprises and (parts[()].constants or not parts[()].places):
             raise Refusal("the answer's own words may rest on a field that has changed")
 
+        neighbours = search(so_far.query)  # Last, since embedding costs more than all the rest.
         stored = branch.stored_turns.get((so_far.path, turn_key(turn)))
         near = [entry for entry, _ in neighbours if branch in self._branches_of.get(entry, ())]
         sources = (entry for found in ([stored], near, branch.entries[::-1]) for entry in found)

@@ -1,6 +1,7 @@
 """Keeps one partition's adapter and policy up to date with the store."""
 
 import collections
+import functools
 import logging
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -21,6 +22,7 @@ _FEWEST_AFTER_DRIFT = 100
 _FOLDS = 5
 _MOST_TO_REFOLD = 1500
 _NEIGHBOURS = 12
+_QUERIES_UNDER_WAY = 256
 _TRAFFIC = 2000
 
 _log = logging.getLogger(__name__)
@@ -33,6 +35,7 @@ class Learned:
     adapter: Adapter
     policy: Policy
     erasures: int  # The store's, when its episodes were read.
+    neighbours: Callable[[str], Neighbours]  # Kept for an episode's later turns.
 
 
 def query_hash(query: str) -> int:
@@ -53,14 +56,12 @@ class Apprentice:
         self.drift, self.drifts = Drift(), 0
         self.doubted: set[int] = set()  # Branches that drew a complaint, until an audit agrees.
         self.is_training = False
+        self._search = functools.partial(trusted.nearest, k=_NEIGHBOURS)
         self._fit, self._corpus = fit, Corpus(trusted, schemas)
         self._outcomes: dict[str, list[Outcome]] = {}
         self._studied = (self.store.erasures, -1)  # And the store's position.
         self._drifted_at, self._backed_off = 0, False  # A position; and not trained since.
         self._untaught = self._taught = self._folded = 0
-
-    def neighbours(self, query: str) -> Neighbours:
-        return self.trusted.nearest(query, _NEIGHBOURS)
 
     @property
     def size(self) -> int:
@@ -132,7 +133,7 @@ class Apprentice:
             and all(other.next_turn(episode.before(depth)) is None for other in earlier)
         ]
         if turns:
-            known = (list(successes.values()), self.neighbours(episode.query), self.trusted.holds)
+            known = (list(successes.values()), self._search(episode.query), self.trusted.holds)
             self._outcomes[id] = rehearse(
                 adapter, query_hash(episode.query), episode, turns, *known
             )
@@ -165,5 +166,6 @@ class Apprentice:
             recent=sum(position > self._drifted_at for position, _ in labelled),
             traffic=self.traffic.copy(),
         )
-        self.learned = Learned(Adapter(programs, embed), policy, self._studied[0])
+        neighbours = functools.lru_cache(_QUERIES_UNDER_WAY)(self._search)
+        self.learned = Learned(Adapter(programs, embed), policy, self._studied[0], neighbours)
         self._taught, self._backed_off = len(examples), False

@@ -48,7 +48,14 @@ def to_entry(
     pattern = reusable = prompt.hide(conversations[0].messages) or ()
     if redact:
         kept = redacted_trajectory(kept, redact)
-        pattern = tuple(redacted_message(message, redact) for message in reusable)
+        # The function sees each text whole, since a placeholder could hide a match from it.
+        cleaned = kept.conversations[0].messages[-len(reusable) :]
+        pattern = tuple(
+            redacted_message(hidden, redact)
+            if prompt.differs_by_values(hidden, clean, redact)
+            else clean
+            for hidden, clean in zip(reusable, cleaned, strict=False)
+        )
         reusable = _shared_turns(reusable, pattern)
         payload |= {"context": redacted_data(dict(context), redact), "schemas": schemas_of(tools)}
     opening, *others = kept.conversations
@@ -72,7 +79,9 @@ def rated(entry: Entry, reward: float) -> Entry:
     return replace(entry, kind=SUCCESS if succeeded else FAILURE, reward=float(reward))
 
 
-def remember(memory: Memory, task: Task, trajectory: Trajectory, reward: float, model: str) -> None:
+def remember(
+    memory: Memory, task: Task, trajectory: Trajectory, reward: float | None, model: str
+) -> None:
     """Stores an episode. `reward` is absolute: 1 is a verified success, and only that is reused."""
     memory.add(to_entry(trajectory, task.context, model, reward))
 
@@ -112,7 +121,9 @@ class Stored:
             self.episode = _ended([from_data(Message, data) for data in payload["pattern"]])
         self.reused = frozenset(payload.get("reused", ()))
         self.schemas: Schemas = payload.get("schemas") or schemas_of(opening.tools)
-        self._called = {call.name for call in trajectory.tool_calls} & self.schemas.keys()
+        # An answer that needed no call may rest on any tool's description.
+        called = {call.name for call in trajectory.tool_calls} or set(self.schemas)
+        self._called = called & self.schemas.keys()
 
     def episode_under(self, schemas: Schemas) -> Episode | None:
         """None if a tool that it called has changed."""

@@ -16,8 +16,7 @@ from grpo_jax.reuse.episodes import (
 )
 from grpo_jax.reuse.rewording import Rewording
 from grpo_jax.reuse.steps import Episode, read_turn
-from grpo_jax.stages.ruler import Judge
-from grpo_jax.stages.ruler_transcript import transcribe
+from grpo_jax.stages.ruler import Judge, score_together
 from grpo_jax.types import (
     ContextOverflow,
     LanguageModel,
@@ -97,16 +96,8 @@ async def judge_answers(
     judge: Judge, lessons: Sequence[Lesson], old: Sequence[Attempt], new: Sequence[Attempt]
 ) -> list[tuple[float, float]]:
     """The scores of the two answers to each query that has one. The judge sees no stored answer."""
-
-    async def both(lesson: Lesson, *attempts: Trajectory) -> tuple[float | None, ...]:
-        task = Task("held out", lesson.episode.query)
-        transcripts = [transcribe(task, trajectory) for trajectory in attempts]
-        distinct = list(dict.fromkeys(transcripts))
-        judgements = await judge(task, distinct, seeds.derive("promotion", task.prompt))
-        return tuple(judgements[distinct.index(transcript)].score for transcript in transcripts)
-
     asked = [
-        both(lesson, a.trajectory, b.trajectory)
+        score_together(judge, Task("held out", lesson.episode.query), (a.trajectory, b.trajectory))
         for lesson, a, b in zip(lessons, old, new, strict=True)
         if a.trajectory and b.trajectory
     ]

@@ -40,7 +40,7 @@ def rehearse(
     for depth in turns:
         so_far = episode.before(depth)
         try:
-            proposal = adapter.propose(so_far, neighbours, is_live)
+            proposal = adapter.propose(so_far, lambda _: neighbours, is_live)
         except Refusal:
             continue
         made = (success.next_turn(so_far) for success in successes)

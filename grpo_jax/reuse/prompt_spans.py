@@ -28,13 +28,15 @@ _SPAN = re.compile(
         rf"(?P<time>{_TIME})"
         r"|(?P<address>[\w.+-]{1,64}@[\w-]{1,63}(?:\.[\w-]{1,63})+)"
         r"|(?P<uuid>(?i:[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}))"
-        rf"|(?i:(?:{_OWNER})?_?id|(?:{_OWNER})[ _](?:number|no\.?))[\"']?"
+        rf"|(?i:(?:{_OWNER})[ _]?id|id(?=\W{{0,4}}(?:is )?\S*\d)"
+        rf"|(?:{_OWNER})[ _](?:number|no\.?))[\"']?"
         rf"(?: ?[:=>#] ?| (?:is )?(?=\S*[\d_]))[\"'#]?(?P<labelled>\w[\w-]{_TOKEN}(?![@.]\w))"
         rf"|(?i:{_OWNER}):? #?(?P<owned>(?=[\w-]*\d)\w[\w-]{{2}}{_TOKEN})"
         rf"|(?P<epoch>{EPOCH})"
         rf"|(?P<prefixed>[A-Za-z]{{1,16}}[-_](?=(?:[A-Za-z]*\d){{3}}){_TOKEN})"
     )
 )
+_MOST_SPANS = 32  # More are a table of data, which belongs in the match.
 _MAY_HOLD_ONE = re.compile(r"[\d@]|id\b", re.IGNORECASE)
 
 
@@ -57,4 +59,5 @@ def split_prompt(prompt: str) -> tuple[str, list[PromptSpan]]:
 
     lines = prompt.split("\n")
     marked = (_SPAN.sub(mark, line) if _MAY_HOLD_ONE.search(line) else line for line in lines)
-    return "\n".join(marked), spans
+    template = "\n".join(marked)
+    return (template, spans) if len(spans) <= _MOST_SPANS else (prompt, [])

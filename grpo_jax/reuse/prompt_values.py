@@ -41,11 +41,19 @@ class PromptValues:
             for i, span in enumerate(spans)
             for form, text in _forms(span).items()
         }
-        self._placeholders = {text: name for name, text in reversed(self._values.items())}
+        # Where the fixed text has a value too, nobody knows which of the two a turn quotes.
+        fixed = " ".join(self.template)
+        self._ambiguous = {text for text in self._values.values() if text in fixed}
+        self._placeholders = {
+            text: name
+            for name, text in reversed(self._values.items())
+            if text not in self._ambiguous
+        }
         self._ids = [span.text.casefold() for span in spans if not span.is_time]
         self._has_time = len(self._ids) < len(spans)
         self._exact_seal = _seal([span.text for span in spans])
-        self._hour_seal = _seal([_hour(span.text) for span in spans if span.is_time])
+        hours = [_hour(span.text) for span in spans if span.is_time]
+        self._hour_seal, self._hour_and_id_seal = _seal(hours), _seal([*hours, *self._ids])
 
     def hide(self, messages: Sequence[Message]) -> tuple[Message, ...] | None:
         """The messages after the system prompt. None if one of them spells a placeholder."""
@@ -65,13 +73,21 @@ class PromptValues:
         """None if the turn rests on values that this prompt does not have."""
         if not _OURS.search(_text(turn)):
             return turn
-        for seal in (self._exact_seal, self._hour_seal):
+        for seal in (self._exact_seal, self._hour_seal, self._hour_and_id_seal):
             calls = (replace(c, arguments=_unsealed(c.arguments, seal)) for c in turn.tool_calls)
             turn = replace(
                 turn, content=turn.content.removesuffix(f" {seal}"), tool_calls=tuple(calls)
             )
         shown = _rewrite(turn, self._show_leaf)
         return None if _OURS.search(_text(shown)) else shown
+
+    def differs_by_values(
+        self, hidden: Message, other: Message, change: Callable[[str], str]
+    ) -> bool:
+        """Whether `other` is the hidden message with each of its values changed, and no more."""
+        text = re.sub(rf"{_SEAL}\w*|{_NUMBER}\b", "", _text(hidden))
+        text = _PLACEHOLDER.sub(lambda found: change(self._values[found[0]]), text)
+        return re.findall(r"\w+", text) == re.findall(r"\w+", _text(other))
 
     def _hide_leaf(self, leaf: Any) -> Any:
         if not isinstance(leaf, str):
@@ -110,29 +126,30 @@ class PromptValues:
         def is_new(pattern: re.Pattern[str]) -> bool:
             return any(found not in known for found in pattern.findall(said))
 
-        if self._echoes_an_id(said.casefold(), known.casefold()):
+        if any(text in said for text in self._ambiguous) or self._echoes_an_id(turn, said, known):
             return self._exact_seal
-        if not self._has_time:
-            return None
-        if is_new(_OF_THE_MOMENT):
+        if self._has_time and is_new(_OF_THE_MOMENT):
             return self._exact_seal
+        if not turn.tool_calls and len(before) == 1:  # No fresh result vouches for it.
+            return self._hour_and_id_seal
         if turn.tool_calls:
-            return self._hour_seal if is_new(_OF_THE_DAY) or _TIME_ARGUMENT.search(said) else None
-        # "Overdue" compares a result's date with the prompt's, and "we are open" needs no tool.
-        may_be_stale = len(before) == 1 or is_new(_OF_THE_HOUR) or re.search(DATE, seen)
-        return self._hour_seal if may_be_stale else None
+            may_be_stale = is_new(_OF_THE_DAY) or _TIME_ARGUMENT.search(said)
+        else:  # "Overdue" compares a result's date with the prompt's.
+            may_be_stale = is_new(_OF_THE_HOUR) or re.search(DATE, seen)
+        return self._hour_seal if self._has_time and may_be_stale else None
 
-    def _echoes_an_id(self, said: str, known: str) -> bool:
+    def _echoes_an_id(self, turn: Message, said: str, known: str) -> bool:
         """Part of an id, or an id in another spelling: "Hi Ann" for ann@example.com."""
-        parts = set(re.findall(r"\d{3,}|[^\W\d_]{3,}", said)) if self._ids else ()
-        return any(part in id and part not in known for id in self._ids for part in parts)
+        part = r"\d{3,}|[^\W\d_]{3,}" if turn.tool_calls else r"\d{2,}|[^\W\d_]{3,}"
+        parts = set(re.findall(part, said.casefold())) if self._ids else ()
+        echoes = {found for id in self._ids for found in parts if found in id}
+        return bool(echoes and echoes - set(re.findall(part, known.casefold())))
 
 
 def _forms(span: PromptSpan) -> dict[str, str]:
     if span.is_time:
-        patterns = {"date": DATE, "clock": CLOCK, "minute": r"\d\d?:\d\d"}
-        found = {form: re.search(pattern, span.text) for form, pattern in patterns.items()}
-        return {"whole": span.text} | {form: match[0] for form, match in found.items() if match}
+        date = re.search(DATE, span.text)
+        return {"whole": span.text} | ({"date": date[0]} if date else {})
     forms = {"whole": span.text, "lower": span.text.lower(), "upper": span.text.upper()}
     numbered = re.fullmatch(r"\D*(\d{3,})", span.text)
     return forms | ({"digits": numbered[1]} if numbered else {})

@@ -105,8 +105,7 @@ def _generalise(apprentice: Apprentice, so_far: Episode, prompt: PromptValues) -
         raise Refusal("too little has been learned yet")
     is_familiar = False
     try:
-        neighbours = apprentice.neighbours(so_far.query)
-        proposal = learned.adapter.propose(so_far, neighbours, apprentice.trusted.holds)
+        proposal = learned.adapter.propose(so_far, learned.neighbours, apprentice.trusted.holds)
         case = Case(query_hash(so_far.query), proposal.action, proposal.features)
         chance, threshold = learned.policy.chance(case), learned.policy.threshold(case)
         apprentice.traffic.append(case)

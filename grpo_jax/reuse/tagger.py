@@ -1,18 +1,15 @@
 """Finds a query's values: a linear-chain CRF, trained on the spans that tracing found."""
 
-import tempfile
 import threading
 from collections.abc import Sequence
 from dataclasses import dataclass
-from pathlib import Path
 
 import pycrfsuite
 
+from grpo_jax.reuse.crf_training import Example, train_crf
 from grpo_jax.reuse.programs import Program
 from grpo_jax.reuse.queries import Query, Span
 from grpo_jax.reuse.vocabulary import WORDING, Vocabulary
-
-_TRAINING = {"c1": 0.0, "c2": 0.2, "max_iterations": 30, "feature.possible_transitions": True}
 
 
 @dataclass(frozen=True)
@@ -29,18 +26,10 @@ class Tagger:
         self._labels = sorted({span.label for program in programs for span in program.spans})
         if not self._labels:
             return
-        trainer = pycrfsuite.Trainer("lbfgs", _TRAINING, verbose=False)
         # Of a query's episodes, the one that used most of it.
         fullest = {p.query.text: p for p in sorted(programs, key=lambda p: len(p.spans))}
-        for program in fullest.values():
-            tags = [WORDING] * len(program.query.tokens)
-            for start, end, label in program.spans:
-                number = self._labels.index(label)
-                tags[start:end] = [f"B{number}", *[f"I{number}"] * (end - start - 1)]
-            trainer.append(vocabulary.features(program.query, leave_out=True), tags)
-        with tempfile.TemporaryDirectory() as folder:
-            trainer.train(str(Path(folder) / "model"))
-            self._model = (Path(folder) / "model").read_bytes()  # CRFsuite does not copy it.
+        examples = map(self._example, fullest.values())
+        self._model = train_crf(examples, len(fullest))  # CRFsuite does not copy it.
         self._crf, self._lock = pycrfsuite.Tagger(), threading.Lock()
         self._crf.open_inmemory(self._model)
 
@@ -59,3 +48,10 @@ class Tagger:
             elif tag != WORDING:
                 spans.append(Span(i, i + 1, self._labels[int(tag[1:])]))
         return Tagging(spans, probability, least)
+
+    def _example(self, program: Program) -> Example:
+        tags = [WORDING] * len(program.query.tokens)
+        for start, end, label in program.spans:
+            number = self._labels.index(label)
+            tags[start:end] = [f"B{number}", *[f"I{number}"] * (end - start - 1)]
+        return self._vocabulary.features(program.query, leave_out=True), tags

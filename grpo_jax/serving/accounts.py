@@ -1,20 +1,17 @@
 """What memory has saved for each tenant, or in shadow would have, and what it got wrong."""
 
 import collections
-import contextlib
-import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from grpo_jax.reporting import intervals
+from grpo_jax.reporting.prices import Price, Prices
 from grpo_jax.serving.ledger import Ledger, Mode
-from grpo_jax.types import InputError, Usage
+from grpo_jax.types import Usage
 
 _MOST_MODELS = 1000
 _RECENT = 0.05  # The weight of the latest call in a running mean.
-
-Prices = Mapping[str, tuple[float, float]]  # By model: a million tokens read, and written.
 
 
 class Size(NamedTuple):
@@ -45,7 +42,7 @@ class Accounts:
 
     def count(self, tenant: str, mode: str, **amounts: float) -> None:
         for name, amount in amounts.items():
-            self._pending[tenant, mode, name] += amount
+            self._pending[tenant, mode, name] += max(amount, 0)  # A server may say -1 tokens.
 
     def take(self) -> dict[tuple[str, str, str], float]:
         taken, self._pending = self._pending, collections.defaultdict(float)
@@ -57,7 +54,7 @@ class Accounts:
         rates = self._rates.setdefault(model, _Rates())
         rates.timed += 1
         rates.seconds += (seconds - rates.seconds) * max(1 / rates.timed, _RECENT)
-        if usage.prompt_tokens:
+        if usage.prompt_tokens > 0:
             rates.metered += 1
             weight = max(1 / rates.metered, _RECENT)
             rates.read += (usage.prompt_tokens / size.read - rates.read) * weight
@@ -70,7 +67,7 @@ class Accounts:
     ) -> None:
         """In shadow the call was made after all, so its `usage` and `seconds` may be known."""
         rates = self._rates.get(model, _Rates())
-        if not usage.prompt_tokens:
+        if usage.prompt_tokens <= 0:
             usage = Usage(round(size.read * rates.read), round(size.written * rates.written))
         self._priced(tenant, mode, "saved", model, usage)
         self.count(tenant, mode, saved_seconds=rates.seconds if seconds is None else seconds)
@@ -79,26 +76,12 @@ class Accounts:
         self._priced(tenant, mode, "judge", model, usage)
 
     def _priced(self, tenant: str, mode: Mode, what: str, model: str, usage: Usage) -> None:
-        read, written = self._prices.get(model, (0, 0))
         amounts = {
             f"{what}_calls": 1,
             f"{what}_tokens": usage.prompt_tokens + usage.completion_tokens,
-            f"{what}_money": (read * usage.prompt_tokens + written * usage.completion_tokens) / 1e6,
+            f"{what}_money": self._prices.get(model, Price(0, 0)).of(usage),
         }
         self.count(tenant, mode, unpriced_calls=model not in self._prices, **amounts)
-
-
-def read_prices(given: Sequence[str]) -> Prices:
-    return dict(map(_read_price, given))
-
-
-def _read_price(text: str) -> tuple[str, tuple[float, float]]:
-    model, _, numbers = text.rpartition("=")
-    with contextlib.suppress(ValueError):
-        read, written = map(float, numbers.split(","))
-        if model and 0 <= read < math.inf and 0 <= written < math.inf:
-            return model, (read, written)
-    raise InputError(f"A price is MODEL=INPUT,OUTPUT for a million tokens, not {text!r}.")
 
 
 def report(ledger: Ledger, tenant: str) -> dict[str, Any]:

@@ -25,10 +25,13 @@ _log = logging.getLogger(__name__)
 class Episode:
     id: str
     tenant: str
+    branch: str = field(default_factory=lambda: uuid.uuid4().hex)
     mode: Mode = "live"
-    last_turn: tuple[Request, Message] | None = None  # None if it is not one to store.
+    is_answered: bool = False
+    opening: Any = None  # Its system prompt, which tells apart episodes whose calls share an id.
+    last_turn: tuple[Request, Message] | None = None  # The last that can be stored.
     to_judge: bool = False
-    tool_choice: dict[str, str] | None = None  # As the first request had it.
+    tool_choice: str | None = None  # As the first request had it; empty if it had none.
     flags: set[str] = field(default_factory=set)  # The tallies that it has been counted in.
     aliases: list[str] = field(default_factory=list)
     awaited: str | None = None  # The alias that its next request will have.
@@ -54,21 +57,19 @@ class Episodes:
         self._by_alias: dict[str, list[Episode]] = collections.defaultdict(list)
         self._saves: set[asyncio.Task[None]] = set()
 
-    async def begin_turn(self, tenant: str, link: Any | None) -> Episode:
+    async def begin_turn(self, tenant: str, link: Any | None, opening: Any) -> Episode:
         """The episode that awaited this request, or a new one. `end_turn` must follow."""
-        episode, id = None, None
-        if link is not None:
-            alias = digest([tenant, link])
-            if found := self._by_alias.get(alias):
-                # Some servers give all calls one id. A retry finds none that still waits.
-                episode = next((e for e in found[::-1] if e.awaited == alias), found[-1])
-            else:
-                id = await self._stored_id(alias)
-        if episode is None:
-            episode = Episode(id or f"traj_{uuid.uuid4().hex}", tenant)
-            self._open[episode] = None
+        episode = None if link is None else await self._find(digest([tenant, link]), opening)
+        if episode and (episode.is_answered or (episode.requests and not episode.awaited)):
+            # A turn that is asked for twice has two replies, each with a rating of its own.
+            episode = Episode(
+                episode.id, tenant, tool_choice=episode.tool_choice, flags=episode.flags
+            )
+        elif episode is None:
+            episode = Episode(f"traj_{uuid.uuid4().hex}", tenant)
             self.name(episode, episode.id)
-        episode.awaited = episode.last_turn = None
+        self._open[episode] = None
+        episode.awaited, episode.opening = None, opening
         episode.requests += 1
         episode.version += 1
         return episode
@@ -81,10 +82,10 @@ class Episodes:
             self._by_alias[alias].append(episode)
         return alias
 
-    def end_turn(self, episode: Episode, is_last: bool) -> None:
+    def end_turn(self, episode: Episode) -> None:
         episode.requests -= 1
         episode.touched = time.monotonic()
-        if is_last:
+        if episode.is_answered:
             task = asyncio.create_task(self._try_to_save(episode))
             self._saves.add(task)
             task.add_done_callback(self._saves.discard)
@@ -106,13 +107,18 @@ class Episodes:
             if is_crowded:
                 self._drop(episode)
 
-    async def _stored_id(self, alias: str) -> str | None:
+    async def _find(self, alias: str, opening: Any) -> Episode | None:
+        if found := self._by_alias.get(alias):
+            return max(found[::-1], key=lambda e: (e.awaited == alias, e.opening == opening))
         try:
             receipt = await self._workers.run(self._ledger.find, alias)
         except Exception as error:
             _log.warning("An episode could not be looked up: %r", error)
             return None
-        return receipt.episode if receipt else None
+        if receipt is None:
+            return None
+        state = (receipt.branch, receipt.mode, receipt.is_answered)
+        return Episode(receipt.episode, receipt.tenant, *state, tool_choice=receipt.tool_choice)
 
     async def _try_to_save(self, episode: Episode) -> None:
         try:
@@ -127,7 +133,15 @@ class Episodes:
             if turn:
                 request, reply = turn
                 entry = self._reuse.record(request.ended_by(reply), request.model, request.context)
-            receipt = Receipt(episode.id, episode.tenant, entry, episode.mode)
+            receipt = Receipt(
+                episode.branch,
+                episode.id,
+                episode.tenant,
+                entry,
+                episode.mode,
+                episode.tool_choice,
+                episode.is_answered,
+            )
             self._ledger.add(receipt, aliases, episode.to_judge and bool(entry))
 
         async with episode.saving:

@@ -20,8 +20,9 @@ _FORMAT = Format(
     version=1,
     schema=(
         """CREATE TABLE receipts (
-            position INTEGER PRIMARY KEY, episode TEXT NOT NULL UNIQUE, tenant TEXT NOT NULL,
-            entry TEXT, mode TEXT NOT NULL, awaits_judge_since REAL
+            position INTEGER PRIMARY KEY, branch TEXT NOT NULL UNIQUE, episode TEXT NOT NULL,
+            tenant TEXT NOT NULL, entry TEXT, mode TEXT NOT NULL, tool_choice TEXT,
+            is_answered INTEGER NOT NULL, awaits_judge_since REAL
         )""",
         "CREATE INDEX unjudged ON receipts (awaits_judge_since) WHERE awaits_judge_since > 0",
         "CREATE TABLE aliases (alias TEXT PRIMARY KEY, position INTEGER NOT NULL) WITHOUT ROWID",
@@ -38,10 +39,13 @@ _FORMAT = Format(
 
 
 class Receipt(NamedTuple):
+    branch: str  # An episode has several if a turn is asked for again after its answer.
     episode: str  # The id that the client was given.
     tenant: str
     entry: str | None  # In the store. None if there was nothing to store.
     mode: Mode
+    tool_choice: str | None
+    is_answered: bool
 
 
 class Ledger:
@@ -50,12 +54,13 @@ class Ledger:
         self._database, self._lock = open_database(file, _FORMAT), threading.RLock()
 
     def add(self, receipt: Receipt, aliases: Iterable[str], to_judge: bool) -> None:
-        """A later receipt for the same episode takes the earlier one's place."""
+        """A later receipt for the same branch takes the earlier one's place."""
         with self._writing():
             ((position,),) = self._run(
-                "INSERT INTO receipts VALUES (NULL, ?, ?, ?, ?, ?) ON CONFLICT (episode) DO UPDATE"
-                " SET entry = excluded.entry, awaits_judge_since = excluded.awaits_judge_since"
-                " RETURNING position",
+                "INSERT INTO receipts VALUES (NULL, ?, ?, ?, ?, ?, ?, ?, ?) ON CONFLICT (branch)"
+                " DO UPDATE SET entry = coalesce(excluded.entry, entry),"
+                " is_answered = excluded.is_answered,"
+                " awaits_judge_since = excluded.awaits_judge_since RETURNING position",
                 *receipt,
                 time.time() if to_judge else None,
             )
@@ -72,9 +77,9 @@ class Ledger:
         where = "WHERE awaits_judge_since > 0 AND awaits_judge_since < ?"
         return self._receipts(f"{where} ORDER BY awaits_judge_since LIMIT ?", before, n)
 
-    def mark_judged(self, receipt: Receipt) -> None:
-        sql = "UPDATE receipts SET awaits_judge_since = NULL WHERE episode = ? AND entry = ?"
-        self._run(sql, receipt.episode, receipt.entry)
+    def mark_judged(self, receipt: Receipt, try_again: bool = False) -> None:
+        sql = "UPDATE receipts SET awaits_judge_since = ? WHERE branch = ? AND entry = ?"
+        self._run(sql, time.time() if try_again else None, receipt.branch, receipt.entry)
 
     def count(self, amounts: Mapping[tuple[str, str, str], float]) -> None:
         """Adds to the tallies, by tenant, mode and name."""
@@ -105,7 +110,7 @@ class Ledger:
             self._database.close()
 
     def _receipts(self, rest: str, *values: Any) -> list[Receipt]:
-        rows = self._run(f"SELECT episode, tenant, entry, mode FROM receipts {rest}", *values)
+        rows = self._run(f"SELECT {', '.join(Receipt._fields)} FROM receipts {rest}", *values)
         return [Receipt(*row) for row in rows]
 
     def _run(self, sql: str, *values: Any) -> list[Any]:

@@ -94,8 +94,9 @@ class BackgroundJudge:
             for usage in model.usages:
                 service.accounts.judged(receipt.tenant, receipt.mode, self._name, usage)
             if judgement.score is None:
-                await run(service.ledger.mark_judged, receipt)  # So that it holds up no other.
-                raise ModelError("it gave no verdict, so one episode stays unrated")
+                # A judge that never replied may yet. Meanwhile the others get their turn.
+                await run(service.ledger.mark_judged, receipt, not model.usages)
+                raise ModelError("it gave no verdict" if model.usages else "it did not reply")
             await run(service.reuse.feedback, id, judgement.score, True)
             service.metrics.feedback.labels("judge").inc()
         await run(service.ledger.mark_judged, receipt)

@@ -1,5 +1,6 @@
 """Runs the app under uvicorn, with logs as JSON Lines."""
 
+import gc
 import ipaddress
 import json
 import logging
@@ -7,6 +8,8 @@ import signal
 import socket
 import sys
 
+import jax
+import threadpoolctl
 import uvicorn
 from fastapi import FastAPI
 
@@ -26,6 +29,13 @@ class _JsonLines(logging.Formatter):
         if record.exc_info:
             line["traceback"] = self.formatException(record.exc_info)
         return json.dumps(line)
+
+
+def prepare_process() -> None:
+    """For many small computations in several threads. Call it before JAX is first used."""
+    sys.setswitchinterval(_SWITCH_SECONDS)
+    threadpoolctl.threadpool_limits(1, "blas")  # Its idle threads spin.
+    jax.config.update("jax_cpu_enable_async_dispatch", False)
 
 
 def bind(host: str, port: int) -> socket.socket:
@@ -51,7 +61,7 @@ def run(app: FastAPI, listener: socket.socket, has_token: bool) -> None:
         _log.warning("Anyone who reaches this port may use it. Set GRPO_JAX_ACCESS_TOKEN.")
     listener.listen(2048)
     _log.info("listening", extra={"facts": {"host": host, "port": port}})
-    sys.setswitchinterval(_SWITCH_SECONDS)
+    gc.freeze()  # Or each full collection would go through all that was imported.
     server = uvicorn.Server(
         uvicorn.Config(
             app,

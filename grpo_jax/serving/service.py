@@ -3,12 +3,13 @@
 import asyncio
 import collections
 import logging
-from collections.abc import Collection
+from collections.abc import Awaitable, Callable, Collection
 from dataclasses import dataclass
 
+from grpo_jax.reporting.prices import Prices
 from grpo_jax.reuse.middleware import Reuse
 from grpo_jax.reuse.recall import Offer
-from grpo_jax.serving.accounts import Accounts, Prices
+from grpo_jax.serving.accounts import Accounts
 from grpo_jax.serving.episodes import Episode, Episodes
 from grpo_jax.serving.ledger import Ledger, Rollout
 from grpo_jax.serving.metrics import Metrics
@@ -57,15 +58,18 @@ class Service:
         self._roll_out(ledger.rollout())
 
     async def do_chores(self) -> None:
-        """Until it is cancelled."""
-        while True:
-            await asyncio.sleep(_CHORE_SECONDS)
-            try:  # Not by the workers: the off switch must work while they are stuck.
-                self._roll_out(await asyncio.to_thread(self.ledger.rollout))
-            except Exception as error:
-                _log.warning("The rollout could not be read: %r", error)
-            await self.write_tallies()
-            await self.episodes.save_quiet()
+        """Until it is cancelled. Each goes on alone, so that none can stall the off switch."""
+
+        async def repeat(chore: Callable[[], Awaitable[None]]) -> None:
+            while True:
+                await asyncio.sleep(_CHORE_SECONDS)
+                try:
+                    await chore()
+                except Exception as error:
+                    _log.warning("%s failed: %r", chore.__name__, error)
+
+        chores = (self._read_rollout, self.write_tallies, self.episodes.save_quiet)
+        await asyncio.gather(*map(repeat, chores))
 
     async def write_tallies(self) -> None:
         if not (amounts := self.accounts.take()):
@@ -90,6 +94,9 @@ class Service:
         is_presumed = offer.apprentice and offer.apprentice.trusted.unrated
         percent = 0 if (rollout := self.rollout) == "off" else rollout
         return 100 * episode.draw("rollout") < percent and (self.reuse_unrated or not is_presumed)
+
+    async def _read_rollout(self) -> None:
+        self._roll_out(await asyncio.to_thread(self.ledger.rollout))  # The workers may be stuck.
 
     def _roll_out(self, rollout: Rollout) -> None:
         self.rollout = rollout

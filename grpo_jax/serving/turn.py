@@ -6,6 +6,7 @@ import time
 from dataclasses import replace
 from typing import Any
 
+from grpo_jax.memory.records import digest
 from grpo_jax.reuse.decisions import Decision
 from grpo_jax.reuse.recall import Offer
 from grpo_jax.reuse.requests import Bypass, Request, read_request
@@ -40,12 +41,14 @@ class Turn:
         self.action, self.reason = "bypass", "unreadable"
 
     async def begin(self) -> None:
-        self._said, self._answered = None, list[str]()
+        self._said, self._answered, opening = None, list[str](), None
         with contextlib.suppress(Exception):  # Only the episode's id is lost.
             said, answered = self._wire.thread(self._fields)
             self._said, self._answered = said, list(map(str, answered))
+            opening = digest(self._fields.get("instructions") or self._fields["messages"][0])
         link = self._link() if self._answered else None
-        self.episode = await self._service.episodes.begin_turn(self._tenant.name, link)
+        self.episode = await self._service.episodes.begin_turn(self._tenant.name, link, opening)
+        self._earlier_turn = self.episode.last_turn
 
     async def decide(self) -> Message | None:
         """The reply, if memory serves it."""
@@ -68,11 +71,13 @@ class Turn:
 
     def hear(self, heard: Heard | None) -> None:
         """Before the client has the reply, since its next request may come at once."""
-        self._reply = self.episode.last_turn = None
+        self._reply, self.episode.last_turn = None, self._earlier_turn
         if heard is None:
             return
         episodes, episode, reply = self._service.episodes, self.episode, heard.message
+        episodes.name(episode, episode.id)  # Of its branches, the id names the last with a reply.
         episodes.name(episode, heard.id)
+        episode.is_answered = not reply.tool_calls
         if reply.tool_calls:
             episode.awaited = episodes.name(episode, self._link(*(c.id for c in reply.tool_calls)))
         if self._request and not reply.truncated and (reply.content or reply.tool_calls):
@@ -83,7 +88,7 @@ class Turn:
 
     def end(self, status: int) -> None:
         service, episode = self._service, self.episode
-        service.episodes.end_turn(episode, is_last=episode.awaited is None)
+        service.episodes.end_turn(episode)
         service.metrics.requests.labels(self.action, status).inc()
         if self._request is None:
             service.metrics.bypasses.labels(self.reason).inc()
@@ -101,22 +106,22 @@ class Turn:
     def _read(self) -> Request:
         if self._service.rollout == "off":
             raise Bypass("off")
+        if len(self._incoming.body) > LONGEST_BODY:
+            raise Bypass("too_long")
         try:
             request = read_request(self._wire.as_chat(self._fields), self._service.replayable)
         except (LookupError, TypeError, ValueError, AttributeError):
             raise Bypass("unreadable") from None
-        if len(self._incoming.body) > LONGEST_BODY:
-            raise Bypass("too_long")
         scope = self._tenant.scope(request.context, self._incoming.headers, self._incoming.query)
         return replace(request, context=scope)
 
     def _first_context(self, request: Request) -> dict[str, str]:
         """Frameworks drop a forced `tool_choice` after its call, but it is the same episode."""
         context = dict(request.context)
-        choice = {"tool_choice": context.pop("tool_choice")} if "tool_choice" in context else {}
+        choice = context.pop("tool_choice", "")
         if self.episode.tool_choice is None:
             self.episode.tool_choice = choice
-        return context | self.episode.tool_choice
+        return context | ({"tool_choice": first} if (first := self.episode.tool_choice) else {})
 
     def _decide(self, request: Request) -> tuple[Decision, Noted]:
         reuse, episode = self._service.reuse, self.episode

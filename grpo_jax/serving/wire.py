@@ -1,7 +1,6 @@
 """What the proxy needs to know about one API's requests and replies."""
 
 import json
-import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
@@ -58,12 +57,15 @@ class EventReader:
     """Server-sent events, from chunks that may end anywhere."""
 
     def __init__(self) -> None:
-        self._rest = b""
+        self._rest = bytearray()
         self._data: list[bytes] = []
 
     def feed(self, chunk: bytes) -> Iterator[Fields]:
-        # A final CR is held back, since its LF may be in the next chunk.
-        *lines, self._rest = re.split(rb"\r\n|\n|\r(?!\Z)", self._rest + chunk)
+        self._rest += chunk
+        if b"\n" not in chunk:  # A line may run to megabytes.
+            return
+        *lines, rest = bytes(self._rest).replace(b"\r\n", b"\n").split(b"\n")
+        self._rest = bytearray(rest)
         for line in lines:
             if line.startswith(b"data:"):
                 self._data.append(line.removeprefix(b"data:").strip())

@@ -2,11 +2,10 @@
 
 import asyncio
 import functools
-import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from grpo_jax.models.call_syntax import json_at, to_json
+from grpo_jax.models.call_syntax import last_json, to_json
 from grpo_jax.stages.ruler import Judgement
 from grpo_jax.stages.ruler_transcript import Transcript, fit
 from grpo_jax.types import ContextOverflow, LanguageModel, Message, ModelError, Options, Task
@@ -54,7 +53,8 @@ class GradingJudge:
             except ModelError as error:
                 return Judgement(None, f"The judge failed. {error}")
             else:
-                if not reply.truncated and (verdict := _last_verdict(reply.content)):
+                verdict = last_json(reply.content, r"\{") or {}
+                if not reply.truncated and isinstance(verdict.get("passes"), bool):
                     reason = str(verdict.get("explanation", ""))
                     return Judgement(float(verdict["passes"]), reason, shortened)
                 problem = "Its reply held no verdict."
@@ -64,12 +64,3 @@ class GradingJudge:
 def _render(task: Task, transcripts: Sequence[Transcript]) -> str:
     steps = [{kind: text} for kind, text in transcripts[0]]
     return to_json({"task": task.prompt, "steps": steps}).replace("<", "\\u003c")
-
-
-def _last_verdict(text: str) -> dict | None:
-    found, position = None, 0
-    for start in re.finditer(r"\{", text):
-        if start.start() >= position and (decoded := json_at(text, start.start())):
-            data, position = decoded
-            found = data if isinstance(data.get("passes"), bool) else found
-    return found

@@ -4,9 +4,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Protocol
 
+from grpo_jax import seeds
 from grpo_jax.stages.base import Outcome, per_task
 from grpo_jax.stages.ruler_transcript import Transcript, transcribe
-from grpo_jax.types import Stage, Task, Trajectory
+from grpo_jax.types import Group, Stage, Task, Trajectory
 
 
 @dataclass(frozen=True)
@@ -40,6 +41,13 @@ def ruler(judge: Judge) -> Stage:
         return [_record(attempt, by_transcript[seen]) for attempt, seen in pairs], counts
 
     return per_task(score)
+
+
+async def score_together(
+    judge: Judge, task: Task, attempts: Sequence[Trajectory]
+) -> list[float | None]:
+    group = Group((task,), tuple((attempt,) for attempt in attempts), seeds.derive(task.prompt))
+    return [attempt.rewards.get("ruler") for attempt in (await ruler(judge)(group)).trajectories]
 
 
 def _record(attempt: Trajectory, judgement: Judgement) -> Trajectory:

@@ -3,15 +3,13 @@
 import functools
 import itertools
 import random
-import re
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import pydantic
 
 from grpo_jax import seeds
-from grpo_jax.models.call_syntax import json_at, to_json
+from grpo_jax.models.call_syntax import last_json, to_json
 from grpo_jax.stages.ruler import Judgement
 from grpo_jax.stages.ruler_transcript import Transcript, fit
 from grpo_jax.types import (
@@ -123,19 +121,10 @@ def _read_scores(reply: Message, count: int) -> list[_Entry]:
     if reply.truncated:
         raise _BadReply("The reply ran out of tokens.")
     try:
-        entries = [_Entry.model_validate(entry) for entry in _last_list(reply.content)]
+        listed = last_json(reply.content, r"\[\s*\{") or ()
+        entries = [_Entry.model_validate(entry) for entry in listed]
     except pydantic.ValidationError:
         raise _BadReply("Every entry needs an id, and a score from 0 to 1.") from None
     if sorted(entry.id for entry in entries) != list(range(1, count + 1)):
         raise _BadReply(f"The JSON must score each id from 1 to {count} exactly once.")
     return entries
-
-
-def _last_list(text: str) -> list[Any]:
-    """The last JSON list of objects in `text`, whatever object, fence or prose surrounds it."""
-    found: list[Any] = []
-    position = 0
-    for start in re.finditer(r"\[\s*\{", text):
-        if start.start() >= position and (decoded := json_at(text, start.start())):
-            found, position = decoded
-    return found

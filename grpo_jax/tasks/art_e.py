@@ -3,14 +3,13 @@
 import logging
 import re
 from collections.abc import Sequence
-from typing import NoReturn
 
 from grpo_jax.reporting import intervals
 from grpo_jax.tasks.art_e_questions import Reference, load_questions
 from grpo_jax.tasks.suite import Suite
 from grpo_jax.tools.email import MailTools, parse_result
 from grpo_jax.tools.email_index import Query, split_words
-from grpo_jax.types import Conversation, InputError, Message, Task, Trajectory, Verdict
+from grpo_jax.types import Conversation, Message, Task, Trajectory, Verdict
 
 _LEAST_F1 = 0.5
 _CITATION = re.compile(r"\[\s*\d+\s*]")
@@ -41,7 +40,7 @@ def art_e_suite(
         "The agent's are Success and Right tools.",
         *(len(tasks), *scores["answer"], *scores["source_found"]),
     )
-    return Suite(tools.environment(), (), (), tasks, verify, _refuse, stream=lambda n, seed: ())
+    return Suite(tools.environment(), (), (), tasks, verify, None, stream=lambda n, seed: ())
 
 
 def verify(task: Task, trajectory: Trajectory) -> Verdict:
@@ -79,7 +78,3 @@ def _keyword_search(tools: MailTools, task: Task) -> Trajectory:
 
 def _keywords(text: str) -> set[str]:
     return set(split_words(text)) - _FUNCTION_WORDS
-
-
-def _refuse(*_: object) -> NoReturn:
-    raise InputError("The ART-E questions are for evaluation only.")

@@ -17,7 +17,7 @@ from grpo_jax.types import InputError, Task
 
 _FILE = "art_e_questions.jsonl"
 _MAIL_BESIDE = ("maildir", "*.tar*", "*.tgz", "*.zip")
-_MESSAGE_ID = re.compile(rb"^Message-ID:\s*<?([^\s>]+)", re.I | re.M)
+MESSAGE_ID = re.compile(rb"^Message-ID:\s*<?([^\s>]+)", re.I | re.M)
 _log = logging.getLogger(__name__)
 
 _Text = Annotated[str, pydantic.StringConstraints(strip_whitespace=True, min_length=1)]
@@ -70,7 +70,7 @@ def _find_mail(file: Path, keys: Collection[bytes]) -> tuple[Path, dict[bytes, t
     for source in sorted({found for name in _MAIL_BESIDE for found in file.parent.glob(name)}):
         mails = {}
         for mailbox, _, content in mail_files.read_files(source):
-            header = _MESSAGE_ID.search(content)
+            header = MESSAGE_ID.search(content)
             if mailbox and header and header[1] in keys and (mail := parse_mail(content)):
                 mails[header[1]] = mailbox, mail
         if mails:

@@ -14,12 +14,12 @@ from grpo_jax.tasks.cache_folders import built_once
 from grpo_jax.tasks.mail_demonstrations import demonstrate
 from grpo_jax.tasks.mail_questions import Question, Split, generate_questions
 from grpo_jax.tasks.mail_verifier import verify
+from grpo_jax.tasks.splits import arrival_order
 from grpo_jax.tasks.suite import Suite
 from grpo_jax.tools.email import MailTools
 from grpo_jax.tools.email_index import FORMAT_VERSION, MailIndex, write_index
 from grpo_jax.types import InputError, Task
 
-_REPEAT_SHARE = 0.25
 _log = logging.getLogger(__name__)
 
 
@@ -59,7 +59,7 @@ def enron_suite(
     is_fresh = _apart_from(test + validation + train)
 
     def stream(n: int, stream_seed: int) -> list[Task]:
-        order = _arrival_order(n, seeds.derive(seed, stream_seed, "arrivals"))
+        order = arrival_order(n, seeds.derive(seed, stream_seed, "arrivals"))
         fresh = draw("stream", len(set(order)), seeds.derive(seed, stream_seed), is_fresh)
         random.Random(seeds.derive(seed, stream_seed, "mix")).shuffle(fresh)
         return [replace(fresh[k].task, id=f"stream/{stream_seed}/{i}") for i, k in enumerate(order)]
@@ -112,12 +112,3 @@ def _apart_from(others: Sequence[Question]) -> Callable[[Question], bool]:
     prompts = {question.task.prompt for question in others}
     mails = {mail for question in others for mail in question.mails}
     return lambda question: question.task.prompt not in prompts and mails.isdisjoint(question.mails)
-
-
-def _arrival_order(n: int, seed: int) -> list[int]:
-    """Simon's process: a repeat copies any earlier arrival, so popular queries grow more so."""
-    rng, new = random.Random(seed), itertools.count()
-    order: list[int] = []
-    for _ in range(n):
-        order.append(rng.choice(order) if order and rng.random() < _REPEAT_SHARE else next(new))
-    return order

@@ -92,7 +92,11 @@ def _find_header(
         for delimiter in _DELIMITERS:
             header = [_field_name(cell.strip().strip('"')) for cell in line.split(delimiter)]
             missing = min(missing, [c for c in columns if c not in header], key=len)
-            if not missing and len(header) > 1 and set(columns) <= set(header):
+            if (
+                not missing
+                and (len(header) > 1 or line.strip('"\n ').lower() in columns)
+                and set(columns) <= set(header)
+            ):
                 return number, delimiter, header
     lacking = ", ".join(missing) or "the other columns"
     raise InputError(f"{name} is neither JSON nor CSV with a full header: it lacks {lacking}.")

@@ -18,10 +18,11 @@ class Suite:
     train: Sequence[Task]
     validation: Sequence[Task]
     test: Sequence[Task]
-    verify: Verifier
+    verify: Verifier | None  # Without one, a judge scores and evaluates.
     # (task, kind, seed) -> an episode written by rule, with real tool results.
-    demonstrate: Callable[[Task, DemonstrationKind, int], Awaitable[Trajectory]]
+    demonstrate: Callable[[Task, DemonstrationKind, int], Awaitable[Trajectory]] | None
     # (n, seed) -> fresh queries in arrival order, as a deployed agent would get them.
     stream: Callable[[int, int], Sequence[Task]]
     # (model, the most turns) -> the agent that does these tasks.
     agent: Callable[[LanguageModel, int], Agent] = ToolLoop
+    rubric: str = ""  # For a judge, unless the config has one.

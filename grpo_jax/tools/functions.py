@@ -2,13 +2,15 @@
 
 import asyncio
 import contextlib
+import functools
 import inspect
 import json
-from collections.abc import AsyncIterator, Callable, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import pydantic
+import pydantic_core
 
 from grpo_jax.types import InputError, Message, Session, Task, Tool, ToolCall
 
@@ -45,18 +47,36 @@ class FunctionTool:
             described.pop("title", None)  # Titles repeat the names, at a cost in tokens.
         self.spec = Tool(function.__name__, inspect.getdoc(function) or "", schema, replayable)
 
-    async def run(self, arguments: str, task: Task) -> str:
+    async def run(
+        self,
+        arguments: str,
+        supplied: Mapping[str, Any],
+        in_thread: Callable[[Callable[[], Any]], Awaitable[Any]] = asyncio.to_thread,
+    ) -> str:
         try:
             checked = dict(self._arguments.model_validate_json(arguments or "{}"))
         except pydantic.ValidationError as invalid:
             first = invalid.errors()[0]
             raise ToolError(": ".join([*map(str, first["loc"][:1]), first["msg"]])) from None
-        checked |= {name: task.context[name] for name in self._bound}
+        checked |= {name: supplied[name] for name in self._bound}
         if inspect.iscoroutinefunction(self._function):
             result = await self._function(**checked)
         else:
-            result = await asyncio.to_thread(self._function, **checked)
-        return result if isinstance(result, str) else json.dumps(result, ensure_ascii=False)
+            result = await in_thread(functools.partial(self._function, **checked))
+        return result if isinstance(result, str) else as_json(result)
+
+
+def as_json(value: Any) -> str:
+    return json.dumps(value, ensure_ascii=False, default=pydantic_core.to_jsonable_python)
+
+
+async def tool_result(call: ToolCall, running: Awaitable[str]) -> Message:
+    try:
+        content, is_error = await running, False
+    except Exception as error:  # Whatever a tool raises costs the turn, not the run.
+        content, is_error = f"Error: {error if isinstance(error, ToolError) else repr(error)}", True
+    content = content.encode(errors="replace").decode()  # A tokenizer takes no half character.
+    return Message("tool", content, tool_call_id=call.id, is_error=is_error)
 
 
 @dataclass(frozen=True)
@@ -82,11 +102,9 @@ class _FunctionSession:
         self._task = task
 
     async def call(self, call: ToolCall) -> Message:
-        try:
-            if call.name not in self._functions:
-                raise ToolError(f"no such tool; use {', '.join(self._functions)}")
-            content = await self._functions[call.name].run(call.arguments, self._task)
-        except Exception as error:  # Whatever a tool raises costs the turn, not the run.
-            cause = str(error) if isinstance(error, ToolError) else repr(error)
-            return Message("tool", f"Error: {cause}", tool_call_id=call.id, is_error=True)
-        return Message("tool", content, tool_call_id=call.id)
+        return await tool_result(call, self._run(call))
+
+    async def _run(self, call: ToolCall) -> str:
+        if call.name not in self._functions:
+            raise ToolError(f"no such tool; use {', '.join(self._functions)}")
+        return await self._functions[call.name].run(call.arguments, self._task.context)

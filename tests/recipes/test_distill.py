@@ -4,8 +4,8 @@ import pytest
 
 from grpo_jax import api
 from grpo_jax.memory.store import Store
-from grpo_jax.recipes import grpo
 from grpo_jax.recipes.distill import distill
+from grpo_jax.recipes.judges import Judges
 from grpo_jax.recipes.versions import Versions
 from grpo_jax.reuse.episodes import remember
 from grpo_jax.stages.ruler import Judgement
@@ -23,7 +23,7 @@ def test_a_version_is_promoted_only_if_it_is_no_worse_and_can_be_rolled_back(tmp
         async def judge(task, transcripts, seed):
             return [Judgement(score(steps[-1].text), "") for steps in transcripts]
 
-        monkeypatch.setattr(grpo, "build_judge", lambda *_: judge)
+        monkeypatch.setattr(Judges, "relative", staticmethod(judge))
         return asyncio.run(distill(config, store.file, workdir))
 
     with pytest.raises(api.InputError, match="too few"):

@@ -7,9 +7,9 @@ from grpo_jax.reuse.prompt_values import PromptValues
 from grpo_jax.testing import calling
 from grpo_jax.types import Message
 
-FIRST = "Now: 2031-05-06T10:07:09Z. Customer ID: C-7001 (ann.lee@example.com)."
-LATER = "Now: 2031-05-06T10:55:00Z. Customer ID: C-8002 (bo@example.com)."
-NEXT_DAY = "Now: 2031-05-07T10:07:09Z. Customer ID: C-7001 (ann.lee@example.com)."
+FIRST = "Now: 2031-05-06T10:07:09Z. Customer ID: C-7001 (ann.lee@example.com). You cannot err."
+LATER = "Now: 2031-05-06T10:55:00Z. Customer ID: C-8002 (bo@example.com). You cannot err."
+NEXT_DAY = "Now: 2031-05-07T10:07:09Z. Customer ID: C-7001 (ann.lee@example.com). You cannot err."
 
 
 @pytest.mark.parametrize(
@@ -44,6 +44,7 @@ def test_a_labelled_number_is_an_id(form):
         ("Policy v1.", "Policy v2."),
         ("You are on PLAN-100.", "You are on TRIAL-100."),
         ("The id is required.", "The id is optional."),
+        ("Role id: admin", "Role id: guest"),
         ("You help Ann.", "You help Bob."),
     ],
 )
@@ -60,8 +61,8 @@ def carried(turn, to, result=None):
 
 
 def test_values_are_carried_over_in_the_form_that_the_model_gave_them():
-    call = {"a": "c-7001", "b": 7001, "c": ["to:ann.lee@example.com"], "d": "10:07", "limit": 10}
-    moved = {"a": "c-8002", "b": 8002, "c": ["to:bo@example.com"], "d": "10:55", "limit": 10}
+    call = {"a": "c-7001", "b": 7001, "c": ["to:ann.lee@example.com"], "limit": 10}
+    moved = {"a": "c-8002", "b": 8002, "c": ["to:bo@example.com"], "limit": 10}
     assert carried(call, LATER) == moved
     assert carried("C-7001 is gold.", LATER, '{"tier": "gold"}') == "C-8002 is gold."
     assert carried({"day": "2031-05-06"}, NEXT_DAY) == {"day": "2031-05-07"}
@@ -75,7 +76,9 @@ def test_values_are_carried_over_in_the_form_that_the_model_gave_them():
         ("Hello Ann.", "ok", False),
         ("It is 19:07 in Tokyo.", None, False),
         ({"month": 5, "day": 6}, None, True),
-        ("We are open.", None, True),
+        ("We are open.", None, False),
+        ("It ends in 01.", "ok", False),
+        ("We open at 10:07.", "ok", False),
         ("It comes in 2 days.", "soon", True),
         ("It is overdue.", "due: 2031-05-05", True),
     ],
@@ -88,3 +91,10 @@ def test_a_turn_that_may_rest_on_a_value_is_kept_to_it(turn, result, within_the_
 def test_a_query_cannot_ask_for_a_placeholder():
     messages = [Message("system", FIRST), Message("user", "Look up prompt_value_b_whole")]
     assert PromptValues(messages).hide(messages) is None
+
+
+def test_a_value_that_the_fixed_text_also_has_is_not_carried_over():
+    said = [Message("user", "Well?"), calling("refund", most=500)]
+    first, other = (Message("system", f"Refund up to 500. Customer id: {id}") for id in (500, 981))
+    turn = PromptValues([first]).hide([first, *said])[-1]
+    assert PromptValues([first]).show(turn) == said[-1] and not PromptValues([other]).show(turn)

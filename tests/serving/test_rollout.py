@@ -1,6 +1,6 @@
 import pytest
 
-from grpo_jax.serving.accounts import read_prices
+from grpo_jax.reporting.prices import read_prices
 from grpo_jax.serving.ledger import Ledger, read_rollout
 from grpo_jax.types import InputError
 from tests.serving.stack import MODEL, REPLAYED, eventually
@@ -56,5 +56,5 @@ def test_a_percentage_takes_whole_episodes_and_off_touches_no_memory(start, tmp_
 def test_a_bad_rollout_or_price_is_refused(text):
     with pytest.raises(InputError, match="percentage"):
         read_rollout(text)
-    with pytest.raises(InputError, match="MODEL=INPUT,OUTPUT"):
+    with pytest.raises(InputError, match="INPUT,OUTPUT"):
         read_prices([f"m={text}"])

@@ -132,3 +132,10 @@ def test_the_access_token_guards_all_but_health_and_is_not_forwarded(start, prov
     Caller(stranger.url, "open-sesame").ask("Hi")
     assert len(provider.requests) == 2
     assert all("open-sesame" not in str(request.headers) for request in provider.requests)
+
+
+def test_a_placeholder_hides_no_match_from_the_redaction(start):
+    caller = start(reuse={"redact": lambda text: re.sub(r"\d{4} \d{4}", "[card]", text)})
+    caller.learn("Who has 1? I pay by 4111 9876", system=lambda: "Account number: 9876")
+    (entry,) = caller.service.reuse.store.entries()
+    assert "[card]" in entry.query and "4111" not in str(entry.payload)

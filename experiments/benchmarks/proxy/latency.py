@@ -91,7 +91,7 @@ class _Bench:
 
     async def _idle(self) -> dict[str, Any]:
         """One client. The times are what the proxy adds to a request straight to the stand-in."""
-        found = {}
+        found: dict[str, list[Timing]] = {}
         for url in (self._direct, self._proxy):
             self._traffic.timings = found[url] = []
             for _ in range(_IDLE_EPISODES):

@@ -30,6 +30,10 @@ def sizes(config: ConfigDict) -> dict[str, int]:
     return {name: config.data[name] for name in ("seed", "num_train", "num_validation", "num_test")}
 
 
+def split_sizes(config: ConfigDict) -> dict[str, int]:
+    return {split: config.data[f"num_{split}"] for split in ("train", "validation", "test")}
+
+
 def cache_dir(config: ConfigDict) -> str:
     return str(Path(config.system.cache_dir).expanduser())
 

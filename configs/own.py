@@ -1,0 +1,14 @@
+"""Your own task: `--config.data.path`, with `data.task_file`, `data.mcp` or both."""
+
+from ml_collections import ConfigDict
+
+from grpo_jax.configs import base
+
+
+def get_config(variant: str = "") -> ConfigDict:
+    config = base.get_config()
+    config.model.context = 1024
+    config.data.name = "own"
+    config.agent.update(max_turns=4, max_tokens=96)
+    config.warm_start.demonstrations = 0  # No rule can write them. See `warm_start.kind`.
+    return base.variant(config, variant)

@@ -1,0 +1,52 @@
+"""Has any OpenAI-compatible model write ART-E-style questions about a maildir.
+
+grpo-jax questions --mail=DIR/maildir --out=DIR/questions.jsonl --mails=500 \\
+    --config.remote.model=NAME --config.remote.base_url=URL
+"""
+
+import asyncio
+import json
+from pathlib import Path
+
+from absl import flags
+
+from grpo_jax.experiments.launch import launch
+from grpo_jax.recipes.config import from_fields
+from grpo_jax.types import InputError, Options
+
+_MAIL = flags.DEFINE_string("mail", None, "A maildir folder, or an archive of one.")
+_OUT = flags.DEFINE_string("out", None, "A new JSON Lines file, beside the mail.")
+_MAILS = flags.DEFINE_integer("mails", 100, "How many are sent to the model.", 1)
+
+
+def main(words: list[str], overrides: dict[str, str]) -> None:
+    if not (_MAIL.value and _OUT.value):
+        raise InputError("Give --mail and --out.")
+    config, out = from_fields(overrides), Path(_OUT.value).expanduser()
+    if out.exists() or not out.absolute().parent.is_dir():
+        raise InputError(f"{out} must be a new file, in a folder that exists.")
+    # Imported late, so that --help need not wait for JAX.
+    from grpo_jax.clients.cached import Cached
+    from grpo_jax.recipes.remote import remote_model
+    from grpo_jax.recipes.suites import cache_dir
+    from grpo_jax.tasks.mail_writer import write_questions
+
+    identity = [config.remote.model, config.remote.base_url]
+    model = Cached(remote_model(config), identity, Path(cache_dir(config)) / "questions.sqlite")
+    options = Options(config.remote.max_tokens, temperature=0.0, seed=config.seed)
+    rows, asked = asyncio.run(write_questions(model, options, _MAIL.value, _MAILS.value))
+    if not rows:
+        raise InputError(f"The model wrote no usable question for any of {asked} mails.")
+    try:
+        out.write_text("".join(f"{json.dumps(row)}\n" for row in rows))
+    except OSError as error:
+        raise InputError(f"Cannot write {out}: {error.strerror}.") from None
+    print(f"Wrote {len(rows)} questions. The other {asked - len(rows)} mails gave no usable one.")
+
+
+def run() -> None:
+    launch(main, __doc__)
+
+
+if __name__ == "__main__":
+    run()

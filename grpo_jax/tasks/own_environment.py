@@ -1,0 +1,133 @@
+"""The user's functions and MCP server as an environment, in which a bad tool costs one turn."""
+
+import asyncio
+import contextlib
+import functools
+import json
+from collections.abc import AsyncIterator, Callable
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any
+
+from grpo_jax.agents.tool_loop import ToolLoop
+from grpo_jax.tasks.own_module import OwnModule
+from grpo_jax.tools.episode_thread import EpisodeThread
+from grpo_jax.tools.functions import ToolError, as_json, tool_result
+from grpo_jax.types import (
+    InputError,
+    LanguageModel,
+    Memory,
+    Message,
+    Options,
+    Session,
+    Task,
+    ToolCall,
+    Trajectory,
+)
+
+if TYPE_CHECKING:
+    from grpo_jax.tools.mcp_client import McpServer
+
+
+def row_of(task: Task) -> dict[str, Any]:
+    return {name: json.loads(value) for name, value in task.context.items()}
+
+
+class OwnEnvironment:
+    """A call is given up after `seconds`, and its result is cut to `characters`."""
+
+    def __init__(
+        self, module: OwnModule, server: "McpServer | None", seconds: float, characters: int
+    ) -> None:
+        self.module, self.server, self.seconds, self.characters = (
+            module,
+            server,
+            seconds,
+            characters,
+        )
+        self.functions = {function.spec.name: function for function in module.tools}
+        tools = [*(function.spec for function in module.tools), *(server.tools if server else ())]
+        self.names = [tool.name for tool in tools]
+        if len(set(self.names)) < len(tools):
+            raise InputError(f"Tools need distinct names, but they are called {self.names}.")
+        if unknown := sorted(set(module.replayable) - set(self.names)):
+            raise InputError(f"REPLAYABLE_TOOLS names {unknown[0]!r}, which is not a tool.")
+        self.tools = tuple(replace(t, replayable=t.name in module.replayable) for t in tools)
+
+    @contextlib.asynccontextmanager
+    async def open(self, task: Task) -> AsyncIterator[Session]:
+        session = _Session(self, task)
+        try:
+            yield session
+        finally:
+            await session.tear_down()
+
+
+class _Session:
+    """The agent sets it up, so that reading its prompt and tools runs none of the user's code."""
+
+    def __init__(self, environment: OwnEnvironment, task: Task) -> None:
+        self.instructions, self.tools = environment.module.system_prompt, environment.tools
+        self._environment, self._task = environment, task
+        self._thread, self._cleanup, self._state = EpisodeThread(), contextlib.ExitStack(), None
+
+    async def set_up(self) -> None:
+        if episode := self._environment.module.episode:
+            opening = functools.partial(contextlib.contextmanager(episode), row_of(self._task))
+            self._state = await self._hook(
+                "episode", lambda: self._cleanup.enter_context(opening())
+            )
+
+    async def final_state(self) -> str:
+        describe = self._environment.module.final_state
+        if describe is None:
+            return "null"
+        return await self._hook("final_state", lambda: as_json(describe(self._state)))
+
+    async def tear_down(self) -> None:
+        with contextlib.closing(self._thread):
+            if self._environment.module.episode:
+                await self._hook("episode", self._cleanup.close)
+
+    async def call(self, call: ToolCall) -> Message:
+        result, most = await tool_result(call, self._run(call)), self._environment.characters
+        if len(result.content) <= most:
+            return result
+        return replace(result, content=f"{result.content[:most]} [cut from {len(result.content)}]")
+
+    async def _run(self, call: ToolCall) -> str:
+        environment = self._environment
+        try:
+            async with asyncio.timeout(environment.seconds) as limit:
+                if function := environment.functions.get(call.name):
+                    return await function.run(
+                        call.arguments, {"state": self._state}, self._thread.run
+                    )
+                if environment.server and call.name in environment.names:
+                    return await environment.server.call(call.name, call.arguments)
+        except TimeoutError:
+            if not limit.expired():
+                raise
+            raise ToolError(f"no result after {environment.seconds:g} s") from None
+        raise ToolError(f"no such tool; use {', '.join(environment.names)}")
+
+    async def _hook(self, name: str, function: Callable[[], Any]) -> Any:
+        try:
+            return await self._thread.run(function)
+        except Exception as error:
+            raise InputError(f"Your {name} raised {error!r} for task {self._task.id}.") from None
+
+
+@dataclass(frozen=True)
+class OwnAgent:
+    """The tool loop, between the user's set-up and a note of the final state."""
+
+    model: LanguageModel
+    max_turns: int
+
+    async def __call__(
+        self, task: Task, session: Session, memory: Memory | None, options: Options
+    ) -> Trajectory:
+        assert isinstance(session, _Session)
+        await session.set_up()
+        trajectory = await ToolLoop(self.model, self.max_turns)(task, session, memory, options)
+        return replace(trajectory, notes={"state": await session.final_state()})

@@ -1,0 +1,64 @@
+"""Scores an episode by the user's reward functions, or else by the reference."""
+
+import contextlib
+import inspect
+import json
+import numbers
+import re
+import statistics
+from collections import Counter
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from grpo_jax.tasks.own_environment import row_of
+from grpo_jax.tasks.own_module import name_of
+from grpo_jax.types import InputError, Task, Trajectory, Verdict
+
+_WORD = re.compile(r"(?<!\w)-?\d+(?:[.,]\d+)*(?!\w)|\w+")
+
+
+def verify(rewards: Sequence[Callable[..., Any]], task: Task, trajectory: Trajectory) -> Verdict:
+    """The reward is their mean, and success is a 1 from each."""
+    known = {"prompt": task.prompt, "answer": trajectory.answer, "reference": task.reference}
+    known |= {"row": row_of(task), "calls": _calls(trajectory)}
+    known["state"] = json.loads(trajectory.notes.get("state", "null"))
+    scores = [_score(reward, known, task) for reward in rewards]
+    return Verdict(min(scores) == 1, statistics.fmean(scores), made_no_error(trajectory))
+
+
+def made_no_error(trajectory: Trajectory) -> bool:
+    return not any(message.is_error for message in trajectory.messages)
+
+
+def matches_reference(answer: str, reference: Any) -> float:
+    """1 for the same words in the same order, or else half their F1. Any of a list will do."""
+    if isinstance(reference, list):
+        return max(matches_reference(answer, one) for one in reference)
+    given, wanted = (_WORD.findall(t.casefold()) or [t.strip()] for t in (answer, str(reference)))
+    shared = (Counter(given) & Counter(wanted)).total()
+    return 1.0 if given == wanted else shared / (len(given) + len(wanted))
+
+
+def _calls(trajectory: Trajectory) -> list[dict[str, Any]]:
+    results = [message for message in trajectory.messages if message.role == "tool"]
+    calls = []
+    for call, result in zip(trajectory.tool_calls, results, strict=False):
+        arguments = {}
+        with contextlib.suppress(ValueError, TypeError):
+            arguments = dict(json.loads(call.arguments))
+        made = {"name": call.name, "arguments": arguments}
+        calls.append(made | {"result": result.content, "is_error": result.is_error})
+    return calls
+
+
+def _score(reward: Callable[..., Any], known: dict[str, Any], task: Task) -> float:
+    where = f"Your reward {name_of(reward)}, for task {task.id},"
+    try:
+        score = reward(**{name: known[name] for name in inspect.signature(reward).parameters})
+    except Exception as error:
+        raise InputError(f"{where} raised {error!r}.") from None
+    if not isinstance(score, numbers.Real | np.bool_) or not 0 <= float(score) <= 1:
+        raise InputError(f"{where} gave {score!r}, not a number from 0 to 1.")
+    return float(score)

@@ -1,0 +1,134 @@
+"""Remote models as judges, teachers, agents and writers. They are scripted: this is plumbing."""
+
+import asyncio
+import json
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from grpo_jax import api
+from grpo_jax.clients.openai_wire import write_message
+from grpo_jax.recipes.judge_check import check
+from grpo_jax.recipes.remote import remote_model as configured
+from grpo_jax.recipes.suites import build_suite
+from grpo_jax.reporting.prices import Price
+from grpo_jax.tasks.mail_sample import write_sample_maildir
+from grpo_jax.tasks.mail_writer import write_questions
+from grpo_jax.testing import calling
+from grpo_jax.types import Options
+from tests.remote import remote_model
+
+TUTORIAL = Path(__file__).parents[2] / "docs" / "your-own-task.md"
+
+
+@pytest.fixture(autouse=True)
+def direct(monkeypatch):
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+
+
+def storekeeper(messages):
+    if messages[-1]["role"] == "tool":
+        return messages[-1]["content"]
+    _, _, count, item = messages[-1]["content"].rstrip(".").split()
+    return write_message(calling("take", item=item, count=int(count)))
+
+
+def judge(score):
+    def reply(messages):
+        shown = json.loads(messages[-1]["content"])
+        if "attempts" not in shown:
+            return json.dumps({"passes": "left" in str(shown["steps"][-1])})
+        return json.dumps([{"id": a["id"], "score": score(a)} for a in shown["attempts"]])
+
+    return reply
+
+
+def test_the_tutorial_runs(tmp_path):
+    (commands,) = re.findall(r"```sh\n(.*?)```", TUTORIAL.read_text(), re.DOTALL)
+    path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
+    subprocess.run(
+        ["sh", "-ec", commands], cwd=tmp_path, env=os.environ | {"PATH": path}, check=True
+    )
+    assert json.loads((tmp_path / "runs/try/summary.json").read_text())["eval"]["final"]["n"] == 4
+
+
+def test_a_remote_model_is_evaluated_on_any_environment():
+    with remote_model(storekeeper) as server:
+        config = api.load_config("own:smoke", {"remote.model": "m", "remote.base_url": server.url})
+        assert asyncio.run(api.evaluate(config, remote=True))["eval"]["m"]["success"] == 1
+        server.reply = lambda _: "I cannot say."
+        config.data.name = "helpdesk"
+        assert asyncio.run(api.evaluate(config, remote=True))["eval"]["m"]["success"] == 0
+
+
+def test_without_references_a_teacher_and_a_judge_train_and_evaluate(tmp_path):
+    (tmp_path / "p.csv").write_text("prompt\n" + "".join(f"I need {n} nuts.\n" for n in range(20)))
+    (tmp_path / "task.py").write_text(
+        "from grpo_jax.examples.stockroom import TOOLS, episode\nRUBRIC = 'Be exact.'"
+    )
+    with remote_model(storekeeper) as teacher, remote_model(judge(lambda a: 1 / a["id"])) as grader:
+        settings = {"data.path": tmp_path / "p.csv", "data.task_file": tmp_path / "task.py"}
+        settings |= {"remote.model": "t", "remote.base_url": teacher.url, "grpo.steps": 1}
+        settings |= {"warm_start.kind": "remote", "warm_start.demonstrations": 2}
+        settings |= {"reward.judge.base_url": grader.url, "system.cache_dir": tmp_path}
+        settings |= {"model.context": 256, "system.microbatch_tokens": 256}
+        summary = asyncio.run(api.train(api.load_config("own:smoke", settings), tmp_path / "run"))
+    assert (
+        len(teacher.requests) == 4
+        and summary["win_rate"]["n"] == summary["eval"]["final"]["n"] == 4
+    )
+    assert all("Be exact." in request["messages"][0]["content"] for request in grader.requests)
+    assert "reward/ruler" in (tmp_path / "run" / "metrics.jsonl").read_text()
+
+
+def test_the_judge_check_finds_a_judge_that_follows_the_order_and_pays_once(tmp_path):
+    def run(server, name):
+        settings = {"reward.judge.base_url": server.url, "reward.judge.model": name}
+        settings |= {"system.cache_dir": tmp_path, "grpo.group_size": 8, "grpo.steps": 50}
+        return asyncio.run(
+            check(api.load_config("quickstart:smoke", settings), None, 12, Price(1e3, 0))
+        )
+
+    with remote_model(judge(lambda attempt: 1 / attempt["id"])) as server:
+        swayed = run(server, "first is best")
+        assert swayed["changed_by_order"]["mean"] > 0.25 and swayed["failure_rate"] == 0
+        assert swayed["agreement"]["interval"][0] < 0.5 < swayed["agreement"]["interval"][1]
+        assert swayed["cost_of_the_run"].items() >= {"calls": 100, "money": 10}.items()
+        paid = len(server.requests)
+        again = run(server, "first is best")
+        assert len(server.requests) == paid and again["agreement"] == swayed["agreement"]
+
+        server.reply = judge(lambda attempt: 1 / len(str(attempt["steps"])))
+        assert run(server, "steady")["changed_by_order"]["mean"] == 0
+        server.reply = lambda _: "They are all fine."
+        broken = run(server, "broken")
+        assert broken["failure_rate"] == 1 and "each id" in broken["first_failure"]
+
+
+def test_written_questions_are_checked_against_their_mail_and_can_be_trained_on(tmp_path):
+    def writer(messages):
+        mail = json.loads(messages[-1]["content"])
+        answer = mail["date"] if mail["date"][-1] in "1234567" else "Atlantis"
+        return json.dumps(
+            {"question": f"When did {mail['from']} write {mail['subject']}?", "answer": answer}
+        )
+
+    write_sample_maildir(tmp_path / "maildir", 0)
+    with remote_model(writer) as server:
+        model = configured(
+            api.load_config("enron", {"remote.model": "w", "remote.base_url": server.url})
+        )
+        rows, asked = asyncio.run(write_questions(model, Options(), str(tmp_path), 40))
+    assert 15 < len(rows) < asked == 40 and "Atlantis" not in str(rows)
+    (file := tmp_path / "questions.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    settings = {
+        "data.name": "mail_questions",
+        "data.path": file,
+        "system.cache_dir": tmp_path / "c",
+    }
+    suite = build_suite(api.load_config("enron", settings))
+    assert suite.train and all(task.reference["sources"] for task in suite.test)

@@ -1,0 +1,35 @@
+"""An OpenAI-compatible server on loopback, which says what a function of the request says."""
+
+import contextlib
+import http.server
+import json
+import threading
+
+
+class _Handler(http.server.BaseHTTPRequestHandler):
+    def do_POST(self):
+        body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+        self.server.requests.append(body)
+        said = self.server.reply(body["messages"])
+        choice = {"message": {"content": said} if isinstance(said, str) else said}
+        usage = {"prompt_tokens": 100, "completion_tokens": 10}
+        self.send_response(200)
+        self.end_headers()
+        self.wfile.write(json.dumps({"choices": [choice], "usage": usage}).encode())
+
+    def log_message(self, *_):
+        pass
+
+
+class _Server(http.server.ThreadingHTTPServer):
+    request_queue_size = 64
+
+
+@contextlib.contextmanager
+def remote_model(reply):
+    with _Server(("127.0.0.1", 0), _Handler) as server:
+        server.requests, server.reply = [], reply
+        server.url = f"http://127.0.0.1:{server.server_port}/v1"
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        yield server
+        server.shutdown()
