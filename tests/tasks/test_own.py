@@ -47,7 +47,9 @@ async def hang() -> str:
 def die() -> str:
     os._exit(1)
 
-server.run("streamable-http", host="127.0.0.1", port=int(sys.argv[1])) if sys.argv[1:] else server.run()
+if sys.argv[1:]:
+    server.run("streamable-http", host="127.0.0.1", port=int(sys.argv[1]))
+server.run()
 """
 
 
