@@ -55,7 +55,6 @@ class Apprentice:
         self.traffic = collections.deque[Case](maxlen=_TRAFFIC)
         self.drift, self.drifts = Drift(), 0
         self.doubted: set[int] = set()  # Branches that drew a complaint, until an audit agrees.
-        self.is_training = False
         self._search = functools.partial(trusted.nearest, k=_NEIGHBOURS)
         self._fit, self._corpus = fit, Corpus(trusted, schemas)
         self._outcomes: dict[str, list[Outcome]] = {}
@@ -70,8 +69,8 @@ class Apprentice:
     def has_news(self) -> bool:
         return self.drift.alarm or self._studied != (self.store.erasures, self.store.position)
 
-    def study(self) -> None:
-        """Labels the new successes, and trains again if that is due."""
+    def study(self) -> bool:
+        """Labels the new successes, and trains again if that is due. Returns whether it was."""
         before, self._studied = self._studied[0], (self.store.erasures, self.store.position)
         if self._studied[0] != before:
             self._unlearn()
@@ -84,12 +83,9 @@ class Apprentice:
                 self._label(id, self.learned.adapter)
                 for outcome in () if self._backed_off else self._outcomes[id]:
                     self.drift.observe_outcome(self.learned.policy.chance(outcome), outcome.right)
-        if self._is_due():
-            try:
-                self.is_training = True
-                self._train()
-            finally:
-                self.is_training = False
+        if is_due := self._is_due():
+            self._train()
+        return is_due
 
     def _is_due(self) -> bool:
         if self.learned is None:

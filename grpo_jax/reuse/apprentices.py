@@ -28,14 +28,11 @@ class Apprentices:
         self._queued: set[Apprentice] = set()
         self._by_key = collections.OrderedDict[tuple[object, ...], Apprentice]()
         self._is_closed = False
+        self.trainings = 0
 
     def __iter__(self) -> Iterator[Apprentice]:
         with self._lock:
             return iter(list(self._by_key.values()))
-
-    @property
-    def is_training(self) -> bool:
-        return any(apprentice.is_training for apprentice in self)
 
     def get(self, partition: str, schemas: Schemas, unrated: bool) -> Apprentice:
         """It is also set to study whatever is new."""
@@ -71,7 +68,7 @@ class Apprentices:
             with self._lock:
                 self._queued.discard(apprentice)
             try:
-                apprentice.study()
+                self.trainings += apprentice.study()
             except Exception:  # What was learned before goes on serving.
                 if not self._is_closed:
                     _log.exception("Reuse could not learn from partition %s.", apprentice.partition)
@@ -80,7 +77,7 @@ class Apprentices:
             if apprentice in self._queued or not apprentice.has_news():
                 return
             if self._worker is None:
-                apprentice.study()
+                self.trainings += apprentice.study()
             else:
                 self._queued.add(apprentice)
                 self._worker.submit(study)

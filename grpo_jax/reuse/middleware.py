@@ -163,8 +163,8 @@ class Reuse:
         counts = {name: self._counts[name] for name in (*names, "model_disagreed")}
         return counts | {"drifts": sum(apprentice.drifts for apprentice in self._apprentices)}
 
-    def is_training(self) -> bool:
-        return self._apprentices.is_training
+    def trainings(self) -> int:
+        return self._apprentices.trainings
 
     def wait(self) -> None:
         """Returns once all that is stored has been studied."""

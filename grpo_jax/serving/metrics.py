@@ -22,6 +22,6 @@ class Metrics:
         self.tallies = counter("tally", "The sums behind the status page.", "mode", "name")
         self.deciding = histogram("deciding_seconds", "Time taken to decide on a turn.")
         self.upstream = histogram("upstream_seconds", "Time taken by the upstream's replies.")
-        self.training = Gauge("grpo_jax_training", "1 while a policy trains.", registry=registry)
+        self.trainings = Gauge("grpo_jax_trainings", "Trainings that ended.", registry=registry)
         meaning = "The percentage of episodes that memory may serve; -1 is off."
         self.rollout = Gauge("grpo_jax_rollout_percent", meaning, registry=registry)

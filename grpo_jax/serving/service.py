@@ -52,7 +52,7 @@ class Service:
         self.episodes = Episodes(reuse, ledger, self.workers)
         self.accounts = Accounts(prices or {})
         self.recent = collections.deque[Noted](maxlen=_RECENT)
-        self.metrics.training.set_function(reuse.is_training)
+        self.metrics.trainings.set_function(reuse.trainings)
         self.has_judge = False
         self.reuse_unrated = reuse_unrated
         self._roll_out(ledger.rollout())

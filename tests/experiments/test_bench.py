@@ -5,6 +5,7 @@ import asyncio
 import pytest
 
 from grpo_jax.experiments.benchmarks import fit, length, peers, step, workloads
+from grpo_jax.experiments.benchmarks.proxy import latency
 from grpo_jax.recipes.config import from_fields, load_config
 from grpo_jax.types import InputError
 from tests import tiny
@@ -55,3 +56,12 @@ def test_what_cannot_fit_or_run_is_refused():
         fit.check(config, devices=1, device_gb=16)
     with pytest.raises(InputError, match="trl or tunix"):
         peers.check(["verl"], config)
+
+
+def test_the_proxys_benchmark_sends_hits_and_misses_without_error(monkeypatch):
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    result = latency.measure(from_fields({"reuse.embedder": "hashing"}), entries=200, seconds=1)
+    idle = result["idle"]
+    assert idle["first_turn_miss"]["n"] + idle["first_turn_hit"]["n"] == 200
+    assert result["load"]["errors"] == result["retraining"]["errors"] == 0
+    assert {"adapt", "regenerate"} <= result["load"]["actions"].keys()

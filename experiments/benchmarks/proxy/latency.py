@@ -79,22 +79,21 @@ class _Bench:
     async def run(self, more: int, seconds: float) -> dict[str, Any]:
         async with aiohttp.ClientSession(headers=HEADERS, raise_for_status=True) as self._session:
             await self._traffic.send(self._session, self._proxy)
-            await self._until_training(True)
-            await self._until_training(False)
+            await self._until_trained(after=0)
             while self._process.children():  # ScaNN's build.
                 await asyncio.sleep(0.5)
             return {
-                "idle": await self._idle(),
+                "idle": await self._idle(min(more, _IDLE_EPISODES)),
                 "retraining": await self._retraining(more),
                 "load": await self._load(seconds),
             }
 
-    async def _idle(self) -> dict[str, Any]:
+    async def _idle(self, episodes: int) -> dict[str, Any]:
         """One client. The times are what the proxy adds to a request straight to the stand-in."""
         found: dict[str, list[Timing]] = {}
         for url in (self._direct, self._proxy):
             self._traffic.timings = found[url] = []
-            for _ in range(_IDLE_EPISODES):
+            for _ in range(episodes):
                 await self._traffic.send(self._session, url, pace=0.002)
         direct = np.median([timing.milliseconds for timing in found[self._direct]])
         added: dict[str, Any] = {"direct_ms": direct}
@@ -107,22 +106,21 @@ class _Bench:
 
     async def _retraining(self, more: int) -> dict[str, Any]:
         """From the arrival of enough new successes to the end of the training that they cause."""
+        before = await self._trainings()
         self._store.add_records(self._traffic.records(more))
         started = time.monotonic()
         with self._clients(_CLIENTS_IN_RETRAINING, _RATE_IN_RETRAINING):
-            await self._until_training(True)
-            await self._until_training(False)
+            await self._until_trained(after=before)
         return _summary(self._traffic.timings, time.monotonic() - started)
 
     async def _load(self, seconds: float) -> dict[str, Any]:
-        resident, training, started = [], [], time.monotonic()
+        resident, before, started = [], await self._trainings(), time.monotonic()
         with self._clients(_CLIENTS, _RATE):
             for tenth in range(1, 11):
                 await asyncio.sleep(started + seconds * tenth / 10 - time.monotonic())
                 resident.append(round(self._process.memory_info().rss / 1e9, 3))
-                training.append(await self._is_training())
         summary = _summary(self._traffic.timings, time.monotonic() - started)
-        return summary | {"resident_gb": resident, "training": training}
+        return summary | {"resident_gb": resident, "trainings": await self._trainings() - before}
 
     @contextlib.contextmanager
     def _clients(self, count: int, rate: float) -> Iterator[None]:
@@ -142,14 +140,15 @@ class _Bench:
             for task in tasks:
                 task.cancel()
 
-    async def _is_training(self) -> bool:
+    async def _trainings(self) -> float:
         async with self._session.get(f"{self._proxy}/metrics") as response:
-            return "\ngrpo_jax_training 1" in await response.text()
+            return float((await response.text()).split("\ngrpo_jax_trainings ")[1].split()[0])
 
-    async def _until_training(self, is_training: bool) -> None:
+    async def _until_trained(self, after: float) -> None:
         async with asyncio.timeout(_PATIENCE_SECONDS):
-            while await self._is_training() != is_training:
-                await asyncio.sleep(0.1 if is_training else 1)
+            await asyncio.sleep(1)
+            while await self._trainings() <= after:
+                await asyncio.sleep(1)
 
 
 def _summary(timings: Sequence[Timing], seconds: float) -> dict[str, Any]:
