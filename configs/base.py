@@ -1,14 +1,19 @@
-"""Every setting, with its default. The other configs start from this one."""
+"""Every setting, with its default; `methods/` holds those of single recipes.
+
+The other configs start from this one.
+"""
 
 from ml_collections import ConfigDict
 from ml_collections.config_dict import placeholder
 
+from grpo_jax.configs.methods import agile, memento, sage, sandbox
 from grpo_jax.types import InputError
 
 
 def get_config() -> ConfigDict:
     config = ConfigDict()
     config.seed = 0
+    config.method = "grpo"  # Trains the model. "memento" trains a ranker of cases instead.
 
     config.model = model = ConfigDict()
     model.name = "HuggingFaceTB/SmolLM2-135M-Instruct"  # Or a folder, or "random:SHAPE".
@@ -30,6 +35,7 @@ def get_config() -> ConfigDict:
     data.num_train = 2000
     data.num_validation = 96
     data.num_test = 300
+    data.max_steps = 0  # Only problems whose solutions have at most this many steps. 0 takes all.
     data.max_hits = 3  # Of a search in mail.
     data.read_chars = 240  # Of a mail that is read.
     data.max_rows = 5  # Of a query's result that the agent is shown.
@@ -51,19 +57,30 @@ def get_config() -> ConfigDict:
     warm_start.learning_rate = 1e-3
 
     config.grpo = grpo = ConfigDict()
-    grpo.variant = "grpo"  # Or "dr_grpo", "dapo", "gspo", "cispo".
+    grpo.variant = "grpo"  # Or "dr_grpo", "dapo", "gspo", "cispo", "ppo".
     grpo.steps = 100
     grpo.groups_per_step = 4
     grpo.group_size = 8
     grpo.updates_per_batch = 1
     grpo.kl = 0.0  # The weight of the KL from the warm-started policy.
     grpo.min_std = 0.1  # Keeps a tiny gap in reward from becoming a full advantage.
+    # GRPO-RoC rolls out twice `group_size`, and keeps half: by "sample", or the "lowest" penalties.
+    grpo.selection = ""
+    grpo.success_threshold = placeholder(float)  # The least reward. None asks the verifier.
     # The variant sets each of these that is left at None.
     grpo.clip_low = placeholder(float)
     grpo.clip_high = placeholder(float)
     grpo.average = placeholder(str)  # "sequence", "token" or "constant".
     grpo.divide_by_std = placeholder(bool)
     grpo.refills = placeholder(int)  # Rounds of replacing tied groups with fresh ones.
+
+    # Early stages of training, with limits below the agent's own. Evaluation has the agent's.
+    config.curriculum = curriculum = ConfigDict()
+    curriculum.until = ()  # The step at which each ends.
+    curriculum.max_tokens = ()
+    curriculum.max_turns = ()
+    curriculum.hard_from = 0  # The step that drops tasks always solved, and resets the optimiser.
+    curriculum.probes = 8  # The attempts that decide it.
 
     config.optimizer = optimizer = ConfigDict()  # AdamW.
     optimizer.learning_rate = 2e-4
@@ -79,6 +96,7 @@ def get_config() -> ConfigDict:
     weights.ruler = 0.0
     weights.verifier = placeholder(float)  # None is what RULER leaves of 1.
     weights.length = placeholder(float)  # The penalty near `max_tokens`. None is the variant's.
+    weights.bonus = 1.0  # SAGE's for skills, and AGILE's for advice.
     reward.judge = judge = ConfigDict()
     judge.model = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
     judge.base_url = ""  # An OpenAI-compatible endpoint. Empty runs the judge here.
@@ -103,6 +121,12 @@ def get_config() -> ConfigDict:
     reuse.error_budget = 0.02
     reuse.audit_rate = 0.03
     reuse.embedder = "sentence-transformers/all-MiniLM-L6-v2"  # Or "hashing", or "" for no memory.
+
+    config.sandbox = sandbox.defaults()
+    config.sage = sage.defaults()
+    config.agile = agile.defaults()
+    config.ppo = agile.ppo_defaults()
+    config.memento = memento.defaults()
 
     # How the work is laid out. These change no result beyond rounding, so a resume may change them.
     config.system = system = ConfigDict()

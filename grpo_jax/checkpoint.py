@@ -20,6 +20,7 @@ class Progress:
     tasks_drawn: int = 0
     memory_position: int = 0
     skipped_updates: int = 0
+    always_solved: list[int] = field(default_factory=list)  # Chains that the curriculum dropped.
     best_step: int = 0
     best_success: float = -1.0
     evaluations: dict[str, Any] = field(default_factory=dict)  # Those made before training.

@@ -1,6 +1,8 @@
 """How well an agent does on a fixed list of tasks, with greedy decoding."""
 
 import asyncio
+import collections
+import math
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import replace
 from typing import Any
@@ -11,7 +13,7 @@ from grpo_jax.reporting.progress import progress
 from grpo_jax.rollout import Rollout
 from grpo_jax.stages.ruler import Judge, score_together
 from grpo_jax.stages.ruler_transcript import transcribe
-from grpo_jax.types import Group, InputError, Memory, Task, Trajectory, Verdict, Verifier
+from grpo_jax.types import Chain, Group, InputError, Memory, Task, Trajectory, Verdict, Verifier
 
 Assess = Callable[[Task, Trajectory], Awaitable[Verdict | None]]  # None if a judge failed.
 
@@ -37,22 +39,27 @@ def by_judge(judge: Judge) -> Assess:
 
 
 async def attempt(
-    name: str, rollout: Rollout, assess: Assess, tasks: Sequence[Task], memory: Memory | None
+    name: str, rollout: Rollout, assess: Assess, chains: Sequence[Chain], memory: Memory | None
 ) -> list[Group]:
-    """One assessed episode for each task. What the agent adds to the memory is discarded."""
+    """One assessed attempt at each chain. What the agent adds to the memory is discarded."""
     greedy = rollout.greedy()
-    with progress(name, len(hosts.my_share(tasks))) as advance:
+    with progress(name, sum(map(len, hosts.my_share(chains)))) as advance:
 
-        async def one(task: Task) -> Group:
-            episode = await greedy.episode(task, None if memory is None else memory.fork())
-            found = await assess(task, episode)
-            advance()
-            verdict = found or Verdict(False, 0.0, False)
-            rewards = {"success": float(verdict.success), "right_tools": float(verdict.right_tools)}
-            counts = {} if found else {"unjudged": 1}
-            return Group((task,), ((replace(episode, rewards=rewards),),), counts=counts)
+        async def one(chain: Chain) -> Group:
+            fork, episodes, unjudged = rollout.fork(memory), [], 0
+            for task in chain:
+                episode = await greedy.episode(task, fork)
+                found = await assess(task, episode)
+                advance()
+                verdict, unjudged = found or Verdict(False, 0.0, False), unjudged + (not found)
+                rewards = {"success": verdict.success, "right_tools": verdict.right_tools}
+                rewards = {name: float(x) for name, x in {**verdict.measures, **rewards}.items()}
+                episodes.append(replace(episode, rewards=rewards))
+            return Group(
+                chain, (tuple(episodes),), counts={"unjudged": unjudged} if unjudged else {}
+            )
 
-        return await hosts.share_out(one, tasks)
+        return await hosts.share_out(one, chains)
 
 
 def summarise(groups: Sequence[Group]) -> dict[str, Any]:
@@ -71,7 +78,28 @@ def summarise(groups: Sequence[Group]) -> dict[str, Any]:
     if unjudged := sum(group.counts.get("unjudged", 0) for group in groups):
         _require_most_judged(unjudged, len(episodes))
         summary["unjudged"] = unjudged
+    if measures := _measures(groups):
+        summary["measures"] = measures
     return summary | {"outcomes": outcomes}
+
+
+def _measures(groups: Sequence[Group]) -> dict[str, Any]:
+    """The verifier's own, and where tasks come in chains, the share of chains without a failure."""
+    samples = collections.defaultdict(list)
+    for episode in (episode for group in groups for episode in group.trajectories):
+        for name, value in episode.rewards.items():
+            if name not in ("success", "right_tools"):
+                samples[name].append(value)
+    if any(len(group.tasks) > 1 for group in groups):
+        samples["chain_success"] = [
+            min(episode.rewards["success"] for episode in group.trajectories) for group in groups
+        ]
+    measures = {}
+    for name, values in samples.items():
+        mean, *interval = (intervals.share if {*values} <= {0, 1} else intervals.mean)(values)
+        bounded = interval if all(map(math.isfinite, interval)) else None
+        measures[name] = {"n": len(values), "mean": mean, "interval": bounded, "values": values}
+    return measures
 
 
 async def win_rate(judge: Judge, new: Sequence[Group], old: Sequence[Group]) -> dict[str, Any]:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from grpo_jax import seeds
-from grpo_jax.types import Agent, Environment, Group, Memory, Options, Task, Trajectory
+from grpo_jax.types import Agent, Environment, Group, Memory, MemoryUse, Options, Task, Trajectory
 
 
 @dataclass(frozen=True)
@@ -13,6 +13,11 @@ class Rollout:
     agent: Agent
     environment: Environment
     options: Options
+    memory_use: MemoryUse = "unused"
+
+    def fork(self, memory: Memory | None) -> Memory | None:
+        """For one chain."""
+        return None if memory is None else memory.fork(empty=self.memory_use == "private")
 
     def greedy(self) -> "Rollout":
         return replace(self, options=replace(self.options, temperature=0.0))

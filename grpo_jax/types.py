@@ -7,6 +7,9 @@ from typing import Any, Literal, Protocol, Self, runtime_checkable
 
 Role = Literal["system", "user", "assistant", "tool"]
 Status = Literal["answered", "truncated", "out_of_turns", "out_of_context"]
+# What of the run's memory a chain starts with. A "private" chain starts empty, though what it adds
+# is kept. "unused" is for agents that never look.
+MemoryUse = Literal["unused", "shared", "private"]
 ReuseAction = Literal["replay", "adapt", "regenerate"]
 
 
@@ -35,6 +38,9 @@ class Task:
     def blind(self) -> Self:
         """The task as agents, judges and the reuse policy may see it."""
         return replace(self, family="", reference=None)
+
+
+Chain = tuple[Task, ...]  # Attempted in turn, on one fork of the memory.
 
 
 @dataclass(frozen=True)
@@ -128,7 +134,7 @@ class Trajectory:
 class Group:
     """G chains over the same K tasks: `chains[g][k]` is member g's attempt at `tasks[k]`."""
 
-    tasks: tuple[Task, ...]
+    tasks: Chain
     chains: tuple[tuple[Trajectory, ...], ...]
     seed: int = 0
     counts: Mapping[str, float] = field(default_factory=dict)  # Stages' tallies, summed per step.
@@ -148,6 +154,7 @@ class Verdict:
     success: bool
     reward: float  # From 0 to 1, with part credit.
     right_tools: bool  # It called the tools that the task needs, in order, and no other.
+    measures: Mapping[str, float] = field(default_factory=dict)  # Whatever else is to be reported.
 
 
 Verifier = Callable[[Task, Trajectory], Verdict]
@@ -220,8 +227,8 @@ class Memory(Protocol):
 
     def add(self, entry: Entry) -> None: ...
 
-    def fork(self) -> "Memory":
-        """Returns an overlay that sees this memory, and keeps its own additions to itself."""
+    def fork(self, empty: bool = False) -> "Memory":
+        """Returns an overlay that sees this memory, unless `empty`, and keeps its own additions."""
 
     def commit(self) -> None:
         """Hands a fork's additions to its parent; makes a store's additions durable."""

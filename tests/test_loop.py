@@ -14,7 +14,7 @@ from grpo_jax.agents.tool_loop import ToolLoop
 from grpo_jax.checkpoint import Progress
 from grpo_jax.learning.learner import Learner
 from grpo_jax.learning.losses import SFT, Objective
-from grpo_jax.loop import Trainer, learn
+from grpo_jax.loop import Trainer
 from grpo_jax.models.byte_tokenizer import byte_chat_format
 from grpo_jax.rollout import Rollout
 from grpo_jax.sampling.local_model import LocalModel
@@ -23,8 +23,10 @@ from grpo_jax.stages import rewards
 from grpo_jax.stages.advantages import advantages
 from grpo_jax.stages.base import chain
 from grpo_jax.stages.verify import verifier
+from grpo_jax.tasks.suite import one_by_one
 from grpo_jax.testing import ScriptedModel, calling
 from grpo_jax.tools.functions import FunctionEnvironment, FunctionTool
+from grpo_jax.trainee import LanguageTrainee, learn
 from grpo_jax.types import Options, Task, Verdict
 from tests import tiny
 
@@ -74,13 +76,14 @@ def warm_started():
     model = LocalModel(Sampler(tiny.DECODER, mesh, Sizes(1024, 8, 64), chat.stop_ids), chat, 256)
     learner = replace(teacher, optimizer=optax.adam(3e-4), objective=Objective())
     rollout = Rollout(ToolLoop(model, max_turns=2), ENVIRONMENT, options)
-    return Trainer(TASKS, model, rollout, stages(), learner, 2, 8), state.trainable
+    trainee = LanguageTrainee(model, learner, state.trainable, lambda: state.trainable)
+    return Trainer(one_by_one(TASKS), trainee, rollout, stages(), 2, 8), state.trainable
 
 
 def run(steps, seed=0, **changes):
     trainer, start = warm_started()
     trainer = replace(trainer, **changes)
-    state, at, history = trainer.learner.init(start), Progress(seed), []
+    state, at, history = trainer.trainee.init(start), Progress(seed), []
     for _ in range(steps):
         state, at, _, metrics = asyncio.run(trainer.step(state, at))
         history.append(metrics)
@@ -105,8 +108,8 @@ def test_reward_does_not_rise_when_rewards_are_shuffled():
 def test_nothing_compiles_after_warm_up(caplog):
     trainer, start = warm_started()
     jax.clear_caches()
-    state, at = trainer.learner.init(start), Progress(0)
-    trainer.warm_up(state)
+    state, at = trainer.trainee.init(start), Progress(0)
+    trainer.trainee.warm_up(state)
     with jax.log_compiles():
         for temperature, size in [(1.0, 8), (3.0, 4), (0.0, 2), (2.0, 32)]:
             rollout = replace(trainer.rollout, options=Options(8, temperature))
@@ -124,6 +127,6 @@ def test_tied_groups_are_replaced_only_so_often(refills, drawn):
 
 
 def test_every_epoch_has_every_task_in_an_order_of_its_own():
-    trainer = replace(warm_started()[0], tasks=range(10))
-    first, second = ([trainer.task(0, start + i) for i in range(10)] for start in (0, 10))
+    trainer = replace(warm_started()[0], chains=range(10))
+    first, second = ([trainer.chain(0, start + i) for i in range(10)] for start in (0, 10))
     assert sorted(first) == sorted(second) == list(range(10)) and first != second

@@ -13,8 +13,7 @@ from typing import Any
 from ml_collections import ConfigDict
 
 from grpo_jax import records
-from grpo_jax.experiments.benchmarks import helpdesk_server
-from grpo_jax.experiments.benchmarks.workloads import FIXED_LENGTHS
+from grpo_jax.experiments.benchmarks import helpdesk_server, workloads
 from grpo_jax.loop import Trainer
 from grpo_jax.models import weights
 from grpo_jax.models.decoder import Weights
@@ -68,7 +67,8 @@ def time_steps(
     start: Weights,
     steps: int,
 ) -> dict[str, dict[str, Any]]:
-    tasks = [trainer.task(config.seed, i) for i in range((1 + steps) * trainer.groups_per_step)]
+    trainee = workloads.trainee(trainer)
+    tasks = [trainer.chain(config.seed, i)[0] for i in range((1 + steps) * trainer.groups_per_step)]
     spec: dict[str, Any] = {
         "workload": workload,
         "model": str(model_folder(config.model.name)),
@@ -83,12 +83,12 @@ def time_steps(
     results: dict[str, dict[str, Any]] = {}
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
-        if workload in FIXED_LENGTHS:
+        if workload in workloads.FIXED_LENGTHS:
             spec["prompts"] = [list(map(int, task.prompt.split())) for task in tasks]
             spec["completion_tokens"] = config.agent.max_tokens
         else:
             merged = weights.merge_lora(
-                trainer.learner.frozen | start, trainer.learner.decoder.lora_scale
+                trainee.learner.frozen | start, trainee.learner.decoder.lora_scale
             )
             weights.save_params(merged["params"], config.model.name, folder / "model")
             world = {"config": fields(config), "tasks": list(map(records.to_data, tasks))}
@@ -99,7 +99,7 @@ def time_steps(
                 "environment_command": server,
                 "max_turns": config.agent.max_turns,
                 "max_tokens": config.agent.max_tokens,
-                "stop_ids": trainer.model.chat.stop_ids,
+                "stop_ids": trainee.model.chat.stop_ids,
             }
         for peer in beside:
             name, _, microbatch = peer.partition(":")

@@ -27,9 +27,9 @@ async def measure(
     peers.check(beside, config)
     policy.start_jax(config.system)
     trainer, start = await workloads.build(workload, config, 1 + steps)
-    state, at = trainer.learner.init(start), Progress(config.seed)
+    state, at = trainer.trainee.init(start), Progress(config.seed)
     started = time.perf_counter()
-    trainer.warm_up(state)
+    trainer.trainee.warm_up(state)
     compile_seconds = time.perf_counter() - started
     start_seconds = time.time() - psutil.Process().create_time()
 
@@ -85,7 +85,7 @@ def _token_counts(groups: Sequence[Group]) -> dict[str, float]:
 
 def _flop(trainer: Trainer, metrics: dict[str, float]) -> float:
     """In the weights' products only, without attention, padding or recomputation."""
-    learner = trainer.learner
+    learner = workloads.trainee(trainer).learner
     params = weights.abstract_params(learner.decoder.architecture, learner.mesh, "float32")
     blocks = sum(math.prod(leaf.shape) for leaf in jax.tree.leaves(params["layers"]))
     head = math.prod(params["embedding"].shape)

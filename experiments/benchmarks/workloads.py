@@ -16,6 +16,7 @@ from grpo_jax.recipes.grpo import build_trainer
 from grpo_jax.recipes.suites import build_suite
 from grpo_jax.recipes.warm_start import fine_tune
 from grpo_jax.tools.functions import FunctionEnvironment
+from grpo_jax.trainee import LanguageTrainee
 from grpo_jax.types import Conversation, Message, Task, Tokens, Tool, Trajectory, Verdict
 
 _GROUPS, _GROUP_SIZE = 2, 8
@@ -95,3 +96,8 @@ class _SpeltOutTokens:
 
     def parse(self, ids: Sequence[int], tools: Sequence[Tool], thinking: bool) -> Message:
         return Message("assistant", truncated=True)
+
+
+def trainee(trainer: Trainer) -> LanguageTrainee:
+    assert isinstance(trainer.trainee, LanguageTrainee)
+    return trainer.trainee

@@ -11,11 +11,16 @@ from grpo_jax.types import Entry, Hit, Memory
 
 
 class Fork:
-    """It sees its parent, and keeps its own additions until `commit`."""
+    """It sees its parent unless it starts `empty`, and keeps its own additions until `commit`."""
 
     def __init__(
-        self, parent: Memory, holds: Callable[[str], bool], vector: Callable[[str], np.ndarray]
+        self,
+        parent: Memory,
+        holds: Callable[[str], bool],
+        vector: Callable[[str], np.ndarray],
+        empty: bool,
     ) -> None:
+        self._sees_parent = not empty
         self._parent, self._parent_holds, self._vector = parent, holds, vector
         self._added: dict[str, Entry] = {}
         self._indexes: dict[tuple[str, str], tuple[Index, list[Entry]]] = defaultdict(
@@ -24,14 +29,14 @@ class Fork:
 
     def search(self, partition: str, kind: str, query: str, k: int) -> list[Hit]:
         index, added = self._indexes[partition, kind]
-        hits = self._parent.search(partition, kind, query, k)
+        hits = self._parent.search(partition, kind, query, k) if self._sees_parent else []
         hits += [
             Hit(added[i], similarity) for i, similarity in index.search(self._vector(query), k)
         ]
         return sorted(hits, key=lambda hit: -hit.similarity)[:k]
 
     def holds(self, id: str) -> bool:
-        return id in self._added or self._parent_holds(id)
+        return id in self._added or (self._sees_parent and self._parent_holds(id))
 
     def add(self, entry: Entry) -> None:
         entry = identified(entry)
@@ -41,8 +46,8 @@ class Fork:
             added.append(entry)
             self._added[entry.id] = entry
 
-    def fork(self) -> "Fork":
-        return Fork(self, self.holds, self._vector)
+    def fork(self, empty: bool = False) -> "Fork":
+        return Fork(self, self.holds, self._vector, empty)
 
     def commit(self) -> None:
         for entry in self._added.values():

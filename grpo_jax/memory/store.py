@@ -200,8 +200,8 @@ class Store:
                 )
         return count
 
-    def fork(self) -> Fork:
-        return Fork(self, self.holds, self._vector)
+    def fork(self, empty: bool = False) -> Fork:
+        return Fork(self, self.holds, self._vector, empty)
 
     def commit(self) -> None:
         """Writes already survive a killed process. After this they survive a power cut."""

@@ -15,9 +15,11 @@ from grpo_jax.types import InputError
 
 _SHIPPED = "grpo_jax.configs"
 _CHOICES = {
+    "method": ("grpo", "memento"),
+    "grpo.selection": ("", "sample", "lowest"),
     "model.dtype": ("float32", "bfloat16"),
     "warm_start.kind": ("format", "correct", "remote"),
-    "grpo.variant": ("grpo", "dr_grpo", "dapo", "gspo", "cispo"),
+    "grpo.variant": ("grpo", "dr_grpo", "dapo", "gspo", "cispo", "ppo"),
     "grpo.average": (None, "sequence", "token", "constant"),
     "optimizer.schedule": ("constant", "linear", "cosine"),
     "system.attention": ("auto", "blocks", "fused"),
@@ -29,9 +31,9 @@ _POSITIVE = """model.context model.lora_alpha data.num_train data.max_hits data.
     agent.temperature warm_start.epochs warm_start.batch_size grpo.groups_per_step
     grpo.updates_per_batch optimizer.max_gradient_norm reward.judge.context system.microbatch_tokens
     system.buckets system.max_batch system.prefill_tokens system.cache_block
-    system.checkpoint_every reuse.concurrency"""
+    system.checkpoint_every reuse.concurrency curriculum.probes"""
 _PATHS = ("path", "web_path", "task_file")
-_AT_LEAST = {"grpo.group_size": 2, "data.num_test": 2, "data.num_validation": 2}
+_AT_LEAST = {"grpo.group_size": 1, "data.num_test": 2, "data.num_validation": 2}
 _BELOW_ONE = ("optimizer.b1", "optimizer.b2", "reuse.error_budget", "reuse.audit_rate")
 
 
@@ -96,6 +98,8 @@ def _typed(name: str, value: Any, kind: type) -> Any:
     try:
         if kind is bool:
             return {"true": True, "false": False, "1": True, "0": False}[str(value).lower()]
+        if kind is tuple:  # Of whole numbers.
+            return tuple(map(int, str(value).strip("()[]").replace(",", " ").split()))
         if value is not None:
             return kind(str(value))
     except (KeyError, ValueError):
@@ -120,5 +124,18 @@ def _check(values: Mapping[str, Any]) -> None:
         require(name, values[name] > 0, "above 0")
     for name in _BELOW_ONE:
         require(name, values[name] < 1, "below 1")
+    if values["method"] == "grpo" and values["grpo.variant"] != "ppo":
+        require("grpo.group_size", values["grpo.group_size"] >= 2, "at least 2")
+    if values["grpo.selection"] and values["reward.weights.ruler"]:
+        is_set = values["grpo.success_threshold"] is not None
+        require("grpo.success_threshold", is_set, "set, to select by a judge's scores")
+    until = values["curriculum.until"]
+    require("curriculum.until", list(until) == sorted(set(until)), "a rising list of steps")
+    for name in ("max_tokens", "max_turns"):
+        limits, last = values[f"curriculum.{name}"], values[f"agent.{name}"]
+        holds = len(limits) == len(until) and all(0 < limit <= last for limit in limits)
+        require(
+            f"curriculum.{name}", holds, f"a limit from 1 to {last} for each of curriculum.until"
+        )
     if values["reuse.queries"]:
         require("reuse.embedder", bool(values["reuse.embedder"]), "set to serve reuse.queries")

@@ -1,5 +1,6 @@
 """Evaluating a run's checkpoint, a model before any training, or a remote one."""
 
+import contextlib
 from pathlib import Path
 from typing import Any, Literal
 
@@ -7,14 +8,14 @@ from ml_collections import ConfigDict
 
 from grpo_jax import evaluation
 from grpo_jax.checkpoint import Checkpoints
-from grpo_jax.recipes import policy, reuse_stage
+from grpo_jax.recipes import methods, policy, reuse_stage
 from grpo_jax.recipes.config import fields, from_fields
-from grpo_jax.recipes.grpo import build_trainer
 from grpo_jax.recipes.judges import Judges, for_suite
 from grpo_jax.recipes.remote import remote_rollout
-from grpo_jax.recipes.suites import build_suite, check_prompts
+from grpo_jax.recipes.suites import build_suite
 from grpo_jax.recipes.workdir import Workdir
-from grpo_jax.types import InputError
+from grpo_jax.rollout import Rollout
+from grpo_jax.types import Group, InputError
 
 _NO_JUDGE = {"reward.weights.ruler": 0.0, "reward.weights.verifier": 1.0}
 
@@ -45,30 +46,36 @@ async def evaluate(
     judges, tasks = Judges(config), suite.test if split == "test" else suite.validation
     if not tasks:
         raise InputError(f"The {config.data.name} tasks have no {split} split.")
-    assess = judges.assessor(suite)
+
+    async def attempt(name: str, rollout: Rollout) -> list[Group]:
+        reuse_stage.check(config, rollout)
+        with contextlib.ExitStack() as cleanup:
+            memory = None
+            if rollout.memory_use != "unused":
+                copy = reuse_stage.scratch_store(config, folder.memory if folder else None)
+                memory = cleanup.enter_context(copy)
+            chains = suite.chains(tasks, False)
+            return await evaluation.attempt(name, rollout, judges.assessor(suite), chains, memory)
+
     if remote:
-        groups = await evaluation.attempt(split, remote_rollout(config, suite), assess, tasks, None)
+        groups = await attempt(split, remote_rollout(config, suite))
         return {"eval": {config.remote.model: evaluation.summarise(groups)}}
 
-    plan, chat = (
-        policy.plan(config),
-        policy.chat_format(config.model.name, config.model.call_syntax),
-    )
-    await check_prompts(config, suite, chat)
-    trainer = build_trainer(config, suite, chat, plan, judges)
+    trainer = await methods.build_trainer(config, suite, judges)
+    trainee = trainer.trainee
     if folder and (at := (checkpoints := Checkpoints(folder.checkpoints)).latest()):
         step = at.best_step if checkpoint == "best" else at.step
         name = f"step_{step}"
-        trainer.act_with(checkpoints.restore(step, trainable=plan.trainable)["trainable"])
+        trainee.act_with(checkpoints.restore(step, trainable=trainee.shapes)["trainable"])
     else:
         name = "untrained"
-        trainer.act_with(policy.load_untrained(config, plan))
-    groups = await evaluation.attempt(split, trainer.rollout, assess, tasks, None)
+        trainee.act_with(trainee.untrained())
+    groups = await attempt(split, trainer.rollout)
     summary: dict[str, Any] = {"eval": {name: evaluation.summarise(groups)}}
     if reuse and folder:
         summary["reuse"] = await reuse_stage.serve(config, trainer, suite, folder.memory)
     if folder and suite.verify is None:
-        trainer.act_with(policy.load_untrained(config, plan))
-        before = await evaluation.attempt("untrained", trainer.rollout, assess, tasks, None)
+        trainee.act_with(trainee.untrained())
+        before = await attempt("untrained", trainer.rollout)
         summary["win_rate"] = await evaluation.win_rate(judges.relative, groups, before)
     return summary

@@ -1,5 +1,6 @@
 """GRPO and its variants, scored by a verifier or by RULER: config in, `Trainer` out."""
 
+import functools
 from dataclasses import dataclass, fields, replace
 
 import optax
@@ -12,6 +13,7 @@ from grpo_jax.loop import Trainer
 from grpo_jax.models.chat import ChatFormat
 from grpo_jax.recipes import policy
 from grpo_jax.recipes.judges import Judges
+from grpo_jax.recipes.suites import check_prompts
 from grpo_jax.rollout import Rollout
 from grpo_jax.sampling.local_model import LocalModel
 from grpo_jax.sampling.sampler import Sampler
@@ -19,9 +21,11 @@ from grpo_jax.stages import rewards
 from grpo_jax.stages.advantages import advantages
 from grpo_jax.stages.base import chain
 from grpo_jax.stages.ruler import ruler
+from grpo_jax.stages.selection import resample_on_correct
 from grpo_jax.stages.verify import verifier
 from grpo_jax.tasks.suite import Suite
-from grpo_jax.types import LanguageModel, Options, Stage, Verifier
+from grpo_jax.trainee import LanguageTrainee
+from grpo_jax.types import LanguageModel, Options, Stage
 
 _FINAL_LEARNING_RATE = 0.1  # Of the peak, under a decaying schedule.
 
@@ -43,6 +47,13 @@ VARIANTS = {
 }
 
 
+async def build(config: ConfigDict, suite: Suite, judges: Judges) -> Trainer:
+    plan = policy.plan(config)
+    chat = policy.chat_format(config.model.name, config.model.call_syntax)
+    await check_prompts(config, suite, chat)
+    return build_trainer(config, suite, chat, plan, judges)
+
+
 def build_trainer(
     config: ConfigDict,
     suite: Suite,
@@ -51,16 +62,16 @@ def build_trainer(
     judges: Judges | None = None,
 ) -> Trainer:
     variant = variant_of(config)
-    stage = _stages(config, variant, suite.verify, judges or Judges(config))
+    stage = _stages(config, variant, suite, judges or Judges(config))
     model = build_model(config, chat, plan)
+    untrained = functools.partial(policy.load_untrained, config, plan)
     return Trainer(
-        suite.train,
-        model,
+        suite.chains(suite.train, True),
+        LanguageTrainee(model, build_learner(config, plan), plan.trainable, untrained),
         build_rollout(config, suite, model),
         stage,
-        build_learner(config, plan),
         config.grpo.groups_per_step,
-        config.grpo.group_size,
+        config.grpo.group_size * (2 if config.grpo.selection else 1),
         variant.refills,
     )
 
@@ -73,7 +84,9 @@ def build_rollout(config: ConfigDict, suite: Suite, model: LanguageModel) -> Rol
         thinking=agent.thinking,
         thinking_budget=agent.thinking_budget,
     )
-    return Rollout(suite.agent(model, agent.max_turns), suite.environment, options)
+    return Rollout(
+        suite.agent(model, agent.max_turns), suite.environment, options, suite.memory_use
+    )
 
 
 def build_model(config: ConfigDict, chat: ChatFormat, plan: policy.Plan) -> LocalModel:
@@ -127,15 +140,17 @@ def build_optimizer(
     )
 
 
-def _stages(config: ConfigDict, variant: Variant, verify: Verifier | None, judges: Judges) -> Stage:
+def _stages(config: ConfigDict, variant: Variant, suite: Suite, judges: Judges) -> Stage:
     given, limit = config.reward.weights, config.agent.max_tokens
     weights = {
         "verifier": max(1 - given.ruler, 0) if given.verifier is None else given.verifier,
         "ruler": given.ruler,
         "length": variant.length_weight,
+        "bonus": given.bonus if suite.bonus else 0.0,
     }
     # Even at weight 0: it measures success, and the judge's agreement.
-    stages = [verifier(verify)] if verify else []
+    stages = [verifier(suite.verify)] if suite.verify else []
+    stages += [suite.bonus] if suite.bonus else []
     if weights["ruler"]:
         stages += [ruler(judges.relative), rewards.agreement()]
         # Before anything succeeds, part credit is all that there is to agree with.
@@ -143,4 +158,6 @@ def _stages(config: ConfigDict, variant: Variant, verify: Verifier | None, judge
     if weights["length"]:
         stages.append(rewards.overlong_penalty(limit, buffer=max(limit // 5, 1)))
     stages.append(rewards.mix(weights))
+    if rule := config.grpo.selection:
+        stages.append(resample_on_correct(rule, config.grpo.success_threshold))
     return chain(*stages, advantages(variant.divide_by_std, min_std=config.grpo.min_std))

@@ -52,7 +52,8 @@ def remote_model(config: ConfigDict) -> LanguageModel:
 
 def remote_rollout(config: ConfigDict, suite: Suite) -> Rollout:
     agent = suite.agent(remote_model(config), config.agent.max_turns)
-    return Rollout(agent, suite.environment, Options(config.remote.max_tokens, temperature=0.0))
+    options = Options(config.remote.max_tokens, temperature=0.0)
+    return Rollout(agent, suite.environment, options, suite.memory_use)
 
 
 async def remote_demonstrations(

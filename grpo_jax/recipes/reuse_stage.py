@@ -2,6 +2,7 @@
 
 import contextlib
 import tempfile
+from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -10,7 +11,7 @@ from ml_collections import ConfigDict
 
 from grpo_jax.checkpoint import Progress
 from grpo_jax.loop import Trainer
-from grpo_jax.memory.database import copy_store
+from grpo_jax.memory.database import FILE_IN_FOLDER, copy_store
 from grpo_jax.memory.embedders import Embedder, load_embedder
 from grpo_jax.memory.store import Store
 from grpo_jax.reporting.intervals import paired_difference
@@ -18,8 +19,30 @@ from grpo_jax.reporting.progress import progress
 from grpo_jax.reuse.episodes import remember
 from grpo_jax.reuse.middleware import Reuse
 from grpo_jax.reuse.trial import run_trial
+from grpo_jax.rollout import Rollout
 from grpo_jax.tasks.suite import Suite
-from grpo_jax.types import InputError, Task, Trajectory
+from grpo_jax.trainee import LanguageTrainee
+from grpo_jax.types import InputError, Memory, Task, Trajectory
+
+
+def check(config: ConfigDict, rollout: Rollout) -> None:
+    if rollout.memory_use == "unused":
+        return
+    if not config.reuse.embedder:
+        raise InputError("This agent needs a memory. Set reuse.embedder.")
+    if config.system.distributed or config.reuse.queries:
+        raise InputError("An agent that reads its memory needs one host, and reuse.queries=0.")
+
+
+@contextlib.contextmanager
+def scratch_store(config: ConfigDict, memory: Path | None) -> Iterator[Store]:
+    """A copy of a run's memory, or an empty one, that lasts for the block."""
+    with tempfile.TemporaryDirectory() as folder:
+        copy = Path(folder) / FILE_IN_FOLDER
+        if memory and memory.exists():
+            copy_store(memory, copy)
+        with contextlib.closing(Store(copy, config.reuse.embedder)) as store:
+            yield store
 
 
 def embedder_for(config: ConfigDict) -> Embedder | None:
@@ -38,11 +61,11 @@ def open_store(path: Path, embedder: Embedder, at: Progress | None) -> Store:
 
 
 def remembering(trainer: Trainer, store: Store, model: str) -> Trainer:
-    def add(task: Task, trajectory: Trajectory) -> None:
+    def add(memory: Memory, task: Task, trajectory: Trajectory) -> None:
         # RULER's scores are relative to a group, so only the verifier can say what is worth reuse.
-        remember(store, task, trajectory, trajectory.rewards.get("success"), model)
+        remember(memory, task, trajectory, trajectory.rewards.get("success"), model)
 
-    return replace(trainer, memory=store, remember=add)
+    return replace(trainer, memory=store, remember=trainer.remember or add)
 
 
 async def serve(config: ConfigDict, trainer: Trainer, suite: Suite, memory: Path) -> dict[str, Any]:
@@ -51,12 +74,10 @@ async def serve(config: ConfigDict, trainer: Trainer, suite: Suite, memory: Path
     Reuse learns from the stream, in a copy of the memory.
     """
     settings = config.reuse
-    assert suite.verify
+    assert suite.verify and isinstance(trainer.trainee, LanguageTrainee)
     with contextlib.ExitStack() as cleanup:
-        copy = Path(cleanup.enter_context(tempfile.TemporaryDirectory())) / memory.name
-        copy_store(memory, copy)
         reuse = Reuse(
-            cleanup.enter_context(contextlib.closing(Store(copy, settings.embedder))),
+            cleanup.enter_context(scratch_store(config, memory)),
             error_budget=settings.error_budget,
             audit_rate=settings.audit_rate,
             seed=config.seed,
@@ -64,7 +85,7 @@ async def serve(config: ConfigDict, trainer: Trainer, suite: Suite, memory: Path
         )
         trial = await run_trial(
             make_agent=lambda model: suite.agent(model, config.agent.max_turns),
-            model=trainer.model,
+            model=trainer.trainee.model,
             model_name=config.model.name,
             environment=suite.environment,
             verify=suite.verify,

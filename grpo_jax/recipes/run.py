@@ -16,11 +16,10 @@ from grpo_jax.checkpoint import Checkpoints, Progress
 from grpo_jax.learning.learner import State
 from grpo_jax.models import sharding
 from grpo_jax.models.decoder import Weights
-from grpo_jax.recipes import policy, reuse_stage
+from grpo_jax.recipes import curriculum, methods, policy, reuse_stage
 from grpo_jax.recipes.config import fields, from_fields
-from grpo_jax.recipes.grpo import build_trainer
 from grpo_jax.recipes.judges import Judges, for_suite
-from grpo_jax.recipes.suites import build_suite, check_prompts
+from grpo_jax.recipes.suites import build_suite
 from grpo_jax.recipes.warm_start import fine_tune
 from grpo_jax.recipes.workdir import Workdir
 from grpo_jax.reporting import intervals
@@ -71,12 +70,12 @@ class _Run:
             state, at = await self._warm_start()
         else:
             _log.info("Resuming from step %d.", at.step)
-            shapes = jax.eval_shape(self.trainer.learner.init, self.plan.trainable)
-            like = sharding.abstract(self.plan.mesh, shapes)
+            shapes = jax.eval_shape(self.trainee.init, self.trainee.shapes)
+            like = sharding.abstract(self.trainee.mesh, shapes)
             state = State(**self.checkpoints.restore(at.step, **like._asdict()))
-        at = await self._grpo(state, at)
+        at = await self._train(state, at)
         del state
-        best = self.checkpoints.restore(at.best_step, trainable=self.plan.trainable)["trainable"]
+        best = self.checkpoints.restore(at.best_step, trainable=self.trainee.shapes)["trainable"]
         return await self._conclude(best, at)
 
     async def _open(self) -> Progress | None:
@@ -87,11 +86,11 @@ class _Run:
         if not self.suite.train:
             raise InputError(f"The {config.data.name} tasks are for evaluation only.")
         scored = for_suite(config, self.suite)
-        self.plan, self.judges = policy.plan(scored), Judges(scored)
-        chat = policy.chat_format(config.model.name, config.model.call_syntax)
-        await check_prompts(config, self.suite, chat)
+        curriculum.check(config, self.suite)
+        self.judges = Judges(scored)
+        self.trainer = await methods.build_trainer(scored, self.suite, self.judges)
+        self.trainee = self.trainer.trainee
         embedder = reuse_stage.embedder_for(config) if hosts.is_leader() else None
-        self.trainer = build_trainer(scored, self.suite, chat, self.plan, self.judges)
         self.assess = self.judges.assessor(self.suite)
 
         workdir.create()
@@ -114,10 +113,10 @@ class _Run:
 
     async def _warm_start(self) -> tuple[State, Progress]:
         config, tested = self.config, {}
-        start = policy.load_untrained(config, self.plan)
+        start = self.trainee.untrained()
         if config.warm_start.demonstrations:
             kind = config.warm_start.kind
-            taught = functools.partial(fine_tune, config, self.trainer, self.suite, self.assess)
+            taught = functools.partial(fine_tune, config, self.trainee, self.suite, self.assess)
             if config.eval.baselines:
                 tested["untrained"] = await self._test("untrained", start)
             if config.eval.baselines and kind != "correct" and self.suite.demonstrate:
@@ -126,24 +125,26 @@ class _Run:
                 )
             start = await taught(kind, start)
         tested["warm_start"] = await self._test("warm_start", start)
-        state = self.trainer.learner.init(start)
+        state = self.trainee.init(start)
         return state, await self._keep(state, Progress(config.seed, evaluations=tested))
 
-    async def _grpo(self, state: State, at: Progress) -> Progress:
+    async def _train(self, state: State, at: Progress) -> Progress:
         steps, health = self.config.grpo.steps, Health()
         if at.step < steps:
             _log.info("Compiling.")
-            self.trainer.warm_up(state)
-        with progress("GRPO", steps, at.step) as advance:
+            self.trainee.warm_up(state)
+        with progress("Training", steps, at.step) as advance:
             while at.step < steps:
-                state, at, groups, metrics = await self.trainer.step(state, at)
+                state, at = await curriculum.enter(self.config, self.trainer, self.suite, state, at)
+                trainer = curriculum.at_step(self.config, self.trainer, self.suite, at)
+                state, at, groups, metrics = await trainer.step(state, at)
                 self._record(at.step, metrics)
                 self._transcribe(f"step_{at.step:05d}", groups)
                 for warning in health.observe(metrics):
                     _log.warning(warning)
                     at = replace(at, warnings=[*at.warnings, f"Step {at.step}: {warning}"])
-                success = f"success {metrics['success']:.2f}, " if "success" in metrics else ""
-                advance(note=f"{success}tied {metrics['tied_groups']:.2f}")
+                shown = (name for name in ("success", "tied_groups") if name in metrics)
+                advance(note=", ".join(f"{name} {metrics[name]:.2f}" for name in shown))
                 at = await self._keep(state, at)
         return at
 
@@ -186,7 +187,7 @@ class _Run:
                 self.config, self.trainer, self.suite, self.workdir.memory
             )
         if self.suite.verify is None:
-            untrained = policy.load_untrained(self.config, self.plan)
+            untrained = self.trainee.untrained()
             before = await self._attempt("test_untrained", untrained, self.suite.test)
             summary["win_rate"] = await evaluation.win_rate(self.judges.relative, final, before)
         if hosts.is_leader():
@@ -199,9 +200,9 @@ class _Run:
         return evaluation.summarise(await self._attempt(f"test_{name}", trainable, self.suite.test))
 
     async def _attempt(self, name: str, trainable: Weights, tasks: Sequence[Task]) -> list[Group]:
-        trainer = self.trainer
-        trainer.act_with(trainable)
-        groups = await evaluation.attempt(name, trainer.rollout, self.assess, tasks, self.store)
+        self.trainee.act_with(trainable)
+        rollout, chains = self.trainer.rollout, self.suite.chains(tasks, False)
+        groups = await evaluation.attempt(name, rollout, self.assess, chains, self.store)
         self._transcribe(name, groups)
         return groups
 

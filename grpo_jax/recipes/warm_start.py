@@ -12,12 +12,12 @@ from grpo_jax import seeds
 from grpo_jax.evaluation import Assess
 from grpo_jax.learning.learner import Learner
 from grpo_jax.learning.losses import SFT
-from grpo_jax.loop import Trainer, learn
 from grpo_jax.models.chat import ChatFormat
 from grpo_jax.models.decoder import Weights
 from grpo_jax.recipes.remote import remote_demonstrations
 from grpo_jax.reporting.progress import progress
 from grpo_jax.tasks.suite import DemonstrationKind, Suite
+from grpo_jax.trainee import LanguageTrainee, Trainee, learn
 from grpo_jax.types import InputError, Trajectory
 
 _log = logging.getLogger(__name__)
@@ -25,24 +25,26 @@ _log = logging.getLogger(__name__)
 
 async def fine_tune(
     config: ConfigDict,
-    trainer: Trainer,
+    trainee: Trainee,
     suite: Suite,
     assess: Assess,
     kind: str,
     trainable: Weights,
 ) -> Weights:
+    if not isinstance(trainee, LanguageTrainee):
+        raise InputError(f"{config.method} trains no model. Set warm_start.demonstrations=0.")
     if kind == "remote":
         shown = await remote_demonstrations(config, suite, assess)
     else:
         shown = await _written_by_rule(config, suite, "correct" if kind == "correct" else "format")
-    demonstrations = [tokenized(trainer.model.chat, episode) for episode in shown]
+    demonstrations = [tokenized(trainee.model.chat, episode) for episode in shown]
     fitting = [episode for episode in demonstrations if fits(episode, config.model.context)]
     if not fitting:
         raise InputError(f"No demonstration fits model.context={config.model.context}.")
     if len(fitting) < len(shown):
         _log.warning("%d demonstrations are longer than the context.", len(shown) - len(fitting))
-    trainer.model.sampler.release()
-    return imitate(config, trainer.learner, fitting, trainable, f"SFT on {kind} demonstrations")
+    trainee.stop_acting()
+    return imitate(config, trainee.learner, fitting, trainable, f"SFT on {kind} demonstrations")
 
 
 async def _written_by_rule(

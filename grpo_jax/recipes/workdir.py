@@ -12,7 +12,7 @@ from grpo_jax.recipes.config import fields, from_fields, load_config
 from grpo_jax.types import InputError
 
 _FORMAT_VERSION = 1
-_FIX_THE_WEIGHTS = ("model.name", "model.lora_rank", "model.lora_alpha")
+_FIX_THE_WEIGHTS = ("method", "model.name", "model.lora_rank", "model.lora_alpha")
 _FREE_ON_RESUME = (
     "system.",
     "remote.",

@@ -72,6 +72,21 @@ def print_table(summary: Summary) -> None:
             f"{reuse['exact_repeats']:.1%} of the stream were exact repeats."
         )
     rich.console.Console().print(table)
+    _print_measures(_agents(summary))
+
+
+def _print_measures(agents: Sequence[tuple[str, Mapping[str, Any]]]) -> None:
+    names = dict.fromkeys(name for _, scores in agents for name in scores.get("measures", ()))
+    if not names:
+        return
+    table = rich.table.Table("", box=rich.box.SIMPLE_HEAD, padding=(0, 0, 0, 1))
+    for agent, _ in agents:
+        table.add_column(rich.text.Text(printable(agent)), justify="right")
+    for name in names:
+        found = (scores.get("measures", {}).get(name, {}) for _, scores in agents)
+        cells = (_estimate(x.get("mean"), x.get("interval"), ".3f") for x in found)
+        table.add_row(*map(rich.text.Text, (printable(name), *cells)))
+    rich.console.Console().print(table)
 
 
 def plot(summary: Summary, metrics_rows: Rows, path: str | Path) -> None:

@@ -5,10 +5,11 @@ from grpo_jax.types import Stage, Task, Trajectory, Verifier
 
 
 def verifier(verify: Verifier) -> Stage:
-    """Sets the rewards "verifier" (with part credit) and "success" (0 or 1)."""
+    """Sets the rewards "verifier" (with part credit) and "success" (0 or 1), and the measures."""
 
     def check(task: Task, attempt: Trajectory) -> Trajectory:
         verdict = verify(task, attempt)
-        return with_rewards(attempt, verifier=float(verdict.reward), success=float(verdict.success))
+        rewards = {"verifier": float(verdict.reward), "success": float(verdict.success)}
+        return with_rewards(attempt, **verdict.measures, **rewards)
 
     return per_trajectory(check)

@@ -5,11 +5,25 @@ from dataclasses import dataclass
 from typing import Literal
 
 from grpo_jax.agents.tool_loop import ToolLoop
-from grpo_jax.types import Agent, Environment, LanguageModel, Task, Trajectory, Verifier
+from grpo_jax.types import (
+    Agent,
+    Chain,
+    Environment,
+    LanguageModel,
+    MemoryUse,
+    Stage,
+    Task,
+    Trajectory,
+    Verifier,
+)
 
 # "format" shows how calls and answers are written, not which are right: a quarter of its
 # demonstrations use a wrong tool, and the field given as the answer is chosen at random.
 DemonstrationKind = Literal["format", "correct"]
+
+
+def one_by_one(tasks: Sequence[Task], training: bool = False) -> list[Chain]:
+    return [(task,) for task in tasks]
 
 
 @dataclass(frozen=True)
@@ -26,3 +40,7 @@ class Suite:
     # (model, the most turns) -> the agent that does these tasks.
     agent: Callable[[LanguageModel, int], Agent] = ToolLoop
     rubric: str = ""  # For a judge, unless the config has one.
+    # (a split's tasks, whether to train on them) -> the chains that they are attempted in.
+    chains: Callable[[Sequence[Task], bool], Sequence[Chain]] = one_by_one
+    memory_use: MemoryUse = "unused"
+    bonus: Stage | None = None  # Runs after the verifier, and sets the reward "bonus".

@@ -68,7 +68,8 @@ def test_the_answer_and_the_source_are_scored_apart(folder, words, answer, score
     suite = build(folder)
     model = ScriptedModel(lambda seen: answer if len(seen) > 2 else calling("search", words=words))
     rollout = Rollout(ToolLoop(model), suite.environment, Options())
-    groups = asyncio.run(evaluation.attempt("", rollout, suite.verify, suite.test[1:], None))
+    assess, chains = evaluation.by_verifier(suite.verify), suite.chains(suite.test[1:], False)
+    groups = asyncio.run(evaluation.attempt("", rollout, assess, chains, None))
     summary = evaluation.summarise(groups)
     assert (summary["success"], summary["tool_accuracy"]) == scores
 

@@ -1,0 +1,1 @@
+"""The settings that only one recipe reads. `base` holds them as sections."""
