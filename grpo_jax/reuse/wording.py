@@ -3,10 +3,11 @@
 import itertools
 import math
 import re
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Sequence
 
 import numpy as np
+import scipy.sparse
 from jaxtyping import Float
 
 from grpo_jax.reuse.queries import is_hole
@@ -65,25 +66,22 @@ class Patterns:
         self._counts = Counter(itertools.chain.from_iterable(terms))
         self._size = len(patterns)
         self._vectors = list(map(self._unit, terms))
-        postings = defaultdict(list)
-        for row, vector in enumerate(self._vectors):
-            for term, weight in vector.items():
-                postings[term].append((row, weight))
-        self._postings = {
-            term: (np.array([row for row, _ in found]), np.array([weight for _, weight in found]))
-            for term, found in postings.items()
-        }
+        self._numbers = {term: number for number, term in enumerate(self._counts)}
+        starts = np.cumsum([0, *map(len, self._vectors)])
+        weights = [weight for vector in self._vectors for weight in vector.values()]
+        numbers = [self._numbers[term] for vector in self._vectors for term in vector]
+        shape = (self._size, len(self._numbers))
+        self._matrix = scipy.sparse.csr_array((weights, numbers, starts), shape)
 
     def rarity(self, word: str) -> float:
         return self._idf(word[:5].removesuffix("s")) / self._idf("")
 
     def similarities(self, pattern: Pattern) -> Float[np.ndarray, " rows"]:
-        similarities = np.zeros(self._size)
+        vector = np.zeros(len(self._numbers))
         for term, weight in self._unit(_terms(pattern)).items():
-            if term in self._postings:
-                rows, weights = self._postings[term]
-                similarities[rows] += weight * weights
-        return similarities
+            if term in self._numbers:
+                vector[self._numbers[term]] = weight
+        return self._matrix @ vector
 
     def votes(
         self, rows: Sequence[int], similarities: Float[np.ndarray, " rows"]

@@ -7,6 +7,8 @@ import logging
 import signal
 import socket
 import sys
+import threading
+import time
 
 import jax
 import threadpoolctl
@@ -18,6 +20,7 @@ from grpo_jax.types import InputError
 _GRACE_SECONDS = 20
 _KEEP_ALIVE_SECONDS = 75  # Longer than clients keep a connection, so none is closed under one.
 _SWITCH_SECONDS = 0.0005  # At Python's 5 ms, each step of a request would wait behind training.
+_FULL_COLLECTION_SECONDS = 900
 
 _log = logging.getLogger(__name__)
 
@@ -61,7 +64,7 @@ def run(app: FastAPI, listener: socket.socket, has_token: bool) -> None:
         _log.warning("Anyone who reaches this port may use it. Set GRPO_JAX_ACCESS_TOKEN.")
     listener.listen(2048)
     _log.info("listening", extra={"facts": {"host": host, "port": port}})
-    gc.freeze()  # Or each full collection would go through all that was imported.
+    _collect_rarely()
     server = uvicorn.Server(
         uvicorn.Config(
             app,
@@ -76,3 +79,19 @@ def run(app: FastAPI, listener: socket.socket, has_token: bool) -> None:
         signal.signal(number, server.handle_exit)
     server.run([listener])
     _log.info("stopped")
+
+
+def _collect_rarely() -> None:
+    """A full collection stops every request, for half a second once much has been learned.
+
+    Python would start one whenever the heap has grown by a quarter, as it does in each training.
+    """
+
+    def collect() -> None:
+        while True:
+            time.sleep(_FULL_COLLECTION_SECONDS)
+            gc.collect()
+
+    gc.freeze()  # What was imported need never be looked at.
+    gc.set_threshold(*gc.get_threshold()[:2], 2**30)
+    threading.Thread(target=collect, daemon=True).start()

@@ -15,7 +15,7 @@ from grpo_jax.serving.ledger import Ledger, Rollout
 from grpo_jax.serving.metrics import Metrics
 from grpo_jax.serving.workers import Workers
 
-_THREADS = 4
+_THREADS = 2  # One embeds while the other runs Python. More would only contend for the GIL.
 _PATIENCE_SECONDS = 5.0
 _CHORE_SECONDS = 1.0
 _RECENT = 2000
