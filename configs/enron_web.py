@@ -19,7 +19,6 @@ def get_config(variant: str = "") -> ConfigDict:
     config.grpo.update(steps=50, min_std=0.2)  # Part credit should not weigh as much as success.
     config.optimizer.learning_rate = 3e-4
     config.eval.update(every=25, baselines=True)
-    config.reuse.embedder = ""  # Reuse serves no episode of several conversations.
     config.system.cache_slots = 8192
     config = base.variant(config, variant)
     if variant == "smoke":  # A token is a byte there, and an episode has three conversations.

@@ -66,7 +66,10 @@ class Team:
                 s.name: await opened.enter_async_context(s.environment.open(task))
                 for s in self.specialists
             }
-            tools = tuple(Tool(s.name, s.description, _PARAMETERS) for s in self.specialists)
+            is_safe = {name: all(t.replayable for t in s.tools) for name, s in sessions.items()}
+            tools = tuple(
+                Tool(s.name, s.description, _PARAMETERS, is_safe[s.name]) for s in self.specialists
+            )
             yield TeamSession(self.instructions, tools, sessions)
 
 
@@ -87,13 +90,13 @@ class Coordinator:
         if not isinstance(session, TeamSession):
             raise InputError("A Coordinator needs a Team for its environment.")
         loop = ToolLoop(self.model, self.max_turns)
-        handoffs = _Handoffs(loop, task, session, options)
+        handoffs = Handoffs(loop, task, session, options)
         led = await loop(task, handoffs, memory, options)
         asked = (conversation for held in handoffs.conversations for conversation in held)
         return replace(led, conversations=(*led.conversations, *asked))
 
 
-class _Handoffs:
+class Handoffs:
     """The coordinator's session: a call is a specialist's whole episode."""
 
     def __init__(self, loop: ToolLoop, task: Task, team: TeamSession, options: Options) -> None:

@@ -83,7 +83,19 @@ def remember(
     memory: Memory, task: Task, trajectory: Trajectory, reward: float | None, model: str
 ) -> None:
     """Stores an episode. `reward` is absolute: 1 is a verified success, and only that is reused."""
-    memory.add(to_entry(trajectory, task.context, model, reward))
+    for part in by_conversation(trajectory):
+        memory.add(to_entry(part, task.context, model, reward))
+
+
+def by_conversation(trajectory: Trajectory) -> list[Trajectory]:
+    """Reuse sees one conversation at a time, so each of a team's is an episode of its own."""
+    lead, *others = trajectory.conversations
+    parts = [Trajectory((lead,), trajectory.answer, trajectory.status)]
+    for other in others:
+        last = other.messages[-1]
+        if last.role == "assistant" and not (last.tool_calls or last.truncated):
+            parts.append(Trajectory((other,), last.content))
+    return parts
 
 
 def trajectory_of(entry: Entry) -> Trajectory:

@@ -9,7 +9,7 @@ from typing import get_args
 import numpy as np
 
 from grpo_jax import seeds
-from grpo_jax.reuse.episodes import FAILURE, SUCCESS, to_entry
+from grpo_jax.reuse.episodes import FAILURE, SUCCESS, by_conversation, to_entry
 from grpo_jax.reuse.middleware import Reuse
 from grpo_jax.reuse.model import ReusingModel
 from grpo_jax.types import (
@@ -39,6 +39,10 @@ class Served:
     def action(self) -> ReuseAction:
         taken = {turn.action for turn in self.trajectory.turns}
         return "adapt" if "adapt" in taken else "replay" if "replay" in taken else "regenerate"
+
+    def teach(self, reuse: Reuse, model_name: str, task: Task) -> None:
+        for part in by_conversation(self.trajectory):
+            reuse.feedback(reuse.record(part, model_name, task.context), self.success)
 
 
 @dataclass(frozen=True)
@@ -97,8 +101,8 @@ async def run_trial(
 
     # Time is counted for requests only, so what is already stored is studied before they begin.
     for task, served in zip(tasks, plain, strict=True):
-        opening = served.trajectory.conversations[0]
-        reuse.prepare(opening.messages, opening.tools, model_name, task.context)
+        for said in served.trajectory.conversations:
+            reuse.prepare(said.messages, said.tools, model_name, task.context)
     reusing: list[Served] = []
     repeats = []
     for batch in batches:
@@ -112,6 +116,6 @@ async def run_trial(
                 for kind in (SUCCESS, FAILURE)
             )
             repeats.append(any(known))
-            reuse.feedback(reuse.record(served.trajectory, model_name, context), served.success)
+            served.teach(reuse, model_name, tasks[position])
         on_progress(len(batch))
     return Trial(plain, reusing, repeats)
