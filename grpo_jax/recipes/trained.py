@@ -9,9 +9,12 @@ from grpo_jax.models.decoder import Weights
 from grpo_jax.recipes import grpo, policy
 from grpo_jax.recipes.workdir import Workdir
 from grpo_jax.sampling.local_model import LocalModel
+from grpo_jax.types import InputError
 
 
 def best_weights(run: Workdir, plan: policy.Plan) -> Weights:
+    if (method := run.config().method) != "grpo":
+        raise InputError(f"{run.path} is a run of {method}, which trains no language model.")
     checkpoints = Checkpoints(run.checkpoints)
     at = checkpoints.latest()
     return checkpoints.restore(at.best_step if at else 0, trainable=plan.trainable)["trainable"]

@@ -12,15 +12,12 @@ from grpo_jax.recipes.config import fields, from_fields, load_config
 from grpo_jax.types import InputError
 
 _FORMAT_VERSION = 1
-_FIX_THE_WEIGHTS = ("method", "model.name", "model.lora_rank", "model.lora_alpha")
-_FREE_ON_RESUME = (
-    "system.",
-    "remote.",
-    "data.search_url",
-    "data.mcp",
-    "reward.judge.base_url",
-    "reward.judge.api_key_env",
-)
+_FIX_THE_WEIGHTS = {  # By method.
+    "grpo": ("model.name", "model.lora_rank", "model.lora_alpha"),
+    "memento": ("reuse.embedder",),
+}
+_FREE_ON_RESUME = ("system.", "remote.", "data.search_url", "data.mcp", "memento.servers")
+_FREE_ENDINGS = (".base_url", ".api_key_env")
 
 
 class Workdir:
@@ -79,7 +76,9 @@ class Workdir:
         changes = [
             f"{name} was {before[name]!r}, and is now {value!r}"
             for name, value in fields(config).items()
-            if value != before[name] and not name.startswith(_FREE_ON_RESUME)
+            if value != before[name]
+            and not name.startswith(_FREE_ON_RESUME)
+            and not name.endswith(_FREE_ENDINGS)
         ]
         if changes:
             raise InputError(
@@ -89,9 +88,11 @@ class Workdir:
 
     def require_same_weights(self, config: ConfigDict) -> None:
         trained = self.config()
-        for name in _FIX_THE_WEIGHTS:
+        for name in ("method", *_FIX_THE_WEIGHTS[trained.method]):
             if config[name] != trained[name]:
                 raise InputError(f"{self.path} was trained with {name}={trained[name]}.")
+        if (config.grpo.variant == "ppo") != (trained.grpo.variant == "ppo"):  # The value head.
+            raise InputError(f"{self.path} was trained with grpo.variant={trained.grpo.variant}.")
 
     def read(self, name: str) -> dict[str, Any] | None:
         file = self.path / f"{name}.json"

@@ -46,7 +46,9 @@ class Decoded(NamedTuple):
 
 def sampling_weights(decoder: Decoder, mesh: Mesh, weights: Weights) -> Weights:
     """A copy with one subtree for each layer, which stays valid when the learner's is donated."""
-    stacked = {name: {"layers": tree["layers"]} for name, tree in weights.items()}
+    stacked = {
+        name: {"layers": tree["layers"]} for name, tree in weights.items() if "layers" in tree
+    }
     others = {name: w for name, w in weights["params"].items() if name != "layers"}
     take = jnp.asarray if "lora" in weights else jnp.array  # Frozen weights are never donated.
     copy = {"params": jax.tree.map(lambda w: take(w, decoder.dtype), others)}
