@@ -1,9 +1,10 @@
-"""Finds HotpotQA's files, and reads the Wikipedia paragraphs in them as pages."""
+"""Finds HotpotQA's files, and reads their questions, and their Wikipedia paragraphs as pages."""
 
 import hashlib
 import html
 import unicodedata
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 from urllib.parse import quote
@@ -14,6 +15,15 @@ from grpo_jax.tasks import mail_files
 from grpo_jax.tasks.checked_records import read_checked
 from grpo_jax.tools.web import Page
 from grpo_jax.types import InputError
+
+
+@dataclass(frozen=True)
+class Question:
+    file: str
+    question: str
+    answer: str
+    titles: tuple[str, ...]  # Of the pages that hold the answer.
+    support: str  # The sentences there that do, the one with the answer first.
 
 
 class _Row(pydantic.BaseModel):
@@ -31,6 +41,22 @@ class _Row(pydantic.BaseModel):
                 raise ValueError(f"{len(titles)} titles, but {len(paragraphs)} paragraphs")
             return list(zip(titles, paragraphs, strict=True))
         raise ValueError("the lists 'title' and 'sentences' are needed")
+
+
+class _AnsweredRow(_Row):
+    question: str = pydantic.Field(pattern=r"\S")
+    answer: str = pydantic.Field(pattern=r"\S")
+    supporting_facts: list[tuple[str, int]] = pydantic.Field(min_length=1)  # Title and sentence.
+
+    @pydantic.field_validator("supporting_facts", mode="before")
+    @classmethod
+    def _pair_facts(cls, facts: Any) -> Any:
+        if not isinstance(facts, dict):
+            return facts
+        titles, numbers = facts.get("title"), facts.get("sent_id")
+        if isinstance(titles, list) and isinstance(numbers, list):
+            return list(zip(titles, numbers, strict=True))
+        raise ValueError("the lists 'title' and 'sent_id' are needed")
 
 
 def locate(path: str) -> list[Path]:
@@ -62,6 +88,17 @@ def read_pages(files: Sequence[Path]) -> list[Page]:
         Page(title, f"https://en.wikipedia.org/wiki/{quote(title.replace(' ', '_'))}", text)
         for title, text in sorted(texts.items())
     ]
+
+
+def read_questions(files: Sequence[Path]) -> Iterator[Question]:
+    for file in files:
+        for row in read_checked(file, _AnsweredRow):
+            pages, answer, facts = dict(row.context), _tidy(row.answer), row.supporting_facts
+            titles = tuple(dict.fromkeys(_tidy(title) for title, _ in facts))
+            # Some facts point past the end of their page, or at a page that the row lacks.
+            found = (_tidy(s) for title, n in facts for s in pages.get(title, [])[n : n + 1])
+            support = " ".join(sorted(found, key=lambda sentence: answer not in sentence))
+            yield Question(file.name, _tidy(row.question), answer, titles, support)
 
 
 def _tidy(text: str) -> str:
