@@ -7,6 +7,7 @@ grpo-jax bench fit --config=qwen3_gpu --device_gb=80 [--devices=1]  memory, by c
 grpo-jax bench reuse --stream=snips --data=DIR [--beside=cosine]    share served, and share wrong
 grpo-jax bench recall --entries=100000                              a decision's time, when large
 grpo-jax bench serve --entries=100000 --seconds=300                 the proxy's delay, and its load
+grpo-jax bench sandbox [--calls=45000]                              isolated Python calls a second
 
 Each takes --json=FILE and --config.FIELD=VALUE. --config.model.name=random:SHAPE needs no network.
 """
@@ -17,11 +18,12 @@ from typing import Any
 
 from absl import flags
 
+from grpo_jax.experiments.benchmarks import sandbox
 from grpo_jax.experiments.launch import launch, write_json
 from grpo_jax.recipes.config import from_fields, load_config
 from grpo_jax.types import InputError
 
-_BENCHMARKS = ("step", "gradient", "length", "fit", "reuse", "recall", "serve")
+_BENCHMARKS = ("step", "gradient", "length", "fit", "reuse", "recall", "serve", "sandbox")
 
 _WORKLOAD: Any = flags.DEFINE_enum(
     "workload", "shared_prompt", ["shared_prompt", "long_completion", "agent"], "For step."
@@ -45,6 +47,7 @@ _BESIDE_ORDERS = flags.DEFINE_integer("beside_orders", None, "For reuse: fewer, 
 _PLOT = flags.DEFINE_string("plot", "reuse.png", "For reuse: a file for the figure.")
 _ENTRIES = flags.DEFINE_integer("entries", 100_000, "For recall and serve: the store's size.", 100)
 _SECONDS = flags.DEFINE_float("seconds", 300, "For serve: how long the load lasts.", 1)
+_CALLS = flags.DEFINE_integer("calls", 45_000, "For sandbox: how many to submit at once.", 1)
 _JSON = flags.DEFINE_string("json", None, "A file for the results.")
 
 
@@ -53,6 +56,11 @@ def main(words: list[str], overrides: dict[str, str]) -> None:
         raise InputError(f"Choose a benchmark: {', '.join(_BENCHMARKS)}.")
     if (words == ["fit"]) != bool(_CONFIG.value):
         raise InputError("fit needs --config, and the other benchmarks take none.")
+    if words == ["sandbox"]:
+        result = asyncio.run(sandbox.measure(from_fields(overrides), _CALLS.value))
+        print(json.dumps(result, indent=1))
+        write_json(_JSON.value, result)
+        return
     # Imported late, so that --help need not wait for JAX.
     from grpo_jax.experiments.benchmarks import fit, gradient, length, step, workloads
     from grpo_jax.experiments.benchmarks.proxy import latency

@@ -1,0 +1,64 @@
+"""An environment with one tool, `python(code)`, whose state lasts for the episode."""
+
+import contextlib
+import re
+from collections.abc import AsyncIterator
+from dataclasses import dataclass
+
+from grpo_jax.tools.functions import FunctionTool, ToolError
+from grpo_jax.tools.sandbox import Interpreter, Result, Sandbox
+from grpo_jax.types import Environment, Message, Session, Task, Tool, ToolCall
+
+NO_OUTPUT = "No output."
+
+
+@dataclass(frozen=True)
+class PythonEnvironment:
+    """The code can call the tools of `inner` as functions. They are listed after `instructions`."""
+
+    sandbox: Sandbox
+    instructions: str
+    inner: Environment | None = None
+
+    @contextlib.asynccontextmanager
+    async def open(self, task: Task) -> AsyncIterator[Session]:
+        async with contextlib.AsyncExitStack() as stack:
+            inner = await stack.enter_async_context(self.inner.open(task)) if self.inner else None
+            interpreter = await stack.enter_async_context(self.sandbox.interpreter(inner))
+            lines = [self.instructions, *map(signature, inner.tools if inner else ())]
+            yield _PythonSession(interpreter, "\n".join(filter(None, lines)))
+
+
+def signature(tool: Tool) -> str:
+    """A tool as the function that code sees."""
+    name = re.sub(r"\W", "_", tool.name)
+    call = f"{name}({', '.join(tool.parameters.get('properties', ()))})"
+    return ": ".join(filter(None, [call, " ".join(tool.description.split())]))
+
+
+async def python(code: str) -> str:  # It never waits, so the calls of a message keep their order.
+    """Run Python."""
+    return code
+
+
+_PYTHON = FunctionTool(python)  # Its schema is the tool's, and running it checks the arguments.
+
+
+class _PythonSession:
+    def __init__(self, interpreter: Interpreter, instructions: str) -> None:
+        self.instructions, self.tools = instructions, (_PYTHON.spec,)
+        self._interpreter = interpreter
+
+    async def call(self, call: ToolCall) -> Message:
+        try:
+            result = await self._interpreter.run(await _code(call))
+        except ToolError as error:
+            result = Result(error=f"Error: {error}")
+        text = result.text or NO_OUTPUT
+        return Message("tool", text, tool_call_id=call.id, is_error=result.is_error)
+
+
+async def _code(call: ToolCall) -> str:
+    if call.name != _PYTHON.spec.name:
+        raise ToolError(f"no such tool; use {_PYTHON.spec.name}")
+    return await _PYTHON.run(call.arguments, {})

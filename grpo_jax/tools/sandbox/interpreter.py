@@ -1,0 +1,144 @@
+"""One episode's Python: it starts clean, and keeps its state from call to call."""
+
+import asyncio
+import itertools
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from grpo_jax.tools.sandbox.episode import Died, Episode
+from grpo_jax.tools.sandbox.limits import Limits
+from grpo_jax.types import Session, ToolCall
+
+_GRACE_SECONDS = 1.0  # For the code's own alarm, which ends the call and keeps the state.
+_FORK_SECONDS = 60.0
+_FORK_ATTEMPTS = 4
+_ERROR_CHARS = 200
+
+
+@dataclass(frozen=True)
+class Result:
+    output: str = ""  # What it printed, and the value of its last expression.
+    error: str = ""
+    called: frozenset[tuple[str, str]] = frozenset()  # The (origin, name) of each function run.
+    is_state_lost: bool = False  # The process was killed or crashed. The next call starts clean.
+
+    @property
+    def text(self) -> str:
+        """What a model is shown."""
+        return "\n".join(filter(None, [self.output, self.error]))
+
+    @property
+    def is_error(self) -> bool:
+        return bool(self.error)
+
+
+@dataclass(frozen=True)
+class Queue:
+    """Calls wait here, in the order that they came."""
+
+    open: asyncio.Semaphore  # Held from an episode's first call to its end.
+    running: asyncio.Semaphore  # Held during a call.
+
+
+class Interpreter:
+    def __init__(
+        self, fork: Callable[[], Episode], queue: Queue, limits: Limits, tools: Session | None
+    ) -> None:
+        self._fork, self._queue, self._limits, self._tools = fork, queue, limits, tools
+        self._episode: Episode | None = None
+        self._one_at_a_time = asyncio.Lock()
+        self._call_ids = itertools.count()
+        self._has_place = self._is_closed = False
+
+    async def run(self, code: str, *, origin: str = "") -> Result:
+        """Whatever the code does, there is a result.
+
+        With an `origin`, the functions that this code defines are marked with it, and
+        `Result.called` lists the marked functions that ran. That makes the code slower.
+        """
+        async with self._one_at_a_time:
+            if self._is_closed:
+                raise RuntimeError("This interpreter's block has ended.")
+            if not self._has_place:
+                await self._queue.open.acquire()
+                self._has_place = True
+            async with self._queue.running:
+                try:
+                    return await self._run(code, origin)
+                except BaseException:  # Cancelled: its reply must not reach the next call.
+                    self._kill()
+                    raise
+
+    async def close(self) -> None:
+        self._is_closed = True
+        async with self._one_at_a_time:
+            self._kill()
+            if self._has_place:
+                self._has_place = False
+                self._queue.open.release()
+
+    async def _run(self, code: str, origin: str) -> Result:
+        request: dict[str, Any] = {"code": code, "origin": origin}
+        if self._episode is None and self._tools:
+            tools = self._tools.tools
+            request["tools"] = {t.name: list(t.parameters.get("properties", ())) for t in tools}
+        episode = self._episode or await self._start()
+        episode.allow(self._limits.seconds + _GRACE_SECONDS)
+        try:
+            await episode.send(request)
+            return await self._serve(episode)
+        except TimeoutError:
+            error = f"Timeout after {self._limits.seconds:g} s."
+        except Died:
+            error = "Python crashed."
+        output = _clip(episode.take_output(), self._limits.output_chars)
+        self._kill()
+        return Result(output, f"{error} Its variables are lost.", is_state_lost=True)
+
+    async def _start(self) -> Episode:
+        """No code has been sent yet, so a worker that dies now costs nothing."""
+        for _ in range(_FORK_ATTEMPTS):
+            self._episode = self._fork()
+            self._episode.allow(_FORK_SECONDS)
+            try:
+                await self._episode.receive()
+                return self._episode
+            except (Died, TimeoutError):
+                reason = self._episode.take_output().strip() or "its worker died"
+                self._kill()
+        raise RuntimeError(f"The sandbox cannot start an interpreter: {reason}")
+
+    async def _serve(self, episode: Episode) -> Result:
+        """Answers the code's tool calls until it ends."""
+        for count in itertools.count(1):
+            match await episode.receive():
+                case {"tool": str(name), "arguments": str(arguments)} if self._tools:
+                    if count > self._limits.tool_calls:
+                        await episode.send({"content": "too many tool calls", "is_error": True})
+                        continue
+                    call = ToolCall(f"python_{next(self._call_ids)}", name, arguments)
+                    result = await self._tools.call(call)
+                    await episode.send({"content": result.content, "is_error": result.is_error})
+                case {"error": str(error), "called": list(called)}:
+                    output = _clip(episode.take_output(), self._limits.output_chars)
+                    return Result(output, _clip(error, _ERROR_CHARS), _pairs(called))
+                case _:
+                    break
+        raise Died
+
+    def _kill(self) -> None:
+        if self._episode is not None:
+            self._episode.kill()
+            self._episode = None
+
+
+def _pairs(called: list[Any]) -> frozenset[tuple[str, str]]:
+    if not all(isinstance(pair, list) and len(pair) == 2 for pair in called):
+        raise Died
+    return frozenset((str(origin), str(name)) for origin, name in called)
+
+
+def _clip(text: str, limit: int) -> str:
+    text = text.encode(errors="replace").decode()  # A tokenizer takes no half character.
+    return text.rstrip() if len(text.removesuffix("\n")) <= limit else text[:limit] + "..."
