@@ -12,6 +12,7 @@ _COMMANDS = {
     "rollout": "report what a proxy saves; set its shadow mode, percentage or off switch",
     "memory": "count, search, show, forget, export or import what a memory holds",
     "distill": "train a small model on a memory, and promote it if it is no worse",
+    "toolbox": "serve search, page, document, SQL, maths and Python tools over MCP",
     "bench": "measure training's speed and memory, or how much reuse serves and gets wrong",
 }
 

@@ -14,6 +14,7 @@ import anyio.from_thread
 import mcp
 import mcp.types
 
+from grpo_jax.models.call_syntax import json_object
 from grpo_jax.tools.functions import ToolError
 from grpo_jax.types import InputError, Tool
 
@@ -33,19 +34,14 @@ class McpServer:
         self._client: mcp.Client | None = None
         try:
             client = self._connected()
-            self.tools = self._portal.call(_list_tools, client)
+            self.tools = self._portal.call(list_tools, client)
         except Exception as error:
             self.close()
             raise InputError(f"Cannot use the MCP server {address!r}: {_cause(error)}") from None
 
     async def call(self, name: str, arguments: str) -> str:
         """If the server has died, this call fails and the next one starts it again."""
-        try:
-            given = json.loads(arguments or "{}")
-        except ValueError:
-            given = None
-        if not isinstance(given, dict):
-            raise ToolError("the arguments are not a JSON object")
+        given = read_arguments(arguments)
         client = self._client or await asyncio.to_thread(self._connected)
         try:
             calling = self._portal.start_task_soon(client.call_tool, name, given)
@@ -55,10 +51,7 @@ class McpServer:
             if not is_alive and self._client is client:
                 self._client = None
             raise ToolError(_cause(error)) from None
-        text = "\n".join(map(_as_text, result.content))
-        if result.is_error:
-            raise ToolError(text)
-        return text or json.dumps(result.structured_content, ensure_ascii=False)
+        return read_result(result)
 
     def _connected(self) -> mcp.Client:
         with self._lock:
@@ -80,12 +73,28 @@ def _transport(address: str) -> Any:
     return mcp.stdio_client(server, sys.__stderr__ or sys.stderr)  # A notebook's is not a file.
 
 
-async def _list_tools(client: mcp.Client) -> tuple[Tool, ...]:
+async def list_tools(client: mcp.Client) -> tuple[Tool, ...]:
     pages = [await client.list_tools()]
     while pages[-1].next_cursor:
         pages.append(await client.list_tools(cursor=pages[-1].next_cursor))
     listed = (tool for page in pages for tool in page.tools)
     return tuple(Tool(tool.name, tool.description or "", tool.input_schema) for tool in listed)
+
+
+def read_arguments(arguments: str) -> dict[str, Any]:
+    given = json_object(arguments or "{}")
+    if given is None:
+        raise ToolError("the arguments are not a JSON object")
+    return given
+
+
+def read_result(result: mcp.types.CallToolResult) -> str:
+    text = "\n".join(map(_as_text, result.content))
+    if result.is_error:
+        raise ToolError(text.removeprefix("Error: "))  # The session says so once.
+    if text or result.structured_content is None:
+        return text
+    return json.dumps(result.structured_content, ensure_ascii=False)
 
 
 def _as_text(block: Any) -> str:

@@ -1,0 +1,133 @@
+"""Memento: frozen models, a bank of cases, and a Q-function that learns which cases to show."""
+
+import asyncio
+import re
+from collections.abc import Sequence
+
+from ml_collections import ConfigDict
+
+from grpo_jax.agents.planner import PlannerExecutor
+from grpo_jax.agents.planner_examples import Examples, as_examples, most_varied
+from grpo_jax.cases.agent import CaseAgent, remember
+from grpo_jax.cases.q_function import QFunction
+from grpo_jax.cases.retriever import Retriever
+from grpo_jax.cases.trainee import QTrainee
+from grpo_jax.evaluation import Assess
+from grpo_jax.loop import Trainer
+from grpo_jax.memory.embedders import load_embedder
+from grpo_jax.recipes.grpo import build_optimizer
+from grpo_jax.recipes.judges import Judges
+from grpo_jax.recipes.memento_models import load_roles
+from grpo_jax.rollout import Rollout
+from grpo_jax.sampling.local_model import LocalModel
+from grpo_jax.stages.base import Outcome, chain, per_task, with_rewards
+from grpo_jax.stages.rewards import mix
+from grpo_jax.stages.verify import verifier
+from grpo_jax.tasks.suite import Suite, one_by_one
+from grpo_jax.tools.mcp_client import McpServer
+from grpo_jax.tools.mcp_session import McpTools
+from grpo_jax.types import InputError, Options, Stage, Task, Trajectory
+
+_CHOICES = {"retrieval": ("cosine", "learned"), "objective": ("cross_entropy", "soft_q")}
+_POSITIVE = ("cycles", "max_subtasks", "executor_turns", "candidates", "case_chars", "alpha")
+_EXAMPLES_AMONG = 24  # The first training tasks.
+_ADDRESS = re.compile(r"""(?:"[^"]*"|'[^']*'|[^;])+""")  # Up to a semicolon outside quotes.
+
+
+async def build(config: ConfigDict, suite: Suite, judges: Judges) -> Trainer:
+    _check(config)
+    settings, agent, updates = config.memento, config.agent, config.grpo.updates_per_batch
+    examples, tasks = await _examples(config, suite)
+    tools = await _tools(config, suite)
+    retriever = Retriever(
+        load_embedder(config.reuse.embedder),
+        QFunction(settings.objective, settings.alpha, settings.gamma),
+        settings.cases,
+        settings.candidates,
+        settings.retrieval == "learned",
+        settings.show_failures,
+    )
+    planner, executor = load_roles(config)
+    team = PlannerExecutor(
+        planner, executor, settings.cycles, settings.max_subtasks, settings.executor_turns, examples
+    )
+    places = asyncio.Semaphore(config.system.max_batch)
+    local = {role.model for role in (planner, executor) if isinstance(role.model, LocalModel)}
+    optimizer = build_optimizer(config.optimizer, config.grpo.steps, updates)
+    work = [model.sampler.work for model in local]
+    options = Options(
+        temperature=agent.temperature,
+        thinking=agent.thinking,
+        thinking_budget=agent.thinking_budget,
+    )
+    score = verifier(suite.verify) if suite.verify else _graded(judges.assessor(suite))
+    return Trainer(
+        one_by_one(tasks),
+        QTrainee(retriever, optimizer, updates, settings.replay, config.seed, work),
+        Rollout(
+            CaseAgent(team, retriever, tools, settings.case_chars, agent.max_turns, places),
+            suite.environment,
+            options,
+            memory_use="shared",
+        ),
+        chain(score, mix({"success": 1.0})),
+        config.grpo.groups_per_step,
+        group_size=1,
+        remember=remember,
+    )
+
+
+def _check(config: ConfigDict) -> None:
+    def require(name: str, holds: bool, what: str) -> None:
+        if not holds:
+            raise InputError(f"For memento, {name} must be {what}, not {config[name]!r}.")
+
+    settings = config.memento
+    for name, choices in _CHOICES.items():
+        require(f"memento.{name}", settings[name] in choices, " or ".join(choices))
+    for name in _POSITIVE:
+        require(f"memento.{name}", settings[name] > 0, "above 0")
+    require("memento.gamma", settings.gamma < 1, "below 1")
+    require("memento.cases", settings.cases <= settings.candidates, "at most memento.candidates")
+    holds_a_step = settings.replay >= config.grpo.groups_per_step
+    require("memento.replay", holds_a_step, "at least grpo.groups_per_step")
+    require("grpo.group_size", config.grpo.group_size == 1, "1")
+    require("warm_start.demonstrations", not config.warm_start.demonstrations, "0")
+    require("reuse.embedder", bool(config.reuse.embedder), "set")
+
+
+async def _examples(config: ConfigDict, suite: Suite) -> tuple[Examples, Sequence[Task]]:
+    """And the training tasks that are left, whose answers no prompt holds."""
+    count = config.memento.examples
+    if not (count and suite.demonstrate and suite.train):
+        return Examples(), suite.train
+    if count >= len(suite.train):
+        raise InputError(f"memento.examples={count} leaves none of the training tasks.")
+    pool = suite.train[: max(count, _EXAMPLES_AMONG)]
+    shown = [await suite.demonstrate(task, "correct", config.data.seed) for task in pool]
+    chosen = most_varied(shown, count)
+    solved = [(pool[i].prompt, shown[i]) for i in chosen]
+    rest = [task for i, task in enumerate(suite.train) if i not in chosen]
+    return as_examples(solved, with_reports=config.memento.executor_turns > 1), rest
+
+
+async def _tools(config: ConfigDict, suite: Suite) -> McpTools:
+    addresses = filter(None, map(str.strip, _ADDRESS.findall(config.memento.servers)))
+    servers = [McpServer(address) for address in addresses]
+    tools = McpTools(servers, config.data.tool_seconds, config.data.result_chars)
+    for task in suite.test[:1]:  # So that a clash of names is found before a model is loaded.
+        async with suite.environment.open(task.blind()) as session, tools.beside(session):
+            pass
+    return tools
+
+
+def _graded(assess: Assess) -> Stage:
+    """A case needs an absolute verdict, so the judge grades each attempt alone."""
+
+    async def score(task: Task, attempts: Sequence[Trajectory], seed: int) -> Outcome:
+        (attempt,) = attempts
+        if verdict := await assess(task, attempt):
+            attempt = with_rewards(attempt, success=float(verdict.success))
+        return [attempt], {"judge/failures": float(not verdict), "judge/judgements": 1.0}
+
+    return per_task(score)
