@@ -8,7 +8,7 @@ from typing import Any
 
 _CHUNK = 1 << 16
 _MAX_MESSAGE = 1 << 22
-_TICK = 0.1
+_TICK, _SHORT_TICK = 0.05, 0.001
 
 
 class Died(Exception):
@@ -20,7 +20,7 @@ class Episode:
         self._messages, self._output = messages, output
         self._received, self._printed = bytearray(), bytearray()
         self._room = 4 * (output_chars + 1)  # In bytes: enough to tell that there was too much.
-        self._seconds_left = 0.0
+        self._seconds_left, self._is_printing = 0.0, False
         messages.setblocking(False)
         output.setblocking(False)
 
@@ -67,28 +67,32 @@ class Episode:
         self._messages.close()
 
     async def _wait(self, writing: bool) -> None:
-        """For a tick at most, and no more is charged: a stall of our loop is not the code's."""
+        """For a tick at most, and no more is charged: a stall of our loop is not the code's.
+
+        Output does not end a wait, which would cost every short call another turn of the loop.
+        """
         if self._seconds_left <= 0:
             raise TimeoutError
         loop = asyncio.get_running_loop()
         started, woken = loop.time(), asyncio.Event()
-        messages, output = self._messages.fileno(), self._output.fileno()
-        timer = loop.call_later(_TICK, woken.set)
+        messages = self._messages.fileno()
+        timer = loop.call_later(_SHORT_TICK if self._is_printing else _TICK, woken.set)
         (loop.add_writer if writing else loop.add_reader)(messages, woken.set)
-        loop.add_reader(output, woken.set)
         try:
             await woken.wait()
         finally:
             timer.cancel()
             (loop.remove_writer if writing else loop.remove_reader)(messages)
-            loop.remove_reader(output)
-        self._read_output()
+        self._is_printing = self._read_output()
         self._seconds_left -= min(loop.time() - started, _TICK)
 
-    def _read_output(self) -> None:
+    def _read_output(self) -> bool:
+        """Returns whether there was any."""
+        chunk = b""
         with contextlib.suppress(OSError):
             for _ in range(8):  # More than a socket holds, but no endless writer keeps us here.
                 chunk = self._output.recv(_CHUNK)
                 self._printed += chunk[: self._room - len(self._printed)]
                 if len(chunk) < _CHUNK:
                     break
+        return bool(chunk)

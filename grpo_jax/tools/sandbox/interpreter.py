@@ -83,10 +83,12 @@ class Interpreter:
         if self._episode is None and self._tools:
             tools = self._tools.tools
             request["tools"] = {t.name: list(t.parameters.get("properties", ())) for t in tools}
-        episode = self._episode or await self._start()
+        is_new = self._episode is None
+        episode = self._episode or await self._start(request)
         episode.allow(self._limits.seconds + _GRACE_SECONDS)
         try:
-            await episode.send(request)
+            if not is_new:
+                await episode.send(request)
             return await self._serve(episode)
         except TimeoutError:
             error = f"Timeout after {self._limits.seconds:g} s."
@@ -96,12 +98,13 @@ class Interpreter:
         self._kill()
         return Result(output, f"{error} Its variables are lost.", is_state_lost=True)
 
-    async def _start(self) -> Episode:
-        """No code has been sent yet, so a worker that dies now costs nothing."""
+    async def _start(self, request: dict[str, Any]) -> Episode:
+        """A process says that it is ready before it runs anything, so until then we may retry."""
         for _ in range(_FORK_ATTEMPTS):
             self._episode = self._fork()
             self._episode.allow(_FORK_SECONDS)
             try:
+                await self._episode.send(request)
                 await self._episode.receive()
                 return self._episode
             except (Died, TimeoutError):

@@ -26,8 +26,8 @@ class _Timeout(BaseException):
 
 def warm_up() -> None:
     """Python sets much up on first use. Done in the worker, no episode pays for it."""
-    _execute("def f(x): return [x]\nf(1)", _FILE, {})
-    json.loads(json.dumps({"called": [""]}))
+    for _ in range(50):  # Until it has specialised the bytecode too.
+        json.loads(json.dumps(_run("def f(x): [x]\nf(1)", "", {}, 0, 0)))
     signal.signal(signal.SIGALRM, _raise_timeout)
     assert isinstance(sys.stdout, io.TextIOWrapper)
     sys.stdout.reconfigure(line_buffering=True, errors="replace")
