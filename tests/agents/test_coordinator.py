@@ -6,8 +6,12 @@ import pytest
 from grpo_jax.agents.coordinator import Coordinator, Specialist, Team
 from grpo_jax.learning.losses import SFT
 from grpo_jax.learning.packing import pack
+from grpo_jax.memory.store import Store
 from grpo_jax.recipes.policy import chat_format
 from grpo_jax.recipes.warm_start import tokenized
+from grpo_jax.reuse.episodes import remember
+from grpo_jax.reuse.middleware import Reuse
+from grpo_jax.reuse.model import ReusingModel
 from grpo_jax.rollout import Rollout
 from grpo_jax.testing import ScriptedModel, calling
 from grpo_jax.tools.functions import FunctionEnvironment, FunctionTool, ToolError
@@ -119,3 +123,16 @@ def test_a_failing_model_or_a_wrong_environment_is_not_hidden():
         play(team_model(asking("shop"), shop=raising(ModelError())))
     with pytest.raises(InputError, match="needs a Team"):
         play(team_model(asking("shop")), SHOP)
+
+
+@pytest.mark.parametrize(("replayable", "calls"), [(True, 0), (False, 4)])
+def test_a_teams_success_is_replayed_if_its_tools_are_safe(tmp_path, replayable, calls):
+    shop = FunctionEnvironment(
+        [FunctionTool(price, replayable=replayable, bound=["owner"])], "shop"
+    )
+    team, model = Team("lead", (Specialist("shop", "", shop),)), team_model(asking("shop"))
+    store = Store(tmp_path, "hashing")
+    remember(store, TASK, play(model, team), 1.0, "m")
+    again = play(ReusingModel(model, Reuse(store, audit_rate=0, background=False), "m"), team)
+    assert again.answer == "Ann paid 5"
+    assert sum(turn.action == "regenerate" for turn in again.turns) == calls

@@ -9,7 +9,7 @@ from grpo_jax.reporting.metrics import read_metrics
 from tests import tiny
 
 
-@pytest.mark.parametrize("name", ["enron_web", "incidents", "sql", "function_calling"])
+@pytest.mark.parametrize("name", ["enron_web", "incidents", "sql", "function_calling", "rstar2"])
 def test_a_smoke_run_trains_and_is_tested(name, tmp_path, monkeypatch):
     mesh = tiny.one_device()
     monkeypatch.setattr("grpo_jax.models.sharding.make_mesh", lambda *_, **__: mesh)

@@ -1,0 +1,24 @@
+"""rStar2-Agent's recipe, for SmolLM2-135M. Set `--config.data.path` to GSM8K."""
+
+from ml_collections import ConfigDict
+
+from grpo_jax.configs import base
+
+
+def get_config(variant: str = "") -> ConfigDict:
+    config = base.get_config()
+    config.model.context = 384
+    config.data.name = "gsm8k"
+    config.data.update(num_train=240, num_validation=96, num_test=300, max_steps=2)
+    config.agent.update(max_turns=4, max_tokens=48)
+    config.warm_start.update(demonstrations=128, epochs=1)
+    # DAPO's clip and average, without its refills or its length penalty.
+    config.grpo.update(steps=60, selection="sample", clip_high=0.28, average="token")
+    config.curriculum.update(until=(20, 40), max_tokens=(24, 32), max_turns=(3, 3))
+    config.curriculum.update(hard_from=40, probes=4)
+    config.reuse.embedder = ""
+    config.system.update(max_batch=64, cache_slots=8192)
+    config = base.variant(config, variant)
+    if variant == "smoke":
+        config.curriculum.update(until=(1,), max_tokens=(8,), max_turns=(1,), hard_from=2)
+    return config

@@ -1,0 +1,60 @@
+"""Word problems, solved with a Python tool and scored by the final number alone."""
+
+import functools
+import logging
+import math
+import re
+import statistics
+from collections.abc import Mapping
+
+from grpo_jax.tasks.gsm8k_dataset import load_problems, read_number
+from grpo_jax.tasks.gsm8k_demonstrations import demonstrate
+from grpo_jax.tasks.splits import split_tasks
+from grpo_jax.tasks.suite import Suite
+from grpo_jax.types import Environment, Task, Trajectory, Verdict
+
+INSTRUCTIONS = r"Use Python. End with \boxed{number}."
+
+_STEP = re.compile(r"<<([\d.+\-*/() ]+)=([^<>=]+)>>")
+_BOXED = re.compile(r"\\boxed\{([^{}]*)\}")
+
+_log = logging.getLogger(__name__)
+
+
+def gsm8k_suite(
+    path: str,
+    environment: Environment,
+    *,
+    cache_dir: str,
+    max_steps: int,
+    sizes: Mapping[str, int],
+    seed: int,
+) -> Suite:
+    """With `max_steps`, only problems whose solution reaches the answer in that many steps."""
+    tasks, given, problems = [], {}, load_problems(path, cache_dir)
+    for problem in problems:
+        steps, answer = _STEP.findall(problem.solution), read_number(problem.answer)
+        if not steps or read_number(steps[-1][1]) != answer:
+            steps = []
+        if not max_steps or 0 < len(steps) <= max_steps:
+            tasks.append(
+                Task(problem.id, problem.question, reference={"answer": answer, "steps": steps})
+            )
+            given[problem.id] = problem.split or "train"
+    if max_steps:
+        _log.info("%d of %d problems have at most %d steps.", len(tasks), len(problems), max_steps)
+    return Suite(
+        environment=environment,
+        verify=verify,
+        demonstrate=functools.partial(demonstrate, environment),
+        **vars(split_tasks(tasks, lambda task: [task.prompt], given, sizes, seed)),
+    )
+
+
+def verify(task: Task, episode: Trajectory) -> Verdict:
+    boxed = _BOXED.findall(episode.answer)
+    given = read_number(boxed[-1]) if boxed else None
+    success = given is not None and math.isclose(given, task.reference["answer"], abs_tol=1e-6)
+    errors = [message.is_error for message in episode.messages if message.role == "tool"]
+    measures = {"tool_errors_when_right": statistics.fmean(errors)} if success and errors else {}
+    return Verdict(success, float(success), bool(errors) and not any(errors), measures)

@@ -1,0 +1,76 @@
+import asyncio
+import json
+
+import pytest
+
+from grpo_jax.recipes.config import load_config
+from grpo_jax.recipes.suites import build_suite
+from grpo_jax.tasks.gsm8k import verify
+from grpo_jax.types import InputError, Task, Trajectory
+
+
+def suite_of(folder, **overrides):
+    fields = {"data.path": str(folder), "system.cache_dir": str(folder / "cache")}
+    return build_suite(load_config("rstar2", fields | overrides))
+
+
+def write(file, numbers, steps=2):
+    def problem(n):
+        solution = f"<<{n}*2={2 * n}>>" + "".join(
+            f" <<{2 * n + i}+1={2 * n + i + 1}>>" for i in range(steps - 1)
+        )
+        return {
+            "question": f"Twice {n}, and more?",
+            "answer": f"{solution}\n#### {2 * n + steps - 1:,}",
+        }
+
+    with file.open("a") as lines:
+        lines.writelines(json.dumps(problem(n)) + "\n" for n in numbers)
+
+
+@pytest.fixture(scope="module")
+def suite(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("problems")
+    write(folder / "train.jsonl", range(600, 640))
+    write(folder / "test.jsonl", range(10, 15))
+    write(folder / "test.jsonl", range(20, 25), steps=3)
+    return suite_of(folder)
+
+
+def test_the_files_name_the_splits_and_long_solutions_are_left_out(suite):
+    assert sorted(task.reference["answer"] for task in suite.test) == [21, 23, 25, 27, 29]
+    assert len(suite.train) + len(suite.validation) == 40
+
+
+@pytest.mark.parametrize(
+    ("answer", "success"),
+    [
+        (r"So \boxed{\$1,200.00}.", True),
+        (r"\boxed{3} or rather \boxed{1200}", True),
+        (r"\boxed{1200} or rather \boxed{3}", False),
+        (r"\boxed{12,00}", False),
+        (r"\boxed{-1200}", False),
+        (r"\boxed{}", False),
+        ("1200", False),
+    ],
+)
+def test_only_the_last_boxed_number_counts(answer, success):
+    verdict = verify(Task("", "", reference={"answer": 1200}), Trajectory((), answer))
+    assert (verdict.success, verdict.reward) == (success, success)
+
+
+def test_demonstrations_run_in_the_sandbox(suite):
+    async def verdicts(kind):
+        tasks = suite.train[:30]
+        return [verify(task, await suite.demonstrate(task, kind, 0)) for task in tasks]
+
+    assert all(v.success and v.right_tools for v in asyncio.run(verdicts("correct")))
+    garbled = asyncio.run(verdicts("format"))
+    assert {v.success for v in garbled} == {v.right_tools for v in garbled} == {True, False}
+    assert {v.measures["tool_errors_when_right"] for v in garbled if v.success} == {0, 0.5}
+
+
+def test_an_answer_that_is_no_number_is_refused_with_its_place(tmp_path):
+    (tmp_path / "sums.csv").write_text("Question;Answer\nOne and one?;2\nWhy?;because\n")
+    with pytest.raises(InputError, match=r"sums\.csv, line 3: the answer must be a number"):
+        suite_of(tmp_path)

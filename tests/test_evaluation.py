@@ -1,0 +1,39 @@
+import asyncio
+
+import pytest
+
+from grpo_jax import evaluation
+from grpo_jax.memory.store import Store
+from grpo_jax.rollout import Rollout
+from grpo_jax.tools.functions import FunctionEnvironment
+from grpo_jax.types import Entry, Options, Task, Trajectory, Verdict
+
+
+async def recite(task, session, memory, options):
+    known = sorted(hit.entry.query for hit in memory.search("", "note", "any", 9))
+    memory.add(Entry("", "note", task.prompt, {}, 1.0))
+    return Trajectory((), " ".join(known))
+
+
+def verify(task, episode):
+    return Verdict(task.id != "d", 0, True, {"words": len(episode.answer.split())})
+
+
+@pytest.mark.parametrize(
+    ("use", "answers"),
+    [("shared", ["old", "a old", "old", "c old"]), ("private", ["", "a", "", "c"])],
+)
+def test_a_chain_sees_its_own_additions_and_no_other_chains(tmp_path, use, answers):
+    store = Store(tmp_path, "hashing")
+    store.add(Entry("", "note", "old", {}, 1.0))
+    rollout = Rollout(recite, FunctionEnvironment([]), Options(), use)
+    chains = [tuple(Task(name, name) for name in names) for names in ("ab", "cd")]
+    assess = evaluation.by_verifier(verify)
+    groups = asyncio.run(evaluation.attempt("", rollout, assess, chains, store))
+    assert [episode.answer for group in groups for episode in group.trajectories] == answers
+    assert store.position == 1
+
+    summary = evaluation.summarise(groups)
+    assert (summary["n"], summary["success"]) == (4, 0.75)
+    assert summary["measures"]["chain_success"]["values"] == [1, 0]
+    assert summary["measures"]["words"]["values"] == [len(text.split()) for text in answers]
