@@ -115,6 +115,14 @@ def test_installed_packages_can_be_imported():
     assert texts(Sandbox(Limits(seconds=60)), "import numpy; int(numpy.arange(4).sum())") == ["6"]
 
 
+def test_so_can_packages_that_are_installed_under_tmp(monkeypatch):
+    with tempfile.TemporaryDirectory(dir="/tmp") as folder:
+        Path(folder).chmod(0o755)
+        (Path(folder) / "answers.py").write_text("BEST = 42")
+        monkeypatch.setattr("grpo_jax.tools.sandbox.bubblewrap.PACKAGES", [folder])
+        assert texts(Sandbox(), "import answers; answers.BEST") == ["42"]
+
+
 def test_a_timeout_keeps_the_state_unless_the_code_must_be_killed():
     stubborn = "print('so far')\nwhile True:\n  try: time.sleep(9)\n  except: pass"
     cells = ("import time; x = 1", "while True: pass", "x", stubborn, "'x' in dir()")

@@ -6,7 +6,7 @@ import sys
 import sysconfig
 from pathlib import Path
 
-PYTHON = os.path.realpath(sys.executable)
+PYTHON = os.path.realpath(getattr(sys, "_base_executable", sys.executable))
 PACKAGES = sorted({sysconfig.get_path("purelib"), sysconfig.get_path("platlib")})
 # Not all of /usr or of Python's prefix: people keep their own work under both.
 _LIBRARIES = ("/lib", "/lib64", "/usr/lib", "/usr/lib64", "/usr/local/lib", "/etc/ld.so.cache")
@@ -30,8 +30,14 @@ def wrapper(*also_visible: str) -> list[str]:
     prefixes = (Path(sys.base_prefix), Path(PYTHON).parents[1])
     own = [str(prefix / folder) for prefix in prefixes for folder in ("lib", sys.platlibdir)]
     for path in _outermost([*_LIBRARIES, *own, PYTHON, *PACKAGES, *also_visible]):
-        words += ["--dir", str(path.parent), "--ro-bind", str(path), str(path)]
+        for place in dict.fromkeys([str(path), inside(str(path))]):
+            words += ["--dir", str(Path(place).parent), "--ro-bind", str(path), place]
     return [*words, "--remount-ro", "/", "--chdir", "/", "--"]
+
+
+def inside(path: str) -> str:
+    """Where an episode finds a visible path. Its own /tmp covers what is installed under ours."""
+    return f"/host{path}" if path.startswith("/tmp/") else path
 
 
 def _outermost(names: list[str]) -> list[Path]:

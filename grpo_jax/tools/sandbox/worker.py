@@ -6,7 +6,6 @@ import subprocess
 import tempfile
 import threading
 import weakref
-from dataclasses import asdict
 from pathlib import Path
 
 from grpo_jax.tools.sandbox import bubblewrap
@@ -63,15 +62,12 @@ class Worker:
         return messages, output
 
     def _launch(self) -> tuple[socket.socket, subprocess.Popen]:
-        settings = {"isolated": self._isolated, "packages": bubblewrap.PACKAGES}
-        command = [bubblewrap.PYTHON, "-BPsS", "-c", _MAIN, str(_INSIDE.parent)]
-        command.append(json.dumps(settings | {"limits": asdict(self._limits)}))
         ours, theirs = socket.socketpair()
         with theirs, tempfile.TemporaryFile() as errors:
             try:
                 process = subprocess.Popen(
-                    [*bubblewrap.wrapper(str(_INSIDE)), *command] if self._isolated else command,
-                    stdin=theirs,
+                    self._command(),
+                    stdin=theirs.fileno(),
                     stdout=subprocess.DEVNULL,
                     stderr=errors,
                     env=_ENVIRONMENT,
@@ -88,6 +84,21 @@ class Worker:
             errors.seek(0)
             lines = errors.read().decode(errors="replace").splitlines()
         raise self._failure(lines[-1] if lines else "its worker did not start")
+
+    def _command(self) -> list[str]:
+        paths = [bubblewrap.PYTHON, str(_INSIDE), *bubblewrap.PACKAGES]
+        python, code, *packages = map(bubblewrap.inside, paths) if self._isolated else paths
+        settings = {"isolated": self._isolated, "packages": packages, "limits": vars(self._limits)}
+        wrapper = bubblewrap.wrapper(str(_INSIDE)) if self._isolated else []
+        return [
+            *wrapper,
+            python,
+            "-BPsS",
+            "-c",
+            _MAIN,
+            str(Path(code).parent),
+            json.dumps(settings),
+        ]
 
     def _failure(self, reason: str) -> InputError:
         if not self._isolated:

@@ -80,7 +80,8 @@ def _execute(code: str, file: str, names: dict) -> object:
     assert isinstance(tree, _ast.Module)
     last = tree.body[-1] if tree.body else None
     if not isinstance(last, _ast.Expr):
-        return exec(compile(tree, file, "exec"), names)
+        exec(compile(tree, file, "exec"), names)
+        return None
     del tree.body[-1]
     before, expression = compile(tree, file, "exec"), _ast.Expression(last.value)
     value = compile(expression, file, "eval")
