@@ -1,0 +1,12 @@
+"""SAGE from the pretrained model, with a worked example in the prompt in place of SFT."""
+
+from ml_collections import ConfigDict
+
+from grpo_jax.configs import sage
+
+
+def get_config(variant: str = "") -> ConfigDict:
+    config = sage.get_config(variant)
+    config.warm_start.demonstrations = 0
+    config.sage.example = True
+    return config

@@ -1,0 +1,85 @@
+"""Functions that an agent wrote, as entries of a memory, and three ways to find them again."""
+
+import itertools
+import re
+from dataclasses import dataclass
+
+from grpo_jax import seeds
+from grpo_jax.types import Entry, Hit, InputError, Memory, Task
+
+PARTITION, KIND = "skills", "skill"
+SCENARIO = "scenario"  # The key, in a task's context, of a label that its related tasks share.
+# Each way of retrieval, with the least similarity that it accepts by default.
+RETRIEVALS = {"scenario": 0.0, "ngram": 0.3, "embedding": 0.65}
+_FORMAT_VERSION = 1
+_ALL = 2**20
+_NEAREST = 64  # Enough to get past the many versions that a group leaves for one task.
+
+
+@dataclass(frozen=True)
+class Skill:
+    name: str
+    source: str  # With the imports and the functions that it needs.
+    query: str = ""  # The task that it was written for.
+    scenario: str = ""
+    replaces: str = ""  # The id of the skill that it repairs.
+
+    @property
+    def id(self) -> str:
+        return f"{seeds.derive(*vars(self).values()):016x}"
+
+
+@dataclass(frozen=True)
+class Library:
+    retrieval: str = "scenario"
+    max_skills: int = 4
+    min_similarity: float | None = None
+
+    def __post_init__(self) -> None:
+        if self.retrieval not in RETRIEVALS:
+            choices = ", ".join(RETRIEVALS)
+            raise InputError(f"sage.retrieval must be one of {choices}, not {self.retrieval!r}.")
+        if self.max_skills < 1 or not 0 <= (self.min_similarity or 0) <= 1:
+            raise InputError("sage.max_skills must be above 0, and sage.min_similarity at most 1.")
+
+    def save(self, memory: Memory, skill: Skill) -> None:
+        payload = {"format_version": _FORMAT_VERSION, **vars(skill)}
+        # It ran, but the agent cannot know whether it did the right thing.
+        memory.add(Entry(PARTITION, KIND, payload.pop("query"), payload, 0.0, skill.id))
+
+    def retrieve(self, memory: Memory, task: Task) -> list[Skill]:
+        """The nearest first, one for each name. A repair hides what it replaces."""
+        least = RETRIEVALS[self.retrieval] if self.min_similarity is None else self.min_similarity
+        k = _NEAREST if self.retrieval == "embedding" else _ALL
+        scores = {}
+        for hit in memory.search(PARTITION, KIND, task.prompt, k):
+            skill = _read(hit.entry)
+            if (score := self._score(task, skill, hit)) > 0 and score >= least:
+                scores[skill] = score
+        replaced = {skill.replaces for skill in scores}
+        by_name: dict[str, Skill] = {}
+        # Of one task's functions, the longest source is the one that calls the others.
+        for skill in sorted(scores, key=lambda s: (-scores[s], -len(s.source), s.id)):
+            if skill.id not in replaced:
+                by_name.setdefault(skill.name, skill)
+        return list(by_name.values())[: self.max_skills]
+
+    def _score(self, task: Task, skill: Skill, hit: Hit) -> float:
+        if self.retrieval == "scenario":
+            return float(skill.scenario == task.context.get(SCENARIO))
+        if self.retrieval == "ngram":
+            ours, theirs = _bigrams(task.prompt), _bigrams(skill.query)
+            return len(ours & theirs) / len(ours | theirs)
+        return hit.similarity
+
+
+def _bigrams(text: str) -> set[tuple[str, str]]:
+    return set(itertools.pairwise(["", *re.findall(r"\w+", text.casefold()), ""]))
+
+
+def _read(entry: Entry) -> Skill:
+    texts = {name: entry.payload.get(name) for name in ("name", "source", "scenario", "replaces")}
+    is_sound = all(isinstance(text, str) for text in texts.values())
+    if entry.payload.get("format_version") != _FORMAT_VERSION or not is_sound:
+        raise InputError(f"The skill {entry.id} is damaged, or from a newer grpo-jax.")
+    return Skill(query=entry.query, **{name: str(text) for name, text in texts.items()})
