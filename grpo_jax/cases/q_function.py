@@ -44,7 +44,7 @@ class QNetwork(nn.Module):
         pair = nn.Dense(_WIDTH)(jnp.concatenate([cases, agreement, facts], -1))
         hidden = nn.gelu(pair + nn.Dense(_WIDTH, use_bias=False)(task))
         correct = nn.Dense(1, kernel_init=nn.initializers.zeros)
-        return choice.similarity + correct(jnp.concatenate([hidden, facts], -1))[..., 0]
+        return jnp.add(choice.similarity, correct(jnp.concatenate([hidden, facts], -1))[..., 0])
 
 
 def soft_q_target(
@@ -56,7 +56,7 @@ def soft_q_target(
 ) -> Float[Array, "..."]:
     """r + gamma alpha log sum exp(Q' / alpha), over the cases present. With none, it is r."""
     value = alpha * jax.nn.logsumexp(jnp.where(present, next_q, -jnp.inf) / alpha, -1)
-    return reward + gamma * jnp.where(jnp.any(present, -1), value, 0.0)
+    return jnp.add(reward, gamma * jnp.where(jnp.any(present, -1), value, 0.0))
 
 
 @dataclass(frozen=True)

@@ -70,7 +70,7 @@ def _plain(value: Number) -> Number | int:
 
 def _power(base: Number, exponent: Number) -> Any:
     """In floating point where the exact result would be long, which is known beforehand."""
-    if isinstance(base, Fraction) and _bits(base) * abs(exponent) <= _MOST_BITS:
+    if isinstance(base, Fraction) and _bits(base) * math.fabs(exponent) <= _MOST_BITS:
         return base**exponent
     return float(base) ** float(exponent)
 
@@ -79,7 +79,7 @@ def _counting(function: Callable[..., Any], free: int = 0) -> Callable[..., Any]
     """For a function whose work grows with its arguments, after the first `free`."""
 
     def limited(*arguments: Number) -> Any:
-        if any(abs(argument) > _MOST_COUNTED for argument in arguments[free:]):
+        if any(math.fabs(argument) > _MOST_COUNTED for argument in arguments[free:]):
             raise OverflowError
         return function(*arguments)
 
