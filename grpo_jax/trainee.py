@@ -1,6 +1,7 @@
 """What the loop trains: some weights, and whatever acts with them."""
 
 import collections
+import itertools
 import statistics
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -80,17 +81,21 @@ class LanguageTrainee:
 def learn(
     learner: Learner, state: State, trajectories: Sequence[Trajectory]
 ) -> tuple[State, Metrics]:
-    """The updates on one batch, for SFT and GRPO alike. With nothing to learn, there are none."""
-    batches = learner.pack(trajectories)
+    """The updates on one batch, under any objective. With nothing to learn, there are none."""
+    # Neighbours share their openings, so they stay in one minibatch.
+    cuts = [i * len(trajectories) // learner.minibatches for i in range(learner.minibatches + 1)]
+    packed = [learner.pack(trajectories[start:end]) for start, end in itertools.pairwise(cuts)]
+    batches = list(itertools.chain(*packed))
     metrics: Metrics = {
         "tokens/update": sum(int((np.asarray(batch.ends) > 0).sum()) for batch in batches),
         "tokens/update_scored": sum(int((np.asarray(b.sources) >= 0).sum()) for b in batches),
         "tokens/update_padded": sum(np.size(batch.tokens) for batch in batches),
     }
-    batches = [learner.prepare(state, batch) for batch in batches]
+    prepared = iter(learner.whiten([learner.prepare(state, batch) for batch in batches]))
+    minibatches = [[next(prepared) for _ in part] for part in packed if part]
     history = collections.defaultdict(list)
-    for _ in range(learner.updates_per_batch if batches else 0):
-        state, measured = learner.update(state, batches)
+    for minibatch in minibatches * learner.updates_per_batch:
+        state, measured = learner.update(state, minibatch)
         for name, value in jax.device_get(measured).items():
             history[name].append(float(value))
     metrics |= {name: statistics.fmean(values) for name, values in history.items()}

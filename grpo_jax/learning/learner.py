@@ -1,4 +1,4 @@
-"""The learner: pure `init`, `prepare` and `update`. SFT and GRPO differ only in the objective."""
+"""The learner: pure `init`, `prepare` and `update`. SFT, GRPO and PPO differ in the objective."""
 
 import functools
 from collections.abc import Sequence
@@ -12,14 +12,15 @@ import optax
 from jax.sharding import Mesh
 from jaxtyping import Array
 
-from grpo_jax.learning import losses, packing
-from grpo_jax.learning.logprobs import target_logprobs
+from grpo_jax.learning import critic, losses, packing
+from grpo_jax.learning.logprobs import target_logprobs, target_logprobs_and_values
 from grpo_jax.learning.packing import Batch
 from grpo_jax.models import sharding
 from grpo_jax.models.decoder import Decoder, Weights
 from grpo_jax.types import Trajectory
 
-_SUMS = ("loss", "kl", "clipped", "logprob_gap", "tokens")
+_MEANS = ("kl", "clipped", "logprob_gap")  # Over the sampled tokens.
+_CRITIC_MEANS = ("value", "value_loss")
 
 
 class State(NamedTuple):
@@ -36,7 +37,8 @@ class Learner:
     optimizer: optax.GradientTransformation
     objective: losses.Objective
     sizes: Sequence[int]  # The tokens in a row of a microbatch: one compilation each.
-    updates_per_batch: int = 1
+    updates_per_batch: int = 1  # Passes over a batch.
+    minibatches: int = 1  # Updates in a pass, each on a part of the trajectories.
 
     def init(self, trainable: Weights) -> State:
         """The state holds copies, since `update` donates it."""
@@ -56,7 +58,7 @@ class Learner:
         return packing.pack(trajectories, self.objective, self.sizes, self.rows)
 
     def prepare(self, state: State, batch: Batch) -> Batch:
-        """Puts a batch on the devices, with the log-probs that stay fixed over its updates."""
+        """Puts a batch on the devices, with all that stays fixed over its updates."""
         batch = self.place(batch)
 
         def under(weights: Weights) -> Array:
@@ -64,13 +66,26 @@ class Learner:
 
         if state.reference is not None:
             batch = batch._replace(reference_logprobs=under(state.reference))
-        if self.updates_per_batch > 1:
+        if self.objective.critic:
+            batch = _criticised(self.decoder, self.objective, self.frozen | state.trainable, batch)
+        elif self.updates_per_batch * self.minibatches > 1:
             batch = batch._replace(old_logprobs=under(state.trainable))
         return self.place(batch)
 
+    def whiten(self, batches: Sequence[Batch]) -> list[Batch]:
+        """Standardises a critic's advantages over all of a step's prepared batches."""
+        if not (self.objective.critic and batches):
+            return list(batches)
+        found = critic.whitened(
+            [batch.advantage for batch in batches],
+            [batch.weight for batch in batches],
+            self.objective.critic.min_std,
+        )
+        return [self.place(b._replace(advantage=a)) for b, a in zip(batches, found, strict=True)]
+
     def gradient(self, trainable: Weights, batches: Sequence[Batch]) -> tuple[Weights, Any]:
         """Sums the gradient, and the terms of the metrics, over the microbatches."""
-        sums = _zero_sums(self.mesh, trainable)
+        sums = _zero_sums(self.mesh, self._means, trainable)
         for batch in batches:
             sums = accumulate(
                 self.decoder, self.mesh, self.objective, self.frozen, trainable, batch, sums
@@ -84,14 +99,17 @@ class Learner:
     def warm_up(self, state: State) -> None:
         """Compiles every shape, and leaves `state` as it was."""
         for size in self.sizes:
-            batch = self.prepare(state, packing.empty_batch(size, self.rows))
+            (batch,) = self.whiten([self.prepare(state, packing.empty_batch(size, self.rows))])
             self.compile_gradient(state.trainable, batch)
         apply.lower(self.mesh, self.optimizer, state, *self.gradient(state.trainable, [])).compile()
 
     def compile_gradient(self, trainable: Weights, batch: Batch) -> Any:
         """For batches of this shape. The weights may be shapes too."""
-        sums = sharding.abstract(self.mesh, _zero_sums.eval_shape(self.mesh, trainable))
+        zeros = _zero_sums.eval_shape(self.mesh, self._means, trainable)
+        sums = sharding.abstract(self.mesh, zeros)
         settings = self.decoder, self.mesh, self.objective
+        if self.objective.critic and batch.returns is None:  # For its size alone.
+            batch = batch._replace(old_values=batch.weight, returns=batch.weight)
         return accumulate.lower(*settings, self.frozen, trainable, batch, sums).compile()
 
     def place(self, batch: Batch) -> Batch:
@@ -103,18 +121,38 @@ class Learner:
 
         return jax.tree.map(place, batch)
 
+    @property
+    def _means(self) -> tuple[str, ...]:
+        return _MEANS + _CRITIC_MEANS if self.objective.critic else _MEANS
+
 
 _logprobs = jax.jit(target_logprobs, static_argnums=(0, 1))
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _criticised(
+    decoder: Decoder, objective: losses.Objective, weights: Weights, batch: Batch
+) -> Batch:
+    """Turns the rewards that `pack` left in `advantage` into each token's advantage and return."""
+    assert objective.critic
+    logprobs, values = target_logprobs_and_values(decoder, objective.temperature, weights, batch)
+    gae = jax.vmap(functools.partial(critic.gae, critic=objective.critic))
+    advantages = gae(values, batch.advantage, batch.sequence)
+    return batch._replace(
+        advantage=advantages, old_logprobs=logprobs, old_values=values, returns=values + advantages
+    )
 
 
 def _placed(mesh: Mesh, tree: Any) -> Any:
     return jax.lax.with_sharding_constraint(tree, sharding.shardings(mesh, tree))
 
 
-@functools.partial(jax.jit, static_argnums=0, keep_unused=True)
-def _zero_sums(mesh: Mesh, trainable: Weights) -> tuple[Weights, dict[str, Array]]:
-    zeros = jax.tree.map(jnp.zeros_like, trainable), {name: jnp.zeros(()) for name in _SUMS}
-    return _placed(mesh, zeros)
+@functools.partial(jax.jit, static_argnums=(0, 1), keep_unused=True)
+def _zero_sums(
+    mesh: Mesh, means: tuple[str, ...], trainable: Weights
+) -> tuple[Weights, dict[str, Array]]:
+    terms = {name: jnp.zeros(()) for name in ("loss", "tokens", *means)}
+    return _placed(mesh, (jax.tree.map(jnp.zeros_like, trainable), terms))
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1, 2), donate_argnames="sums")
@@ -128,7 +166,11 @@ def accumulate(
     sums: tuple[Weights, dict[str, Array]],
 ) -> tuple[Weights, dict[str, Array]]:
     def loss(trainable: Weights) -> tuple[Array, dict[str, Array]]:
-        logprobs = target_logprobs(decoder, objective.temperature, frozen | trainable, batch)
+        inputs = decoder, objective.temperature, frozen | trainable, batch
+        if objective.critic:
+            logprobs, values = target_logprobs_and_values(*inputs)
+        else:
+            logprobs = target_logprobs(*inputs)
         old = jax.lax.stop_gradient(logprobs) if batch.old_logprobs is None else batch.old_logprobs
         token_losses, clipped = jax.vmap(
             functools.partial(losses.policy_loss, objective=objective)
@@ -136,10 +178,17 @@ def accumulate(
         kl = jnp.zeros_like(logprobs)
         if batch.reference_logprobs is not None:
             kl = losses.k3(logprobs, batch.reference_logprobs)
+        terms = {"kl": kl, "clipped": clipped}
+        if objective.critic:
+            assert batch.old_values is not None and batch.returns is not None
+            clip = objective.critic.value_clip
+            errors = critic.value_loss(values, batch.old_values, batch.returns, clip)
+            token_losses += objective.critic.value_weight * errors
+            terms |= {"value": values, "value_loss": errors}
         total = ((token_losses + objective.kl * kl) * batch.weight).sum()
         gap = jnp.abs(old - batch.sampler_logprobs)
         real = batch.weight > 0
-        terms = {"kl": kl, "clipped": clipped, "logprob_gap": gap, "tokens": real}
+        terms |= {"logprob_gap": gap, "tokens": real}
         return total, {"loss": total, **{name: (x * real).sum() for name, x in terms.items()}}
 
     return _placed(mesh, jax.tree.map(jnp.add, sums, jax.grad(loss, has_aux=True)(trainable)))
@@ -155,6 +204,6 @@ def apply(
     stepped = State(optax.apply_updates(state.trainable, updates), moments, state.reference)
     state = jax.tree.map(functools.partial(jnp.where, finite), stepped, state)
     metrics = {"loss": sums["loss"], "gradient_norm": norm, "skipped_updates": 1 - finite}
-    for name in ("kl", "clipped", "logprob_gap"):
+    for name in sorted(sums.keys() - {"loss", "tokens"}):
         metrics[name] = sums[name] / jnp.maximum(sums["tokens"], 1)
     return _placed(mesh, (state, metrics))

@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
+from grpo_jax.learning import critic
 from grpo_jax.learning.packing import Batch
 from grpo_jax.models.decoder import Attend, Decoder, Weights, logits, unembedding
 from grpo_jax.models.fused_attention import FusedAttention
@@ -29,10 +30,30 @@ _dot = functools.partial(jnp.einsum, preferred_element_type=jnp.float32)
 def target_logprobs(
     decoder: Decoder, temperature: float, weights: Weights, batch: Batch
 ) -> Float[Array, "B N"]:
+    return _project(temperature, weights, batch, _hidden(decoder, weights, batch))
+
+
+def target_logprobs_and_values(
+    decoder: Decoder, temperature: float, weights: Weights, batch: Batch
+) -> tuple[Float[Array, "B N"], Float[Array, "B N"]]:
+    """A target's value is that of the state that it was sampled in."""
+    hidden = _hidden(decoder, weights, batch)
+    sources = jnp.take_along_axis(batch.sources, batch.edge, axis=1)
+    values = jnp.take_along_axis(critic.values(weights["value"], hidden), sources, axis=1)
+    return _project(temperature, weights, batch, hidden), values
+
+
+def _hidden(decoder: Decoder, weights: Weights, batch: Batch) -> Float[Array, "B T D"]:
     attend: Attend = TreeAttention(batch.ends)
     if decoder.fused_attention and decoder.mesh and batch.ends.shape[1] <= _LONGEST_FUSED:
         attend = FusedAttention.over(batch.ends, decoder.mesh, jax.default_backend())
     hidden, _ = decoder.apply(weights, batch.tokens, batch.positions, attend)
+    return hidden
+
+
+def _project(
+    temperature: float, weights: Weights, batch: Batch, hidden: Float[Array, "B T D"]
+) -> Float[Array, "B N"]:
     rows, size = batch.sources.shape
 
     def in_chunks(x: Array) -> Array:

@@ -6,9 +6,10 @@ from typing import Literal
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Int
 
-PerToken = Float[Array, " N"]
+from grpo_jax.learning.critic import Critic, PerToken
+
 Average = Literal["sequence", "token", "constant"]
 
 _MAX_LOG_RATIO = 20.0  # Keeps the exponentials finite.
@@ -26,6 +27,7 @@ class Objective:
     average: Average = "sequence"
     constant_length: int = 1  # What the "constant" average divides by.
     temperature: float = 1.0
+    critic: Critic | None = None  # With one, advantages come from rewards and a value head: PPO.
 
 
 SFT = Objective(surrogate="likelihood", average="token")

@@ -31,12 +31,14 @@ class Batch(NamedTuple):
     # One target for each sampled token of each trajectory. Padding has weight 0.
     edge: Int[Array, "B N"]
     sequence: Int[Array, "B N"]
-    advantage: Float[Array, "B N"]
+    advantage: Float[Array, "B N"]  # For a critic, the reward, until `Learner.prepare` has run.
     weight: Float[Array, "B N"]
     sampler_logprobs: Float[Array, "B N"]
     # `Learner.prepare` fills these in where the objective needs them.
     old_logprobs: Float[Array, "B N"] | None = None
     reference_logprobs: Float[Array, "B N"] | None = None
+    old_values: Float[Array, "B N"] | None = None
+    returns: Float[Array, "B N"] | None = None
 
 
 class _Path(NamedTuple):
@@ -78,11 +80,13 @@ def pack(
     A trajectory is never split: one longer than every size gets a multiple of the largest.
     One without an advantage is left out. One with an advantage of 0 has no gradient but the KL's,
     so without a KL it is left out too, yet it still counts in the averages.
+    A critic takes rewards in place of advantages, and learns from a reward of 0 too.
     """
+    signals = (t.reward if objective.critic else t.advantage for t in trajectories)
     scored = [
-        (t.advantage, paths)
-        for t in trajectories
-        if t.advantage is not None and (paths := _paths(t))
+        (signal, paths)
+        for signal, t in zip(signals, trajectories, strict=True)
+        if signal is not None and (paths := _paths(t))
     ]
     lengths = np.array([sum(len(path.sampled) for path in paths) for _, paths in scored])
     kept = [
@@ -90,7 +94,7 @@ def pack(
         for (advantage, paths), weight in zip(
             scored, token_weights(lengths, objective), strict=True
         )
-        if advantage or objective.kl
+        if advantage or objective.kl or objective.critic
     ]
     if not kept:
         return []

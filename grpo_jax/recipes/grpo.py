@@ -1,4 +1,4 @@
-"""GRPO and its variants, scored by a verifier or by RULER: config in, `Trainer` out."""
+"""GRPO, its variants and PPO, scored by a verifier or by RULER: config in, `Trainer` out."""
 
 import functools
 from dataclasses import dataclass, fields, replace
@@ -7,6 +7,7 @@ import optax
 from ml_collections import ConfigDict
 
 from grpo_jax import hosts
+from grpo_jax.learning.critic import Critic
 from grpo_jax.learning.learner import Learner
 from grpo_jax.learning.losses import Objective
 from grpo_jax.loop import Trainer
@@ -25,7 +26,7 @@ from grpo_jax.stages.selection import resample_on_correct
 from grpo_jax.stages.verify import verifier
 from grpo_jax.tasks.suite import Suite
 from grpo_jax.trainee import LanguageTrainee
-from grpo_jax.types import LanguageModel, Options, Stage
+from grpo_jax.types import InputError, LanguageModel, Options, Stage
 
 _FINAL_LEARNING_RATE = 0.1  # Of the peak, under a decaying schedule.
 
@@ -44,6 +45,7 @@ VARIANTS = {
     "dapo": Variant(Objective(clip_high=0.28, average="token"), refills=3, length_weight=1.0),
     "gspo": Variant(Objective(ratio="sequence", clip_low=3e-4, clip_high=4e-4)),
     "cispo": Variant(Objective("cispo", clip_low=1.0, clip_high=4.0, average="token")),
+    "ppo": Variant(Objective(average="token", critic=Critic())),
 }
 
 
@@ -95,14 +97,17 @@ def build_model(config: ConfigDict, chat: ChatFormat, plan: policy.Plan) -> Loca
 
 
 def build_learner(config: ConfigDict, plan: policy.Plan) -> Learner:
+    objective, passes = variant_of(config).objective, config.grpo.updates_per_batch
+    minibatches = config.ppo.minibatches if objective.critic else 1
     return Learner(
         plan.decoder,
         plan.mesh,
         policy.load_frozen(config, plan),
-        build_optimizer(config.optimizer, config.grpo.steps, config.grpo.updates_per_batch),
-        variant_of(config).objective,
+        build_optimizer(config.optimizer, config.grpo.steps, passes * minibatches),
+        objective,
         plan.microbatch_sizes,
-        config.grpo.updates_per_batch,
+        passes,
+        minibatches,
     )
 
 
@@ -114,12 +119,29 @@ def variant_of(config: ConfigDict) -> Variant:
     if config.reward.weights.length is not None:
         given["length_weight"] = config.reward.weights.length
     variant = VARIANTS[config.grpo.variant]
+    if variant.objective.critic:
+        given["critic"] = _critic(config)
 
     def given_for(kind: type) -> dict:
         return {field.name: given[field.name] for field in fields(kind) if field.name in given}
 
     objective = replace(variant.objective, **given_for(Objective))
     return replace(variant, objective=objective, **given_for(Variant))
+
+
+def _critic(config: ConfigDict) -> Critic:
+    ppo = config.ppo
+    if max(ppo.discount, ppo.gae_lambda) > 1:
+        raise InputError("ppo.discount and ppo.gae_lambda must be at most 1.")
+    if not (ppo.minibatches and ppo.value_clip):
+        raise InputError("ppo.minibatches and ppo.value_clip must be above 0.")
+    if config.grpo.refills:
+        raise InputError("PPO has no tied groups to replace. Set grpo.refills=0.")
+    if config.reward.weights.ruler and config.grpo.group_size < 2:
+        raise InputError("RULER compares attempts, so grpo.group_size must be at least 2.")
+    return Critic(
+        ppo.discount, ppo.gae_lambda, ppo.value_weight, ppo.value_clip, config.grpo.min_std
+    )
 
 
 def build_optimizer(
@@ -160,4 +182,6 @@ def _stages(config: ConfigDict, variant: Variant, suite: Suite, judges: Judges) 
     stages.append(rewards.mix(weights))
     if rule := config.grpo.selection:
         stages.append(resample_on_correct(rule, config.grpo.success_threshold))
-    return chain(*stages, advantages(variant.divide_by_std, min_std=config.grpo.min_std))
+    if not variant.objective.critic:
+        stages.append(advantages(variant.divide_by_std, min_std=config.grpo.min_std))
+    return chain(*stages)

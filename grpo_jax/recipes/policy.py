@@ -10,6 +10,7 @@ from jax.sharding import Mesh
 from ml_collections import ConfigDict
 
 from grpo_jax import hosts, seeds, sizing
+from grpo_jax.learning import critic
 from grpo_jax.models import sharding, weights
 from grpo_jax.models.byte_tokenizer import byte_chat_format
 from grpo_jax.models.chat import ChatFormat, load_chat_format
@@ -77,6 +78,9 @@ def plan(config: ConfigDict, mesh: Mesh | None = None, memory: int | None = None
         frozen, trainable = {"params": params}, {"lora": sharding.abstract(mesh, lora)}
     else:  # Small updates would vanish in bfloat16.
         frozen, trainable = {}, {"params": weights.abstract_params(architecture, mesh, jnp.float32)}
+    if config.grpo.variant == "ppo":
+        head = jax.eval_shape(lambda: critic.init_head(architecture.width))
+        trainable["value"] = sharding.abstract(mesh, head)
 
     # Resident: the weights, Adam's two moments, and the KL's reference.
     trained = sizing.bytes_per_device(trainable)
@@ -118,14 +122,21 @@ def load_frozen(config: ConfigDict, planned: Plan) -> Weights:
 
 def load_untrained(config: ConfigDict, planned: Plan) -> Weights:
     """The trainable weights before any training."""
-    if not planned.frozen:
-        return {"params": weights.load_params(config.model.name, planned.mesh, jnp.float32)}
+    new = {name: shapes for name, shapes in planned.trainable.items() if name != "params"}
 
     def init() -> Weights:
-        key = jax.random.key(seeds.derive(config.seed, "lora") % 2**31)
-        return {"lora": weights.init_lora(planned.frozen["params"], config.model.lora_rank, key)}
+        made: Weights = {}
+        if "lora" in new:
+            key = jax.random.key(seeds.derive(config.seed, "lora") % 2**31)
+            made["lora"] = weights.init_lora(planned.frozen["params"], config.model.lora_rank, key)
+        if "value" in new:
+            made["value"] = critic.init_head(planned.decoder.architecture.width)
+        return made
 
-    return jax.jit(init, out_shardings=sharding.shardings(planned.mesh, planned.trainable))()
+    untrained = jax.jit(init, out_shardings=sharding.shardings(planned.mesh, new))()
+    if not planned.frozen:
+        untrained["params"] = weights.load_params(config.model.name, planned.mesh, jnp.float32)
+    return untrained
 
 
 def load_judge(config: ConfigDict, mesh: Mesh) -> LocalModel:

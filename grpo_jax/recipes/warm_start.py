@@ -37,6 +37,8 @@ async def fine_tune(
         shown = await remote_demonstrations(config, suite, assess)
     else:
         shown = await _written_by_rule(config, suite, "correct" if kind == "correct" else "format")
+    if not (shown := [episode for episode in shown if episode.turns]):
+        raise InputError("The model writes in no demonstration. Set warm_start.demonstrations=0.")
     demonstrations = [tokenized(trainee.model.chat, episode) for episode in shown]
     fitting = [episode for episode in demonstrations if fits(episode, config.model.context)]
     if not fitting:
@@ -85,7 +87,9 @@ def imitate(
 
     schedule = optax.linear_schedule(settings.learning_rate, 0, len(batches))
     optimizer = optax.chain(optax.clip_by_global_norm(1.0), optax.adam(schedule))
-    learner = replace(learner, optimizer=optimizer, objective=SFT, updates_per_batch=1)
+    learner = replace(
+        learner, optimizer=optimizer, objective=SFT, updates_per_batch=1, minibatches=1
+    )
     state = learner.init(trainable)
     with progress(name, len(batches)) as advance:
         for batch in batches:
