@@ -1,0 +1,41 @@
+"""SmolLM2-135M learns when to ask an expert about products. Set `--config.data.path` to ProductQA.
+
+The other AGILE configs start from `at_full_size`.
+"""
+
+from ml_collections import ConfigDict
+
+from grpo_jax.configs import base
+
+
+def get_config(variant: str = "") -> ConfigDict:
+    return in_variant(at_full_size(), variant)
+
+
+def at_full_size() -> ConfigDict:
+    config = base.get_config()
+    config.model.context = 384
+    config.data.name = "agile_productqa"
+    config.data.update(num_train=2400, num_validation=96, num_test=208, max_rows=1)
+    config.agent.update(max_turns=2, max_tokens=48)
+    # Tokens are the budget: the product's title alone, and the start of each explanation.
+    config.agile.update(product_run=16, product_chars=50, advice_chars=80, lesson_chars=50)
+    # Confidence is learnt from many questions, so no demonstration is shown twice.
+    config.warm_start.update(demonstrations=1200, kind="correct", epochs=1, batch_size=16)
+    # Sampled answers are wrong more often than greedy ones. The KL resists the pull to always ask.
+    config.grpo.update(variant="ppo", steps=18, groups_per_step=3, group_size=1, kl=0.3)
+    config.ppo.gae_lambda = 1.0  # A young critic would hide the reward behind a long lesson.
+    config.optimizer.update(learning_rate=1e-4, schedule="linear")
+    config.eval.every = 0  # Validation picks by accuracy, which always asking would win.
+    config.system.cache_slots = 8192
+    return config
+
+
+def in_variant(config: ConfigDict, variant: str) -> ConfigDict:
+    config = base.variant(config, variant)
+    if variant == "smoke":
+        config.agile.update(chain_length=2, product_run=2, forced_share=0.5)
+        config.grpo.update(steps=2, group_size=1, kl=0.0)
+        config.ppo.minibatches = 2
+        config.eval.every = 0
+    return config

@@ -1,0 +1,11 @@
+"""AGILE without the choice: the start of each chain goes to the expert, and the rest never does."""
+
+from ml_collections import ConfigDict
+
+from grpo_jax.configs import agile
+
+
+def get_config(variant: str = "") -> ConfigDict:
+    config = agile.at_full_size()
+    config.agile.advice = "forced"
+    return agile.in_variant(config, variant)

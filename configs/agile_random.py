@@ -1,0 +1,11 @@
+"""AGILE from demonstrations that ask purely at random."""
+
+from ml_collections import ConfigDict
+
+from grpo_jax.configs import agile
+
+
+def get_config(variant: str = "") -> ConfigDict:
+    config = agile.at_full_size()
+    config.warm_start.kind = "format"
+    return agile.in_variant(config, variant)

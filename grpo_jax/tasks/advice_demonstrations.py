@@ -1,0 +1,80 @@
+"""Episodes of the advised agent, written by rule.
+
+Where it need not ask, a demonstration asks at random, with chance p, and otherwise answers rightly.
+A model that imitates this, and gives its best answer the chance q, then asks under greedy decoding
+when p > (1 - p) q. So it starts out asking where it is unsure, though no rule knew where that is.
+"""
+
+import random
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+
+from grpo_jax import seeds
+from grpo_jax.agents.advised import ASK, REFLECT, Advised
+from grpo_jax.tasks.answer_match import mentions
+from grpo_jax.tasks.short_answers import SEARCH, Gold
+from grpo_jax.tasks.suite import DemonstrationKind
+from grpo_jax.testing import ScriptedModel, calling
+from grpo_jax.tools.email import clip
+from grpo_jax.types import (
+    Chain,
+    Environment,
+    LanguageModel,
+    Memory,
+    Message,
+    Options,
+    Task,
+    Trajectory,
+)
+
+
+@dataclass(frozen=True)
+class Demonstrator:
+    """A "format" one asks only at random. A "correct" one also asks when it could not know."""
+
+    environment: Environment
+    agent: Callable[[LanguageModel], Advised]
+    chain_of: Mapping[str, Chain]  # By a task's id.
+    empty_memory: Callable[[], Memory]
+    share: float
+    lesson_chars: int
+
+    async def __call__(self, task: Task, kind: DemonstrationKind, seed: int) -> Trajectory:
+        gold: Gold = task.reference
+
+        def reply(messages: Sequence[Message]) -> Message | str:
+            results = [message.content for message in messages if message.role == "tool"]
+            if messages[-1].content.endswith(f"\n{REFLECT}"):
+                return self._lesson(gold)
+            found = [a for a in gold.answers if any(mentions(result, a) for result in results)]
+            if agent.may_ask and self._asks_anyway(task, seed):
+                return calling(ASK.name)
+            if session.tools and len(results) < min(len(gold.searches), agent.max_turns - 1):
+                return calling(SEARCH, **gold.searches[len(results)])
+            if agent.may_ask and kind == "correct" and not (found or gold.is_choice):
+                return calling(ASK.name)
+            return (found or gold.answers)[0]
+
+        agent = self.agent(ScriptedModel(reply))
+        async with self.environment.open(task.blind()) as session:
+            return await agent(task.blind(), session, self._memory(agent, task, seed), Options())
+
+    def _memory(self, agent: Advised, task: Task, seed: int) -> Memory | None:
+        """As the earlier questions of the task's chain might have left it."""
+        if agent.notebook is None:
+            return None
+        memory, chain = self.empty_memory(), self.chain_of[task.id]
+        for earlier in chain[: chain.index(task)]:
+            if earlier.id in agent.forced or (agent.may_ask and self._asks_anyway(earlier, seed)):
+                lesson = self._lesson(earlier.reference) if agent.reflects else ""
+                agent.notebook.write(memory, earlier.blind(), earlier.reference.answers[0], lesson)
+        return memory
+
+    def _asks_anyway(self, task: Task, seed: int) -> bool:
+        return random.Random(seeds.derive(seed, task.id)).random() < self.share
+
+    def _lesson(self, gold: Gold) -> str:
+        """Half a rule is no rule, so one that is too long gives way to the explanation's start."""
+        if 0 < len(gold.lesson) <= self.lesson_chars:
+            return gold.lesson
+        return clip(gold.explanation or gold.answers[0], self.lesson_chars)

@@ -1,0 +1,92 @@
+"""MedMCQA: questions from medical entrance exams, each with four options."""
+
+import json
+import random
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, ClassVar
+
+import pydantic
+import tensorflow_datasets as tfds
+
+from grpo_jax import seeds
+from grpo_jax.tasks.checked_records import read_checked
+from grpo_jax.tasks.published_splits import answered_files, split_by_file
+from grpo_jax.tasks.record_dataset import RecordDataset
+from grpo_jax.tasks.short_answers import Gold, short_answer_suite
+from grpo_jax.tasks.suite import Suite
+from grpo_jax.tools.functions import FunctionEnvironment
+from grpo_jax.types import Task
+
+_LETTERS = "ABCD"
+_INSTRUCTIONS = "Answer with the letter alone."
+
+
+@dataclass(frozen=True)
+class Question:
+    file: str
+    subject: str
+    question: str
+    options: tuple[str, ...]
+    letter: str
+    explanation: str
+
+
+class MedicalQuestions(RecordDataset):
+    """The exam questions of MedMCQA (Pal et al. 2022, MIT)."""
+
+    RECORD = Question
+    FEATURES: ClassVar[dict[str, Any]] = {
+        **dict.fromkeys(
+            ("file", "subject", "question", "letter", "explanation"), tfds.features.Text()
+        ),
+        "options": tfds.features.Sequence(tfds.features.Text()),
+    }
+
+
+class _Row(pydantic.BaseModel, coerce_numbers_to_str=True):
+    question: str = pydantic.Field(pattern=r"\S")
+    opa: str
+    opb: str
+    opc: str
+    opd: str
+    cop: int = pydantic.Field(ge=1, le=4)  # A copy that counts from 0 is refused, not misread.
+    exp: str | None = None
+    subject_name: str | None = None
+
+
+def medmcqa_suite(path: str, *, cache_dir: str, seed: int, sizes: Mapping[str, int]) -> Suite:
+    """`path` is a file or a folder. A task's family is its subject."""
+    files = answered_files(path, "MedMCQA")
+    questions = MedicalQuestions.load(files, lambda: read_questions(files), cache_dir)
+    splits = split_by_file([(_task(found), found.file) for found in questions], sizes, seed)
+    return short_answer_suite(FunctionEnvironment([], _INSTRUCTIONS), splits)
+
+
+def read_questions(files: Sequence[Path]) -> Iterator[Question]:
+    for file in files:
+        for row in read_checked(file, _Row):
+            texts = (row.question, row.opa, row.opb, row.opc, row.opd)
+            question, *options = (" ".join(text.split()) for text in texts)
+            subject, letter = row.subject_name or "", _LETTERS[row.cop - 1]
+            yield Question(file.name, subject, question, tuple(options), letter, row.exp or "")
+
+
+def write_sample_exam(folder: str | Path, seed: int) -> None:
+    """Made-up questions in MedMCQA's layout, for tests and for runs that have no data."""
+    rng, rows = random.Random(seeds.derive(seed, "sample exam")), []
+    for days in range(2, 42):
+        counts = rng.sample(range(2 * days, 2 * days + 4), 4)
+        row = {f"op{x}": count for x, count in zip("abcd", counts, strict=True)}
+        asked = {"question": f"Two pills a day for {days} days are:", "subject_name": "Dosage"}
+        rows.append(json.dumps(asked | row | {"cop": counts.index(2 * days) + 1}))
+    (Path(folder) / "exam.json").write_text("\n".join(rows) + "\n")
+
+
+def _task(found: Question) -> Task:
+    options = dict(zip(_LETTERS, found.options, strict=True))
+    prompt = "\n".join([found.question, *(f"{x}. {option}" for x, option in options.items())])
+    explanation = ". ".join(filter(None, [options[found.letter], found.explanation]))
+    gold = Gold((found.letter,), explanation, is_choice=True)
+    return Task(f"medmcqa/{seeds.derive(prompt):016x}", prompt, {}, found.subject, gold)

@@ -1,0 +1,190 @@
+import asyncio
+import json
+
+import pytest
+
+from grpo_jax import api
+from grpo_jax.agents.advised import REFLECT, was_advised
+from grpo_jax.models import sharding
+from grpo_jax.recipes import grpo, policy
+from grpo_jax.recipes.suites import build_suite
+from grpo_jax.recipes.trained import language_weights, load_trained
+from grpo_jax.recipes.workdir import Workdir
+from grpo_jax.reporting.metrics import read_metrics
+from grpo_jax.tasks import medmcqa, productqa_files
+from grpo_jax.tasks.productqa_sample import write_sample_shop
+from grpo_jax.testing import calling
+from grpo_jax.tools.products import ProductEnvironment
+from grpo_jax.tools.sql_database import Database
+from grpo_jax.types import InputError, Message, Options
+from tests import tiny
+from tests.remote import remote_model
+from tests.tasks.episodes import act, demonstrated, every_task, results
+
+
+@pytest.fixture(scope="module")
+def configure(tmp_path_factory):
+    common = {"system.cache_dir": tmp_path_factory.mktemp("cache")}
+    common |= {"data.num_train": 24, "data.num_test": 16, "agile.chain_length": 4}
+    common |= {"agile.product_run": 4, "agent.max_turns": 3}
+    return lambda name="agile", **changes: api.load_config(f"{name}:smoke", common | changes)
+
+
+def first(suite, opening):
+    return next(task for task in suite.test if task.prompt.startswith(opening))
+
+
+def test_the_test_has_categories_of_its_own_and_a_chain_has_one_product(configure):
+    suite = build_suite(configure())
+    assert every_task(build_suite(configure())) == every_task(suite)  # From the cache.
+    assert {task.family for task in suite.test} == {"fans"}
+    assert {task.family for task in suite.train} == {"lamps", "kettles"}
+    for chain in suite.chains(suite.train, True):
+        assert len(chain) == 4 and len({task.context["product"] for task in chain}) == 1
+
+
+def test_the_total_score_is_accuracy_less_the_cost_of_advice(configure):
+    suite = build_suite(configure())
+    task = first(suite, "How long")
+    scripts = [(f"{task.reference}.",), ("yes",), (calling("ask"), "A lesson.")]
+    right, wrong, advised = (act(suite, task, *turns)[1] for turns in scripts)
+    assert (right.reward, wrong.reward, advised.reward) == (1, 0, 0.7)
+    assert advised.measures == {
+        "accuracy": 1,
+        "advice_rate": 1,
+        "total_score": 0.7,
+        "majority_baseline": 0,
+        "f1": 1,
+    }
+    assert wrong.measures["unaided_accuracy"] == 0
+
+
+def test_search_compares_numbers_ignores_case_and_only_reads(configure):
+    suite = build_suite(configure())
+    queries = ["WHERE brand = 'birch' AND price < 100", "WHERE price < 0", "; DROP TABLE products"]
+    queries.append("select asin from products order by asin")
+    calls = (calling("search", clauses=clauses) for clauses in queries)
+    found, nothing, refused, whole = results(act(suite, suite.test[0], *calls)[0])
+    assert (found, nothing, whole) == ("F1", "none", "F0") and refused.startswith("Error")
+
+
+@pytest.mark.parametrize("name", ["agile", "agile_medmcqa", "agile_hotpotqa", "agile_forced"])
+def test_demonstrations_are_right_and_some_take_advice(configure, name):
+    suite = build_suite(configure(name))
+    shown = demonstrated(suite, suite.train, "correct")
+    assert all(verdict.success for _, verdict in shown)
+    assert 0 < sum(was_advised(episode) for episode, _ in shown) < len(shown)
+
+
+def test_only_informed_demonstrations_ask_for_what_they_cannot_know(configure):
+    suite = build_suite(configure(**{"agile.demonstrated_share": 0}))
+    for kind, asked in (("correct", {"How long is the warranty?"}), ("format", set())):
+        shown = zip(suite.train, demonstrated(suite, suite.train, kind), strict=True)
+        assert {task.prompt for task, (episode, _) in shown if was_advised(episode)} == asked
+
+
+def test_demonstrations_show_notes_from_earlier_questions_only(configure):
+    suite = build_suite(configure(**{"agile.demonstrated_share": 1}))
+    chain = [t for t in suite.chains(suite.train, True)[0] if "socket" in t.prompt]
+    earlier, later = (e.messages[1].content for e, _ in demonstrated(suite, chain, "correct"))
+    assert "Note" not in earlier and "Earlier" not in earlier
+    assert "Note: A cord needs a socket." in later and f"Earlier: {chain[0].prompt}" in later
+
+
+def test_tools_advice_and_memory_switch_off(configure):
+    off = {"agile.tools": False, "agile.advice": "never", "agile.memory": False}
+    suite = build_suite(configure(**off))
+    assert (suite.memory_use, suite.bonus) == ("unused", None)
+    for episode, _ in demonstrated(suite, suite.train, "correct"):
+        assert not episode.conversations[0].tools and len(episode.turns) == 1
+
+
+def test_a_remote_agent_learns_from_a_remote_expert_within_a_chain(configure):
+    def reply(messages):
+        last = messages[-1]["content"]
+        if "first line" in messages[0]["content"]:
+            return "yes\nI say so."
+        if last.endswith(REFLECT) or "Earlier:" in last:
+            return "yes"
+        call = {"id": "1", "type": "function", "function": {"name": "ask", "arguments": "{}"}}
+        return {"content": None, "tool_calls": [call]}
+
+    with remote_model(reply) as server:
+        remote = {"remote.model": "m", "remote.base_url": server.url, "agile.expert": "remote"}
+        found = asyncio.run(api.evaluate(configure(**remote), remote=True))["eval"]["m"]
+    means = {name: measure["mean"] for name, measure in found["measures"].items()}
+    assert means["advice_rate"] == 0.75  # One of a product's four questions is like another.
+    assert means["total_score"] == pytest.approx(means["accuracy"] - 0.3 * 0.75)
+    assert "cord." not in json.dumps(server.requests)  # No gold explanation got out.
+
+
+def test_a_run_trains_saves_and_serves_with_its_value_head(configure, tmp_path, monkeypatch):
+    mesh = tiny.one_device()  # Eight take far longer to compile.
+    monkeypatch.setattr(sharding, "make_mesh", lambda **_: mesh)
+    small = {"data.num_test": 2, "model.context": 512}
+    config = configure(**small, **{"system.microbatch_tokens": 512, "agile.advice": "forced"})
+    summary = asyncio.run(api.train(config, tmp_path))
+    assert summary["eval"]["final"]["measures"]["total_score"]["values"][0] == 0.7
+    assert all(row["value_loss"] > 0 for row in read_metrics(tmp_path))
+    plan = policy.plan(config)
+
+    assert language_weights(Workdir(tmp_path), plan)["value"]["weight"].any()
+    model = load_trained(tmp_path, config)
+    assert asyncio.run(model.complete([Message("user", "Hi")], (), Options(2))).tokens.ids
+
+
+@pytest.mark.parametrize(
+    ("field", "value"),
+    [
+        ("agile.advice", "always"),
+        ("agile.expert", "oracle"),
+        ("agile.chain_length", 0),
+        ("agile.forced_share", 2),
+        ("reuse.queries", 8),
+        ("ppo.gae_lambda", 1.5),
+        ("ppo.minibatches", 0),
+        ("grpo.refills", 1),
+    ],
+)
+def test_a_bad_setting_is_refused_by_name(configure, field, value):
+    config = configure(**{field: value})
+    with pytest.raises(InputError, match=field):
+        grpo.variant_of(config)
+        build_suite(config)
+
+
+@pytest.mark.parametrize(
+    ("file", "content", "message"),
+    [
+        ("metadata.json", "[1]", "must map each asin"),
+        ("metadata.json", '{"X": {}}', "metadata.json lacks"),
+        ("qa.jsonl", '{"asin": "F0", "question": "Why?"}', "line 1: short_answer"),
+    ],
+)
+def test_a_damaged_category_is_refused(configure, tmp_path, file, content, message):
+    write_sample_shop(tmp_path, 0)
+    (tmp_path / "test" / "fans" / file).write_text(content)
+    with pytest.raises(InputError, match=message):
+        build_suite(configure(**{"data.path": tmp_path}))
+
+
+def test_options_counted_from_zero_are_refused(tmp_path):
+    row = {"question": "Which?", "opa": "a", "opb": "b", "opc": "c", "opd": "d", "cop": 0}
+    (file := tmp_path / "dev.json").write_text(json.dumps(row))
+    with pytest.raises(InputError, match="line 1: cop"):
+        list(medmcqa.read_questions([file]))
+
+
+def test_real_exam_questions_are_read(public_data):
+    questions = list(medmcqa.read_questions([public_data / "medmcqa" / "dev.json"]))
+    assert len(questions) == 4183 and sum(q.letter == "A" for q in questions) == 1348
+
+
+def test_every_real_gold_query_finds_a_right_product(public_data, tmp_path):
+    for folder in productqa_files.locate(str(public_data / "productqa")):
+        productqa_files.write_table(tmp_path / folder.name, productqa_files.read_products(folder))
+        shop = ProductEnvironment({"shop": Database(tmp_path / folder.name, 10)}, max_rows=1)
+        searches = [found for found in productqa_files.read_questions(folder) if found.sql]
+        assert len(searches) > 400
+        for found in searches:
+            assert shop.search("shop", productqa_files.clauses_of(found.sql)) in found.answers
