@@ -1,6 +1,9 @@
 """The sandbox's rate on short calls, beside a fresh isolated interpreter for each call."""
 
 import asyncio
+import contextlib
+import functools
+import importlib
 import time
 from collections.abc import Awaitable, Callable
 from typing import Any
@@ -8,10 +11,11 @@ from typing import Any
 from ml_collections import ConfigDict
 
 from grpo_jax.recipes.sandbox import build_sandbox
-from grpo_jax.tools.sandbox import bubblewrap
+from grpo_jax.tools.sandbox import Sandbox, bubblewrap
 from grpo_jax.tools.sandbox.pool import cores
 
-_FRESH_SHARE = 45  # The slower way gets one call in so many.
+_Run = Callable[[str], Awaitable[str]]
+_FRESH_SHARE = 45  # Each slower way gets one call in so many.
 _FRESH_AT_LEAST = 20
 
 
@@ -20,13 +24,14 @@ async def measure(config: ConfigDict, calls: int) -> dict[str, Any]:
     sandbox = build_sandbox(config)
     wrapper = bubblewrap.wrapper() if sandbox.isolated else []
     places = asyncio.Semaphore(sandbox.concurrency)
+    importlib.import_module("grpo_jax.tools.sandbox.inside.server")  # Caches its bytecode.
 
-    async def warm(code: str) -> str:
-        async with sandbox.interpreter() as python:
-            return (await python.run(code)).text
+    def cold(code: str) -> str:
+        with contextlib.closing(Sandbox(sandbox.limits, isolated=sandbox.isolated)) as fresh:
+            return asyncio.run(_episode(fresh, code))
 
-    async def fresh(code: str) -> str:
-        """The quickest start that Python has: no site packages, and no limits to set."""
+    async def bare(code: str) -> str:
+        """The quickest start that Python has: no packages, no limits and no inner walls."""
         command = [*wrapper, bubblewrap.PYTHON, "-IS", "-c", code]
         async with places:
             process = await asyncio.create_subprocess_exec(
@@ -34,19 +39,25 @@ async def measure(config: ConfigDict, calls: int) -> dict[str, Any]:
             )
             return (await process.communicate())[0].decode().strip()
 
-    ours = await _time(warm, calls)
+    warm = await _time(functools.partial(_episode, sandbox), calls)
     sandbox.close()
-    theirs = await _time(fresh, max(calls // _FRESH_SHARE, _FRESH_AT_LEAST))
-    return {
-        "cores": cores(),
-        "isolated": sandbox.isolated,
-        "sandbox": ours,
-        "fresh_interpreter": theirs,
-        "speedup": ours["calls_per_second"] / theirs["calls_per_second"],
+    result = {"cores": cores(), "isolated": sandbox.isolated, "warm": warm}
+    fresh: dict[str, _Run] = {
+        "fresh_same_limits": functools.partial(asyncio.to_thread, cold),
+        "fresh_bare": bare,
     }
+    for name, run in fresh.items():
+        timed = await _time(run, max(calls // _FRESH_SHARE, _FRESH_AT_LEAST))
+        result[name] = timed | {"speedup": warm["calls_per_second"] / timed["calls_per_second"]}
+    return result
 
 
-async def _time(run: Callable[[str], Awaitable[str]], calls: int) -> dict[str, float]:
+async def _episode(sandbox: Sandbox, code: str) -> str:
+    async with sandbox.interpreter() as python:
+        return (await python.run(code)).text
+
+
+async def _time(run: _Run, calls: int) -> dict[str, float]:
     """All are submitted at once. Each has its own answer, and would show another's leftovers."""
     code = "seen = 'x' in globals()\nx = {}\nprint(seen, x, sum(range(x % 100)))"
     started = time.perf_counter()

@@ -353,4 +353,5 @@ def test_the_process_limit_holds_and_everything_dies_with_its_host(user):
 
 def test_the_benchmark_loses_and_mixes_up_nothing():
     result = asyncio.run(benchmark.measure(from_fields({}), 300))
-    assert result["sandbox"]["right"] == 300 and result["fresh_interpreter"]["right"] == 20
+    ways = ("warm", "fresh_same_limits", "fresh_bare")
+    assert [result[way]["right"] for way in ways] == [300, 20, 20]
