@@ -43,7 +43,7 @@ async def measure(config: ConfigDict, calls: int) -> dict[str, Any]:
     sandbox.close()
     result = {"cores": cores(), "isolated": sandbox.isolated, "warm": warm}
     fresh: dict[str, _Run] = {
-        "fresh_same_limits": functools.partial(asyncio.to_thread, cold),
+        "fresh_same_limits": lambda code: asyncio.to_thread(cold, code),
         "fresh_bare": bare,
     }
     for name, run in fresh.items():
