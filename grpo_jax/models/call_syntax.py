@@ -74,7 +74,8 @@ class _NativeSyntax:
 class QwenSyntax(_NativeSyntax):
     """Qwen2.5 and Qwen3: one JSON object in each pair of `<tool_call>` tags."""
 
-    _BLOCK = re.compile(r"<tool_call>(.*?)(?:</tool_call>|(?=<tool_call>)|\Z)", re.DOTALL)
+    _WHOLE = r'(?:"(?:[^"\\\n]|\\.)*+"|[^"<])*+(?=</tool_call>|\Z)'  # A tag in a string is text.
+    _BLOCK = re.compile(rf"<tool_call>({_WHOLE}|.*?)(?:</tool_call>|(?=<tool_call>)|\Z)", re.DOTALL)
 
     def write(self, content: str, calls: Sequence[Call], tools: Sequence[Tool]) -> str:
         blocks = [f"<tool_call>\n{_write_call(call, 'arguments')}\n</tool_call>" for call in calls]

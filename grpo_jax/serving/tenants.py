@@ -1,7 +1,6 @@
 """Who is calling. Only digests of credentials are kept."""
 
 import hashlib
-import json
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -13,6 +12,8 @@ import pydantic
 
 from grpo_jax.memory.records import digest
 from grpo_jax.serving.http import Headers
+from grpo_jax.tasks import text_files
+from grpo_jax.tasks.json_values import json_values
 from grpo_jax.types import InputError
 
 _CREDENTIAL = re.compile(r"^(authorization|key)$|(api|virtual|subscription)[-_]?key$")
@@ -64,14 +65,12 @@ class Tenants:
 
 
 def _read(file: Path) -> dict[str, _Named]:
+    text = text_files.decode(str(file), text_files.read_bytes(file))
+    values = [value for _, value in json_values(str(file), text)]
+    if len(values) != 1 or not text.lstrip().startswith("{"):
+        raise InputError(f"{file} must hold one JSON object, with a key for each tenant.")
     try:
-        return pydantic.TypeAdapter(dict[str, _Named]).validate_python(
-            json.loads(file.read_bytes())
-        )
-    except OSError as error:
-        raise InputError(f"Cannot read {file}: {error.strerror}.") from None
+        return pydantic.TypeAdapter(dict[str, _Named]).validate_python(values[0])
     except pydantic.ValidationError as invalid:
         first = invalid.errors()[0]  # Not its input, which may be a key given by mistake.
         raise InputError(f"{file}: {'.'.join(map(str, first['loc']))}: {first['msg']}.") from None
-    except ValueError as error:
-        raise InputError(f"{file} is not JSON in UTF-8 or UTF-16: {error}.") from None

@@ -16,7 +16,8 @@ from grpo_jax.tools.email_index import Mail, MailIndex, Query
 from grpo_jax.types import InputError, Task
 
 _FILE = "art_e_questions.jsonl"
-_MAIL_BESIDE = ("maildir", "*.tar*", "*.tgz", "*.zip")
+_MAIL_BESIDE = ("maildir", "*.tar*", "*.tgz", "*.zip", "*.mbox", "emails.csv")
+_ENDINGS = (".json", ".jsonl", ".csv", ".tsv")
 MESSAGE_ID = re.compile(rb"^Message-ID:\s*<?([^\s>]+)", re.I | re.M)
 _log = logging.getLogger(__name__)
 
@@ -33,6 +34,14 @@ class _Row(pydantic.BaseModel, coerce_numbers_to_str=True):
     answer: _Text
     message_ids: list[_Text] = pydantic.Field(min_length=1)
 
+    @pydantic.field_validator("message_ids", mode="before")
+    @classmethod
+    def _split_cell(cls, ids: object) -> object:
+        """A table's cell holds one id, several, or a list as Python or JSON prints it."""
+        if isinstance(ids, str):
+            return re.findall(r"<[^\s>]+>", ids) or re.findall(r"[^\s,;'\"\[\]]+", ids)
+        return ids
+
     @property
     def keys(self) -> list[bytes]:
         return [id.strip("<>").encode(errors="replace") for id in self.message_ids]
@@ -42,15 +51,15 @@ def load_questions(path: str, cache_dir: str) -> tuple[MailIndex, list[Task]]:
     """`path` is the questions' file or its folder. The mail lies beside that file."""
     file = Path(path).expanduser()
     file = file / _FILE if file.is_dir() else file
-    if not (path and file.is_file() and file.suffix.lower() in (".json", ".jsonl")):
+    if not (path and file.is_file() and file.suffix.lower() in _ENDINGS):
         raise InputError(
             f"There are no ART-E questions at {path!r}. Give a folder that holds {_FILE} and "
-            "the mail, or a JSON Lines file with the mail beside it."
+            "the mail, or a file of questions with the mail beside it."
         )
     rows = list(read_checked(file, _Row))
     source, mails = _find_mail(file, {key for row in rows for key in row.keys})
     index = load_index(str(source), cache_dir)
-    tasks = []
+    tasks, missing = [], []
     for number, row in enumerate(rows, start=1):
         if found := [mails[key] for key in row.keys if key in mails]:
             mailbox = found[0][0]
@@ -58,10 +67,11 @@ def load_questions(path: str, cache_dir: str) -> tuple[MailIndex, list[Task]]:
             reference = Reference(answer=row.answer, sources=sorted(map(str, ids)))
             task = Task(f"art_e/{number}", row.question, {"mailbox": mailbox}, "art_e", reference)
             tasks.append(task)
-    if missing := len(rows) - len(tasks):
-        _log.warning(
-            "Left out %d of %d questions: %s lacks their mail.", missing, len(rows), source
-        )
+        else:
+            missing.append(row.question)
+    if missing:
+        message = "Left out %d of %d questions, such as %r: %s lacks their mail."
+        _log.warning(message, len(missing), len(rows), missing[0], source)
     return index, tasks
 
 

@@ -13,7 +13,10 @@ Row = TypeVar("Row", bound=pydantic.BaseModel)
 
 
 def read_checked(file: Path, kind: type[Row]) -> Iterator[Row]:
-    for place, record in read_records(file):
+    """A CSV or TSV file needs a column for each field that has no default."""
+    is_table = file.suffix.lower() in (".csv", ".tsv")
+    columns = [name for name, field in kind.model_fields.items() if field.is_required()]
+    for place, record in read_records(file, columns if is_table else ()):
         try:
             yield kind.model_validate(record)
         except pydantic.ValidationError as invalid:

@@ -1,5 +1,6 @@
-"""A maildir as a TFDS dataset, built and read without TensorFlow."""
+"""Mail as a TFDS dataset, built and read without TensorFlow."""
 
+import collections
 import json
 import logging
 import tempfile
@@ -18,6 +19,7 @@ from grpo_jax.tasks.record_dataset import quiet
 from grpo_jax.tools.email_index import Mail, Person
 from grpo_jax.types import InputError
 
+_MOST_MAILBOX_BYTES = 900_000_000  # Short of the 1 GB at which TFDS needs TensorFlow.
 _log = logging.getLogger(__name__)
 
 
@@ -32,6 +34,7 @@ class Maildir(tfds.core.GeneratorBasedBuilder):
 
     def __init__(self, source: Path, data_dir: Path) -> None:
         self._source = source
+        self._found = self._distinct = 0
         super().__init__(data_dir=data_dir, file_format="array_record")
 
     def mailboxes(self) -> Iterator[tuple[str, Iterator[Mail]]]:
@@ -65,6 +68,7 @@ class Maildir(tfds.core.GeneratorBasedBuilder):
     def _download_and_prepare(self, *args: Any, **kwargs: Any) -> None:
         with tempfile.TemporaryDirectory(dir=self.data_dir) as self._spool:
             super()._download_and_prepare(*args, **kwargs)
+        _log.info("Read %d mails. Without copies there are %d.", self._found, self._distinct)
 
     def _split_generators(self, dl_manager: Any) -> dict[str, Any]:
         files = _sort_into_mailboxes(self._source, Path(self._spool))
@@ -74,10 +78,13 @@ class Maildir(tfds.core.GeneratorBasedBuilder):
         }
 
     def _generate_examples(self, mailbox: str, file: Path) -> Iterator[tuple[int, dict[str, Any]]]:
-        with file.open() as lines:
-            # Sorted, so that ids do not depend on the order of an archive's members.
-            mails = [records.from_data(Mail, json.loads(line)) for line in sorted(set(lines))]
+        with file.open() as spooled:
+            copies = collections.Counter(spooled)
+        self._found += copies.total()
+        # Sorted, so that ids do not depend on the order of an archive's members.
+        mails = [records.from_data(Mail, json.loads(line)) for line in sorted(copies)]
         distinct = {identity_of(mail): mail for mail in mails}
+        self._distinct += len(distinct)
         for id, identity in enumerate(sorted(distinct), start=1):
             example = asdict(replace(distinct[identity], id=id))
             yield id, example | {"mailbox": mailbox, "recipients": list(example["recipients"])}
@@ -96,13 +103,26 @@ def _sort_into_mailboxes(source: Path, spool: Path) -> dict[str, Path]:
             undated.append(name)
         with files.setdefault(mailbox, spool / f"{len(files)}.jsonl").open("a") as lines:
             print(json.dumps(records.to_data(mail)), file=lines)
+            if lines.tell() > _MOST_MAILBOX_BYTES:
+                raise InputError(
+                    f"{name}: the mailbox {mailbox!r} passes the limit of "
+                    f"{_MOST_MAILBOX_BYTES:,} bytes of text. Divide it."
+                )
     if not files:
-        raise InputError(f"{source} holds no mail laid out as mailbox/folder/message.")
+        raise InputError(
+            f"{source} holds no mail: neither mailbox/folder/message, nor mbox or .eml files, "
+            "nor a CSV file with the columns file and message."
+        )
     if skipped:
-        _log.warning("Skipped %d files that are not mail, such as %r.", len(skipped), skipped[0])
+        cause = "files or entries that have no From header or lie in no mailbox"
+        _log.warning("Skipped %d %s, such as %s.", len(skipped), cause, _some(skipped))
     if undated:
-        _log.warning("%d mails have no readable date, such as %r.", len(undated), undated[0])
+        _log.warning("%d mails have no readable date, such as %s.", len(undated), _some(undated))
     return files
+
+
+def _some(places: list[str]) -> str:
+    return ", ".join(map(repr, places[:5]))
 
 
 def _from_example(example: dict[str, Any]) -> Mail:

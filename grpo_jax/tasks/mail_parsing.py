@@ -1,28 +1,21 @@
-"""Raw messages to `Mail`: encodings, line ends and the many spellings of a name."""
+"""Raw messages to `Mail`: who, when and what, in the many spellings of a name."""
 
-import codecs
-import contextlib
 import email
-import email.errors
-import email.header
 import email.utils
 import re
-import unicodedata
 from email.message import Message
 
+from grpo_jax.tasks.dates import read_date
+from grpo_jax.tasks.mail_text import body_text, decode_words, raw_header
 from grpo_jax.tools.email_index import Mail, Person
 
-_ADDRESS = re.compile(r"[\w.+'&=-]+@[\w.-]*\w")
+_ADDRESS = re.compile(r"(?<![\w.+'&=-])[\w.+'&=-]+@[\w.-]*\w")
 _FIRST_DOT_LAST = re.compile(r"([a-z]{2,})[._](?:[a-z]?\.)?([a-z]{2,})@.*")
-_CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
 def parse_mail(raw: bytes) -> Mail | None:
     """Returns None for a file that is not a mail."""
-    if raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        raw = raw.decode("utf-16", "replace").encode()
-    raw = re.sub(rb"\r+\n?", b"\n", raw.removeprefix(codecs.BOM_UTF8)).lstrip()
-    message = email.message_from_bytes(raw)
+    message = email.message_from_bytes(re.sub(rb"\r+\n|\r", b"\n", raw).lstrip())
     if "From" not in message and "X-From" not in message:
         return None
     # CMU keeps addresses in From and To, and the names beside them in X-From and X-To.
@@ -30,10 +23,10 @@ def parse_mail(raw: bytes) -> Mail | None:
     address = next(iter(_addresses(sender)), "")
     return Mail(
         sender=_person(_header(message, "X-From") or sender, address),
-        recipients=_recipients(_header(message, "To"), _header(message, "X-To")),
+        recipients=_recipients(raw_header(message, "To"), _header(message, "X-To")),
         date=_date(_header(message, "Date")),
         subject=_header(message, "Subject"),
-        body=_body(message),
+        body=body_text(message),
     )
 
 
@@ -43,52 +36,29 @@ def identity_of(mail: Mail) -> tuple[str, ...]:
     return mail.date, mail.sender.address, mail.subject, recipients, "".join(mail.body.split())
 
 
-def _decode(raw: bytes, charset: str | None = None) -> str:
-    """Mail often claims to be ASCII and is not."""
-    for encoding in ("utf-8", charset or "ascii"):
-        with contextlib.suppress(ValueError, LookupError):
-            return _tidy(raw.decode(encoding))
-    return _tidy(raw.decode("cp1252", "replace"))
-
-
-def _tidy(text: str) -> str:
-    return _CONTROLS.sub(" ", unicodedata.normalize("NFC", text))
-
-
 def _header(message: Message, name: str) -> str:
-    value = next((v for key, v in message.raw_items() if key.lower() == name.lower()), "")
-    text = _decode(value.encode("ascii", "surrogateescape"))
-    if "=?" in text:
-        with contextlib.suppress(ValueError, LookupError, email.errors.MessageError):
-            text = _tidy(str(email.header.make_header(email.header.decode_header(text))))
-    return " ".join(text.split())
-
-
-def _body(message: Message) -> str:
-    parts = [part for part in message.walk() if part.get_content_maintype() == "text"]
-    if not parts:
-        return ""
-    part = min(parts, key=lambda part: part.get_content_subtype() != "plain")
-    payload = part.get_payload(decode=True)
-    assert isinstance(payload, bytes)  # Only multipart messages have another kind.
-    return _decode(payload, part.get_content_charset()).strip()
+    return decode_words(raw_header(message, name))
 
 
 def _date(header: str) -> str:
     try:
         return email.utils.parsedate_to_datetime(header).date().isoformat()
     except (ValueError, OverflowError):
-        return ""
+        days = {time.date().isoformat() for time in read_date(header) if time}
+        return days.pop() if len(days) == 1 else ""
 
 
 def _addresses(header: str) -> list[str]:
     return list(dict.fromkeys(_ADDRESS.findall(header.lower())))
 
 
-def _recipients(to: str, x_to: str) -> tuple[Person, ...]:
+def _recipients(raw_to: str, x_to: str) -> tuple[Person, ...]:
+    to = decode_words(raw_to)
     addresses = _addresses(to)
     if len(addresses) > 1:  # X-To cannot be split: commas part people, and names too.
-        return tuple(_person("", address) for address in addresses)
+        listed = [] if x_to else email.utils.getaddresses([raw_to.replace(";", ",")])
+        names = {address.lower(): decode_words(name) for name, address in listed}
+        return tuple(_person(names.get(address, ""), address) for address in addresses)
     display = x_to or to
     if addresses:
         return (_person(display, addresses[0]),)

@@ -50,11 +50,13 @@ def _read_tasks(file: Path) -> tuple[list[Task], dict[str, str]]:
         reference = None if reference in ("", []) else reference
         tasks.append(Task(f"row/{number}", prompt, context, reference=reference))
         if split:
-            given[tasks[-1].id] = str(split).lower()
+            given[tasks[-1].id] = str(split).strip().lower()
             if given[tasks[-1].id] not in _SPLITS:
                 raise InputError(
                     f"{place}: the split is one of {', '.join(_SPLITS)}, not {split!r}."
                 )
+    if not tasks:
+        raise InputError(f"There are no prompts in {file}.")
     return tasks, given
 
 

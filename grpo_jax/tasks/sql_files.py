@@ -1,6 +1,7 @@
 """Finds databases and questions at a path: a user's own, GeoQuery's or Spider's."""
 
 import collections
+import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -43,7 +44,7 @@ class Source:
             # Spider's test is its dev set. Alone, that set has to serve for training too.
             is_test = self.is_spider and file.name == "dev.json" and len(self.question_files) > 1
             for place, record in read_records(file, ["question"]):
-                id = file.name + place.removeprefix(str(file))
+                id = file.name + re.sub(r", line \d+(?=, item)", "", place.removeprefix(str(file)))
                 if "sentences" in record:
                     for n, sentence in enumerate(sql_geoquery.expand(place, record), start=1):
                         shorter = sql_geoquery.shorter_spellings(sentence["sql"])
@@ -60,7 +61,7 @@ def locate(path: str) -> Source:
     if not path or not given.exists():
         raise InputError(f"There is nothing at {path!r}. Give a SQLite file and its questions.")
     folder = given if given.is_dir() else given.parent
-    files = sorted(file for file in folder.glob("[!.]*") if file.is_file())
+    files = sorted(file for file in folder.glob("[!.~]*") if file.is_file())
     nested = [file for file in sorted(folder.glob("database/*/*")) if file.stem == file.parent.name]
     is_spider = bool(nested) and (folder / "tables.json").exists()
 

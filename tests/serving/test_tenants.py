@@ -139,3 +139,13 @@ def test_a_placeholder_hides_no_match_from_the_redaction(start):
     caller.learn("Who has 1? I pay by 4111 9876", system=lambda: "Account number: 9876")
     (entry,) = caller.service.reuse.store.entries()
     assert "[card]" in entry.query and "4111" not in str(entry.payload)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "cp1252"])
+def test_a_tenants_file_from_windows_is_read_and_no_tenant_is_lost(tmp_path, encoding):
+    file, entry = tmp_path / "tenants.json", f'"café": {{"key_sha256": ["{sha("k").upper()}"]}}'
+    file.write_text(f"{{\r\n{entry}\r\n}}", encoding)
+    assert Tenants(str(file)).of([("authorization", "Bearer k")]).name == "name:café"
+    file.write_text(f"{{{entry}, {entry}}}", encoding)
+    with pytest.raises(InputError, match="line 1: the key 'café' appears twice"):
+        Tenants(str(file))

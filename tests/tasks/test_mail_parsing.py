@@ -1,3 +1,5 @@
+from email.message import EmailMessage
+
 import pytest
 
 from grpo_jax.tasks.mail_parsing import parse_mail
@@ -24,7 +26,7 @@ MAIL = Mail(
 
 
 @pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
+@pytest.mark.parametrize("encoding", ["utf-8", "cp1252"])
 def test_line_ends_and_encodings(newline, encoding):
     assert parse_mail(TEXT.replace("\n", newline).encode(encoding)) == MAIL
 
@@ -63,3 +65,51 @@ def test_missing_headers_are_empty():
 @pytest.mark.parametrize("raw", [b"", b"Just some notes.", bytes(range(256))])
 def test_other_files_are_not_mail(raw):
     assert parse_mail(raw) is None
+
+
+@pytest.mark.parametrize("charset", ["utf-8", "iso-8859-1", "utf-16", "utf-7"])
+@pytest.mark.parametrize("transfer", ["base64", "quoted-printable"])
+@pytest.mark.parametrize(
+    ("kind", "text"),
+    [
+        ("plain", MAIL.body),
+        ("html", "<style>p {}</style><p>Two\n<b>lin</b>es,<br>na&iuml;vely.</p>"),
+    ],
+)
+def test_a_mail_program_gives_the_plain_mail(charset, transfer, kind, text):
+    message = EmailMessage()
+    message["From"] = '"Moss, Zoë" <zoe.moss@example.com>'
+    message["To"] = "Ben Reed <ben.reed@example.com>, desk@example.com"
+    message["Date"], message["Subject"] = "1 May 2001 23:20 -0700", MAIL.subject
+    message.set_content(text.encode(charset), "text", kind, transfer, params={"charset": charset})
+    message.add_attachment("Not the body.", filename="notes.txt")
+    assert parse_mail(message.as_bytes()) == MAIL
+
+
+def test_each_recipient_keeps_a_name():
+    to = b'=?utf-8?q?Moss=2C_Zo=C3=AB?= <z@example.com>; "Reed, Ben" <B@example.com>'
+    mail = parse_mail(b"From: a@example.com\nTo: " + to + b"\n\n")
+    assert [person.name for person in mail.recipients] == ["Zoë Moss", "Ben Reed"]
+
+
+def test_text_on_both_sides_of_a_picture_is_kept():
+    mail = parse_mail(
+        b"From: a@example.com\nSubject: \xc3\xa9 =?unheard-of?q?caf=E9?=\n"
+        b"Content-Type: multipart/mixed; boundary=b\n\n--b\n\nAbove\n"
+        b"--b\nContent-Type: image/png\n\nPNG\n--b\n\nBelow\n--b--\n"
+    )
+    assert (mail.subject, mail.body) == ("é café", "Above\n\nBelow")
+
+
+@pytest.mark.parametrize(
+    ("written", "date"),
+    [
+        ("2001-05-01T23:20:00-07:00", "2001-05-01"),
+        ("Tuesday, May 01, 2001 11:20 PM", "2001-05-01"),
+        ("1 May 2001", "2001-05-01"),
+        ("5/13/2001 11:20 PM", "2001-05-13"),
+        ("5/1/2001 11:20 PM", ""),
+    ],
+)
+def test_dates(written, date):
+    assert parse_mail(f"From: a@example.com\nDate: {written}\n\n".encode()).date == date

@@ -1,0 +1,68 @@
+"""Dates as exports and people spell them."""
+
+import contextlib
+import re
+from datetime import datetime, timedelta
+from typing import NamedTuple
+
+import dateutil.parser
+
+_YEAR_LAST = re.compile(r"(\d\d?)[/.-](\d\d?)[/.-](\d{4}|\d\d)((?:[ ,T].*)?)")
+_YEAR_FIRST = re.compile(r"(\d{4})[/.-](\d\d?)[/.-](\d\d?)((?:[ ,T].*)?)")
+_MONTH_NAME = re.compile("jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec", re.IGNORECASE)
+_SPREADSHEET_DAYS = re.compile(r"\d{5}([.,]\d+)?")
+_UNIX_TIME = re.compile(r"(1\d{9})(\d{3}|\.\d+)?")
+
+
+class Readings(NamedTuple):
+    """Equal unless the order of day and month matters. None where there is no such date."""
+
+    day_first: datetime | None
+    month_first: datetime | None
+
+
+def read_date(text: str) -> Readings:
+    text = " ".join(text.split())
+    if parts := _YEAR_LAST.fullmatch(text):
+        one, other, year, clock = parts.groups()
+        year = year if len(year) == 4 else str(datetime.strptime(year, "%y").year)
+        return Readings(_from_parts(year, other, one, clock), _from_parts(year, one, other, clock))
+    time = _unambiguous(text)
+    return Readings(time, time)
+
+
+def _unambiguous(text: str) -> datetime | None:
+    if parts := _YEAR_FIRST.fullmatch(text):
+        return _from_parts(*parts.groups())
+    if _SPREADSHEET_DAYS.fullmatch(text):
+        seconds = round(float(text.replace(",", ".")) * 86_400)
+        return datetime(1899, 12, 30) + timedelta(seconds=seconds)
+    if parts := _UNIX_TIME.fullmatch(text):
+        return datetime(1970, 1, 1) + timedelta(seconds=int(parts[1]))
+    return _parse(text) if _MONTH_NAME.search(text) or re.match(r"\d{8}", text) else None
+
+
+def _from_parts(year: str, month: str, day: str, clock: str) -> datetime | None:
+    # dateutil would swap a month of 13 with the day.
+    return _parse(f"{year}-{month:0>2}-{day:0>2}{clock}") if 1 <= int(month) <= 12 else None
+
+
+def _parse(text: str) -> datetime | None:
+    with contextlib.suppress(ValueError):
+        return datetime.fromisoformat(text)  # Far faster, and the usual case.
+    text = re.sub(r"(GMT|UTC)(?=[+-])", "", text)  # dateutil reads GMT+1 as an hour behind.
+    with contextlib.suppress(ValueError, ArithmeticError):
+        # A part that the text lacks comes from the default, and so shows as a difference.
+        one, other = (
+            dateutil.parser.parse(text, default=default, tzinfos=_offset)
+            for default in (datetime(2000, 1, 1), datetime(2004, 3, 3))
+        )
+        one.utcoffset()  # It raises for an offset of a day or more.
+        return one if one == other else None
+    return None
+
+
+def _offset(zone: str | None, seconds: int | None) -> int | None:
+    if zone and seconds is None:
+        raise ValueError(f"{zone} can name several time zones.")
+    return seconds

@@ -1,0 +1,110 @@
+"""Finds an export of incidents, and reads its rows."""
+
+import zipfile
+import zlib
+from collections.abc import Iterable, Iterator
+from datetime import datetime
+from pathlib import Path, PurePath
+from typing import Any, TypeVar
+
+from grpo_jax.tasks import text_files
+from grpo_jax.tasks.dates import Readings, read_date
+from grpo_jax.tasks.record_files import Placed, parse_records
+from grpo_jax.types import InputError
+
+TIME = "sys_updated_at"
+VALUES = ("incident_state", "priority", "assignment_group", "assigned_to", "caller_id", "category")
+COLUMNS = ("number", TIME, *VALUES)  # After the number, in the order of `Event`'s fields.
+
+# ServiceNow's own names, and the labels in a list's export.
+_ALIASES = {
+    "sys_updated_on": TIME,
+    "updated": TIME,
+    "state": "incident_state",
+    "caller": "caller_id",
+}
+_ENDINGS = ((".csv", ".tsv"), (".zip",), (".jsonl", ".json"))  # In order of preference.
+
+_File = TypeVar("_File", bound=PurePath)
+
+
+def locate(path: str) -> Path:
+    """The file or zip archive that `path` is, or holds."""
+    given = Path(path).expanduser()
+    if not path or not given.exists():
+        raise InputError(f"There is no event log at {path!r}. Give a CSV file or a zip of one.")
+    return given if given.is_file() else _only_log(given, given.iterdir())
+
+
+def read_rows(file: Path) -> Iterator[tuple[str, list[str]]]:
+    """Each row's place, and its text under each of `COLUMNS`."""
+    for place, record in _records(file):
+        yield place, [_text(place, record, column) for column in COLUMNS]
+
+
+def read_times(written: Iterable[tuple[str, str]]) -> list[datetime]:
+    """From each row's place and text. One date with a day past 12 settles the order for all."""
+    readings: list[Readings] = []
+    first: dict[str, str] = {}
+    for place, text in written:
+        readings.append(reading := read_date(text))
+        said = f"{place}: {TIME} is {text!r}"
+        if not any(reading):
+            raise InputError(f"{said}. Write it as 2016-03-31 14:05.")
+        if all(reading) and reading.day_first != reading.month_first:
+            first.setdefault("either", f"{place}: {text!r}")
+        elif not all(reading):
+            first.setdefault("day" if reading.day_first else "month", said)
+    if "day" in first and "month" in first:
+        raise InputError(f"{first['month']}, month first, but {first['day']}, day first.")
+    if first.keys() == {"either"}:
+        raise InputError(
+            f"{first['either']} may be day first or month first. Write dates as YYYY-MM-DD."
+        )
+    return [_in_utc(r.month_first if "month" in first else r.day_first) for r in readings]
+
+
+def _in_utc(time: datetime | None) -> datetime:
+    assert time is not None  # Every date has a reading in the order that was settled.
+    offset = time.utcoffset()
+    return (time - offset if offset else time).replace(tzinfo=None)
+
+
+def _only_log(holder: Path, files: Iterable[_File]) -> _File:
+    shown = sorted(file for file in files if not file.name.startswith((".", "~$")))
+    kinds = ([file for file in shown if file.suffix.lower() in endings] for endings in _ENDINGS)
+    logs = next(filter(None, kinds), [])
+    if len(logs) != 1:
+        raise InputError(
+            f"{holder} holds {len(logs)} files that could be the log. Give one CSV or JSON file."
+        )
+    return logs[0]
+
+
+def _records(file: Path) -> Iterator[Placed]:
+    if not zipfile.is_zipfile(file):
+        if file.suffix.lower() == ".zip":
+            raise InputError(f"{file} is not a whole zip archive.")
+        return parse_records(str(file), text_files.read_bytes(file), COLUMNS, _ALIASES)
+    try:
+        with zipfile.ZipFile(file) as archive:
+            entries = {PurePath(entry.filename): entry for entry in archive.infolist()}
+            entry = entries[_only_log(file, entries)]
+            name = f"{file}/{entry.filename}"
+            text_files.require_small(name, entry.file_size)
+            return parse_records(name, archive.read(entry), COLUMNS, _ALIASES)
+    except (OSError, RuntimeError, zipfile.BadZipFile, zlib.error) as error:
+        raise InputError(f"Cannot read {file}: {error}") from None
+
+
+def _text(place: str, record: dict[str, Any], column: str) -> str:
+    if column not in record:
+        raise InputError(f"{place}: there is no {column}.")
+    match record[column]:
+        case str(text) | {"display_value": str(text)}:
+            return text.strip()
+        case None:
+            return ""
+        case int(number) | float(number):
+            return str(number)
+    raise InputError(f"{place}: {column} is not text. Export display values.")

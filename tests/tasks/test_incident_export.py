@@ -1,0 +1,93 @@
+import json
+import re
+import zipfile
+from datetime import datetime
+
+import pytest
+
+from grpo_jax.tasks.dates import read_date
+from grpo_jax.tasks.incident_log import COLUMNS, Incident, locate, read_incidents
+from grpo_jax.types import InputError
+
+LABELS = ["Number", "Updated", "State", "Priority", "Assignment group", "Assigned to", "Caller"]
+UPDATES = [(2, "New"), (13, "Active"), (13, "Closed")]
+CLEAN = Incident(
+    "A1",
+    [f"2016-03-{day:02} 14:05:00\t{state}\tHigh\tDesk\tZoë\tCy\tMail" for day, state in UPDATES],
+)
+
+
+def rows(spelling="%Y-%m-%d %H:%M"):
+    times = [datetime(2016, 3, day, 14, 5).strftime(spelling) for day, _ in UPDATES]
+    rest = ["2 - High", "Desk", "Zoë", "Cy", "Mail"]
+    return [["A1", time, state, *rest] for time, (_, state) in zip(times, UPDATES, strict=True)]
+
+
+def table(body, header=COLUMNS):
+    return "\n".join(map(";".join, [header, *body]))
+
+
+def read(folder, text, name="log.csv"):
+    (folder / name).write_text(text, "utf-8")
+    return list(read_incidents(locate(str(folder))))
+
+
+@pytest.mark.parametrize(
+    "spelling",
+    [
+        "%d/%m/%Y %H:%M",
+        "%m/%d/%y %I:%M %p",
+        "%m-%d-%Y %H:%M:%S",
+        "%d.%m.%Y, %H:%M",
+        "%Y/%m/%d %H:%M",
+        "%d-%b-%y %H:%M",
+        "%A, %B %d, %Y at %I:%M %p",
+        "%Y-%m-%dT15:%M:00.000+01:00",
+        "%Y-%m-%d 15:%M GMT+1",
+        "%Y-%m-%d %H:%M UTC",
+    ],
+)
+def test_every_spelling_of_a_date_gives_the_same_log(tmp_path, spelling):
+    assert read(tmp_path, table(rows(spelling))) == [CLEAN]
+
+
+@pytest.mark.parametrize(
+    "text", ["42442.5868055556", "42442,586806", "1457877900", "1457877900000"]
+)
+def test_a_date_may_be_a_number(text):
+    assert set(read_date(text)) == {datetime(2016, 3, 13, 14, 5)}
+
+
+@pytest.mark.parametrize(
+    "text",
+    ["", "March 2016", "13 March", "14:05", "2016-13-03", "31/2/2016", "2016-03-13 9:00 CST"],
+)
+def test_no_part_of_a_date_is_made_up(text):
+    assert read_date(text) == (None, None)
+
+
+def test_a_list_export_has_labels_and_the_newest_first(tmp_path):
+    assert read(tmp_path, table(rows()[::-1], [*LABELS, "Category"]), "LOG.CSV") == [CLEAN]
+
+
+def test_an_export_from_the_api_may_be_zipped(tmp_path):
+    names = ["number", "sys_updated_on", *COLUMNS[2:]]
+    result = [dict(zip(names, row, strict=True)) for row in rows()]
+    result[0] |= {"state": "1", "assigned_to": {"display_value": "Zoe\u0308", "link": "x"}}
+    with zipfile.ZipFile(tmp_path / "export.zip", "w") as archive:
+        archive.writestr("incident.json", json.dumps({"result": result}))
+        archive.writestr("__MACOSX/._incident.json", "")
+    assert list(read_incidents(locate(str(tmp_path)))) == [CLEAN]
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        (re.sub("New|Active|Closed", "7", table(rows())), "line 2: the states are codes"),
+        (table(rows("%B %Y")), "line 2: sys_updated_at is 'March 2016'"),
+        (json.dumps(dict.fromkeys(COLUMNS, ("A1",))), "line 1: number is not text"),
+    ],
+)
+def test_what_cannot_be_known_is_placed(tmp_path, text, message):
+    with pytest.raises(InputError, match=message):
+        read(tmp_path, text)

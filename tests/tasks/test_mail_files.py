@@ -1,0 +1,135 @@
+import csv
+import io
+import re
+import shutil
+
+import pytest
+
+from grpo_jax.tasks import mail_dataset, mail_files
+from grpo_jax.tasks.art_e_questions import load_questions
+from grpo_jax.tasks.enron import load_index
+from grpo_jax.tasks.mail_parsing import parse_mail
+from grpo_jax.types import InputError
+
+BODY = "The café opens.\n\nFrom Monday on, that is.\nNote: call first."
+MAILS = {
+    (box, n): f"Message-ID: <{box}{n}@x>\nFrom: zoe@example.com\nSubject: {box} {n}\n\n{BODY}\n"
+    for box in ("ada", "ben")
+    for n in (1, 2)
+}
+CLEAN = [(box, parse_mail(text.encode())) for (box, _), text in MAILS.items()]
+
+
+def one_each(pattern):
+    return {pattern.format(box=box, n=n): text for (box, n), text in MAILS.items()}
+
+
+def mboxes(pattern, escape=">"):
+    files = {}
+    for (box, _), text in MAILS.items():
+        escaped = text.replace("\nFrom ", f"\n{escape}From ")
+        name = pattern.format(box=box)
+        files[name] = f"{files.get(name, '')}From zoe Tue May  1 23:20:00 2001\n{escaped}\n"
+    return files
+
+
+def table(delimiter=",", header=("file", "message")):
+    text = io.StringIO()
+    rows = [header, *one_each("{box}/inbox/{n}.").items()]
+    csv.writer(text, delimiter=delimiter, lineterminator="\n").writerows(rows)
+    return text.getvalue()
+
+
+LAYOUTS = {
+    "cmu": one_each("maildir/{box}/audit/{n}."),
+    "cmu, without its name": one_each("{box}/audit/{n}."),
+    "a server's": one_each("{box}/Maildir/cur/{n}.host:2,S"),
+    "a server's folders": one_each("{box}/Maildir/.Folder{n}/cur/{n}.host"),
+    "eml": one_each("{box}/{n}.eml"),
+    "eml in folders": one_each("export/{box}/Inbox/{n}.EML"),
+    "mbox": mboxes("{box}.mbox"),
+    "mbox, unescaped": mboxes("{box}", escape=""),
+    "thunderbird": mboxes("{box}/Inbox"),
+    "apple": mboxes("{box}.mbox/mbox"),
+    "kaggle": {"emails.csv": table()},
+    "kaggle, from a spreadsheet": {"x.CSV": f"Mail\n\n{table(';', ('File', 'Message'))};\n"},
+}
+
+
+def write(folder, files, encoding="utf-8", newline="\n"):
+    for name, text in files.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_bytes(text.replace("\n", newline).encode(encoding))
+    return folder
+
+
+def read(path):
+    found = mail_files.read_files(mail_files.locate(str(path)))
+    mails = [(mailbox, parse_mail(content)) for mailbox, _, content in found]
+    return sorted(mails, key=lambda pair: pair[1].subject)
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_every_layout_gives_the_same_mail_in_a_folder_or_an_archive(tmp_path, layout):
+    folder = write(tmp_path / "mail", LAYOUTS[layout] | {".DS_Store": "x"})
+    assert read(folder) == CLEAN
+    assert read(shutil.make_archive(tmp_path / "flat", "zip", folder)) == CLEAN
+    assert read(shutil.make_archive(tmp_path / "wrapped", "gztar", tmp_path, "mail")) == CLEAN
+
+
+@pytest.mark.parametrize("layout", ["eml", "mbox", "kaggle"])
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "cp1252"])
+@pytest.mark.parametrize("newline", ["\r\n", "\r"])
+def test_encodings_and_line_ends(tmp_path, layout, encoding, newline):
+    assert read(write(tmp_path, LAYOUTS[layout], encoding, newline)) == CLEAN
+
+
+@pytest.mark.parametrize(
+    "files",
+    [
+        one_each("{box}{n}.eml"),
+        one_each("{box}/{n}."),
+        one_each("cur/{box}{n}"),
+        mboxes("{box}.mbox") | {"Inbox.mbox": mboxes("{box}")["ada"]},
+    ],
+)
+def test_the_folders_of_one_person_are_one_mailbox(tmp_path, files):
+    assert {mailbox for mailbox, _ in read(write(tmp_path / "zoe", files))} == {"zoe"}
+
+
+def test_one_file_is_a_source(tmp_path):
+    write(tmp_path, LAYOUTS["mbox"] | LAYOUTS["kaggle"])
+    assert read(tmp_path / "emails.csv") == CLEAN and read(tmp_path / "ada.mbox") == CLEAN[:2]
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        (table()[:-9], "emails.csv, line 29: not CSV"),
+        (table().replace("ben/inbox/", ""), "emails.csv, line 20: file is '1.', not mailbox/"),
+    ],
+    ids=["cut", "no mailbox"],
+)
+def test_a_damaged_table_is_placed(tmp_path, text, message):
+    with pytest.raises(InputError, match=re.escape(message)):
+        read(write(tmp_path, {"emails.csv": text}))
+
+
+def test_questions_in_a_table_find_mail_in_a_table_and_strays_are_placed(tmp_path, caplog):
+    questions = "Question;Answer;Message IDs\nWhen?;Monday;['<ben1@x>', '<ben2@x>']\n"
+    write(tmp_path, {"emails.csv": table() + "ben/inbox/3.,\n", "q.csv": questions}, "utf-16")
+    index, (task,) = load_questions(str(tmp_path / "q.csv"), str(tmp_path / "cache"))
+    assert (task.context["mailbox"], task.reference["sources"]) == ("ben", ["1", "2"])
+    assert index.get("ada", 1).body == BODY
+    assert re.search(r"Skipped 1 .* 'emails.csv, line 38'", caplog.text)
+
+
+def test_a_mailbox_past_the_limit_is_refused(tmp_path, monkeypatch):
+    monkeypatch.setattr(mail_dataset, "_MOST_MAILBOX_BYTES", 300)
+    with pytest.raises(InputError, match="the mailbox 'ada' passes the limit"):
+        load_index(str(write(tmp_path / "mail", LAYOUTS["mbox"])), str(tmp_path / "cache"))
+
+
+def test_kaggles_sample_is_read_whole(public_data):
+    mails = read(public_data / "enron" / "kaggle_sample.csv")
+    assert len(mails) == 103 and all(box and mail.sender.name and mail.date for box, mail in mails)
