@@ -27,6 +27,7 @@ def get_config() -> ConfigDict:
     data.name = "helpdesk"  # A module of `grpo_jax.recipes.suites`.
     data.path = ""
     data.web_path = ""  # HotpotQA: the questions for the web, and its pages.
+    data.mail_path = ""  # SAGE: the mail beside the incident log.
     data.search_url = ""  # A SearXNG server. Empty searches those pages in process.
     data.task_file = ""  # For your own task: Python with its tools, rewards and the like.
     data.mcp = ""  # And an MCP server's URL, or the command that starts it.
@@ -52,6 +53,8 @@ def get_config() -> ConfigDict:
     config.warm_start = warm_start = ConfigDict()
     warm_start.demonstrations = 48  # 0 leaves the warm start out.
     warm_start.kind = "format"  # Or "correct", or "remote": that model's successes.
+    warm_start.run = ""  # A run's folder. This one branches from its weights instead.
+    warm_start.checkpoint = "best"  # Or "latest".
     warm_start.epochs = 2
     warm_start.batch_size = 4
     warm_start.learning_rate = 1e-3
@@ -144,7 +147,8 @@ def get_config() -> ConfigDict:
     system.prefill_tokens = 128
     system.cache_slots = 0  # 0 sizes the KV cache from the device's memory.
     system.cache_block = 128  # Slots that the sampler's attention reads at once.
-    system.checkpoint_every = 10
+    system.checkpoint_every = 10  # Steps.
+    system.checkpoint_minutes = 10.0
     system.cache_dir = "~/.cache/grpo_jax"  # Prepared data and compiled programs.
     return config
 

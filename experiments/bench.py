@@ -7,6 +7,8 @@ grpo-jax bench fit --config=qwen3_gpu --device_gb=80 [--devices=1]  memory, by c
 grpo-jax bench reuse --stream=snips --data=DIR [--beside=cosine]    share served, and share wrong
 grpo-jax bench recall --entries=100000                              a decision's time, when large
 grpo-jax bench serve --entries=100000 --seconds=300                 the proxy's delay, and its load
+grpo-jax bench shift --data=LOG --config.data.path=MAIL --config.data.web_path=HOTPOTQA
+                                                                    GRPO and memory, under a shift
 grpo-jax bench sandbox [--calls=45000]                              isolated Python calls a second
 
 Each takes --json=FILE and --config.FIELD=VALUE. --config.model.name=random:SHAPE needs no network.
@@ -23,7 +25,7 @@ from grpo_jax.experiments.launch import launch, write_json
 from grpo_jax.recipes.config import from_fields, load_config
 from grpo_jax.types import InputError
 
-_BENCHMARKS = ("step", "gradient", "length", "fit", "reuse", "recall", "serve", "sandbox")
+_BENCHMARKS = ("step", "gradient", "length", "fit", "reuse", "recall", "serve", "shift", "sandbox")
 
 _WORKLOAD: Any = flags.DEFINE_enum(
     "workload", "shared_prompt", ["shared_prompt", "long_completion", "agent"], "For step."
@@ -40,11 +42,11 @@ _CONFIG = flags.DEFINE_string("config", None, "For fit: a file or a shipped name
 _DEVICE_GB = flags.DEFINE_float("device_gb", 80, "For fit: one device's memory.", 0)
 _DEVICES = flags.DEFINE_integer("devices", 1, "For fit: how many devices to simulate.", 1)
 _STREAM = flags.DEFINE_string("stream", "shop", "For reuse: see docs/reuse-results.md.")
-_DATA = flags.DEFINE_string("data", None, "For reuse: the folder of the stream's data set.")
+_DATA = flags.DEFINE_string("data", None, "For reuse: the stream's data set. For shift: incidents.")
 _BUDGETS = flags.DEFINE_list("budgets", ["0.02"], "For reuse: error budgets.")
 _ORDERS = flags.DEFINE_integer("orders", 1, "For reuse: how many, from --config.seed on.", 1)
 _BESIDE_ORDERS = flags.DEFINE_integer("beside_orders", None, "For reuse: fewer, for baselines.", 1)
-_PLOT = flags.DEFINE_string("plot", "reuse.png", "For reuse: a file for the figure.")
+_PLOT = flags.DEFINE_string("plot", None, "For reuse and shift: the figure; else in NAME.png.")
 _ENTRIES = flags.DEFINE_integer("entries", 100_000, "For recall and serve: the store's size.", 100)
 _SECONDS = flags.DEFINE_float("seconds", 300, "For serve: how long the load lasts.", 1)
 _CALLS = flags.DEFINE_integer("calls", 45_000, "For sandbox: how many to submit at once.", 1)
@@ -65,6 +67,8 @@ def main(words: list[str], overrides: dict[str, str]) -> None:
     from grpo_jax.experiments.benchmarks import fit, gradient, length, step, workloads
     from grpo_jax.experiments.benchmarks.proxy import latency
     from grpo_jax.experiments.benchmarks.reuse import compare, report, scale
+    from grpo_jax.experiments.benchmarks.shift import arms
+    from grpo_jax.experiments.benchmarks.shift import report as shift_report
 
     match words[0]:
         case "step":
@@ -84,10 +88,14 @@ def main(words: list[str], overrides: dict[str, str]) -> None:
             result = scale.measure(from_fields(overrides), _ENTRIES.value)
         case "serve":
             result = latency.measure(from_fields(overrides), _ENTRIES.value, _SECONDS.value)
-    print(report.table(result) if words == ["reuse"] else json.dumps(result, indent=1))
+        case "shift":
+            config = load_config("enron_web", arms.SETTINGS | overrides)
+            result = asyncio.run(arms.measure(config, _DATA.value))
+    drawn = {"reuse": report, "shift": shift_report}.get(words[0])
+    print(drawn.table(result) if drawn else json.dumps(result, indent=1))
     write_json(_JSON.value, result)
-    if words == ["reuse"]:
-        report.plot(result, _PLOT.value)
+    if drawn:
+        drawn.plot(result, _PLOT.value or f"{words[0]}.png")
     if result.get("fits") is False:
         raise InputError(f"It needs {result['peak_gb']:.1f} GB on each device.")
 

@@ -2,10 +2,16 @@
 
 import importlib
 import sys
+import textwrap
+
+from grpo_jax.recipes.shipped import shipped
 
 _COMMANDS = {
     "train": "warm-start, train and test an agent; resume if the workdir holds a run",
     "evaluate": "test a run's checkpoint, an untrained model or a remote one",
+    "sweep": "train the variants of a config over several seeds",
+    "report": "compare runs in one HTML page, with tables as CSV and Markdown",
+    "export": "write a run's weights for transformers and PEFT",
     "judge": "check a judge's agreement, sensitivity to order, failures and cost",
     "questions": "have a remote model write questions about a mailbox",
     "serve": "put a memory in front of an OpenAI-compatible API, or of a checkpoint",
@@ -24,7 +30,8 @@ def main() -> None:
         importlib.import_module(f"grpo_jax.experiments.{command}").run()
         return
     lines = [f"  {name:<11}{purpose}" for name, purpose in _COMMANDS.items()]
-    usage = "\n".join(["Usage: grpo-jax COMMAND [--help]", "", *lines])
+    configs = textwrap.fill(f"Shipped configs: {', '.join(shipped('configs'))}.", 100)
+    usage = "\n".join(["Usage: grpo-jax COMMAND [--help]", "", *lines, "", configs])
     if command not in ("--help", "-h", "help"):
         sys.exit(f"There is no command {command!r}.\n{usage}")
     print(usage)

@@ -10,7 +10,7 @@ from typing import Any, NoReturn
 
 from absl import app, flags
 
-from grpo_jax.types import InputError
+from grpo_jax.types import InputError, Stopped
 
 _OVERRIDE = "--config."
 
@@ -43,6 +43,9 @@ def launch(main: Main, usage: str | None, words: int | None = 0) -> NoReturn:
             main(argv[1:], overrides)
         except InputError as error:
             sys.exit(f"Error: {error}")
+        except Stopped as stopped:
+            print(stopped, file=sys.stderr)
+            sys.exit(128 + stopped.signal)
         except KeyboardInterrupt:
             print("Interrupted. A training run resumes under the same command.", file=sys.stderr)
             sys.exit(130)

@@ -8,11 +8,14 @@ import asyncio
 from absl import flags
 
 from grpo_jax.experiments.launch import launch
-from grpo_jax.recipes.config import load_config, shipped_configs
+from grpo_jax.recipes.config import load_config
+from grpo_jax.recipes.shipped import shipped
 from grpo_jax.types import InputError
 
 _CONFIG = flags.DEFINE_string(
-    "config", None, f"A Python file or one of {', '.join(shipped_configs())}; add :smoke to try it."
+    "config",
+    None,
+    f"A Python file or one of {', '.join(shipped('configs'))}; add :smoke to try it.",
 )
 _WORKDIR = flags.DEFINE_string("workdir", None, "The folder for checkpoints, logs and results.")
 

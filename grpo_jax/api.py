@@ -5,8 +5,21 @@ summary = await train(load_config("quickstart", {"grpo.steps": 40}), "runs/short
 
 from grpo_jax.recipes.config import load_config
 from grpo_jax.recipes.evaluate import evaluate
+from grpo_jax.recipes.export import export
+from grpo_jax.recipes.report import report
 from grpo_jax.recipes.run import train
+from grpo_jax.recipes.sweep_run import sweep
 from grpo_jax.reuse.openai_client import MemoryClient
-from grpo_jax.types import InputError
+from grpo_jax.types import InputError, Stopped
 
-__all__ = ["InputError", "MemoryClient", "evaluate", "load_config", "train"]
+__all__ = [
+    "InputError",
+    "MemoryClient",
+    "Stopped",
+    "evaluate",
+    "export",
+    "load_config",
+    "report",
+    "sweep",
+    "train",
+]

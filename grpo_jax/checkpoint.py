@@ -1,10 +1,10 @@
 """Checkpoints: the learner's state, and beside it everything else that a resume needs."""
 
 from dataclasses import asdict, dataclass, field
-from pathlib import Path
 from typing import Any
 
 import orbax.checkpoint as ocp
+from etils import epath
 
 from grpo_jax.types import InputError
 
@@ -30,9 +30,10 @@ class Progress:
 class Checkpoints:
     """Keeps the latest and the best. One that a crash left half written is never seen."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: epath.PathLike) -> None:
         options = ocp.CheckpointManagerOptions(enable_async_checkpointing=False)
-        self._manager = ocp.CheckpointManager(folder.resolve(), options=options)
+        absolute = folder if "://" in str(folder) else epath.Path(folder).resolve()
+        self._manager = ocp.CheckpointManager(absolute, options=options)
 
     def latest(self) -> Progress | None:
         step = self._manager.latest_step()

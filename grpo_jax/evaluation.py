@@ -8,6 +8,7 @@ from dataclasses import replace
 from typing import Any
 
 from grpo_jax import hosts, seeds
+from grpo_jax.memory.records import digest
 from grpo_jax.reporting import intervals
 from grpo_jax.reporting.progress import progress
 from grpo_jax.rollout import Rollout
@@ -52,8 +53,8 @@ async def attempt(
                 found = await assess(task, episode)
                 advance()
                 verdict, unjudged = found or Verdict(False, 0.0, False), unjudged + (not found)
-                rewards = {"success": verdict.success, "right_tools": verdict.right_tools}
-                rewards = {name: float(x) for name, x in {**verdict.measures, **rewards}.items()}
+                flags = {"success": verdict.success, "right_tools": verdict.right_tools}
+                rewards = {name: float(x) for name, x in {**verdict.measures, **flags}.items()}
                 episodes.append(replace(episode, rewards=rewards))
             return Group(
                 chain, (tuple(episodes),), counts={"unjudged": unjudged} if unjudged else {}
@@ -66,21 +67,24 @@ def summarise(groups: Sequence[Group]) -> dict[str, Any]:
     """Means with 95% intervals, and each task's outcome for paired comparisons."""
     episodes = [episode for group in groups for episode in group.trajectories]
     outcomes = [int(episode.rewards["success"]) for episode in episodes]
-    estimates = {
-        "success": intervals.share(outcomes),
-        "tool_accuracy": intervals.share(episode.rewards["right_tools"] for episode in episodes),
-        "turns": intervals.mean(len(episode.turns) for episode in episodes),
-        "tokens": intervals.mean(episode.generated_tokens for episode in episodes),
+    values = {
+        "tool_accuracy": [int(episode.rewards["right_tools"]) for episode in episodes],
+        "turns": [len(episode.turns) for episode in episodes],
+        "tokens": [episode.generated_tokens for episode in episodes],
     }
     summary: dict[str, Any] = {"n": len(episodes)}
-    for name, (mean, low, high) in estimates.items():
-        summary |= {name: mean, f"{name}_interval": [low, high]}
+    for name, sample in {"success": outcomes, **values}.items():
+        mean, *interval = (intervals.mean if name in ("turns", "tokens") else intervals.share)(
+            sample
+        )
+        summary |= {name: mean, f"{name}_interval": interval}
     if unjudged := sum(group.counts.get("unjudged", 0) for group in groups):
         _require_most_judged(unjudged, len(episodes))
         summary["unjudged"] = unjudged
     if measures := _measures(groups):
         summary["measures"] = measures
-    return summary | {"outcomes": outcomes}
+    asked = [[task.id, task.prompt] for group in groups for task in group.tasks]
+    return summary | {"outcomes": outcomes, "values": values, "tasks": digest(asked)}
 
 
 def _measures(groups: Sequence[Group]) -> dict[str, Any]:

@@ -31,6 +31,11 @@ def all_hold(condition: Callable[[], bool]) -> bool:
     return bool(multihost_utils.process_allgather(np.bool_(condition())).all())
 
 
+def on_any(flag: bool) -> bool:
+    """For what the hosts must do together, though clocks and signals are each one's own."""
+    return flag if jax.process_count() == 1 else not all_hold(lambda: not flag)
+
+
 def my_share(items: Sequence[Item]) -> Sequence[Item]:
     return items[jax.process_index() :: jax.process_count()]
 

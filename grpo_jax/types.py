@@ -21,6 +21,14 @@ class ContextOverflow(InputError):
     """A conversation does not fit the model's context."""
 
 
+class Stopped(Exception):
+    """A signal stopped a run, which was saved first."""
+
+    def __init__(self, message: str, signal: int) -> None:
+        super().__init__(message)
+        self.signal = signal
+
+
 class ModelError(RuntimeError):
     """A remote model gave no usable reply."""
 

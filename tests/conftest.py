@@ -3,6 +3,8 @@ from pathlib import Path
 import jax
 import pytest
 
+from grpo_jax.models import sharding
+
 jax.config.update("jax_num_cpu_devices", 8)
 
 PUBLIC_DATA = Path(__file__).parents[2] / "shared" / "data"
@@ -13,3 +15,10 @@ def public_data():
     if not PUBLIC_DATA.is_dir():
         pytest.skip("the public data sets are not beside this checkout")
     return PUBLIC_DATA
+
+
+@pytest.fixture
+def one_device(monkeypatch):
+    """For whole runs, which are slow on all eight."""
+    mesh = sharding.make_mesh(devices=jax.devices()[:1])
+    monkeypatch.setattr(sharding, "make_mesh", lambda *_, **__: mesh)

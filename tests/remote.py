@@ -11,11 +11,16 @@ class _Handler(http.server.BaseHTTPRequestHandler):
         body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
         self.server.requests.append(body)
         said = self.server.reply(body["messages"])
-        choice = {"message": {"content": said} if isinstance(said, str) else said}
+        choice = {
+            "message": {"role": "assistant"}
+            | ({"content": said} if isinstance(said, str) else said)
+        }
         usage = {"prompt_tokens": 100, "completion_tokens": 10}
+        reply = {"id": f"r{len(self.server.requests)}", "choices": [choice], "usage": usage}
         self.send_response(200)
+        self.send_header("Content-Type", "application/json")
         self.end_headers()
-        self.wfile.write(json.dumps({"choices": [choice], "usage": usage}).encode())
+        self.wfile.write(json.dumps(reply).encode())
 
     def log_message(self, *_):
         pass

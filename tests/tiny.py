@@ -16,6 +16,8 @@ from grpo_jax.types import Conversation, Message, Tokens, Trajectory
 
 DECODER = Decoder(SHAPES["tiny"], lora_scale=2.0)
 SIZES = Sizes(cache_slots=256, max_batch=8, prefill_tokens=16, block=32)
+# For a `:smoke` config, where only the run's course matters.
+BRIEF_RUN = {"grpo.steps": 1, "eval.every": 0, "eval.baselines": False, "reuse.queries": 0}
 
 
 def one_device():

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from ml_collections import ConfigDict
 
+from grpo_jax.evaluation import by_verifier
 from grpo_jax.loop import Trainer
 from grpo_jax.models.decoder import Weights
 from grpo_jax.recipes import policy
@@ -60,7 +61,11 @@ async def build(workload: str, config: ConfigDict, steps: int) -> tuple[Trainer,
     if workload not in FIXED_LENGTHS:
         chat = policy.chat_format(config.model.name, config.model.call_syntax)
         trainer = build_trainer(config, suite, chat, plan)
-        return trainer, await fine_tune(config, trainer, suite, config.warm_start.kind, untrained)
+        assert suite.verify
+        assess = by_verifier(suite.verify)
+        return trainer, await fine_tune(
+            config, trainer.trainee, suite, assess, config.warm_start.kind, untrained
+        )
 
     lengths, rng = FIXED_LENGTHS[workload], np.random.default_rng(config.seed)
     tokens = (_FIRST_PLAIN_TOKEN, plan.decoder.architecture.vocab_size)

@@ -1,6 +1,7 @@
 """A tokenizer's chat template, and what can be learned about it by rendering examples."""
 
 import functools
+import importlib.resources
 import json
 from collections.abc import Sequence
 from typing import Any
@@ -62,6 +63,12 @@ def speaks(tokenizer: Any, syntax: CallSyntax) -> bool:
         return False
     written = syntax.write("", [Call(tool.name, '{"x": 1}')], [tool])
     return tool.description in text and written in text
+
+
+def with_compact_tools(template: str) -> str:
+    """A template that also writes tools and calls, in the compact syntax, for use elsewhere."""
+    rewrite = importlib.resources.files(__package__) / "compact_syntax.jinja"
+    return rewrite.read_text().strip() + template
 
 
 def _spec(tool: Tool) -> dict[str, Any]:

@@ -1,6 +1,7 @@
 """Making a decoder's weights: shapes, then shardings, then values straight into them."""
 
 import functools
+import json
 import shutil
 from pathlib import Path
 from typing import Any
@@ -67,9 +68,33 @@ def save_params(params: Any, model: str, folder: Path) -> None:
         name, stacked, order = _stored_as(path)
         for layer, tensor in enumerate(leaf if stacked else [leaf]):
             tensors[name.format(layer)] = np.ascontiguousarray(tensor.T if order < 0 else tensor)
-    others = shutil.ignore_patterns("*.safetensors*", ".*")
-    shutil.copytree(model_folder(model), folder, ignore=others, copy_function=shutil.copyfile)
+    _copy_all_but_weights(model, folder)
+    described = json.loads((folder / "config.json").read_text())
+    described["dtype"] = described["torch_dtype"] = str(params["embedding"].dtype)
+    (folder / "config.json").write_text(json.dumps(described, indent=1))
     safetensors.numpy.save_file(tensors, folder / "model.safetensors", {"format": "pt"})
+
+
+def save_adapter(lora: Any, model: str, alpha: float, folder: Path) -> None:
+    """Writes a folder for PEFT."""
+    tensors = {}
+    for name, pair in jax.device_get(lora)["layers"].items():
+        for side, stacked in pair.items():
+            for layer, tensor in enumerate(stacked):
+                module = _HUGGING_FACE_NAMES[name].format(layer)
+                stored_as = f"base_model.model.{module}.lora_{side.upper()}.weight"
+                tensors[stored_as] = np.ascontiguousarray(tensor.T)
+    described = {
+        "peft_type": "LORA",
+        "task_type": "CAUSAL_LM",
+        "base_model_name_or_path": model,
+        "r": lora["layers"]["q"]["a"].shape[-1],
+        "lora_alpha": alpha,
+        "target_modules": [f"{name}_proj" for name in lora["layers"]],
+    }
+    _copy_all_but_weights(model, folder, "config.json")  # With that, it would pass for a model.
+    (folder / "adapter_config.json").write_text(json.dumps(described, indent=1))
+    safetensors.numpy.save_file(tensors, folder / "adapter_model.safetensors", {"format": "pt"})
 
 
 def init_lora(params: Any, rank: int, key: jax.Array) -> Any:
@@ -89,6 +114,14 @@ def merge_lora(weights: Weights, lora_scale: float) -> Weights:
         change = jnp.matmul(lora["a"] * lora_scale, lora["b"], precision="highest")
         layers[name] = layers[name] | {"kernel": layers[name]["kernel"] + change}
     return {"params": weights["params"] | {"layers": layers}}
+
+
+def _copy_all_but_weights(model: str, folder: Path, *left_out: str) -> None:
+    folder.mkdir(parents=True)
+    for file in model_folder(model).iterdir():
+        is_needed = file.suffix in (".json", ".txt", ".jinja", ".model")
+        if is_needed and ".index." not in file.name and file.name not in left_out:
+            shutil.copyfile(file, folder / file.name)
 
 
 def _random_params(architecture: Architecture, dtype: Any) -> Any:

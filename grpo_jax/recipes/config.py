@@ -1,24 +1,24 @@
 """Finding a config, overriding its fields, and checking it before any work is done."""
 
 import difflib
-import importlib.resources
+import importlib
 import inspect
 import math
-import runpy
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from ml_collections import ConfigDict
 
+from grpo_jax.recipes.shipped import definitions, split_variant
 from grpo_jax.types import InputError
 
-_SHIPPED = "grpo_jax.configs"
 _CHOICES = {
     "method": ("grpo", "memento"),
     "grpo.selection": ("", "sample", "lowest"),
     "model.dtype": ("float32", "bfloat16"),
     "warm_start.kind": ("format", "correct", "remote"),
+    "warm_start.checkpoint": ("best", "latest"),
     "grpo.variant": ("grpo", "dr_grpo", "dapo", "gspo", "cispo", "ppo"),
     "grpo.average": (None, "sequence", "token", "constant"),
     "optimizer.schedule": ("constant", "linear", "cosine"),
@@ -32,14 +32,9 @@ _POSITIVE = """model.context model.lora_alpha data.num_train data.max_hits data.
     grpo.updates_per_batch optimizer.max_gradient_norm reward.judge.context system.microbatch_tokens
     system.buckets system.max_batch system.prefill_tokens system.cache_block
     system.checkpoint_every reuse.concurrency curriculum.probes"""
-_PATHS = ("path", "web_path", "task_file")
+_PATHS = ("data.path", "data.web_path", "data.mail_path", "data.task_file", "warm_start.run")
 _AT_LEAST = {"grpo.group_size": 1, "data.num_test": 2, "data.num_validation": 2}
 _BELOW_ONE = ("optimizer.b1", "optimizer.b2", "reuse.error_budget", "reuse.audit_rate")
-
-
-def shipped_configs() -> list[str]:
-    files = (Path(file.name) for file in importlib.resources.files(_SHIPPED).iterdir())
-    return sorted({file.stem for file in files if file.suffix == ".py"} - {"__init__", "base"})
 
 
 def load_config(name: str, overrides: Mapping[str, Any] | None = None) -> ConfigDict:
@@ -47,16 +42,8 @@ def load_config(name: str, overrides: Mapping[str, Any] | None = None) -> Config
 
     `overrides` maps dotted fields to values, or to their spelling on a command line.
     """
-    source, _, variant = name.rpartition(":") if ":" in Path(name).name else (name, "", "")
-    if source in shipped_configs():
-        get_config = importlib.import_module(f"{_SHIPPED}.{source}").get_config
-    elif source.endswith(".py") and Path(source).is_file():
-        get_config = runpy.run_path(source).get("get_config")
-    else:
-        raise InputError(
-            f"The config {source!r} is neither a Python file nor one of "
-            f"{', '.join(shipped_configs())}."
-        )
+    source, variant = split_variant(name)
+    get_config = definitions(source, "configs").get("get_config")
     if get_config is None or (variant and not inspect.signature(get_config).parameters):
         raise InputError(f"{source} must define get_config({'variant' if variant else ''}).")
     config = get_config(variant) if variant else get_config()
@@ -76,7 +63,7 @@ def fields(config: ConfigDict) -> dict[str, Any]:
 
 def from_fields(values: Mapping[str, Any]) -> ConfigDict:
     """The base config with these values, checked and locked against misspelt fields."""
-    config = importlib.import_module(f"{_SHIPPED}.base").get_config()
+    config = importlib.import_module("grpo_jax.configs.base").get_config()
     defaults = fields(config)
     for name, value in values.items():
         if name not in defaults:
@@ -87,9 +74,10 @@ def from_fields(values: Mapping[str, Any]) -> ConfigDict:
         parent = config[section] if section else config
         if defaults[name] is not None or value not in (None, "None"):
             parent[key] = _typed(name, value, parent.get_type(key))
-    for key in _PATHS:
-        if config.data[key]:  # So that the run can be resumed or evaluated from anywhere.
-            config.data[key] = str(Path(config.data[key]).expanduser().absolute())
+    for name in _PATHS:  # So that the run can be resumed or evaluated from anywhere.
+        section, key = name.split(".")
+        if config[name] and "://" not in config[name]:
+            config[section][key] = str(Path(config[name]).expanduser().absolute())
     _check(fields(config))
     return config.lock()
 

@@ -16,7 +16,7 @@ from grpo_jax.memory.store import Store
 from grpo_jax.models.decoder import Weights
 from grpo_jax.recipes import grpo, policy
 from grpo_jax.recipes.judges import Judges
-from grpo_jax.recipes.trained import best_weights
+from grpo_jax.recipes.trained import language_weights
 from grpo_jax.recipes.versions import Versions
 from grpo_jax.recipes.warm_start import fits, imitate, tokenized
 from grpo_jax.recipes.workdir import Workdir
@@ -78,7 +78,7 @@ async def distill(
     with versions.locked():
         if versions.current != parent:
             raise InputError(f"The current version in {workdir} has just changed. Run this again.")
-        old = best_weights(source, plan) if source else policy.load_untrained(config, plan)
+        old = language_weights(source, plan) if source else policy.load_untrained(config, plan)
         if versions.current is None:
             versions.promote(_save(versions, config, old, {}))
         before = await test(old)

@@ -7,12 +7,12 @@ from typing import Any, Literal
 from ml_collections import ConfigDict
 
 from grpo_jax import evaluation
-from grpo_jax.checkpoint import Checkpoints
 from grpo_jax.recipes import methods, policy, reuse_stage
 from grpo_jax.recipes.config import fields, from_fields
 from grpo_jax.recipes.judges import Judges, for_suite
 from grpo_jax.recipes.remote import remote_rollout
 from grpo_jax.recipes.suites import build_suite
+from grpo_jax.recipes.trained import restore
 from grpo_jax.recipes.workdir import Workdir
 from grpo_jax.rollout import Rollout
 from grpo_jax.types import Group, InputError
@@ -63,10 +63,10 @@ async def evaluate(
 
     trainer = await methods.build_trainer(config, suite, judges)
     trainee = trainer.trainee
-    if folder and (at := (checkpoints := Checkpoints(folder.checkpoints)).latest()):
-        step = at.best_step if checkpoint == "best" else at.step
+    if folder:
+        step, trainable = restore(folder, trainee.shapes, checkpoint)
         name = f"step_{step}"
-        trainee.act_with(checkpoints.restore(step, trainable=trainee.shapes)["trainable"])
+        trainee.act_with(trainable)
     else:
         name = "untrained"
         trainee.act_with(trainee.untrained())

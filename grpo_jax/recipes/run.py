@@ -3,8 +3,10 @@
 import contextlib
 import functools
 import logging
+import signal
+import time
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -16,19 +18,21 @@ from grpo_jax.checkpoint import Checkpoints, Progress
 from grpo_jax.learning.learner import State
 from grpo_jax.models import sharding
 from grpo_jax.models.decoder import Weights
-from grpo_jax.recipes import curriculum, methods, policy, reuse_stage
+from grpo_jax.recipes import curriculum, methods, policy, reuse_stage, starts
 from grpo_jax.recipes.config import fields, from_fields
 from grpo_jax.recipes.judges import Judges, for_suite
+from grpo_jax.recipes.locks import locked
+from grpo_jax.recipes.stopping import deferred_signals
 from grpo_jax.recipes.suites import build_suite
-from grpo_jax.recipes.warm_start import fine_tune
 from grpo_jax.recipes.workdir import Workdir
 from grpo_jax.reporting import intervals
+from grpo_jax.reporting.group_files import save_groups
 from grpo_jax.reporting.health import Health
 from grpo_jax.reporting.metrics import MetricsWriter, read_metrics
 from grpo_jax.reporting.progress import progress
 from grpo_jax.reporting.summary import plot
 from grpo_jax.reporting.transcripts import write_groups
-from grpo_jax.types import Group, InputError, Task
+from grpo_jax.types import Group, InputError, Stopped, Task
 
 OnMetrics = Callable[[int, Mapping[str, float]], None]
 
@@ -42,27 +46,33 @@ async def train(
 
     `on_metrics(step, metrics)` gets every row of metrics, for Weights & Biases and the like.
     """
-    config, folder = from_fields(fields(config)), Workdir(workdir)
+    return await train_in(Workdir(workdir), config, on_metrics)
+
+
+async def train_in(
+    folder: Workdir,
+    config: ConfigDict,
+    on_metrics: OnMetrics | None = None,
+    shared_starts: Workdir | None = None,
+) -> dict[str, Any]:
+    config = from_fields(fields(config))
     if folder.holds_run():
         folder.require_same(config)
-        if summary := folder.read("summary"):
+        if (summary := folder.read("summary")) and config.grpo.steps == folder.config().grpo.steps:
             return summary
     else:
         folder.require_unused()
     with contextlib.ExitStack() as cleanup:
-        return await _Run(config, folder, on_metrics, cleanup).finish()
+        return await _Run(config, folder, on_metrics, shared_starts, cleanup).finish()
 
 
+@dataclass
 class _Run:
-    def __init__(
-        self,
-        config: ConfigDict,
-        workdir: Workdir,
-        on_metrics: OnMetrics | None,
-        cleanup: contextlib.ExitStack,
-    ) -> None:
-        self.config, self.workdir = config, workdir
-        self.on_metrics, self.cleanup = on_metrics, cleanup
+    config: ConfigDict
+    workdir: Workdir
+    on_metrics: OnMetrics | None
+    shared_starts: Workdir | None
+    cleanup: contextlib.ExitStack
 
     async def finish(self) -> dict[str, Any]:
         at = await self._open()
@@ -95,7 +105,9 @@ class _Run:
 
         workdir.create()
         if hosts.is_leader():
-            self.cleanup.callback(workdir.lock().release)
+            self.cleanup.enter_context(locked(workdir.path))
+            if workdir.read("summary"):
+                workdir.reopen()
             workdir.write("config", {"config": config.to_dict()})
         if not hosts.all_hold(lambda: workdir.read("config") is not None):
             raise InputError(f"The hosts do not share {workdir.path}. Use a network folder.")
@@ -107,36 +119,31 @@ class _Run:
             self.cleanup.callback(self.store.close)
             self.trainer = reuse_stage.remembering(self.trainer, self.store, config.model.name)
         if hosts.is_leader():
-            self.metrics = MetricsWriter(workdir.path, at.step if at else -1, self.on_metrics)
+            self.metrics = MetricsWriter(workdir.local, at.step if at else -1, self.on_metrics)
             self.cleanup.callback(self.metrics.close)
         return at
 
     async def _warm_start(self) -> tuple[State, Progress]:
-        config, tested = self.config, {}
-        start = self.trainee.untrained()
-        if config.warm_start.demonstrations:
-            kind = config.warm_start.kind
-            taught = functools.partial(fine_tune, config, self.trainee, self.suite, self.assess)
-            if config.eval.baselines:
-                tested["untrained"] = await self._test("untrained", start)
-            if config.eval.baselines and kind != "correct" and self.suite.demonstrate:
-                tested["sft_correct"] = await self._test(
-                    "sft_correct", await taught("correct", start)
-                )
-            start = await taught(kind, start)
-        tested["warm_start"] = await self._test("warm_start", start)
-        state = self.trainee.init(start)
-        return state, await self._keep(state, Progress(config.seed, evaluations=tested))
+        config, trainee = self.config, self.trainee
+        make = functools.partial(starts.make, config, trainee, self.suite, self.assess, self._test)
+        if self.shared_starts and not config.system.distributed:
+            make = functools.partial(
+                starts.shared, self.shared_starts, config, trainee.shapes, make
+            )
+        start, tested = await make()
+        state = trainee.init(start)
+        return state, await self._keep(state, Progress(config.seed, evaluations=tested), True)
 
     async def _train(self, state: State, at: Progress) -> Progress:
-        steps, health = self.config.grpo.steps, Health()
-        if at.step < steps:
+        config, health = self.config, Health()
+        if at.step < config.grpo.steps:
             _log.info("Compiling.")
             self.trainee.warm_up(state)
-        with progress("Training", steps, at.step) as advance:
-            while at.step < steps:
-                state, at = await curriculum.enter(self.config, self.trainer, self.suite, state, at)
-                trainer = curriculum.at_step(self.config, self.trainer, self.suite, at)
+        self._saved = time.monotonic()
+        with progress("Training", config.grpo.steps, at.step) as advance, deferred_signals() as got:
+            while at.step < config.grpo.steps:
+                state, at = await curriculum.enter(config, self.trainer, self.suite, state, at)
+                trainer = curriculum.at_step(config, self.trainer, self.suite, at)
                 state, at, groups, metrics = await trainer.step(state, at)
                 self._record(at.step, metrics)
                 self._transcribe(f"step_{at.step:05d}", groups)
@@ -145,10 +152,21 @@ class _Run:
                     at = replace(at, warnings=[*at.warnings, f"Step {at.step}: {warning}"])
                 shown = (name for name in ("success", "tied_groups") if name in metrics)
                 advance(note=", ".join(f"{name} {metrics[name]:.2f}" for name in shown))
-                at = await self._keep(state, at)
+
+                is_late = time.monotonic() - self._saved > 60 * config.system.checkpoint_minutes
+                is_due = at.step % config.system.checkpoint_every == 0 or hosts.on_any(is_late)
+                at = await self._keep(state, at, is_due)
+                if hosts.on_any(bool(got)):
+                    self._stop(state, at, got[0] if got else signal.SIGTERM)
         return at
 
-    async def _keep(self, state: State, at: Progress) -> Progress:
+    def _stop(self, state: State, at: Progress, number: int) -> None:
+        if (saved := self.checkpoints.latest()) is None or saved.step != at.step:
+            self._save(state, at)
+        where = f"Stopped, and saved at step {at.step}."
+        raise Stopped(f"{where} The same command resumes the run in {self.workdir.path}.", number)
+
+    async def _keep(self, state: State, at: Progress, is_due: bool) -> Progress:
         """Validates and saves, where either is due. The later of two equal checkpoints wins."""
         every, last = self.config.eval.every, at.step == self.config.grpo.steps
         validate = every and (at.step % every == 0 or last)
@@ -160,13 +178,18 @@ class _Run:
             _log.info("Step %d: validation success %.3f.", at.step, found["success"])
             if found["success"] >= at.best_success:
                 at = replace(at, best_step=at.step, best_success=found["success"])
-        if validate or last or at.step % self.config.system.checkpoint_every == 0:
-            if not every:
-                at = replace(at, best_step=at.step)
-            if self.store is not None:
-                self.store.commit()
-                at = replace(at, memory_position=self.store.position)
-            self.checkpoints.save(at, **state._asdict())
+        return self._save(state, at) if validate or last or is_due else at
+
+    def _save(self, state: State, at: Progress) -> Progress:
+        if not self.config.eval.every:
+            at = replace(at, best_step=at.step)
+        if self.store is not None:
+            self.store.commit()
+            at = replace(at, memory_position=self.store.position)
+        if hosts.is_leader():
+            self.workdir.publish()  # First, since a resume can rewind the memory but not refill it.
+        self.checkpoints.save(at, **state._asdict())
+        self._saved = time.monotonic()
         return at
 
     async def _conclude(self, best: Weights, at: Progress) -> dict[str, Any]:
@@ -191,7 +214,8 @@ class _Run:
             before = await self._attempt("test_untrained", untrained, self.suite.test)
             summary["win_rate"] = await evaluation.win_rate(self.judges.relative, final, before)
         if hosts.is_leader():
-            plot(summary, read_metrics(self.workdir.path), self.workdir.plot)
+            plot(summary, read_metrics(self.workdir.local), self.workdir.local / "summary.png")
+            self.workdir.publish()
             self.workdir.write("summary", summary)
         hosts.barrier("finished")
         return summary
@@ -212,4 +236,6 @@ class _Run:
 
     def _transcribe(self, name: str, groups: Sequence[Group]) -> None:
         if hosts.is_leader():
-            write_groups(self.workdir.trajectories / f"{name}.txt", groups)
+            stem = self.workdir.local / "trajectories" / name
+            write_groups(stem.with_suffix(".txt"), groups)
+            save_groups(stem.with_suffix(".jsonl"), groups)

@@ -12,12 +12,19 @@ from grpo_jax.sampling.local_model import LocalModel
 from grpo_jax.types import InputError
 
 
-def best_weights(run: Workdir, plan: policy.Plan) -> Weights:
-    if (method := run.config().method) != "grpo":
-        raise InputError(f"{run.path} is a run of {method}, which trains no language model.")
+def restore(run: Workdir, shapes: Weights, checkpoint: str = "best") -> tuple[int, Weights]:
+    """The step and the trainable weights of a run's "best" or "latest" checkpoint."""
     checkpoints = Checkpoints(run.checkpoints)
     at = checkpoints.latest()
-    return checkpoints.restore(at.best_step if at else 0, trainable=plan.trainable)["trainable"]
+    assert at, "`run.config()` refuses a folder without a checkpoint."
+    step = at.best_step if checkpoint == "best" else at.step
+    return step, checkpoints.restore(step, trainable=shapes)["trainable"]
+
+
+def language_weights(run: Workdir, plan: policy.Plan, checkpoint: str = "best") -> Weights:
+    if (method := run.config().method) != "grpo":
+        raise InputError(f"{run.path} is a run of {method}, which trains no language model.")
+    return restore(run, plan.trainable, checkpoint)[1]
 
 
 def load_trained(workdir: str | Path | None, config: ConfigDict) -> LocalModel:
@@ -28,6 +35,6 @@ def load_trained(workdir: str | Path | None, config: ConfigDict) -> LocalModel:
     plan = policy.plan(config)
     chat = policy.chat_format(config.model.name, config.model.call_syntax)
     model = grpo.build_model(config, chat, plan)
-    trainable = best_weights(run, plan) if run else policy.load_untrained(config, plan)
+    trainable = language_weights(run, plan) if run else policy.load_untrained(config, plan)
     model.load(policy.load_frozen(config, plan) | trainable)
     return model

@@ -1,33 +1,26 @@
 """A folder of a model's versions, each a run's folder, with a link to the one in use."""
 
-import contextlib
-from collections.abc import Iterator
+from contextlib import AbstractContextManager
 from pathlib import Path
 
-import filelock
-
+from grpo_jax.recipes.locks import locked
 from grpo_jax.recipes.workdir import Workdir
 from grpo_jax.types import InputError
 
 
 class Versions:
     def __init__(self, path: str | Path) -> None:
-        self.path = Workdir(path).path
+        if "://" in str(path):
+            raise InputError(f"Versions need a folder that can hold a link, unlike {path}.")
+        self.path = Path(Workdir(path).path)
         self._link = self.path / "current"
         if self._link.exists() and not self._link.is_symlink():
             raise InputError(f"{self._link} is not a link to a version. Use another workdir.")
 
-    @contextlib.contextmanager
-    def locked(self) -> Iterator[None]:
-        try:
-            self.path.mkdir(parents=True, exist_ok=True)
-            lock = filelock.FileLock(self.path / ".lock").acquire(blocking=False)
-        except filelock.Timeout:
-            raise InputError(f"Another process is working in {self.path}.") from None
-        except OSError as error:
-            raise InputError(f"Cannot make the workdir {self.path}: {error.strerror}.") from None
-        with lock:
-            yield
+    def locked(self) -> AbstractContextManager[None]:
+        folder = Workdir(self.path)
+        folder.create()
+        return locked(folder.path)
 
     @property
     def current(self) -> int | None:

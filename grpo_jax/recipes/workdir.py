@@ -1,14 +1,18 @@
 """A run's folder: where its parts lie, and its two JSON files."""
 
+import functools
 import json
+import re
+import uuid
 from pathlib import Path
 from typing import Any
 
-import filelock
+from etils import epath
 from ml_collections import ConfigDict
 
 from grpo_jax.memory.database import FILE_IN_FOLDER
 from grpo_jax.recipes.config import fields, from_fields, load_config
+from grpo_jax.recipes.mirror import Mirror, is_remote
 from grpo_jax.types import InputError
 
 _FORMAT_VERSION = 1
@@ -16,36 +20,50 @@ _FIX_THE_WEIGHTS = {  # By method.
     "grpo": ("model.name", "model.lora_rank", "model.lora_alpha"),
     "memento": ("reuse.embedder",),
 }
-_FREE_ON_RESUME = ("system.", "remote.", "data.search_url", "data.mcp", "memento.servers")
-_FREE_ENDINGS = (".base_url", ".api_key_env")
+_FREE_ON_RESUME = re.compile(
+    r"(system|remote)\..*|.*\.(base_url|api_key_env)|data\.(search_url|mcp)|memento\.servers"
+    r"|sandbox\.(concurrency|max_open|allow_unisolated)"
+)
 
 
 class Workdir:
-    def __init__(self, path: str | Path) -> None:
-        if "://" in str(path):
-            raise InputError(f"The workdir must be a folder, not {path}. Mount the bucket.")
-        self.path = Path(path).expanduser()
-        if self.path.exists() and not self.path.is_dir():
+    """`path` may be in a bucket or on a mounted drive. `local` is then a copy, until `publish`."""
+
+    def __init__(self, path: epath.PathLike) -> None:
+        scheme, is_url, _ = str(path).partition("://")
+        if is_url and scheme != "gs":
+            raise InputError(f"A workdir is a folder or starts with gs://, unlike {path}.")
+        self.path = epath.Path(path if is_url else Path(path).expanduser())
+        try:
+            is_file = self.path.exists() and not self.path.is_dir()
+        except Exception as error:  # A bucket's failures share no base class.
+            raise InputError(f"Cannot reach the workdir {self.path}: {error}") from None
+        if is_file:
             raise InputError(f"The workdir {self.path} is a file, not a folder.")
         self.checkpoints = self.path / "checkpoints"
-        self.memory = self.path / FILE_IN_FOLDER
-        self.trajectories = self.path / "trajectories"
-        self.plot = self.path / "summary.png"
+
+    @functools.cached_property
+    def _mirror(self) -> Mirror | None:
+        is_copied = is_remote(self.path)
+        return Mirror(self.path, (FILE_IN_FOLDER, "metrics.jsonl")) if is_copied else None
+
+    @property
+    def local(self) -> Path:
+        return self._mirror.path if self._mirror else Path(self.path)
+
+    @property
+    def memory(self) -> Path:
+        return self.local / FILE_IN_FOLDER
+
+    def publish(self) -> None:
+        if self._mirror:
+            self._mirror.publish()
 
     def create(self) -> None:
         try:
-            self.trajectories.mkdir(parents=True, exist_ok=True)
+            self.path.mkdir(parents=True, exist_ok=True)
         except OSError as error:
             raise InputError(f"Cannot make the workdir {self.path}: {error.strerror}.") from None
-
-    def lock(self) -> filelock.BaseFileLock:
-        """Held until it is released, or the process ends."""
-        lock = filelock.FileLock(self.path / ".lock")
-        try:
-            lock.acquire(blocking=False)
-        except filelock.Timeout:
-            raise InputError(f"Another process is training in {self.path}.") from None
-        return lock
 
     def require_unused(self) -> None:
         """For a new run, which must overwrite neither a stranger's files nor an old result."""
@@ -61,9 +79,14 @@ class Workdir:
         return any(step.name.isdigit() for step in self.checkpoints.glob("*"))
 
     def config(self, overrides: dict[str, Any] | None = None) -> ConfigDict:
-        if not self.holds_run() or (stored := self.read("config")) is None:
+        if not self.holds_run():
             raise InputError(f"{self.path} holds no run: it needs config.json and a checkpoint.")
-        return from_fields(fields(ConfigDict(stored["config"])) | (overrides or {}))
+        return from_fields(fields(self.stored_config()) | (overrides or {}))
+
+    def stored_config(self) -> ConfigDict:
+        if (stored := self.read("config")) is None:
+            raise InputError(f"{self.path} holds no run: it has no config.json.")
+        return from_fields(fields(ConfigDict(stored["config"])))
 
     def config_here(self, overrides: dict[str, Any]) -> ConfigDict:
         """For this machine's devices, whatever hosts and mesh the run had."""
@@ -71,19 +94,19 @@ class Workdir:
         return self.config(mesh | {"system.distributed": False} | overrides)
 
     def require_same(self, config: ConfigDict) -> None:
-        """Refuses to go on with a run under settings that would change its results."""
+        """Refuses settings that would change a run's results. More steps only extend it."""
         before = fields(self.config())
+        before["grpo.steps"] = max(before["grpo.steps"], config.grpo.steps)
         changes = [
             f"{name} was {before[name]!r}, and is now {value!r}"
             for name, value in fields(config).items()
-            if value != before[name]
-            and not name.startswith(_FREE_ON_RESUME)
-            and not name.endswith(_FREE_ENDINGS)
+            if value != before[name] and not _FREE_ON_RESUME.fullmatch(name)
         ]
         if changes:
             raise InputError(
                 f"{self.path} holds a run with another config: {'; '.join(changes)}. "
-                "Use the same config to resume it, or another workdir."
+                "Use the same config to resume it, or another workdir. To branch from its weights, "
+                "add --config.warm_start.run."
             )
 
     def require_same_weights(self, config: ConfigDict) -> None:
@@ -108,9 +131,14 @@ class Workdir:
         return stored
 
     def write(self, name: str, content: dict[str, Any]) -> None:
-        draft = self.path / f"{name}.json.tmp"
+        draft = self.path / f"{name}.{uuid.uuid4().hex}.tmp"  # An array job's cells write at once.
         draft.write_text(json.dumps({"format_version": _FORMAT_VERSION, **content}) + "\n")
-        draft.replace(draft.with_suffix(""))
+        draft.replace(self.path / f"{name}.json")
+
+    def reopen(self) -> None:
+        """Sets a finished run's summary aside, under the step at which it was made."""
+        steps = self.config().grpo.steps
+        (self.path / "summary.json").replace(self.path / f"summary_step_{steps}.json")
 
 
 def choose_config(name: str | None, workdir: str | None, overrides: dict[str, Any]) -> ConfigDict:

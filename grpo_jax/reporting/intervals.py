@@ -61,6 +61,34 @@ def paired_difference(after: Iterable[float], before: Iterable[float]) -> Estima
     )
 
 
+def difference(after: Iterable[float], before: Iterable[float]) -> Estimate:
+    """Welch's interval, for two samples that are not paired."""
+    samples = _sample(after), _sample(before)
+    centre = statistics.fmean(samples[0]) - statistics.fmean(samples[1])
+    if min(map(len, samples)) == 1:
+        return Estimate(centre, -math.inf, math.inf)
+    parts = [(statistics.variance(sample) / len(sample), len(sample) - 1) for sample in samples]
+    if not (variance := sum(part for part, _ in parts)):
+        return Estimate(centre, centre, centre)
+    freedom = variance**2 / sum(part**2 / n for part, n in parts)
+    radius = float(special.stdtrit(freedom, 0.975)) * math.sqrt(variance)
+    return Estimate(centre, centre - radius, centre + radius)
+
+
+def paired_ratio(above: Iterable[float], below: Iterable[float]) -> Estimate:
+    """Fieller's interval for a ratio of means. It is unbounded if the lower one may be 0."""
+    a, b = _sample(above), _sample(below)
+    n, top, bottom = len(a), statistics.fmean(a), statistics.fmean(b)
+    ratio = top / bottom if bottom else math.nan
+    scale = float(special.stdtrit(n - 1, 0.975)) ** 2 / n
+    # The bounds are the roots in r of (top - r bottom)^2 = scale * variance(a - r b).
+    if n == 1 or (square := bottom**2 - scale * statistics.variance(b)) <= 0:
+        return Estimate(ratio, -math.inf, math.inf)
+    linear = top * bottom - scale * statistics.covariance(a, b)
+    spread = math.sqrt(max(linear**2 - square * (top**2 - scale * statistics.variance(a)), 0))
+    return Estimate(ratio, (linear - spread) / square, (linear + spread) / square)
+
+
 def _sample(values: Iterable[float]) -> list[float]:
     sample = [float(value) for value in values]
     if not sample:

@@ -1,4 +1,4 @@
-"""Resample-on-Correct, from rStar2-Agent (Shang et al. 2025): keep the cleanest successes."""
+"""Resample-on-Correct, from rStar2-Agent (arXiv 2508.20722): keep the cleanest successes."""
 
 import random
 import re

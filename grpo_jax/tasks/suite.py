@@ -17,8 +17,8 @@ from grpo_jax.types import (
     Verifier,
 )
 
-# "format" shows how calls and answers are written, not which are right: a quarter of its
-# demonstrations use a wrong tool, and the field given as the answer is chosen at random.
+# "format" shows how calls and answers are written, not which are right: what the suite is meant
+# to teach, such as the tool or the field to answer with, is left to chance.
 DemonstrationKind = Literal["format", "correct"]
 
 

@@ -6,10 +6,10 @@ import pytest
 
 from grpo_jax import api
 from grpo_jax.recipes import grpo
-from grpo_jax.recipes.config import shipped_configs
+from grpo_jax.recipes.shipped import shipped
 
 
-@pytest.mark.parametrize("name", shipped_configs())
+@pytest.mark.parametrize("name", shipped("configs"))
 def test_every_shipped_config_has_a_smoke_variant_that_needs_no_download(name):
     assert not api.load_config(name).model.name.startswith("random:")
     smoke = api.load_config(f"{name}:smoke")

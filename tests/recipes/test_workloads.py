@@ -10,11 +10,8 @@ from tests import tiny
 
 
 @pytest.mark.parametrize("name", ["enron_web", "incidents", "sql", "function_calling", "rstar2"])
-def test_a_smoke_run_trains_and_is_tested(name, tmp_path, monkeypatch):
-    mesh = tiny.one_device()
-    monkeypatch.setattr("grpo_jax.models.sharding.make_mesh", lambda *_, **__: mesh)
-    brief = {"grpo.steps": 1, "eval.every": 0, "eval.baselines": False}
-    summary = asyncio.run(api.train(api.load_config(f"{name}:smoke", brief), tmp_path))
+def test_a_smoke_run_trains_and_is_tested(name, tmp_path, one_device):
+    summary = asyncio.run(api.train(api.load_config(f"{name}:smoke", tiny.BRIEF_RUN), tmp_path))
     assert summary["eval"]["warm_start"]["n"] == summary["eval"]["final"]["n"] == 4
     (step,) = read_metrics(tmp_path)
     assert step["groups"] == 2 and "reward/verifier" in step

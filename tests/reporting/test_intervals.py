@@ -43,3 +43,18 @@ def test_missing_outcomes_are_refused():
         intervals.share([])
     with pytest.raises(InputError, match="Cannot pair"):
         intervals.paired_difference([1], [1, 0])
+
+
+def test_an_unpaired_difference_is_welchs():
+    after, before = [1, 4, 2, 8, 5], [0, 1, 1]
+    expected = stats.ttest_ind(after, before, equal_var=False).confidence_interval()
+    assert intervals.difference(after, before)[1:] == pytest.approx(expected)
+
+
+def test_a_ratios_bounds_are_where_a_paired_test_turns():
+    above, below = np.array([[1, 0, 1, 1, 0, 1, 1, 1] * 4, [1, 1, 1, 1, 0, 1, 0, 2] * 4])
+    ratio, *bounds = intervals.paired_ratio(above, below)
+    assert ratio == pytest.approx(6 / 7) and bounds[0] < ratio < bounds[1]
+    chances = [stats.ttest_1samp(above - bound * below, 0).pvalue for bound in bounds]
+    assert chances == pytest.approx([0.05, 0.05])
+    assert intervals.paired_ratio([1, 1, 1], [1, -1, 1]).high == np.inf

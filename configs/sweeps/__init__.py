@@ -1,0 +1,1 @@
+"""The shipped sweeps. Each names a CONFIG and its VARIANTS, of which the first is the baseline."""

@@ -1,0 +1,9 @@
+"""RULER alone against the verifier alone, from the same start and for the same steps."""
+
+CONFIG = "quickstart"
+# Without validation, so that the verifier does not even pick RULER's checkpoint.
+SETTINGS = {"data.num_test": 1000, "eval.every": 0, "eval.baselines": False, "reuse.queries": 0}
+VARIANTS = {
+    "verifier": {},
+    "ruler": {"reward.weights.ruler": 1.0, "grpo.min_std": 0.02},
+}

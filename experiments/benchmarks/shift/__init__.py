@@ -1,0 +1,1 @@
+"""What training and memory each do when the queries change."""

@@ -1,0 +1,131 @@
+"""Serves one shifting stream four ways: with and without GRPO, with and without memory."""
+
+import asyncio
+import collections
+import contextlib
+import math
+import tempfile
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import jax
+from ml_collections import ConfigDict
+
+from grpo_jax import evaluation
+from grpo_jax.checkpoint import Progress
+from grpo_jax.clients.cached import Cached
+from grpo_jax.experiments.benchmarks.shift.traffic import AFTER, BEFORE, Mixture, shift_at
+from grpo_jax.learning.learner import State
+from grpo_jax.loop import Trainer
+from grpo_jax.memory.store import Store
+from grpo_jax.recipes import grpo, policy, reuse_stage
+from grpo_jax.recipes.config import fields, from_fields
+from grpo_jax.recipes.judges import Judges
+from grpo_jax.recipes.suites import build_suite
+from grpo_jax.recipes.warm_start import fine_tune
+from grpo_jax.reporting.progress import progress
+from grpo_jax.reuse.middleware import Reuse
+from grpo_jax.reuse.model import ReusingModel
+from grpo_jax.reuse.trial import Served
+from grpo_jax.tasks.suite import Suite, one_by_one
+from grpo_jax.trainee import LanguageTrainee
+from grpo_jax.types import InputError, LanguageModel, Task
+
+# Changes to the `enron_web` config, which leave room for the incident desk's episodes too.
+SETTINGS = {"model.context": 512, "data.max_rows": 2, "agent.max_tokens": 32}
+SETTINGS |= {"warm_start.demonstrations": 160, "grpo.steps": 20, "reuse.queries": 448}
+
+
+async def measure(config: ConfigDict, incident_log: str | None) -> dict[str, Any]:
+    """`grpo.steps` go to incidents before the stream, and about twice as many to the stream."""
+    if config.reuse.queries < 4 or not (incident_log or config.data.sample):
+        raise InputError("shift needs --data, the incident log, and reuse.queries of at least 4.")
+    policy.start_jax(config.system)
+    desk = from_fields(fields(config) | {"data.name": BEFORE, "data.path": incident_log or ""})
+    mixture = Mixture({BEFORE: build_suite(desk), AFTER: build_suite(config)})
+    suite = mixture.suite()
+    stream = suite.stream(config.reuse.queries, config.data.seed)
+    with contextlib.ExitStack() as cleanup:
+        arms = _Arms(config, suite, await grpo.build(config, suite, Judges(config)), cleanup)
+        await arms.prepare(mixture.training_tasks(BEFORE))
+        size = config.reuse.concurrency
+        blocks = [stream[start : start + size] for start in range(0, len(stream), size)]
+        with progress("The stream", len(blocks)) as advance:
+            for block in blocks:
+                await arms.serve(block)
+                if block is not blocks[-1]:
+                    await arms.train(block, math.ceil(2 * config.grpo.steps / len(blocks)))
+                advance()
+    return {
+        "shift_at": shift_at(len(stream)),
+        "arms": {
+            name: {"success": [int(s.success) for s in served], "calls": [s.calls for s in served]}
+            for name, served in arms.served.items()
+        },
+        "training_calls": arms.training_calls,
+    }
+
+
+class _Arms:
+    """A query is served before anything learns from it. The two GRPO arms share one training."""
+
+    def __init__(
+        self, config: ConfigDict, suite: Suite, trainer: Trainer, cleanup: contextlib.ExitStack
+    ) -> None:
+        assert isinstance(trainer.trainee, LanguageTrainee)
+        self._config, self._suite, self._cleanup = config, suite, cleanup
+        self._trainee, self._at = trainer.trainee, Progress(config.seed)
+        self._folder = Path(cleanup.enter_context(tempfile.TemporaryDirectory()))
+        self._store = cleanup.enter_context(reuse_stage.scratch_store(config, None))
+        self._trainer = reuse_stage.remembering(trainer, self._store, config.model.name)
+        self.served = collections.defaultdict[str, list[Served]](list)
+        self.training_calls = 0
+
+    async def prepare(self, tasks: Sequence[Task]) -> None:
+        """All four start from these weights, and both memories from these episodes."""
+        config, trainee = self._config, self._trainee
+        assert self._suite.verify
+        assess, kind = evaluation.by_verifier(self._suite.verify), config.warm_start.kind
+        start = await fine_tune(config, trainee, self._suite, assess, kind, trainee.untrained())
+        self._state: State = trainee.init(start)
+        await self.train(tasks, config.grpo.steps)
+        self.training_calls = 0
+        self._frozen = jax.tree.map(lambda weight: weight.copy(), self._state.trainable)
+        copy = self._cleanup.enter_context(reuse_stage.scratch_store(config, self._store.file))
+        self._memories = {"memory only": self._reuse(copy), "both": self._reuse(self._store)}
+
+    async def train(self, tasks: Sequence[Task], steps: int) -> None:
+        trainer = replace(self._trainer, chains=one_by_one(tasks))
+        for _ in range(steps):
+            self._state, self._at, groups, _ = await trainer.step(self._state, self._at)
+            self.training_calls += sum(len(t.turns) for g in groups for t in g.trajectories)
+
+    async def serve(self, block: Sequence[Task]) -> None:
+        name = self._config.model.name
+        for plain, remembering, weights, version in (
+            ("frozen", "memory only", self._frozen, -1),
+            ("GRPO only", "both", self._state.trainable, self._at.step),
+        ):
+            self._trainee.act_with(weights)
+            # Decoding is greedy, so the second arm need not compute the first one's turns again.
+            model = Cached(self._trainee.model, version, self._folder / "replies.sqlite")
+            self.served[plain] += await self._attempt(model, block)
+            reuse = self._memories[remembering]
+            found = await self._attempt(ReusingModel(model, reuse, name), block)
+            for task, served in zip(block, found, strict=True):
+                served.teach(reuse, name, task)
+            self.served[remembering] += found
+
+    async def _attempt(self, model: LanguageModel, block: Sequence[Task]) -> list[Served]:
+        rollout, verify = grpo.build_rollout(self._config, self._suite, model), self._suite.verify
+        assert verify
+        episodes = await asyncio.gather(*(rollout.greedy().episode(task, None) for task in block))
+        pairs = zip(block, episodes, strict=True)
+        return [Served(episode, verify(task, episode).success, 0.0) for task, episode in pairs]
+
+    def _reuse(self, store: Store) -> Reuse:
+        settings = self._config.reuse
+        shares = {"error_budget": settings.error_budget, "audit_rate": settings.audit_rate}
+        return Reuse(store, seed=self._config.seed, background=False, **shares)

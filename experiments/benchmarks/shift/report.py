@@ -1,0 +1,46 @@
+"""The shifting stream's results, as a table and a figure."""
+
+import statistics
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from matplotlib.figure import Figure
+
+from grpo_jax.reporting import intervals
+
+_WINDOW = 64
+
+
+def table(result: Mapping[str, Any]) -> str:
+    at, n = result["shift_at"], len(result["arms"]["frozen"]["success"])
+    parts = {"Before the shift": slice(at), "Second half": slice(n // 2, n)}
+    lines = ["| Arm | Queries | n | Success | Model calls a query |", "|---|---|---|---|---|"]
+    for arm, found in result["arms"].items():
+        for name, part in parts.items():
+            success = "{:.3f} [{:.3f}, {:.3f}]".format(*intervals.share(found["success"][part]))
+            calls = found["calls"][part]
+            lines.append(
+                f"| {arm} | {name} | {len(calls)} | {success} | {statistics.fmean(calls):.2f} |"
+            )
+    return "\n".join(
+        [*lines, f"Training on the stream made {result['training_calls']} more calls."]
+    )
+
+
+def plot(result: Mapping[str, Any], path: str) -> None:
+    figure = Figure(figsize=(11, 4), layout="constrained")
+    labels = {"success": "Success", "calls": "Model calls a query"}
+    for axes, (key, label) in zip(figure.subplots(1, 2), labels.items(), strict=True):
+        for arm, found in result["arms"].items():
+            ends = range(min(_WINDOW // 2, len(found[key])), len(found[key]) + 1)
+            means = [statistics.fmean(found[key][max(0, end - _WINDOW) : end]) for end in ends]
+            axes.plot(ends, means, label=arm)
+        axes.axvline(result["shift_at"], color="grey", linestyle=":", label="the shift")
+        axes.set(
+            xlabel="Queries served", ylabel=f"{label}, over the last {_WINDOW}", ylim=(0, None)
+        )
+        axes.spines[["top", "right"]].set_visible(False)
+    figure.axes[0].legend(frameon=False)
+    Path(path).parent.mkdir(parents=True, exist_ok=True)
+    figure.savefig(path, dpi=110)

@@ -1,0 +1,92 @@
+"""The incident desk and the mail-and-web team as one suite, with a stream that shifts."""
+
+import functools
+import itertools
+import random
+from collections.abc import Mapping, Sequence
+from contextlib import AbstractAsyncContextManager
+from dataclasses import dataclass, replace
+
+from grpo_jax import seeds
+from grpo_jax.tasks.suite import DemonstrationKind, Suite
+from grpo_jax.types import (
+    Agent,
+    LanguageModel,
+    Memory,
+    Options,
+    Session,
+    Task,
+    Trajectory,
+    Verdict,
+)
+
+BEFORE, AFTER = "incidents", "enron_web"
+_NEW_SHARE = 0.8  # Of the queries after the shift.
+
+
+def shift_at(n: int) -> int:
+    return n // 4
+
+
+@dataclass(frozen=True)
+class Mixture:
+    """A task's id starts with the name of its suite."""
+
+    suites: Mapping[str, Suite]
+
+    def suite(self) -> Suite:
+        """Its training tasks take turns, so that a warm start shows both formats."""
+        turns = zip(*map(self.training_tasks, self.suites), strict=False)
+        train = list(itertools.chain.from_iterable(turns))
+        return Suite(self, train, (), (), self.verify, self.demonstrate, self.stream, self.agent)
+
+    def training_tasks(self, name: str) -> list[Task]:
+        return _named(name, self.suites[name].train)
+
+    def stream(self, n: int, seed: int) -> list[Task]:
+        rng = random.Random(seeds.derive(seed, "shift"))
+        names = [
+            AFTER if i >= shift_at(n) and rng.random() < _NEW_SHARE else BEFORE for i in range(n)
+        ]
+        streams = {
+            name: iter(_named(name, suite.stream(names.count(name), seed)))
+            for name, suite in self.suites.items()
+        }
+        return [next(streams[name]) for name in names]
+
+    def open(self, task: Task) -> AbstractAsyncContextManager[Session]:
+        suite, task = self._own(task)
+        return suite.environment.open(task)
+
+    def verify(self, task: Task, episode: Trajectory) -> Verdict:
+        suite, task = self._own(task)
+        assert suite.verify
+        return suite.verify(task, episode)
+
+    async def demonstrate(self, task: Task, kind: DemonstrationKind, seed: int) -> Trajectory:
+        suite, task = self._own(task)
+        assert suite.demonstrate
+        return await suite.demonstrate(task, kind, seed)
+
+    def agent(self, model: LanguageModel, max_turns: int) -> Agent:
+        return functools.partial(self._act, model, max_turns)
+
+    async def _act(
+        self,
+        model: LanguageModel,
+        max_turns: int,
+        task: Task,
+        session: Session,
+        memory: Memory | None,
+        options: Options,
+    ) -> Trajectory:
+        suite, task = self._own(task)
+        return await suite.agent(model, max_turns)(task, session, memory, options)
+
+    def _own(self, task: Task) -> tuple[Suite, Task]:
+        name, _, id = task.id.partition(":")
+        return self.suites[name], replace(task, id=id)
+
+
+def _named(name: str, tasks: Sequence[Task]) -> list[Task]:
+    return [replace(task, id=f"{name}:{task.id}") for task in tasks]

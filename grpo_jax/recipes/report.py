@@ -1,0 +1,93 @@
+"""Finds runs, sorts them into variants, and writes the report on them."""
+
+import collections
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from grpo_jax.recipes.config import fields
+from grpo_jax.recipes.workdir import Workdir
+from grpo_jax.reporting import page, tables
+from grpo_jax.reporting.comparison import Run, Variant, compare
+from grpo_jax.reporting.group_files import load_groups
+from grpo_jax.reporting.metrics import read_metrics
+from grpo_jax.types import Group, InputError
+
+_DEEPEST = 3  # Folders below the one given.
+_GROUPS_OF_A_STEP, _GROUPS_OF_THE_TEST = 4, 24
+
+
+def report(
+    folders: str | Path | Sequence[str | Path], out: str | Path, *, baseline: str | None = None
+) -> Path:
+    """Writes the page `out`, with a .csv and a .md beside it. A folder is a run, or holds runs."""
+    out = Path(out).expanduser()
+    if out.suffix != ".html":
+        raise InputError(f"The report's name must end in .html, unlike {out}.")
+    variants = _variants([folders] if isinstance(folders, str | Path) else folders)
+    by_name = {variant.name: variant for variant in variants}
+    if baseline is not None and baseline not in by_name:
+        raise InputError(f"The baseline must be one of {', '.join(by_name)}, not {baseline!r}.")
+    compared_with = by_name[baseline] if baseline else variants[0]
+    rows = compare(variants, compared_with)
+    texts = {".csv": tables.as_csv(rows), ".md": tables.as_markdown(rows)}
+    texts[".html"] = page.render(variants, compared_with, rows)
+    try:
+        out.parent.mkdir(parents=True, exist_ok=True)
+        for ending, text in texts.items():
+            out.with_suffix(ending).write_text(text, encoding="utf-8", newline="")
+    except OSError as error:
+        raise InputError(f"Cannot write {out}: {error.strerror}.") from None
+    return out
+
+
+def _variants(folders: Sequence[str | Path]) -> list[Variant]:
+    """Runs are one variant if their configs differ only by seed and layout, and test alike."""
+    found: dict[str, Workdir] = {}
+    for given in folders:
+        if not (runs := list(_runs_in(Workdir(given), _DEEPEST))):
+            raise InputError(f"{given} holds no run.")
+        found |= {str(run.path.resolve()): run for run in runs}
+    if not found:
+        raise InputError("A report needs at least one run.")
+    alike: dict[str, list[Run]] = collections.defaultdict(list)
+    names: dict[str, str] = {}
+    for folder in found.values():
+        settings = {
+            k: v for k, v in fields(folder.stored_config()).items() if not k.startswith("system.")
+        }
+        summary, key = folder.read("summary"), repr(settings | {"seed": None})
+        if any(_clashes(run, settings["seed"], summary) for run in alike[key]):
+            key += str(folder.path)
+        if key not in names:
+            named_by = folder.path.parent if folder.path.name.startswith("seed_") else folder.path
+            name = named_by.resolve().name
+            names[key] = str(folder.path) if name in names.values() else name
+        groups = {} if alike[key] else _sample(folder)
+        alike[key].append(Run(settings, summary, read_metrics(folder.local), groups))
+    return [Variant(names[key], runs) for key, runs in alike.items()]
+
+
+def _clashes(run: Run, seed: int, summary: dict | None) -> bool:
+    """A seed counts once, and data can change under one path."""
+    tasks = {s["eval"]["final"].get("tasks") for s in (run.summary, summary) if s}
+    return run.settings["seed"] == seed or len(tasks) > 1
+
+
+def _runs_in(folder: Workdir, depth: int) -> Iterator[Workdir]:
+    if (folder.path / "config.json").exists():
+        if folder.holds_run() or (folder.path / "summary.json").exists():
+            yield folder
+    elif depth and folder.path.exists():
+        order = (folder.read("sweep") or {}).get("variants", [])
+        inside = sorted(p for p in folder.path.iterdir() if p.is_dir() and p.name[0] != ".")
+        for path in sorted(inside, key=lambda p: [*order, p.name].index(p.name)):
+            yield from _runs_in(Workdir(path), depth - 1)
+
+
+def _sample(folder: Workdir) -> dict[str, list[Group]]:
+    steps = sorted((folder.path / "trajectories").glob("step_*.jsonl"))
+    chosen = sorted({steps[i] for i in (0, len(steps) // 2, -1)}) if steps else []
+    sample = {f"Step {int(f.stem[5:])}": load_groups(f, _GROUPS_OF_A_STEP) for f in chosen}
+    if (test := folder.path / "trajectories" / "test_final.jsonl").exists():
+        sample["The final test"] = load_groups(test, _GROUPS_OF_THE_TEST)
+    return sample

@@ -1,0 +1,79 @@
+"""A sweep's cells: each variant of a config, at each seed."""
+
+import itertools
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from ml_collections import ConfigDict
+
+from grpo_jax.recipes.config import fields, from_fields, load_config
+from grpo_jax.recipes.shipped import definitions, split_variant
+from grpo_jax.types import InputError
+
+Variants = Mapping[str, Mapping[str, Any]]  # Each one's overrides, by its name.
+
+_NAME = re.compile(r"\w[\w.,=+-]*")
+
+
+@dataclass(frozen=True)
+class Cell:
+    variant: str
+    config: ConfigDict
+    retests: "Cell | None" = None  # It trains nothing, but tests that cell's checkpoint.
+
+    @property
+    def folder(self) -> str:
+        return f"{self.variant}/seed_{self.config.seed}"
+
+
+def cells_of(
+    config: ConfigDict, variants: Variants, seeds: Sequence[int], retests: Variants | None = None
+) -> list[Cell]:
+    """Seed by seed, so that more seeds renumber nothing, and a sweep cut short is still even."""
+    retests = retests or {}
+    names = [*variants, *retests]
+    if not variants or not seeds or len(set(seeds)) < len(seeds) or len(set(names)) < len(names):
+        raise InputError("A sweep needs at least one variant and one seed, and each only once.")
+    for name, overrides in {**variants, **retests}.items():
+        if not (isinstance(name, str) and _NAME.fullmatch(name) and isinstance(overrides, Mapping)):
+            raise InputError(f"The variant {name!r} needs a folder's name, and a dict of fields.")
+        if "seed" in overrides:
+            raise InputError(f"The variant {name} sets the seed. Give seeds to the sweep instead.")
+    cells = []
+    for seed in seeds:
+        base = fields(config) | {"seed": seed}
+        trained = [Cell(name, from_fields(base | dict(variants[name]))) for name in variants]
+        first = fields(trained[0].config)
+        cells += trained
+        cells += [Cell(x, from_fields(first | dict(retests[x])), trained[0]) for x in retests]
+    return cells
+
+
+def load_sweep(name: str, overrides: Mapping[str, Any], seeds: Sequence[int]) -> list[Cell]:
+    """`name` is a shipped sweep or a Python file, with an optional `:variant` of its config."""
+    source, variant = split_variant(name)
+    defined = definitions(source, "sweeps")
+    if not {"CONFIG", "VARIANTS"} <= defined.keys():
+        raise InputError(f"{source} must define CONFIG and VARIANTS.")
+    if variant:  # The sweep's own sizes would undo a smoke variant's.
+        config = load_config(f"{defined['CONFIG']}:{variant}", overrides)
+    else:
+        config = load_config(defined["CONFIG"], defined.get("SETTINGS", {}) | dict(overrides))
+    return cells_of(config, defined["VARIANTS"], seeds or [config.seed], defined.get("RETESTS"))
+
+
+def grid(axes: Sequence[str]) -> Variants:
+    """Every combination of axes written as `FIELD=A,B`."""
+    choices = []
+    for axis in axes:
+        field, equals, values = axis.partition("=")
+        if not equals:
+            raise InputError(f"Write --vary=FIELD=A,B, not {axis!r}.")
+        choices.append([(field, value) for value in values.split(",")])
+    names = [",".join(f"{f}={v}" for f, v in pairs) for pairs in itertools.product(*choices)]
+    folders = [re.sub(r"[^\w.,=+-]", "_", name) or "default" for name in names]
+    if len(set(folders)) < len(folders):
+        raise InputError("Two of the values to vary would share a folder.")
+    return dict(zip(folders, map(dict, itertools.product(*choices)), strict=True))

@@ -1,0 +1,75 @@
+"""Runs a sweep's cells, each in a run's folder of its own."""
+
+import logging
+import traceback
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from ml_collections import ConfigDict
+
+from grpo_jax import hosts
+from grpo_jax.recipes.config import fields
+from grpo_jax.recipes.evaluate import evaluate
+from grpo_jax.recipes.run import train_in
+from grpo_jax.recipes.sweep_cells import Cell, Variants, cells_of
+from grpo_jax.recipes.workdir import Workdir
+from grpo_jax.types import InputError, Stopped
+
+_log = logging.getLogger(__name__)
+
+
+async def sweep(
+    config: ConfigDict, variants: Variants, workdir: str | Path, seeds: Sequence[int] = (0,)
+) -> dict[str, dict[str, Any] | Exception]:
+    """Runs or resumes each variant at each seed. Returns, by folder, its summary or its error.
+
+    `variants` maps a name to overrides of dotted fields. The first is a report's baseline.
+    """
+    cells, results = cells_of(config, variants, seeds), dict[str, dict[str, Any] | Exception]()
+    for cell in cells:
+        try:
+            results[cell.folder] = await run_cell(cell, cells, workdir)
+        except Stopped:
+            raise
+        except Exception as error:
+            _log.error("%s failed: %s", cell.folder, error)
+            results[cell.folder] = error
+    return results
+
+
+async def run_cell(cell: Cell, cells: Sequence[Cell], workdir: str | Path) -> dict[str, Any]:
+    """A failure also goes into the cell's `error.txt`, until it succeeds."""
+    root = Workdir(workdir)
+    folder = Workdir(root.path / cell.folder)
+    folder.create()
+    root.write("sweep", {"variants": list(dict.fromkeys(other.variant for other in cells))})
+    try:
+        if cell.retests:
+            await run_cell(cell.retests, cells, workdir)
+            summary = await _retest(cell, folder, Workdir(root.path / cell.retests.folder))
+        else:
+            summary = await train_in(folder, cell.config, None, Workdir(root.path / ".starts"))
+    except Stopped:
+        raise
+    except Exception as error:
+        told = str(error) if isinstance(error, InputError) else traceback.format_exc()
+        (folder.path / "error.txt").write_text(told + "\n")
+        raise
+    (folder.path / "error.txt").unlink(missing_ok=True)
+    return summary
+
+
+async def _retest(cell: Cell, folder: Workdir, run: Workdir) -> dict[str, Any]:
+    if folder.holds_run():
+        raise InputError(f"{folder.path} holds a run, which a retest would overwrite.")
+    summary = folder.read("summary")
+    if summary and fields(folder.stored_config()) == fields(cell.config):
+        return summary
+    (scores,) = (await evaluate(cell.config, str(run.path)))["eval"].values()
+    summary = {"eval": {"final": scores}}
+    if hosts.is_leader():
+        (folder.path / "summary.json").unlink(missing_ok=True)
+        folder.write("config", {"config": cell.config.to_dict()})
+        folder.write("summary", summary)
+    return summary

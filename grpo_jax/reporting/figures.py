@@ -1,0 +1,85 @@
+"""A report's figures, as images that a page can hold."""
+
+import base64
+import collections
+import io
+import itertools
+import statistics
+from collections.abc import Sequence
+
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+
+from grpo_jax.reporting.comparison import Run, Variant
+from grpo_jax.reporting.text import printable
+
+_SMOOTHING_STEPS = 5
+_CURVES = {
+    "validation/success": ("Validation success", 1),
+    "success": (f"Training success, mean of {_SMOOTHING_STEPS} steps", _SMOOTHING_STEPS),
+    "reward/mixed": (f"Reward, mean of {_SMOOTHING_STEPS} steps", _SMOOTHING_STEPS),
+    "entropy": (f"Entropy, mean of {_SMOOTHING_STEPS} steps", _SMOOTHING_STEPS),
+}
+
+
+def learning_curves(variants: Sequence[Variant]) -> str | None:
+    """A line is the mean over seeds, and its band their range."""
+    logged = {name for v in variants for run in v.runs for row in run.metrics for name in row}
+    if not (names := [name for name in _CURVES if name in logged]):
+        return None
+    figure = Figure(figsize=(11, 3.4 * ((len(names) + 1) // 2)), layout="constrained")
+    for place, name in enumerate(names, 1):
+        axes, (title, window) = figure.add_subplot((len(names) + 1) // 2, 2, place), _CURVES[name]
+        for index, variant in enumerate(variants):
+            by_step = collections.defaultdict(list)
+            for step, value in itertools.chain(*(_curve(r, name, window) for r in variant.runs)):
+                by_step[step].append(value)
+            if steps := sorted(by_step):
+                mean, low, high = (
+                    [f(by_step[s]) for s in steps] for f in (statistics.fmean, min, max)
+                )
+                axes.plot(steps, mean, ".-", ms=3, color=f"C{index}", label=printable(variant.name))
+                axes.fill_between(steps, low, high, color=f"C{index}", alpha=0.15, linewidth=0)
+        axes.set(title=title, xlabel="Step")
+        axes.locator_params(axis="x", integer=True)
+    return _image(figure, figure.axes[0])
+
+
+def reuse_trade_off(variants: Sequence[Variant]) -> str | None:
+    """A point for each run that served a stream."""
+    figure = Figure(figsize=(11, 3.8), layout="constrained")
+    calls, trade = figure.subplots(1, 2)
+    for index, variant in enumerate(variants):
+        trials = [r.summary["reuse"] for r in variant.runs if r.summary and "reuse" in r.summary]
+        for nth, trial in enumerate(trials):
+            color, label = f"C{index}", None if nth else printable(variant.name)
+            calls.plot(
+                list(itertools.accumulate(trial["calls_with"], initial=0)), color=color, label=label
+            )
+            calls.plot(
+                list(itertools.accumulate(trial["calls_without"], initial=0)), ":", color=color
+            )
+            saved = trial["model_calls_saved"]
+            trade.plot([saved, saved], trial["success_difference_interval"], color=color)
+            trade.plot(saved, trial["success_with"] - trial["success_without"], "o", color=color)
+    if not calls.lines:
+        return None
+    calls.set(title="Model calls (dotted: without reuse)", xlabel="Queries served")
+    trade.axhline(0, color="grey", linewidth=0.8)
+    trade.set(title="Change in success", xlabel="Share of model calls saved", xlim=(-0.05, 1))
+    return _image(figure, calls)
+
+
+def _curve(run: Run, name: str, window: int) -> list[tuple[int, float]]:
+    rows = [row for row in run.metrics if row.get(name) is not None]
+    recent = (rows[max(0, end - window) : end] for end in range(1, len(rows) + 1))
+    return [(last[-1]["step"], statistics.fmean(row[name] for row in last)) for last in recent]
+
+
+def _image(figure: Figure, with_legend: Axes) -> str:
+    for axes in figure.axes:
+        axes.spines[["top", "right"]].set_visible(False)
+    for text in with_legend.legend(frameon=False).get_texts():
+        text.set_parse_math(False)
+    figure.savefig(drawn := io.BytesIO(), format="svg", metadata={"Date": None})
+    return "data:image/svg+xml;base64," + base64.b64encode(drawn.getvalue()).decode()

@@ -1,0 +1,27 @@
+import asyncio
+
+from grpo_jax.experiments.benchmarks.shift import arms, report
+from grpo_jax.experiments.benchmarks.shift.traffic import AFTER, BEFORE, Mixture
+from grpo_jax.recipes.config import load_config
+from grpo_jax.tasks.suite import Suite
+from grpo_jax.types import Task
+
+
+def test_the_stream_shifts_after_a_quarter():
+    def stream(n, seed):
+        return [Task(str(i), "?") for i in range(n)]
+
+    suites = dict.fromkeys((BEFORE, AFTER), Suite(None, (), (), (), None, None, stream))
+    is_new = [task.id.startswith(AFTER) for task in Mixture(suites).stream(400, 0)]
+    assert not any(is_new[:100]) and 220 < sum(is_new) < 260
+
+
+def test_four_arms_serve_the_same_stream(tmp_path, one_device):
+    brief = {"grpo.steps": 1, "reuse.queries": 8, "reuse.concurrency": 4}
+    result = asyncio.run(arms.measure(load_config("enron_web:smoke", brief), None))
+    assert result["arms"].keys() == {"frozen", "memory only", "GRPO only", "both"}
+    assert all(len(arm["success"]) == len(arm["calls"]) == 8 for arm in result["arms"].values())
+    assert result["training_calls"] >= 8
+    assert "| both | Second half | 4 |" in report.table(result)
+    report.plot(result, tmp_path / "shift.png")
+    assert (tmp_path / "shift.png").read_bytes().startswith(b"\x89PNG")

@@ -1,0 +1,92 @@
+import csv
+import json
+
+import pytest
+
+from grpo_jax import api, evaluation
+from grpo_jax.recipes.config import from_fields
+from grpo_jax.recipes.workdir import Workdir
+from grpo_jax.reporting import intervals
+from grpo_jax.reporting.group_files import save_groups
+from grpo_jax.types import Conversation, Group, Message, Task, ToolCall, Trajectory
+from tests.browser import HOSTILE, browser
+
+FORMULA = "=cmd|<b>$x^$"
+
+
+def episode(success, **more):
+    said = Message("assistant", HOSTILE, (ToolCall("", HOSTILE, "\ud800"),))
+    rewards = {"success": success, "right_tools": 1}
+    return Trajectory((Conversation((said,)),), rewards=rewards, **more)
+
+
+def scores(outcomes, prompt="?"):
+    groups = [Group((Task(str(i), prompt),), ((episode(x),),)) for i, x in enumerate(outcomes)]
+    return evaluation.summarise(groups)
+
+
+def write_run(path, outcomes, prompt="?", **settings):
+    run = Workdir(path)
+    (path / "trajectories").mkdir(parents=True)
+    (path / "checkpoints/0").mkdir(parents=True)
+    run.write("config", {"config": from_fields(settings).to_dict()})
+    rows = ({"step": i, "success": i / 9, "format_version": 1} for i in range(1, 9))
+    (path / "metrics.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    attempts = [(episode(x, reward=x, notes={"ruler": f"{x} {HOSTILE}"}),) for x in (0, 1)]
+    group = Group((Task("t", HOSTILE, reference={1, 2}),), tuple(attempts))
+    save_groups(path / "trajectories/step_00001.jsonl", [group])
+    if outcomes:
+        reuse = {"calls_with": [1, 0], "calls_without": [2, 2], "model_calls_saved": 0.75}
+        reuse |= {"success_with": 1, "success_without": 1, "success_difference_interval": [-1, 1]}
+        tested = {"warm_start": scores([0] * 8, prompt), "final": scores(outcomes, prompt)}
+        run.write("summary", {"eval": tested, "reuse": reuse})
+
+
+@pytest.fixture(scope="module")
+def page(tmp_path_factory):
+    root = tmp_path_factory.mktemp("runs")
+    write_run(root / "base/seed_0", [1, 1, 1, 1, 1, 1, 0, 0])
+    write_run(root / "base/seed_1", [1, 1, 1, 1, 1, 0, 1, 0], seed=1)
+    write_run(root / FORMULA, [1, 1, 1, 0, 0, 0, 0, 0], **{"reward.judge.rubric": HOSTILE})
+    write_run(root / "other_tasks", [1] * 8, "other", **{"data.seed": 1})
+    write_run(root / "running", None, **{"grpo.kl": 1})
+    return api.report(root, root / "out/report.html", baseline="base")
+
+
+def test_differences_are_paired_by_task_and_only_on_the_same_tasks(page):
+    with page.with_suffix(".csv").open(newline="") as file:
+        rows = {(row["variant"], row["measure"]): row for row in csv.DictReader(file)}
+    assert {name for name, _ in rows} == {f"'{FORMULA}", "base", "other_tasks"}
+    assert (rows["base", "success"]["seeds"], rows["base", "success"]["mean"]) == ("2", "0.75")
+    found = rows[f"'{FORMULA}", "gain"]
+    expected = intervals.mean([0, 0, 0, -1, -1, -0.5, -0.5, 0])
+    assert [float(found[f"difference{x}"]) for x in ("", "_low", "_high")] == pytest.approx(
+        expected
+    )
+    assert found["ratio"] == "0.5" and rows["other_tasks", "success"]["difference"] == ""
+    assert r"| =cmd\|\<b\>\$x\^\$ | success |" in page.with_suffix(".md").read_text()
+
+
+def test_the_page_shows_a_group_side_by_side_and_text_as_text(page, tmp_path, monkeypatch):
+    monkeypatch.setenv("no_proxy", "127.0.0.1,localhost")
+    with browser(tmp_path) as window:
+        window.get(page.as_uri())
+
+        def find(selector):
+            return window.find_elements("css selector", selector)
+
+        for summary in find("summary")[:3]:
+            summary.click()
+        best, worst = find(".attempt")[:2]
+        assert best.rect["y"] == worst.rect["y"] and best.rect["x"] < worst.rect["x"]
+        assert "reward 1.000" in best.text and f"1 {HOSTILE}" in best.text
+        assert window.title == "grpo-jax report" and not find("script, td b")
+        assert [bool(image.get_property("naturalWidth")) for image in find("img")] == [True, True]
+        assert HOSTILE in find("#settings")[0].text and "running, seed 0" in find("p.error")[0].text
+
+
+def test_what_is_no_run_or_no_variant_is_refused(page, tmp_path):
+    with pytest.raises(api.InputError, match="holds no run"):
+        api.report(tmp_path, tmp_path / "report.html")
+    with pytest.raises(api.InputError, match="baseline must be one of"):
+        api.report(page.parents[1], tmp_path / "report.html", baseline="none")

@@ -1,0 +1,75 @@
+import asyncio
+import subprocess
+import sys
+
+import pytest
+
+from grpo_jax import api
+from grpo_jax.recipes import starts, sweep_run
+from grpo_jax.recipes.shipped import shipped
+from grpo_jax.recipes.sweep_cells import cells_of, grid, load_sweep
+from tests import tiny
+
+
+def command(*arguments):
+    program = [sys.executable, "-m", "grpo_jax.experiments.sweep", *arguments]
+    return subprocess.run(program, capture_output=True, text=True, timeout=300)
+
+
+@pytest.mark.parametrize("name", shipped("sweeps"))
+def test_every_shipped_sweep_has_cells_that_differ(name):
+    for variant in ("", ":smoke"):
+        cells = load_sweep(name + variant, {}, [0, 1])
+        assert len({cell.folder for cell in cells}) == len(cells) >= 4
+    assert len({repr(cell.config) for cell in load_sweep(name, {}, [0, 1])}) == len(cells)
+
+
+def test_a_grid_is_numbered_seed_by_seed():
+    listed = command("--config=quickstart", "--vary=grpo.kl=0,0.1", "--seeds=3,4", "--list")
+    assert listed.stdout.split()[1::2] == [
+        f"grpo.kl={kl}/seed_{seed}" for seed in (3, 4) for kl in ("0", "0.1")
+    ]
+    assert list(grid(["model.name=a/b", "grpo.kl=0,1"])) == [
+        f"model.name=a_b,grpo.kl={kl}" for kl in (0, 1)
+    ]
+
+
+@pytest.mark.parametrize(
+    ("variants", "message"),
+    [
+        ({"../up": {}}, "a folder's name"),
+        ({"a": {"grpo.kll": 1}}, "Did you mean"),
+        ({}, "at least"),
+    ],
+)
+def test_a_mistake_is_found_before_anything_runs(variants, message):
+    with pytest.raises(api.InputError, match=message):
+        cells_of(api.load_config("quickstart"), variants, [0])
+
+
+def test_the_command_goes_on_past_a_failed_cell(tmp_path):
+    done = command("--config=quickstart:smoke", "--vary=data.name=a,b", f"--workdir={tmp_path}")
+    assert done.returncode == 1 and "data.name=a/seed_0 data.name=b/seed_0" in done.stderr
+    assert "not 'b'" in (tmp_path / "data.name=b/seed_0/error.txt").read_text()
+
+
+def test_variants_share_a_start_and_a_second_pass_repeats_nothing(
+    tmp_path, monkeypatch, one_device
+):
+    made, make = [], starts.make
+    monkeypatch.setattr(starts, "make", lambda config, *rest: made.append(1) or make(config, *rest))
+    config = api.load_config("quickstart:smoke", tiny.BRIEF_RUN)
+    variants = {"plain": {}, "broken": {"data.name": "nothing"}, "hot": {"agent.temperature": 2}}
+    variants["cold_start"] = {"warm_start.demonstrations": 0}
+    results = asyncio.run(api.sweep(config, variants, tmp_path))
+    assert isinstance(results.pop("broken/seed_0"), api.InputError) and len(made) == 2
+    starts_of = [summary["eval"]["warm_start"] for summary in results.values()]
+    assert starts_of[0] == starts_of[1]
+
+    cells = cells_of(config, variants, [0], {"terse": {"agent.max_tokens": 1}})
+    retest = asyncio.run(sweep_run.run_cell(cells[-1], cells, tmp_path))
+    assert retest["eval"]["final"]["tokens"] == 1 and len(made) == 2
+
+    table = api.report(tmp_path, tmp_path / "report.html").with_suffix(".md").read_text()
+    rows = [line.split(" | ") for line in table.splitlines() if " success " in line]
+    assert [row[0] for row in rows] == ["| plain", "| hot", "| cold_start", "| terse"]
