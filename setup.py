@@ -52,6 +52,7 @@ setup(
         "pydantic>=2",
         "pypdf",
         "python-crfsuite",
+        "python-dateutil",
         "python-docx",
         "python-pptx",
         "rich",

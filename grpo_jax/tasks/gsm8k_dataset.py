@@ -70,4 +70,8 @@ def _read(file: Path) -> Iterator[Problem]:
             raise InputError(f"{place}: the question is missing.")
         if read_number(answer) is None:
             raise InputError(f"{place}: the answer must be a number, or end in `#### NUMBER`.")
+        if not solution and re.fullmatch(r"-?\d{1,3},\d{3}", answer.strip()):
+            raise InputError(
+                f"{place}: the comma in {answer} may be decimal. Write it without one."
+            )
         yield Problem(f"{file.name}/{number}", split, question.strip(), solution, answer.strip())

@@ -98,7 +98,11 @@ def _hold_out(
         for tie in ties(task):
             tied.merge(task.id, first_with.setdefault(tie, task.id))
     held: set[str] = set()
-    for group in sorted(tied.subsets(), key=lambda group: seeds.derive(seed, min(group))):
+    # Not by id, which may hold a file's name or a line, and so change when the file is saved anew.
+    prompts = {task.id: task.prompt for task in tasks}
+    for group in sorted(
+        tied.subsets(), key=lambda ids: seeds.derive(seed, min(prompts[id] for id in ids))
+    ):
         if len(held) < count and 2 * len(group) <= len(tasks):
             held |= group
     return [t for t in tasks if t.id in held], [t for t in tasks if t.id not in held]

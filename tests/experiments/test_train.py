@@ -96,6 +96,8 @@ def test_a_run_leaves_its_summary_metrics_and_plot(whole):
     for row in steps:
         assert row["gradient_norm"] > 0 and row["logprob_gap"] < 1e-4 and row["entropy"] > 0
         assert row["tied_groups"] == row["judge/failure_rate"] == 0
+    with contextlib.closing(Store(whole)) as store:  # The stream was served from a copy.
+        assert store.position == Checkpoints(whole / "checkpoints").latest().memory_position
     assert (whole / "summary.png").stat().st_size and list(whole.rglob("events.out.tfevents.*"))
 
 

@@ -74,3 +74,9 @@ def test_an_answer_that_is_no_number_is_refused_with_its_place(tmp_path):
     (tmp_path / "sums.csv").write_text("Question;Answer\nOne and one?;2\nWhy?;because\n")
     with pytest.raises(InputError, match=r"sums\.csv, line 3: the answer must be a number"):
         suite_of(tmp_path)
+
+
+def test_a_comma_that_may_be_decimal_is_refused(tmp_path):
+    (tmp_path / "sums.csv").write_text("question;answer\nNine eighths?;1,125\n")
+    with pytest.raises(InputError, match="line 2: the comma"):
+        suite_of(tmp_path)
