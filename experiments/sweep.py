@@ -36,7 +36,7 @@ def main(words: list[str], overrides: dict[str, str]) -> None:
     elif not _WORKDIR.value:
         raise InputError("Give --workdir.")
     elif _CELL.value is None:
-        _run_each(cells)
+        _run_each(cells, _WORKDIR.value)
         print(f"To compare the runs: grpo-jax report {_WORKDIR.value}")
     elif _CELL.value >= len(cells):
         raise InputError(f"The cells are numbered from 0 to {len(cells) - 1}.")
@@ -59,9 +59,12 @@ def _cells(overrides: dict[str, str]) -> list[Cell]:
     return cells_of(config, grid(_VARY.value), seeds or [config.seed])
 
 
-def _run_each(cells: list[Cell]) -> None:
+def _run_each(cells: list[Cell], workdir: str) -> None:
     """In a process of its own, so that even a crash costs one cell."""
-    failed, received = [], list[int]()
+    from grpo_jax.recipes.workdir import Workdir  # Late, so that --help need not wait for it.
+
+    root, failed, received = Workdir(workdir), [], list[int]()
+    root.create()
     child: subprocess.Popen[bytes] | None = None
 
     def pass_on(number: int, _: object) -> None:
@@ -81,6 +84,11 @@ def _run_each(cells: list[Cell]) -> None:
         failed += [cell.folder] if child.wait() else []
         if received:
             raise Stopped("The same command resumes the sweep.", received[0])
+        if child.returncode < 0:  # It had no chance to say so itself.
+            told = f"It was ended by signal {-child.returncode}, perhaps for want of memory."
+            print(told, file=sys.stderr)
+            Workdir(root.path / cell.folder).create()
+            (root.path / cell.folder / "error.txt").write_text(told + "\n")
     if failed:
         raise InputError(f"These failed, and the same command tries them again: {' '.join(failed)}")
 

@@ -11,7 +11,7 @@ from grpo_jax.models import weights
 from grpo_jax.models.chat_template import with_compact_tools
 from grpo_jax.recipes import policy
 from grpo_jax.recipes.trained import language_weights
-from grpo_jax.recipes.workdir import Workdir
+from grpo_jax.recipes.workdir import Workdir, local_path
 from grpo_jax.types import InputError
 
 _ANY_MEMORY = 2**50  # Nothing is sampled or trained, so the plan need leave no room for that.
@@ -25,7 +25,7 @@ def export(
     dtype: Literal["float32", "bfloat16"] = "float32",
 ) -> list[Path]:
     """Writes `out/merged`, and under LoRA `out/adapter`. Returns those folders."""
-    run, out = Workdir(workdir), Path(out).expanduser().absolute()
+    run, out = Workdir(workdir), local_path(out).resolve()
     config = run.config_here({"model.dtype": "float32", "reward.weights.ruler": 0})
     model = config.model
     if model.name.startswith(weights.RANDOM):
@@ -43,9 +43,9 @@ def export(
             draft = Path(scratch) / "draft"
             weights.save_params(params, model.name, draft / "merged")
             if "lora" in trained:
-                weights.save_adapter(
-                    trained["lora"], model.name, model.lora_alpha, draft / "adapter"
-                )
+                base = Path(model.name).expanduser()  # PEFT must find a folder from anywhere.
+                name = str(base.absolute()) if base.is_dir() else model.name
+                weights.save_adapter(trained["lora"], name, model.lora_alpha, draft / "adapter")
             if policy.chat_format(model.name, model.call_syntax).syntax == "compact":
                 for folder in draft.iterdir():
                     _teach_tools(folder)

@@ -19,6 +19,7 @@ from grpo_jax.types import InputError
 
 _RENEWAL_SECONDS = 20
 _LEASE_SECONDS = 120
+_SETTLING_SECONDS = 1.0  # For a rival that also found no lease to write its own.
 
 _log = logging.getLogger(__name__)
 
@@ -35,8 +36,16 @@ def locked(folder: epath.Path) -> Iterator[None]:
         stack.enter_context(claim)
     except filelock.Timeout:
         raise Busy(f"Another process is working in {folder}.") from None
+    except OSError as error:
+        raise InputError(f"Cannot write in {folder}: {error.strerror}.") from None
     with stack:
         yield
+
+
+def require_free(folder: epath.Path) -> None:
+    if any((folder / name).exists() for name in (".lock", ".lease")):
+        with locked(folder):
+            pass
 
 
 @contextlib.contextmanager
@@ -60,6 +69,7 @@ def _leased(folder: epath.Path) -> Iterator[None]:
     holder = _holder(file)
     if holder is None:
         write()
+        time.sleep(_SETTLING_SECONDS)
         holder = _holder(file)  # Of two that started together, the later one's name stands.
         holder = None if holder == me else holder
     if holder:

@@ -1,37 +1,56 @@
 """Finds runs, sorts them into variants, and writes the report on them."""
 
 import collections
+import itertools
+import logging
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from grpo_jax.recipes.config import fields
-from grpo_jax.recipes.workdir import Workdir
+from grpo_jax.recipes.workdir import Workdir, local_path
 from grpo_jax.reporting import page, tables
 from grpo_jax.reporting.comparison import Run, Variant, compare
 from grpo_jax.reporting.group_files import load_groups
 from grpo_jax.reporting.metrics import read_metrics
+from grpo_jax.reporting.text import printable
 from grpo_jax.types import Group, InputError
 
 _DEEPEST = 3  # Folders below the one given.
 _GROUPS_OF_A_STEP, _GROUPS_OF_THE_TEST = 4, 24
+
+_log = logging.getLogger(__name__)
 
 
 def report(
     folders: str | Path | Sequence[str | Path], out: str | Path, *, baseline: str | None = None
 ) -> Path:
     """Writes the page `out`, with a .csv and a .md beside it. A folder is a run, or holds runs."""
-    out = Path(out).expanduser()
+    out = local_path(out)
     if out.suffix != ".html":
         raise InputError(f"The report's name must end in .html, unlike {out}.")
-    variants = _variants([folders] if isinstance(folders, str | Path) else folders)
+    runs, unsaved = _find([folders] if isinstance(folders, str | Path) else folders)
+    variants = _variants(runs)
+    gaps = [
+        f"{variant.name}, seed {run.settings['seed']}, has not ended, and is not in the table."
+        for variant in variants
+        for run in variant.runs
+        if not run.summary
+    ]
+    gaps += [f"{run.path} has failed or only begun, and is left out." for run in unsaved]
+    for gap in gaps:
+        _log.warning("%s", printable(gap))
     by_name = {variant.name: variant for variant in variants}
     if baseline is not None and baseline not in by_name:
         raise InputError(f"The baseline must be one of {', '.join(by_name)}, not {baseline!r}.")
     compared_with = by_name[baseline] if baseline else variants[0]
     rows = compare(variants, compared_with)
     texts = {".csv": tables.as_csv(rows), ".md": tables.as_markdown(rows)}
-    texts[".html"] = page.render(variants, compared_with, rows)
+    texts[".html"] = page.render(variants, compared_with, rows, gaps)
     try:
+        for ending in (".csv", ".md"):  # Nobody named these, so they may be someone's own.
+            file, headings = out.with_suffix(ending), texts[ending].splitlines()[0].encode()
+            if file.exists() and headings not in file.read_bytes()[:1000]:
+                raise InputError(f"{file} is not a report's table. Give the page another name.")
         out.parent.mkdir(parents=True, exist_ok=True)
         for ending, text in texts.items():
             out.with_suffix(ending).write_text(text, encoding="utf-8", newline="")
@@ -40,30 +59,37 @@ def report(
     return out
 
 
-def _variants(folders: Sequence[str | Path]) -> list[Variant]:
-    """Runs are one variant if their configs differ only by seed and layout, and test alike."""
+def _find(folders: Sequence[str | Path]) -> tuple[list[Workdir], list[Workdir]]:
+    """The runs, and the cells that have saved nothing."""
     found: dict[str, Workdir] = {}
     for given in folders:
         if not (runs := list(_runs_in(Workdir(given), _DEEPEST))):
             raise InputError(f"{given} holds no run.")
         found |= {str(run.path.resolve()): run for run in runs}
-    if not found:
-        raise InputError("A report needs at least one run.")
+    if not (saved := list(filter(_has_saved, found.values()))):
+        raise InputError("A report needs at least one run that has saved something.")
+    return saved, [run for run in found.values() if run not in saved]
+
+
+def _variants(folders: Sequence[Workdir]) -> list[Variant]:
+    """Runs are one variant if their configs differ only by seed and layout, and test alike."""
     alike: dict[str, list[Run]] = collections.defaultdict(list)
     names: dict[str, str] = {}
-    for folder in found.values():
+    for folder in folders:
         settings = {
             k: v for k, v in fields(folder.stored_config()).items() if not k.startswith("system.")
         }
-        summary, key = folder.read("summary"), repr(settings | {"seed": None})
-        if any(_clashes(run, settings["seed"], summary) for run in alike[key]):
-            key += str(folder.path)
+        summary, is_cell = folder.read("summary"), folder.path.name.startswith("seed_")
+        name = (folder.path.parent if is_cell else folder.path).resolve().name
+        # A sweep's variants stay apart, even if they differ only by layout.
+        keys = (repr([settings | {"seed": None}, is_cell and name, n]) for n in itertools.count())
+        key = next(
+            k for k in keys if not any(_clashes(x, settings["seed"], summary) for x in alike[k])
+        )
         if key not in names:
-            named_by = folder.path.parent if folder.path.name.startswith("seed_") else folder.path
-            name = named_by.resolve().name
             names[key] = str(folder.path) if name in names.values() else name
         groups = {} if alike[key] else _sample(folder)
-        alike[key].append(Run(settings, summary, read_metrics(folder.local), groups))
+        alike[key].append(Run(settings, summary, read_metrics(folder.path), groups))
     return [Variant(names[key], runs) for key, runs in alike.items()]
 
 
@@ -73,10 +99,15 @@ def _clashes(run: Run, seed: int, summary: dict | None) -> bool:
     return run.settings["seed"] == seed or len(tasks) > 1
 
 
+def _has_saved(folder: Workdir) -> bool:
+    has_any = folder.holds_run() or (folder.path / "summary.json").exists()
+    return has_any and (folder.path / "config.json").exists()
+
+
 def _runs_in(folder: Workdir, depth: int) -> Iterator[Workdir]:
-    if (folder.path / "config.json").exists():
-        if folder.holds_run() or (folder.path / "summary.json").exists():
-            yield folder
+    has_begun = any((folder.path / name).exists() for name in ("config.json", "error.txt"))
+    if _has_saved(folder) or (has_begun and folder.path.name.startswith("seed_")):
+        yield folder
     elif depth and folder.path.exists():
         order = (folder.read("sweep") or {}).get("variants", [])
         inside = sorted(p for p in folder.path.iterdir() if p.is_dir() and p.name[0] != ".")

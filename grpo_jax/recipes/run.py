@@ -21,7 +21,7 @@ from grpo_jax.models.decoder import Weights
 from grpo_jax.recipes import curriculum, methods, policy, reuse_stage, starts
 from grpo_jax.recipes.config import fields, from_fields
 from grpo_jax.recipes.judges import Judges, for_suite
-from grpo_jax.recipes.locks import locked
+from grpo_jax.recipes.locks import Busy, locked, require_free
 from grpo_jax.recipes.stopping import deferred_signals
 from grpo_jax.recipes.suites import build_suite
 from grpo_jax.recipes.workdir import Workdir
@@ -56,14 +56,21 @@ async def train_in(
     shared_starts: Workdir | None = None,
 ) -> dict[str, Any]:
     config = from_fields(fields(config))
-    if folder.holds_run():
-        folder.require_same(config)
-        if (summary := folder.read("summary")) and config.grpo.steps == folder.config().grpo.steps:
-            return summary
-    else:
-        folder.require_unused()
+    if summary := _finished(folder, config):
+        return summary
+    if not config.system.distributed:
+        require_free(folder.path)  # Before a model is loaded, for which there may be no room.
     with contextlib.ExitStack() as cleanup:
         return await _Run(config, folder, on_metrics, shared_starts, cleanup).finish()
+
+
+def _finished(folder: Workdir, config: ConfigDict) -> dict[str, Any] | None:
+    """The summary, if nothing is left to do. Refuses a folder that holds anything but this run."""
+    if not folder.holds_run():
+        folder.require_unused()
+        return None
+    folder.require_same(config)
+    return folder.read("summary") if config.grpo.steps == folder.config().grpo.steps else None
 
 
 @dataclass
@@ -103,16 +110,7 @@ class _Run:
         embedder = reuse_stage.embedder_for(config) if hosts.is_leader() else None
         self.assess = self.judges.assessor(self.suite)
 
-        workdir.create()
-        if hosts.is_leader():
-            self.cleanup.enter_context(locked(workdir.path))
-            if workdir.read("summary"):
-                workdir.reopen()
-            workdir.write("config", {"config": config.to_dict()})
-        if not hosts.all_hold(lambda: workdir.read("config") is not None):
-            raise InputError(f"The hosts do not share {workdir.path}. Use a network folder.")
-        self.checkpoints = Checkpoints(workdir.checkpoints)
-        at = self.checkpoints.latest()
+        at = self._claim()
         self.store = self.metrics = None
         if embedder:
             self.store = reuse_stage.open_store(workdir.memory, embedder, at)
@@ -123,12 +121,32 @@ class _Run:
             self.cleanup.callback(self.metrics.close)
         return at
 
+    def _claim(self) -> Progress | None:
+        workdir, stored = self.workdir, {"config": self.config.to_dict()}
+        workdir.create()
+        if hosts.is_leader():
+            self.cleanup.enter_context(locked(workdir.path))
+            if _finished(workdir, self.config):  # Again, since building takes minutes.
+                raise Busy(f"Another process has just finished the run in {workdir.path}.")
+            if not workdir.holds_run():
+                workdir.write("config", stored)
+        if not hosts.all_hold(lambda: workdir.read("config") is not None):
+            raise InputError(f"The hosts do not share {workdir.path}. Use a network folder.")
+        self.checkpoints = Checkpoints(workdir.checkpoints)
+        if at := self.checkpoints.latest():
+            starts.require_same_test(at, self.suite, workdir)
+        if at and hosts.is_leader():
+            if workdir.read("summary"):
+                workdir.reopen()
+            workdir.write("config", stored)
+        return at
+
     async def _warm_start(self) -> tuple[State, Progress]:
         config, trainee = self.config, self.trainee
         make = functools.partial(starts.make, config, trainee, self.suite, self.assess, self._test)
         if self.shared_starts and not config.system.distributed:
             make = functools.partial(
-                starts.shared, self.shared_starts, config, trainee.shapes, make
+                starts.shared, self.shared_starts, config, self.suite, trainee.shapes, make
             )
         start, tested = await make()
         state = trainee.init(start)

@@ -2,7 +2,8 @@
 
 import contextlib
 import functools
-from collections.abc import Awaitable, Callable
+import itertools
+from collections.abc import Awaitable, Callable, Iterable
 from typing import Any
 
 from ml_collections import ConfigDict
@@ -18,6 +19,7 @@ from grpo_jax.recipes.warm_start import fine_tune
 from grpo_jax.recipes.workdir import Workdir
 from grpo_jax.tasks.suite import Suite
 from grpo_jax.trainee import Trainee
+from grpo_jax.types import InputError, Task
 
 Start = tuple[Weights, dict[str, Any]]  # And each evaluation's summary, by name.
 Test = Callable[[str, Weights], Awaitable[dict[str, Any]]]
@@ -54,11 +56,16 @@ async def make(
 
 
 async def shared(
-    folder: Workdir, config: ConfigDict, shapes: Weights, make: Callable[[], Awaitable[Start]]
+    folder: Workdir,
+    config: ConfigDict,
+    suite: Suite,
+    shapes: Weights,
+    make: Callable[[], Awaitable[Start]],
 ) -> Start:
     """Runs that would make the same start keep it under `folder`, and make it once."""
     deciding = {name: x for name, x in fields(config).items() if not name.startswith(_LATER)}
-    kept = Workdir(folder.path / digest([deciding, config.grpo.variant == "ppo"]))
+    data = _digest([*suite.train, *suite.test])  # It can change under one path.
+    kept = Workdir(folder.path / digest([deciding, data, config.grpo.variant == "ppo"]))
     with contextlib.ExitStack() as held:
         if not kept.holds_run():
             kept.create()
@@ -72,3 +79,18 @@ async def shared(
         start, tested = await make()
         checkpoints.save(Progress(config.seed, evaluations=tested), trainable=start)
         return start, tested
+
+
+def require_same_test(at: Progress, suite: Suite, run: Workdir) -> None:
+    """The final test is paired with the start's, task by task."""
+    before = at.evaluations.get("warm_start", {}).get("tasks")
+    if before not in (None, _digest(itertools.chain(*suite.chains(suite.test, False)))):
+        raise InputError(
+            f"The test's tasks have changed since the run in {run.path} began. Restore its data, "
+            "or branch from it with --config.warm_start.run in another workdir."
+        )
+
+
+def _digest(tasks: Iterable[Task]) -> str:
+    """As `evaluation.summarise` makes it."""
+    return digest([[task.id, task.prompt] for task in tasks])

@@ -11,24 +11,26 @@ _log = logging.getLogger(__name__)
 
 @contextlib.contextmanager
 def deferred_signals() -> Iterator[list[int]]:
-    """Yields a list that gets the first signal. A second one has its usual effect."""
+    """Yields a list that gets the first signal. A second Ctrl-C has its usual effect."""
     received: list[int] = []
     # Python gives signals to the main thread only.
     is_main = threading.current_thread() is threading.main_thread()
     usual = {n: signal.getsignal(n) for n in (signal.SIGINT, signal.SIGTERM) if is_main}
 
-    def restore() -> None:
-        for number, handler in usual.items():
-            signal.signal(number, handler or signal.SIG_DFL)
+    def restore(*numbers: signal.Signals) -> None:
+        for number in numbers:
+            signal.signal(number, usual[number] or signal.SIG_DFL)
 
     def defer(number: int, _: object) -> None:
-        received.append(number)
-        restore()
-        _log.warning("Stopping once this step is saved. Do it again to stop now.")
+        # Slurm sends SIGTERM to each process of a job, and a sweep passes its own on as well.
+        if not received:
+            received.append(number)
+            restore(signal.SIGINT)
+            _log.warning("Stopping once this step is saved. Ctrl-C now stops at once.")
 
     for number in usual:
         signal.signal(number, defer)
     try:
         yield received
     finally:
-        restore()
+        restore(*usual)

@@ -55,8 +55,11 @@ def load_sweep(name: str, overrides: Mapping[str, Any], seeds: Sequence[int]) ->
     """`name` is a shipped sweep or a Python file, with an optional `:variant` of its config."""
     source, variant = split_variant(name)
     defined = definitions(source, "sweeps")
-    if not {"CONFIG", "VARIANTS"} <= defined.keys():
-        raise InputError(f"{source} must define CONFIG and VARIANTS.")
+    if "VARIANTS" not in defined or not isinstance(defined.get("CONFIG"), str):
+        raise InputError(f"{source} must define CONFIG, a config's name or file, and VARIANTS.")
+    for key in ("VARIANTS", "SETTINGS", "RETESTS"):
+        if not isinstance(defined.get(key, {}), dict):
+            raise InputError(f"{key} in {source} must be a dict.")
     if variant:  # The sweep's own sizes would undo a smoke variant's.
         config = load_config(f"{defined['CONFIG']}:{variant}", overrides)
     else:
@@ -66,11 +69,13 @@ def load_sweep(name: str, overrides: Mapping[str, Any], seeds: Sequence[int]) ->
 
 def grid(axes: Sequence[str]) -> Variants:
     """Every combination of axes written as `FIELD=A,B`."""
-    choices = []
+    choices: list[list[tuple[str, str]]] = []
     for axis in axes:
         field, equals, values = axis.partition("=")
         if not equals:
             raise InputError(f"Write --vary=FIELD=A,B, not {axis!r}.")
+        if any(field == earlier[0][0] for earlier in choices):
+            raise InputError(f"{field} is varied twice. Write --vary={field}=A,B.")
         choices.append([(field, value) for value in values.split(",")])
     names = [",".join(f"{f}={v}" for f, v in pairs) for pairs in itertools.product(*choices)]
     folders = [re.sub(r"[^\w.,=+-]", "_", name) or "default" for name in names]

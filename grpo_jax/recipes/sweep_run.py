@@ -1,5 +1,6 @@
 """Runs a sweep's cells, each in a run's folder of its own."""
 
+import asyncio
 import logging
 import traceback
 from collections.abc import Sequence
@@ -11,10 +12,13 @@ from ml_collections import ConfigDict
 from grpo_jax import hosts
 from grpo_jax.recipes.config import fields
 from grpo_jax.recipes.evaluate import evaluate
+from grpo_jax.recipes.locks import Busy
 from grpo_jax.recipes.run import train_in
 from grpo_jax.recipes.sweep_cells import Cell, Variants, cells_of
 from grpo_jax.recipes.workdir import Workdir
 from grpo_jax.types import InputError, Stopped
+
+_POLLING_SECONDS = 30.0
 
 _log = logging.getLogger(__name__)
 
@@ -34,6 +38,7 @@ async def sweep(
             raise
         except Exception as error:
             _log.error("%s failed: %s", cell.folder, error)
+            traceback.clear_frames(error.__traceback__)  # They hold the device's memory.
             results[cell.folder] = error
     return results
 
@@ -41,6 +46,9 @@ async def sweep(
 async def run_cell(cell: Cell, cells: Sequence[Cell], workdir: str | Path) -> dict[str, Any]:
     """A failure also goes into the cell's `error.txt`, until it succeeds."""
     root = Workdir(workdir)
+    root.read("sweep")  # Refuses a stranger's file.
+    if root.holds_run():
+        raise InputError(f"{root.path} holds a run, not a sweep. Use another workdir.")
     folder = Workdir(root.path / cell.folder)
     folder.create()
     root.write("sweep", {"variants": list(dict.fromkeys(other.variant for other in cells))})
@@ -49,8 +57,8 @@ async def run_cell(cell: Cell, cells: Sequence[Cell], workdir: str | Path) -> di
             await run_cell(cell.retests, cells, workdir)
             summary = await _retest(cell, folder, Workdir(root.path / cell.retests.folder))
         else:
-            summary = await train_in(folder, cell.config, None, Workdir(root.path / ".starts"))
-    except Stopped:
+            summary = await _train(cell, cells, folder, Workdir(root.path / ".starts"))
+    except (Stopped, Busy):
         raise
     except Exception as error:
         told = str(error) if isinstance(error, InputError) else traceback.format_exc()
@@ -58,6 +66,21 @@ async def run_cell(cell: Cell, cells: Sequence[Cell], workdir: str | Path) -> di
         raise
     (folder.path / "error.txt").unlink(missing_ok=True)
     return summary
+
+
+async def _train(
+    cell: Cell, cells: Sequence[Cell], folder: Workdir, starts: Workdir
+) -> dict[str, Any]:
+    """In an array job a run and its retests begin together. One trains, and the others wait."""
+    waits = any(other.retests is cell for other in cells) and not cell.config.system.distributed
+    while True:
+        try:
+            return await train_in(folder, cell.config, None, starts)
+        except Busy as busy:
+            if not waits:
+                raise
+            _log.info("%s Waiting.", busy)
+        await asyncio.sleep(_POLLING_SECONDS)
 
 
 async def _retest(cell: Cell, folder: Workdir, run: Workdir) -> dict[str, Any]:

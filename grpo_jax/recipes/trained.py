@@ -14,6 +14,8 @@ from grpo_jax.types import InputError
 
 def restore(run: Workdir, shapes: Weights, checkpoint: str = "best") -> tuple[int, Weights]:
     """The step and the trainable weights of a run's "best" or "latest" checkpoint."""
+    if checkpoint not in ("best", "latest"):
+        raise InputError(f'The checkpoint is "best" or "latest", not {checkpoint!r}.')
     checkpoints = Checkpoints(run.checkpoints)
     at = checkpoints.latest()
     assert at, "`run.config()` refuses a folder without a checkpoint."

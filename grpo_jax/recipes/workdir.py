@@ -68,6 +68,8 @@ class Workdir:
     def require_unused(self) -> None:
         """For a new run, which must overwrite neither a stranger's files nor an old result."""
         self.read("config")
+        if self.read("sweep"):
+            raise InputError(f"{self.path} holds a sweep. Use another workdir.")
         if self.read("summary"):
             raise InputError(
                 f"{self.path} holds the results of a run whose checkpoints are gone. "
@@ -132,13 +134,23 @@ class Workdir:
 
     def write(self, name: str, content: dict[str, Any]) -> None:
         draft = self.path / f"{name}.{uuid.uuid4().hex}.tmp"  # An array job's cells write at once.
-        draft.write_text(json.dumps({"format_version": _FORMAT_VERSION, **content}) + "\n")
-        draft.replace(self.path / f"{name}.json")
+        try:
+            draft.write_text(json.dumps({"format_version": _FORMAT_VERSION, **content}) + "\n")
+            draft.replace(self.path / f"{name}.json")
+        except OSError as error:
+            raise InputError(f"Cannot write in {self.path}: {error.strerror}.") from None
 
     def reopen(self) -> None:
         """Sets a finished run's summary aside, under the step at which it was made."""
         steps = self.config().grpo.steps
         (self.path / "summary.json").replace(self.path / f"summary_step_{steps}.json")
+
+
+def local_path(path: str | Path) -> Path:
+    """`Path` would take gs://bucket for a folder here, named gs:."""
+    if "://" in str(path):
+        raise InputError(f"Give a path on this machine, not {path}.")
+    return Path(path).expanduser()
 
 
 def choose_config(name: str | None, workdir: str | None, overrides: dict[str, Any]) -> ConfigDict:

@@ -57,7 +57,8 @@ def compare(variants: Sequence[Variant], baseline: Variant) -> list[Row]:
         is_comparable = variant is not baseline and baseline.scores() and len(tasks) == 1
         theirs = _samples(baseline) if is_comparable else {}
         for measure, (values, by_seed, is_paired) in _samples(variant).items():
-            estimate = (intervals.share if {*values} <= {0, 1} else intervals.mean)(values)
+            is_share = {*values} <= {0, 1} and measure not in ("turns", "tokens")
+            estimate = (intervals.share if is_share else intervals.mean)(values)
             difference = ratio = None
             if measure == "gain":
                 estimate = intervals.paired_difference(

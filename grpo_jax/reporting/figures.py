@@ -42,7 +42,7 @@ def learning_curves(variants: Sequence[Variant]) -> str | None:
                 axes.fill_between(steps, low, high, color=f"C{index}", alpha=0.15, linewidth=0)
         axes.set(title=title, xlabel="Step")
         axes.locator_params(axis="x", integer=True)
-    return _image(figure, figure.axes[0])
+    return _image(figure, max(figure.axes, key=lambda axes: len(axes.lines)))
 
 
 def reuse_trade_off(variants: Sequence[Variant]) -> str | None:

@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
+from etils import epath
 from tensorboardX import SummaryWriter
 
 from grpo_jax.types import InputError
@@ -53,9 +54,9 @@ class MetricsWriter:
         self._tensorboard.close()
 
 
-def read_metrics(workdir: str | Path) -> list[dict[str, Any]]:
+def read_metrics(workdir: epath.PathLike) -> list[dict[str, Any]]:
     """One row for each write, with its "step". A last line torn by a crash is left out."""
-    path = Path(workdir) / _FILE
+    path = epath.Path(workdir) / _FILE
     if not path.exists():
         return []
     *lines, _unfinished = path.read_bytes().split(b"\n")

@@ -12,13 +12,16 @@ from grpo_jax.types import Group, Task, Trajectory
 _MOST_CHARACTERS = 2000  # Of one message.
 
 
-def render(variants: Sequence[Variant], baseline: Variant, rows: Sequence[Row]) -> str:
+def render(
+    variants: Sequence[Variant], baseline: Variant, rows: Sequence[Row], gaps: Sequence[str]
+) -> str:
     environment = jinja2.Environment(autoescape=True, trim_blocks=True, lstrip_blocks=True)
     environment.filters["cut"] = _cut
     source = (importlib.resources.files(__package__) / "report.html").read_text(encoding="utf-8")
     page = environment.from_string(source).render(
         variants=variants,
         baseline=baseline,
+        gaps=gaps,
         headings=tables.HEADINGS,
         rows=[(tables.cells(row), _is_clear(row)) for row in rows],
         settings=differing_settings(variants),

@@ -49,6 +49,8 @@ def page(tmp_path_factory):
     write_run(root / "base/seed_1", [1, 1, 1, 1, 1, 0, 1, 0], seed=1)
     write_run(root / FORMULA, [1, 1, 1, 0, 0, 0, 0, 0], **{"reward.judge.rubric": HOSTILE})
     write_run(root / "other_tasks", [1] * 8, "other", **{"data.seed": 1})
+    (root / "broken/seed_0").mkdir(parents=True)
+    (root / "broken/seed_0/error.txt").write_text("No room.")
     write_run(root / "running", None, **{"grpo.kl": 1})
     return api.report(root, root / "out/report.html", baseline="base")
 
@@ -83,6 +85,27 @@ def test_the_page_shows_a_group_side_by_side_and_text_as_text(page, tmp_path, mo
         assert window.title == "grpo-jax report" and not find("script, td b")
         assert [bool(image.get_property("naturalWidth")) for image in find("img")] == [True, True]
         assert HOSTILE in find("#settings")[0].text and "running, seed 0" in find("p.error")[0].text
+
+
+def test_a_cell_that_failed_before_saving_is_named(page):
+    assert "broken/seed_0 has failed" in page.read_text()
+
+
+def test_a_sweep_over_the_layout_keeps_its_variants_and_their_seeds(tmp_path):
+    for remat, seed in (("elementwise", 0), ("full", 0), ("full", 1), ("full", 2)):
+        write_run(
+            tmp_path / f"{remat}/seed_{seed}", [1, 0] * 4, seed=seed, **{"system.remat": remat}
+        )
+    table = api.report(tmp_path, tmp_path / "report.html").with_suffix(".md").read_text()
+    assert "| elementwise | success | 1 |" in table and "| full | success | 3 |" in table
+
+
+def test_only_an_older_report_is_overwritten(page, tmp_path):
+    run, mine = page.parents[1] / "running", tmp_path / "prompts.csv"
+    mine.write_text("prompt\n")
+    with pytest.raises(api.InputError, match="not a report's table"):
+        api.report(run, tmp_path / "prompts.html")
+    assert mine.read_text() == "prompt\n" and api.report(run, api.report(run, tmp_path / "a.html"))
 
 
 def test_what_is_no_run_or_no_variant_is_refused(page, tmp_path):

@@ -5,9 +5,10 @@ import sys
 import pytest
 
 from grpo_jax import api
-from grpo_jax.recipes import starts, sweep_run
+from grpo_jax.recipes import locks, starts, sweep_run
 from grpo_jax.recipes.shipped import shipped
 from grpo_jax.recipes.sweep_cells import cells_of, grid, load_sweep
+from grpo_jax.recipes.workdir import Workdir
 from tests import tiny
 
 
@@ -45,6 +46,38 @@ def test_a_grid_is_numbered_seed_by_seed():
 def test_a_mistake_is_found_before_anything_runs(variants, message):
     with pytest.raises(api.InputError, match=message):
         cells_of(api.load_config("quickstart"), variants, [0])
+
+
+@pytest.mark.parametrize("line", ["VARIANTS = ['a']", "SETTINGS = None", "CONFIG = 3"])
+def test_a_file_of_the_wrong_form_is_refused(line, tmp_path):
+    (tmp_path / "mine.py").write_text(f"CONFIG = 'quickstart'\nVARIANTS = {{'a': {{}}}}\n{line}")
+    with pytest.raises(api.InputError, match=line.split()[0]):
+        load_sweep(str(tmp_path / "mine.py"), {}, [0])
+
+
+def test_a_retest_waits_for_its_run_and_a_busy_cell_has_not_failed(tmp_path, monkeypatch):
+    config = api.load_config("quickstart:smoke")
+    cells = cells_of(config, {"run": {}, "other": {}}, [0], {"terse": {"agent.max_tokens": 1}})
+    run, other = (Workdir(tmp_path / cell.folder) for cell in cells[:2])
+
+    async def evaluate(config, workdir):
+        return {"eval": {"step_3": Workdir(workdir).read("summary")}}
+
+    async def meanwhile():
+        with locks.locked(run.path):
+            retest = asyncio.create_task(sweep_run.run_cell(cells[2], cells, tmp_path))
+            await asyncio.sleep(0)
+            (run.checkpoints / "3").mkdir(parents=True)
+            run.write("config", {"config": cells[0].config.to_dict()})
+            run.write("summary", {"best_step": 3})
+        return await retest
+
+    monkeypatch.setattr(sweep_run, "evaluate", evaluate)
+    monkeypatch.setattr(sweep_run, "_POLLING_SECONDS", 0)
+    assert asyncio.run(meanwhile()) == {"eval": {"final": {"best_step": 3}}}
+    with locks.locked(other.path), pytest.raises(locks.Busy):
+        asyncio.run(sweep_run.run_cell(cells[1], cells, tmp_path))
+    assert not list(tmp_path.rglob("error.txt"))
 
 
 def test_the_command_goes_on_past_a_failed_cell(tmp_path):

@@ -12,13 +12,19 @@ from etils.epath import backend
 from fsspec.implementations.memory import MemoryFileSystem
 
 from grpo_jax import api
-from grpo_jax.checkpoint import Checkpoints
+from grpo_jax.checkpoint import Checkpoints, Progress
 from grpo_jax.memory.store import Store
 from grpo_jax.recipes import locks, mirror
+from grpo_jax.recipes.stopping import deferred_signals
 from grpo_jax.recipes.workdir import Workdir
 from grpo_jax.reporting.metrics import read_metrics
 from grpo_jax.types import Entry
 from tests import tiny
+
+
+@pytest.fixture(autouse=True)
+def prompt_leases(monkeypatch):
+    monkeypatch.setattr(locks, "_SETTLING_SECONDS", 0)
 
 
 def train(workdir, on_metrics=None, **changes):
@@ -46,6 +52,24 @@ def test_a_workdir_in_use_or_at_another_kind_of_address_is_refused(tmp_path):
         train(tmp_path)
     with pytest.raises(api.InputError, match="starts with gs://"):
         train("ftp://127.0.0.1/run")
+
+
+def test_a_second_sigterm_still_lets_the_step_be_saved():
+    with deferred_signals() as received:
+        signal.raise_signal(signal.SIGTERM)
+        assert callable(signal.getsignal(signal.SIGTERM))  # Or the next would end the tests.
+        signal.raise_signal(signal.SIGTERM)
+        with pytest.raises(KeyboardInterrupt):
+            signal.raise_signal(signal.SIGINT)
+    assert received == [signal.SIGTERM]
+
+
+def test_a_resume_on_other_test_tasks_is_refused(tmp_path, one_device):
+    run, config = Workdir(tmp_path), api.load_config("quickstart:smoke", tiny.BRIEF_RUN)
+    run.write("config", {"config": config.to_dict()})
+    Checkpoints(run.checkpoints).save(Progress(0, evaluations={"warm_start": {"tasks": "others"}}))
+    with pytest.raises(api.InputError, match="tasks have changed"):
+        train(tmp_path)
 
 
 def test_a_run_on_a_drive_is_stopped_resumed_extended_and_branched(
@@ -112,6 +136,13 @@ def test_a_bucket_gets_the_memory_and_gives_it_back(bucket):
     again = Workdir("gs://bucket/run")
     assert again.local != bucket.local and again.read("summary") == {"best_step": 1}
     assert [entry.query for entry in Store(again.memory).entries()] == ["kept"]
+
+
+def test_of_two_that_found_no_lease_the_later_one_gets_it(bucket, monkeypatch):
+    rival = json.dumps({"host": "elsewhere", "pid": 1, "time": time.time()})
+    monkeypatch.setattr(time, "sleep", lambda _: (bucket.path / ".lease").write_text(rival))
+    with pytest.raises(locks.Busy, match="elsewhere"), locks.locked(bucket.path):
+        pass
 
 
 @pytest.mark.parametrize(
