@@ -60,7 +60,8 @@ class Trainer:
                     for task, trajectory in zip(group.tasks, chain, strict=True):
                         self.remember(self.memory, task.blind(), trajectory)
         sampling = sum(seconds for name, seconds in work.items() if name.startswith("seconds/"))
-        metrics |= describe(groups) | work
+        # Those that a selection kept would flatter the policy.
+        metrics |= describe([replace(g, chains=g.chains + g.dropped) for g in groups]) | work
         metrics |= {
             "seconds/tools_and_stages": rolled_out - started - sampling,
             "seconds/update": updated - rolled_out,

@@ -146,6 +146,7 @@ class Group:
     chains: tuple[tuple[Trajectory, ...], ...]
     seed: int = 0
     counts: Mapping[str, float] = field(default_factory=dict)  # Stages' tallies, summed per step.
+    dropped: tuple[tuple[Trajectory, ...], ...] = ()  # Chains that are measured, but not learnt.
 
     @property
     def trajectories(self) -> tuple[Trajectory, ...]:

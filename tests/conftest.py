@@ -22,3 +22,11 @@ def one_device(monkeypatch):
     """For whole runs, which are slow on all eight."""
     mesh = sharding.make_mesh(devices=jax.devices()[:1])
     monkeypatch.setattr(sharding, "make_mesh", lambda *_, **__: mesh)
+
+
+@pytest.fixture
+def quick_compiles():
+    """For programs that run briefly, and that no other test shares."""
+    jax.config.update("jax_disable_most_optimizations", True)
+    yield
+    jax.config.update("jax_disable_most_optimizations", False)

@@ -21,7 +21,8 @@ from grpo_jax.sampling.local_model import LocalModel
 from grpo_jax.sampling.sampler import Sampler, Sizes
 from grpo_jax.stages import rewards
 from grpo_jax.stages.advantages import advantages
-from grpo_jax.stages.base import chain
+from grpo_jax.stages.base import chain, with_rewards
+from grpo_jax.stages.selection import resample_on_correct
 from grpo_jax.stages.verify import verifier
 from grpo_jax.tasks.suite import one_by_one
 from grpo_jax.testing import ScriptedModel, calling
@@ -130,3 +131,18 @@ def test_every_epoch_has_every_task_in_an_order_of_its_own():
     trainer = replace(warm_started()[0], chains=range(10))
     first, second = ([trainer.chain(0, start + i) for i in range(10)] for start in (0, 10))
     assert sorted(first) == sorted(second) == list(range(10)) and first != second
+
+
+def test_a_steps_metrics_describe_what_a_selection_dropped_too():
+    async def by_place(group):
+        placed = (with_rewards(t, place=g) for g, t in enumerate(group.trajectories))
+        return replace(
+            group, chains=tuple((replace(t, reward=t.rewards["place"]),) for t in placed)
+        )
+
+    trainer, start = warm_started()
+    stage = stages(by_place, resample_on_correct(threshold=1))
+    halving = replace(trainer, stage=stage, group_size=2)
+    _, _, groups, metrics = asyncio.run(halving.step(trainer.trainee.init(start), Progress(0)))
+    assert {t.rewards["place"] for group in groups for t in group.trajectories} == {1}
+    assert metrics["reward/place"] == 0.5

@@ -1,6 +1,7 @@
 """Resample-on-Correct against plain GRPO, with 16 rollouts a group. Set `--config.data.path`."""
 
 CONFIG = "rstar2"
+SETTINGS = {"eval.every": 0}  # A small validation split would stop each arm at another step.
 VARIANTS = {
     "grpo": {"grpo.selection": "", "grpo.group_size": 16},
     "roc": {"grpo.selection": "sample", "grpo.group_size": 8},

@@ -65,7 +65,9 @@ def remembering(trainer: Trainer, store: Store, model: str) -> Trainer:
         # RULER's scores are relative to a group, so only the verifier can say what is worth reuse.
         remember(memory, task, trajectory, trajectory.rewards.get("success"), model)
 
-    return replace(trainer, memory=store, remember=trainer.remember or add)
+    if trainer.rollout.memory_use != "unused":  # It fills the store itself, and `check` bars reuse.
+        return replace(trainer, memory=store)
+    return replace(trainer, memory=store, remember=add)
 
 
 async def serve(config: ConfigDict, trainer: Trainer, suite: Suite, memory: Path) -> dict[str, Any]:

@@ -61,10 +61,11 @@ def resample_on_correct(
 
         successes.sort(key=lambda g: rank(chains[g]))
         half = len(failures) // 2
-        kept = [*failures[:half], *successes, *failures[half:], *unscored][: len(chains) // 2]
-        counts = {"selection/sampled": len(chains), "selection/successes": len(successes)}
+        order, size = [*failures[:half], *successes, *failures[half:], *unscored], len(chains) // 2
         return replace(
-            group, chains=tuple(chains[g] for g in sorted(kept)), counts={**group.counts, **counts}
+            group,
+            chains=tuple(chains[g] for g in sorted(order[:size])),
+            dropped=tuple(chains[g] for g in sorted(order[size:])),
         )
 
     return select

@@ -1,11 +1,12 @@
 import asyncio
+import contextlib
 import json
 
 import pytest
 
 from grpo_jax import api
 from grpo_jax.agents.advised import REFLECT, was_advised
-from grpo_jax.models import sharding
+from grpo_jax.memory.store import Store
 from grpo_jax.recipes import grpo, policy
 from grpo_jax.recipes.suites import build_suite
 from grpo_jax.recipes.trained import language_weights, load_trained
@@ -17,7 +18,6 @@ from grpo_jax.testing import calling
 from grpo_jax.tools.products import ProductEnvironment
 from grpo_jax.tools.sql_database import Database
 from grpo_jax.types import InputError, Message, Options
-from tests import tiny
 from tests.remote import remote_model
 from tests.tasks.episodes import act, demonstrated, every_task, results
 
@@ -118,16 +118,17 @@ def test_a_remote_agent_learns_from_a_remote_expert_within_a_chain(configure):
     assert "cord." not in json.dumps(server.requests)  # No gold explanation got out.
 
 
-def test_a_run_trains_saves_and_serves_with_its_value_head(configure, tmp_path, monkeypatch):
-    mesh = tiny.one_device()  # Eight take far longer to compile.
-    monkeypatch.setattr(sharding, "make_mesh", lambda **_: mesh)
+@pytest.mark.usefixtures("one_device", "quick_compiles")
+def test_a_run_trains_saves_and_serves_with_its_value_head(configure, tmp_path):
     small = {"data.num_test": 2, "model.context": 512}
     config = configure(**small, **{"system.microbatch_tokens": 512, "agile.advice": "forced"})
     summary = asyncio.run(api.train(config, tmp_path))
     assert summary["eval"]["final"]["measures"]["total_score"]["values"][0] == 0.7
     assert all(row["value_loss"] > 0 for row in read_metrics(tmp_path))
-    plan = policy.plan(config)
+    with contextlib.closing(Store(tmp_path)) as store:  # Its notes, and no episode to replay.
+        assert {kind for _, kind in store.counts()} - {"lesson"} == {"advice"}
 
+    plan = policy.plan(config)
     assert language_weights(Workdir(tmp_path), plan)["value"]["weight"].any()
     model = load_trained(tmp_path, config)
     assert asyncio.run(model.complete([Message("user", "Hi")], (), Options(2))).tokens.ids

@@ -145,11 +145,9 @@ def test_a_bad_setting_is_refused(build, field, value):
         build(**{f"sage.{field}": value})
 
 
-def test_a_smoke_run_trains_on_chains_and_is_tested_under_another_retrieval(tmp_path, monkeypatch):
-    mesh = tiny.one_device()
-    monkeypatch.setattr("grpo_jax.models.sharding.make_mesh", lambda *_, **__: mesh)
-    brief = {"grpo.steps": 1, "eval.every": 0}
-    summary = asyncio.run(api.train(api.load_config("sage:smoke", brief), tmp_path))
+@pytest.mark.usefixtures("one_device")
+def test_a_smoke_run_trains_on_chains_and_is_tested_under_another_retrieval(tmp_path):
+    summary = asyncio.run(api.train(api.load_config("sage:smoke", tiny.BRIEF_RUN), tmp_path))
     assert summary["eval"]["final"]["measures"]["chain_success"]["n"] == 2
     (step,) = read_metrics(tmp_path)
     assert step["groups"] == 4 and "reward/bonus" in step
