@@ -21,7 +21,6 @@ from grpo_jax.memory import exchange
 from grpo_jax.memory.database import existing_store_file
 from grpo_jax.memory.store import Store
 from grpo_jax.reporting.text import printable
-from grpo_jax.reuse.episodes import check_entry
 from grpo_jax.types import Entry, InputError
 
 _STORE = flags.DEFINE_string("store", None, "The memory's folder or file.")
@@ -60,6 +59,8 @@ def main(words: list[str], overrides: dict[str, str]) -> None:
                 count = exchange.export_records(store, Path(operands[0]), partition)
                 print(f"Exported {count} entries.")
             case "import":
+                from grpo_jax.reuse.episodes import check_entry  # Late, for the sake of --help.
+
                 count, new = exchange.import_records(store, Path(operands[0]), check_entry)
                 print(f"Read {count} entries, of which {new} were new.")
 

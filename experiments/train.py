@@ -4,6 +4,8 @@ grpo-jax train --config=quickstart --workdir=runs/quickstart [--config.grpo.step
 """
 
 import asyncio
+import signal
+import sys
 
 from absl import flags
 
@@ -28,8 +30,15 @@ def main(words: list[str], overrides: dict[str, str]) -> None:
     from grpo_jax.recipes.run import train
     from grpo_jax.reporting.summary import print_table
 
+    signal.signal(signal.SIGTERM, _stop)
     print_table(asyncio.run(train(config, _WORKDIR.value)))
     print(f"The plot (summary.png), metrics and trajectories are in {_WORKDIR.value}.")
+
+
+def _stop(number: int, _: object) -> None:
+    """Outside the training steps, which save first."""
+    print("Stopped. The same command resumes from the last checkpoint.", file=sys.stderr)
+    sys.exit(128 + number)
 
 
 def run() -> None:

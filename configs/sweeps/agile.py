@@ -8,4 +8,6 @@ VARIANTS = {
     "no_memory": {"agile.memory": False},
     "no_advice": {"agile.advice": "never"},
     "no_tools": {"agile.tools": False},
+    "forced_advice": {"agile.advice": "forced"},
+    "random_start": {"warm_start.kind": "format"},
 }

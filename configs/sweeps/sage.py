@@ -6,6 +6,7 @@ VARIANTS = {
     "sage": {},
     "no_skills": {"sage.skills": False},
     "outcome_only": {"reward.weights.bonus": 0.0},
+    "no_sft": {"warm_start.demonstrations": 0, "sage.example": True},
 }
 # With every stored skill in reach, or there would be nothing to choose from.
 RETESTS = {

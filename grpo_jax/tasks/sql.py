@@ -4,6 +4,7 @@ import collections
 import contextlib
 import functools
 from collections.abc import Hashable, Mapping
+from dataclasses import replace
 from pathlib import Path
 
 from grpo_jax.tasks import sql_files
@@ -16,7 +17,7 @@ from grpo_jax.tasks.suite import Suite
 from grpo_jax.tools.functions import ToolError
 from grpo_jax.tools.sql import SqlEnvironment
 from grpo_jax.tools.sql_database import Database
-from grpo_jax.types import InputError, Task
+from grpo_jax.types import InputError, Task, Trajectory, Verdict
 
 
 class _Unusable(Exception):
@@ -51,18 +52,32 @@ def sql_suite(
         database = task.context["database"]
         if source.is_spider:  # It tests on databases that training never saw.
             return [database]
-        texts = (task.prompt, task.reference["sql"].rstrip(";"))
-        return [(database, *text.casefold().split()) for text in texts]
+        return [(database, *task.prompt.casefold().split()), _query_of(task)]
 
     given = {question.id: question.split for question in questions if question.split}
     sizes = {"train": num_train, "validation": num_validation, "test": num_test}
+    splits = split_tasks(tasks, ties, given, sizes, seed)
+    trained = set(map(_query_of, splits.train))
+
+    def verify_by_novelty(task: Task, episode: Trajectory) -> Verdict:
+        """A published split may test a training query again, in other words."""
+        verdict = verify(databases, task, episode)
+        is_new = _query_of(task) not in trained
+        return replace(
+            verdict, measures={"success_on_new_queries": verdict.success} if is_new else {}
+        )
+
     environment = SqlEnvironment(databases, max_rows)
     return Suite(
         environment=environment,
-        verify=functools.partial(verify, databases),
+        verify=verify_by_novelty,
         demonstrate=functools.partial(demonstrate, environment, databases),
-        **vars(split_tasks(tasks, ties, given, sizes, seed)),
+        **vars(splits),
     )
+
+
+def _query_of(task: Task) -> Hashable:
+    return task.context["database"], *task.reference["sql"].rstrip(";").casefold().split()
 
 
 def _open(file: Path, seconds: float) -> Database:
