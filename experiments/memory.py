@@ -8,20 +8,23 @@ grpo-jax memory export FILE.jsonl --store=DIR [--partition=P]
 grpo-jax memory import FILE.jsonl --store=DIR [--embedder=NAME]
 """
 
+from __future__ import annotations
+
 import contextlib
 import json
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from absl import flags
 
 from grpo_jax.experiments.launch import launch
-from grpo_jax.memory import exchange
 from grpo_jax.memory.database import existing_store_file
-from grpo_jax.memory.store import Store
 from grpo_jax.reporting.text import printable
 from grpo_jax.types import Entry, InputError
+
+if TYPE_CHECKING:
+    from grpo_jax.memory.store import Store
 
 _STORE = flags.DEFINE_string("store", None, "The memory's folder or file.")
 _PARTITION = flags.DEFINE_string("partition", None, "Only this partition, as stats names it.")
@@ -41,6 +44,11 @@ def main(words: list[str], overrides: dict[str, str]) -> None:
         raise InputError(f"Wrong arguments for {action}. See --help.")
     if not _STORE.value:
         raise InputError("Give --store.")
+    # Imported late, so that --help need not wait for them.
+    from grpo_jax.memory import exchange
+    from grpo_jax.memory.store import Store
+    from grpo_jax.reuse.episodes import check_entry
+
     path = _STORE.value if action == "import" else existing_store_file(_STORE.value)
     with contextlib.closing(Store(path, _EMBEDDER.value)) as store:
         partition = _PARTITION.value
@@ -59,8 +67,6 @@ def main(words: list[str], overrides: dict[str, str]) -> None:
                 count = exchange.export_records(store, Path(operands[0]), partition)
                 print(f"Exported {count} entries.")
             case "import":
-                from grpo_jax.reuse.episodes import check_entry  # Late, for the sake of --help.
-
                 count, new = exchange.import_records(store, Path(operands[0]), check_entry)
                 print(f"Read {count} entries, of which {new} were new.")
 
