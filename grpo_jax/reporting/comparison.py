@@ -73,7 +73,8 @@ def compare(variants: Sequence[Variant], baseline: Variant) -> list[Row]:
             spread = (min(by_seed), max(by_seed)) if len(by_seed) > 1 else None
             about = (variant.name, measure, len(by_seed), len(values))
             rows.append(Row(*about, estimate, spread, difference, is_paired, ratio))
-    return rows
+    measures = list(dict.fromkeys(row.measure for row in rows))
+    return sorted(rows, key=lambda row: measures.index(row.measure))
 
 
 def differing_settings(variants: Sequence[Variant]) -> dict[str, list[Any]]:
