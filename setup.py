@@ -27,6 +27,7 @@ setup(
         "aiohttp>=3.10",
         "array-record",
         "beautifulsoup4",
+        "cachetools>=5",
         "defusedxml",
         "etils[epath]",
         "fastapi",
@@ -84,6 +85,7 @@ setup(
             "selenium",
             "torch==2.13.0",
             "transformers[serving]",
+            "types-cachetools",
         ],
     },
 )

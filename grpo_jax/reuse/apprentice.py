@@ -48,7 +48,13 @@ class Apprentice:
     Nothing that it learns is stored, so nothing outlives the entries that it came from.
     """
 
-    def __init__(self, trusted: Trusted, schemas: Schemas, fit: Callable[..., Policy]) -> None:
+    def __init__(
+        self,
+        trusted: Trusted,
+        schemas: Schemas,
+        fit: Callable[..., Policy],
+        give_way: Callable[[], None],
+    ) -> None:
         self.trusted, self.schemas = trusted, schemas
         self.store, self.partition = trusted.store, trusted.partition
         self.learned: Learned | None = None
@@ -56,6 +62,7 @@ class Apprentice:
         self.drift, self.drifts = Drift(), 0
         self.doubted: set[int] = set()  # Branches that drew a complaint, until an audit agrees.
         self._search = functools.partial(trusted.nearest, k=_NEIGHBOURS)
+        self._give_way = give_way
         self._fit, self._corpus = fit, Corpus(trusted, schemas)
         self._outcomes: dict[str, list[Outcome]] = {}
         self._studied = (self.store.erasures, -1)  # And the store's position.
@@ -76,7 +83,7 @@ class Apprentice:
             self._unlearn()
         if self.drift.alarm:
             self._back_off()
-        new = self._corpus.read_new()
+        new = self._corpus.read_new(self._give_way)
         self._untaught += len(new)
         if self.learned and len(new) <= self._taught / 2:
             for id in new:
@@ -116,6 +123,7 @@ class Apprentice:
 
     def _label(self, id: str, adapter: Adapter) -> None:
         """Not the turns that memory wrote, nor those that an exact repeat would have served."""
+        self._give_way()
         example, self._outcomes[id] = self._corpus.examples[id], []
         episode = example.program.episode
         successes, direct = self._corpus.episodes(episode.query), self._corpus.direct(episode.query)

@@ -10,6 +10,7 @@ from grpo_jax.memory.store import Store
 from grpo_jax.reuse.apprentice import Apprentice
 from grpo_jax.reuse.episodes import Schemas
 from grpo_jax.reuse.policy import Policy
+from grpo_jax.reuse.right_of_way import RightOfWay
 from grpo_jax.reuse.trusted import Trusted
 
 _MOST_APPRENTICES = 4096
@@ -28,7 +29,7 @@ class Apprentices:
         self._queued: set[Apprentice] = set()
         self._by_key = collections.OrderedDict[tuple[object, ...], Apprentice]()
         self._is_closed = False
-        self.trainings = 0
+        self.trainings, self.right_of_way = 0, RightOfWay()
 
     def __iter__(self) -> Iterator[Apprentice]:
         with self._lock:
@@ -41,7 +42,9 @@ class Apprentices:
             if key not in self._by_key:
                 self._make_room()
                 trusted = Trusted(self._store, partition, unrated)
-                self._by_key[key] = Apprentice(trusted, schemas, self._fit)
+                self._by_key[key] = Apprentice(
+                    trusted, schemas, self._fit, self.right_of_way.give_way
+                )
             self._by_key.move_to_end(key)
             apprentice = self._by_key[key]
         self._schedule(apprentice)

@@ -1,7 +1,7 @@
 """The latest successes of one partition, parsed and traced."""
 
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
 from grpo_jax.reuse.episodes import MOST_OF_ONE_QUERY, Schemas, Stored, without_detours
@@ -27,10 +27,11 @@ class Corpus:
         self._by_query: dict[str, dict[str, Episode]] = defaultdict(dict)
         self._direct: dict[str, list[str]] = {}
 
-    def read_new(self) -> list[str]:
+    def read_new(self, give_way: Callable[[], None]) -> list[str]:
         """Returns the ids of the examples that were added."""
         new = []
         for position, id in self._trusted.newest(_MOST_EPISODES, self.position):
+            give_way()
             self.position = position
             if id in self.examples or (record := self._trusted.store.get(id)) is None:
                 continue
@@ -46,7 +47,7 @@ class Corpus:
 
     def prune(self) -> None:
         """Drops what the store has since retired, evicted or forgotten."""
-        live = list(filter(self._trusted.holds, self.examples))
+        live = self._trusted.held_of(self.examples)
         self._drop(self.examples.keys() - set(live[-_MOST_EPISODES:]))
 
     def episodes(self, query: str) -> dict[str, Episode]:

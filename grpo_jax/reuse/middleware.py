@@ -95,7 +95,8 @@ class Reuse:
             return Offer(Decision("regenerate", "this is not one query and its tool calls"))
         partition = partition_key(context or {}, prompt, tools, model)
         apprentice = self._apprentices.get(partition, schemas_of(tools), self.trusts_unrated)
-        return recall(apprentice, so_far, tools, prompt)
+        with self._apprentices.right_of_way.taken():
+            return recall(apprentice, so_far, tools, prompt)
 
     def serve(self, decision: Decision) -> Decision:
         """Counts the decision, and unless it is to regenerate, gives it its message."""

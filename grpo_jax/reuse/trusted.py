@@ -1,6 +1,7 @@
 """The episodes of one partition that reuse may draw on."""
 
 import itertools
+from collections.abc import Collection
 
 from grpo_jax.memory.store import Store
 from grpo_jax.reuse.episodes import FAILURE, MOST_OF_ONE_QUERY, SUCCESS, UNRATED, Stored
@@ -15,6 +16,10 @@ class Trusted:
 
     def holds(self, id: str) -> bool:
         return self.store.kind_of(id) in self._kinds
+
+    def held_of(self, ids: Collection[str]) -> list[str]:
+        kinds = self.store.kinds_of(ids)
+        return [id for id in ids if kinds.get(id) in self._kinds]
 
     def newest(self, n: int, after: int) -> list[tuple[int, str]]:
         """The positions and ids of the last n past a position, oldest first."""

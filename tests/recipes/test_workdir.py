@@ -150,7 +150,7 @@ def test_of_two_that_found_no_lease_the_later_one_gets_it(bucket, monkeypatch):
     [
         ("elsewhere", 1, 0, False),
         ("elsewhere", 1, 999, True),
-        (socket.gethostname(), os.getpid(), 0, False),
+        (socket.gethostname(), 1, 0, False),
         (socket.gethostname(), 2**22 + 1, 0, True),
     ],
 )
