@@ -27,7 +27,6 @@ setup(
         "aiohttp>=3.10",
         "array-record",
         "beautifulsoup4",
-        "cachetools>=5",
         "defusedxml",
         "etils[epath]",
         "fastapi",
@@ -85,7 +84,6 @@ setup(
             "selenium",
             "torch==2.13.0",
             "transformers[serving]",
-            "types-cachetools",
         ],
     },
 )

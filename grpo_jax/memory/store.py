@@ -1,5 +1,6 @@
 """`types.Memory` over SQLite."""
 
+import functools
 import itertools
 import json
 import math
@@ -10,7 +11,6 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-import cachetools
 import numpy as np
 
 from grpo_jax.memory.database import connect, store_file, transaction
@@ -66,10 +66,7 @@ class Store:
         self._exact_below = exact_below
         self._lock = threading.RLock()
         self._shelves: dict[tuple[str, str], _Shelf] = {}
-        self._recent, self._recent_lock = (
-            cachetools.LRUCache[str, np.ndarray](1024),
-            threading.Lock(),
-        )
+        self._vector = functools.lru_cache(1024)(lambda query: self._vectors([query])[0])
         self._room = 0.0  # Additions until the size must be counted again.
         self.embedder_name, self._erasures = self._read("SELECT embedder, erasures FROM state")[0]
         if wanted and wanted != self.embedder_name:
@@ -114,13 +111,6 @@ class Store:
                 del self._shelves[partition, kind]
                 return self.nearest(partition, kind, query, k)
             return hits
-
-    def embed_ahead(self, queries: Sequence[str]) -> list[np.ndarray]:
-        """Their vectors, which are kept for a while in case they are searched for or added."""
-        vectors = self._vectors(queries)
-        with self._recent_lock:
-            self._recent.update(zip(queries, vectors, strict=True))
-        return vectors
 
     def wait_for_index(self, partition: str, kind: str) -> None:
         with self._lock:
@@ -246,8 +236,7 @@ class Store:
             raise InputError(f"{self.file} has been re-embedded with {embedder}. Open it again.")
         if erasures != self._erasures:
             self._shelves, self._erasures = {}, erasures
-            with self._recent_lock:
-                self._recent.clear()
+            self._vector.cache_clear()
 
     def _read(self, sql: str, *values: Any) -> list[Any]:
         with self._lock:
@@ -312,11 +301,6 @@ class Store:
             shelf.index.add(np.stack([np.frombuffer(vector, np.float32) for _, vector in rows]))
             shelf.positions += [position for position, _ in rows]
         return shelf
-
-    def _vector(self, query: str) -> np.ndarray:
-        with self._recent_lock:
-            vector = self._recent.get(query)
-        return self.embed_ahead([query])[0] if vector is None else vector
 
     def _vectors(self, queries: Sequence[str]) -> list[np.ndarray]:
         known = {

@@ -20,7 +20,7 @@ from grpo_jax.types import InputError
 
 # Inputs are padded to these shapes, so that few are compiled.
 _LENGTHS = (16, 20, 24, 32, 64, 256)
-_ROWS = (1, 4, 16)
+_ROWS = 16
 
 # Our modules, by their names in a Hugging Face checkpoint.
 _EMBEDDINGS = {"words": "word_embeddings", "positions": "position_embeddings"}
@@ -124,8 +124,8 @@ class SentenceEncoder:
 
     def embed(self, texts: Sequence[str]) -> Float[np.ndarray, "n d"]:
         vectors = np.empty((len(texts), self._config.hidden_size), np.float32)
-        for start in range(0, len(texts), _ROWS[-1]):
-            vectors[start : start + _ROWS[-1]] = self._embed_rows(texts[start : start + _ROWS[-1]])
+        for start in range(0, len(texts), _ROWS):
+            vectors[start : start + _ROWS] = self._embed_rows(texts[start : start + _ROWS])
         return vectors
 
     def embed_words(self, words: Sequence[str]) -> Float[np.ndarray, "n d"]:
@@ -143,7 +143,7 @@ class SentenceEncoder:
         limit = min(_LENGTHS[-1], self._config.max_position_embeddings)
         rows = self._tokenize(texts, truncation=True, max_length=limit)
         length = min(limit, *(n for n in _LENGTHS if n >= max(map(len, rows))))
-        ids = np.zeros((min(n for n in _ROWS if n >= len(rows)), length), np.int32)
+        ids = np.zeros((1 if len(rows) == 1 else _ROWS, length), np.int32)
         mask = np.ones(ids.shape, bool)
         for i, row in enumerate(rows):
             ids[i, : len(row)] = row

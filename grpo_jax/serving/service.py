@@ -10,7 +10,6 @@ from grpo_jax.reporting.prices import Prices
 from grpo_jax.reuse.middleware import Reuse
 from grpo_jax.reuse.recall import Offer
 from grpo_jax.serving.accounts import Accounts
-from grpo_jax.serving.embedding import EmbedAhead
 from grpo_jax.serving.episodes import Episode, Episodes
 from grpo_jax.serving.ledger import Ledger, Rollout
 from grpo_jax.serving.metrics import Metrics
@@ -50,7 +49,6 @@ class Service:
     ) -> None:
         self.reuse, self.ledger, self.replayable = reuse, ledger, frozenset(replayable_tools)
         self.workers, self.metrics = Workers(_THREADS, patience), Metrics()
-        self.embed_ahead = EmbedAhead(reuse.store)
         self.episodes = Episodes(reuse, ledger, self.workers)
         self.accounts = Accounts(prices or {})
         self.recent = collections.deque[Noted](maxlen=_RECENT)

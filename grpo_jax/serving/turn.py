@@ -55,8 +55,6 @@ class Turn:
         started, message = time.perf_counter(), None
         try:
             request = self._read()
-            if self._service.workers.are_busy and not self._answered:
-                await self._service.embed_ahead(request.query)
             decision, noted = await self._service.workers.run(self._decide, request)
         except Bypass as bypass:
             self.reason = str(bypass)

@@ -11,19 +11,14 @@ _Result = TypeVar("_Result")
 class Workers:
     def __init__(self, threads: int, patience: float) -> None:
         self._threads = ThreadPoolExecutor(threads, thread_name_prefix="memory")
-        self._patience, self._free = patience, threads
+        self._patience = patience
         self._late: set[asyncio.Future[Any]] = set()
-
-    @property
-    def are_busy(self) -> bool:
-        return self._free <= 0
 
     async def run(self, work: Callable[..., _Result], *arguments: Any) -> _Result:
         """Raises `TimeoutError` if the work is late, and at once while earlier work still is."""
         if self._late:
             raise TimeoutError("Earlier work has not ended.")
         future = asyncio.get_running_loop().run_in_executor(self._threads, work, *arguments)
-        self._free -= 1
         future.add_done_callback(self._ended)
         if not (await asyncio.wait([future], timeout=self._patience))[0]:
             self._late.add(future)
@@ -34,7 +29,6 @@ class Workers:
         self._threads.shutdown(wait=False, cancel_futures=True)
 
     def _ended(self, future: asyncio.Future[Any]) -> None:
-        self._free += 1
         self._late.discard(future)
         if not future.cancelled():
             future.exception()  # Nobody may be waiting any more.
