@@ -34,13 +34,13 @@ def test_a_file_of_the_users_own_takes_a_variant_and_overrides(tmp_path):
 @pytest.mark.parametrize(
     ("name", "overrides", "message"),
     [
-        ("quickstrat", {}, "neither a Python file nor one of enron, enron_web"),
+        ("quickstrat", {}, "neither a Python file nor one of agile, "),
         ("quickstart:tiny", {}, "no variant 'tiny'"),
         ("quickstart:smoke", {"grpo.step": "3"}, "no field grpo.step. Did you mean grpo.steps?"),
         ("quickstart:smoke", {"grpo.steps": "1.5"}, "grpo.steps takes a value of type int"),
         ("quickstart:smoke", {"grpo.group_size": 1}, "must be at least 2"),
         ("quickstart:smoke", {"agent.temperature": "nan"}, "agent.temperature must be"),
-        ("quickstart:smoke", {"grpo.variant": "ppo"}, "one of grpo, dr_grpo"),
+        ("quickstart:smoke", {"grpo.variant": "dpo"}, "one of grpo, dr_grpo"),
         ("quickstart:smoke", {"model.context": 32}, "leaves no room in model.context=32"),
         ("quickstart:smoke", {"model.context": 9999}, "past this model's limit of 2048"),
         ("quickstart:smoke", {"model.name": "/no/such/model"}, "is not a folder"),
