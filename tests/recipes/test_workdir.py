@@ -54,7 +54,10 @@ def test_a_workdir_in_use_or_at_another_kind_of_address_is_refused(tmp_path):
         train("ftp://127.0.0.1/run")
 
 
-def test_a_second_sigterm_still_lets_the_step_be_saved():
+def test_a_second_sigterm_still_lets_the_step_be_saved(request):
+    # A job in the background starts with Ctrl-C ignored.
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, before))
     with deferred_signals() as received:
         signal.raise_signal(signal.SIGTERM)
         assert callable(signal.getsignal(signal.SIGTERM))  # Or the next would end the tests.
@@ -80,10 +83,10 @@ def test_a_run_on_a_drive_is_stopped_resumed_extended_and_branched(
     monkeypatch.setattr(
         sqlite3, "connect", lambda f, *a, **k: opened.append(f) or connect(f, *a, **k)
     )
-    run, steps = tmp_path / "run", {"grpo.steps": 3}
+    run, steps, usual = tmp_path / "run", {"grpo.steps": 3}, signal.getsignal(signal.SIGTERM)
     with pytest.raises(api.Stopped, match=r"saved at step 1\. The same command resumes"):
         train(run, lambda step, row: os.kill(os.getpid(), signal.SIGTERM), **steps)
-    assert signal.getsignal(signal.SIGTERM) is signal.SIG_DFL and not (run / ".lease").exists()
+    assert signal.getsignal(signal.SIGTERM) is usual and not (run / ".lease").exists()
 
     def crash(step, row):
         assert step == 2, "crashed"

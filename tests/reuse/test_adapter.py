@@ -27,7 +27,7 @@ def learn(episodes):
 
     def propose(query, *steps):
         try:
-            return adapter.propose(Episode(query, steps), [], lambda _: True).turn
+            return adapter.propose(Episode(query, steps), lambda _: [], lambda _: True).turn
         except Refusal:
             return None
 
