@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import itertools
-import shutil
 
 import pytest
 
@@ -20,8 +19,9 @@ from grpo_jax.testing import ScriptedModel
 from grpo_jax.tools.functions import FunctionEnvironment, FunctionTool
 from grpo_jax.tools.sandbox import Sandbox
 from grpo_jax.types import ContextOverflow, Entry, Group, InputError, Options, Task, Trajectory
+from tests.isolation import needs_isolation
 
-pytestmark = pytest.mark.skipif(not shutil.which("bwrap"), reason="bubblewrap is not installed")
+pytestmark = needs_isolation
 
 SANDBOX, LIBRARY = Sandbox(), Library()
 DEFINE = "def twice(x):\n  return add(x, x)"

@@ -7,6 +7,9 @@ from grpo_jax.recipes.config import load_config
 from grpo_jax.recipes.suites import build_suite
 from grpo_jax.tasks.gsm8k import verify
 from grpo_jax.types import InputError, Task, Trajectory
+from tests.isolation import needs_isolation
+
+pytestmark = needs_isolation
 
 
 def suite_of(folder, **overrides):

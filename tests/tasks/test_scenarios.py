@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import json
-import shutil
 import subprocess
 import sys
 
@@ -18,9 +17,10 @@ from grpo_jax.rollout import Rollout
 from grpo_jax.testing import ScriptedModel
 from grpo_jax.types import InputError, Options
 from tests import tiny
+from tests.isolation import needs_isolation
 from tests.tasks.episodes import act, every_task
 
-pytestmark = pytest.mark.skipif(not shutil.which("bwrap"), reason="bubblewrap is not installed")
+pytestmark = needs_isolation
 
 
 @pytest.fixture(scope="module")

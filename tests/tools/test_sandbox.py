@@ -23,8 +23,9 @@ from grpo_jax.tools.functions import FunctionEnvironment, FunctionTool, ToolErro
 from grpo_jax.tools.python import PythonEnvironment
 from grpo_jax.tools.sandbox import Limits, Sandbox
 from grpo_jax.types import InputError, Task, ToolCall
+from tests.isolation import needs_isolation
 
-pytestmark = pytest.mark.skipif(not shutil.which("bwrap"), reason="bubblewrap is not installed")
+pytestmark = needs_isolation
 
 LIMITS = Limits(seconds=30, memory_mb=256, processes=4, disk_mb=1, output_chars=100, tool_calls=5)
 COUNT_CHILDREN = """
