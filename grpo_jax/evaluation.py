@@ -3,7 +3,7 @@
 import asyncio
 import collections
 import math
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -83,8 +83,13 @@ def summarise(groups: Sequence[Group]) -> dict[str, Any]:
         summary["unjudged"] = unjudged
     if measures := _measures(groups):
         summary["measures"] = measures
-    asked = [[task.id, task.prompt] for group in groups for task in group.tasks]
-    return summary | {"outcomes": outcomes, "values": values, "tasks": digest(asked)}
+    asked = tasks_digest(task for group in groups for task in group.tasks)
+    return summary | {"outcomes": outcomes, "values": values, "tasks": asked}
+
+
+def tasks_digest(tasks: Iterable[Task]) -> str:
+    """Outcomes can be paired task by task only where this is equal."""
+    return digest([[task.id, task.prompt] for task in tasks])
 
 
 def _measures(groups: Sequence[Group]) -> dict[str, Any]:

@@ -3,13 +3,13 @@
 import contextlib
 import functools
 import itertools
-from collections.abc import Awaitable, Callable, Iterable
+from collections.abc import Awaitable, Callable
 from typing import Any
 
 from ml_collections import ConfigDict
 
 from grpo_jax.checkpoint import Checkpoints, Progress
-from grpo_jax.evaluation import Assess
+from grpo_jax.evaluation import Assess, tasks_digest
 from grpo_jax.memory.records import digest
 from grpo_jax.models.decoder import Weights
 from grpo_jax.recipes.config import fields
@@ -19,7 +19,7 @@ from grpo_jax.recipes.warm_start import fine_tune
 from grpo_jax.recipes.workdir import Workdir
 from grpo_jax.tasks.suite import Suite
 from grpo_jax.trainee import Trainee
-from grpo_jax.types import InputError, Task
+from grpo_jax.types import InputError
 
 Start = tuple[Weights, dict[str, Any]]  # And each evaluation's summary, by name.
 Test = Callable[[str, Weights], Awaitable[dict[str, Any]]]
@@ -64,7 +64,7 @@ async def shared(
 ) -> Start:
     """Runs that would make the same start keep it under `folder`, and make it once."""
     deciding = {name: x for name, x in fields(config).items() if not name.startswith(_LATER)}
-    data = _digest([*suite.train, *suite.test])  # It can change under one path.
+    data = tasks_digest([*suite.train, *suite.test])  # It can change under one path.
     kept = Workdir(folder.path / digest([deciding, data, config.grpo.variant == "ppo"]))
     with contextlib.ExitStack() as held:
         if not kept.holds_run():
@@ -84,13 +84,8 @@ async def shared(
 def require_same_test(at: Progress, suite: Suite, run: Workdir) -> None:
     """The final test is paired with the start's, task by task."""
     before = at.evaluations.get("warm_start", {}).get("tasks")
-    if before not in (None, _digest(itertools.chain(*suite.chains(suite.test, False)))):
+    if before not in (None, tasks_digest(itertools.chain(*suite.chains(suite.test, False)))):
         raise InputError(
             f"The test's tasks have changed since the run in {run.path} began. Restore its data, "
             "or branch from it with --config.warm_start.run in another workdir."
         )
-
-
-def _digest(tasks: Iterable[Task]) -> str:
-    """As `evaluation.summarise` makes it."""
-    return digest([[task.id, task.prompt] for task in tasks])

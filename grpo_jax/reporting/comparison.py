@@ -49,13 +49,12 @@ class Row:
 
 def compare(variants: Sequence[Variant], baseline: Variant) -> list[Row]:
     """Intervals are over tasks. Only variants tested on the same tasks get a difference."""
-    rows = []
+    rows, of_baseline = [], _samples(baseline) if baseline.scores() else {}
     for variant in variants:
         if not (scores := variant.scores()):
             continue
         tasks = {found.get("tasks") for found in (*scores, *baseline.scores())}
-        is_comparable = variant is not baseline and baseline.scores() and len(tasks) == 1
-        theirs = _samples(baseline) if is_comparable else {}
+        theirs = of_baseline if variant is not baseline and len(tasks) == 1 else {}
         for measure, (values, by_seed, is_paired) in _samples(variant).items():
             is_share = {*values} <= {0, 1} and measure not in ("turns", "tokens")
             estimate = (intervals.share if is_share else intervals.mean)(values)
