@@ -1,12 +1,14 @@
 """SAGE's agent: each message is Python, and a function that ran is kept for later tasks."""
 
+import functools
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from grpo_jax.agents.skill_library import Library, Skill
 from grpo_jax.agents.skill_trace import Trace
 from grpo_jax.agents.skill_workbench import RecordedSession, Workbench
+from grpo_jax.agents.tool_loop import ToolLoop
 from grpo_jax.tools.python import signature
 from grpo_jax.tools.sandbox import Sandbox
 from grpo_jax.types import (
@@ -17,7 +19,6 @@ from grpo_jax.types import (
     Message,
     Options,
     Session,
-    Status,
     Task,
     Trajectory,
 )
@@ -52,12 +53,15 @@ class SkillAgent:
     ) -> Trajectory:
         """With these skills shown, and defined."""
         messages, trace = _opening(task, session, skills), Trace()
-        async with self.sandbox.interpreter(RecordedSession(session, trace)) as python:
-            workbench = Workbench(python, task, skills, trace)
-            status = await self._work(messages, workbench, replace(options, context=task.context))
-        if status == "out_of_context" and all(m.role != "assistant" for m in messages):
+        loop = ToolLoop(self.model, self.max_turns)
+        try:
+            async with self.sandbox.interpreter(RecordedSession(session, trace)) as python:
+                workbench = Workbench(python, task, skills, trace)
+                respond = functools.partial(_run_code, workbench)
+                status = await loop.converse(task, messages, (), options, respond)
+        except ContextOverflow:
             if not skills:
-                raise ContextOverflow(f"The prompt of task {task.id} does not fit the context.")
+                raise
             return await self.attempt(task, session, memory, options, skills[:-1])
         if self.library and memory is not None:
             for skill in workbench.made.values():
@@ -66,22 +70,14 @@ class SkillAgent:
         answer = messages[-1].content if status == "answered" else ""
         return Trajectory((Conversation(tuple(messages)),), answer, status, notes=trace.as_notes())
 
-    async def _work(self, messages: list[Message], bench: Workbench, options: Options) -> Status:
-        for _ in range(self.max_turns):
-            try:
-                reply = await self.model.complete(tuple(messages), (), options)
-            except ContextOverflow:
-                return "out_of_context"
-            messages.append(reply)
-            if reply.truncated:
-                return "truncated"
-            code = "".join(_FENCED.findall(reply.content)) or reply.content
-            if code.strip(" \n.!").casefold() in (DONE, ""):
-                return "answered"
-            result = await bench.run(code)
-            # Not a tool's message: endpoints refuse one that answers no call.
-            messages.append(Message("user", result.text or NO_OUTPUT, is_error=result.is_error))
-        return "out_of_turns"
+
+async def _run_code(workbench: Workbench, reply: Message) -> list[Message]:
+    code = "".join(_FENCED.findall(reply.content)) or reply.content
+    if code.strip(" \n.!").casefold() in (DONE, ""):
+        return []
+    result = await workbench.run(code)
+    # Not a tool's message: endpoints refuse one that answers no call.
+    return [Message("user", result.text or NO_OUTPUT, is_error=result.is_error)]
 
 
 def _opening(task: Task, session: Session, skills: Sequence[Skill]) -> list[Message]:

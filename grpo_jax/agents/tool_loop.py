@@ -1,6 +1,8 @@
 """The plain agent: call tools until there is an answer."""
 
 import asyncio
+import functools
+from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass, replace
 
 from grpo_jax.types import (
@@ -13,6 +15,7 @@ from grpo_jax.types import (
     Session,
     Status,
     Task,
+    Tool,
     Trajectory,
 )
 
@@ -20,6 +23,10 @@ from grpo_jax.types import (
 def opening(task: Task, session: Session) -> list[Message]:
     system = [Message("system", session.instructions)] if session.instructions else []
     return [*system, Message("user", task.prompt)]
+
+
+async def run_calls(session: Session, reply: Message) -> list[Message]:
+    return await asyncio.gather(*map(session.call, reply.tool_calls))
 
 
 @dataclass(frozen=True)
@@ -32,23 +39,32 @@ class ToolLoop:
     async def __call__(
         self, task: Task, session: Session, memory: Memory | None, options: Options
     ) -> Trajectory:
+        messages, respond = opening(task, session), functools.partial(run_calls, session)
+        status = await self.converse(task, messages, session.tools, options, respond)
+        answer = messages[-1].content if status == "answered" else ""
+        return Trajectory((Conversation(tuple(messages), session.tools),), answer, status)
+
+    async def converse(
+        self,
+        task: Task,
+        messages: list[Message],
+        tools: Sequence[Tool],
+        options: Options,
+        respond: Callable[[Message], Awaitable[list[Message]]],
+    ) -> Status:
+        """Adds turns to `messages` until one gets no response. Raises if the opening overflows."""
         options = replace(options, context=task.context)
-        messages = opening(task, session)
-
-        def end(status: Status, answer: str = "") -> Trajectory:
-            return Trajectory((Conversation(tuple(messages), session.tools),), answer, status)
-
         for turn in range(self.max_turns):
             try:
-                reply = await self.model.complete(tuple(messages), session.tools, options)
+                reply = await self.model.complete(tuple(messages), tools, options)
             except ContextOverflow as overflow:
                 if turn == 0:
                     raise ContextOverflow(f"Task {task.id}: {overflow}") from None
-                return end("out_of_context")
+                return "out_of_context"
             messages.append(reply)
             if reply.truncated:
-                return end("truncated")
-            if not reply.tool_calls:
-                return end("answered", reply.content)
-            messages += await asyncio.gather(*map(session.call, reply.tool_calls))
-        return end("out_of_turns")
+                return "truncated"
+            if not (response := await respond(reply)):
+                return "answered"
+            messages += response
+        return "out_of_turns"

@@ -99,6 +99,17 @@ def test_advice_is_kept_when_there_is_no_room_for_a_lesson(memory):
     assert run(reply, memory).answer == "yes" and len(recalled(memory)) == 1
 
 
+def test_notes_that_do_not_fit_are_left_out(memory):
+    def reply(messages):
+        if "Earlier:" in messages[-1].content:
+            raise ContextOverflow("full")
+        return "no"
+
+    run(asks, memory)
+    episode = run(reply, memory)
+    assert episode.answer == "no" and "Note: Cords need sockets." in episode.messages[-2].content
+
+
 def test_a_model_as_expert_sees_the_question_and_gives_an_answer_and_a_reason():
     model = ScriptedModel(lambda _: "yes\n\nIt has a cord.")
     assert asyncio.run(ModelExpert(model, 64)(LAMP)) == Advice("yes", "It has a cord.")

@@ -115,7 +115,7 @@ def test_skills_that_do_not_fit_the_context_are_left_out(store):
 
     act(store, "one", f"{DEFINE}\ntwice(2)")
     assert asyncio.run(rollout(reply).episode(task("two"), store)).status == "answered"
-    with pytest.raises(ContextOverflow, match="task long"):
+    with pytest.raises(ContextOverflow, match="Task long"):
         asyncio.run(rollout(reply).episode(task("long"), store))
 
 
