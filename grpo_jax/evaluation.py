@@ -1,7 +1,6 @@
 """How well an agent does on a fixed list of tasks, with greedy decoding."""
 
 import asyncio
-import collections
 import math
 from collections.abc import Awaitable, Callable, Iterable, Sequence
 from dataclasses import replace
@@ -64,27 +63,18 @@ async def attempt(
 
 
 def summarise(groups: Sequence[Group]) -> dict[str, Any]:
-    """Means with 95% intervals, and each task's outcome for paired comparisons."""
-    episodes = [episode for group in groups for episode in group.trajectories]
-    outcomes = [int(episode.rewards["success"]) for episode in episodes]
-    values = {
-        "tool_accuracy": [int(episode.rewards["right_tools"]) for episode in episodes],
-        "turns": [len(episode.turns) for episode in episodes],
-        "tokens": [episode.generated_tokens for episode in episodes],
-    }
-    summary: dict[str, Any] = {"n": len(episodes)}
-    for name, sample in {"success": outcomes, **values}.items():
-        mean, *interval = (intervals.mean if name in ("turns", "tokens") else intervals.share)(
-            sample
-        )
-        summary |= {name: mean, f"{name}_interval": interval}
+    """Each measure's mean and 95% interval, and its values for paired comparisons."""
+    samples = _samples(groups)
+    summary: dict[str, Any] = {"n": len(samples["success"])}
+    for name, sample in samples.items():
+        mean, *interval = intervals.of_measure(name, sample)
+        bounded = interval if all(map(math.isfinite, interval)) else None
+        summary |= {name: mean, f"{name}_interval": bounded}
     if unjudged := sum(group.counts.get("unjudged", 0) for group in groups):
-        _require_most_judged(unjudged, len(episodes))
+        _require_most_judged(unjudged, summary["n"])
         summary["unjudged"] = unjudged
-    if measures := _measures(groups):
-        summary["measures"] = measures
     asked = tasks_digest(task for group in groups for task in group.tasks)
-    return summary | {"outcomes": outcomes, "values": values, "tasks": asked}
+    return summary | {"values": samples, "tasks": asked}
 
 
 def tasks_digest(tasks: Iterable[Task]) -> str:
@@ -92,23 +82,24 @@ def tasks_digest(tasks: Iterable[Task]) -> str:
     return digest([[task.id, task.prompt] for task in tasks])
 
 
-def _measures(groups: Sequence[Group]) -> dict[str, Any]:
-    """The verifier's own, and where tasks come in chains, the share of chains without a failure."""
-    samples = collections.defaultdict(list)
-    for episode in (episode for group in groups for episode in group.trajectories):
+def _samples(groups: Sequence[Group]) -> dict[str, list[float]]:
+    """The usual measures, the verifier's own, and the chains without a failure, if tasks chain."""
+    episodes = [episode for group in groups for episode in group.trajectories]
+    samples: dict[str, list[float]] = {
+        "success": [int(episode.rewards["success"]) for episode in episodes],
+        "tool_accuracy": [int(episode.rewards["right_tools"]) for episode in episodes],
+        "turns": [len(episode.turns) for episode in episodes],
+        "tokens": [episode.generated_tokens for episode in episodes],
+    }
+    for episode in episodes:
         for name, value in episode.rewards.items():
             if name not in ("success", "right_tools"):
-                samples[name].append(value)
+                samples.setdefault(name, []).append(value)
     if any(len(group.tasks) > 1 for group in groups):
         samples["chain_success"] = [
             min(episode.rewards["success"] for episode in group.trajectories) for group in groups
         ]
-    measures = {}
-    for name, values in samples.items():
-        mean, *interval = (intervals.share if {*values} <= {0, 1} else intervals.mean)(values)
-        bounded = interval if all(map(math.isfinite, interval)) else None
-        measures[name] = {"n": len(values), "mean": mean, "interval": bounded, "values": values}
-    return measures
+    return samples
 
 
 async def win_rate(judge: Judge, new: Sequence[Group], old: Sequence[Group]) -> dict[str, Any]:

@@ -35,5 +35,5 @@ def test_a_chain_sees_its_own_additions_and_no_other_chains(tmp_path, use, answe
 
     summary = evaluation.summarise(groups)
     assert (summary["n"], summary["success"]) == (4, 0.75)
-    assert summary["measures"]["chain_success"]["values"] == [1, 0]
-    assert summary["measures"]["words"]["values"] == [len(text.split()) for text in answers]
+    assert summary["values"]["chain_success"] == [1, 0]
+    assert summary["values"]["words"] == [len(text.split()) for text in answers]

@@ -214,7 +214,7 @@ class _Run:
         final = await self._attempt("test_final", best, self.suite.test)
         tested = at.evaluations | {"final": evaluation.summarise(final)}
         gain, *interval = intervals.paired_difference(
-            tested["final"]["outcomes"], tested["warm_start"]["outcomes"]
+            *(tested[name]["values"]["success"] for name in ("final", "warm_start"))
         )
         summary = {
             "eval": tested,

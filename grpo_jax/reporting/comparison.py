@@ -31,7 +31,7 @@ class Variant:
 
     def outcomes(self, agent: str = "final") -> list[float]:
         """Each task's mean over the seeds."""
-        return _by_task([scores["outcomes"] for scores in self.scores(agent)])
+        return _by_task(_successes(self.scores(agent)))
 
 
 @dataclass(frozen=True)
@@ -56,8 +56,7 @@ def compare(variants: Sequence[Variant], baseline: Variant) -> list[Row]:
         tasks = {found.get("tasks") for found in (*scores, *baseline.scores())}
         theirs = of_baseline if variant is not baseline and len(tasks) == 1 else {}
         for measure, (values, by_seed, is_paired) in _samples(variant).items():
-            is_share = {*values} <= {0, 1} and measure not in ("turns", "tokens")
-            estimate = (intervals.share if is_share else intervals.mean)(values)
+            estimate = intervals.of_measure(measure, values)
             difference = ratio = None
             if measure == "gain":
                 estimate = intervals.paired_difference(
@@ -86,23 +85,26 @@ def differing_settings(variants: Sequence[Variant]) -> dict[str, list[Any]]:
 def _samples(variant: Variant) -> dict[str, tuple[list[float], list[float], bool]]:
     """By measure: its values, each seed's mean, and whether every task or chain has a value."""
     scores = variant.scores()
-    by_seed = {"success": [found["outcomes"] for found in scores]}
+    by_seed = {"success": _successes(scores)}
     if starts := variant.scores("warm_start"):
         by_seed["gain"] = [
-            [after - before for after, before in zip(a["outcomes"], b["outcomes"], strict=True)]
-            for a, b in zip(scores, starts, strict=True)
+            [after - before for after, before in zip(a, b, strict=True)]
+            for a, b in zip(_successes(scores), _successes(starts), strict=True)
         ]
     for found in scores:
-        for name, values in found.get("values", {}).items():
-            by_seed.setdefault(name, []).append(values)
-        for name, measure in found.get("measures", {}).items():
-            by_seed.setdefault(name, []).append(measure["values"])
+        for name, values in found["values"].items():
+            if name != "success":
+                by_seed.setdefault(name, []).append(values)
     samples = {}
     for name, lists in by_seed.items():
         is_whole = name == "chain_success" or all(len(x) == scores[0]["n"] for x in lists)
         values = _by_task(lists) if is_whole else [value for x in lists for value in x]
         samples[name] = (values, list(map(statistics.fmean, lists)), is_whole)
     return samples
+
+
+def _successes(by_seed: Sequence[Mapping[str, Any]]) -> list[Sequence[float]]:
+    return [scores["values"]["success"] for scores in by_seed]
 
 
 def _by_task(by_seed: Sequence[Sequence[float]]) -> list[float]:

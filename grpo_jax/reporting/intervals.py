@@ -18,6 +18,14 @@ class Estimate(NamedTuple):
     high: float
 
 
+def of_measure(name: str, values: Iterable[float]) -> Estimate:
+    """Zeros and ones are a share, unless they count turns or tokens."""
+    sample = _sample(values)
+    return (
+        share(sample) if {*sample} <= {0, 1} and name not in ("turns", "tokens") else mean(sample)
+    )
+
+
 def share(successes: Iterable[float]) -> Estimate:
     outcomes = _sample(successes)
     return wilson(math.fsum(outcomes), len(outcomes))

@@ -76,15 +76,15 @@ def print_table(summary: Summary) -> None:
 
 
 def _print_measures(agents: Sequence[tuple[str, Mapping[str, Any]]]) -> None:
-    names = dict.fromkeys(name for _, scores in agents for name in scores.get("measures", ()))
+    measured = (name for _, scores in agents for name in scores.get("values", ()))
+    names = [name for name in dict.fromkeys(measured) if name not in _COLUMNS]
     if not names:
         return
     table = rich.table.Table("", box=rich.box.SIMPLE_HEAD, padding=(0, 0, 0, 1))
     for agent, _ in agents:
         table.add_column(rich.text.Text(printable(agent)), justify="right")
     for name in names:
-        found = (scores.get("measures", {}).get(name, {}) for _, scores in agents)
-        cells = (_estimate(x.get("mean"), x.get("interval"), ".3f") for x in found)
+        cells = (_estimate(x.get(name), x.get(f"{name}_interval"), ".3f") for _, x in agents)
         table.add_row(*map(rich.text.Text, (printable(name), *cells)))
     rich.console.Console().print(table)
 

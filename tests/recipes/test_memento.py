@@ -67,9 +67,7 @@ def one_episode(config):
 
 def test_a_run_fills_a_bank_that_evaluation_can_read_in_other_ways(remote, tmp_path):
     summary = asyncio.run(train(remote(grpo__steps=5), tmp_path))
-    assert (
-        summary["eval"]["warm_start"]["outcomes"] == summary["eval"]["final"]["outcomes"] == [1, 0]
-    )
+    assert [found["values"]["success"] for found in summary["eval"].values()] == [[1, 0]] * 2
     assert {request["model"] for request in remote.planner.requests} == {"planner"}
     assert {request["model"] for request in remote.executor.requests} == {"executor"}
     notes = {

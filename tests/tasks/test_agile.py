@@ -112,9 +112,8 @@ def test_a_remote_agent_learns_from_a_remote_expert_within_a_chain(configure):
     with remote_model(reply) as server:
         remote = {"remote.model": "m", "remote.base_url": server.url, "agile.expert": "remote"}
         found = asyncio.run(api.evaluate(configure(**remote), remote=True))["eval"]["m"]
-    means = {name: measure["mean"] for name, measure in found["measures"].items()}
-    assert means["advice_rate"] == 0.75  # One of a product's four questions is like another.
-    assert means["total_score"] == pytest.approx(means["accuracy"] - 0.3 * 0.75)
+    assert found["advice_rate"] == 0.75  # One of a product's four questions is like another.
+    assert found["total_score"] == pytest.approx(found["accuracy"] - 0.3 * 0.75)
     assert "cord." not in json.dumps(server.requests)  # No gold explanation got out.
 
 
@@ -123,7 +122,7 @@ def test_a_run_trains_saves_and_serves_with_its_value_head(configure, tmp_path):
     small = {"data.num_test": 2, "model.context": 512}
     config = configure(**small, **{"system.microbatch_tokens": 512, "agile.advice": "forced"})
     summary = asyncio.run(api.train(config, tmp_path))
-    assert summary["eval"]["final"]["measures"]["total_score"]["values"][0] == 0.7
+    assert summary["eval"]["final"]["values"]["total_score"][0] == 0.7
     assert all(row["value_loss"] > 0 for row in read_metrics(tmp_path))
     with contextlib.closing(Store(tmp_path)) as store:  # Its notes, and no episode to replay.
         assert {kind for _, kind in store.counts()} - {"lesson"} == {"advice"}

@@ -119,9 +119,9 @@ def test_evaluation_reports_tasks_and_whole_scenarios(suite, tmp_path):
         assess = evaluation.by_verifier(suite.verify)
         groups = asyncio.run(evaluation.attempt("test", rollout, assess, scenarios, store))
         summary = evaluation.summarise(groups)
-        assert summary["outcomes"] == [1, 1, 1, 1, 1, 0] and not store.counts()
-        assert summary["measures"]["chain_success"]["values"] == [1, 0]
-        assert summary["measures"]["skill_used"]["values"] == [0, 1, 1, 0, 1, 0]
+        assert summary["values"]["success"] == [1, 1, 1, 1, 1, 0] and not store.counts()
+        assert summary["values"]["chain_success"] == [1, 0]
+        assert summary["values"]["skill_used"] == [0, 1, 1, 0, 1, 0]
         asyncio.run(rollout.episode(scenarios[0][0], store))
         (skill,) = store.entries()
 
@@ -148,7 +148,7 @@ def test_a_bad_setting_is_refused(build, field, value):
 @pytest.mark.usefixtures("one_device")
 def test_a_smoke_run_trains_on_chains_and_is_tested_under_another_retrieval(tmp_path):
     summary = asyncio.run(api.train(api.load_config("sage:smoke", tiny.BRIEF_RUN), tmp_path))
-    assert summary["eval"]["final"]["measures"]["chain_success"]["n"] == 2
+    assert len(summary["eval"]["final"]["values"]["chain_success"]) == 2
     (step,) = read_metrics(tmp_path)
     assert step["groups"] == 4 and "reward/bonus" in step
     other = api.load_config(
