@@ -12,7 +12,7 @@ from grpo_jax.evaluation import by_verifier
 from grpo_jax.loop import Trainer
 from grpo_jax.models.decoder import Weights
 from grpo_jax.recipes import policy
-from grpo_jax.recipes.config import fields, from_fields, load_config
+from grpo_jax.recipes.config import from_fields, load_config, overridden
 from grpo_jax.recipes.grpo import build_trainer
 from grpo_jax.recipes.suites import build_suite
 from grpo_jax.recipes.warm_start import fine_tune
@@ -55,7 +55,7 @@ def workload_config(workload: str, overrides: Mapping[str, Any]) -> ConfigDict:
 
 async def build(workload: str, config: ConfigDict, steps: int) -> tuple[Trainer, Weights]:
     """The trainer, and the trainable weights that it starts from."""
-    config = from_fields(fields(config) | {"grpo.steps": steps})
+    config = overridden(config, {"grpo.steps": steps})
     suite, plan = build_suite(config), policy.plan(config)
     untrained = policy.load_untrained(config, plan)
     if workload not in FIXED_LENGTHS:

@@ -21,9 +21,6 @@ from grpo_jax.tasks.suite import Suite
 from grpo_jax.tools.functions import FunctionEnvironment
 from grpo_jax.types import Chain, InputError, LanguageModel, Task
 
-_CHOICES = {"advice": ("learned", "never", "forced"), "expert": ("gold", "remote", "person")}
-_SHARES = ("forced_share", "demonstrated_share", "min_similarity")
-_POSITIVE = ("chain_length", "advice_chars", "lesson_chars", "product_run", "product_chars")
 _WITHOUT_TOOLS = "Reply with the short answer alone."
 
 
@@ -86,23 +83,9 @@ def with_advice(config: ConfigDict, suite: Suite) -> Suite:
 
 def check(config: ConfigDict) -> None:
     """Before any data is read."""
-    settings = config.agile
-
-    def require(name: str, holds: bool, what: str) -> None:
-        if not holds:
-            raise InputError(
-                f"The config field agile.{name} must be {what}, not {settings[name]!r}."
-            )
-
-    for name, choices in _CHOICES.items():
-        require(name, settings[name] in choices, "one of " + ", ".join(choices))
-    for name in _SHARES:
-        require(name, settings[name] <= 1, "at most 1")
-    for name in _POSITIVE:
-        require(name, settings[name] > 0, "above 0")
     if config.reuse.queries:
         raise InputError("Reuse serves no advised agent. Set reuse.queries=0.")
-    if settings.expert == "person" and config.system.distributed:
+    if config.agile.expert == "person" and config.system.distributed:
         raise InputError("A person can advise one host only. Set system.distributed=false.")
 
 

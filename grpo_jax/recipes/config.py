@@ -1,6 +1,7 @@
 """Finding a config, overriding its fields, and checking it before any work is done."""
 
 import difflib
+import functools
 import importlib
 import inspect
 import math
@@ -22,19 +23,28 @@ _CHOICES = {
     "grpo.variant": ("grpo", "dr_grpo", "dapo", "gspo", "cispo", "ppo"),
     "grpo.average": (None, "sequence", "token", "constant"),
     "optimizer.schedule": ("constant", "linear", "cosine"),
+    "sage.library": ("private", "shared"),
+    "agile.advice": ("learned", "never", "forced"),
+    "agile.expert": ("gold", "remote", "person"),
+    "memento.retrieval": ("cosine", "learned"),
+    "memento.objective": ("cross_entropy", "soft_q"),
     "system.attention": ("auto", "blocks", "fused"),
     "system.remat": ("elementwise", "full"),
 }
-_POSITIVE = """model.context model.lora_alpha data.num_train data.max_hits data.read_chars
-    data.result_chars remote.max_tokens
-    data.max_rows data.tool_seconds agent.max_turns agent.max_tokens
-    agent.temperature warm_start.epochs warm_start.batch_size grpo.groups_per_step
-    grpo.updates_per_batch optimizer.max_gradient_norm reward.judge.context system.microbatch_tokens
-    system.buckets system.max_batch system.prefill_tokens system.cache_block
-    system.checkpoint_every reuse.concurrency curriculum.probes"""
+_POSITIVE = """model.context model.lora_alpha
+    data.num_train data.max_hits data.read_chars data.result_chars data.max_rows data.tool_seconds
+    agent.max_turns agent.max_tokens agent.temperature warm_start.epochs warm_start.batch_size
+    grpo.groups_per_step grpo.updates_per_batch curriculum.probes optimizer.max_gradient_norm
+    reward.judge.context remote.max_tokens reuse.concurrency sage.chain_length
+    agile.chain_length agile.advice_chars agile.lesson_chars agile.product_run agile.product_chars
+    ppo.minibatches ppo.value_clip memento.cycles memento.max_subtasks memento.executor_turns
+    memento.candidates memento.case_chars memento.alpha system.microbatch_tokens system.buckets
+    system.max_batch system.prefill_tokens system.cache_block system.checkpoint_every"""
+_AT_MOST_ONE = """agile.forced_share agile.demonstrated_share agile.min_similarity
+    ppo.discount ppo.gae_lambda"""
 _PATHS = ("data.path", "data.web_path", "data.mail_path", "data.task_file", "warm_start.run")
 _AT_LEAST = {"grpo.group_size": 1, "data.num_test": 2, "data.num_validation": 2}
-_BELOW_ONE = ("optimizer.b1", "optimizer.b2", "reuse.error_budget", "reuse.audit_rate")
+_BELOW_ONE = "optimizer.b1 optimizer.b2 reuse.error_budget reuse.audit_rate memento.gamma"
 
 
 def load_config(name: str, overrides: Mapping[str, Any] | None = None) -> ConfigDict:
@@ -46,8 +56,12 @@ def load_config(name: str, overrides: Mapping[str, Any] | None = None) -> Config
     get_config = definitions(source, "configs").get("get_config")
     if get_config is None or (variant and not inspect.signature(get_config).parameters):
         raise InputError(f"{source} must define get_config({'variant' if variant else ''}).")
-    config = get_config(variant) if variant else get_config()
-    return from_fields(fields(config) | dict(overrides or {}))
+    return overridden(get_config(variant) if variant else get_config(), overrides or {})
+
+
+def overridden(config: ConfigDict, overrides: Mapping[str, Any]) -> ConfigDict:
+    """A checked copy."""
+    return from_fields(fields(config) | dict(overrides))
 
 
 def fields(config: ConfigDict) -> dict[str, Any]:
@@ -78,8 +92,13 @@ def from_fields(values: Mapping[str, Any]) -> ConfigDict:
         section, key = name.split(".")
         if config[name] and "://" not in config[name]:
             config[section][key] = str(Path(config[name]).expanduser().absolute())
-    _check(fields(config))
+    _check(config)
     return config.lock()
+
+
+def require(config: ConfigDict, name: str, holds: bool, what: str) -> None:
+    if not holds:
+        raise InputError(f"The config field {name} must be {what}, not {config[name]!r}.")
 
 
 def _typed(name: str, value: Any, kind: type) -> Any:
@@ -97,33 +116,30 @@ def _typed(name: str, value: Any, kind: type) -> Any:
     )
 
 
-def _check(values: Mapping[str, Any]) -> None:
-    def require(name: str, holds: bool, what: str) -> None:
-        if not holds:
-            raise InputError(f"The config field {name} must be {what}, not {values[name]!r}.")
-
+def _check(config: ConfigDict) -> None:
+    values, must = fields(config), functools.partial(require, config)
     for name, choices in _CHOICES.items():
-        require(name, values[name] in choices, "one of " + ", ".join(map(str, choices)))
+        must(name, values[name] in choices, "one of " + ", ".join(map(str, choices)))
     for name, value in values.items():
         if isinstance(value, int | float):
             least = -1 if name.startswith("system.mesh.") else _AT_LEAST.get(name, 0)
-            require(name, least <= value < math.inf, f"at least {least}")
+            must(name, least <= value < math.inf, f"at least {least}")
     for name in _POSITIVE.split():
-        require(name, values[name] > 0, "above 0")
-    for name in _BELOW_ONE:
-        require(name, values[name] < 1, "below 1")
-    if values["method"] == "grpo" and values["grpo.variant"] != "ppo":
-        require("grpo.group_size", values["grpo.group_size"] >= 2, "at least 2")
-    if values["grpo.selection"] and values["reward.weights.ruler"]:
-        is_set = values["grpo.success_threshold"] is not None
-        require("grpo.success_threshold", is_set, "set, to select by a judge's scores")
-    until = values["curriculum.until"]
-    require("curriculum.until", list(until) == sorted(set(until)), "a rising list of steps")
+        must(name, values[name] > 0, "above 0")
+    for name in _BELOW_ONE.split():
+        must(name, values[name] < 1, "below 1")
+    for name in _AT_MOST_ONE.split():
+        must(name, values[name] <= 1, "at most 1")
+    if config.method == "grpo" and config.grpo.variant != "ppo":
+        must("grpo.group_size", config.grpo.group_size >= 2, "at least 2")
+    if config.grpo.selection and config.reward.weights.ruler:
+        is_set = config.grpo.success_threshold is not None
+        must("grpo.success_threshold", is_set, "set, to select by a judge's scores")
+    until = config.curriculum.until
+    must("curriculum.until", list(until) == sorted(set(until)), "a rising list of steps")
     for name in ("max_tokens", "max_turns"):
-        limits, last = values[f"curriculum.{name}"], values[f"agent.{name}"]
+        limits, last = config.curriculum[name], config.agent[name]
         holds = len(limits) == len(until) and all(0 < limit <= last for limit in limits)
-        require(
-            f"curriculum.{name}", holds, f"a limit from 1 to {last} for each of curriculum.until"
-        )
-    if values["reuse.queries"]:
-        require("reuse.embedder", bool(values["reuse.embedder"]), "set to serve reuse.queries")
+        must(f"curriculum.{name}", holds, f"a limit from 1 to {last} for each of curriculum.until")
+    if config.reuse.queries:
+        must("reuse.embedder", bool(config.reuse.embedder), "set to serve reuse.queries")

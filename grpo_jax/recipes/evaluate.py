@@ -8,7 +8,7 @@ from ml_collections import ConfigDict
 
 from grpo_jax import evaluation
 from grpo_jax.recipes import methods, policy, reuse_stage
-from grpo_jax.recipes.config import fields, from_fields
+from grpo_jax.recipes.config import overridden
 from grpo_jax.recipes.judges import Judges, for_suite
 from grpo_jax.recipes.remote import remote_rollout
 from grpo_jax.recipes.suites import build_suite
@@ -34,7 +34,7 @@ async def evaluate(
     With `reuse`, the run's memory also serves a stream of `config.reuse.queries` queries.
     With `remote`, the model in `config.remote` is tested instead.
     """
-    config = from_fields(fields(config))
+    config = overridden(config, {})
     folder = None if workdir is None or remote else Workdir(workdir)
     if folder:
         folder.require_same_weights(config)
@@ -42,7 +42,7 @@ async def evaluate(
         raise InputError("Reuse needs a run with a memory, and reuse.queries above 0.")
     policy.start_jax(config.system)
     suite = build_suite(config)
-    config = from_fields(fields(config) | _NO_JUDGE) if suite.verify else for_suite(config, suite)
+    config = overridden(config, _NO_JUDGE) if suite.verify else for_suite(config, suite)
     judges, tasks = Judges(config), suite.test if split == "test" else suite.validation
     if not tasks:
         raise InputError(f"The {config.data.name} tasks have no {split} split.")

@@ -131,10 +131,6 @@ def variant_of(config: ConfigDict) -> Variant:
 
 def _critic(config: ConfigDict) -> Critic:
     ppo = config.ppo
-    if max(ppo.discount, ppo.gae_lambda) > 1:
-        raise InputError("ppo.discount and ppo.gae_lambda must be at most 1.")
-    if not (ppo.minibatches and ppo.value_clip):
-        raise InputError("ppo.minibatches and ppo.value_clip must be above 0.")
     if config.grpo.refills:
         raise InputError("PPO has no tied groups to replace. Set grpo.refills=0.")
     if config.reward.weights.ruler and config.grpo.group_size < 2:

@@ -10,7 +10,7 @@ from grpo_jax.clients.cached import Cached
 from grpo_jax.clients.metered import Metered
 from grpo_jax.models import sharding
 from grpo_jax.recipes import policy
-from grpo_jax.recipes.config import fields, from_fields
+from grpo_jax.recipes.config import overridden
 from grpo_jax.recipes.suites import cache_dir
 from grpo_jax.stages.grading import GradingJudge
 from grpo_jax.stages.ruler import Judge
@@ -67,4 +67,4 @@ def for_suite(config: ConfigDict, suite: Suite) -> ConfigDict:
             )
         given["reward.weights.ruler"] = config.reward.weights.ruler or 1.0
         given["reward.weights.verifier"] = 0.0
-    return from_fields(fields(config) | given)
+    return overridden(config, given)

@@ -1,6 +1,7 @@
 """Memento: frozen models, a bank of cases, and a Q-function that learns which cases to show."""
 
 import asyncio
+import functools
 import re
 from collections.abc import Sequence
 
@@ -15,6 +16,7 @@ from grpo_jax.cases.trainee import QTrainee
 from grpo_jax.evaluation import Assess
 from grpo_jax.loop import Trainer
 from grpo_jax.memory.embedders import load_embedder
+from grpo_jax.recipes.config import require
 from grpo_jax.recipes.grpo import build_optimizer
 from grpo_jax.recipes.judges import Judges
 from grpo_jax.recipes.memento_models import load_roles
@@ -28,8 +30,6 @@ from grpo_jax.tools.mcp_client import McpServer
 from grpo_jax.tools.mcp_session import McpTools
 from grpo_jax.types import InputError, Options, Stage, Task, Trajectory
 
-_CHOICES = {"retrieval": ("cosine", "learned"), "objective": ("cross_entropy", "soft_q")}
-_POSITIVE = ("cycles", "max_subtasks", "executor_turns", "candidates", "case_chars", "alpha")
 _EXAMPLES_AMONG = 24  # The first training tasks.
 _ADDRESS = re.compile(r"""(?:"[^"]*"|'[^']*'|[^;])+""")  # Up to a semicolon outside quotes.
 
@@ -78,22 +78,13 @@ async def build(config: ConfigDict, suite: Suite, judges: Judges) -> Trainer:
 
 
 def _check(config: ConfigDict) -> None:
-    def require(name: str, holds: bool, what: str) -> None:
-        if not holds:
-            raise InputError(f"For memento, {name} must be {what}, not {config[name]!r}.")
-
-    settings = config.memento
-    for name, choices in _CHOICES.items():
-        require(f"memento.{name}", settings[name] in choices, " or ".join(choices))
-    for name in _POSITIVE:
-        require(f"memento.{name}", settings[name] > 0, "above 0")
-    require("memento.gamma", settings.gamma < 1, "below 1")
-    require("memento.cases", settings.cases <= settings.candidates, "at most memento.candidates")
+    settings, must = config.memento, functools.partial(require, config)
+    must("memento.cases", settings.cases <= settings.candidates, "at most memento.candidates")
     holds_a_step = settings.replay >= config.grpo.groups_per_step
-    require("memento.replay", holds_a_step, "at least grpo.groups_per_step")
-    require("grpo.group_size", config.grpo.group_size == 1, "1")
-    require("warm_start.demonstrations", not config.warm_start.demonstrations, "0")
-    require("reuse.embedder", bool(config.reuse.embedder), "set")
+    must("memento.replay", holds_a_step, "at least grpo.groups_per_step")
+    must("grpo.group_size", config.grpo.group_size == 1, "1 for memento")
+    must("warm_start.demonstrations", not config.warm_start.demonstrations, "0 for memento")
+    must("reuse.embedder", bool(config.reuse.embedder), "set for memento")
 
 
 async def _examples(config: ConfigDict, suite: Suite) -> tuple[Examples, Sequence[Task]]:

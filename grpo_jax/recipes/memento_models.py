@@ -3,7 +3,7 @@
 from ml_collections import ConfigDict
 
 from grpo_jax.agents.planner import Role
-from grpo_jax.recipes.config import fields, from_fields
+from grpo_jax.recipes.config import overridden
 from grpo_jax.recipes.remote import remote_model
 from grpo_jax.recipes.trained import load_trained
 from grpo_jax.types import InputError
@@ -25,7 +25,7 @@ def load_roles(config: ConfigDict) -> tuple[Role, Role]:
 
 def _load(config: ConfigDict, name: str, given: ConfigDict) -> Role:
     if given.base_url:
-        remote = from_fields(fields(config) | {f"remote.{k}": v for k, v in given.items()})
+        remote = overridden(config, {f"remote.{k}": v for k, v in given.items()})
         return Role(remote_model(remote), config.remote.max_tokens)
-    local = from_fields(fields(config) | {"model.name": name})
+    local = overridden(config, {"model.name": name})
     return Role(load_trained(None, local), config.agent.max_tokens)

@@ -19,7 +19,7 @@ from grpo_jax.learning.learner import State
 from grpo_jax.models import sharding
 from grpo_jax.models.decoder import Weights
 from grpo_jax.recipes import curriculum, methods, policy, reuse_stage, starts
-from grpo_jax.recipes.config import fields, from_fields
+from grpo_jax.recipes.config import overridden
 from grpo_jax.recipes.judges import Judges, for_suite
 from grpo_jax.recipes.locks import Busy, locked, require_free
 from grpo_jax.recipes.stopping import deferred_signals
@@ -55,7 +55,7 @@ async def train_in(
     on_metrics: OnMetrics | None = None,
     shared_starts: Workdir | None = None,
 ) -> dict[str, Any]:
-    config = from_fields(fields(config))
+    config = overridden(config, {})
     if summary := _finished(folder, config):
         return summary
     if not config.system.distributed:

@@ -11,7 +11,7 @@ from etils import epath
 from ml_collections import ConfigDict
 
 from grpo_jax.memory.database import FILE_IN_FOLDER
-from grpo_jax.recipes.config import fields, from_fields, load_config
+from grpo_jax.recipes.config import fields, from_fields, load_config, overridden
 from grpo_jax.recipes.mirror import Mirror, is_remote
 from grpo_jax.types import InputError
 
@@ -83,7 +83,7 @@ class Workdir:
     def config(self, overrides: dict[str, Any] | None = None) -> ConfigDict:
         if not self.holds_run():
             raise InputError(f"{self.path} holds no run: it needs config.json and a checkpoint.")
-        return from_fields(fields(self.stored_config()) | (overrides or {}))
+        return overridden(self.stored_config(), overrides or {})
 
     def stored_config(self) -> ConfigDict:
         if (stored := self.read("config")) is None:

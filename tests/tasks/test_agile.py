@@ -147,8 +147,8 @@ def test_a_run_trains_saves_and_serves_with_its_value_head(configure, tmp_path):
     ],
 )
 def test_a_bad_setting_is_refused_by_name(configure, field, value):
-    config = configure(**{field: value})
     with pytest.raises(InputError, match=field):
+        config = configure(**{field: value})
         grpo.variant_of(config)
         build_suite(config)
 

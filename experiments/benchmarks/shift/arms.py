@@ -21,7 +21,7 @@ from grpo_jax.learning.learner import State
 from grpo_jax.loop import Trainer
 from grpo_jax.memory.store import Store
 from grpo_jax.recipes import grpo, policy, reuse_stage
-from grpo_jax.recipes.config import fields, from_fields
+from grpo_jax.recipes.config import overridden
 from grpo_jax.recipes.judges import Judges
 from grpo_jax.recipes.suites import build_suite
 from grpo_jax.recipes.warm_start import fine_tune
@@ -43,7 +43,7 @@ async def measure(config: ConfigDict, incident_log: str | None) -> dict[str, Any
     if config.reuse.queries < 4 or not (incident_log or config.data.sample):
         raise InputError("shift needs --data, the incident log, and reuse.queries of at least 4.")
     policy.start_jax(config.system)
-    desk = from_fields(fields(config) | {"data.name": BEFORE, "data.path": incident_log or ""})
+    desk = overridden(config, {"data.name": BEFORE, "data.path": incident_log or ""})
     mixture = Mixture({BEFORE: build_suite(desk), AFTER: build_suite(config)})
     suite = mixture.suite()
     stream = suite.stream(config.reuse.queries, config.data.seed)

@@ -13,16 +13,11 @@ from grpo_jax.tasks.incident_sample import write_sample_log
 from grpo_jax.tasks.mail_sample import write_sample_maildir
 from grpo_jax.tasks.scenarios import load_world, scenario_suite
 from grpo_jax.tasks.suite import Suite
-from grpo_jax.types import InputError
 
 
 def build(config: ConfigDict) -> Suite:
     settings, data = config.sage, config.data
     library = Library(settings.retrieval, settings.max_skills, settings.min_similarity)
-    if settings.chain_length < 1:
-        raise InputError("The config field sage.chain_length must be at least 1.")
-    if settings.library not in ("private", "shared"):
-        raise InputError(f"sage.library must be private or shared, not {settings.library!r}.")
     sandbox = build_sandbox(config)
 
     def made_up(name: str, write: Callable[[Path, int], None]) -> str:
