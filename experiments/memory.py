@@ -20,7 +20,7 @@ from absl import flags
 
 from grpo_jax.experiments.launch import launch
 from grpo_jax.memory.database import existing_store_file
-from grpo_jax.reporting.text import printable
+from grpo_jax.text import printable
 from grpo_jax.types import Entry, InputError
 
 if TYPE_CHECKING:

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from grpo_jax.agents.experts import ABOUT, Expert
 from grpo_jax.agents.notebook import Notebook
 from grpo_jax.agents.tool_loop import ToolLoop, opening, run_calls
-from grpo_jax.tools.email import clip
+from grpo_jax.text import clip
 from grpo_jax.types import (
     ContextOverflow,
     Conversation,

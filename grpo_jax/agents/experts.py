@@ -6,7 +6,7 @@ from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass
 from typing import TextIO
 
-from grpo_jax.reporting.text import printable
+from grpo_jax.text import printable
 from grpo_jax.types import InputError, LanguageModel, Message, Options, Task
 
 ABOUT = "about"  # The key in a task's context of what it asks about, such as a product.

@@ -13,7 +13,7 @@ import textwrap
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from grpo_jax.tools.email import clip
+from grpo_jax.text import clip
 from grpo_jax.types import Message, Session
 
 _PLANNER = (

@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 
 from grpo_jax import records
 from grpo_jax.agents.planner_prompts import Case, Subtask
-from grpo_jax.tools.email import clip
+from grpo_jax.text import clip
 from grpo_jax.types import Entry, Hit, InputError, Memory
 
 PARTITION = "memento"

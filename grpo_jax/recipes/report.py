@@ -12,7 +12,7 @@ from grpo_jax.reporting import page, tables
 from grpo_jax.reporting.comparison import Run, Variant, compare
 from grpo_jax.reporting.group_files import load_groups
 from grpo_jax.reporting.metrics import read_metrics
-from grpo_jax.reporting.text import printable
+from grpo_jax.text import printable
 from grpo_jax.types import Group, InputError
 
 _DEEPEST = 3  # Folders below the one given.

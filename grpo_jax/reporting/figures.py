@@ -10,15 +10,15 @@ from collections.abc import Sequence
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from grpo_jax.reporting.comparison import Run, Variant
-from grpo_jax.reporting.text import printable
+from grpo_jax.reporting.comparison import Variant
+from grpo_jax.reporting.metrics import SMOOTHING_STEPS, curve
+from grpo_jax.text import printable
 
-_SMOOTHING_STEPS = 5
 _CURVES = {
     "validation/success": ("Validation success", 1),
-    "success": (f"Training success, mean of {_SMOOTHING_STEPS} steps", _SMOOTHING_STEPS),
-    "reward/mixed": (f"Reward, mean of {_SMOOTHING_STEPS} steps", _SMOOTHING_STEPS),
-    "entropy": (f"Entropy, mean of {_SMOOTHING_STEPS} steps", _SMOOTHING_STEPS),
+    "success": (f"Training success, mean of {SMOOTHING_STEPS} steps", SMOOTHING_STEPS),
+    "reward/mixed": (f"Reward, mean of {SMOOTHING_STEPS} steps", SMOOTHING_STEPS),
+    "entropy": (f"Entropy, mean of {SMOOTHING_STEPS} steps", SMOOTHING_STEPS),
 }
 
 
@@ -32,8 +32,9 @@ def learning_curves(variants: Sequence[Variant]) -> str | None:
         axes, (title, window) = figure.add_subplot((len(names) + 1) // 2, 2, place), _CURVES[name]
         for index, variant in enumerate(variants):
             by_step = collections.defaultdict(list)
-            for step, value in itertools.chain(*(_curve(r, name, window) for r in variant.runs)):
-                by_step[step].append(value)
+            for run in variant.runs:
+                for step, value in curve(run.metrics, name, window).items():
+                    by_step[step].append(value)
             if steps := sorted(by_step):
                 mean, low, high = (
                     [f(by_step[s]) for s in steps] for f in (statistics.fmean, min, max)
@@ -68,12 +69,6 @@ def reuse_trade_off(variants: Sequence[Variant]) -> str | None:
     trade.axhline(0, color="grey", linewidth=0.8)
     trade.set(title="Change in success", xlabel="Share of model calls saved", xlim=(-0.05, 1))
     return _image(figure, calls)
-
-
-def _curve(run: Run, name: str, window: int) -> list[tuple[int, float]]:
-    rows = [row for row in run.metrics if row.get(name) is not None]
-    recent = (rows[max(0, end - window) : end] for end in range(1, len(rows) + 1))
-    return [(last[-1]["step"], statistics.fmean(row[name] for row in last)) for last in recent]
 
 
 def _image(figure: Figure, with_legend: Axes) -> str:

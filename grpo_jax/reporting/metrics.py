@@ -2,8 +2,9 @@
 
 import json
 import math
+import statistics
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +13,7 @@ from tensorboardX import SummaryWriter
 
 from grpo_jax.types import InputError
 
+SMOOTHING_STEPS = 5
 _FILE = "metrics.jsonl"
 _FORMAT_VERSION = 1
 
@@ -72,6 +74,13 @@ def read_metrics(workdir: epath.PathLike) -> list[dict[str, Any]]:
             raise InputError(f"{path} was written by a newer grpo-jax. Upgrade to read it.")
         rows.append(row)
     return rows
+
+
+def curve(rows: Sequence[Mapping[str, Any]], name: str, window: int = 1) -> dict[int, float]:
+    """By step, the metric's mean over the last `window` rows that have it."""
+    rows = [row for row in rows if row.get(name) is not None]
+    recent = (rows[max(0, end - window) : end] for end in range(1, len(rows) + 1))
+    return {last[-1]["step"]: statistics.fmean(row[name] for row in last) for last in recent}
 
 
 def _line(row: Mapping[str, Any]) -> str:

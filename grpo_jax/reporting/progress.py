@@ -10,7 +10,7 @@ from typing import Protocol
 import rich.console
 import rich.progress
 
-from grpo_jax.reporting.text import printable
+from grpo_jax.text import printable
 
 _SECONDS_BETWEEN_LINES = 20
 

@@ -1,7 +1,6 @@
 """A run's summary, as one table and one figure."""
 
 import itertools
-import statistics
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -13,7 +12,8 @@ import rich.text
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from grpo_jax.reporting.text import printable
+from grpo_jax.reporting.metrics import SMOOTHING_STEPS, curve
+from grpo_jax.text import printable
 
 _AGENTS = {
     "untrained": "Untrained",
@@ -27,7 +27,6 @@ _COLUMNS = {
     "turns": ("Turns", ".1f"),
     "tokens": ("Tokens", ".1f"),
 }
-_SMOOTHING_STEPS = 5
 
 Summary = Mapping[str, Any]
 Rows = Sequence[Mapping[str, Any]]
@@ -122,23 +121,14 @@ def _estimate(mean: float | None, interval: Sequence[float] | None, style: str) 
     return f"{mean:{style}}{bounds}"
 
 
-def _series(rows: Rows, name: str) -> tuple[list[int], list[float]]:
-    present = [row for row in rows if row.get(name) is not None]
-    return [row["step"] for row in present], [row[name] for row in present]
-
-
 def _plot_learning(axes: Axes, summary: Summary, rows: Rows) -> None:
-    steps, success = _series(rows, "success")
-    if steps:
-        smoothed = [
-            statistics.fmean(success[max(0, end - _SMOOTHING_STEPS) : end])
-            for end in range(1, len(success) + 1)
-        ]
-        axes.plot(steps, success, color="C0", alpha=0.2)
-        axes.plot(steps, smoothed, color="C0", label=f"Training, mean of {_SMOOTHING_STEPS} steps")
-    steps, success = _series(rows, "validation/success")
-    if steps:
-        axes.plot(steps, success, "o-", color="C1", label="Validation")
+    if success := curve(rows, "success"):
+        smoothed = curve(rows, "success", SMOOTHING_STEPS)
+        label = f"Training, mean of {SMOOTHING_STEPS} steps"
+        axes.plot([*success], [*success.values()], color="C0", alpha=0.2)
+        axes.plot([*smoothed], [*smoothed.values()], color="C0", label=label)
+    if success := curve(rows, "validation/success"):
+        axes.plot([*success], [*success.values()], "o-", color="C1", label="Validation")
     for index, (name, scores) in enumerate(_agents(summary), 2):
         label = f"{name} (held out): {scores['success']:.2f}"
         axes.axhline(scores["success"], color=f"C{index}", linestyle="--", lw=1, label=label)

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 from grpo_jax.reporting.comparison import Row
 from grpo_jax.reporting.intervals import Estimate
-from grpo_jax.reporting.text import printable
+from grpo_jax.text import printable
 
 HEADINGS = ("Variant", "Measure", "Seeds", "n", "Mean", "Seeds' range", "Difference", "Ratio")
 

@@ -4,7 +4,7 @@ import collections
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
-from grpo_jax.reporting.text import printable
+from grpo_jax.text import printable
 from grpo_jax.types import Group, Message, Task, Trajectory
 
 _LABEL_WIDTH = 11

@@ -15,7 +15,7 @@ from grpo_jax.tasks.answer_match import mentions
 from grpo_jax.tasks.short_answers import SEARCH, Gold
 from grpo_jax.tasks.suite import DemonstrationKind
 from grpo_jax.testing import ScriptedModel, calling
-from grpo_jax.tools.email import clip
+from grpo_jax.text import clip
 from grpo_jax.types import (
     Chain,
     Environment,

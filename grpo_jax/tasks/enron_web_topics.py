@@ -10,7 +10,7 @@ from urllib.parse import quote
 from grpo_jax import seeds
 from grpo_jax.tasks.enron_web_families import FAMILIES
 from grpo_jax.tasks.mail_questions import Split, plain_name, topic_of
-from grpo_jax.tools.email import clip
+from grpo_jax.text import clip
 from grpo_jax.tools.email_index import Mail, MailIndex, Person, Query
 from grpo_jax.tools.web import Page
 from grpo_jax.tools.web_index import PageIndex, write_pages

@@ -19,7 +19,7 @@ from grpo_jax.tasks.productqa_dataset import ProductQuestions
 from grpo_jax.tasks.short_answers import Gold, short_answer_suite
 from grpo_jax.tasks.splits import split_tasks
 from grpo_jax.tasks.suite import Suite
-from grpo_jax.tools.email import clip
+from grpo_jax.text import clip
 from grpo_jax.tools.products import ProductEnvironment
 from grpo_jax.tools.sql_database import Database
 from grpo_jax.types import InputError, Task

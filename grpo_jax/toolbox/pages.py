@@ -10,9 +10,9 @@ from dataclasses import dataclass, field
 
 import httpx
 
+from grpo_jax.text import clip
 from grpo_jax.toolbox.addresses import AddressGuard
 from grpo_jax.toolbox.conversion import TEXT, Limits, read_part
-from grpo_jax.tools.email import clip
 from grpo_jax.tools.functions import ToolError
 from grpo_jax.tools.web import SearchEngine, SearchOutage, show_title
 

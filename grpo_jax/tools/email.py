@@ -3,10 +3,10 @@
 import calendar
 import contextlib
 import re
-import textwrap
 from dataclasses import dataclass
 from datetime import datetime
 
+from grpo_jax.text import clip
 from grpo_jax.tools.email_index import Mail, MailIndex, Query, split_words
 from grpo_jax.tools.functions import FunctionEnvironment, FunctionTool, ToolError
 from grpo_jax.types import InputError
@@ -104,11 +104,3 @@ def _days_of(text: str) -> tuple[str, str] | None:
                 last = first.replace(day=calendar.monthrange(first.year, first.month)[1])
             return first.isoformat(), last.isoformat()
     return None
-
-
-def clip(text: str, limit: int) -> str:
-    """One line, so that a mail's own text cannot pose as another result."""
-    line = " ".join(text.split(maxsplit=limit)[:limit])
-    if len(line) > limit:
-        line = textwrap.wrap(line[: limit + 1], limit, break_on_hyphens=False)[0] + "..."
-    return line or "none"

@@ -3,7 +3,7 @@
 import contextlib
 from collections.abc import AsyncIterator, Mapping
 
-from grpo_jax.tools.email import clip
+from grpo_jax.text import clip
 from grpo_jax.tools.functions import FunctionEnvironment, FunctionTool
 from grpo_jax.tools.sql_database import Database, quoted
 from grpo_jax.types import Session, Task

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
-from grpo_jax.tools.email import clip
+from grpo_jax.text import clip
 from grpo_jax.tools.email_index import split_words
 from grpo_jax.tools.functions import FunctionEnvironment, FunctionTool, ToolError
 from grpo_jax.types import InputError
