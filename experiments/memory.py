@@ -24,6 +24,7 @@ from grpo_jax.text import printable
 from grpo_jax.types import Entry, InputError
 
 if TYPE_CHECKING:
+    from grpo_jax.memory.records import Record
     from grpo_jax.memory.store import Store
 
 _STORE = flags.DEFINE_string("store", None, "The memory's folder or file.")
@@ -71,7 +72,7 @@ def main(words: list[str], overrides: dict[str, str]) -> None:
                 print(f"Read {count} entries, of which {new} were new.")
 
 
-def _record(store: Store, id: str) -> Any:
+def _record(store: Store, id: str) -> Record:
     if (record := store.get(id)) is None:
         raise InputError(f"The memory has no entry {id!r}.")
     return record

@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING
 from absl import flags
 
 from grpo_jax.experiments.launch import launch
+from grpo_jax.reuse.defaults import AUDIT_RATE, ERROR_BUDGET
 from grpo_jax.types import InputError, Options
 
 if TYPE_CHECKING:
@@ -26,8 +27,10 @@ _STORE = flags.DEFINE_string("store", None, "The memory's folder. It is made if 
 _HOST = flags.DEFINE_string("host", "127.0.0.1", "The address to listen on.")
 _PORT = flags.DEFINE_integer("port", 8000, "0 takes a free one.", 0, 65535)
 _REPLAYABLE = flags.DEFINE_list("replayable_tools", [], "Those without side effects.")
-_BUDGET = flags.DEFINE_float("error_budget", 0.02, "The share of reuses that may be wrong.", 0, 1)
-_AUDIT = flags.DEFINE_float("audit_rate", 0.03, "The share of episodes that are checked.", 0, 1)
+_BUDGET = flags.DEFINE_float(
+    "error_budget", ERROR_BUDGET, "The share of reuses that may err.", 0, 1
+)
+_AUDIT = flags.DEFINE_float("audit_rate", AUDIT_RATE, "The share of episodes to check.", 0, 1)
 _UNRATED = flags.DEFINE_bool("reuse_unrated", False, "Count the model's unrated episodes as good.")
 _ROLLOUT = flags.DEFINE_string("rollout", None, "off, shadow or a percentage. It is remembered.")
 _PRICES = flags.DEFINE_multi_string("price", [], "MODEL=INPUT,OUTPUT for a million tokens.")
@@ -65,24 +68,15 @@ def main(words: list[str], overrides: dict[str, str]) -> None:
     prices, tenants = read_prices(_PRICES.value), Tenants(_TENANTS.value, _SHARE.value)
     redact = load_function(_REDACT.value) if _REDACT.value else None
     server.prepare_process()
-    listener, judge, upstream = (
-        server.bind(_HOST.value, _PORT.value),
-        _judge(),
-        _upstream(overrides),
-    )
+    listener = server.bind(_HOST.value, _PORT.value)
+    judge, upstream = _judge(), _upstream(overrides)
 
-    caps = {"max_entries": _MAX_ENTRIES.value, "max_age_days": _MAX_AGE.value}
-    store = Store(_STORE.value, _EMBEDDER.value, **caps)  # type: ignore[arg-type]
+    store = Store(
+        _STORE.value, _EMBEDDER.value, max_entries=_MAX_ENTRIES.value, max_age_days=_MAX_AGE.value
+    )
     reuse = Reuse(store, error_budget=_BUDGET.value, audit_rate=_AUDIT.value, redact=redact)
-    for words_in_query in (
-        1,
-        16,
-        20,
-        24,
-        48,
-        96,
-    ):  # Compiles each length now, and not in a request.
-        store.embedder.embed(["word " * words_in_query])
+    for length in (1, 16, 20, 24, 48, 96):  # Each is compiled now, and not in a request.
+        store.embedder.embed(["word " * length])
     books = ledger.Ledger(_STORE.value)
     if rollout is not None:
         books.set_rollout(rollout)

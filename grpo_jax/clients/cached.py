@@ -4,13 +4,12 @@ import asyncio
 import json
 import logging
 import sqlite3
-import threading
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from grpo_jax.memory.database import Format, open_database
+from grpo_jax.memory.database import Database, Format
 from grpo_jax.memory.records import digest
 from grpo_jax.records import from_data, to_data
 from grpo_jax.types import LanguageModel, Message, Options, ScoringModel, Tool
@@ -30,7 +29,7 @@ class Cached:
 
     def __init__(self, model: LanguageModel, identity: Any, file: Path) -> None:
         self._model, self._identity = model, identity
-        self._database, self._lock = open_database(file, _FORMAT), threading.Lock()
+        self._database = Database(file, _FORMAT)
         self.hits = 0
 
     async def complete(
@@ -40,9 +39,8 @@ class Cached:
             return to_data(await self._model.complete(messages, tools, options))
 
         seeded = options if options.temperature else replace(options, seed=0)
-        return from_data(
-            Message, await self._get(list(map(to_data, (*messages, *tools, seeded))), ask)
-        )
+        request = list(map(to_data, (*messages, *tools, seeded)))
+        return from_data(Message, await self._get(request, ask))
 
     async def score(self, messages: Sequence[Message], continuations: Sequence[str]) -> list[float]:
         model = self._model
@@ -52,21 +50,16 @@ class Cached:
 
     async def _get(self, request: Any, ask: Callable[[], Awaitable[Any]]) -> Any:
         key = digest([self._identity, request])
-        if rows := await asyncio.to_thread(
-            self._run, "SELECT reply FROM replies WHERE request = ?", key
-        ):
+        if rows := await self._run("SELECT reply FROM replies WHERE request = ?", key):
             self.hits += 1
             return json.loads(rows[0][0])
         reply = await ask()
-        await asyncio.to_thread(
-            self._run, "REPLACE INTO replies VALUES (?, ?)", key, json.dumps(reply)
-        )
+        await self._run("REPLACE INTO replies VALUES (?, ?)", key, json.dumps(reply))
         return reply
 
-    def _run(self, sql: str, *values: str) -> list[Any]:
+    async def _run(self, sql: str, *values: str) -> list[Any]:
         try:
-            with self._lock:
-                return self._database.execute(sql, values).fetchall()
+            return await asyncio.to_thread(self._database.run, sql, *values)
         except sqlite3.Error as error:  # A run must not end for want of its cache.
             _log.warning("The cache of replies failed: %s", error)
             return []

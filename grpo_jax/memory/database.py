@@ -1,10 +1,11 @@
-"""The store's file: its format, and how it is opened."""
+"""A versioned SQLite file that threads share, and the store's own format and place."""
 
 import contextlib
 import sqlite3
+import threading
 from collections.abc import Iterator
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from grpo_jax.types import InputError
 
@@ -53,44 +54,62 @@ def existing_store_file(path: str | Path) -> Path:
     return file
 
 
-def connect(file: Path, embedder: str) -> sqlite3.Connection:
-    """`embedder` is for a new file."""
-    first_row = ("INSERT INTO state VALUES (?, 0)", (embedder,))
-    return open_database(file, _STORE, first_row)
+def whole_characters(text: str) -> str:
+    """A client may cut a surrogate pair in two. Neither SQLite nor a tokenizer takes the half."""
+    return text.encode(errors="replace").decode()
 
 
-def open_database(
-    file: Path, format: Format, *first_rows: tuple[str, tuple[object, ...]]
-) -> sqlite3.Connection:
-    """Every statement commits, unless it is in a `transaction`."""
-    try:
-        file.parent.mkdir(parents=True, exist_ok=True)
-        database = sqlite3.connect(file, 60, isolation_level=None, check_same_thread=False)
-        with transaction(database):
-            if not database.execute("SELECT 1 FROM sqlite_master").fetchone():
-                for statement in (*format.schema, f"PRAGMA user_version = {format.version}"):
-                    database.execute(statement)
-                for statement, values in first_rows:
-                    database.execute(statement, values)
-        (version,) = database.execute("PRAGMA user_version").fetchone()
-        if version > format.version:
-            raise InputError(
-                f"The {format.name} {file} has format {version}, but this version of grpo-jax"
-                f" reads up to {format.version}. Upgrade grpo-jax."
+class Database:
+    """Every statement commits, unless it is in a `transaction`.
+
+    `first_rows` are statements with their values, which are run if the file is new.
+    """
+
+    def __init__(self, file: Path, format: Format, *first_rows: tuple[Any, ...]) -> None:
+        self.lock = threading.RLock()
+        try:
+            file.parent.mkdir(parents=True, exist_ok=True)
+            self._connection = sqlite3.connect(
+                file, 60, isolation_level=None, check_same_thread=False
             )
-        database.execute(format.probe)  # Before another program's file is changed.
-        database.execute("PRAGMA journal_mode = WAL")
-        database.execute("PRAGMA synchronous = NORMAL")  # Only a power cut can lose a commit.
-    except (OSError, sqlite3.DatabaseError) as error:
-        raise InputError(f"Cannot open {file} as a {format.name}: {error}.") from None
-    return database
+            with self.transaction():
+                if not self.run("SELECT 1 FROM sqlite_master"):
+                    for statement in (*format.schema, f"PRAGMA user_version = {format.version}"):
+                        self.run(statement)
+                    for row in first_rows:
+                        self.run(*row)
+            ((version,),) = self.run("PRAGMA user_version")
+            if version > format.version:
+                raise InputError(
+                    f"The {format.name} {file} has format {version}, but this version of grpo-jax"
+                    f" reads up to {format.version}. Upgrade grpo-jax."
+                )
+            self.run(format.probe)  # Before another program's file is changed.
+            self.run("PRAGMA journal_mode = WAL")
+            self.run("PRAGMA synchronous = NORMAL")  # Only a power cut can lose a commit.
+        except (OSError, sqlite3.DatabaseError) as error:
+            raise InputError(f"Cannot open {file} as a {format.name}: {error}.") from None
+
+    def run(self, sql: str, *values: Any) -> list[Any]:
+        storable = [whole_characters(v) if isinstance(v, str) else v for v in values]
+        with self.lock:
+            return self._connection.execute(sql, storable).fetchall()
+
+    @contextlib.contextmanager
+    def transaction(self) -> Iterator[None]:
+        with self.lock:
+            self.run("BEGIN IMMEDIATE")
+            with self._connection:
+                yield
+
+    def close(self) -> None:
+        with self.lock:
+            self._connection.close()
 
 
-@contextlib.contextmanager
-def transaction(database: sqlite3.Connection) -> Iterator[None]:
-    database.execute("BEGIN IMMEDIATE")
-    with database:
-        yield
+def connect(file: Path, embedder: str) -> Database:
+    """Opens a store's file. `embedder` is for a new one."""
+    return Database(file, _STORE, ("INSERT INTO state VALUES (?, 0)", embedder))
 
 
 def copy_store(source: Path, target: Path) -> None:

@@ -66,9 +66,6 @@ def _read(path: Path, check: Callable[[Entry], None]) -> Iterator[Record]:
                     line = _Line.model_validate(json.loads(text))
                     fields = (line.partition, line.kind, line.query, line.payload, line.reward)
                     entry = identified(Entry(*fields, line.id))
-                    (
-                        entry.id + entry.partition + entry.kind + entry.query
-                    ).encode()  # As SQLite will.
                     check(entry)
                     created = now if line.created is None else line.created
                     yield Record(entry, created, line.used or created, line.uses)

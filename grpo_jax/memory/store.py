@@ -4,7 +4,6 @@ import functools
 import itertools
 import json
 import math
-import threading
 import time
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -13,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from grpo_jax.memory.database import connect, store_file, transaction
+from grpo_jax.memory.database import connect, store_file, whole_characters
 from grpo_jax.memory.embedders import DEFAULT_EMBEDDER, Embedder, load_embedder
 from grpo_jax.memory.fork import Fork
 from grpo_jax.memory.index import EXACT_BELOW, Index
@@ -62,13 +61,13 @@ class Store:
         self._embedder = load_embedder(embedder) if isinstance(embedder, str) else embedder
         wanted = self._embedder and self._embedder.name
         self._database = connect(self.file, wanted or DEFAULT_EMBEDDER)
+        self._run, self._lock = self._database.run, self._database.lock
         self._max_entries, self._max_age = max_entries or math.inf, max_age_days or math.inf
         self._exact_below = exact_below
-        self._lock = threading.RLock()
         self._shelves: dict[tuple[str, str], _Shelf] = {}
         self._vector = functools.lru_cache(1024)(lambda query: self._vectors([query])[0])
         self._room = 0.0  # Additions until the size must be counted again.
-        self.embedder_name, self._erasures = self._read("SELECT embedder, erasures FROM state")[0]
+        self.embedder_name, self._erasures = self._run("SELECT embedder, erasures FROM state")[0]
         if wanted and wanted != self.embedder_name:
             self._embed_again(wanted)
 
@@ -81,7 +80,7 @@ class Store:
     @property
     def position(self) -> int:
         """How many entries have ever been added. A checkpoint records it."""
-        return self._read("SELECT coalesce(max(seq), 0) FROM sqlite_sequence")[0][0]
+        return self._run("SELECT coalesce(max(seq), 0) FROM sqlite_sequence")[0][0]
 
     @property
     def erasures(self) -> int:
@@ -102,7 +101,7 @@ class Store:
             hits: list[tuple[str, float]] = []
             for wanted in (k, 8 * k):
                 found = {shelf.positions[i]: near for i, near in shelf.index.search(vector, wanted)}
-                ids = dict(self._read(_IDS_AT, json.dumps(list(found))))
+                ids = dict(self._run(_IDS_AT, json.dumps(list(found))))
                 shelf.removed |= found.keys() - ids.keys()
                 hits = [(ids[at], near) for at, near in found.items() if at in ids]
                 if len(hits) >= min(k, len(shelf.positions) - len(shelf.removed)):
@@ -118,21 +117,17 @@ class Store:
 
     def get(self, id: str) -> Record | None:
         self._expire()
-        rows = self._read(f"SELECT {COLUMNS} FROM entries WHERE id = ?", id)
+        rows = self._run(f"SELECT {COLUMNS} FROM entries WHERE id = ?", id)
         return from_row(rows[0]) if rows else None
 
     def holds(self, id: str) -> bool:
-        return self.kind_of(id) is not None
-
-    def kind_of(self, id: str) -> str | None:
-        self._expire()
-        rows = self._read("SELECT kind FROM entries WHERE id = ?", id)
-        return rows[0][0] if rows else None
+        return bool(self.kinds_of([id]))
 
     def kinds_of(self, ids: Iterable[str]) -> dict[str, str]:
+        """By id, of those that it holds."""
         self._expire()
         sql = "SELECT json_group_object(id, kind) FROM entries WHERE id IN"
-        ((found,),) = self._read(f"{sql} (SELECT value FROM json_each(?))", json.dumps(list(ids)))
+        ((found,),) = self._run(f"{sql} (SELECT value FROM json_each(?))", json.dumps(list(ids)))
         return json.loads(found)
 
     def entries(
@@ -157,19 +152,19 @@ class Store:
         self._expire()
         where = "query = ? AND partition = ? AND kind = ? ORDER BY position DESC LIMIT ?"
         sql = f"SELECT {COLUMNS} FROM entries INDEXED BY entries_by_query WHERE {where}"
-        return [from_row(row).entry for row in self._read(sql, query, partition, kind, n)]
+        return [from_row(row).entry for row in self._run(sql, query, partition, kind, n)]
 
     def newest(self, partition: str, kind: str, n: int, after: int = 0) -> list[tuple[int, str]]:
         """The positions and ids of the last n entries past a position, oldest first."""
         self._expire()
         where = "partition = ? AND kind = ? AND position > ? ORDER BY position DESC LIMIT ?"
         sql = f"SELECT position, id FROM entries WHERE {where}"
-        return self._read(sql, partition, kind, after, n)[::-1]
+        return self._run(sql, partition, kind, after, n)[::-1]
 
     def counts(self) -> dict[tuple[str, str], int]:
         """The number of entries of each partition and kind."""
         self._expire()
-        rows = self._read("SELECT partition, kind, count(*) FROM entries GROUP BY partition, kind")
+        rows = self._run("SELECT partition, kind, count(*) FROM entries GROUP BY partition, kind")
         return {(partition, kind): count for partition, kind, count in rows}
 
     def add(self, entry: Entry) -> None:
@@ -190,16 +185,16 @@ class Store:
             self._write(page, self._vectors([record.entry.query for record in page]), "IGNORE")
 
     def note_use(self, id: str) -> None:
-        self._read("UPDATE entries SET uses = uses + 1, used = ? WHERE id = ?", time.time(), id)
+        self._run("UPDATE entries SET uses = uses + 1, used = ? WHERE id = ?", time.time(), id)
 
     def forget(self, ids: Iterable[str]) -> int:
         """Erases entries and their vectors from the file's bytes. Returns how many there were."""
         with self._lock:
-            with transaction(self._database):
+            with self._database.transaction():
                 count = sum(self._delete("id = ?", id) for id in ids)
-                self._read("UPDATE state SET erasures = erasures + 1")
-            self._read("VACUUM")
-            if self._read("PRAGMA wal_checkpoint(TRUNCATE)")[0][0]:
+                self._run("UPDATE state SET erasures = erasures + 1")
+            self._run("VACUUM")
+            if self._run("PRAGMA wal_checkpoint(TRUNCATE)")[0][0]:
                 raise InputError(
                     f"The entries are gone, but their text stays in {self.file} while another"
                     " program reads it. Close that program, and forget again."
@@ -211,7 +206,7 @@ class Store:
 
     def commit(self) -> None:
         """Writes already survive a killed process. After this they survive a power cut."""
-        self._read("PRAGMA wal_checkpoint(FULL)")
+        self._run("PRAGMA wal_checkpoint(FULL)")
 
     def rewind(self, position: int) -> None:
         """Drops whatever was added after `position`."""
@@ -219,10 +214,10 @@ class Store:
             raise InputError(
                 f"The memory holds {self.position} entries, so it cannot go back to {position}."
             )
-        with self._lock, transaction(self._database):
+        with self._database.transaction():
             self._delete("position > ?", position)
-            self._read("UPDATE sqlite_sequence SET seq = ?", position)
-            self._read("UPDATE state SET erasures = erasures + 1")
+            self._run("UPDATE sqlite_sequence SET seq = ?", position)
+            self._run("UPDATE state SET erasures = erasures + 1")
 
     def close(self) -> None:
         with self._lock:
@@ -231,54 +226,48 @@ class Store:
 
     def _catch_up(self) -> None:
         """With what other processes have forgotten. Vectors of two embedders must not mix."""
-        ((embedder, erasures),) = self._read("SELECT embedder, erasures FROM state")
+        ((embedder, erasures),) = self._run("SELECT embedder, erasures FROM state")
         if embedder != self.embedder_name:
             raise InputError(f"{self.file} has been re-embedded with {embedder}. Open it again.")
         if erasures != self._erasures:
             self._shelves, self._erasures = {}, erasures
             self._vector.cache_clear()
 
-    def _read(self, sql: str, *values: Any) -> list[Any]:
-        with self._lock:
-            return self._database.execute(sql, values).fetchall()
-
     def _pages(self, selection: str, *values: Any, after: int = 0) -> Iterator[list[Any]]:
         """Rows with their position first. Other threads get their turn between pages."""
         sql = f"SELECT position, {selection} position > ? ORDER BY position LIMIT {_PAGE}"
-        while rows := self._read(sql, *values, after):
+        while rows := self._run(sql, *values, after):
             yield rows
             after = rows[-1][0]
 
     def _write(self, records: Sequence[Record], vectors: Sequence[Any], on_conflict: str) -> None:
         insert = f"INSERT OR {on_conflict} INTO entries ({COLUMNS}) VALUES ({', '.join('?' * 9)})"
-        with self._lock, transaction(self._database):
+        with self._database.transaction():
             self._catch_up()
             for record, vector in zip(records, vectors, strict=True):
-                if self._database.execute(insert, to_row(record)).rowcount:
+                if self._run(f"{insert} RETURNING 1", *to_row(record)):
                     values = (record.entry.query, vector.tobytes())
-                    self._read("INSERT OR IGNORE INTO vectors VALUES (?, ?)", *values)
+                    self._run("INSERT OR IGNORE INTO vectors VALUES (?, ?)", *values)
             self._room -= len(records)
             if self._room < 0:
                 self._evict()
 
     def _delete(self, where: str, *values: Any) -> int:
-        queries = self._read(f"DELETE FROM entries WHERE {where} RETURNING query", *values)
-        self._database.executemany(
-            "DELETE FROM vectors WHERE query = :q"
-            " AND NOT EXISTS (SELECT 1 FROM entries WHERE query = :q)",
-            ({"q": query} for (query,) in queries),
-        )
+        queries = self._run(f"DELETE FROM entries WHERE {where} RETURNING query", *values)
+        unused = "query = ? AND NOT EXISTS (SELECT 1 FROM entries WHERE query = ?)"
+        for (query,) in queries:
+            self._run(f"DELETE FROM vectors WHERE {unused}", query, query)
         return len(queries)
 
     def _expire(self) -> None:
         cutoff = time.time() - self._max_age * _DAY
-        if cutoff > 0 and self._read("SELECT 1 FROM entries WHERE created < ? LIMIT 1", cutoff):
-            with self._lock, transaction(self._database):
+        if cutoff > 0 and self._run("SELECT 1 FROM entries WHERE created < ? LIMIT 1", cutoff):
+            with self._database.transaction():
                 self._delete("created < ?", cutoff)
 
     def _evict(self) -> None:
         """What did not succeed goes first, then what has the fewest uses for its idle time."""
-        size = self._read("SELECT count(*) FROM entries")[0][0]
+        size = self._run("SELECT count(*) FROM entries")[0][0]
         if size > self._max_entries:
             excess = size - math.ceil(self._max_entries * _LEFT_BY_EVICTION)
             # The latest may be about to be rated.
@@ -306,25 +295,26 @@ class Store:
         known = {
             query: np.frombuffer(rows[0][0], np.float32)
             for query in queries
-            if (rows := self._read("SELECT vector FROM vectors WHERE query = ?", query))
+            if (rows := self._run("SELECT vector FROM vectors WHERE query = ?", query))
         }
         if new := [query for query in dict.fromkeys(queries) if query not in known]:
             known |= zip(new, self._embed(new), strict=True)
         return [known[query] for query in queries]
 
     def _embed(self, queries: Sequence[str]) -> np.ndarray:
-        vectors = self.embedder.embed(queries).astype(np.float32)
+        vectors = self.embedder.embed(list(map(whole_characters, queries))).astype(np.float32)
         if not np.isfinite(vectors).all():
             raise InputError(f"The embedder {self.embedder.name} gave a non-finite vector.")
         return vectors
 
     def _embed_again(self, embedder: str) -> None:
         """All or nothing, so an interruption leaves the old vectors."""
-        with transaction(self._database):
-            queries = [query for (query,) in self._read("SELECT query FROM vectors")]
+        update = "UPDATE vectors SET vector = ? WHERE query = ?"
+        with self._database.transaction():
+            queries = [query for (query,) in self._run("SELECT query FROM vectors")]
             for start in range(0, len(queries), _PAGE):
                 page = queries[start : start + _PAGE]
-                rows = zip((vector.tobytes() for vector in self._embed(page)), page, strict=True)
-                self._database.executemany("UPDATE vectors SET vector = ? WHERE query = ?", rows)
-            self._read("UPDATE state SET embedder = ?", embedder)
+                for query, vector in zip(page, self._embed(page), strict=True):
+                    self._run(update, vector.tobytes(), query)
+            self._run("UPDATE state SET embedder = ?", embedder)
         self.embedder_name = embedder

@@ -2,9 +2,7 @@
 
 import math
 
-_ALARM = math.log(
-    100_000
-)  # Of a likelihood ratio: about one false alarm in that many observations.
+_ALARM = math.log(100_000)  # A likelihood ratio: about one false alarm in as many observations.
 _WORSE_ODDS = 4
 _LEAST_RISK = 0.01
 _MEMORY = 300  # Queries, over which the familiar share is averaged.

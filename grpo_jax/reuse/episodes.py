@@ -66,7 +66,6 @@ def to_entry(
     payload["reused"] = [i for i, action in enumerate(actions) if action != "regenerate"]
 
     query = next((m.content for m in pattern or spoken if m.role == "user"), "")
-    query = query.encode(errors="replace").decode()  # SQLite takes no half of a surrogate pair.
     content = (Conversation(pattern or spoken, opening.tools), *others)
     id = digest([partition, to_data(Trajectory(content, status=kept.status))])
     kind = SERVED if len(actions) - 1 in payload["reused"] else UNRATED
@@ -150,12 +149,8 @@ def _ended(messages: Sequence[Message]) -> Episode | None:
 
 def _shared_turns(original: Sequence[Message], redacted: Sequence[Message]) -> tuple[Message, ...]:
     """Up to the last turn that neither holds redacted text nor followed any."""
-    same = [
-        a
-        for a, _ in itertools.takewhile(
-            lambda p: p[0] == p[1], zip(original, redacted, strict=True)
-        )
-    ]
+    pairs = zip(original, redacted, strict=True)
+    same = [message for message, _ in itertools.takewhile(lambda pair: pair[0] == pair[1], pairs)]
     while same and same[-1].role != "assistant":
         same.pop()
     return tuple(same)

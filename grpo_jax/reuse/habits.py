@@ -79,10 +79,9 @@ class Spelling:
         for target, pairs in examples.items():
             fits = [sum(case(said) == written for said, written in pairs) for case in _CASES]
             case = _CASES[fits.index(max(fits))]
+            copied = sum(said.casefold() == written.casefold() for said, written in pairs)
             # Where most values are translated, one that was never seen cannot be copied.
-            if 2 * sum(said.casefold() == written.casefold() for said, written in pairs) > len(
-                pairs
-            ):
+            if 2 * copied > len(pairs):
                 self._cases[target] = case
             ways: dict[str, Counter[str | None]] = defaultdict(Counter)
             for said, written in pairs:

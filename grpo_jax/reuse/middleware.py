@@ -2,7 +2,6 @@
 
 import collections
 import functools
-import itertools
 import random
 import threading
 import uuid
@@ -13,6 +12,7 @@ from grpo_jax.memory.store import Store
 from grpo_jax.reuse.apprentice import Apprentice
 from grpo_jax.reuse.apprentices import Apprentices
 from grpo_jax.reuse.decisions import Decision, Neighbour
+from grpo_jax.reuse.defaults import AUDIT_RATE, ERROR_BUDGET
 from grpo_jax.reuse.episodes import (
     FAILURE,
     SUCCESS,
@@ -30,7 +30,6 @@ from grpo_jax.reuse.redaction import Redact, guarded
 from grpo_jax.reuse.steps import read_episode
 from grpo_jax.types import Entry, InputError, Message, Tool, Trajectory
 
-AUDIT_RATE = 0.03
 CALL_ID_PREFIX = "call_memory_"  # Marks memory's calls when a client sends them back.
 
 _MOST_AUDITS = 10_000
@@ -51,7 +50,7 @@ class Reuse:
         self,
         store: Store,
         *,
-        error_budget: float = 0.02,
+        error_budget: float = ERROR_BUDGET,
         audit_rate: float = AUDIT_RATE,
         redact: Redact | None = None,
         seed: int = 0,
@@ -179,10 +178,11 @@ class Reuse:
     def _complain(self, apprentice: Apprentice, failed: Stored, reward: float) -> None:
         """Retires the episodes that were repeated. A program is not condemned by one complaint,
         but its next use is audited."""
-        if not (episode := failed.episode) or not failed.reused:
+        episode = failed.episode
+        if not episode or not (reused := failed.reused & set(range(len(episode.turns)))):
             return
-        reused = [depth for depth in sorted(failed.reused) if depth < len(episode.turns)]
-        for first, kind in itertools.product(reused[:1], (SUCCESS, UNRATED)):
+        first = min(reused)
+        for kind in (SUCCESS, UNRATED):
             for entry in self.store.entries(apprentice.partition, kind, episode.query):
                 other = Stored(entry).episode
                 if other and other.next_turn(episode.before(first)) == episode.turns[first]:

@@ -17,8 +17,9 @@ from openai.types.chat import ChatCompletion
 from grpo_jax.clients.openai_wire import read_reply, write_completion
 from grpo_jax.memory.store import Store
 from grpo_jax.reuse.decisions import Decision
+from grpo_jax.reuse.defaults import AUDIT_RATE, ERROR_BUDGET
 from grpo_jax.reuse.episodes import partition_key
-from grpo_jax.reuse.middleware import AUDIT_RATE, Reuse
+from grpo_jax.reuse.middleware import Reuse
 from grpo_jax.reuse.prompt_values import PromptValues
 from grpo_jax.reuse.requests import Bypass, Request, read_request
 from grpo_jax.types import InputError, Trajectory
@@ -58,7 +59,7 @@ class MemoryClient:
         store: str | Path,
         *,
         replayable_tools: Collection[str] = (),
-        error_budget: float = 0.02,
+        error_budget: float = ERROR_BUDGET,
         audit_rate: float = AUDIT_RATE,
         embedder: str | None = None,
         max_entries: int | None = None,

@@ -20,7 +20,6 @@ class Case:
 @dataclass(frozen=True)
 class Outcome(Case):
     right: bool
-    branch: int = 0
 
 
 def rehearse(
@@ -46,5 +45,5 @@ def rehearse(
         made = (success.next_turn(so_far) for success in successes)
         same = adapter.habits.rewording.same
         right = any(turn is not None and same(proposal.turn, turn) for turn in made)
-        outcomes.append(Outcome(query, proposal.action, proposal.features, right, proposal.branch))
+        outcomes.append(Outcome(query, proposal.action, proposal.features, right))
     return outcomes

@@ -65,9 +65,8 @@ def redacted_data(data: Any, redact: Redact) -> Any:
 
 def _text(text: str, redact: Redact) -> str:
     plain = text
-    if (
-        "\\" in text
-    ):  # In JSON, an escape would hide "é", or the start of a line, from the function.
+    # In JSON, an escape would hide "é", or the start of a line, from the function.
+    if "\\" in text:
         with contextlib.suppress(ValueError, RecursionError):
             plain = json.dumps(redacted_data(data := json.loads(text), redact), ensure_ascii=False)
             if redact(plain) == json.dumps(data, ensure_ascii=False):

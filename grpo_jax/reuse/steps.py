@@ -107,7 +107,7 @@ def read_episode(messages: Sequence[Message]) -> Episode | None:
     if not spoken or spoken[0].role != "user":
         return None
     query, *rest = spoken
-    if re.search(r"[\ud800-\udfff]", query.content):  # Half of a character, cut by a client.
+    if re.search(r"[\ud800-\udfff]", query.content):  # The store keeps no half of a character.
         return None
     steps: list[Step] = []
     while rest:

@@ -15,7 +15,7 @@ class Trusted:
         self._kinds = (SUCCESS, UNRATED) if unrated else (SUCCESS,)
 
     def holds(self, id: str) -> bool:
-        return self.store.kind_of(id) in self._kinds
+        return bool(self.held_of([id]))
 
     def held_of(self, ids: Collection[str]) -> list[str]:
         kinds = self.store.kinds_of(ids)

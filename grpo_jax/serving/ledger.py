@@ -1,14 +1,13 @@
 """What the proxy keeps beside the store: ids, tallies and the rollout. It holds no one's text."""
 
 import contextlib
-import threading
 import time
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
-from grpo_jax.memory.database import Format, open_database, store_file, transaction
+from grpo_jax.memory.database import Database, Format, store_file
 from grpo_jax.types import InputError
 
 Mode = Literal["live", "shadow"]
@@ -50,12 +49,12 @@ class Receipt(NamedTuple):
 
 class Ledger:
     def __init__(self, store: str | Path) -> None:
-        file = store_file(store).with_suffix(".ledger.sqlite")
-        self._database, self._lock = open_database(file, _FORMAT), threading.RLock()
+        self._database = Database(store_file(store).with_suffix(".ledger.sqlite"), _FORMAT)
+        self._run = self._database.run
 
     def add(self, receipt: Receipt, aliases: Iterable[str], to_judge: bool) -> None:
         """A later receipt for the same branch takes the earlier one's place."""
-        with self._writing():
+        with self._database.transaction():
             ((position,),) = self._run(
                 "INSERT INTO receipts VALUES (NULL, ?, ?, ?, ?, ?, ?, ?, ?) ON CONFLICT (branch)"
                 " DO UPDATE SET entry = coalesce(excluded.entry, entry),"
@@ -84,7 +83,7 @@ class Ledger:
     def count(self, amounts: Mapping[tuple[str, str, str], float]) -> None:
         """Adds to the tallies, by tenant, mode and name."""
         sql = "INSERT INTO tallies VALUES (?, ?, ?, ?) ON CONFLICT DO UPDATE"
-        with self._writing():
+        with self._database.transaction():
             for key, amount in amounts.items():
                 self._run(f"{sql} SET amount = amount + excluded.amount", *key, amount)
 
@@ -106,21 +105,11 @@ class Ledger:
         self._run("UPDATE state SET rollout = ?", rollout)
 
     def close(self) -> None:
-        with self._lock:
-            self._database.close()
+        self._database.close()
 
     def _receipts(self, rest: str, *values: Any) -> list[Receipt]:
         rows = self._run(f"SELECT {', '.join(Receipt._fields)} FROM receipts {rest}", *values)
         return [Receipt(*row) for row in rows]
-
-    def _run(self, sql: str, *values: Any) -> list[Any]:
-        with self._lock:
-            return self._database.execute(sql, values).fetchall()
-
-    @contextlib.contextmanager
-    def _writing(self) -> Iterator[None]:
-        with self._lock, transaction(self._database):
-            yield
 
 
 def read_rollout(text: str) -> Rollout:

@@ -51,9 +51,8 @@ class Remote:
         return aiohttp.ClientSession(
             connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=_IDLE_SECONDS),
             cookie_jar=aiohttp.DummyCookieJar(),  # One caller's cookies are not another's.
-            timeout=aiohttp.ClientTimeout(
-                sock_connect=_CONNECT_SECONDS
-            ),  # The client sets the rest.
+            # The client decides how long a reply may take.
+            timeout=aiohttp.ClientTimeout(sock_connect=_CONNECT_SECONDS),
             skip_auto_headers=("content-type", "user-agent"),
         )
 

@@ -43,14 +43,11 @@ class ResponsesWire:
             chat["tool_choice"] = {"type": choice["type"], "function": {"name": choice["name"]}}
         text = dict(fields.get("text") or {})
         if form := dict(text.pop("format", None) or {}):
-            chat["response_format"] = {"type": form.pop("type")} | (
-                {"json_schema": form} if form else {}
-            )
-        system = (
-            [{"role": "system", "content": fields["instructions"]}]
-            if fields.get("instructions")
-            else []
-        )
+            chat["response_format"] = {"type": form.pop("type")}
+            if form:
+                chat["response_format"]["json_schema"] = form
+        instructions = fields.get("instructions")
+        system = [{"role": "system", "content": instructions}] if instructions else []
         return chat | text | {"messages": system + _as_messages(items)}
 
     def thread(self, fields: Fields) -> tuple[Any, Sequence[str]]:

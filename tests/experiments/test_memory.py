@@ -66,7 +66,6 @@ def test_a_file_from_another_editor_imports_the_same(store, tmp_path, encoding):
         {"reward": 0},
         {"format_version": 2},
         {"payload": {}},
-        {"query": "\ud800"},
         None,
     ],
 )

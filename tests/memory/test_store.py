@@ -57,6 +57,13 @@ def test_an_entry_is_kept_once(memory):
     assert len(found(memory, "q")) == 3
 
 
+def test_half_a_character_is_stored_and_searched_for(memory):
+    memory.add(entry("other"))
+    memory.add(entry("cut \ud83d", said="\ud83d"))
+    (hit,) = memory.search("p", "case", "cut \ud83d", 1)
+    assert hit.entry.query.startswith("cut") and hit.entry.payload == {"said": "\ud83d"}
+
+
 def test_a_reward_must_be_finite(memory):
     with pytest.raises(InputError, match="finite"):
         memory.add(entry("q", reward=float("nan")))

@@ -183,11 +183,11 @@ def test_a_full_disk_degrades_to_pass_through_and_recovers(caller):
     caller.learn("Who has 1?")
     databases = (caller.service.reuse.store._database, caller.service.ledger._database)
     for database in databases:
-        database.execute("PRAGMA query_only = 1")
+        database.run("PRAGMA query_only = 1")
     assert caller.ask("Who has 1?") == 3 * ["bypass"]
     assert caller.ask("Who has 2?") == MODEL and caller.rate(caller.id).status_code == 503
     for database in databases:
-        database.execute("PRAGMA query_only = 0")
+        database.run("PRAGMA query_only = 0")
     assert caller.rate(caller.id).status_code == 200 and caller.ask("Who has 2?") == REPLAYED
 
 

@@ -106,7 +106,7 @@ def test_redacted_text_is_neither_stored_nor_served_and_keys_are_nowhere(
     caller.learn("Is 1 with cy@example.com?")
     assert caller.ask("Is 1 with di@example.com?") == caller.ask("Is 1 with [mail]?") == MODEL
 
-    rows = caller.service.reuse.store._read("SELECT payload FROM entries")
+    rows = caller.service.reuse.store._run("SELECT payload FROM entries")
     stored = b"".join(zlib.decompress(payload) for (payload,) in rows)
     stored += b"".join(file.read_bytes() for file in tmp_path.iterdir())
     everything = stored + caplog.text.encode() + json.dumps(caller.status()).encode()
