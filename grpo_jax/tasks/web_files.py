@@ -6,7 +6,7 @@ import unicodedata
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 from urllib.parse import quote
 
 import pydantic
@@ -26,37 +26,32 @@ class Question:
     support: str  # The sentences there that do, the one with the answer first.
 
 
-class _Row(pydantic.BaseModel):
-    context: list[tuple[str, list[str]]]  # Titles, each with its sentences.
+def _paired(left: str, right: str) -> pydantic.BeforeValidator:
+    """Hugging Face's copy has two lists side by side, where the original has a list of pairs."""
 
-    @pydantic.field_validator("context", mode="before")
-    @classmethod
-    def _pair_columns(cls, context: Any) -> Any:
-        """Hugging Face's copy has a list of titles beside a list of paragraphs."""
-        if not isinstance(context, dict):
-            return context
-        titles, paragraphs = context.get("title"), context.get("sentences")
-        if isinstance(titles, list) and isinstance(paragraphs, list):
-            if len(titles) != len(paragraphs):
-                raise ValueError(f"{len(titles)} titles, but {len(paragraphs)} paragraphs")
-            return list(zip(titles, paragraphs, strict=True))
-        raise ValueError("the lists 'title' and 'sentences' are needed")
+    def pair(value: Any) -> Any:
+        if not isinstance(value, dict):
+            return value
+        lefts, rights = value.get(left), value.get(right)
+        if not (isinstance(lefts, list) and isinstance(rights, list)):
+            raise ValueError(f"the lists {left!r} and {right!r} are needed")
+        if len(lefts) != len(rights):
+            raise ValueError(f"{left!r} has {len(lefts)} items, but {right!r} has {len(rights)}")
+        return list(zip(lefts, rights, strict=True))
+
+    return pydantic.BeforeValidator(pair)
+
+
+class _Row(pydantic.BaseModel):
+    context: Annotated[list[tuple[str, list[str]]], _paired("title", "sentences")]
 
 
 class _AnsweredRow(_Row):
     question: str = pydantic.Field(pattern=r"\S")
     answer: str = pydantic.Field(pattern=r"\S")
-    supporting_facts: list[tuple[str, int]] = pydantic.Field(min_length=1)  # Title and sentence.
-
-    @pydantic.field_validator("supporting_facts", mode="before")
-    @classmethod
-    def _pair_facts(cls, facts: Any) -> Any:
-        if not isinstance(facts, dict):
-            return facts
-        titles, numbers = facts.get("title"), facts.get("sent_id")
-        if isinstance(titles, list) and isinstance(numbers, list):
-            return list(zip(titles, numbers, strict=True))
-        raise ValueError("the lists 'title' and 'sent_id' are needed")
+    supporting_facts: Annotated[
+        list[tuple[str, int]], pydantic.Field(min_length=1), _paired("title", "sent_id")
+    ]
 
 
 def locate(path: str) -> list[Path]:

@@ -29,7 +29,7 @@ def test_both_published_layouts_give_each_page_once(tmp_path, text):
     [
         (f'{COLUMNS}\n{{"question": "Why?"}}', r"dev.json, line 2: context: Field required"),
         (f"{COLUMNS}\n{COLUMNS[:30]}", r"dev.json, line 2: not JSON"),
-        ('{"context": {"title": ["A"], "sentences": []}}', "1 titles, but 0 paragraphs"),
+        ('{"context": {"title": ["A"], "sentences": []}}', "'title' has 1 items, but 'sentences'"),
         ('{"context": []}', "no paragraph"),
     ],
 )
@@ -45,3 +45,15 @@ def test_a_folder_without_json_is_refused(tmp_path):
 
 def test_real_paragraphs_are_read(public_data):
     assert len(web_files.read_pages([public_data / "hotpotqa" / "dev.jsonl"])) > 2500
+
+
+def test_supporting_facts_are_paired_like_paragraphs(tmp_path):
+    def questions(facts):
+        row = PAIRS | {"question": "Who digs?", "answer": "Ants", "supporting_facts": facts}
+        (tmp_path / "dev.json").write_text(json.dumps(row))
+        return list(web_files.read_questions([tmp_path / "dev.json"]))
+
+    (question,) = questions({"title": ["Ant"], "sent_id": [0]})
+    assert [question] == questions([["Ant", 0]]) and question.support == "Ants dig."
+    with pytest.raises(InputError, match=r"line 1: supporting_facts: .* 'sent_id' has 2"):
+        questions({"title": ["Ant"], "sent_id": [0, 1]})
