@@ -4,13 +4,14 @@ import csv
 import itertools
 import logging
 from collections.abc import Collection, Iterable, Iterator, Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from grpo_jax.tasks.text_files import MOST_BYTES
 from grpo_jax.types import InputError
 
 _ONE_COLUMN = "\x1f"  # A delimiter that no text has: without a second column, commas are text.
 _DELIMITERS = _ONE_COLUMN + ",;\t|"
+_DIALECT: dict[str, Any] = {"skipinitialspace": True, "strict": True}
 _MOST_TITLE_LINES = 20
 _log = logging.getLogger(__name__)
 
@@ -40,7 +41,7 @@ def csv_records(
         twice = next(found for found in names if names.count(found) > 1)
         raise InputError(f"{name}, line {header.line}: the column {twice} appears twice.")
     rest = itertools.chain(top[header.line - 1 :], lines)
-    rows = csv.reader(rest, delimiter=header.delimiter, skipinitialspace=True, strict=True)
+    rows = csv.reader(rest, delimiter=header.delimiter, **_DIALECT)
     place, written = f"{name}, line {header.line}", None
     try:
         for row in rows:
@@ -53,6 +54,8 @@ def csv_records(
                         f"{place}: {len(cells)} cells under {len(names)} columns. Give each column "
                         f"a cell, and quote any that holds {header.delimiter!r} or a line break."
                     )
+                if header.delimiter == "\t" and _may_be_several(row):
+                    _log.warning("%s: quotes join several full rows, which are read as one.", place)
                 yield place, dict(zip(names, cells, strict=False))
             place = f"{name}, line {header.line + rows.line_num}"
     except csv.Error as error:
@@ -60,6 +63,12 @@ def csv_records(
             f"{place}: not CSV ({error}). A cell that starts with a quote must end with one, "
             "and double those within."
         ) from None
+
+
+def _may_be_several(row: list[str]) -> bool:
+    """Many programs write TSV without quoting, and then a quote is just text."""
+    lines = "\t".join(row).split("\n")
+    return len(lines) > 1 and all(line.count("\t") == len(row) - 1 for line in lines)
 
 
 def _find_header(
@@ -72,7 +81,7 @@ def _find_header(
         return min(headers, key=lambda header: len(lacking(header)), default=_Header(1, ",", []))
 
     readings = [
-        fullest(_as_header(number, line, delimiter, aliases) for delimiter in _DELIMITERS)
+        fullest(_as_header(number, lines, delimiter, aliases) for delimiter in _DELIMITERS)
         for number, line in enumerate(lines, start=1)
         if line.strip()
     ]
@@ -87,9 +96,12 @@ def _find_header(
     return below if is_title else best
 
 
-def _as_header(number: int, line: str, delimiter: str, aliases: Mapping[str, str]) -> _Header:
+def _as_header(
+    number: int, lines: list[str], delimiter: str, aliases: Mapping[str, str]
+) -> _Header:
+    """A name that wraps in its cell goes on in the next line."""
     try:
-        (cells,) = csv.reader([line], delimiter=delimiter, skipinitialspace=True, strict=True)
+        cells = next(csv.reader(lines[number - 1 :], delimiter=delimiter, **_DIALECT))
     except csv.Error:
         cells = []
     names = field_names(cells, aliases)

@@ -11,7 +11,8 @@ _YEAR_LAST = re.compile(r"(\d\d?)[/.-](\d\d?)[/.-](\d{4}|\d\d)((?:[ ,T].*)?)")
 _YEAR_FIRST = re.compile(r"(\d{4})[/.-](\d\d?)[/.-](\d\d?)((?:[ ,T].*)?)")
 _MONTH_NAME = re.compile("jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec", re.IGNORECASE)
 _SPREADSHEET_DAYS = re.compile(r"\d{5}([.,]\d+)?")
-_UNIX_TIME = re.compile(r"(1\d{9})(\d{3}|\.\d+)?")
+_UNIX_TIME = re.compile(r"(1\d{9})(\d{3})?(\.\d+)?")
+_DOTTED_CLOCK = re.compile(r"^[ ,T]+\d\d?(\.\d\d){1,2}")
 
 
 class Readings(NamedTuple):
@@ -43,6 +44,8 @@ def _unambiguous(text: str) -> datetime | None:
 
 
 def _from_parts(year: str, month: str, day: str, clock: str) -> datetime | None:
+    # Python would read 14.05 as a fraction of a second past 14:00.
+    clock = _DOTTED_CLOCK.sub(lambda dotted: dotted[0].replace(".", ":"), clock)
     # dateutil would swap a month of 13 with the day.
     return _parse(f"{year}-{month:0>2}-{day:0>2}{clock}") if 1 <= int(month) <= 12 else None
 

@@ -89,6 +89,8 @@ def _records(file: Path) -> Iterator[Placed]:
     try:
         with zipfile.ZipFile(file) as archive:
             entries = {PurePath(entry.filename): entry for entry in archive.infolist()}
+            if PurePath("[Content_Types].xml") in entries:
+                raise InputError(f"{file} is a workbook. Save it as CSV.")
             entry = entries[_only_log(file, entries)]
             name = f"{file}/{entry.filename}"
             text_files.require_small(name, entry.file_size)

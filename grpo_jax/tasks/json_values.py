@@ -31,7 +31,9 @@ class _Cursor:
 
     def __init__(self, name: str, text: str) -> None:
         self._name, self._text, self._at, self._line = name, text, 0, 1
-        self._decoder = json.JSONDecoder(object_pairs_hook=_without_repeats)
+        self._decoder = json.JSONDecoder(
+            object_pairs_hook=_without_repeats, parse_constant=_constant
+        )
         self._move(0)
 
     def place(self) -> str:
@@ -63,6 +65,11 @@ class _Cursor:
         assert space is not None  # It matches nothing, too.
         self._line += self._text.count("\n", self._at, space.end())
         self._at = space.end()
+
+
+def _constant(word: str) -> float | None:
+    """NaN is an empty cell of pandas."""
+    return None if word == "NaN" else float(word)
 
 
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:

@@ -8,12 +8,11 @@ from pathlib import Path
 
 from grpo_jax.tasks import own_verifier
 from grpo_jax.tasks.own_environment import OwnAgent, OwnEnvironment
-from grpo_jax.tasks.record_files import read_records
+from grpo_jax.tasks.record_files import read_records, split_name
 from grpo_jax.tasks.splits import split_tasks
 from grpo_jax.tasks.suite import Suite
 from grpo_jax.types import InputError, Task, Verifier
 
-_SPLITS = ("train", "validation", "test")
 _log = logging.getLogger(__name__)
 
 
@@ -49,12 +48,8 @@ def _read_tasks(file: Path) -> tuple[list[Task], dict[str, str]]:
         context = {name: json.dumps(value) for name, value in row.items()}
         reference = None if reference in ("", []) else reference
         tasks.append(Task(f"row/{number}", prompt, context, reference=reference))
-        if split:
-            given[tasks[-1].id] = str(split).strip().lower()
-            if given[tasks[-1].id] not in _SPLITS:
-                raise InputError(
-                    f"{place}: the split is one of {', '.join(_SPLITS)}, not {split!r}."
-                )
+        if named := split_name(place, split):
+            given[tasks[-1].id] = named
     if not tasks:
         raise InputError(f"There are no prompts in {file}.")
     return tasks, given

@@ -15,6 +15,8 @@ Placed = tuple[str, dict[str, Any]]  # "FILE, line N", and the record there.
 
 _JSON_START = re.compile(r"\s*(\{|\[\s*[{\]])")  # "[Draft] Prompts" is a title.
 _HALF_CHARACTER = re.compile("[\ud800-\udfff]")
+_SPLITS = {name: name for name in ("", "train", "validation", "test")}
+_SPLITS |= dict.fromkeys(["dev", "val", "valid"], "validation")
 
 
 def read_records(file: Path, columns: Collection[str] = ()) -> Iterator[Placed]:
@@ -38,6 +40,14 @@ def parse_records(
     return _json_records(name, text, columns, aliases or {})
 
 
+def split_name(place: str, written: object) -> str:
+    """The split that a record's field names, or "" if it is empty."""
+    name = "" if written is None else str(written).strip().lower()
+    if name not in _SPLITS:
+        raise InputError(f"{place}: the split is {written!r}, not train, validation or test.")
+    return _SPLITS[name]
+
+
 def _json_records(
     name: str, text: str, columns: Collection[str], aliases: Mapping[str, str]
 ) -> Iterator[Placed]:
@@ -45,20 +55,29 @@ def _json_records(
         record = _record(place, value, aliases)
         if columns and _HALF_CHARACTER.search(json.dumps(record, ensure_ascii=False)):
             raise InputError(f"{place}: a \\u escape is half of a character. Was the text cut?")
-        lists = [item for item in record.values() if isinstance(item, list)]
-        if columns and record.keys().isdisjoint(columns) and _is_table(lists, columns, aliases):
-            for number, item in enumerate(lists[0], start=1):
+        if items := _rows_of_columns(record) or _wrapped_rows(record, columns, aliases):
+            for number, item in enumerate(items, start=1):
                 yield f"{place}, item {number}", _record(f"{place}, item {number}", item, aliases)
         else:
             yield place, record
 
 
-def _is_table(lists: list[list[Any]], columns: Collection[str], aliases: Mapping[str, str]) -> bool:
+def _rows_of_columns(record: dict[str, Any]) -> list[dict[str, Any]]:
+    """By default pandas writes {"prompt": {"0": ..., "1": ...}, ...}."""
+    if not all(isinstance(c, dict) and all(map(str.isdigit, c)) for c in record.values()):
+        return []
+    rows = dict.fromkeys(row for column in record.values() for row in column)
+    return [{name: column.get(row) for name, column in record.items()} for row in rows]
+
+
+def _wrapped_rows(
+    record: dict[str, Any], columns: Collection[str], aliases: Mapping[str, str]
+) -> list[Any]:
     """Exports often wrap their records, as in {"records": [...]}."""
-    match lists:
-        case [[dict(first), *_]]:
-            return not set(columns).isdisjoint(field_names(first, aliases))
-    return False
+    match [value for value in record.values() if isinstance(value, list)]:
+        case [[dict(first), *_] as rows] if record.keys().isdisjoint(columns):
+            return list(rows) if set(columns) & set(field_names(first, aliases)) else []
+    return []
 
 
 def _record(place: str, value: Any, aliases: Mapping[str, str]) -> dict[str, Any]:

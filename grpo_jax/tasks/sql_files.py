@@ -8,19 +8,12 @@ from pathlib import Path
 from typing import Any
 
 from grpo_jax.tasks import sql_geoquery
-from grpo_jax.tasks.record_files import read_records
+from grpo_jax.tasks.record_files import read_records, split_name
 from grpo_jax.tools.sql_database import is_database
 from grpo_jax.types import InputError
 
 _QUESTION_ENDINGS = (".json", ".jsonl", ".csv", ".tsv")
 _SPIDER_FILES = ("train_spider.json", "train_others.json", "dev.json")
-_SPLITS = {
-    "": "",
-    "train": "train",
-    "dev": "validation",
-    "validation": "validation",
-    "test": "test",
-}
 
 
 @dataclass(frozen=True)
@@ -89,11 +82,10 @@ def locate(path: str) -> Source:
 def _question(id: str, place: str, record: Mapping[str, Any], shorter: list[str]) -> Question:
     def text(*names: str) -> str:
         values = (record.get(name) for name in names)
-        return next((value.strip() for value in values if isinstance(value, str)), "")
+        return next((str(value).strip() for value in values if isinstance(value, str | int)), "")
 
-    question, sql, split = text("question"), text("sql", "query"), text("split").lower()
+    question, sql = text("question"), text("sql", "query")
     if not question or not sql:
         raise InputError(f"{place}: there is no text under {'sql' if question else 'question'!r}.")
-    if split not in _SPLITS:
-        raise InputError(f"{place}: the split is {split!r}, not train, validation or test.")
-    return Question(id, question, sql, shorter, text("database", "db_id"), _SPLITS[split])
+    split = split_name(place, record.get("split"))
+    return Question(id, question, sql, shorter, text("database", "db_id"), split)

@@ -39,6 +39,8 @@ def read(folder, text, name="log.csv"):
         "%m/%d/%y %I:%M %p",
         "%m-%d-%Y %H:%M:%S",
         "%d.%m.%Y, %H:%M",
+        "%d.%m.%Y %H.%M",
+        "%d.%m.%Y %I.%M.%S %p",
         "%Y/%m/%d %H:%M",
         "%d-%b-%y %H:%M",
         "%A, %B %d, %Y at %I:%M %p",
@@ -52,7 +54,7 @@ def test_every_spelling_of_a_date_gives_the_same_log(tmp_path, spelling):
 
 
 @pytest.mark.parametrize(
-    "text", ["42442.5868055556", "42442,586806", "1457877900", "1457877900000"]
+    "text", ["42442.5868055556", "42442,586806", "1457877900", "1457877900000", "1457877900000.0"]
 )
 def test_a_date_may_be_a_number(text):
     assert set(read_date(text)) == {datetime(2016, 3, 13, 14, 5)}
@@ -91,3 +93,10 @@ def test_an_export_from_the_api_may_be_zipped(tmp_path):
 def test_what_cannot_be_known_is_placed(tmp_path, text, message):
     with pytest.raises(InputError, match=message):
         read(tmp_path, text)
+
+
+def test_a_workbook_is_called_one(tmp_path):
+    with zipfile.ZipFile(tmp_path / "incident.xlsx", "w") as archive:
+        archive.writestr("[Content_Types].xml", "")
+    with pytest.raises(InputError, match="is a workbook"):
+        list(read_incidents(tmp_path / "incident.xlsx"))

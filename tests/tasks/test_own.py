@@ -105,7 +105,7 @@ def test_references_score_only_if_every_prompt_has_one(tmp_path):
     ("code", "prompts", "message"),
     [
         ("", '{"question": "Hi"}', "line 1: the field prompt"),
-        ("", '{"prompt": "Hi", "split": "dev"}', "line 1: the split is one of"),
+        ("", '{"prompt": "Hi", "split": 0}', "line 1: the split is 0, not train"),
         ("def (", PROMPTS, "SyntaxError"),
         ("TOOLS = [len, 3]", PROMPTS, "TOOLS"),
         ("def f(*words): pass\nTOOLS = [f]", PROMPTS, "f cannot be a tool"),

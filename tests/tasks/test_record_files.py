@@ -5,7 +5,7 @@ import pytest
 
 from grpo_jax.tasks import text_files
 from grpo_jax.tasks.checked_records import read_checked
-from grpo_jax.tasks.record_files import parse_records, read_records
+from grpo_jax.tasks.record_files import parse_records, read_records, split_name
 from grpo_jax.types import InputError
 
 RECORDS = [{"first_name": "Zoë", "note": "a, b\nc"}, {"first_name": "Ben", "note": "d"}]
@@ -35,6 +35,11 @@ def parse(content):
             '{"first_name": "Ben", "note": "d"}]}',
             "f, line 1, item 2",
         ),
+        (
+            '{"first_name": {"0": "Zoë", "7": "Ben"}, "note": {"0": "a, b\\nc", "7": "d"}}',
+            "f, line 1, item 2",
+        ),
+        ('"First\nname",note\nZoë,"a, b\nc"\nBen,d', "f, line 5"),
         (
             '[Draft] Staff\nsep=;\nfirst_name;note;\nZoë;"a, b\nc";\nfirst_name;note;\nBen;d;',
             "f, line 7",
@@ -116,3 +121,17 @@ def test_a_table_is_checked_like_json(tmp_path):
     assert next(rows) == Row(age=7)
     with pytest.raises(InputError, match=r"rows\.csv, line 3: age"):
         next(rows)
+
+
+def test_nan_is_an_empty_cell():
+    assert parse(b'{"note": NaN}') == [("f, line 1", {"note": None})]
+
+
+def test_rows_that_stray_quotes_may_have_joined_are_announced(caplog):
+    assert len(parse(b'first_name\tnote\n"Al\nBo"\ta\n"Cy\tb\nDi"\tc\n')) == 2
+    assert [message[:22] for message in caplog.messages] == ["f, line 4: quotes join"]
+
+
+def test_a_split_has_several_names():
+    names = [split_name("f", written) for written in (None, " ", "Test ", "dev", "val")]
+    assert names == ["", "", "test", "validation", "validation"]
