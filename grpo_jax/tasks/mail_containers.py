@@ -16,8 +16,9 @@ Found = tuple[str, str, bytes]  # A mailbox, a place, and what may be a message.
 
 _TOP = 4096  # Characters that show what a file is.
 _TABLE_HEADER = re.compile(r"\bfile\b[^\r\n]*\bmessage\b|\bmessage\b[^\r\n]*\bfile\b", re.I)
-# Not every program escapes "From " in a body, so a time or a lone address must follow it.
-_SEPARATOR = re.compile(r"From (\S+\s*$|.*\d:\d\d)")
+# Not every program escapes "From " in a body, so the rest must be a time and a year, a lone
+# address, or nothing, as in some of Thunderbird's files.
+_SEPARATOR = re.compile(r"From (\S*\s*$|(?=.*\d{4}).*\d:\d\d)")
 _HEADER = re.compile(r"[\w-]+:")
 _ESCAPED = re.compile(r">+From ")
 
@@ -31,9 +32,10 @@ def read_messages(mailbox: str, name: str, file: IO[bytes], size: int) -> Iterat
     # Each message has its own character set, so bytes that are not UTF-8 are passed on.
     errors = "surrogateescape" if encoding.startswith("utf-8") else "replace"
     text = io.TextIOWrapper(buffered, encoding, errors, newline="")
-    if path.suffix.lower() in (".csv", ".tsv") and _TABLE_HEADER.search(top):
+    ending = path.suffix.lower()
+    if ending in (".csv", ".tsv") and _TABLE_HEADER.search(top):
         yield from _table_messages(name, text)
-    elif top.startswith("From ") and path.suffix.lower() != ".eml":
+    elif ending in (".mbox", ".mbx") or (top.startswith("From ") and ending != ".eml"):
         for line, message in _mbox_messages(text):
             yield mailbox or path.stem, f"{name}, line {line}", _to_bytes(message)
     else:
@@ -59,11 +61,13 @@ def _mbox_messages(lines: Iterator[str]) -> Iterator[tuple[int, str]]:
     start, message = 0, list[str]()
     pairs = itertools.pairwise(itertools.chain(lines, [""]))
     for number, (line, following) in enumerate(pairs, start=1):
-        if not start:
+        if not start and (not line.strip() or line.startswith("From ")):
             start = number if line.strip() else 0
         elif _SEPARATOR.match(line) and _HEADER.match(following):
             yield start, "".join(message)
             start, message = number, []
         else:
+            start = start or number  # The first separator may be missing.
             message.append(line[1:] if _ESCAPED.match(line) else line)
-    yield start, "".join(message)
+    if start:
+        yield start, "".join(message)

@@ -111,7 +111,7 @@ def _sort_into_mailboxes(source: Path, spool: Path) -> dict[str, Path]:
     if not files:
         raise InputError(
             f"{source} holds no mail: neither mailbox/folder/message, nor mbox or .eml files, "
-            "nor a CSV file with the columns file and message."
+            "nor a CSV file with the columns file and message. Give an archive by its own path."
         )
     if skipped:
         cause = "files or entries that have no From header or lie in no mailbox"

@@ -22,6 +22,7 @@ _ARCHIVE_ENDINGS = (".tar", ".tgz", ".gz", ".bz2", ".xz", ".zip")
 _DAMAGE = (
     OSError,
     EOFError,
+    KeyError,  # A link to a member that is not there.
     RuntimeError,
     tarfile.TarError,
     zipfile.BadZipFile,
@@ -97,7 +98,7 @@ def _files_in(source: Path) -> Iterator[list[_File]]:
         yield [_on_disk(source, name) for name in _list_folder(source)]
     elif tarfile.is_tarfile(source):
         with tarfile.open(source) as tar:
-            members = [member for member in tar if member.isfile()]
+            members = [member for member in tar if member.isfile() or member.islnk()]
             if isinstance(tar.fileobj, gzip.GzipFile):
                 tar.fileobj.read()  # The checksum is checked only at the very end.
             yield [_File(m.name, m.size, functools.partial(tar.extractfile, m)) for m in members]

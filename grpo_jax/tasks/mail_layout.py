@@ -19,6 +19,8 @@ def is_hidden(name: str) -> bool:
     parts = PurePosixPath(name).parts
     if len(parts) > 2 and parts[-2] in ("cur", "new"):
         parts = (*parts[:-3], parts[-3].removeprefix("."), *parts[-2:])
+    if name.lower().endswith(".eml") and not parts[-1].startswith("._"):
+        parts = parts[:-1]  # It is named after its subject, which can start with a dot.
     return any(part.startswith(".") or part == "__MACOSX" for part in parts)
 
 

@@ -10,6 +10,11 @@ from grpo_jax.tasks.mail_text import body_text, decode_words, raw_header
 from grpo_jax.tools.email_index import Mail, Person
 
 _ADDRESS = re.compile(r"(?<![\w.+'&=-])[\w.+'&=-]+@[\w.-]*\w")
+_QUOTED_NAME = re.compile(r'"[^"<>]*"(?=\s*<)')
+_NAME_AS_COMMENT = re.compile(r"([^\s,<>]+@[^\s,<>]+) \(([^()]+)\)")
+_AFTER_NAME = re.compile(
+    r',\s*(jr|sr|ii|iii|ph\.?d|m\.?d|mba|cpa|esq|inc|llc|ltd)\.?(?="\s*<)', re.I
+)
 _FIRST_DOT_LAST = re.compile(r"([a-z]{2,})[._](?:[a-z]?\.)?([a-z]{2,})@.*")
 
 
@@ -19,11 +24,11 @@ def parse_mail(raw: bytes) -> Mail | None:
     if "From" not in message and "X-From" not in message:
         return None
     # CMU keeps addresses in From and To, and the names beside them in X-From and X-To.
-    sender = _header(message, "From")
+    sender = decode_words(_people(message, "From"))
     address = next(iter(_addresses(sender)), "")
     return Mail(
         sender=_person(_header(message, "X-From") or sender, address),
-        recipients=_recipients(raw_header(message, "To"), _header(message, "X-To")),
+        recipients=_recipients(_people(message, "To"), _header(message, "X-To")),
         date=_date(_header(message, "Date")),
         subject=_header(message, "Subject"),
         body=body_text(message),
@@ -40,6 +45,11 @@ def _header(message: Message, name: str) -> str:
     return decode_words(raw_header(message, name))
 
 
+def _people(message: Message, name: str) -> str:
+    """Both `am@x (Ada Moss)` and `"Ada Moss, PhD" <am@x>` give `"Ada Moss" <am@x>`."""
+    return _AFTER_NAME.sub("", _NAME_AS_COMMENT.sub(r'"\2" <\1>', raw_header(message, name)))
+
+
 def _date(header: str) -> str:
     try:
         return email.utils.parsedate_to_datetime(header).date().isoformat()
@@ -49,7 +59,8 @@ def _date(header: str) -> str:
 
 
 def _addresses(header: str) -> list[str]:
-    return list(dict.fromkeys(_ADDRESS.findall(header.lower())))
+    """Not those that are part of a name."""
+    return list(dict.fromkeys(_ADDRESS.findall(_QUOTED_NAME.sub("", header.lower()))))
 
 
 def _recipients(raw_to: str, x_to: str) -> tuple[Person, ...]:

@@ -24,12 +24,12 @@ def one_each(pattern):
     return {pattern.format(box=box, n=n): text for (box, n), text in MAILS.items()}
 
 
-def mboxes(pattern, escape=">"):
+def mboxes(pattern, escape=">", separator="From zoe Tue May  1 23:20:00 2001"):
     files = {}
     for (box, _), text in MAILS.items():
         escaped = text.replace("\nFrom ", f"\n{escape}From ")
         name = pattern.format(box=box)
-        files[name] = f"{files.get(name, '')}From zoe Tue May  1 23:20:00 2001\n{escaped}\n"
+        files[name] = f"{files.get(name, '')}{separator}\n{escaped}\n"
     return files
 
 
@@ -50,6 +50,14 @@ LAYOUTS = {
     "mbox": mboxes("{box}.mbox"),
     "mbox, unescaped": mboxes("{box}", escape=""),
     "thunderbird": mboxes("{box}/Inbox"),
+    "thunderbird, with bare separators": mboxes("{box}/Inbox", separator="From "),
+    "takeout": mboxes(
+        "Takeout/Mail/{box}.mbox", separator="From 1@x Tue May 01 23:20:00 +0000 2001"
+    ),
+    "mbox, without its first line": {
+        n: t.partition("\n")[2] for n, t in mboxes("{box}.mbox").items()
+    },
+    "eml, with a dot first": one_each("{box}/.NET {n}.eml") | {"ada/._1.eml": "x"},
     "apple": mboxes("{box}.mbox/mbox"),
     "kaggle": {"emails.csv": table()},
     "kaggle, from a spreadsheet": {"x.CSV": f"Mail\n\n{table(';', ('File', 'Message'))};\n"},
@@ -133,3 +141,16 @@ def test_a_mailbox_past_the_limit_is_refused(tmp_path, monkeypatch):
 def test_kaggles_sample_is_read_whole(public_data):
     mails = read(public_data / "enron" / "kaggle_sample.csv")
     assert len(mails) == 103 and all(box and mail.sender.name and mail.date for box, mail in mails)
+
+
+def test_a_time_in_the_text_does_not_start_a_message(tmp_path):
+    body = "From 9:00 to 10:00\nWhere: room 4"
+    ((_, mail),) = read(write(tmp_path, {"ada.mbox": f"From a\nFrom: a@example.com\n\n{body}"}))
+    assert mail.body == body
+
+
+def test_an_archive_keeps_mail_that_a_server_linked(tmp_path):
+    folder = write(tmp_path / "mail", {"ada/cur/1": MAILS["ada", 1], "ben/cur/.keep": ""})
+    (folder / "ben/cur/1").hardlink_to(folder / "ada/cur/1")
+    archive = shutil.make_archive(tmp_path / "linked", "gztar", folder)
+    assert read(archive) == [CLEAN[0], ("ben", CLEAN[0][1])]

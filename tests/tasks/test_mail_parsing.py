@@ -113,3 +113,52 @@ def test_text_on_both_sides_of_a_picture_is_kept():
 )
 def test_dates(written, date):
     assert parse_mail(f"From: a@example.com\nDate: {written}\n\n".encode()).date == date
+
+
+@pytest.mark.parametrize(
+    "person",
+    [
+        "am@example.com (Ada Moss)",
+        '"Ada Moss (ada@example.org)" <am@example.com>',
+        '"Ada Moss, PhD" <am@example.com>',
+    ],
+)
+def test_what_stands_beside_an_address(person):
+    mail = parse_mail(f"From: {person}\nTo: {person}\n\n".encode())
+    assert [mail.sender, *mail.recipients] == [Person("Ada Moss", "am@example.com")] * 2
+
+
+@pytest.mark.parametrize(
+    ("declared", "used", "text"),
+    [
+        ("GB2312", "gbk", "镕基"),
+        ("ks_c_5601-1987", "cp949", "똠방"),
+        ("Shift_JIS", "cp932", "①会議"),
+        ("windows-874", "cp874", "สวัสดี"),
+        ("koi8-r", "koi8-r", "Привет"),
+        ("utf-8", "cp1252", "Café"),
+    ],
+)
+def test_a_character_set_is_read_as_it_is_meant(declared, used, text):
+    raw = f"From: a\nSubject: {text}\nContent-Type: text/plain; charset={declared}\n\n{text}"
+    mail = parse_mail(raw.encode(used))
+    assert mail.subject == mail.body == text
+
+
+@pytest.mark.parametrize(
+    ("kind", "content", "body"),
+    [
+        ("text/plain; charset=utf-8", "Café Zoë".encode()[:-1], "Café Zo\ufffd"),
+        ("text/plain; format=flowed", b"A \nb\n From c\n-- \nAda", "A b\nFrom c\n-- \nAda"),
+        ("text/plain; format=flowed; DelSp=Yes", b"555- \n0142  \nnow", "555-0142 now"),
+        (
+            "multipart/mixed; boundary=b",
+            b"--b\n\nHi\n--b\nContent-Disposition: inline; filename=a.txt\n\nNo\n"
+            b"--b\nContent-Type: text/calendar\n\nBEGIN:VCALENDAR\n--b--",
+            "Hi",
+        ),
+    ],
+    ids=["cut off", "flowed", "flowed within a word", "inline files"],
+)
+def test_the_body_is_what_the_sender_wrote(kind, content, body):
+    assert parse_mail(f"From: a\nContent-Type: {kind}\n\n".encode() + content).body == body
