@@ -1,10 +1,11 @@
-"""Questions about the Enron corpus, or about any mail in its layout."""
+"""Questions about the Enron corpus, or about any other mail."""
 
 import functools
 import itertools
 import logging
 import random
-from collections.abc import Callable, Sequence
+import re
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -17,9 +18,11 @@ from grpo_jax.tasks.mail_verifier import verify
 from grpo_jax.tasks.splits import arrival_order
 from grpo_jax.tasks.suite import Suite
 from grpo_jax.tools.email import MailTools
-from grpo_jax.tools.email_index import FORMAT_VERSION, MailIndex, write_index
+from grpo_jax.tools.email_index import FORMAT_VERSION, Mail, MailIndex, split_words, write_index
 from grpo_jax.types import InputError, Task
 
+_SIXTHS: dict[Split, tuple[int, ...]] = {"test": (0, 1), "validation": (2,), "train": (3, 4, 5)}
+_THREAD_MARKS = re.compile(r"^(\s*(\w{1,4}(\[\d+])?\s*:|\[[^]]*]))+")  # "AW: [list] Re[2]:"
 _log = logging.getLogger(__name__)
 
 
@@ -34,9 +37,9 @@ def enron_suite(
     max_hits: int = MailTools.max_hits,
     read_chars: int = MailTools.read_chars,
 ) -> Suite:
-    """`path` is a maildir folder, an archive of one, or a folder that holds either."""
-    tools = MailTools(load_index(path, cache_dir), max_hits, read_chars)
-    mailboxes = split_mailboxes(sorted(tools.index.mailboxes), path, seed)
+    """`path` is a folder, an archive or one file of mail."""
+    index, mailboxes = _load_splits(path, cache_dir, seed)
+    tools = MailTools(index, max_hits, read_chars)
 
     def draw(
         split: Split, count: int, seed: int, is_allowed: Callable[[Question], bool]
@@ -79,8 +82,12 @@ def enron_suite(
 def load_index(path: str, cache_dir: str) -> MailIndex:
     """Builds the dataset and its search index once for each state of the mail at `path`."""
     source = mail_files.locate(path)
-    name = f"mail-v{FORMAT_VERSION}-{mail_files.fingerprint(source)}"
-    return MailIndex(built_once(cache_dir, name, functools.partial(_build, source)) / "index")
+    cache = built_once(cache_dir, _cache_name(source), functools.partial(_build, source))
+    return MailIndex(cache / "index")
+
+
+def _cache_name(source: Path) -> str:
+    return f"mail-v{FORMAT_VERSION}-{mail_files.fingerprint(source)}"
 
 
 def _build(source: Path, cache: Path) -> None:
@@ -90,9 +97,42 @@ def _build(source: Path, cache: Path) -> None:
     write_index(cache / "index", Maildir(source, cache / "tfds").mailboxes())
 
 
+def _load_splits(path: str, cache_dir: str, seed: int) -> tuple[MailIndex, dict[Split, list[str]]]:
+    """Where the mailboxes are too few to deal out, each is divided into one for each split."""
+    index = load_index(path, cache_dir)
+    names = sorted(index.mailboxes)
+    if len(names) >= len(_SIXTHS):
+        return index, split_mailboxes(names, path, seed)
+    _log.info("Dividing %s by thread, for training, validation and test.", " and ".join(names))
+    parts = {split: [f"{name}/{split}" for name in names] for split in _SIXTHS}
+
+    def divide(cache: Path) -> None:
+        divided = (
+            (part, _share_of(index, name, split, seed))
+            for split in parts
+            for name, part in zip(names, parts[split], strict=True)
+        )
+        write_index(cache / "index", divided)
+
+    name = f"{_cache_name(mail_files.locate(path))}-threads-{seed}"
+    folder = built_once(cache_dir, name, divide)
+    return MailIndex(folder / "index"), parts | {"stream": parts["train"]}
+
+
+def _share_of(index: MailIndex, mailbox: str, split: Split, seed: int) -> Iterator[Mail]:
+    """Numbered anew. Replies quote each other, so a thread stays whole."""
+    ids = itertools.count(1)
+    for id in range(1, index.mailboxes[mailbox].size + 1):
+        mail = index.get(mailbox, id)
+        assert mail is not None
+        thread = split_words(_THREAD_MARKS.sub("", mail.subject))
+        if seeds.derive(seed, "thread", *thread) % 6 in _SIXTHS[split]:
+            yield replace(mail, id=next(ids))
+
+
 def split_mailboxes(names: list[str], path: str, seed: int) -> dict[Split, list[str]]:
     """A third for testing, a sixth for validation and the rest for training."""
-    if len(names) < 3:
+    if len(names) < len(_SIXTHS):
         raise InputError(
             f"Training, validation and test need a mailbox each, but {path} holds only {names}."
         )

@@ -7,7 +7,7 @@ from collections import Counter
 
 import pytest
 
-from grpo_jax.tasks import mail_files
+from grpo_jax.tasks import enron, mail_files
 from grpo_jax.tasks.enron import enron_suite, load_index
 from grpo_jax.tasks.mail_families import FAMILIES
 from grpo_jax.tasks.mail_parsing import parse_mail
@@ -115,6 +115,24 @@ def test_mail_shared_by_mailboxes_is_asked_about_in_one_split(sample, build, tmp
     assert all(a.isdisjoint(b) for a, b in itertools.combinations(sources, 2))
 
 
+def test_one_mbox_is_divided_by_thread(sample, build, tmp_path):
+    mails = [file.read_text() for file in sorted(min((sample / "maildir").iterdir()).glob("*/*"))]
+    mails += [mail.replace("Subject:", "Subject: AW: [ext] Re:") for mail in mails]
+    (tmp_path / "ada.mbox").write_text("".join(f"From ada\n{mail}\n" for mail in mails))
+    suite = build(tmp_path / "ada.mbox", num_train=16, num_validation=8, num_test=8)
+    tasks = [*suite.train, *suite.validation, *suite.test, *suite.stream(4, 0)]
+    for task, trajectory in zip(tasks, demonstrations(suite, tasks, "correct"), strict=True):
+        assert suite.verify(task, trajectory).success
+    assert mailboxes([*suite.train, *suite.stream(4, 0)]) == {"ada/train"}
+    assert mailboxes(suite.test) == {"ada/test"}
+
+    index, _ = enron._load_splits(str(tmp_path / "ada.mbox"), str(tmp_path / "cache"), 0)
+    parts = [index.search(name, Query(), 999) for name in index.mailboxes]
+    threads = [{mail.subject.removeprefix("AW: [ext] Re: ") for mail in part} for part in parts]
+    assert sum(map(len, parts)) == 160
+    assert all(a.isdisjoint(b) for a, b in itertools.combinations(threads, 2))
+
+
 def test_ambiguous_questions_are_not_asked(tmp_path):
     inbox = tmp_path / "maildir" / "ben" / "inbox"
     write_mail(inbox / "1.", body="It is $5 or $6, from 9-11 am. Call 555-0101.")
@@ -172,7 +190,7 @@ def test_wrong_input_gives_one_message(sample, build, tmp_path):
         build(tmp_path / "mail.csv")
     for tray in ("inbox", "sent", "drafts"):
         write_mail(tmp_path / "ben" / tray / "1.")
-    with pytest.raises(InputError, match=r"holds only \['ben'\]"):
+    with pytest.raises(InputError, match="yields only"):
         build(tmp_path / "ben")
     with pytest.raises(InputError, match="yields only"):
         build(num_test=0, num_validation=10_000)
