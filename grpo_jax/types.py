@@ -134,6 +134,11 @@ class Trajectory:
         return tuple(call for turn in self.turns for call in turn.tool_calls)
 
     @property
+    def results(self) -> tuple[Message, ...]:
+        """Of the calls that ran. Those of a turn that was cut off have none."""
+        return tuple(m for m in self.messages if m.role == "tool")
+
+    @property
     def generated_tokens(self) -> int:
         return sum(turn.usage.completion_tokens for turn in self.turns)
 

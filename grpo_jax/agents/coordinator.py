@@ -125,7 +125,7 @@ class Handoffs:
         except ContextOverflow:
             return _failure("the question is too long")
         self.conversations[place] = episode.conversations
-        results = [message for message in episode.messages if message.role == "tool"]
+        results = episode.results
         if results and all(result.is_error for result in results):
             return results[-1]  # An outage must not reach the coordinator as "nothing found".
         return Message("tool", episode.answer) if episode.answer else _failure("no answer")

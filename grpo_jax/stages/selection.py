@@ -20,7 +20,7 @@ def penalty(attempt: Trajectory) -> float:
     p_err is the share of tool calls that failed, or 0.5 with no call. p_format is 1 with no answer,
     or else `min(1, (answers - 1) / turns)`. A reply with no marked answer counts as one.
     """
-    results = [message.is_error for message in attempt.messages if message.role == "tool"]
+    results = [message.is_error for message in attempt.results]
     errors = statistics.fmean(results) if results else 0.5
     if attempt.status != "answered" or not attempt.answer.strip():
         return errors + 1

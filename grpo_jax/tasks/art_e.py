@@ -46,8 +46,7 @@ def art_e_suite(
 def verify(task: Task, trajectory: Trajectory) -> Verdict:
     """`success` is the answer score, and `right_tools` says that a tool showed a source."""
     reference: Reference = task.reference
-    results = (message.content for message in trajectory.messages if message.role == "tool")
-    shown = {mail["id"] for result in results for mail in parse_result(result)}
+    shown = {mail["id"] for result in trajectory.results for mail in parse_result(result.content)}
     # An answer earns nothing for repeating the question.
     asked = _keywords(task.prompt)
     asked = asked if _keywords(reference["answer"]) - asked else set()

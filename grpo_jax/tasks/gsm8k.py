@@ -55,6 +55,6 @@ def verify(task: Task, episode: Trajectory) -> Verdict:
     boxed = _BOXED.findall(episode.answer)
     given = read_number(boxed[-1]) if boxed else None
     success = given is not None and math.isclose(given, task.reference["answer"], abs_tol=1e-6)
-    errors = [message.is_error for message in episode.messages if message.role == "tool"]
+    errors = [message.is_error for message in episode.results]
     measures = {"tool_errors_when_right": statistics.fmean(errors)} if success and errors else {}
     return Verdict(success, float(success), bool(errors) and not any(errors), measures)

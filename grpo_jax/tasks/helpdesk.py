@@ -85,7 +85,7 @@ def _stream(world: World, n: int, seed: int) -> list[Task]:
 
 def _verify(world: World, task: Task, trajectory: Trajectory) -> Verdict:
     needed = task.reference["calls"]
-    results = {message.content for message in trajectory.messages if message.role == "tool"}
+    results = {message.content for message in trajectory.results}
     fetched = [render(world.records[tool][key]) in results for tool, key in needed]
     success = (
         trajectory.status == "answered"

@@ -40,10 +40,9 @@ def verify(snapshot: Snapshot, task: Task, trajectory: Trajectory) -> Verdict:
 
 
 def _calls_that_ran(trajectory: Trajectory) -> list[Call]:
-    results = (message for message in trajectory.messages if message.role == "tool")
     return [
         (call.name, {key: str(value) for key, value in json.loads(call.arguments or "{}").items()})
-        for call, result in zip(trajectory.tool_calls, results, strict=False)
+        for call, result in zip(trajectory.tool_calls, trajectory.results, strict=False)
         if not result.is_error
     ]
 

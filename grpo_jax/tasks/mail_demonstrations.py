@@ -1,16 +1,15 @@
 """Episodes written by rule for the warm start, with real tool results."""
 
 import random
-from collections.abc import Sequence
 
 from grpo_jax import seeds
-from grpo_jax.agents.tool_loop import ToolLoop
 from grpo_jax.tasks.mail_families import FACTS
 from grpo_jax.tasks.mail_verifier import Reference
+from grpo_jax.tasks.scripted import play
 from grpo_jax.tasks.suite import DemonstrationKind
-from grpo_jax.testing import ScriptedModel, calling
+from grpo_jax.testing import calling
 from grpo_jax.tools.email import UNKNOWN, parse_result
-from grpo_jax.types import Environment, Message, Options, Task, Trajectory
+from grpo_jax.types import Environment, Message, Task, Trajectory
 
 _WRONG_CALL_SHARE = 0.25
 _READ_SHARE = 0.5
@@ -21,16 +20,12 @@ async def demonstrate(
 ) -> Trajectory:
     rng = random.Random(seeds.derive(seed, task.id, kind))
 
-    def reply(messages: Sequence[Message]) -> Message | str:
-        results = [message.content for message in messages if message.role == "tool"]
+    def turn(number: int, result: str) -> Message | str:
         if kind == "correct":
-            return _correct_step(task.reference, len(results))
-        if not results:
-            return _first_call(task.reference["search"], rng)
-        return _random_step(results[-1], rng)
+            return _correct_step(task.reference, number)
+        return _random_step(result, rng) if number else _first_call(task.reference["search"], rng)
 
-    async with environment.open(task) as session:
-        return await ToolLoop(ScriptedModel(reply))(task.blind(), session, None, Options())
+    return await play(environment, task, turn)
 
 
 def _correct_step(reference: Reference, turn: int) -> Message | str:

@@ -75,8 +75,7 @@ def _progress(reference: Reference, trajectory: Trajectory) -> int:
 
 
 def _shown(trajectory: Trajectory) -> list[dict[str, str]]:
-    results = (message.content for message in trajectory.messages if message.role == "tool")
-    return [mail for result in results for mail in parse_result(result)]
+    return [mail for result in trajectory.results for mail in parse_result(result.content)]
 
 
 def _candidates(field: str, trajectory: Trajectory) -> set[str]:

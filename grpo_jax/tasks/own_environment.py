@@ -38,12 +38,8 @@ class OwnEnvironment:
     def __init__(
         self, module: OwnModule, server: "McpServer | None", seconds: float, characters: int
     ) -> None:
-        self.module, self.server, self.seconds, self.characters = (
-            module,
-            server,
-            seconds,
-            characters,
-        )
+        self.module, self.server = module, server
+        self.seconds, self.characters = seconds, characters
         self.functions = {function.spec.name: function for function in module.tools}
         tools = [*(function.spec for function in module.tools), *(server.tools if server else ())]
         self.names = [tool.name for tool in tools]

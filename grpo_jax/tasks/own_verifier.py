@@ -42,9 +42,8 @@ def matches_reference(answer: str, reference: Any) -> float:
 
 
 def _calls(trajectory: Trajectory) -> list[dict[str, Any]]:
-    results = [message for message in trajectory.messages if message.role == "tool"]
     calls = []
-    for call, result in zip(trajectory.tool_calls, results, strict=False):
+    for call, result in zip(trajectory.tool_calls, trajectory.results, strict=False):
         arguments = {}
         with contextlib.suppress(ValueError, TypeError):
             arguments = dict(json.loads(call.arguments))

@@ -29,10 +29,9 @@ class Reference(TypedDict):
 
 
 def verify(databases: Mapping[str, Database], task: Task, trajectory: Trajectory) -> Verdict:
-    results = [message for message in trajectory.messages if message.role == "tool"]
     queries = [
         (call, result)
-        for call, result in zip(trajectory.tool_calls, results, strict=False)
+        for call, result in zip(trajectory.tool_calls, trajectory.results, strict=False)
         if call.name == "query"
     ]
     called = [call.name for call in trajectory.tool_calls]
@@ -49,7 +48,7 @@ def verify(databases: Mapping[str, Database], task: Task, trajectory: Trajectory
     gold = _gold_result(database, sql)
     # A query that reads no table has only guessed the answer.
     if same_answer(found, gold, sql) and (found.reads or not gold.reads):
-        errors = min(sum(result.is_error for result in results), _MOST_ERRORS_CHARGED)
+        errors = min(sum(result.is_error for result in trajectory.results), _MOST_ERRORS_CHARGED)
         return Verdict(True, 1.0 - _COST_OF_ERROR * errors, right_tools)
     if not found.reads:
         return failure
