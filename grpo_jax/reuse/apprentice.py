@@ -65,7 +65,7 @@ class Apprentice:
         self._give_way = give_way
         self._fit, self._corpus = fit, Corpus(trusted, schemas)
         self._outcomes: dict[str, list[Outcome]] = {}
-        self._studied = (self.store.erasures, -1)  # And the store's position.
+        self._erasures, self._position = self.store.erasures, -1  # The store's, as last studied.
         self._drifted_at, self._backed_off = 0, False  # A position; and not trained since.
         self._untaught = self._taught = self._folded = 0
 
@@ -74,13 +74,24 @@ class Apprentice:
         return len(self._corpus.examples)
 
     def has_news(self) -> bool:
-        return self.drift.alarm or self._studied != (self.store.erasures, self.store.position)
+        studied = (self._erasures, self._position)
+        return self.drift.alarm or studied != (self.store.erasures, self.store.position)
+
+    def drop_forgotten(self) -> None:
+        """Every label may owe something to a forgotten episode, so all are made again."""
+        if (erasures := self.store.erasures) == self._erasures:
+            return
+        self._erasures, self._position = erasures, -1
+        self.learned, self._folded = None, 0
+        self._outcomes.clear()
+        self.traffic.clear()
+        self._corpus.prune()
+        self._untaught = len(self._corpus.examples)
 
     def study(self) -> bool:
         """Labels the new successes, and trains again if that is due. Returns whether it was."""
-        before, self._studied = self._studied[0], (self.store.erasures, self.store.position)
-        if self._studied[0] != before:
-            self._unlearn()
+        self.drop_forgotten()
+        self._position = self.store.position
         if self.drift.alarm:
             self._back_off()
         new = self._corpus.read_new(self._give_way)
@@ -102,14 +113,6 @@ class Apprentice:
             since = sum(e.position > self._drifted_at for e in self._corpus.examples.values())
             fewest, known = _FEWEST_AFTER_DRIFT, min(known, 2 * since)
         return self._untaught >= max(fewest, _GROWTH * known)
-
-    def _unlearn(self) -> None:
-        """Every label may owe something to a forgotten episode, so all are made again."""
-        self.learned, self._folded = None, 0
-        self._outcomes.clear()
-        self.traffic.clear()
-        self._corpus.prune()
-        self._untaught = len(self._corpus.examples)
 
     def _back_off(self) -> None:
         """Only exact repeats are served until labels from the new traffic vouch for more."""
@@ -171,5 +174,5 @@ class Apprentice:
             traffic=self.traffic.copy(),
         )
         neighbours = functools.lru_cache(_QUERIES_UNDER_WAY)(self._search)
-        self.learned = Learned(Adapter(programs, embed), policy, self._studied[0], neighbours)
+        self.learned = Learned(Adapter(programs, embed), policy, self._erasures, neighbours)
         self._taught, self._backed_off = len(examples), False

@@ -9,9 +9,12 @@ from collections.abc import Callable, Iterator
 from grpo_jax.memory.store import Store
 from grpo_jax.reuse.apprentice import Apprentice
 from grpo_jax.reuse.episodes import Schemas
+from grpo_jax.reuse.fields import read_fields
 from grpo_jax.reuse.policy import Policy
+from grpo_jax.reuse.queries import read_query
 from grpo_jax.reuse.right_of_way import RightOfWay
 from grpo_jax.reuse.trusted import Trusted
+from grpo_jax.reuse.vocabulary import look_of
 
 _MOST_APPRENTICES = 4096
 _MOST_EXAMPLES = 200_000  # Among them all.
@@ -50,11 +53,26 @@ class Apprentices:
         self._schedule(apprentice)
         return apprentice
 
+    def drop_forgotten(self) -> None:
+        """In idle partitions too. They learn again only when they are next needed."""
+
+        def drop() -> None:
+            for apprentice in self:
+                apprentice.drop_forgotten()
+            for cache in (read_query, read_fields, look_of):
+                cache.cache_clear()
+
+        if self._worker:
+            self._worker.submit(drop)  # After any training under way, which fills the caches.
+        else:
+            with self._lock:
+                drop()
+
     def wait(self) -> None:
         for apprentice in self:
             self._schedule(apprentice)
         if self._worker:
-            self._worker.submit(int).result()
+            self._worker.submit(int).result()  # It runs after all that is queued.
 
     def close(self, wait: bool) -> None:
         self._is_closed = True

@@ -68,7 +68,7 @@ class Reuse:
         self._lock, self._rating = threading.Lock(), threading.Lock()
         # By partition and query: the episodes under audit, with what memory had for their turns.
         self._audits = collections.OrderedDict[tuple[str, str], list[Offer]]()
-        self._counts = collections.Counter[str]()
+        self._counts, self._erasures = collections.Counter[str](), store.erasures
 
     def decide(
         self,
@@ -88,6 +88,7 @@ class Reuse:
         context: Mapping[str, str] | None = None,
     ) -> Offer:
         """The first step of `decide`."""
+        self.drop_forgotten()
         prompt = PromptValues(messages)
         so_far = read_episode(prompt.hide(messages) or ())
         if so_far is None or so_far.reply is not None:
@@ -156,6 +157,17 @@ class Reuse:
         apprentice = self._apprentices.get(entry.partition, stored.schemas, self.trusts_unrated)
         if entry.kind != SUCCESS:
             self._complain(apprentice, stored, reward)
+
+    def drop_forgotten(self) -> int:
+        """Lets go of the text that any process has forgotten. Returns `Store.erasures`."""
+        erasures = self.store.erasures
+        with self._lock:
+            if erasures == self._erasures:
+                return erasures
+            self._erasures = erasures
+            self._audits.clear()
+        self._apprentices.drop_forgotten()
+        return erasures
 
     def stats(self) -> dict[str, int]:
         """Counts since it was opened. See docs/memory.md."""

@@ -7,6 +7,7 @@ import threading
 import types
 import uuid
 from collections.abc import Collection, Iterator, Mapping
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -15,6 +16,7 @@ import pydantic
 from openai.types.chat import ChatCompletion
 
 from grpo_jax.clients.openai_wire import read_reply, write_completion
+from grpo_jax.memory.records import digest
 from grpo_jax.memory.store import Store
 from grpo_jax.reuse.decisions import Decision
 from grpo_jax.reuse.defaults import AUDIT_RATE, ERROR_BUDGET
@@ -34,7 +36,8 @@ class _Turn(NamedTuple):
     decision: Decision
 
 
-class _Completed(NamedTuple):
+@dataclass
+class _Completed:
     turn: _Turn
     trajectory: Trajectory
     id: str | None  # In the store. An episode that may go on is stored only when it is rated.
@@ -71,6 +74,7 @@ class MemoryClient:
         self._reuse = Reuse(opened, error_budget=error_budget, audit_rate=audit_rate)
         self._client, self._replayable = client, frozenset(replayable_tools)
         self._completed, self._lock = collections.OrderedDict[str, _Completed](), threading.Lock()
+        self._erasures = opened.erasures
         create = self._create_async if isinstance(client, openai.AsyncOpenAI) else self._create
         completions = _Overlay(client.chat.completions, create=create)
         self.chat = _Overlay(client.chat, completions=completions)
@@ -80,9 +84,10 @@ class MemoryClient:
 
     def feedback(self, completion_id: str, reward: float) -> None:
         """Rates the episode that this completion ended, from 0 to 1. Only a 1 is reused."""
-        turn, trajectory, id = self._find(completion_id)
-        scope = (turn.request.model, turn.request.context)
-        self._reuse.feedback(id or self._reuse.record(trajectory, *scope), reward)
+        done = self._find(completion_id)
+        request = done.turn.request
+        done.id = done.id or self._reuse.record(done.trajectory, request.model, request.context)
+        self._reuse.feedback(done.id, reward)
 
     def explain(self, completion_id: str) -> Decision:
         request, decision = self._find(completion_id).turn
@@ -119,6 +124,8 @@ class MemoryClient:
         """None for a request that memory does not understand."""
         given = {name: value for name, value in fields.items() if _is_given(value)}
         given["messages"] = list(map(_plain, given.get("messages", ())))
+        for name in given.keys() & {"extra_headers", "extra_query"}:  # They may hold a key.
+            given[name] = digest({k: str(v) for k, v in given[name].items() if _is_given(v)})
         if given.get("stream"):
             return None
         try:
@@ -126,6 +133,7 @@ class MemoryClient:
         except Bypass:
             return None
         try:
+            self._drop_forgotten()
             decision = self._reuse.decide(
                 request.messages, request.tools, request.model, request.context
             )
@@ -152,11 +160,25 @@ class MemoryClient:
             if len(self._completed) > _MOST_COMPLETIONS:
                 self._completed.popitem(last=False)
 
+    def _drop_forgotten(self) -> None:
+        """With their earlier turns, since rating one of those would store the query again."""
+        if (erasures := self._reuse.drop_forgotten()) == self._erasures:
+            return
+        with self._lock:
+            stored = {done.id: done.turn.request.query for done in self._completed.values()}
+            held = self._reuse.store.kinds_of(filter(None, stored))
+            gone = {query for id, query in stored.items() if id and id not in held}
+            for key, done in list(self._completed.items()):
+                if done.id not in held and done.turn.request.query in gone:
+                    del self._completed[key]
+            self._erasures = erasures
+
     def _find(self, completion_id: str) -> _Completed:
+        self._drop_forgotten()
         if (done := self._completed.get(completion_id)) is None:
             raise InputError(
                 f"The memory knows no completion {completion_id!r}. It keeps the latest"
-                f" {_MOST_COMPLETIONS}, and not those that it passed through."
+                f" {_MOST_COMPLETIONS}, but none that it passed through or has forgotten."
             )
         return done
 

@@ -50,7 +50,7 @@ class Vocabulary:
             for token in tokens
         ]
         word = ["^", "^", *(t if r else "?" for t, r in zip(tokens, roles, strict=True)), "$", "$"]
-        look = ["^", *map(_look, query.tokens), "$"]
+        look = ["^", *map(look_of, query.tokens), "$"]
         listed: list[list[str]] = [[] for _ in tokens]
         for (start, end, role), is_longest in self._matches(query, own_values).items():
             mark = f"{role} {is_longest}"
@@ -124,7 +124,7 @@ def _roles(program: Program) -> tuple[set[tuple[tuple[str, ...], str]], set[tupl
 
 
 @functools.lru_cache(65_536)
-def _look(token: str) -> str:
+def look_of(token: str) -> str:
     """ "McKay" -> "AaAa", "2024" -> "0000"."""
     signs = "".join("A" if c.isupper() else "a" if c.isalpha() else c for c in token)
     return re.sub(r"\d", "0", re.sub(r"(a)a+|(AA)A+", r"\1\2", signs))[:6]

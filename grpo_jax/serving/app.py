@@ -69,9 +69,10 @@ def build_app(
             raise Refused(404, "unknown_route", "Only paths within /v1 are passed on.")
         body = await limits.read_body(request, most_body_bytes)
         incoming = Incoming(request.method, path.removeprefix("/v1"), query, headers, body)
+        tenant = tenants.of(headers, query)
         if request.method != "POST" or incoming.path not in WIRES:
-            return Relay(proxy.pass_through(incoming))
-        tenant, fields = tenants.of(headers, query), limits.read_object(body) or {}
+            return Relay(proxy.other_route(tenant, incoming))
+        fields = limits.read_object(body) or {}
         return Relay(proxy.complete(WIRES[incoming.path], tenant, incoming, fields))
 
     @app.get("/healthz")

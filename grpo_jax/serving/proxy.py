@@ -26,10 +26,8 @@ class Proxy:
     ) -> AsyncIterator[Reply]:
         keeps_state = isinstance(wire, ResponsesWire)
         with contextlib.suppress(Exception):  # What is malformed is the provider's to refuse.
-            if (
-                keeps_state
-                and (full := self._responses.spell_out(tenant.name, fields)) is not fields
-            ):
+            full = self._responses.spell_out(tenant.name, fields) if keeps_state else fields
+            if full is not fields:
                 fields, incoming = full, replace(incoming, body=json.dumps(full).encode())
         turn, status = Turn(self._service, wire, tenant, incoming, fields), _CLIENT_LEFT
         await turn.begin()
@@ -51,7 +49,10 @@ class Proxy:
             turn.end(status)
 
     @contextlib.asynccontextmanager
-    async def pass_through(self, incoming: Incoming) -> AsyncIterator[Reply]:
+    async def other_route(self, tenant: Tenant, incoming: Incoming) -> AsyncIterator[Reply]:
+        if ours := self._responses.answer(tenant.name, incoming):
+            yield ours
+            return
         self._service.metrics.bypasses.labels("other_route").inc()
         async with self._upstream.open(incoming) as reply:
             self._service.metrics.requests.labels("bypass", reply.status).inc()

@@ -1,29 +1,51 @@
 """Keeps, as a provider would, the responses that memory wrote: a client may refer to them by id."""
 
 import collections
-from typing import Any
+from typing import Any, NamedTuple
+from urllib.parse import parse_qsl
 
-from grpo_jax.serving.responses_wire import OURS, input_items, is_reference
-from grpo_jax.serving.wire import Fields
+from grpo_jax.serving.http import Incoming, Reply, json_reply
+from grpo_jax.serving.responses_wire import OURS, ResponsesWire, input_items, is_reference
+from grpo_jax.serving.wire import Fields, reply_with
 
 _MOST_BYTES = 64 * 2**20  # Of the requests that they answered.
 
 
+class _Kept(NamedTuple):
+    size: int
+    items: list[Any]  # That its id stands for.
+    response: Fields | None = None  # None for one item of a response.
+
+
 class ResponsesState:
     def __init__(self) -> None:
-        # By tenant and id: a size, and the items that the id stands for.
-        self._kept = collections.OrderedDict[tuple[str, str], tuple[int, list[Any]]]()
+        self._kept = collections.OrderedDict[tuple[str, str], _Kept]()  # By tenant and id.
         self._bytes = 0
 
     def keep(self, tenant: str, fields: Fields, response: Fields, size: int) -> None:
         if fields.get("store") is False:
             return
-        whole = {response["id"]: [*input_items(fields), *response["output"]]}
-        for id, items in (whole | {item["id"]: [item] for item in response["output"]}).items():
-            self._kept[tenant, id] = (max(size, 1024), items)
-            self._bytes += self._kept[tenant, id][0]
+        size, output = max(size, 1024), response["output"]
+        self._kept[tenant, response["id"]] = _Kept(size, [*input_items(fields), *output], response)
+        self._kept.update({(tenant, item["id"]): _Kept(size, [item]) for item in output})
+        self._bytes += size * (1 + len(output))
         while self._bytes > _MOST_BYTES:
-            self._bytes -= self._kept.popitem(last=False)[1][0]
+            self._bytes -= self._kept.popitem(last=False)[1].size
+
+    def answer(self, tenant: str, request: Incoming) -> Reply | None:
+        """Retrieves or deletes one of ours. Any other request is the provider's."""
+        route, _, id = request.path.rpartition("/")
+        kept = self._kept.get((tenant, id)) if route == "/responses" else None
+        if kept is None or kept.response is None:
+            return None
+        if request.method == "GET":
+            streams = ("stream", "true") in parse_qsl(request.query)
+            return reply_with(ResponsesWire(), {"stream": streams}, kept.response)
+        if request.method == "DELETE":
+            for part in (kept.response, *kept.response["output"]):
+                self._bytes -= self._kept.pop((tenant, part["id"])).size
+            return json_reply({"id": id, "object": "response", "deleted": True})
+        return None
 
     def spell_out(self, tenant: str, fields: Fields) -> Fields:
         """The request with none of our ids. One that is no longer kept is left for the provider."""
@@ -35,12 +57,11 @@ class ResponsesState:
         items = [_without_our_id(item) for item in items]
         if items == given:
             return fields
-        return {k: v for k, v in fields.items() if k != "previous_response_id" or not earlier} | {
-            "input": items
-        }
+        rest = {k: v for k, v in fields.items() if k != "previous_response_id" or not earlier}
+        return rest | {"input": items}
 
     def _items(self, tenant: str, id: Any) -> list[Any] | None:
-        return self._kept.get((tenant, id), (0, None))[1]
+        return kept.items if (kept := self._kept.get((tenant, id))) else None
 
 
 def _without_our_id(item: Fields) -> Fields:

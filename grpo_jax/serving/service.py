@@ -33,7 +33,6 @@ class Noted:
     query: str
     action: str
     reason: str
-    erasures: int  # The store's. After any `forget`, the note is no longer shown.
 
 
 class Service:
@@ -52,6 +51,7 @@ class Service:
         self.episodes = Episodes(reuse, ledger, self.workers)
         self.accounts = Accounts(prices or {})
         self.recent = collections.deque[Noted](maxlen=_RECENT)
+        self._erasures = reuse.store.erasures
         self.metrics.trainings.set_function(reuse.trainings)
         self.has_judge = False
         self.reuse_unrated = reuse_unrated
@@ -68,7 +68,12 @@ class Service:
                 except Exception as error:
                     _log.warning("%s failed: %r", chore.__name__, error)
 
-        chores = (self._read_rollout, self.write_tallies, self.episodes.save_quiet)
+        chores = (
+            self._read_rollout,
+            self.write_tallies,
+            self.episodes.save_quiet,
+            self.drop_forgotten,
+        )
         await asyncio.gather(*map(repeat, chores))
 
     async def write_tallies(self) -> None:
@@ -81,6 +86,11 @@ class Service:
             await self.workers.run(self.ledger.count, amounts)
         except Exception as error:
             _log.warning("The last second's tallies could not be stored: %r", error)
+
+    async def drop_forgotten(self) -> None:
+        if (erasures := await self.workers.run(self.reuse.drop_forgotten)) != self._erasures:
+            self._erasures = erasures
+            self.recent.clear()
 
     async def close(self) -> None:
         await self.episodes.save_quiet(0)

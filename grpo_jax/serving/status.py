@@ -22,8 +22,8 @@ _SHOWN = 50
 async def status_of(service: Service, tenant: str) -> dict[str, Any]:
     await service.write_tallies()
     found = await service.workers.run(report, service.ledger, tenant)
-    erasures = await service.workers.run(lambda: service.reuse.store.erasures)
-    notes = [n for n in reversed(service.recent) if (n.tenant, n.erasures) == (tenant, erasures)]
+    await service.drop_forgotten()
+    notes = [note for note in reversed(service.recent) if note.tenant == tenant]
     recent = [
         {"time": time.strftime("%Y-%m-%d %H:%M:%S", time.gmtime(note.time))}
         | {"trajectory_id": note.episode, "query": note.query}

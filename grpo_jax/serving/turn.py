@@ -143,7 +143,7 @@ class Turn:
         decision = reuse.serve(decision)
         query = (reuse.redact(request.query) if reuse.redact else request.query)[:_SHOWN_OF_QUERY]
         about = (episode.tenant, time.time(), episode.id, query)
-        return decision, Noted(*about, decision.action, decision.reason, reuse.store.erasures)
+        return decision, Noted(*about, decision.action, decision.reason)
 
     def _count(self, request: Request) -> None:
         service, episode, reply = self._service, self.episode, self._reply

@@ -1,16 +1,20 @@
 import asyncio
 import functools
+import gc
 import re
 import threading
+import weakref
 from dataclasses import replace
 
 import pytest
 
 from grpo_jax.agents.tool_loop import ToolLoop
 from grpo_jax.memory.store import Store
+from grpo_jax.reuse.fields import read_fields
 from grpo_jax.reuse.middleware import Reuse
 from grpo_jax.reuse.model import ReusingModel
 from grpo_jax.reuse.policy import fit_policy
+from grpo_jax.reuse.queries import read_query
 from grpo_jax.testing import ScriptedModel, calling
 from grpo_jax.tools.functions import FunctionEnvironment, FunctionTool
 from grpo_jax.types import InputError, Message, Options, Task, Tokens, Usage
@@ -180,6 +184,16 @@ def test_what_another_process_forgets_is_unlearned(desk, tmp_path):
     Store(tmp_path).forget(ids[1:])
     assert desk.actions("Who owns 1?") == desk.actions("Who owns 500?") == MODEL
     assert desk.actions("Who owns 0?") == REPLAYED
+
+
+def test_forgotten_text_leaves_an_idle_partition_and_the_caches(desk, tmp_path):
+    ids = desk.warm()
+    parsed = weakref.ref(read_query("Who owns 7?"))
+    Store(tmp_path).forget([ids[7]])
+    desk.ask("Who owns 1?", system="Another partition.")
+    gc.collect()
+    assert parsed() is None and read_fields.cache_info().currsize == 0
+    assert desk.actions("Who owns 500?") == ADAPTED
 
 
 def test_requests_do_not_wait_for_training_and_a_reopened_store_is_learned_again(desk, tmp_path):

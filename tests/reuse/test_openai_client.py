@@ -10,6 +10,7 @@ import openai
 import pytest
 
 from grpo_jax import api
+from grpo_jax.memory.store import Store
 
 TOOLS = [{"type": "function", "function": {"name": "owner", "parameters": {"type": "object"}}}]
 
@@ -106,6 +107,29 @@ def test_no_tool_is_replayable_by_default_and_an_image_passes_through(tmp_path, 
     reply = client.chat.completions.create(model="m", messages=image)
     with pytest.raises(api.InputError, match="passed through"):
         client.feedback(reply.id, 1)
+
+
+def test_no_turn_of_a_forgotten_episode_can_be_explained_or_stored_again(tmp_path, provider):
+    client, store = wrapped(tmp_path, provider), Store(tmp_path)
+    asked = [{"role": "user", "content": "Who owns 100"}]
+    opening = client.chat.completions.create(model="m", messages=asked, tools=TOOLS)
+    forgotten, kept = agent(client, "Who owns 100"), agent(client, "Who owns 101")
+    store.forget(entry.id for entry in store.entries(query="Who owns 100"))
+    with pytest.raises(api.InputError, match="forgotten"):
+        client.explain(forgotten.id)
+    with pytest.raises(api.InputError, match="forgotten"):
+        client.feedback(opening.id, 1)
+    client.feedback(kept.id, 1)
+    assert [(entry.query, entry.kind) for entry in store.entries()] == [("Who owns 101", "success")]
+
+
+def test_extra_headers_scope_the_memory_and_are_not_stored(tmp_path, provider):
+    client = wrapped(tmp_path, provider)
+    client.feedback(agent(client, "Who owns 100", extra_headers={"api-key": "sk-a"}).id, 1)
+    for key, requests in (("sk-a", 2), ("sk-b", 4)):
+        agent(client, "Who owns 100", extra_headers={"api-key": key})
+        assert len(provider.requests) == requests
+    assert "sk-" not in str(Store(tmp_path).entries())
 
 
 def test_a_broken_memory_leaves_the_agent_working(tmp_path, provider):

@@ -6,6 +6,7 @@ import json
 import agents
 import openai
 import pytest
+from starlette.responses import JSONResponse
 
 from tests.serving import stack
 from tests.serving.stack import TOOLS, run_tool
@@ -151,6 +152,20 @@ def test_a_response_from_memory_can_be_referred_to_by_its_id(warm, provider):
     with pytest.raises(openai.NotFoundError):
         other = stack.Caller(warm.url, "sk-other").sdk
         other.responses.create(model="m", input=[result], previous_response_id=first.id)
+
+
+def test_a_response_from_memory_is_retrieved_and_deleted_only_by_its_tenant(warm, provider):
+    responses = warm.client.responses
+    made = responses.create(model="m", tools=FLAT_TOOLS, input="Where is the owner of 301?")
+    assert responses.retrieve(made.id) == made
+    *_, last = responses.retrieve(made.id, stream=True)
+    assert last.response == made and not provider.requests
+    provider.fault = lambda _: JSONResponse({}, 404)
+    with pytest.raises(openai.NotFoundError):
+        stack.Caller(warm.url, "sk-other").sdk.responses.retrieve(made.id)
+    responses.delete(made.id)
+    with pytest.raises(openai.NotFoundError):
+        responses.retrieve(made.id)
 
 
 def test_a_streamed_hit_is_well_formed(warm):
