@@ -7,6 +7,8 @@ from ml_collections import ConfigDict
 from ml_collections.config_dict import placeholder
 
 from grpo_jax.configs.methods import agile, memento, sage, sandbox
+from grpo_jax.memory.embedders import DEFAULT_EMBEDDER
+from grpo_jax.reuse.defaults import AUDIT_RATE, ERROR_BUDGET
 from grpo_jax.types import InputError
 
 
@@ -121,9 +123,9 @@ def get_config() -> ConfigDict:
     config.reuse = reuse = ConfigDict()
     reuse.queries = 0  # The length of the stream that is served after training.
     reuse.concurrency = 32  # Queries served at once. 1 gives a single user's latency.
-    reuse.error_budget = 0.02
-    reuse.audit_rate = 0.03
-    reuse.embedder = "sentence-transformers/all-MiniLM-L6-v2"  # Or "hashing", or "" for no memory.
+    reuse.error_budget = ERROR_BUDGET
+    reuse.audit_rate = AUDIT_RATE
+    reuse.embedder = DEFAULT_EMBEDDER  # Or "hashing", or "" for no memory.
 
     config.sandbox = sandbox.defaults()
     config.sage = sage.defaults()
