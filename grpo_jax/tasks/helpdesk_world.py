@@ -7,7 +7,8 @@ import re
 from collections.abc import Mapping
 
 from grpo_jax import seeds
-from grpo_jax.tools.functions import FunctionEnvironment, FunctionTool, ToolError
+from grpo_jax.tools.calls import ToolError
+from grpo_jax.tools.functions import FunctionEnvironment, FunctionTool
 
 TOOLS = ("mail", "ticket", "web")
 # A mail names a ticket, and a ticket a product: tool -> (field, the tool that takes its value).

@@ -1,6 +1,5 @@
 """The user's functions and MCP server as an environment, in which a bad tool costs one turn."""
 
-import asyncio
 import contextlib
 import functools
 import json
@@ -10,8 +9,9 @@ from typing import TYPE_CHECKING, Any
 
 from grpo_jax.agents.tool_loop import ToolLoop
 from grpo_jax.tasks.own_module import OwnModule
+from grpo_jax.tools.calls import bounded_result, distinct_names, no_such_tool
 from grpo_jax.tools.episode_thread import EpisodeThread
-from grpo_jax.tools.functions import ToolError, as_json, tool_result
+from grpo_jax.tools.functions import as_json
 from grpo_jax.types import (
     InputError,
     LanguageModel,
@@ -42,9 +42,7 @@ class OwnEnvironment:
         self.seconds, self.characters = seconds, characters
         self.functions = {function.spec.name: function for function in module.tools}
         tools = [*(function.spec for function in module.tools), *(server.tools if server else ())]
-        self.names = [tool.name for tool in tools]
-        if len(set(self.names)) < len(tools):
-            raise InputError(f"Tools need distinct names, but they are called {self.names}.")
+        self.names = distinct_names(tools)
         if unknown := sorted(set(module.replayable) - set(self.names)):
             raise InputError(f"REPLAYABLE_TOOLS names {unknown[0]!r}, which is not a tool.")
         self.tools = tuple(replace(t, replayable=t.name in module.replayable) for t in tools)
@@ -85,26 +83,16 @@ class _Session:
                 await self._hook("episode", self._cleanup.close)
 
     async def call(self, call: ToolCall) -> Message:
-        result, most = await tool_result(call, self._run(call)), self._environment.characters
-        if len(result.content) <= most:
-            return result
-        return replace(result, content=f"{result.content[:most]} [cut from {len(result.content)}]")
+        limits = self._environment.seconds, self._environment.characters
+        return await bounded_result(call, self._run(call), *limits)
 
     async def _run(self, call: ToolCall) -> str:
         environment = self._environment
-        try:
-            async with asyncio.timeout(environment.seconds) as limit:
-                if function := environment.functions.get(call.name):
-                    return await function.run(
-                        call.arguments, {"state": self._state}, self._thread.run
-                    )
-                if environment.server and call.name in environment.names:
-                    return await environment.server.call(call.name, call.arguments)
-        except TimeoutError:
-            if not limit.expired():
-                raise
-            raise ToolError(f"no result after {environment.seconds:g} s") from None
-        raise ToolError(f"no such tool; use {', '.join(environment.names)}")
+        if function := environment.functions.get(call.name):
+            return await function.run(call.arguments, {"state": self._state}, self._thread.run)
+        if environment.server and call.name in environment.names:
+            return await environment.server.call(call.name, call.arguments)
+        raise no_such_tool(environment.names)
 
     async def _hook(self, name: str, function: Callable[[], Any]) -> Any:
         try:

@@ -14,7 +14,7 @@ from grpo_jax.tasks.sql_demonstrations import demonstrate
 from grpo_jax.tasks.sql_files import Question
 from grpo_jax.tasks.sql_verifier import MOST_ROWS, Reference, same_answer, verify
 from grpo_jax.tasks.suite import Suite
-from grpo_jax.tools.functions import ToolError
+from grpo_jax.tools.calls import ToolError
 from grpo_jax.tools.sql import SqlEnvironment
 from grpo_jax.tools.sql_database import Database
 from grpo_jax.types import InputError, Task, Trajectory, Verdict

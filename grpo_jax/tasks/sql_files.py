@@ -34,8 +34,7 @@ class Source:
 
     def questions(self) -> Iterator[Question]:
         for file in self.question_files:
-            # Spider's test is its dev set. Alone, that set has to serve for training too.
-            is_test = self.is_spider and file.name == "dev.json" and len(self.question_files) > 1
+            split = self._split_of(file)
             for place, record in read_records(file, ["question"]):
                 id = file.name + re.sub(r", line \d+(?=, item)", "", place.removeprefix(str(file)))
                 if "sentences" in record:
@@ -43,9 +42,15 @@ class Source:
                         shorter = sql_geoquery.shorter_spellings(sentence["sql"])
                         yield _question(f"{id}.{n}", place, sentence, shorter)
                 else:
-                    yield _question(
-                        id, place, record | {"split": "test"} if is_test else record, []
-                    )
+                    named = {"split": record.get("split") or split}
+                    yield _question(id, place, record | named, [])
+
+    def _split_of(self, file: Path) -> str:
+        if len(self.question_files) == 1:  # It has to serve for every split.
+            return ""
+        if self.is_spider:  # Its test is its dev set.
+            return "test" if file.name == "dev.json" else ""
+        return file.stem.lower() if file.stem.lower() in ("validation", "test") else ""
 
 
 def locate(path: str) -> Source:

@@ -6,7 +6,7 @@ import re
 from collections.abc import Mapping, Set
 from typing import Any, TypedDict
 
-from grpo_jax.tools.functions import ToolError
+from grpo_jax.tools.calls import ToolError
 from grpo_jax.tools.sql_database import Database, Result
 from grpo_jax.types import Task, Trajectory, Verdict
 

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from grpo_jax.tools.functions import ToolError
+from grpo_jax.tools.calls import ToolError
 from grpo_jax.tools.sandbox import Sandbox
 from grpo_jax.tools.sql import SqlEnvironment
 from grpo_jax.tools.sql_database import Database, is_database

@@ -8,7 +8,7 @@ from asyncio.subprocess import DEVNULL, PIPE
 from dataclasses import dataclass
 
 from grpo_jax.toolbox import formats
-from grpo_jax.tools.functions import ToolError
+from grpo_jax.tools.calls import ToolError
 
 TEXT = "text"
 

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from grpo_jax.toolbox import formats
 from grpo_jax.toolbox.conversion import TEXT, Limits, read_part
-from grpo_jax.tools.functions import ToolError
+from grpo_jax.tools.calls import ToolError
 from grpo_jax.types import InputError
 
 _OTHER_ENDINGS = {"htm": "html", "xhtml": "html", "tsv": "csv", "xlsm": "xlsx"}

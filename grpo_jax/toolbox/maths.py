@@ -7,7 +7,7 @@ from collections.abc import Callable
 from fractions import Fraction
 from typing import Any
 
-from grpo_jax.tools.functions import ToolError
+from grpo_jax.tools.calls import ToolError
 
 Number = Fraction | float  # Exact for as long as it can be.
 

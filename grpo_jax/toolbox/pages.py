@@ -13,7 +13,7 @@ import httpx
 from grpo_jax.text import clip
 from grpo_jax.toolbox.addresses import AddressGuard
 from grpo_jax.toolbox.conversion import TEXT, Limits, read_part
-from grpo_jax.tools.functions import ToolError
+from grpo_jax.tools.calls import ToolError
 from grpo_jax.tools.web import SearchEngine, SearchOutage, show_title
 
 _HITS = 5

@@ -9,7 +9,7 @@ import openai
 
 from grpo_jax.clients.openai_wire import read_reply
 from grpo_jax.toolbox.documents import IMAGES, Documents, ending_of
-from grpo_jax.tools.functions import ToolError
+from grpo_jax.tools.calls import ToolError
 from grpo_jax.types import InputError, ModelError
 
 

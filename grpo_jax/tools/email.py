@@ -7,8 +7,9 @@ from dataclasses import dataclass
 from datetime import datetime
 
 from grpo_jax.text import clip
+from grpo_jax.tools.calls import ToolError
 from grpo_jax.tools.email_index import Mail, MailIndex, Query, split_words
-from grpo_jax.tools.functions import FunctionEnvironment, FunctionTool, ToolError
+from grpo_jax.tools.functions import FunctionEnvironment, FunctionTool
 from grpo_jax.types import InputError
 
 UNKNOWN = "I don't know"

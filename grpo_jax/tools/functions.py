@@ -12,11 +12,8 @@ from typing import Any
 import pydantic
 import pydantic_core
 
-from grpo_jax.types import InputError, Message, Session, Task, Tool, ToolCall
-
-
-class ToolError(Exception):
-    """A failure whose message is meant for the model."""
+from grpo_jax.tools.calls import ToolError, distinct_names, no_such_tool, tool_result
+from grpo_jax.types import Message, Session, Task, Tool, ToolCall
 
 
 class FunctionTool:
@@ -70,24 +67,13 @@ def as_json(value: Any) -> str:
     return json.dumps(value, ensure_ascii=False, default=pydantic_core.to_jsonable_python)
 
 
-async def tool_result(call: ToolCall, running: Awaitable[str]) -> Message:
-    try:
-        content, is_error = await running, False
-    except Exception as error:  # Whatever a tool raises costs the turn, not the run.
-        content, is_error = f"Error: {error if isinstance(error, ToolError) else repr(error)}", True
-    content = content.encode(errors="replace").decode()  # A tokenizer takes no half character.
-    return Message("tool", content, tool_call_id=call.id, is_error=is_error)
-
-
 @dataclass(frozen=True)
 class FunctionEnvironment:
     functions: Sequence[FunctionTool]
     instructions: str = ""
 
     def __post_init__(self) -> None:
-        names = [function.spec.name for function in self.functions]
-        if len(set(names)) < len(names):
-            raise InputError(f"Tools need distinct names, but they are called {names}.")
+        distinct_names(function.spec for function in self.functions)
 
     @contextlib.asynccontextmanager
     async def open(self, task: Task) -> AsyncIterator[Session]:
@@ -106,5 +92,5 @@ class _FunctionSession:
 
     async def _run(self, call: ToolCall) -> str:
         if call.name not in self._functions:
-            raise ToolError(f"no such tool; use {', '.join(self._functions)}")
+            raise no_such_tool(self._functions)
         return await self._functions[call.name].run(call.arguments, self._task.context)

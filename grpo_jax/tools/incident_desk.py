@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from grpo_jax.tools.functions import ToolError
+from grpo_jax.tools.calls import ToolError
 
 FIELDS = ("state", "priority", "group", "assignee", "caller", "category")
 MISSING = "none"

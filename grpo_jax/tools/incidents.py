@@ -5,7 +5,8 @@ import uuid
 from collections.abc import AsyncIterator
 from dataclasses import replace
 
-from grpo_jax.tools.functions import FunctionEnvironment, FunctionTool, ToolError
+from grpo_jax.tools.calls import ToolError
+from grpo_jax.tools.functions import FunctionEnvironment, FunctionTool
 from grpo_jax.tools.incident_desk import FIELDS, Desk, Snapshot, changes_of, normalise
 from grpo_jax.types import Session, Task
 

@@ -15,7 +15,7 @@ import mcp
 import mcp.types
 
 from grpo_jax.models.call_syntax import json_object
-from grpo_jax.tools.functions import ToolError
+from grpo_jax.tools.calls import ToolError
 from grpo_jax.types import InputError, Tool
 
 _START_SECONDS = 120

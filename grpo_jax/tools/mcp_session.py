@@ -1,10 +1,9 @@
 """A session's tools as an MCP server, and MCP servers as a session."""
 
-import asyncio
 import contextlib
 import json
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import mcp
@@ -12,8 +11,8 @@ import mcp.server
 from mcp import types as wire
 
 from grpo_jax.tools import mcp_client
-from grpo_jax.tools.functions import ToolError, tool_result
-from grpo_jax.types import InputError, Message, Session, Tool, ToolCall
+from grpo_jax.tools.calls import bounded_result, distinct_names, no_such_tool, tool_result
+from grpo_jax.types import Message, Session, Tool, ToolCall
 
 
 def as_server(session: Session, name: str = "grpo-jax") -> mcp.server.Server:
@@ -65,33 +64,22 @@ class McpTools:
 
     def _join(self, instructions: str, own: Sequence[Tool], client: mcp.Client) -> Session:
         tools = (*own, *(tool for server in self.servers for tool in server.tools))
-        names = [tool.name for tool in tools]
-        if len(set(names)) < len(names):
-            raise InputError(f"Tools need distinct names, but they are called {names}.")
+        names = distinct_names(tools)
         owners = {tool.name: server for server in self.servers for tool in server.tools}
 
-        async def run(call: ToolCall) -> str:
-            if call.name in owners:
-                return await self._bounded(owners[call.name].call(call.name, call.arguments))
+        async def run_own(call: ToolCall) -> str:
             if call.name not in names:
-                raise ToolError(f"no such tool; use {', '.join(names)}")
+                raise no_such_tool(names)
             arguments = mcp_client.read_arguments(call.arguments)
             return mcp_client.read_result(await client.call_tool(call.name, arguments))
 
         async def answer(call: ToolCall) -> Message:
-            result = await tool_result(call, run(call))
-            if call.name not in owners or len(result.content) <= self.characters:
-                return result
-            cut = f"{result.content[: self.characters]} [cut from {len(result.content)}]"
-            return replace(result, content=cut)
+            if server := owners.get(call.name):
+                calling = server.call(call.name, call.arguments)
+                return await bounded_result(call, calling, self.seconds, self.characters)
+            return await tool_result(call, run_own(call))
 
         return _Session(instructions, tools, answer)
-
-    async def _bounded(self, calling: Awaitable[str]) -> str:
-        try:
-            return await asyncio.wait_for(calling, self.seconds)
-        except TimeoutError:
-            raise ToolError(f"no result after {self.seconds:g} s") from None
 
 
 @dataclass(frozen=True)

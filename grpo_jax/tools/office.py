@@ -6,8 +6,13 @@ from collections.abc import AsyncIterator, Callable
 from dataclasses import dataclass
 from typing import Any
 
+from grpo_jax.tools.calls import (
+    ToolError,
+    no_such_tool,
+    tool_result,
+)
 from grpo_jax.tools.email_index import MailIndex, Query
-from grpo_jax.tools.functions import FunctionTool, ToolError, tool_result
+from grpo_jax.tools.functions import FunctionTool
 from grpo_jax.tools.incident_desk import FIELDS, Desk, Snapshot, normalise
 from grpo_jax.types import Message, Session, Task, ToolCall
 
@@ -90,7 +95,7 @@ class _OfficeSession:
 
     async def _run(self, call: ToolCall) -> str:
         if call.name not in _TOOLS:
-            raise ToolError(f"no such tool; use {', '.join(_TOOLS)}")
+            raise no_such_tool(_TOOLS)
         return await _TOOLS[call.name].run(call.arguments, {"self": self._office}, _at_once)
 
 

@@ -5,7 +5,8 @@ import re
 from collections.abc import AsyncIterator
 from dataclasses import dataclass
 
-from grpo_jax.tools.functions import FunctionTool, ToolError
+from grpo_jax.tools.calls import ToolError, no_such_tool
+from grpo_jax.tools.functions import FunctionTool
 from grpo_jax.tools.sandbox import Interpreter, Result, Sandbox
 from grpo_jax.types import Environment, Message, Session, Task, Tool, ToolCall
 
@@ -60,5 +61,5 @@ class _PythonSession:
 
 async def _code(call: ToolCall) -> str:
     if call.name != _PYTHON.spec.name:
-        raise ToolError(f"no such tool; use {_PYTHON.spec.name}")
+        raise no_such_tool([_PYTHON.spec.name])
     return await _PYTHON.run(call.arguments, {})

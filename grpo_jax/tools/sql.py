@@ -4,7 +4,8 @@ import contextlib
 from collections.abc import AsyncIterator, Mapping
 from typing import Any
 
-from grpo_jax.tools.functions import FunctionEnvironment, FunctionTool, ToolError
+from grpo_jax.tools.calls import ToolError
+from grpo_jax.tools.functions import FunctionEnvironment, FunctionTool
 from grpo_jax.tools.sql_database import Database, quoted
 from grpo_jax.types import Session, Task
 

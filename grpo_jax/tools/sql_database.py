@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from grpo_jax.tools.functions import ToolError
+from grpo_jax.tools.calls import ToolError
 
 _HEADER = b"SQLite format 3\0"
 _MOST_VALUE_BYTES = 2**24

@@ -5,8 +5,9 @@ from dataclasses import dataclass
 from typing import Protocol
 
 from grpo_jax.text import clip
+from grpo_jax.tools.calls import ToolError
 from grpo_jax.tools.email_index import split_words
-from grpo_jax.tools.functions import FunctionEnvironment, FunctionTool, ToolError
+from grpo_jax.tools.functions import FunctionEnvironment, FunctionTool
 from grpo_jax.types import InputError
 
 _TITLE_CHARS = 80

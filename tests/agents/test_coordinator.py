@@ -14,7 +14,8 @@ from grpo_jax.reuse.middleware import Reuse
 from grpo_jax.reuse.model import ReusingModel
 from grpo_jax.rollout import Rollout
 from grpo_jax.testing import ScriptedModel, calling
-from grpo_jax.tools.functions import FunctionEnvironment, FunctionTool, ToolError
+from grpo_jax.tools.calls import ToolError
+from grpo_jax.tools.functions import FunctionEnvironment, FunctionTool
 from grpo_jax.types import ContextOverflow, InputError, Message, ModelError, Options, Task, ToolCall
 
 

@@ -121,6 +121,11 @@ def test_bad_input_is_named(build, folder, name, content, message):
         build(folder)
 
 
+def test_a_file_called_test_is_the_test(build, folder):
+    (folder / "Test.csv").write_text(f"question,sql\nWhere?,{TOWN_OF}\nWhich towns?,{SORTED}\n")
+    assert {task.prompt for task in build(folder).test} == {"Where?", "Which towns?"}
+
+
 def test_geoquerys_format_keeps_its_splits_and_is_shown_without_aliases(build, folder):
     sql = 'SELECT SHOPalias0.TOWN FROM SHOP AS SHOPalias0 WHERE SHOPalias0.NAME != "shop0" ;'
     names = {"train": ["O'Hare"], "dev": ["a", "b"], "test": ["c", "d"]}

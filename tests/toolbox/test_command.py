@@ -11,7 +11,7 @@ import sys
 import httpx
 import pytest
 
-from grpo_jax.tools.functions import ToolError
+from grpo_jax.tools.calls import ToolError
 from grpo_jax.tools.mcp_client import McpServer
 from grpo_jax.tools.sandbox import IsolationUnavailable, Sandbox
 

@@ -12,7 +12,7 @@ from pypdf.generic import DictionaryObject, NameObject, StreamObject
 from grpo_jax.toolbox.conversion import Limits
 from grpo_jax.toolbox.documents import Documents
 from grpo_jax.toolbox.vision import Vision
-from grpo_jax.tools.functions import ToolError
+from grpo_jax.tools.calls import ToolError
 from grpo_jax.types import InputError
 from tests.remote import remote_model
 

@@ -1,7 +1,7 @@
 import pytest
 
 from grpo_jax.toolbox.maths import calculate
-from grpo_jax.tools.functions import ToolError
+from grpo_jax.tools.calls import ToolError
 
 
 @pytest.mark.parametrize(

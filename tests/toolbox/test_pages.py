@@ -10,7 +10,7 @@ import pytest
 from grpo_jax.toolbox.addresses import AddressGuard, is_public, read_networks
 from grpo_jax.toolbox.conversion import Limits
 from grpo_jax.toolbox.pages import PageReader, Search
-from grpo_jax.tools.functions import ToolError
+from grpo_jax.tools.calls import ToolError
 from grpo_jax.tools.web import Page, SearchOutage
 from grpo_jax.types import InputError
 

@@ -19,7 +19,8 @@ import grpo_jax
 from grpo_jax.experiments.benchmarks import sandbox as benchmark
 from grpo_jax.recipes.config import from_fields
 from grpo_jax.recipes.sandbox import build_sandbox
-from grpo_jax.tools.functions import FunctionEnvironment, FunctionTool, ToolError
+from grpo_jax.tools.calls import ToolError
+from grpo_jax.tools.functions import FunctionEnvironment, FunctionTool
 from grpo_jax.tools.python import PythonEnvironment
 from grpo_jax.tools.sandbox import Limits, Sandbox
 from grpo_jax.types import InputError, Task, ToolCall
