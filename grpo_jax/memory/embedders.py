@@ -1,5 +1,6 @@
 """Texts as unit vectors."""
 
+import functools
 import re
 import zlib
 from collections.abc import Sequence
@@ -40,6 +41,7 @@ class _HashingEmbedder:
         return self.embed(words)
 
 
+@functools.lru_cache(maxsize=1)  # A run's stores and its retriever share one.
 def load_embedder(name: str) -> Embedder:
     """`name` is a BERT's Hugging Face name or folder, or "hashing", which needs no download."""
     if name == _HashingEmbedder.name:

@@ -28,6 +28,12 @@ def test_a_step_computes_each_distinct_token_once(one_device):
     assert sum(result["seconds"].values()) <= result["seconds_per_step"] and result["peak_gb"] > 0
 
 
+def test_the_agent_workload_steps_from_a_warm_start(one_device):
+    brief = {"grpo.groups_per_step": 1, "grpo.group_size": 2}
+    result = asyncio.run(step.measure("agent", load_config("quickstart:smoke", brief), 1, []))
+    assert 0 < result["tokens"]["distinct"] < result["tokens"]["in_trajectories"]
+
+
 def test_the_updates_memory_grows_no_faster_than_the_tokens(one_device):
     config = from_fields({"model.name": "random:tiny"})
     short, long = length.measure(config, ["1000", "4000"])["groups"]
