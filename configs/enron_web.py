@@ -17,7 +17,7 @@ def get_config(variant: str = "") -> ConfigDict:
     # Copying a name is learnt from many names, so no demonstration is shown twice.
     config.warm_start.update(demonstrations=200, epochs=1, batch_size=2)
     # Without the KL, every answer soon is a date. Part credit should not weigh as much as success.
-    config.grpo.update(steps=60, group_size=12, kl=0.1, min_std=0.2)
+    config.grpo.update(steps=100, group_size=12, kl=0.1, min_std=0.2)
     config.optimizer.learning_rate = 3e-4
     config.eval.update(every=20, baselines=True)
     config.system.update(max_batch=48, cache_slots=8192)

@@ -11,8 +11,9 @@ def get_config(variant: str = "") -> ConfigDict:
     config.data.update(num_train=900, num_validation=96, num_test=300)
     config.agent.update(max_turns=1, max_tokens=128, temperature=0.8)
     config.warm_start.demonstrations = 64
-    config.grpo.update(steps=30, min_std=0.2)  # Part credit should not weigh as much as success.
+    # Part credit should not weigh as much as success.
+    config.grpo.update(steps=120, kl=0.02, min_std=0.2)
     config.optimizer.learning_rate = 3e-4
-    config.eval.update(every=15, baselines=True)
+    config.eval.update(every=40, baselines=True)
     config.system.cache_slots = 8192
     return base.variant(config, variant)

@@ -11,8 +11,9 @@ def get_config(variant: str = "") -> ConfigDict:
     config.data.update(num_train=600, num_validation=64, num_test=280, max_rows=2, tool_seconds=2.0)
     config.agent.update(max_turns=3, max_tokens=96, temperature=0.8)
     config.warm_start.demonstrations = 64
-    config.grpo.update(steps=60, min_std=0.2)  # Part credit should not weigh as much as success.
+    # Part credit should not weigh as much as success.
+    config.grpo.update(steps=80, kl=0.02, min_std=0.2)
     config.optimizer.learning_rate = 3e-4
-    config.eval.baselines = True
+    config.eval.update(every=40, baselines=True)
     config.system.cache_slots = 8192
     return base.variant(config, variant)

@@ -47,27 +47,33 @@ class Linear(nn.Module):
     @nn.compact
     def __call__(self, x: Array) -> Array:
         kernel = self.param("kernel", nn.initializers.lecun_normal(), (x.shape[-1], self.features))
-        y = x @ kernel.astype(x.dtype)
+        y = _product(x, kernel.astype(x.dtype))
         if self.use_bias:
             y += self.param("bias", nn.initializers.zeros, (self.features,)).astype(x.dtype)
         if self.has_variable("lora", "a"):
             a, b = (self.variables["lora"][name].astype(x.dtype) for name in "ab")
-            y += _widen(checkpoint_name(x @ a * self.lora_scale, "projection"), b)
+            y += _product(checkpoint_name(_matmul(x, a) * self.lora_scale, "projection"), b)
         return checkpoint_name(y, "projection")
 
 
+def _matmul(x: Array, w: Array) -> Array:
+    """A CPU has a fast bfloat16 product only with a float32 result."""
+    return jnp.matmul(x, w, preferred_element_type=jnp.float32).astype(x.dtype)
+
+
 @jax.custom_vjp
-def _widen(narrow: Float[Array, "B T R"], b: Float[Array, "R O"]) -> Float[Array, "B T O"]:
-    """`narrow @ b`. Left to itself, XLA on a CPU transposes the wide side for the gradient of b."""
-    return narrow @ b
+def _product(x: Float[Array, "B T I"], w: Float[Array, "I O"]) -> Float[Array, "B T O"]:
+    """`x @ w`. JAX's own gradient would mix the types, and transpose an adapter's wide side."""
+    return _matmul(x, w)
 
 
-def _widen_backward(saved: tuple[Array, Array], d_out: Array) -> tuple[Array, Array]:
-    narrow, b = saved
-    return d_out @ b.T, jnp.tensordot(narrow, d_out, ((0, 1), (0, 1)))
+def _product_backward(saved: tuple[Array, Array], d_out: Array) -> tuple[Array, Array]:
+    x, w = saved
+    d_w = jnp.tensordot(x, d_out, ((0, 1), (0, 1)), preferred_element_type=jnp.float32)
+    return _matmul(d_out, w.T), d_w.astype(w.dtype)
 
 
-_widen.defvjp(lambda narrow, b: (narrow @ b, (narrow, b)), _widen_backward)
+_product.defvjp(lambda x, w: (_matmul(x, w), (x, w)), _product_backward)
 
 
 class Block(nn.Module):
