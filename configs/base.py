@@ -108,6 +108,7 @@ def get_config() -> ConfigDict:
     judge.api_key_env = "OPENAI_API_KEY"
     judge.rubric = ""
     judge.context = 2048  # Of a judge that runs here.
+    judge.dtype = placeholder(str)  # Of that judge too. None is `model.dtype`.
 
     # Any OpenAI-compatible model: to evaluate, to demonstrate, or to write questions.
     config.remote = remote = ConfigDict()

@@ -12,8 +12,8 @@ def get_config(variant: str = "") -> ConfigDict:
     config.agent.update(max_turns=1, max_tokens=128, temperature=0.8)
     config.warm_start.demonstrations = 64
     # Part credit should not weigh as much as success.
-    config.grpo.update(steps=120, kl=0.02, min_std=0.2)
-    config.optimizer.learning_rate = 3e-4
-    config.eval.update(every=40, baselines=True)
+    config.grpo.update(steps=100, kl=0.03, min_std=0.2)
+    config.optimizer.update(learning_rate=5e-4, schedule="linear")
+    config.eval.update(every=50, baselines=True)
     config.system.cache_slots = 8192
     return base.variant(config, variant)

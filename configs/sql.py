@@ -12,8 +12,8 @@ def get_config(variant: str = "") -> ConfigDict:
     config.agent.update(max_turns=3, max_tokens=96, temperature=0.8)
     config.warm_start.demonstrations = 64
     # Part credit should not weigh as much as success.
-    config.grpo.update(steps=80, kl=0.02, min_std=0.2)
+    config.grpo.update(steps=40, kl=0.03, min_std=0.2)
     config.optimizer.learning_rate = 3e-4
-    config.eval.update(every=40, baselines=True)
+    config.eval.update(every=20, baselines=True)
     config.system.cache_slots = 8192
     return base.variant(config, variant)

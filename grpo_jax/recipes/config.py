@@ -23,6 +23,7 @@ _CHOICES = {
     "grpo.variant": ("grpo", "dr_grpo", "dapo", "gspo", "cispo", "ppo"),
     "grpo.average": (None, "sequence", "token", "constant"),
     "optimizer.schedule": ("constant", "linear", "cosine"),
+    "reward.judge.dtype": (None, "float32", "bfloat16"),
     "sage.library": ("private", "shared"),
     "agile.advice": ("learned", "never", "forced"),
     "agile.expert": ("gold", "remote", "person"),

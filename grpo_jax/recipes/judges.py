@@ -52,7 +52,7 @@ class Judges:
         else:
             model = policy.load_judge(config, sharding.make_mesh(**config.system.mesh))
         files = sorted(Path(judge.model).expanduser().glob("*.safetensors"))  # If it is a folder.
-        identity = [judge.model, judge.base_url or config.model.dtype]
+        identity = [judge.model, judge.base_url or policy.judge_dtype(config)]
         identity += [file.stat().st_mtime_ns for file in files]
         return Cached(model, identity, Path(cache_dir(config)) / "judgements.sqlite")
 

@@ -141,7 +141,7 @@ def load_untrained(config: ConfigDict, planned: Plan) -> Weights:
 
 def load_judge(config: ConfigDict, mesh: Mesh) -> LocalModel:
     name, mesh = config.reward.judge.model, hosts.local_mesh(mesh)
-    decoder = Decoder(weights.architecture_of(name), jnp.dtype(config.model.dtype))
+    decoder = Decoder(weights.architecture_of(name), jnp.dtype(judge_dtype(config)))
     context = min(config.reward.judge.context, decoder.architecture.context)
     chat = chat_format(name)
     sizes = _sampler_sizes(config.system, 2 * context, _JUDGE_BATCH)
@@ -152,8 +152,12 @@ def load_judge(config: ConfigDict, mesh: Mesh) -> LocalModel:
     return judge
 
 
+def judge_dtype(config: ConfigDict) -> str:
+    return config.reward.judge.dtype or config.model.dtype
+
+
 def _judge_bytes(config: ConfigDict, mesh: Mesh) -> int:
-    judge, dtype = config.reward.judge, jnp.dtype(config.model.dtype)
+    judge, dtype = config.reward.judge, jnp.dtype(judge_dtype(config))
     architecture = weights.architecture_of(judge.model)
     cache = abstract_cache(architecture, mesh, dtype, 2 * judge.context)
     return sizing.bytes_per_device((weights.abstract_params(architecture, mesh, dtype), cache))
