@@ -11,7 +11,7 @@ from grpo_jax.stages.ruler_transcript import Step, Transcript, fit
 from grpo_jax.types import ContextOverflow, Message, ModelError, ScoringModel, Task
 
 _RUBRIC = "You check an agent's answer against its tool results. Reply Yes or No."
-_QUESTION = "Is that right? Yes or No."
+_QUESTION = "Is that answer correct? Yes or No."
 _HALVINGS = 3
 
 
@@ -55,9 +55,10 @@ class VerdictJudge:
 
 
 def _render(task: Task, transcripts: Sequence[Transcript]) -> str:
+    """The question stands next to the answer, where a small model compares the two best."""
     (transcript,) = transcripts
-    steps = [_line(*_as_shown(step)) for step in transcript if step.kind != "system"]
-    return "\n".join([_line("Question", task.prompt), *steps, _QUESTION])
+    *steps, answer = (_line(*_as_shown(step)) for step in transcript if step.kind != "system")
+    return "\n".join([*steps, _line("Question", task.prompt), answer, _QUESTION])
 
 
 def _as_shown(step: Step) -> tuple[str, str]:

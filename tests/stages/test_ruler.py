@@ -134,7 +134,7 @@ def test_the_verdict_is_yes_against_no():
     assert group.counts["judge/failures"] == 1
     assert len(scorer.requests) == 3
     assert scorer.requests[0][-1].content.startswith(
-        "Question: Who wrote?\nCall: search(words: gas)\nResult: from Ada\nAnswer: Ada\n"
+        "Call: search(words: gas)\nResult: from Ada\nQuestion: Who wrote?\nAnswer: Ada\n"
     )
 
 
