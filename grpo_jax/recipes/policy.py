@@ -45,6 +45,8 @@ def start_jax(system: ConfigDict) -> None:
                 f"Cannot join the other hosts ({error}). Set system.coordinator, "
                 "system.num_hosts and system.host_id."
             ) from None
+        # CPU hosts connect at their first exchange, and wait only 30 s there. Loading takes longer.
+        hosts.barrier("start")
     if not jax.config.values["jax_compilation_cache_dir"]:
         folder = Path(system.cache_dir).expanduser() / "compiled"
         jax.config.update("jax_compilation_cache_dir", str(folder))
