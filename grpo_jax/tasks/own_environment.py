@@ -1,8 +1,10 @@
 """The user's functions and MCP server as an environment, in which a bad tool costs one turn."""
 
+import asyncio
 import contextlib
 import functools
 import json
+import logging
 from collections.abc import AsyncIterator, Callable
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
@@ -12,6 +14,7 @@ from grpo_jax.tasks.own_module import OwnModule
 from grpo_jax.tools.calls import bounded_result, distinct_names, no_such_tool
 from grpo_jax.tools.episode_thread import EpisodeThread
 from grpo_jax.tools.functions import as_json
+from grpo_jax.tools.side_loop import SideLoop
 from grpo_jax.types import (
     InputError,
     LanguageModel,
@@ -27,6 +30,10 @@ from grpo_jax.types import (
 if TYPE_CHECKING:
     from grpo_jax.tools.mcp_client import McpServer
 
+LOST_STATE = ""  # In place of the final state's JSON.
+
+_log = logging.getLogger(__name__)
+
 
 def row_of(task: Task) -> dict[str, Any]:
     return {name: json.loads(value) for name, value in task.context.items()}
@@ -39,7 +46,7 @@ class OwnEnvironment:
         self, module: OwnModule, server: "McpServer | None", seconds: float, characters: int
     ) -> None:
         self.module, self.server = module, server
-        self.seconds, self.characters = seconds, characters
+        self.seconds, self.characters, self.loop = seconds, characters, SideLoop()
         self.functions = {function.spec.name: function for function in module.tools}
         tools = [*(function.spec for function in module.tools), *(server.tools if server else ())]
         self.names = distinct_names(tools)
@@ -75,7 +82,7 @@ class _Session:
         describe = self._environment.module.final_state
         if describe is None:
             return "null"
-        return await self._hook("final_state", lambda: as_json(describe(self._state)))
+        return await self._hook("final_state", lambda: as_json(describe(self._state))) or LOST_STATE
 
     async def tear_down(self) -> None:
         with contextlib.closing(self._thread):
@@ -89,16 +96,26 @@ class _Session:
     async def _run(self, call: ToolCall) -> str:
         environment = self._environment
         if function := environment.functions.get(call.name):
-            return await function.run(call.arguments, {"state": self._state}, self._thread.run)
+            supplied = {"state": self._state}
+            return await function.run(
+                call.arguments, supplied, self._thread.run, environment.loop.run
+            )
         if environment.server and call.name in environment.names:
             return await environment.server.call(call.name, call.arguments)
         raise no_such_tool(environment.names)
 
     async def _hook(self, name: str, function: Callable[[], Any]) -> Any:
+        """A tool that hung may still hold the state, so a failure after that is only logged."""
+        after_a_hang = self._thread.has_hung
         try:
-            return await self._thread.run(function)
+            async with asyncio.timeout(self._environment.seconds if after_a_hang else None):
+                return await self._thread.run(function)
         except Exception as error:
-            raise InputError(f"Your {name} raised {error!r} for task {self._task.id}.") from None
+            problem = f"Your {name} raised {error!r} for task {self._task.id}"
+            if not after_a_hang:
+                raise InputError(f"{problem}.") from None
+            _log.warning("%s, after a tool hung.", problem)
+            return None
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,7 @@
 """What a user's task file defines, checked before any work is done."""
 
 import inspect
+import logging
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -11,6 +12,8 @@ from grpo_jax.tools.functions import FunctionTool
 from grpo_jax.types import InputError
 
 _REWARD_PARAMETERS = ("prompt", "answer", "reference", "row", "calls", "state")
+
+_log = logging.getLogger(__name__)
 
 
 class _Names(pydantic.BaseModel):
@@ -40,6 +43,9 @@ def read_module(source: str, names: dict[str, Any]) -> OwnModule:
     except pydantic.ValidationError as invalid:
         first = invalid.errors()[0]
         raise InputError(f"{source}: {first['loc'][0]}: {first['msg']}.") from None
+    for name in _Names.model_fields.keys() - names.keys():
+        if name.isupper() and isinstance(names.get(name.lower()), str | list | tuple):
+            _log.warning("%s: %s is not read. Did you mean %s?", source, name.lower(), name)
     if given.episode and not inspect.isgeneratorfunction(given.episode):
         raise InputError(f"{source}: episode(row) must set up, yield the state, and tear down.")
     for reward in given.REWARDS:

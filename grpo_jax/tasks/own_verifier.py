@@ -12,18 +12,22 @@ from typing import Any
 
 import numpy as np
 
-from grpo_jax.tasks.own_environment import row_of
+from grpo_jax.tasks.own_environment import LOST_STATE, row_of
 from grpo_jax.tasks.own_module import name_of
 from grpo_jax.types import InputError, Task, Trajectory, Verdict
 
-_WORD = re.compile(r"(?<!\w)-?\d+(?:[.,]\d+)*(?!\w)|\w+")
+_NUMBER = r"(?<!\w)-?(?:\d+(?:[.,]\d+)*|(?<!\.)\.\d+)(?!\w)"
+# Those of C++, C#, A-, x < 5 and 2*3, but not Markdown's.
+_SIGN = r"[+<>=^]|(?<=\w)[#-](?!\w)|(?<=\d)\*(?=\d)|(?<=\d )\*(?= \d)"
+_WORD = re.compile(rf"{_NUMBER}|\w+|{_SIGN}")
 
 
 def verify(rewards: Sequence[Callable[..., Any]], task: Task, trajectory: Trajectory) -> Verdict:
     """The reward is their mean, and success is a 1 from each."""
+    if (state := trajectory.notes.get("state", "null")) == LOST_STATE:
+        return Verdict(False, 0.0, False)
     known = {"prompt": task.prompt, "answer": trajectory.answer, "reference": task.reference}
-    known |= {"row": row_of(task), "calls": _calls(trajectory)}
-    known["state"] = json.loads(trajectory.notes.get("state", "null"))
+    known |= {"row": row_of(task), "calls": _calls(trajectory), "state": json.loads(state)}
     scores = [_score(reward, known, task) for reward in rewards]
     return Verdict(min(scores) == 1, statistics.fmean(scores), made_no_error(trajectory))
 
@@ -36,9 +40,15 @@ def matches_reference(answer: str, reference: Any) -> float:
     """1 for the same words in the same order, or else half their F1. Any of a list will do."""
     if isinstance(reference, list):
         return max(matches_reference(answer, one) for one in reference)
-    given, wanted = (_WORD.findall(t.casefold()) or [t.strip()] for t in (answer, str(reference)))
+    given, wanted = _words(answer), _words(str(reference))
     shared = (Counter(given) & Counter(wanted)).total()
     return 1.0 if given == wanted else shared / (len(given) + len(wanted))
+
+
+def _words(text: str) -> list[str]:
+    """3.0 is 3, and 0.5 is .5."""
+    words = _WORD.findall(text.casefold()) or [text.strip()]
+    return [re.sub(r"(?<=\d)\.0$|(?<!\w)0(?=\.\d*[1-9])", "", word) for word in words]
 
 
 def _calls(trajectory: Trajectory) -> list[dict[str, Any]]:

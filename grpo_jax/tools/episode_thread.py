@@ -15,6 +15,7 @@ class EpisodeThread:
 
     def __init__(self) -> None:
         self._jobs: queue.SimpleQueue[_Job | None] | None = None
+        self.has_hung = False
 
     async def run(self, function: Callable[[], Any]) -> Any:
         if self._jobs is None:
@@ -24,6 +25,7 @@ class EpisodeThread:
         try:
             return await asyncio.wrap_future(future)
         except asyncio.CancelledError:
+            self.has_hung = True
             self.close()
             raise
 

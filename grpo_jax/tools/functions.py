@@ -49,6 +49,7 @@ class FunctionTool:
         arguments: str,
         supplied: Mapping[str, Any],
         in_thread: Callable[[Callable[[], Any]], Awaitable[Any]] = asyncio.to_thread,
+        on_loop: Callable[[Any], Awaitable[Any]] = lambda coroutine: coroutine,
     ) -> str:
         try:
             checked = dict(self._arguments.model_validate_json(arguments or "{}"))
@@ -57,7 +58,7 @@ class FunctionTool:
             raise ToolError(": ".join([*map(str, first["loc"][:1]), first["msg"]])) from None
         checked |= {name: supplied[name] for name in self._bound}
         if inspect.iscoroutinefunction(self._function):
-            result = await self._function(**checked)
+            result = await on_loop(self._function(**checked))
         else:
             result = await in_thread(functools.partial(self._function, **checked))
         return result if isinstance(result, str) else as_json(result)

@@ -19,6 +19,7 @@ from grpo_jax.tools.calls import ToolError
 from grpo_jax.types import InputError, Tool
 
 _START_SECONDS = 120
+_STUCK_SECONDS = 10.0
 
 
 class McpServer:
@@ -40,18 +41,28 @@ class McpServer:
             raise InputError(f"Cannot use the MCP server {address!r}: {_cause(error)}") from None
 
     async def call(self, name: str, arguments: str) -> str:
-        """If the server has died, this call fails and the next one starts it again."""
+        """If the server has died or is stuck, this call fails and a later one starts it again."""
         given = read_arguments(arguments)
         client = self._client or await asyncio.to_thread(self._connected)
         try:
             calling = self._portal.start_task_soon(client.call_tool, name, given)
             result = await asyncio.wrap_future(calling)
+        except asyncio.CancelledError:
+            with contextlib.suppress(RuntimeError):  # Another call has just closed the portal.
+                self._portal.start_task_soon(self._drop_if_stuck, client)
+            raise
         except Exception as error:
             is_alive = isinstance(error, mcp.MCPError) and error.code != mcp.types.CONNECTION_CLOSED
             if not is_alive and self._client is client:
                 self._client = None
             raise ToolError(_cause(error)) from None
         return read_result(result)
+
+    async def _drop_if_stuck(self, client: mcp.Client) -> None:
+        with anyio.move_on_after(_STUCK_SECONDS) as waiting, contextlib.suppress(Exception):
+            await client.list_tools(cache_mode="bypass")
+        if waiting.cancelled_caught and self._client is client:
+            self._client = None
 
     def _connected(self) -> mcp.Client:
         with self._lock:

@@ -8,7 +8,9 @@ import pytest
 from grpo_jax import api
 from grpo_jax.recipes.suites import build_suite
 from grpo_jax.rollout import Rollout
+from grpo_jax.tasks.own_verifier import matches_reference
 from grpo_jax.testing import ScriptedModel, calling
+from grpo_jax.tools import mcp_client
 from grpo_jax.types import Options
 from tests.serving.stack import eventually
 
@@ -28,8 +30,32 @@ def leave(): sys.exit(3)
 def flood(): return "a" * 5_000_000
 TOOLS = [query, hang, fail, leave, flood]
 """
+HELD_STATE = """
+import sqlite3, threading
+
+def episode(row):
+    database, lock = sqlite3.connect(":memory:"), threading.Lock()
+    yield database, lock
+    with lock:
+        database.close()
+
+def final_state(state): return state[0].execute("SELECT 7").fetchone()
+def hold(state): state[1].acquire(); threading.Event().wait()
+TOOLS = [hold]
+"""
+ASYNC_TOOLS = """
+import asyncio, sys, threading
+
+seen = set()
+async def loops(): seen.add(asyncio.get_running_loop()); return len(seen)
+async def wait(): await asyncio.Event().wait()
+async def block(): threading.Event().wait()
+async def leave(): sys.exit(3)
+async def cancel(): raise asyncio.CancelledError
+TOOLS = [loops, wait, block, leave, cancel]
+"""
 SERVER = """
-import os, sys, anyio
+import os, sys, time, anyio
 from mcp.server import MCPServer
 
 server = MCPServer("test", log_level="CRITICAL")
@@ -42,6 +68,10 @@ def add(a: int, b: int) -> int:
 @server.tool()
 async def hang() -> str:
     await anyio.sleep(600)
+
+@server.tool()
+async def block() -> str:
+    time.sleep(600)
 
 @server.tool()
 def die() -> str:
@@ -75,6 +105,41 @@ def test_a_tool_that_hangs_raises_or_floods_costs_one_turn(tmp_path):
     assert "SystemExit" in results[3] and results[4] == "a" * 60 + " [cut from 5000000]"
     assert "no such tool" in results[5] and episode.answer == "Done"
     assert (tmp_path / "task.py.ended").read_text() == "x"
+
+
+def test_a_hang_that_takes_the_state_along_costs_only_its_episode(tmp_path):
+    suite = suite_of(tmp_path, HELD_STATE, tool_seconds=1)
+    task = suite.test[0]
+    held, _ = play(suite, calling("hold"), task.reference)
+    assert suite.verify(task, held).reward == 0
+    assert suite.verify(task, play(suite, task.reference)[0]).success
+
+
+def test_an_async_tool_that_blocks_exits_or_is_cancelled_costs_one_turn(tmp_path):
+    suite = suite_of(tmp_path, ASYNC_TOOLS, tool_seconds=1)
+    names = ("loops", "wait", "leave", "cancel", "loops", "block", "loops")
+    _, results = play(suite, *map(calling, names), "Done")
+    assert results[1] == results[5] == "Error: no result after 1 s"
+    assert "SystemExit" in results[2] and "CancelledError" in results[3]
+    assert [results[i] for i in (0, 4, 6)] == ["1", "1", "2"]
+
+
+@pytest.mark.parametrize(
+    ("answer", "reference", "is_right"),
+    [
+        *[(a, b, False) for a, b in (("C#", "C++"), ("A-", "A+"), ("x > 5", "x < 5"), ("5", ".5"))],
+        *[(a, b, False) for a, b in (("2*3", "2+3"), ("3.1", "3.10"), ("1", "1.000"))],
+        *[(a, b, True) for a, b in (("3", 3.0), (".5", 0.5), ("0", 0.0), ("**Ada**.", "ada"))],
+        ("well-known", "well known", True),
+    ],
+)
+def test_signs_count_and_spelling_does_not(answer, reference, is_right):
+    assert (matches_reference(answer, reference) == 1) == is_right
+
+
+def test_a_name_in_lower_case_is_pointed_out(tmp_path, caplog):
+    suite_of(tmp_path, "tools = [len]")
+    assert "Did you mean TOOLS?" in caplog.text
 
 
 def test_rewards_see_the_final_state_of_their_own_episode():
@@ -120,7 +185,7 @@ def test_mistakes_are_named(tmp_path, code, prompts, message):
         suite.verify(suite.test[0], play(suite, "Hi")[0])
 
 
-def test_an_mcp_server_over_stdio_may_hang_or_die(tmp_path):
+def test_an_mcp_server_over_stdio_may_hang_block_or_die(tmp_path, monkeypatch):
     (script := tmp_path / "server.py").write_text(SERVER)
     suite = suite_of(tmp_path, mcp=f"{sys.executable} {script}", tool_seconds=60)
     add = calling("add", a=1, b=2)
@@ -129,6 +194,10 @@ def test_an_mcp_server_over_stdio_may_hang_or_die(tmp_path):
     assert episode.conversations[0].tools[0].description == "Adds."
     suite.environment.seconds = 1
     assert play(suite, calling("hang"), "Done")[1] == ["Error: no result after 1 s"]
+    monkeypatch.setattr(mcp_client, "_STUCK_SECONDS", 0.1)
+    play(suite, calling("block"), "Done")
+    suite.environment.seconds = 10
+    eventually(lambda: play(suite, add, "Done")[1] == ["3"], 60)
     suite.environment.server.close()
     with pytest.raises(api.InputError, match="Cannot use the MCP server"):
         suite_of(tmp_path, mcp="/no/such/program")
