@@ -27,12 +27,14 @@ def main(words: list[str], overrides: dict[str, str]) -> None:
         raise InputError(f"{out} must be a new file, in a folder that exists.")
     # Imported late, so that --help need not wait for JAX.
     from grpo_jax.clients.cached import Cached
-    from grpo_jax.recipes.remote import remote_model
+    from grpo_jax.recipes.remote import remote_client
     from grpo_jax.recipes.suites import cache_dir
+    from grpo_jax.tasks.art_e_questions import warn_unless_beside
     from grpo_jax.tasks.mail_writer import write_questions
 
+    warn_unless_beside(out, _MAIL.value)
     identity = [config.remote.model, config.remote.base_url]
-    model = Cached(remote_model(config), identity, Path(cache_dir(config)) / "questions.sqlite")
+    model = Cached(remote_client(config), identity, Path(cache_dir(config)) / "questions.sqlite")
     options = Options(config.remote.max_tokens, temperature=0.0, seed=config.seed)
     rows, asked = asyncio.run(write_questions(model, options, _MAIL.value, _MAILS.value))
     if not rows:

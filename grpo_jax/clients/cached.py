@@ -40,7 +40,7 @@ class Cached:
 
         seeded = options if options.temperature else replace(options, seed=0)
         request = list(map(to_data, (*messages, *tools, seeded)))
-        return from_data(Message, await self._get(request, ask))
+        return from_data(Message, await self._get(request, ask, _is_whole))
 
     async def score(self, messages: Sequence[Message], continuations: Sequence[str]) -> list[float]:
         model = self._model
@@ -48,13 +48,16 @@ class Cached:
         request = [*map(to_data, messages), list(continuations)]
         return await self._get(request, lambda: model.score(messages, continuations))
 
-    async def _get(self, request: Any, ask: Callable[[], Awaitable[Any]]) -> Any:
+    async def _get(
+        self, request: Any, ask: Callable[[], Awaitable[Any]], keep: Callable[[Any], bool] = bool
+    ) -> Any:
         key = digest([self._identity, request])
         if rows := await self._run("SELECT reply FROM replies WHERE request = ?", key):
             self.hits += 1
             return json.loads(rows[0][0])
         reply = await ask()
-        await self._run("REPLACE INTO replies VALUES (?, ?)", key, json.dumps(reply))
+        if keep(reply):
+            await self._run("REPLACE INTO replies VALUES (?, ?)", key, json.dumps(reply))
         return reply
 
     async def _run(self, sql: str, *values: str) -> list[Any]:
@@ -63,3 +66,9 @@ class Cached:
         except sqlite3.Error as error:  # A run must not end for want of its cache.
             _log.warning("The cache of replies failed: %s", error)
             return []
+
+
+def _is_whole(data: Any) -> bool:
+    """An empty or cut reply may be the server's fault, which can be mended."""
+    reply = from_data(Message, data)
+    return bool(reply.content.strip() or reply.tool_calls) and not reply.truncated

@@ -28,7 +28,7 @@ async def check(
     source, groups = await _groups(config, suite, workdir, count)
     judges = Judges(config)
     judge, started = judges.relative, time.perf_counter()
-    found = await check_judge(judge, suite.verify, groups)
+    found = await check_judge(judge, suite.verify, groups, config.grpo.groups_per_step)
     seconds, usages = time.perf_counter() - started, judges.model.usages
 
     # Each group was judged twice.
@@ -40,6 +40,10 @@ async def check(
     )
     cost = {"calls": round(calls), **vars(usage), "money": price.of(usage) if price else None}
     cost["minutes"] = calls * seconds / paid / 60 if paid else None
+    if suite.verify is None:  # Evaluation then asks the judge in other words.
+        assess = judges.assessor(suite)
+        graded = await asyncio.gather(*(assess(g.tasks[0], g.trajectories[0]) for g in groups))
+        found["grading_failure_rate"] = graded.count(None) / len(graded)
     return {"attempts_from": source, **found, "calls_paid_now": paid, "cost_of_the_run": cost}
 
 

@@ -42,12 +42,16 @@ class _Required:
 
 
 def remote_model(config: ConfigDict) -> LanguageModel:
+    return _Required(remote_client(config))
+
+
+def remote_client(config: ConfigDict) -> LanguageModel:
     remote = config.remote
     if not (remote.model and remote.base_url):
         raise InputError("Set --config.remote.model and --config.remote.base_url.")
     from grpo_jax.clients.openai_chat import OpenAIChat  # The SDK takes a second to import.
 
-    return _Required(OpenAIChat(remote.model, remote.base_url, remote.api_key_env))
+    return OpenAIChat(remote.model, remote.base_url, remote.api_key_env)
 
 
 def remote_rollout(config: ConfigDict, suite: Suite) -> Rollout:

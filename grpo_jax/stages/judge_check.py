@@ -13,20 +13,20 @@ from grpo_jax.stages import rewards
 from grpo_jax.stages.base import chain
 from grpo_jax.stages.ruler import Judge, ruler
 from grpo_jax.stages.verify import verifier
-from grpo_jax.types import Group, Verifier
+from grpo_jax.types import Group, Stage, Verifier
 
 
 async def check_judge(
-    judge: Judge, verify: Verifier | None, groups: Sequence[Group]
+    judge: Judge, verify: Verifier | None, groups: Sequence[Group], at_once: int
 ) -> dict[str, Any]:
     """Each group is judged twice, in two orders. Intervals are over groups, not pairs."""
     stages = [ruler(judge)]
     if verify:
         credit = rewards.agreement(truth="verifier", count="judge/credit_pairs")
         stages += [verifier(verify), rewards.agreement(), credit]
-    first = await asyncio.gather(*map(chain(*stages), groups))
-    reseeded = (replace(group, seed=seeds.derive(group.seed, "again")) for group in groups)
-    second = await asyncio.gather(*map(ruler(judge), reseeded))
+    first = await _in_steps(chain(*stages), groups, at_once)
+    reseeded = [replace(group, seed=seeds.derive(group.seed, "again")) for group in groups]
+    second = await _in_steps(ruler(judge), reseeded, at_once)
 
     def total(name: str) -> float:
         return sum(group.counts[name] for group in (*first, *second))
@@ -46,6 +46,14 @@ async def check_judge(
         "first_failure": next(notes, None),
         "shortened": total("judge/shortened") / total("judge/judgements"),
     }
+
+
+async def _in_steps(stage: Stage, groups: Sequence[Group], size: int) -> list[Group]:
+    """As few at once as in a run, so that the time is a run's."""
+    judged: list[Group] = []
+    for start in range(0, len(groups), size):
+        judged += await asyncio.gather(*map(stage, groups[start : start + size]))
+    return judged
 
 
 def _changes(first: Group, second: Group) -> list[bool]:

@@ -75,9 +75,19 @@ def load_questions(path: str, cache_dir: str) -> tuple[MailIndex, list[Task]]:
     return index, tasks
 
 
+def warn_unless_beside(file: Path, mail: str) -> None:
+    if mail_files.locate(mail).resolve() not in map(Path.resolve, _mail_beside(file)):
+        message = "To use %s, keep the mail beside it under one of these names: %s."
+        _log.warning(message, file, ", ".join(_MAIL_BESIDE))
+
+
+def _mail_beside(file: Path) -> list[Path]:
+    return sorted({found for name in _MAIL_BESIDE for found in file.parent.glob(name)})
+
+
 def _find_mail(file: Path, keys: Collection[bytes]) -> tuple[Path, dict[bytes, tuple[str, Mail]]]:
     """The first maildir or archive that holds any of the mail, and that mail with its mailbox."""
-    for source in sorted({found for name in _MAIL_BESIDE for found in file.parent.glob(name)}):
+    for source in _mail_beside(file):
         mails = {}
         for mailbox, _, content in mail_files.read_files(source):
             header = MESSAGE_ID.search(content)

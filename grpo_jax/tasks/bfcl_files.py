@@ -1,6 +1,7 @@
 """Reads cases in the format of the Berkeley Function Calling Leaderboard."""
 
 import json
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -127,6 +128,9 @@ def _tool(place: str, function: _Function) -> Tool:
         jsonschema.Draft202012Validator.check_schema(parameters)
     except jsonschema.SchemaError as error:
         raise InputError(f"{place}: the parameters of {function.name}: {error.message}.") from None
+    defined = {f"#/{at}/{x}" for at in ("$defs", "definitions") for x in parameters.get(at, ())}
+    if missing := set(re.findall(r'"\$ref": "(.*?)"', json.dumps(parameters))) - defined:
+        raise InputError(f"{place}: the parameters of {function.name} lack {min(missing)}.")
     return Tool(_tool_name(function.name), function.description, parameters, replayable=True)
 
 

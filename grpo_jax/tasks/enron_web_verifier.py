@@ -42,11 +42,11 @@ def verify(task: Task, trajectory: Trajectory) -> Verdict:
     if reference["mail"]:
         evidence = [any(hit["id"] == reference["mail"] for hit in mail.mails)]
     else:
-        evidence = [mail.searched_for(reference["topic"])]
+        evidence = [mail.searched_for(reference["topic"], task.prompt)]
     if reference["page"]:
         evidence.append(show_title(reference["page"]) in web.titles)
     elif source == "none":
-        evidence.append(web.searched_for(reference["topic"]))
+        evidence.append(web.searched_for(reference["topic"], task.prompt))
 
     coordinator = trajectory.conversations[0].messages
     asked = list(dict.fromkeys(call.name for turn in coordinator for call in turn.tool_calls))
@@ -98,8 +98,10 @@ class _Work:
         if {name for name, value in arguments.items() if value not in ("", 1)} == {"words"}:
             self._queries.append(set(split_words(str(arguments["words"]))))
 
-    def searched_for(self, topic: str) -> bool:
-        return any(query.issuperset(split_words(topic)) for query in self._queries)
+    def searched_for(self, topic: str, question: str) -> bool:
+        """With a word from elsewhere, a search could not have found the topic anyway."""
+        least, most = set(split_words(topic)), set(split_words(question))
+        return any(least <= query <= most for query in self._queries)
 
     def reported(self, answer: str) -> bool:
         return normalise(self._field, answer) in self._reports

@@ -2,6 +2,7 @@
 
 import asyncio
 import heapq
+import logging
 import re
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -14,7 +15,7 @@ from grpo_jax.tasks import mail_files
 from grpo_jax.tasks.art_e_questions import MESSAGE_ID
 from grpo_jax.tasks.mail_parsing import identity_of, parse_mail
 from grpo_jax.tools.email_index import Mail
-from grpo_jax.types import InputError, LanguageModel, Message, Options
+from grpo_jax.types import ContextOverflow, InputError, LanguageModel, Message, ModelError, Options
 
 _SHORTEST_BODY, _LONGEST_BODY = 40, 6000
 _INSTRUCTIONS = """\
@@ -25,6 +26,8 @@ hold its own answer. Give the answer in a few of the mail's words.
 
 Reply with JSON alone: {"question": <text>, "answer": <text>}. If the mail has no fact worth \
 asking about, reply {}."""
+
+_log = logging.getLogger(__name__)
 
 
 class _Source(NamedTuple):
@@ -47,7 +50,21 @@ async def write_questions(
     )
     if not sample:
         raise InputError(f"{path} has no mail with a Message-ID and a body.")
-    rows = await asyncio.gather(*(_write(model, options, source) for source in sample))
+    failures = []
+
+    async def write(source: _Source) -> dict[str, Any] | None:
+        try:
+            return await _write(model, options, source)
+        except (ModelError, ContextOverflow) as error:  # A filter may refuse one mail every time.
+            failures.append(error)
+            return None
+
+    rows = await asyncio.gather(*map(write, sample))
+    if failures:
+        problem = f"{len(failures)} of {len(sample)} requests failed. The first: {failures[0]}"
+        if 2 * len(failures) > len(sample):
+            raise InputError(problem)
+        _log.warning("%s", problem)
     return list(filter(None, rows)), len(sample)
 
 
@@ -76,8 +93,11 @@ async def _write(model: LanguageModel, options: Options, source: _Source) -> dic
     except pydantic.ValidationError:
         return None
     answer, said = _words(written.answer), _words(" ".join(shown.values()))
-    if 2 * len(answer & said) <= len(answer) or answer <= _words(written.question):
-        return None  # The mail does not hold the answer, or the question gives it away.
+    invented = answer - said
+    if 2 * len(invented) >= len(answer) or any(map(str.isdigit, "".join(invented))):
+        return None
+    if answer <= _words(written.question):
+        return None
     return written.model_dump() | {
         "message_ids": [f"<{source.message_id}>"],
         "mailbox": source.mailbox,

@@ -19,7 +19,7 @@ from grpo_jax.reporting.prices import Price
 from grpo_jax.tasks.mail_sample import write_sample_maildir
 from grpo_jax.tasks.mail_writer import write_questions
 from grpo_jax.testing import calling
-from grpo_jax.types import Options
+from grpo_jax.types import Message, ModelError, Options
 from tests.remote import remote_model
 
 TUTORIAL = Path(__file__).parents[2] / "docs" / "your-own-task.md"
@@ -107,12 +107,34 @@ def test_the_judge_check_finds_a_judge_that_follows_the_order_and_pays_once(tmp_
         server.reply = lambda _: "They are all fine."
         broken = run(server, "broken")
         assert broken["failure_rate"] == 1 and "each id" in broken["first_failure"]
+        server.reply = lambda _: ""
+        assert run(server, "mended")["failure_rate"] == 1
+        server.reply = judge(lambda attempt: 1 / attempt["id"])
+        assert run(server, "mended")["failure_rate"] == 0
+
+
+def test_a_few_refused_mails_are_skipped_and_many_stop_the_writer(tmp_path):
+    class Writer:
+        def __init__(self, refusals):
+            self.refusals = iter(range(refusals))
+
+        async def complete(self, messages, *_):
+            if next(self.refusals, None) is not None:
+                raise ModelError("filtered")
+            sender = json.loads(messages[-1].content)["from"]
+            return Message("assistant", json.dumps({"question": "Who?", "answer": sender}))
+
+    write_sample_maildir(tmp_path / "maildir", 0)
+    rows, _ = asyncio.run(write_questions(Writer(1), Options(), str(tmp_path), 8))
+    assert len(rows) == 7
+    with pytest.raises(api.InputError, match=r"5 of 8 requests failed\. The first: filtered"):
+        asyncio.run(write_questions(Writer(5), Options(), str(tmp_path), 8))
 
 
 def test_written_questions_are_checked_against_their_mail_and_can_be_trained_on(tmp_path):
     def writer(messages):
         mail = json.loads(messages[-1]["content"])
-        answer = mail["date"] if mail["date"][-1] in "1234567" else "Atlantis"
+        answer = mail["date"] if mail["date"][-1] in "1234567" else mail["date"][:-2] + "99"
         return json.dumps(
             {"question": f"When did {mail['from']} write {mail['subject']}?", "answer": answer}
         )
@@ -123,7 +145,7 @@ def test_written_questions_are_checked_against_their_mail_and_can_be_trained_on(
             api.load_config("enron", {"remote.model": "w", "remote.base_url": server.url})
         )
         rows, asked = asyncio.run(write_questions(model, Options(), str(tmp_path), 40))
-    assert 15 < len(rows) < asked == 40 and "Atlantis" not in str(rows)
+    assert 15 < len(rows) < asked == 40 and not any(row["answer"].endswith("99") for row in rows)
     (file := tmp_path / "questions.jsonl").write_text("\n".join(map(json.dumps, rows)))
     settings = {
         "data.name": "mail_questions",

@@ -184,7 +184,8 @@ def test_success_and_the_right_source(suite, source, route, answer, expected):
 def test_giving_up_counts_only_after_a_real_search(suite):
     task = first(suite, "none")
     assert judge(suite, task, [], UNKNOWN).reward == 0
-    for search in ({"words": "zzz"}, {"words": "?"}, {"page": 9}):
+    spoilt = f"{task.reference['topic']} zzz"
+    for search in ({"words": "zzz"}, {"words": spoilt}, {"words": "?"}, {"page": 9}):
         assert not judge(suite, task, ["mail", "web"], UNKNOWN, **search).success
 
 

@@ -146,6 +146,7 @@ def test_a_users_file_becomes_standard_tools_and_flaws_are_counted(build, tmp_pa
         (case(1, function=[{}]), "function.0.name: Field required"),
         (case(1, function=[{"name": "a.b"}, {"name": "a_b"}]), "two functions have one name"),
         (case(1, function=[{"name": "f", "parameters": {"type": "thing"}}]), "parameters of f"),
+        (case(1, function=[{"name": "f", "parameters": {"$ref": "#/x"}}]), "of f lack #/x"),
         ({k: v for k, v in case(1).items() if k != "ground_truth"}, "no ground_truth for '1'"),
     ],
 )
