@@ -2,8 +2,14 @@
 
 CONFIG = "quickstart"
 # Without validation, so that the verifier does not even pick RULER's checkpoint.
-SETTINGS = {"data.num_test": 1000, "eval.every": 0, "eval.baselines": False, "reuse.queries": 0}
-SETTINGS |= {"reward.judge.dtype": "bfloat16", "reward.judge.context": 256}
+SETTINGS = {
+    "data.num_test": 1000,
+    "eval.every": 0,
+    "eval.baselines": False,
+    "reuse.queries": 0,
+    "reward.judge.dtype": "bfloat16",
+    "reward.judge.context": 256,
+}
 VARIANTS = {
     "verifier": {},
     "ruler": {"reward.weights.ruler": 1.0, "grpo.min_std": 0.02},
