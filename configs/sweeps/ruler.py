@@ -8,9 +8,9 @@ SETTINGS = {
     "eval.baselines": False,
     "reuse.queries": 0,
     "reward.judge.dtype": "bfloat16",
-    "reward.judge.context": 256,
+    "reward.judge.context": 512,
 }
 VARIANTS = {
     "verifier": {},
-    "ruler": {"reward.weights.ruler": 1.0, "grpo.min_std": 0.02},
+    "ruler": {"reward.weights.ruler": 1.0},
 }

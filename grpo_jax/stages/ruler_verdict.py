@@ -14,6 +14,20 @@ _RUBRIC = "You check an agent's answer against its tool results. Reply Yes or No
 _QUESTION = "Is that answer correct? Yes or No."
 _HALVINGS = 3
 
+# Without examples, a small model rates any value from a result almost as high as the right one.
+_FLIGHT = (
+    Step("call", "flight(LH210)"),
+    Step("result", "gate: B12; airline: Condor; departs: 14:05"),
+)
+_BOOK = Step("call", "book(Emma)"), Step("result", "author: Jane Austen; pages: 474")
+_EXAMPLES = (
+    (_FLIGHT, "When does flight LH210 leave?", "Condor", "No"),
+    (_BOOK, "Who wrote Emma?", "Jane Austen", "Yes"),
+    (_BOOK, "How old was the author of Emma?", "Jane Austen", "No"),
+    (_FLIGHT, "Where do I board LH210?", "B12", "Yes"),
+    (_BOOK, "Who is Emma by?", "474", "No"),
+)
+
 
 @dataclass(frozen=True)
 class VerdictJudge:
@@ -23,7 +37,7 @@ class VerdictJudge:
     the work.
 
     Attributes:
-      rubric: the system prompt. Empty gives a general one.
+      rubric: the system prompt. Empty gives a general one, with examples.
       max_characters: the most that is shown of an attempt. It halves if the context overflows.
     """
 
@@ -40,8 +54,10 @@ class VerdictJudge:
         limit, request, problem = self.max_characters, "", ""
         for _ in range(_HALVINGS + 1):
             try:
-                request, shortened = fit(functools.partial(_render, task), [transcript], limit)
-                messages = [Message("system", self.rubric or _RUBRIC), Message("user", request)]
+                request, shortened = fit(
+                    functools.partial(_render, task.prompt), [transcript], limit
+                )
+                messages = [*_opening(self.rubric), Message("user", request)]
                 yes, no = await self.model.score(messages, ["Yes", "No"])
             except ContextOverflow as overflow:
                 problem, limit = str(overflow), min(limit, len(request) or limit) // 2
@@ -54,11 +70,22 @@ class VerdictJudge:
         return Judgement(None, f"The judge failed. {problem}")
 
 
-def _render(task: Task, transcripts: Sequence[Transcript]) -> str:
+def _opening(rubric: str) -> list[Message]:
+    """The examples could contradict a rubric of the user's."""
+    if rubric:
+        return [Message("system", rubric)]
+    messages = [Message("system", _RUBRIC)]
+    for steps, question, answer, verdict in _EXAMPLES:
+        shown = _render(question, [(*steps, Step("answer", answer))])
+        messages += [Message("user", shown), Message("assistant", verdict)]
+    return messages
+
+
+def _render(question: str, transcripts: Sequence[Transcript]) -> str:
     """The question stands next to the answer, where a small model compares the two best."""
     (transcript,) = transcripts
     *steps, answer = (_line(*_as_shown(step)) for step in transcript if step.kind != "system")
-    return "\n".join([*steps, _line("Question", task.prompt), answer, _QUESTION])
+    return "\n".join([*steps, _line("Question", question), answer, _QUESTION])
 
 
 def _as_shown(step: Step) -> tuple[str, str]:
