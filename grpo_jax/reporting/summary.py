@@ -79,7 +79,8 @@ def _print_measures(agents: Sequence[tuple[str, Mapping[str, Any]]]) -> None:
     names = [name for name in dict.fromkeys(measured) if name not in _COLUMNS]
     if not names:
         return
-    table = rich.table.Table("", box=rich.box.SIMPLE_HEAD, padding=(0, 0, 0, 1))
+    table = rich.table.Table(box=rich.box.SIMPLE_HEAD, padding=(0, 0, 0, 1))
+    table.add_column(overflow="fold")
     for agent, _ in agents:
         table.add_column(rich.text.Text(printable(agent)), justify="right")
     for name in names:
