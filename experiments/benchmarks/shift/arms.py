@@ -35,7 +35,7 @@ from grpo_jax.types import InputError, LanguageModel, Task
 
 # Changes to the `enron_web` config, which leave room for the incident desk's episodes too.
 SETTINGS = {"model.context": 512, "data.max_rows": 2, "agent.max_tokens": 32}
-SETTINGS |= {"warm_start.demonstrations": 160, "grpo.steps": 20, "reuse.queries": 448}
+SETTINGS |= {"warm_start.demonstrations": 160, "grpo.steps": 15, "reuse.queries": 320}
 
 
 async def measure(config: ConfigDict, incident_log: str | None) -> dict[str, Any]:
