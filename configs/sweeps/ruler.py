@@ -4,7 +4,6 @@ CONFIG = "quickstart"
 # Without validation, so that the verifier does not even pick RULER's checkpoint.
 SETTINGS = {
     "data.num_test": 1000,
-    "grpo.steps": 80,
     "eval.every": 0,
     "eval.baselines": False,
     "reuse.queries": 0,
