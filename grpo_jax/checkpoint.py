@@ -6,7 +6,7 @@ from typing import Any
 import orbax.checkpoint as ocp
 from etils import epath
 
-from grpo_jax.types import InputError
+from grpo_jax.records import reading
 
 _FORMAT_VERSION = 1
 
@@ -41,9 +41,8 @@ class Checkpoints:
             return None
         only_progress = ocp.args.Composite(progress=ocp.args.JsonRestore())
         stored = self._manager.restore(step, args=only_progress).progress
-        if stored.pop("format_version") > _FORMAT_VERSION:
-            raise InputError(f"{self._manager.directory} is from a newer grpo-jax. Upgrade it.")
-        return Progress(**stored)
+        with reading(self._manager.directory, stored, _FORMAT_VERSION) as fields:
+            return Progress(**fields)
 
     def save(self, progress: Progress, **trees: Any) -> None:
         items: dict[str, Any] = {

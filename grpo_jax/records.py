@@ -1,9 +1,14 @@
-"""The records of `types` as JSON data, and back."""
+"""The records of `types` as JSON data and back, and the check of a stored format's version."""
 
+import contextlib
 import functools
+import json
+from collections.abc import Iterator
 from typing import Any, TypeVar
 
 import pydantic
+
+from grpo_jax.types import InputError
 
 Record = TypeVar("Record")
 
@@ -20,3 +25,19 @@ def to_data(record: Any) -> dict[str, Any]:
 
 def from_data(kind: type[Record], data: Any) -> Record:
     return _adapter(kind).validate_python(data)  # type: ignore[arg-type]
+
+
+@contextlib.contextmanager
+def reading(name: object, stored: Any, known_version: int) -> Iterator[dict[str, Any]]:
+    """Gives a stored object, or its JSON, without its `format_version`, which must be known.
+
+    A missing or wrong field, here or in the block, is reported as damage to `name`.
+    """
+    try:
+        fields = {**(json.loads(stored) if isinstance(stored, str | bytes) else stored)}
+        if fields.pop("format_version") <= known_version:
+            yield fields
+            return
+    except (KeyError, TypeError, ValueError):
+        raise InputError(f"{name} is damaged, or was not written by grpo-jax.") from None
+    raise InputError(f"{name} is from a newer grpo-jax. Upgrade to read it.")

@@ -4,7 +4,7 @@ import itertools
 import re
 from dataclasses import dataclass
 
-from grpo_jax import seeds
+from grpo_jax import records, seeds
 from grpo_jax.types import Entry, Hit, InputError, Memory, Task
 
 PARTITION, KIND = "skills", "skill"
@@ -78,8 +78,6 @@ def _bigrams(text: str) -> set[tuple[str, str]]:
 
 
 def _read(entry: Entry) -> Skill:
-    texts = {name: entry.payload.get(name) for name in ("name", "source", "scenario", "replaces")}
-    is_sound = all(isinstance(text, str) for text in texts.values())
-    if entry.payload.get("format_version") != _FORMAT_VERSION or not is_sound:
-        raise InputError(f"The skill {entry.id} is damaged, or from a newer grpo-jax.")
-    return Skill(query=entry.query, **{name: str(text) for name, text in texts.items()})
+    with records.reading(f"The skill {entry.id}", entry.payload, _FORMAT_VERSION) as stored:
+        texts = {name: stored[name] for name in ("name", "source", "scenario", "replaces")}
+        return records.from_data(Skill, {"query": entry.query, **texts})

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from grpo_jax import records
 from grpo_jax.agents.planner_prompts import Case, Subtask
 from grpo_jax.text import clip
-from grpo_jax.types import Entry, Hit, InputError, Memory
+from grpo_jax.types import Entry, Hit, Memory
 
 PARTITION = "memento"
 KINDS = {True: "case", False: "failed_case"}
@@ -59,10 +59,5 @@ def _distinct(memory: Memory, kind: str, question: str, count: int) -> dict[str,
 
 
 def _read(entry: Entry) -> Case:
-    try:
-        is_newer = entry.payload["format_version"] > _FORMAT_VERSION
-        if not is_newer:
-            return records.from_data(Case, entry.payload["case"])
-    except (KeyError, TypeError, ValueError):
-        raise InputError(f"The case {entry.id} is damaged. Forget it.") from None
-    raise InputError(f"The case {entry.id} is from a newer grpo-jax. Upgrade to read it.")
+    with records.reading(f"The case {entry.id}", entry.payload, _FORMAT_VERSION) as stored:
+        return records.from_data(Case, stored["case"])

@@ -13,6 +13,7 @@ from ml_collections import ConfigDict
 from grpo_jax.memory.database import FILE_IN_FOLDER
 from grpo_jax.recipes.config import fields, from_fields, load_config, overridden
 from grpo_jax.recipes.mirror import Mirror, is_remote
+from grpo_jax.records import reading
 from grpo_jax.types import InputError
 
 _FORMAT_VERSION = 1
@@ -123,14 +124,8 @@ class Workdir:
         file = self.path / f"{name}.json"
         if not file.exists():
             return None
-        try:
-            stored = json.loads(file.read_bytes())
-            newer = stored.pop("format_version") > _FORMAT_VERSION
-        except (ValueError, KeyError, TypeError, AttributeError):
-            raise InputError(f"{file} is damaged, or was not written by grpo-jax.") from None
-        if newer:
-            raise InputError(f"{file} is from a newer grpo-jax. Upgrade to read it.")
-        return stored
+        with reading(file, file.read_bytes(), _FORMAT_VERSION) as stored:
+            return stored
 
     def write(self, name: str, content: dict[str, Any]) -> None:
         draft = self.path / f"{name}.{uuid.uuid4().hex}.tmp"  # An array job's cells write at once.

@@ -7,8 +7,8 @@ from pathlib import Path
 
 from etils import epath
 
-from grpo_jax.records import from_data, to_data
-from grpo_jax.types import Conversation, Group, InputError, Task, Trajectory
+from grpo_jax.records import from_data, reading, to_data
+from grpo_jax.types import Conversation, Group, Task, Trajectory
 
 _FORMAT_VERSION = 1
 
@@ -28,14 +28,8 @@ def save_groups(path: Path, groups: Iterable[Group]) -> None:
 def load_groups(path: epath.Path, most: int) -> list[Group]:
     groups = []
     for number, line in enumerate(path.read_text().splitlines()[:most], 1):
-        try:
-            stored = json.loads(line)
-            is_newer = stored.pop("format_version") > _FORMAT_VERSION
-            groups += [] if is_newer else [from_data(Group, stored)]
-        except (ValueError, KeyError, TypeError, AttributeError):
-            raise InputError(f"Line {number} of {path} is not a group of trajectories.") from None
-        if is_newer:
-            raise InputError(f"{path} is from a newer grpo-jax. Upgrade to read it.")
+        with reading(f"Line {number} of {path}", line, _FORMAT_VERSION) as stored:
+            groups.append(from_data(Group, stored))
     return groups
 
 

@@ -11,7 +11,7 @@ from typing import Any
 from etils import epath
 from tensorboardX import SummaryWriter
 
-from grpo_jax.types import InputError
+from grpo_jax.records import reading
 
 SMOOTHING_STEPS = 5
 _FILE = "metrics.jsonl"
@@ -64,15 +64,8 @@ def read_metrics(workdir: epath.PathLike) -> list[dict[str, Any]]:
     *lines, _unfinished = path.read_bytes().split(b"\n")
     rows = []
     for number, line in enumerate(lines, 1):
-        try:
-            row = json.loads(line)
-        except ValueError:
-            row = None
-        if not isinstance(row, dict) or not {"step", "format_version"} <= row.keys():
-            raise InputError(f"Line {number} of {path} is not a row of metrics.")
-        if row.pop("format_version") > _FORMAT_VERSION:
-            raise InputError(f"{path} was written by a newer grpo-jax. Upgrade to read it.")
-        rows.append(row)
+        with reading(f"Line {number} of {path}", line, _FORMAT_VERSION) as row:
+            rows.append(row | {"step": int(row["step"])})
     return rows
 
 
