@@ -15,13 +15,17 @@ class Examples:
 
 
 def most_varied(shown: Sequence[Trajectory], count: int) -> list[int]:
-    """Indices of `count` demonstrations: one for each sequence of tools, the shortest first."""
-    routes = [tuple(call.name for call, _ in _calls(episode)) for episode in shown]
+    """Indices of `count` demonstrations: one for each sequence of tools, the shortest first.
 
-    def rank(index: int) -> tuple[int, bool, int]:
-        return routes[:index].count(routes[index]), not routes[index], len(routes[index])
+    Among those with one sequence, the fewer guessed arguments the better.
+    """
+    order = sorted(range(len(shown)), key=lambda index: _guesses(shown[index]))
+    routes = [tuple(call.name for call, _ in _calls(shown[index])) for index in order]
 
-    return sorted(range(len(shown)), key=rank)[:count]
+    def rank(place: int) -> tuple[int, bool, int]:
+        return routes[:place].count(routes[place]), not routes[place], len(routes[place])
+
+    return [order[place] for place in sorted(range(len(order)), key=rank)[:count]]
 
 
 def as_examples(solved: Sequence[tuple[str, Trajectory]], with_reports: bool) -> Examples:
@@ -44,6 +48,17 @@ def _calls(episode: Trajectory) -> list[tuple[ToolCall, Message]]:
     messages = episode.conversations[0].messages
     calls = (call for message in messages for call in message.tool_calls)
     return list(zip(calls, (m for m in messages if m.role == "tool"), strict=False))
+
+
+def _guesses(episode: Trajectory) -> int:
+    """How many of its calls' arguments stand in no earlier message."""
+    seen, count = "", 0
+    for message in episode.conversations[0].messages:
+        for call in message.tool_calls:
+            values = (json_object(call.arguments) or {}).values()
+            count += sum(str(value).casefold() not in seen for value in values)
+        seen += f"\n{message.content.casefold()}"
+    return count
 
 
 def _in_words(call: ToolCall) -> str:

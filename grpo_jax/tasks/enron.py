@@ -5,7 +5,7 @@ import itertools
 import logging
 import random
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -31,9 +31,7 @@ def enron_suite(
     *,
     cache_dir: str,
     seed: int,
-    num_train: int,
-    num_validation: int,
-    num_test: int,
+    sizes: Mapping[str, int],
     max_hits: int = MailTools.max_hits,
     read_chars: int = MailTools.read_chars,
 ) -> Suite:
@@ -56,9 +54,9 @@ def enron_suite(
         return questions
 
     # Held-out questions come first, so that they do not change with the size of the training set.
-    test = draw("test", num_test, seed, _apart_from([]))
-    validation = draw("validation", num_validation, seed, _apart_from(test))
-    train = draw("train", num_train, seed, _apart_from(test + validation))
+    test = draw("test", sizes["test"], seed, _apart_from([]))
+    validation = draw("validation", sizes["validation"], seed, _apart_from(test))
+    train = draw("train", sizes["train"], seed, _apart_from(test + validation))
     is_fresh = _apart_from(test + validation + train)
 
     def stream(n: int, stream_seed: int) -> list[Task]:

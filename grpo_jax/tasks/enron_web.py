@@ -2,7 +2,7 @@
 
 import functools
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 from grpo_jax.agents.coordinator import Coordinator
 from grpo_jax.tasks.enron_web_demonstrations import demonstrate
@@ -28,9 +28,7 @@ def enron_web_suite(
     *,
     cache_dir: str,
     seed: int,
-    num_train: int,
-    num_validation: int,
-    num_test: int,
+    sizes: Mapping[str, int],
     max_hits: int = 2,
     read_chars: int = FACT_CHARS,
     search_url: str = "",
@@ -62,9 +60,9 @@ def enron_web_suite(
 
     return Suite(
         environment=environment,
-        train=draw("train", num_train),
-        validation=draw("validation", num_validation),
-        test=draw("test", num_test),
+        train=draw("train", sizes["train"]),
+        validation=draw("validation", sizes["validation"]),
+        test=draw("test", sizes["test"]),
         verify=verify,
         demonstrate=functools.partial(demonstrate, environment),
         stream=stream,

@@ -3,7 +3,7 @@
 import collections
 import json
 import logging
-from collections.abc import Hashable
+from collections.abc import Hashable, Mapping
 
 from grpo_jax.tasks import bfcl_files
 from grpo_jax.tasks.bfcl_agent import SingleTurn
@@ -19,7 +19,7 @@ _log = logging.getLogger(__name__)
 
 
 def function_calling_suite(
-    path: str, *, cache_dir: str, seed: int, num_train: int, num_validation: int, num_test: int
+    path: str, *, cache_dir: str, seed: int, sizes: Mapping[str, int]
 ) -> Suite:
     """`path` is a folder of files in BFCL's format, or one such file."""
     files, others = bfcl_files.locate(path)
@@ -36,7 +36,6 @@ def function_calling_suite(
         else:
             tasks.append(task)
     warn_left_out(left_out)
-    sizes = {"train": num_train, "validation": num_validation, "test": num_test}
     return Suite(
         environment=DeclaredTools(),
         verify=verify,

@@ -3,6 +3,7 @@
 import functools
 import json
 import random
+from collections.abc import Mapping
 from dataclasses import replace
 
 from grpo_jax import seeds
@@ -28,14 +29,14 @@ _WRONG_TOOL_SHARE = 0.25
 _SECOND_CALL_SHARE = 0.3  # As among the questions whose first result offers a second call.
 
 
-def helpdesk_suite(*, seed: int, num_train: int, num_validation: int, num_test: int) -> Suite:
+def helpdesk_suite(*, seed: int, sizes: Mapping[str, int]) -> Suite:
     """A task's reference is {"answer": text, "calls": [[tool, argument], ...]}."""
     world = World(seed)
     return Suite(
         environment=world.environment,
-        train=_tasks(world, "train", num_train, seed),
-        validation=_tasks(world, "validation", num_validation, seed),
-        test=_tasks(world, "test", num_test, seed),
+        train=_tasks(world, "train", sizes["train"], seed),
+        validation=_tasks(world, "validation", sizes["validation"], seed),
+        test=_tasks(world, "test", sizes["test"], seed),
         verify=functools.partial(_verify, world),
         demonstrate=functools.partial(_demonstrate, world),
         stream=functools.partial(_stream, world),

@@ -3,6 +3,7 @@
 import functools
 import itertools
 import logging
+from collections.abc import Mapping
 
 from grpo_jax.tasks import incident_log
 from grpo_jax.tasks.incident_dataset import IncidentLog
@@ -22,9 +23,7 @@ def incidents_suite(
     *,
     cache_dir: str,
     seed: int,
-    num_train: int,
-    num_validation: int,
-    num_test: int,
+    sizes: Mapping[str, int],
     max_rows: int = 5,
 ) -> Suite:
     """`path` is the log as a CSV file, a zip archive of one, or a folder that holds either."""
@@ -55,9 +54,9 @@ def incidents_suite(
     environment = IncidentEnvironment(snapshot, max_rows)
     return Suite(
         environment=environment,
-        train=draw("train", num_train),
-        validation=draw("validation", num_validation),
-        test=draw("test", num_test),
+        train=draw("train", sizes["train"]),
+        validation=draw("validation", sizes["validation"]),
+        test=draw("test", sizes["test"]),
         verify=functools.partial(verify, snapshot),
         demonstrate=functools.partial(demonstrate, environment),
         stream=stream,

@@ -29,9 +29,7 @@ def sql_suite(
     *,
     cache_dir: str,
     seed: int,
-    num_train: int,
-    num_validation: int,
-    num_test: int,
+    sizes: Mapping[str, int],
     max_rows: int = 5,
     seconds: float = 10.0,
 ) -> Suite:
@@ -55,7 +53,6 @@ def sql_suite(
         return [(database, *task.prompt.casefold().split()), _query_of(task)]
 
     given = {question.id: question.split for question in questions if question.split}
-    sizes = {"train": num_train, "validation": num_validation, "test": num_test}
     splits = split_tasks(tasks, ties, given, sizes, seed)
     trained = set(map(_query_of, splits.train))
 

@@ -7,9 +7,9 @@ from grpo_jax.agents.planner_examples import as_examples, most_varied
 from grpo_jax.agents.planner_prompts import Case, Subtask, read_reply
 from grpo_jax.tasks.helpdesk import helpdesk_suite
 from grpo_jax.testing import ScriptedModel, calling
-from grpo_jax.types import ContextOverflow, Message, Options
+from grpo_jax.types import ContextOverflow, Conversation, Message, Options, Trajectory
 
-SUITE = helpdesk_suite(seed=0, num_train=18, num_validation=2, num_test=9)
+SUITE = helpdesk_suite(seed=0, sizes={"train": 18, "validation": 2, "test": 9})
 TWO_CALLS = SUITE.test[7]
 GOOD = Case("Good?", ((Subtask("ticket 1", "owner: Ann"),),), "Ann", succeeded=True)
 BAD = Case("Bad?", ((Subtask("web 1", "Error: not found"),),), "no idea")
@@ -125,3 +125,11 @@ def test_examples_cover_each_tool_before_any_is_repeated():
     ids = [call.id for message in found.executor for call in message.tool_calls]
     assert ids == [m.tool_call_id for m in found.executor if m.role == "tool"]
     assert len(set(ids)) == 5
+
+
+def test_an_example_that_copies_its_arguments_is_preferred_to_one_that_guesses():
+    def searching(name):
+        said = Message("user", "Who is Ada?"), calling("search", words=name), Message("tool", "x")
+        return Trajectory((Conversation(said),))
+
+    assert most_varied([searching("Grace"), searching("ada")], 1) == [1]

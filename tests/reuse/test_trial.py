@@ -11,7 +11,7 @@ from grpo_jax.tasks.helpdesk import helpdesk_suite
 from grpo_jax.testing import ScriptedModel
 from grpo_jax.types import InputError, Options
 
-SUITE = helpdesk_suite(seed=0, num_train=200, num_validation=0, num_test=0)
+SUITE = helpdesk_suite(seed=0, sizes={"train": 200, "validation": 0, "test": 0})
 STREAM = SUITE.stream(96, 1000)
 
 

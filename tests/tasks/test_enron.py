@@ -29,9 +29,9 @@ def sample(tmp_path_factory):
 def build(sample, tmp_path_factory):
     cache_dir = str(tmp_path_factory.mktemp("cache"))
 
-    def build(path=sample, **changes):
-        sizes = {"seed": 0, "num_train": 96, "num_validation": 32, "num_test": 48}
-        return enron_suite(str(path), cache_dir=cache_dir, **sizes | changes)
+    def build(path=sample, seed=0, **changes):
+        sizes = {"train": 96, "validation": 32, "test": 48}
+        return enron_suite(str(path), cache_dir=cache_dir, seed=seed, sizes=sizes | changes)
 
     return build
 
@@ -92,8 +92,8 @@ def test_splits_differ_in_mailboxes_and_wordings(suite):
 
 
 def test_questions_depend_on_the_seed_alone(suite, build):
-    assert build(num_train=8).test == suite.test
-    assert build(seed=1, num_train=8).test != suite.test
+    assert build(train=8).test == suite.test
+    assert build(seed=1, train=8).test != suite.test
 
 
 def test_the_stream_is_fresh_and_repeats_itself(suite):
@@ -109,7 +109,7 @@ def test_the_stream_is_fresh_and_repeats_itself(suite):
 def test_mail_shared_by_mailboxes_is_asked_about_in_one_split(sample, build, tmp_path):
     for name in "abc":
         shutil.copytree(min((sample / "maildir").iterdir()), tmp_path / name)
-    suite = build(tmp_path, num_train=16, num_validation=16, num_test=16)
+    suite = build(tmp_path, train=16, validation=16, test=16)
     splits = (suite.train, suite.validation, suite.test)
     sources = [{id for task in tasks for id in task.reference["sources"]} for tasks in splits]
     assert all(a.isdisjoint(b) for a, b in itertools.combinations(sources, 2))
@@ -119,7 +119,7 @@ def test_one_mbox_is_divided_by_thread(sample, build, tmp_path):
     mails = [file.read_text() for file in sorted(min((sample / "maildir").iterdir()).glob("*/*"))]
     mails += [mail.replace("Subject:", "Subject: AW: [ext] Re:") for mail in mails]
     (tmp_path / "ada.mbox").write_text("".join(f"From ada\n{mail}\n" for mail in mails))
-    suite = build(tmp_path / "ada.mbox", num_train=16, num_validation=8, num_test=8)
+    suite = build(tmp_path / "ada.mbox", train=16, validation=8, test=8)
     tasks = [*suite.train, *suite.validation, *suite.test, *suite.stream(4, 0)]
     for task, trajectory in zip(tasks, demonstrations(suite, tasks, "correct"), strict=True):
         assert suite.verify(task, trajectory).success
@@ -193,7 +193,7 @@ def test_wrong_input_gives_one_message(sample, build, tmp_path):
     with pytest.raises(InputError, match="yields only"):
         build(tmp_path / "ben")
     with pytest.raises(InputError, match="yields only"):
-        build(num_test=0, num_validation=10_000)
+        build(test=0, validation=10_000)
 
 
 @pytest.mark.parametrize("archive", ["maildir.tar.gz", "kaminski-v.tar.gz"])

@@ -42,9 +42,9 @@ def world(data):
     return load_world(**data, seed=0)
 
 
-def build(data, **changes):
-    sizes = {"seed": 0, "num_train": 60, "num_validation": 10, "num_test": 40}
-    return enron_web_suite(**data | sizes | changes)
+def build(data, train=60, test=40, **changes):
+    sizes = {"train": train, "validation": 10, "test": test}
+    return enron_web_suite(**data | changes, seed=0, sizes=sizes)
 
 
 @pytest.fixture(scope="module")
@@ -151,7 +151,7 @@ def test_splits_share_no_mailbox_and_no_topic(data, suite):
         ours, theirs = ({t.reference[k] for t in x for k in ("topic", "web_topic")} for x in (a, b))
         assert ours.isdisjoint(theirs)
     assert len({task.prompt for task in stream}) < len({task.id for task in stream}) == 24
-    assert build(data, num_train=1).test == suite.test
+    assert build(data, train=1).test == suite.test
 
 
 @pytest.mark.parametrize(
@@ -203,7 +203,7 @@ def test_an_outage_reaches_the_coordinator_and_proves_no_absence(data, monkeypat
 
 def test_wrong_settings_give_one_message(data):
     with pytest.raises(InputError, match="yield only"):
-        build(data, num_test=10_000)
+        build(data, test=10_000)
     with pytest.raises(InputError, match="read_chars must be at least"):
         build(data, read_chars=20)
     with socket.socket() as reserved:

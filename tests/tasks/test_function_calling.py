@@ -33,8 +33,10 @@ def suite(tmp_path_factory):
 
 @pytest.fixture
 def build(tmp_path):
-    sizes = {"seed": 0, "num_train": 999, "num_validation": 999, "num_test": 999}
-    return lambda path: function_calling_suite(str(path), cache_dir=f"{tmp_path}/cache", **sizes)
+    sizes = {"train": 999, "validation": 999, "test": 999}
+    return lambda path: function_calling_suite(
+        str(path), cache_dir=f"{tmp_path}/cache", seed=0, sizes=sizes
+    )
 
 
 def calls(*made):

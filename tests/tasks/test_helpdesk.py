@@ -9,13 +9,13 @@ from grpo_jax.tasks.helpdesk import helpdesk_suite
 from grpo_jax.testing import ScriptedModel, calling
 from grpo_jax.types import InputError, Options
 
-SIZES = {"num_train": 900, "num_validation": 360, "num_test": 360}
+SIZES = {"train": 900, "validation": 360, "test": 360}
 PARAMETER = {"mail": "subject", "ticket": "id", "web": "product"}
 
 
 @pytest.fixture(scope="module")
 def suite():
-    return helpdesk_suite(seed=0, **SIZES)
+    return helpdesk_suite(seed=0, sizes=SIZES)
 
 
 def entities(tasks):
@@ -45,8 +45,8 @@ def play(suite, task, calls, answer):
 
 
 def test_tasks_depend_on_the_seed_and_not_on_the_other_splits(suite):
-    assert helpdesk_suite(seed=0, **SIZES | {"num_train": 5}).test == suite.test
-    assert helpdesk_suite(seed=1, **SIZES).test != suite.test
+    assert helpdesk_suite(seed=0, sizes=SIZES | {"train": 5}).test == suite.test
+    assert helpdesk_suite(seed=1, sizes=SIZES).test != suite.test
 
 
 def test_splits_are_balanced_and_share_no_entity(suite):
@@ -128,4 +128,4 @@ def test_rewards_rank_progress(suite):
 @pytest.mark.parametrize("n", [-1, 10**6])
 def test_an_impossible_size_is_refused(n):
     with pytest.raises(InputError, match="distinct test questions"):
-        helpdesk_suite(seed=0, **SIZES | {"num_test": n})
+        helpdesk_suite(seed=0, sizes=SIZES | {"test": n})

@@ -28,9 +28,9 @@ def folder(tmp_path):
 
 @pytest.fixture(scope="module")
 def build(tmp_path_factory):
-    sizes = {"seed": 0, "num_train": 999, "num_validation": 999, "num_test": 999}
+    sizes = {"train": 999, "validation": 999, "test": 999}
     cache_dir = str(tmp_path_factory.mktemp("cache"))
-    return lambda path: sql_suite(str(path), cache_dir=cache_dir, **sizes)
+    return lambda path: sql_suite(str(path), cache_dir=cache_dir, seed=0, sizes=sizes)
 
 
 @pytest.fixture(scope="module")

@@ -26,10 +26,6 @@ def build_suite(config: ConfigDict) -> Suite:
     return importlib.import_module(f"{__name__}.{config.data.name}").build(config)
 
 
-def sizes(config: ConfigDict) -> dict[str, int]:
-    return {name: config.data[name] for name in ("seed", "num_train", "num_validation", "num_test")}
-
-
 def split_sizes(config: ConfigDict) -> dict[str, int]:
     return {split: config.data[f"num_{split}"] for split in ("train", "validation", "test")}
 

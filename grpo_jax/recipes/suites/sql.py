@@ -5,7 +5,7 @@ import contextlib
 
 from ml_collections import ConfigDict
 
-from grpo_jax.recipes.suites import cache_dir, data_path, sizes
+from grpo_jax.recipes.suites import cache_dir, data_path, split_sizes
 from grpo_jax.tasks.sql import sql_suite
 from grpo_jax.tasks.sql_sample import write_sample_database
 from grpo_jax.tasks.suite import Suite
@@ -21,5 +21,6 @@ def build(config: ConfigDict) -> Suite:
         cache_dir=cache_dir(config),
         max_rows=config.data.max_rows,
         seconds=config.data.tool_seconds,
-        **sizes(config),
+        seed=config.data.seed,
+        sizes=split_sizes(config),
     )
