@@ -38,3 +38,6 @@ class Decision:
     threshold: float | None = None
     evidence: dict[str, float] = field(default_factory=dict)
     neighbours: tuple[Neighbour, ...] = ()
+
+
+NOT_ALLOWED = Decision("regenerate", "the turn breaks the request's constraints")

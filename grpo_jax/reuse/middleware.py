@@ -11,7 +11,7 @@ from dataclasses import replace
 from grpo_jax.memory.store import Store
 from grpo_jax.reuse.apprentice import Apprentice
 from grpo_jax.reuse.apprentices import Apprentices
-from grpo_jax.reuse.decisions import Decision, Neighbour
+from grpo_jax.reuse.decisions import NOT_ALLOWED, Decision, Neighbour
 from grpo_jax.reuse.defaults import AUDIT_RATE, ERROR_BUDGET
 from grpo_jax.reuse.episodes import (
     FAILURE,
@@ -76,9 +76,14 @@ class Reuse:
         tools: Sequence[Tool],
         model: str,
         context: Mapping[str, str] | None = None,
+        allows: Callable[[Message], bool] = lambda turn: True,
     ) -> Decision:
         """`model` and `context` scope the memory, as do the system prompt and the tools."""
-        return self.serve(self._audit(self.offer(messages, tools, model, context)))
+        offer = self.offer(messages, tools, model, context)
+        proposed = offer.decision.action != "regenerate" and offer.decision.proposed
+        if proposed and not allows(proposed):
+            return self.serve(NOT_ALLOWED)
+        return self.serve(self._audit(offer))
 
     def offer(
         self,

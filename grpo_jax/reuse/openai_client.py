@@ -74,6 +74,7 @@ class MemoryClient:
         self._reuse = Reuse(opened, error_budget=error_budget, audit_rate=audit_rate)
         self._client, self._replayable = client, frozenset(replayable_tools)
         self._completed, self._lock = collections.OrderedDict[str, _Completed](), threading.Lock()
+        self._passed = collections.deque[str](maxlen=_MOST_COMPLETIONS)  # Ids of those not kept.
         self._erasures = opened.erasures
         create = self._create_async if isinstance(client, openai.AsyncOpenAI) else self._create
         completions = _Overlay(client.chat.completions, create=create)
@@ -84,13 +85,16 @@ class MemoryClient:
 
     def feedback(self, completion_id: str, reward: float) -> None:
         """Rates the episode that this completion ended, from 0 to 1. Only a 1 is reused."""
-        done = self._find(completion_id)
+        if (done := self._find(completion_id)) is None:
+            return
         request = done.turn.request
         done.id = done.id or self._reuse.record(done.trajectory, request.model, request.context)
         self._reuse.feedback(done.id, reward)
 
     def explain(self, completion_id: str) -> Decision:
-        request, decision = self._find(completion_id).turn
+        if (done := self._find(completion_id)) is None:
+            return Decision("regenerate", "the request went straight to the model")
+        request, decision = done.turn
         prompt = PromptValues(request.messages)
         partition = partition_key(request.context, prompt, request.tools, request.model)
         return self._reuse.explain(decision, partition, request.query)
@@ -135,18 +139,24 @@ class MemoryClient:
         try:
             self._drop_forgotten()
             decision = self._reuse.decide(
-                request.messages, request.tools, request.model, request.context
+                request.messages, request.tools, request.model, request.context, request.allows
             )
-            if decision.message and not request.allows(decision.message):
-                decision = Decision("regenerate", "the turn breaks the request's constraints")
         except Exception:  # The agent must not fail for want of its memory.
             _log.exception("The memory failed, so the model was asked.")
             decision = Decision("regenerate", "the memory failed")
         return _Turn(request, decision)
 
     def _note(self, turn: _Turn | None, completion: Any) -> None:
-        if turn is None:
-            return
+        done = self._remember(turn, completion) if turn else None
+        with self._lock:
+            if done:
+                self._completed[completion.id] = done
+            elif id := getattr(completion, "id", None):  # A stream has none.
+                self._passed.append(id)
+            if len(self._completed) > _MOST_COMPLETIONS:
+                self._completed.popitem(last=False)
+
+    def _remember(self, turn: _Turn, completion: Any) -> _Completed | None:
         request, decision = turn
         try:
             reply = decision.message or read_reply(completion.to_json(warnings=False), "call")
@@ -154,11 +164,8 @@ class MemoryClient:
             id = None if reply.tool_calls else self._reuse.record(trajectory, *scope)
         except Exception:
             _log.exception("An episode could not be remembered.")
-            return
-        with self._lock:
-            self._completed[completion.id] = _Completed(turn, trajectory, id)
-            if len(self._completed) > _MOST_COMPLETIONS:
-                self._completed.popitem(last=False)
+            return None
+        return _Completed(turn, trajectory, id)
 
     def _drop_forgotten(self) -> None:
         """With their earlier turns, since rating one of those would store the query again."""
@@ -173,12 +180,14 @@ class MemoryClient:
                     del self._completed[key]
             self._erasures = erasures
 
-    def _find(self, completion_id: str) -> _Completed:
+    def _find(self, completion_id: str) -> _Completed | None:
+        """None for one that went straight to the model."""
         self._drop_forgotten()
-        if (done := self._completed.get(completion_id)) is None:
+        done = self._completed.get(completion_id)
+        if done is None and completion_id not in self._passed:
             raise InputError(
                 f"The memory knows no completion {completion_id!r}. It keeps the latest"
-                f" {_MOST_COMPLETIONS}, but none that it passed through or has forgotten."
+                f" {_MOST_COMPLETIONS}, but none that was streamed or forgotten."
             )
         return done
 

@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 from grpo_jax.memory.records import digest
-from grpo_jax.reuse.decisions import Decision
+from grpo_jax.reuse.decisions import NOT_ALLOWED, Decision
 from grpo_jax.reuse.recall import Offer
 from grpo_jax.reuse.requests import Bypass, Request, read_request
 from grpo_jax.serving.accounts import Size
@@ -132,7 +132,7 @@ class Turn:
         if decision.action != "regenerate" and decision.proposed:
             self._is_audit = decision.audit or episode.draw("audit") < reuse.audit_rate
             if not request.allows(decision.proposed):
-                decision = Decision("regenerate", "the turn breaks the request's constraints")
+                decision = NOT_ALLOWED
                 self._is_audit = False
             elif self._is_audit or episode.mode == "shadow":
                 why = "an audit" if self._is_audit else "in shadow"

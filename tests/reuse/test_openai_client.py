@@ -98,6 +98,14 @@ def test_what_may_change_the_reply_is_not_served_from_another_scope(tmp_path, pr
     assert len(provider.requests) == 4 and fields.items() <= provider.requests[-1].items()
 
 
+def test_a_turn_that_the_request_forbids_is_not_counted_as_served(tmp_path, provider):
+    client = wrapped(tmp_path, provider)
+    client.feedback(agent(client, "Who owns 100", tool_choice="required").id, 1)
+    reply = agent(client, "Who owns 100", tool_choice="required")
+    assert "constraints" in client.explain(reply.id).reason
+    assert len(provider.requests) == 3 and client.stats()["replay"] == 1
+
+
 def test_no_tool_is_replayable_by_default_and_an_image_passes_through(tmp_path, provider):
     client = wrapped(tmp_path, provider, replayable_tools=())
     client.feedback(agent(client, "Who owns 100").id, 1)
@@ -105,8 +113,10 @@ def test_no_tool_is_replayable_by_default_and_an_image_passes_through(tmp_path, 
     assert len(provider.requests) == 4
     image = [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": "data:,"}}]}]
     reply = client.chat.completions.create(model="m", messages=image)
-    with pytest.raises(api.InputError, match="passed through"):
-        client.feedback(reply.id, 1)
+    client.feedback(reply.id, 1)
+    assert "straight to the model" in client.explain(reply.id).reason
+    with pytest.raises(api.InputError, match="knows no completion"):
+        client.feedback("another", 1)
 
 
 def test_no_turn_of_a_forgotten_episode_can_be_explained_or_stored_again(tmp_path, provider):
