@@ -48,7 +48,7 @@ def get_config() -> ConfigDict:
     config.agent = agent = ConfigDict()
     agent.max_turns = 4
     agent.max_tokens = 32  # In one turn.
-    agent.temperature = 1.0  # In training. Evaluation is greedy.
+    agent.temperature = 1.0  # In training.
     agent.thinking = False
     agent.thinking_budget = placeholder(int)
 
@@ -119,6 +119,7 @@ def get_config() -> ConfigDict:
 
     config.eval = evaluation = ConfigDict()
     evaluation.every = 20  # Steps between validations. 0 validates never, and keeps the last.
+    evaluation.temperature = 0.0  # Of validation and tests. 0 is greedy.
     evaluation.baselines = False  # Also test the untrained model, and SFT on correct episodes.
 
     config.reuse = reuse = ConfigDict()

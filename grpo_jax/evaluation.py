@@ -1,4 +1,4 @@
-"""How well an agent does on a fixed list of tasks, with greedy decoding."""
+"""How well an agent does on a fixed list of tasks."""
 
 import asyncio
 import math
@@ -39,16 +39,21 @@ def by_judge(judge: Judge) -> Assess:
 
 
 async def attempt(
-    name: str, rollout: Rollout, assess: Assess, chains: Sequence[Chain], memory: Memory | None
+    name: str,
+    rollout: Rollout,
+    assess: Assess,
+    chains: Sequence[Chain],
+    memory: Memory | None,
+    temperature: float = 0.0,
 ) -> list[Group]:
     """One assessed attempt at each chain. What the agent adds to the memory is discarded."""
-    greedy = rollout.greedy()
+    rollout = rollout.at_temperature(temperature)
     with progress(name, sum(map(len, hosts.my_share(chains)))) as advance:
 
         async def one(chain: Chain) -> Group:
             fork, episodes, unjudged = rollout.fork(memory), [], 0
             for task in chain:
-                episode = await greedy.episode(task, fork)
+                episode = await rollout.episode(task, fork, seeds.derive("test", task.id))
                 found = await assess(task, episode)
                 advance()
                 verdict, unjudged = found or Verdict(False, 0.0, False), unjudged + (not found)

@@ -19,8 +19,8 @@ class Rollout:
         """For one chain."""
         return None if memory is None else memory.fork(empty=self.memory_use == "private")
 
-    def greedy(self) -> "Rollout":
-        return replace(self, options=replace(self.options, temperature=0.0))
+    def at_temperature(self, temperature: float) -> "Rollout":
+        return replace(self, options=replace(self.options, temperature=temperature))
 
     async def episode(self, task: Task, memory: Memory | None, seed: int = 0) -> Trajectory:
         task = task.blind()

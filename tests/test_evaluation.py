@@ -37,3 +37,18 @@ def test_a_chain_sees_its_own_additions_and_no_other_chains(tmp_path, use, answe
     assert (summary["n"], summary["success"]) == (4, 0.75)
     assert summary["values"]["chain_success"] == [1, 0]
     assert summary["values"]["words"] == [len(text.split()) for text in answers]
+
+
+def test_a_sampled_test_gives_each_task_its_own_fixed_seed():
+    async def tell(task, session, memory, options):
+        return Trajectory((), f"{options.temperature} {options.seed}")
+
+    def told(*temperature):
+        rollout = Rollout(tell, FunctionEnvironment([]), Options(temperature=0.5))
+        chains, assess = [(Task(name, name),) for name in "ab"], evaluation.by_verifier(verify)
+        groups = asyncio.run(evaluation.attempt("", rollout, assess, chains, None, *temperature))
+        return [group.trajectories[0].answer.split() for group in groups]
+
+    first, second = told(1.0)
+    assert first[0] == second[0] == "1.0" and first[1] != second[1]
+    assert told(1.0) == [first, second] and told()[0][0] == "0.0"

@@ -123,7 +123,7 @@ def test_nothing_compiles_after_warm_up(caplog):
 
 @pytest.mark.parametrize(("refills", "drawn"), [(0, 2), (3, 8)])
 def test_tied_groups_are_replaced_only_so_often(refills, drawn):
-    at, (metrics,) = run(1, rollout=warm_started()[0].rollout.greedy(), refills=refills)
+    at, (metrics,) = run(1, rollout=warm_started()[0].rollout.at_temperature(0.0), refills=refills)
     assert (at.tasks_drawn, metrics["tied_groups"], metrics["tokens/update"]) == (drawn, 1, 0)
 
 

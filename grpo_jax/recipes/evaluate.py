@@ -54,8 +54,10 @@ async def evaluate(
             if rollout.memory_use != "unused":
                 copy = reuse_stage.scratch_store(config, folder.memory if folder else None)
                 memory = cleanup.enter_context(copy)
-            chains = suite.chains(tasks, False)
-            return await evaluation.attempt(name, rollout, judges.assessor(suite), chains, memory)
+            assess, chains = judges.assessor(suite), suite.chains(tasks, False)
+            return await evaluation.attempt(
+                name, rollout, assess, chains, memory, config.eval.temperature
+            )
 
     if remote:
         groups = await attempt(split, remote_rollout(config, suite))

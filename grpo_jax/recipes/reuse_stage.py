@@ -93,7 +93,7 @@ async def serve(config: ConfigDict, trainer: Trainer, suite: Suite, memory: Path
             verify=suite.verify,
             tasks=suite.stream(settings.queries, config.data.seed),
             reuse=reuse,
-            options=trainer.rollout.greedy().options,
+            options=trainer.rollout.at_temperature(0.0).options,
             concurrency=settings.concurrency,
             on_progress=cleanup.enter_context(
                 progress("Without and with reuse", 2 * settings.queries)

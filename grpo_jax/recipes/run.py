@@ -244,7 +244,9 @@ class _Run:
     async def _attempt(self, name: str, trainable: Weights, tasks: Sequence[Task]) -> list[Group]:
         self.trainee.act_with(trainable)
         rollout, chains = self.trainer.rollout, self.suite.chains(tasks, False)
-        groups = await evaluation.attempt(name, rollout, self.assess, chains, self.store)
+        groups = await evaluation.attempt(
+            name, rollout, self.assess, chains, self.store, self.config.eval.temperature
+        )
         self._transcribe(name, groups)
         return groups
 

@@ -90,7 +90,10 @@ class _Arms:
         assess, kind = evaluation.by_verifier(self._suite.verify), config.warm_start.kind
         start = await fine_tune(config, trainee, self._suite, assess, kind, trainee.untrained())
         self._state: State = trainee.init(start)
-        await self.train(tasks, config.grpo.steps)
+        with progress(f"Training on {BEFORE}", config.grpo.steps) as advance:
+            for _ in range(config.grpo.steps):
+                await self.train(tasks, 1)
+                advance()
         self.training_calls = 0
         self._frozen = jax.tree.map(lambda weight: weight.copy(), self._state.trainable)
         copy = self._cleanup.enter_context(reuse_stage.scratch_store(config, self._store.file))
@@ -119,9 +122,10 @@ class _Arms:
             self.served[remembering] += found
 
     async def _attempt(self, model: LanguageModel, block: Sequence[Task]) -> list[Served]:
-        rollout, verify = grpo.build_rollout(self._config, self._suite, model), self._suite.verify
+        rollout = grpo.build_rollout(self._config, self._suite, model).at_temperature(0.0)
+        verify = self._suite.verify
         assert verify
-        episodes = await asyncio.gather(*(rollout.greedy().episode(task, None) for task in block))
+        episodes = await asyncio.gather(*(rollout.episode(task, None) for task in block))
         pairs = zip(block, episodes, strict=True)
         return [Served(episode, verify(task, episode).success, 0.0) for task, episode in pairs]
 
