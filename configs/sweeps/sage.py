@@ -6,10 +6,12 @@ VARIANTS = {
     "sage": {},
     "no_skills": {"sage.skills": False},
     "outcome_only": {"reward.weights.bonus": 0.0},
-    "no_sft": {"warm_start.demonstrations": 0, "sage.example": True},
+    # Its turns are several times as long.
+    "no_sft": {"warm_start.demonstrations": 0, "sage.example": True, "grpo.steps": 10},
 }
-# With every stored skill in reach, or there would be nothing to choose from.
+# The first variant retrieves by scenario. A shared library adds training's skills, which never fit.
 RETESTS = {
-    f"by_{way}": {"sage.retrieval": way, "sage.library": "shared"}
-    for way in ("scenario", "ngram", "embedding")
+    f"{way}_{library}": {"sage.retrieval": way, "sage.library": library}
+    for library in ("private", "shared")
+    for way in ("ngram", "embedding")
 }

@@ -19,7 +19,7 @@ class Definitions:
         self._latest: dict[str, _Definition] = {}
 
     def read(self, code: str, origin: str) -> bool:
-        """Returns whether it is Python, with a statement."""
+        """Returns whether it defines or calls a function. A lone word is valid Python too."""
         statements = _parse(code)
         for node in statements:
             if isinstance(node, ast.FunctionDef):
@@ -33,7 +33,8 @@ class Definitions:
             text = "".join(decorators) + str(ast.get_source_segment(code, node))
             mentions = frozenset(n.id for n in ast.walk(node) if isinstance(n, ast.Name))
             self._latest |= dict.fromkeys(names, _Definition(origin, text, mentions))
-        return bool(statements)
+        nodes = (node for statement in statements for node in ast.walk(statement))
+        return any(isinstance(node, ast.FunctionDef | ast.Call) for node in nodes)
 
     def source(self, origin: str, name: str) -> str:
         """Code that defines the function in a clean interpreter. Empty if it has been replaced."""

@@ -195,5 +195,6 @@ def test_a_longer_chain_pays_each_maker_and_user_once():
 
 def test_ending_without_code_scores_minus_one(store):
     assert not trace_of(act(store, "t", "I have done it all.", "# really")).has_code
-    assert trace_of(act(store, "t", "1 / 0")).has_code
+    assert not trace_of(act(store, "t", "Sure", "User: ok")).has_code
+    assert trace_of(act(store, "t", "print(1 / 0)")).has_code
     assert [e.reward for e in scored((episode(0.5, has_code=False),))[0]] == [-1]
