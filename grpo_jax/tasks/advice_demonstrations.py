@@ -27,6 +27,8 @@ from grpo_jax.types import (
     Trajectory,
 )
 
+_CUT_SHARE = 0.2  # Of searches. No gold query fails, so nothing else shows what to do then.
+
 
 @dataclass(frozen=True)
 class Demonstrator:
@@ -41,6 +43,7 @@ class Demonstrator:
 
     async def __call__(self, task: Task, kind: DemonstrationKind, seed: int) -> Trajectory:
         gold: Gold = task.reference
+        rng = random.Random(seeds.derive(seed, task.id, "searches"))
 
         def reply(messages: Sequence[Message]) -> Message | str:
             results = [message.content for message in messages if message.role == "tool"]
@@ -50,12 +53,18 @@ class Demonstrator:
             if agent.may_ask and self._asks_anyway(task, seed):
                 return calling(ASK.name)
             if session.tools and len(results) < min(len(gold.searches), agent.max_turns - 1):
-                return calling(SEARCH, **gold.searches[len(results)])
-            if agent.may_ask and kind == "correct" and not (found or gold.is_choice):
+                search = gold.searches[len(results)]
+                return (
+                    _informed(gold, search, messages, rng)
+                    if is_informed
+                    else calling(SEARCH, **search)
+                )
+            if is_informed and not (found or gold.is_choice):
                 return calling(ASK.name)
             return (found or gold.answers)[0]
 
         agent = self.agent(ScriptedModel(reply))
+        is_informed = agent.may_ask and kind == "correct"
         async with self.environment.open(task.blind()) as session:
             return await agent(task.blind(), session, self._memory(agent, task, seed), Options())
 
@@ -78,3 +87,18 @@ class Demonstrator:
         if 0 < len(gold.lesson) <= self.lesson_chars:
             return gold.lesson
         return clip(gold.explanation or gold.answers[0], self.lesson_chars)
+
+
+def _informed(
+    gold: Gold, search: Mapping[str, str], messages: Sequence[Message], rng: random.Random
+) -> Message:
+    """Asks rather than guess a name. Cuts some queries short, so that advice follows a failure."""
+    if gold.searches_names:
+        read = " ".join(message.content for message in messages)
+        if not all(mentions(read, name) for name in search.values()):
+            return calling(ASK.name)
+    elif rng.random() < _CUT_SHARE:
+        search = {
+            key: text[: round(len(text) * rng.uniform(0.3, 0.9))] for key, text in search.items()
+        }
+    return calling(SEARCH, **search)

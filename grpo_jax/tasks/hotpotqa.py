@@ -47,8 +47,9 @@ def page_index(path: str, cache_dir: str) -> PageIndex:
 
 
 def _task(found: web_files.Question) -> Task:
+    names = (title.partition(" (")[0] for title in found.titles)  # No text says "Casey (actor)".
     # A page that the question names leads to the other, so it is searched for first.
-    titles = sorted(found.titles, key=lambda title: title.partition(" (")[0] not in found.question)
-    searches = tuple({"words": title} for title in titles)
-    gold = Gold((found.answer,), found.support, searches, found.answer in ("yes", "no"))
+    searches = tuple({"words": n} for n in sorted(names, key=lambda n: n not in found.question))
+    is_choice = found.answer in ("yes", "no")
+    gold = Gold((found.answer,), found.support, searches, is_choice, searches_names=True)
     return Task(f"hotpotqa/{seeds.derive(found.question):016x}", found.question, reference=gold)

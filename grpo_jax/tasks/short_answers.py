@@ -24,6 +24,7 @@ class Gold:
     searches: tuple[Mapping[str, str], ...] = ()  # The arguments of calls that lead to an answer.
     is_choice: bool = False  # The question itself offers the answer, as one of a few.
     lesson: str = ""  # The general rule behind the answer, where the data gives one.
+    searches_names: bool = False  # So a search can be made only once its name has been read.
 
     def __str__(self) -> str:
         return " | ".join(self.answers)

@@ -1,6 +1,7 @@
 import asyncio
 import contextlib
 import json
+from dataclasses import replace
 
 import pytest
 
@@ -80,7 +81,27 @@ def test_only_informed_demonstrations_ask_for_what_they_cannot_know(configure):
     suite = build_suite(configure(**{"agile.demonstrated_share": 0}))
     for kind, asked in (("correct", {"How long is the warranty?"}), ("format", set())):
         shown = zip(suite.train, demonstrated(suite, suite.train, kind), strict=True)
-        assert {task.prompt for task, (episode, _) in shown if was_advised(episode)} == asked
+        advised = [task for task, (episode, _) in shown if was_advised(episode)]
+        assert {task.prompt for task in advised if not task.reference.searches} == asked
+
+
+def test_informed_demonstrations_ask_after_a_query_that_fails(configure):
+    suite = build_suite(configure(**{"agile.demonstrated_share": 0}))
+    searches = [task for task in suite.train if task.reference.searches]
+    shown = [asyncio.run(suite.demonstrate(t, "correct", s)) for t in searches for s in range(8)]
+    failed = [episode for episode in shown if episode.results[0].is_error]
+    assert 0 < len(failed) < len(shown) / 2 and all(map(was_advised, failed))
+
+
+def test_informed_demonstrations_search_for_no_name_that_they_have_not_read(configure):
+    suite = build_suite(configure("agile_hotpotqa", **{"agile.demonstrated_share": 0}))
+    task = suite.train[0]
+    ((named, _),) = demonstrated(suite, [task], "correct")
+    hidden = replace(task.reference, searches=({"words": "Nobody Known"},))
+    task = replace(task, reference=hidden)
+    suite.demonstrate.chain_of[task.id] = (task,)
+    ((unnamed, _),) = demonstrated(suite, [task], "correct")
+    assert [shown.tool_calls[0].name for shown in (named, unnamed)] == ["search", "ask"]
 
 
 def test_demonstrations_show_notes_from_earlier_questions_only(configure):
