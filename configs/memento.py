@@ -24,5 +24,5 @@ def get_config(variant: str = "") -> ConfigDict:
     if variant:
         config.grpo.updates_per_batch = 2
         # A random model only fails, and reads a token for each byte.
-        config.memento.update(examples=1, cases=1, candidates=4, replay=8, show_failures=True)
+        config.memento.update(examples=1, cases=1, candidates=8, replay=8, show_failures=True)
     return config

@@ -136,6 +136,11 @@ def _check(config: ConfigDict) -> None:
     if config.grpo.selection and config.reward.weights.ruler:
         is_set = config.grpo.success_threshold is not None
         must("grpo.success_threshold", is_set, "set, to select by a judge's scores")
+    must(
+        "memento.cases",
+        config.memento.cases <= config.memento.candidates,
+        "at most memento.candidates",
+    )
     until = config.curriculum.until
     must("curriculum.until", list(until) == sorted(set(until)), "a rising list of steps")
     for name in ("max_tokens", "max_turns"):

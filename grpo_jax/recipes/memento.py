@@ -79,7 +79,7 @@ async def build(config: ConfigDict, suite: Suite, judges: Judges) -> Trainer:
 
 def _check(config: ConfigDict) -> None:
     settings, must = config.memento, functools.partial(require, config)
-    must("memento.cases", settings.cases <= settings.candidates, "at most memento.candidates")
+    must("data.name", config.data.name != "sage", "one whose agent calls tools, for memento")
     holds_a_step = settings.replay >= config.grpo.groups_per_step
     must("memento.replay", holds_a_step, "at least grpo.groups_per_step")
     must("grpo.group_size", config.grpo.group_size == 1, "1 for memento")
