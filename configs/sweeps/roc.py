@@ -2,6 +2,8 @@
 
 CONFIG = "rstar2"
 SETTINGS = {
+    "grpo.steps": 40,
+    "data.num_test": 400,
     "eval.every": 0,  # A small validation split would stop each arm at another step.
     "eval.temperature": 1.0,  # A greedy test hides an error that is made only now and then.
     "curriculum.hard_from": 0,  # So that both arms train on the same problems.
