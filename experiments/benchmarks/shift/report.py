@@ -23,9 +23,11 @@ def table(result: Mapping[str, Any]) -> str:
             lines.append(
                 f"| {arm} | {name} | {len(calls)} | {success} | {statistics.fmean(calls):.2f} |"
             )
-    return "\n".join(
-        [*lines, f"Training on the stream made {result['training_calls']} more calls."]
-    )
+    late = (result["arms"][arm]["success"][n // 2 :] for arm in ("both", "frozen"))
+    gain = "{:+.3f} [{:+.3f}, {:+.3f}]".format(*intervals.paired_difference(*late))
+    lines.append(f"In the second half, both gain {gain} on the frozen model.")
+    lines.append(f"Training on the stream made {result['training_calls']} more calls.")
+    return "\n".join(lines)
 
 
 def plot(result: Mapping[str, Any], path: str) -> None:
@@ -35,7 +37,8 @@ def plot(result: Mapping[str, Any], path: str) -> None:
         for arm, found in result["arms"].items():
             ends = range(min(_WINDOW // 2, len(found[key])), len(found[key]) + 1)
             means = [statistics.fmean(found[key][max(0, end - _WINDOW) : end]) for end in ends]
-            axes.plot(ends, means, label=arm)
+            # Memory may change no outcome, and a solid line would hide the one beneath it.
+            axes.plot(ends, means, "--" if arm in ("memory only", "both") else "-", label=arm)
         axes.axvline(result["shift_at"], color="grey", linestyle=":", label="the shift")
         axes.set(
             xlabel="Queries served", ylabel=f"{label}, over the last {_WINDOW}", ylim=(0, None)
