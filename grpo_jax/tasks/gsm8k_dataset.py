@@ -1,7 +1,5 @@
-"""Word problems in GSM8K's format: their files, their TFDS builder, and made-up ones."""
+"""Word problems in GSM8K's format: their files, and their TFDS builder."""
 
-import json
-import random
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, fields
@@ -48,17 +46,6 @@ def read_number(text: str) -> float | None:
     if _NUMBER.fullmatch(text) and text.strip("-"):
         return float(text.replace(",", ""))
     return None
-
-
-def write_sample_problems(folder: Path, seed: int) -> None:
-    rng, lines = random.Random(seed), []
-    for boxes, each in zip(
-        rng.sample(range(2, 50), 40), rng.choices(range(2, 9), k=40), strict=True
-    ):
-        total = boxes * each
-        problem = {"question": f"How many pens are in {boxes} boxes of {each}?"}
-        lines.append(json.dumps(problem | {"answer": f"<<{boxes}*{each}={total}>>\n#### {total}"}))
-    (folder / "problems.jsonl").write_text("\n".join(lines))
 
 
 def _read(file: Path) -> Iterator[Problem]:

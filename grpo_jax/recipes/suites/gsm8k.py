@@ -5,7 +5,7 @@ from ml_collections import ConfigDict
 from grpo_jax.recipes.sandbox import build_sandbox
 from grpo_jax.recipes.suites import cache_dir, data_path, split_sizes
 from grpo_jax.tasks.gsm8k import INSTRUCTIONS, gsm8k_suite
-from grpo_jax.tasks.gsm8k_dataset import write_sample_problems
+from grpo_jax.tasks.gsm8k_sample import write_sample_problems
 from grpo_jax.tasks.suite import Suite
 from grpo_jax.tools.python import PythonEnvironment
 
