@@ -38,7 +38,7 @@ def get_config() -> ConfigDict:
     data.num_train = 2000
     data.num_validation = 96
     data.num_test = 300
-    data.max_steps = 0  # Only problems whose solutions have at most this many steps. 0 takes all.
+    data.max_steps = 0  # Only problems that at most this many operations solve. 0 takes all.
     data.max_hits = 3  # Of a search in mail.
     data.read_chars = 240  # Of a mail that is read.
     data.max_rows = 5  # Of a query's result that the agent is shown.

@@ -9,9 +9,9 @@ def get_config(variant: str = "") -> ConfigDict:
     config = base.get_config()
     config.model.context = 384
     config.data.name = "gsm8k"
-    config.data.update(num_train=240, num_validation=96, num_test=300, max_steps=2)
-    config.agent.update(max_turns=4, max_tokens=48)
-    config.warm_start.update(demonstrations=128, epochs=1)
+    config.data.update(num_train=256, num_validation=48, num_test=300, max_steps=2)
+    config.agent.update(max_turns=4, max_tokens=48, temperature=0.8)
+    config.warm_start.update(demonstrations=256, epochs=1)
     # DAPO's clip and average, without its refills or its length penalty.
     config.grpo.update(steps=60, selection="sample", clip_high=0.28, average="token")
     config.curriculum.update(until=(20, 40), max_tokens=(24, 32), max_turns=(3, 3))

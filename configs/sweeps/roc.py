@@ -2,11 +2,10 @@
 
 CONFIG = "rstar2"
 SETTINGS = {
-    "data.max_steps": 1,  # With two, there are too few successes to choose from.
     "grpo.steps": 24,
     "curriculum.until": (8, 16),
     "eval.every": 0,  # A small validation split would stop each arm at another step.
-    "eval.temperature": 1.0,  # A greedy test hides an error that is made only now and then.
+    "eval.temperature": 0.8,  # A greedy test hides an error that is made only now and then.
     "curriculum.hard_from": 0,  # So that both arms train on the same problems.
 }
 VARIANTS = {

@@ -5,7 +5,7 @@ import logging
 import math
 import re
 import statistics
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 from grpo_jax.tasks.gsm8k_dataset import load_problems, read_number
 from grpo_jax.tasks.gsm8k_demonstrations import demonstrate
@@ -16,6 +16,7 @@ from grpo_jax.types import Environment, Task, Trajectory, Verdict
 INSTRUCTIONS = r"Use Python. End with \boxed{number}."
 
 _STEP = re.compile(r"<<([\d.+\-*/() ]+)=([^<>=]+)>>")
+_FIGURE = re.compile(r"\d+(?:,\d{3})*(?:\.\d+)?|\.\d+")
 _BOXED = re.compile(r"\\boxed\{([^{}]*)\}")
 
 _log = logging.getLogger(__name__)
@@ -30,13 +31,13 @@ def gsm8k_suite(
     sizes: Mapping[str, int],
     seed: int,
 ) -> Suite:
-    """With `max_steps`, only problems whose solution reaches the answer in that many steps."""
+    """With `max_steps`, only problems that so many operations on their own numbers solve."""
     tasks, given, problems = [], {}, load_problems(path, cache_dir)
     for problem in problems:
         steps, answer = _STEP.findall(problem.solution), read_number(problem.answer)
         if not steps or read_number(steps[-1][1]) != answer:
             steps = []
-        if not max_steps or 0 < len(steps) <= max_steps:
+        if not max_steps or 0 < _operations(problem.question, steps) <= max_steps:
             tasks.append(
                 Task(problem.id, problem.question, reference={"answer": answer, "steps": steps})
             )
@@ -49,6 +50,18 @@ def gsm8k_suite(
         demonstrate=functools.partial(demonstrate, environment),
         **vars(split_tasks(tasks, lambda task: [task.prompt], given, sizes, seed)),
     )
+
+
+def _operations(question: str, steps: Sequence[tuple[str, str]]) -> float:
+    """Infinite if a number comes from nowhere: the work that made it was not written as a step."""
+    known, count = set(map(read_number, _FIGURE.findall(question))), 0
+    for expression, value in steps:
+        operands = [read_number(figure) for figure in _FIGURE.findall(expression)]
+        if not known.issuperset(operands):
+            return math.inf
+        known.add(read_number(value))
+        count += len(operands) - 1
+    return count
 
 
 def verify(task: Task, episode: Trajectory) -> Verdict:

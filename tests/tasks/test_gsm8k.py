@@ -23,7 +23,7 @@ def write(file, numbers, steps=2):
             f" <<{2 * n + i}+1={2 * n + i + 1}>>" for i in range(steps - 1)
         )
         return {
-            "question": f"Twice {n}, and more?",
+            "question": f"{n} times 2, and then 1 more?",
             "answer": f"{solution}\n#### {2 * n + steps - 1:,}",
         }
 
@@ -37,10 +37,15 @@ def suite(tmp_path_factory):
     write(folder / "train.jsonl", range(600, 640))
     write(folder / "test.jsonl", range(10, 15))
     write(folder / "test.jsonl", range(20, 25), steps=3)
+    with (folder / "test.jsonl").open("a") as lines:
+        for question, step in (("Twice 50?", "50*2"), ("10, 20, 30 and 40?", "10+20+30+40")):
+            print(
+                json.dumps({"question": question, "answer": f"<<{step}=100>>#### 100"}), file=lines
+            )
     return suite_of(folder)
 
 
-def test_the_files_name_the_splits_and_long_solutions_are_left_out(suite):
+def test_the_files_name_the_splits_and_long_or_unwritten_solutions_are_left_out(suite):
     assert sorted(task.reference["answer"] for task in suite.test) == [21, 23, 25, 27, 29]
     assert len(suite.train) + len(suite.validation) == 40
 
