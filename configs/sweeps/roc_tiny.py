@@ -2,7 +2,8 @@
 
 from grpo_jax.configs.sweeps import roc
 
-CONFIG, VARIANTS = roc.CONFIG, roc.VARIANTS
+CONFIG = roc.CONFIG
+VARIANTS = roc.VARIANTS | {"lowest": {"grpo.selection": "lowest", "grpo.group_size": 8}}
 SETTINGS = roc.SETTINGS | {
     "model.name": "random:tiny",
     "model.lora_rank": 0,

@@ -1,7 +1,10 @@
 """SAGE against GRPO without skills and an outcome-only reward; then its ways to retrieve."""
 
 CONFIG = "sage"
-SETTINGS = {"eval.every": 0}  # A small validation split would stop each arm at another step.
+SETTINGS = {
+    "grpo.steps": 16,
+    "eval.every": 0,  # A small validation split would stop each arm at another step.
+}
 VARIANTS = {
     "sage": {},
     "no_skills": {"sage.skills": False},
