@@ -43,7 +43,9 @@ def gsm8k_suite(
             )
             given[problem.id] = problem.split or "train"
     if max_steps:
-        _log.info("%d of %d problems have at most %d steps.", len(tasks), len(problems), max_steps)
+        _log.info(
+            "%d of %d problems need at most %d operations.", len(tasks), len(problems), max_steps
+        )
     return Suite(
         environment=environment,
         verify=verify,
