@@ -21,10 +21,10 @@ def cells(row: Row) -> list[str]:
     return [
         *map(printable, (row.variant, row.measure)),
         *map(str, (row.seeds, row.n)),
-        _shown(row.estimate, ".3f"),
+        with_interval(row.estimate, ".3f"),
         spread,
-        _shown(row.difference, "+.3f") + unpaired,
-        _shown(row.ratio, ".2f"),
+        with_interval(row.difference, "+.3f") + unpaired,
+        with_interval(row.ratio, ".2f"),
     ]
 
 
@@ -49,7 +49,7 @@ def as_csv(rows: Sequence[Row]) -> str:
     return text.getvalue()
 
 
-def _shown(estimate: Estimate | None, style: str) -> str:
+def with_interval(estimate: Estimate | None, style: str) -> str:
     if estimate is None or math.isnan(estimate.mean):
         return ""
     bounds = f"{estimate.low:{style}}, {estimate.high:{style}}"

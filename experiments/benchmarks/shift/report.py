@@ -8,6 +8,7 @@ from typing import Any
 from matplotlib.figure import Figure
 
 from grpo_jax.reporting import intervals
+from grpo_jax.reporting.tables import with_interval
 
 _WINDOW = 64
 
@@ -18,13 +19,13 @@ def table(result: Mapping[str, Any]) -> str:
     lines = ["| Arm | Queries | n | Success | Model calls a query |", "|---|---|---|---|---|"]
     for arm, found in result["arms"].items():
         for name, part in parts.items():
-            success = "{:.3f} [{:.3f}, {:.3f}]".format(*intervals.share(found["success"][part]))
+            success = with_interval(intervals.share(found["success"][part]), ".3f")
             calls = found["calls"][part]
             lines.append(
                 f"| {arm} | {name} | {len(calls)} | {success} | {statistics.fmean(calls):.2f} |"
             )
     late = (result["arms"][arm]["success"][n // 2 :] for arm in ("both", "frozen"))
-    gain = "{:+.3f} [{:+.3f}, {:+.3f}]".format(*intervals.paired_difference(*late))
+    gain = with_interval(intervals.paired_difference(*late), "+.3f")
     lines.append(f"In the second half, both gain {gain} on the frozen model.")
     lines.append(f"Training on the stream made {result['training_calls']} more calls.")
     return "\n".join(lines)
