@@ -1,12 +1,11 @@
 """ProductQA: shoppers' questions about a product, and their searches of its category."""
 
 import collections
+import functools
 import itertools
 import json
 import random
-import sys
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import replace
 from pathlib import Path
 
 from grpo_jax import seeds
@@ -47,15 +46,8 @@ def productqa_suite(
         tasks += found
         given |= {task.id: "test" for task in found if folder.parent.name == "test"}
     given = given if len(given) < len(tasks) else {}
-    whole = split_tasks(
-        tasks, lambda t: [_product(t)], given, dict.fromkeys(sizes, sys.maxsize), seed
-    )
-    splits = replace(
-        whole,
-        train=_in_runs(whole.train, product_run, seed)[: sizes["train"]],
-        validation=_in_runs(whole.validation, product_run, seed)[: sizes["validation"]],
-        test=_in_runs(whole.test, product_run, seed)[: sizes["test"]],
-    )
+    arrange = functools.partial(_in_runs, length=product_run, seed=seed)
+    splits = split_tasks(tasks, lambda t: [_product(t)], given, sizes, seed, arrange)
     return short_answer_suite(ProductEnvironment(databases, max_rows), splits)
 
 

@@ -32,11 +32,13 @@ def split_tasks(
     given: Mapping[str, str],
     sizes: Mapping[str, int],
     seed: int,
+    arrange: Callable[[Sequence[Task]], list[Task]] = list,
 ) -> Splits:
     """Tasks that share one of their `ties` are dealt to the same split.
 
     `given` maps a task's id to the split that the data names for it. A held-out split that no task
     is given is taken from the training tasks. `sizes` are upper limits, and move no task.
+    `arrange` orders a shuffled split before it is cut to its size.
     """
     tasks = random.Random(seeds.derive(seed, "order")).sample(tasks, len(tasks))
     dealt = {name: [t for t in tasks if given.get(t.id, "train") == name] for name in _LEAST}
@@ -45,6 +47,7 @@ def split_tasks(
             count = max(round(share * len(tasks)), _LEAST[name])
             dealt[name], dealt["train"] = _hold_out(dealt["train"], ties, count, seed)
     _remove_overlap(dealt)
+    dealt = {name: arrange(found) for name, found in dealt.items()}
     for name, least in _LEAST.items():
         if len(dealt[name]) < least:
             raise InputError(
