@@ -1,6 +1,6 @@
 """SmolLM2-135M learns when to ask an expert about products. Set `--config.data.path` to ProductQA.
 
-The other AGILE configs start from `at_full_size`.
+The other AGILE configs start from `on_products`, or for other data from `at_full_size`.
 """
 
 from ml_collections import ConfigDict
@@ -9,7 +9,18 @@ from grpo_jax.configs import base
 
 
 def get_config(variant: str = "") -> ConfigDict:
-    return in_variant(at_full_size(), variant)
+    return in_variant(on_products(), variant)
+
+
+def on_products() -> ConfigDict:
+    config = at_full_size()
+    # An earlier answer is worth repeating only from a close question, which takes a long chain.
+    config.agile.update(product_run=128, chain_length=128, min_similarity=0.8)
+    config.agile.training_chain_length = 16  # Short chains are sampled side by side.
+    config.data.update(num_train=2560, num_validation=512, num_test=1024)
+    config.warm_start.update(demonstrations=512, batch_size=8)
+    config.grpo.steps = 8
+    return config
 
 
 def at_full_size() -> ConfigDict:
@@ -19,7 +30,7 @@ def at_full_size() -> ConfigDict:
     config.data.update(num_train=2400, num_validation=96, num_test=208, max_rows=1)
     config.agent.update(max_turns=2, max_tokens=48)
     # Tokens are the budget: the product's title alone, and the start of each explanation.
-    config.agile.update(product_run=16, product_chars=50, advice_chars=80, lesson_chars=50)
+    config.agile.update(product_chars=50, advice_chars=80, lesson_chars=50)
     # Confidence is learnt from many questions, so no demonstration is shown twice.
     config.warm_start.update(demonstrations=1200, kind="correct", epochs=1, batch_size=16)
     # Sampled answers are wrong more often than greedy ones. The KL resists the pull to always ask.
@@ -34,7 +45,8 @@ def at_full_size() -> ConfigDict:
 def in_variant(config: ConfigDict, variant: str) -> ConfigDict:
     config = base.variant(config, variant)
     if variant == "smoke":
-        config.agile.update(chain_length=2, product_run=2, forced_share=0.5)
+        config.agile.update(chain_length=2, training_chain_length=0, product_run=2)
+        config.agile.update(forced_share=0.5, min_similarity=0.6)
         config.grpo.update(steps=2, group_size=1, kl=0.0)
         config.ppo.minibatches = 2
         config.eval.every = 0

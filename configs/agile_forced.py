@@ -6,6 +6,6 @@ from grpo_jax.configs import agile
 
 
 def get_config(variant: str = "") -> ConfigDict:
-    config = agile.at_full_size()
+    config = agile.on_products()
     config.agile.advice = "forced"
     return agile.in_variant(config, variant)

@@ -6,6 +6,6 @@ from grpo_jax.configs import agile
 
 
 def get_config(variant: str = "") -> ConfigDict:
-    config = agile.at_full_size()
+    config = agile.on_products()
     config.warm_start.kind = "format"
     return agile.in_variant(config, variant)

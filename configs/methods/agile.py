@@ -15,6 +15,7 @@ def defaults() -> ConfigDict:
     agile.tools = True
     agile.min_similarity = 0.6  # The cosine from which two questions are alike.
     agile.chain_length = 16  # Questions that are answered in turn, with one memory.
+    agile.training_chain_length = 0  # Of PPO's chains, if shorter ones are wanted. 0 is the same.
     agile.advice_chars = 400  # Of the expert's explanation.
     agile.lesson_chars = 200  # Of a demonstrated lesson.
     agile.demonstrated_share = 0.43  # How often a demonstration asks though it need not.

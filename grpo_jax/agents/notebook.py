@@ -20,20 +20,25 @@ class Notebook:
 
     def read(self, memory: Memory, task: Task) -> list[str]:
         """The lesson and the answer from the nearest questions, if those are near enough."""
+        lesson, answer = (self._nearest(memory, task, kind) for kind in (_LESSON, _ANSWER))
+        lines = [f"Note: {lesson.payload['text']}"] if lesson else []
+        lines += [f"Earlier: {answer.query} -> {answer.payload['text']}"] if answer else []
+        return [" ".join(line.split()) for line in lines]
 
-        def nearest(kind: str) -> list[Entry]:
-            hits = memory.search(_partition(task, kind), kind, task.prompt, 1)
-            return [hit.entry for hit in hits if hit.similarity >= self.min_similarity]
-
-        lessons = [f"Note: {entry.payload['text']}" for entry in nearest(_LESSON)]
-        answers = [f"Earlier: {e.query} -> {e.payload['text']}" for e in nearest(_ANSWER)]
-        return [" ".join(line.split()) for line in lessons + answers]
+    def recall(self, memory: Memory, task: Task) -> str:
+        """The earlier answer that `read` shows, or "" if it shows none."""
+        answer = self._nearest(memory, task, _ANSWER)
+        return answer.payload["text"] if answer else ""
 
     def write(self, memory: Memory, task: Task, answer: str, lesson: str) -> None:
         for kind, text in ((_ANSWER, answer), (_LESSON, lesson)):
             if text:
                 payload = {"format_version": _FORMAT_VERSION, "text": text}
                 memory.add(Entry(_partition(task, kind), kind, task.prompt, payload, 1.0))
+
+    def _nearest(self, memory: Memory, task: Task, kind: str) -> Entry | None:
+        hits = memory.search(_partition(task, kind), kind, task.prompt, 1)
+        return next((hit.entry for hit in hits if hit.similarity >= self.min_similarity), None)
 
 
 def _partition(task: Task, kind: str) -> str:

@@ -31,11 +31,12 @@ def with_advice(config: ConfigDict, suite: Suite) -> Suite:
     gold = gold_expert(task for split in splits for task in split)
 
     def chains(tasks: Sequence[Task], training: bool = False) -> list[Chain]:
-        return chains_of(tasks, settings.chain_length)
+        shorter = settings.training_chain_length if training else 0
+        return chains_of(tasks, shorter or settings.chain_length)
 
-    every_chain = [chain for split in splits for chain in chains(split)]
+    played = [*chains(suite.train, True), *chains(suite.validation), *chains(suite.test)]
     share = settings.forced_share if settings.advice == "forced" else 0
-    forced = {task.id for chain in every_chain for task in chain[: round(share * len(chain))]}
+    forced = {task.id for chain in played for task in chain[: round(share * len(chain))]}
 
     def agent(model: LanguageModel, max_turns: int, expert: Expert) -> Advised:
         return Advised(
@@ -70,7 +71,7 @@ def with_advice(config: ConfigDict, suite: Suite) -> Suite:
         demonstrate=Demonstrator(
             environment,
             functools.partial(agent, max_turns=config.agent.max_turns, expert=gold),
-            {task.id: chain for chain in every_chain for task in chain},
+            {task.id: chain for split in splits for chain in chains(split) for task in chain},
             lambda: scratch().fork(empty=True),
             settings.demonstrated_share,
             settings.lesson_chars,

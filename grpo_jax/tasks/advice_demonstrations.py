@@ -3,6 +3,7 @@
 Where it need not ask, a demonstration asks at random, with chance p, and otherwise answers rightly.
 A model that imitates this, and gives its best answer the chance q, then asks under greedy decoding
 when p > (1 - p) q. So it starts out asking where it is unsure, though no rule knew where that is.
+Where memory shows an earlier answer, an informed one repeats it if it is right, and otherwise asks.
 """
 
 import random
@@ -11,7 +12,7 @@ from dataclasses import dataclass
 
 from grpo_jax import seeds
 from grpo_jax.agents.advised import ASK, REFLECT, Advised
-from grpo_jax.tasks.answer_match import mentions
+from grpo_jax.tasks.answer_match import exact_match, mentions
 from grpo_jax.tasks.short_answers import SEARCH, Gold
 from grpo_jax.tasks.suite import DemonstrationKind
 from grpo_jax.testing import ScriptedModel, calling
@@ -49,6 +50,9 @@ class Demonstrator:
             results = [message.content for message in messages if message.role == "tool"]
             if messages[-1].content.endswith(f"\n{REFLECT}"):
                 return self._lesson(gold)
+            if is_informed and recalled:
+                holds = any(exact_match(recalled, answer) for answer in gold.answers)
+                return recalled if holds else calling(ASK.name)
             found = [a for a in gold.answers if any(mentions(result, a) for result in results)]
             if agent.may_ask and self._asks_anyway(task, seed):
                 return calling(ASK.name)
@@ -65,16 +69,19 @@ class Demonstrator:
 
         agent = self.agent(ScriptedModel(reply))
         is_informed = agent.may_ask and kind == "correct"
+        memory, recalled = self._memory(agent, task), ""
+        if agent.notebook and memory is not None:
+            recalled = agent.notebook.recall(memory, task.blind())
         async with self.environment.open(task.blind()) as session:
-            return await agent(task.blind(), session, self._memory(agent, task, seed), Options())
+            return await agent(task.blind(), session, memory, Options())
 
-    def _memory(self, agent: Advised, task: Task, seed: int) -> Memory | None:
-        """As the earlier questions of the task's chain might have left it."""
+    def _memory(self, agent: Advised, task: Task) -> Memory | None:
+        """As it would be after advice on every earlier question of the chain that may have any."""
         if agent.notebook is None:
             return None
         memory, chain = self.empty_memory(), self.chain_of[task.id]
         for earlier in chain[: chain.index(task)]:
-            if earlier.id in agent.forced or (agent.may_ask and self._asks_anyway(earlier, seed)):
+            if agent.may_ask or earlier.id in agent.forced:
                 lesson = self._lesson(earlier.reference) if agent.reflects else ""
                 agent.notebook.write(memory, earlier.blind(), earlier.reference.answers[0], lesson)
         return memory

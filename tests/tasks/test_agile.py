@@ -112,6 +112,25 @@ def test_demonstrations_show_notes_from_earlier_questions_only(configure):
     assert "Note: A cord needs a socket." in later and f"Earlier: {chain[0].prompt}" in later
 
 
+@pytest.mark.parametrize("share", [0, 1])
+def test_informed_demonstrations_repeat_an_earlier_answer_only_if_it_holds(configure, share):
+    suite = build_suite(configure(**{"agile.demonstrated_share": share}))
+    earlier, later = (t for t in suite.chains(suite.train, True)[0] if "socket" in t.prompt)
+    ((repeated, _),) = demonstrated(suite, [later], "correct")
+    assert not was_advised(repeated) and repeated.answer == earlier.reference.answers[0]
+    misleading = replace(earlier, reference=replace(earlier.reference, answers=("maybe",)))
+    suite.demonstrate.chain_of[later.id] = (misleading, later)
+    ((doubted, _),) = demonstrated(suite, [later], "correct")
+    assert was_advised(doubted)
+
+
+def test_training_chains_may_be_shorter_and_each_has_its_forced_start(configure):
+    suite = build_suite(configure("agile_forced", **{"agile.training_chain_length": 2}))
+    assert {len(chain) for chain in suite.chains(suite.test, False)} == {4}
+    for chain in suite.chains(suite.train, True):
+        assert [was_advised(e) for e, _ in demonstrated(suite, chain, "correct")] == [True, False]
+
+
 def test_tools_advice_and_memory_switch_off(configure):
     off = {"agile.tools": False, "agile.advice": "never", "agile.memory": False}
     suite = build_suite(configure(**off))
