@@ -9,14 +9,14 @@ def get_config(variant: str = "") -> ConfigDict:
     config = base.get_config()
     config.method = "memento"
     config.model.update(name="HuggingFaceTB/SmolLM2-360M-Instruct", context=1536)
-    config.data.update(num_train=400, num_validation=72, num_test=180)
+    config.data.update(num_train=400, num_validation=72, num_test=135)
     config.agent.update(max_tokens=20, temperature=0.7)
     config.warm_start.demonstrations = 0
     config.grpo.update(steps=24, groups_per_step=16, updates_per_batch=30)
     config.optimizer.update(learning_rate=3e-3, weight_decay=0.1)
     config.eval.every = 0
-    # For a small model: an example of each tool, one call for a subtask, and nothing bad to copy.
-    config.memento.update(examples=3, executor_turns=1, max_subtasks=2, show_failures=False)
+    # For a small model: an example of each route, one call for a subtask, and nothing bad to copy.
+    config.memento.update(examples=5, executor_turns=1, max_subtasks=2, show_failures=False)
     config.memento.replay = 512
     config.system.update(max_batch=16, cache_slots=10240, checkpoint_every=4)
     config = base.variant(config, variant)

@@ -17,9 +17,10 @@ class Examples:
 def most_varied(shown: Sequence[Trajectory], count: int) -> list[int]:
     """Indices of `count` demonstrations: one for each sequence of tools, the shortest first.
 
-    Among those with one sequence, the fewer guessed arguments the better.
+    Among those with one sequence, the fewer guessed arguments the better. Next, the further into
+    the last result the answer stands: a small model otherwise learns to copy a result's start.
     """
-    order = sorted(range(len(shown)), key=lambda index: _guesses(shown[index]))
+    order = sorted(range(len(shown)), key=lambda i: (_guesses(shown[i]), -_answer_place(shown[i])))
     routes = [tuple(call.name for call, _ in _calls(shown[index])) for index in order]
 
     def rank(place: int) -> tuple[int, bool, int]:
@@ -59,6 +60,11 @@ def _guesses(episode: Trajectory) -> int:
             count += sum(str(value).casefold() not in seen for value in values)
         seen += f"\n{message.content.casefold()}"
     return count
+
+
+def _answer_place(episode: Trajectory) -> int:
+    calls = _calls(episode)
+    return calls[-1][1].content.find(episode.answer) if calls else -1
 
 
 def _in_words(call: ToolCall) -> str:

@@ -133,3 +133,11 @@ def test_an_example_that_copies_its_arguments_is_preferred_to_one_that_guesses()
         return Trajectory((Conversation(said),))
 
     assert most_varied([searching("Grace"), searching("ada")], 1) == [1]
+
+
+def test_an_example_does_not_teach_copying_the_start_of_a_result():
+    def answering(answer):
+        said = calling("ticket", id="1"), Message("tool", "owner: Ann; status: open")
+        return Trajectory((Conversation(said),), answer)
+
+    assert most_varied([answering("Ann"), answering("open")], 1) == [1]
