@@ -76,7 +76,8 @@ def load_questions(path: str, cache_dir: str) -> tuple[MailIndex, list[Task]]:
 
 
 def warn_unless_beside(file: Path, mail: str) -> None:
-    if mail_files.locate(mail).resolve() not in map(Path.resolve, _mail_beside(file)):
+    places = {Path(mail).expanduser().resolve(), mail_files.locate(mail).resolve()}
+    if places.isdisjoint(map(Path.resolve, _mail_beside(file))):
         message = "To use %s, keep the mail beside it under one of these names: %s."
         _log.warning(message, file, ", ".join(_MAIL_BESIDE))
 

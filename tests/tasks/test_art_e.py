@@ -9,6 +9,7 @@ from grpo_jax.agents.tool_loop import ToolLoop
 from grpo_jax.recipes.config import load_config
 from grpo_jax.recipes.suites import build_suite
 from grpo_jax.rollout import Rollout
+from grpo_jax.tasks.art_e_questions import warn_unless_beside
 from grpo_jax.testing import ScriptedModel, calling
 from grpo_jax.types import InputError, Options
 
@@ -90,3 +91,10 @@ def test_bad_questions_give_one_message(folder, row, message):
 def test_a_path_to_the_mail_alone_is_refused(folder):
     with pytest.raises(InputError, match="no ART-E questions"):
         build(folder, "maildir")
+
+
+@pytest.mark.parametrize(("out", "warns"), [("q.jsonl", False), ("elsewhere/q.jsonl", True)])
+def test_only_questions_away_from_their_mail_get_a_warning(tmp_path, caplog, out, warns):
+    (tmp_path / "maildir" / "maildir").mkdir(parents=True)  # As CMU's archive unpacks in there.
+    warn_unless_beside(tmp_path / out, str(tmp_path / "maildir"))
+    assert ("keep the mail beside it" in caplog.text) == warns
