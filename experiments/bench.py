@@ -11,7 +11,8 @@ grpo-jax bench shift --data=LOG --config.data.path=MAIL --config.data.web_path=H
                                                                     GRPO and memory, under a shift
 grpo-jax bench sandbox [--calls=45000]                              isolated Python calls a second
 
-Each takes --json=FILE and --config.FIELD=VALUE. --config.model.name=random:SHAPE needs no network.
+Each takes --json=FILE and --config.FIELD=VALUE. With --config.model.name=random:SHAPE and
+--config.reuse.embedder=hashing no model is downloaded, but trl and tunix need a pretrained one.
 """
 
 import asyncio
