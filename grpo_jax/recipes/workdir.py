@@ -79,7 +79,10 @@ class Workdir:
 
     def holds_run(self) -> bool:
         """Whether there is anything to lose: a start that saved no checkpoint does not count."""
-        return any(step.name.isdigit() for step in self.checkpoints.glob("*"))
+        steps = (step for step in self.checkpoints.glob("*") if step.name.isdigit())
+        if "://" in str(self.path):  # A bucket cannot rename a folder, so Orbax marks a whole one.
+            return any((step / "commit_success.txt").exists() for step in steps)
+        return any(steps)
 
     def config(self, overrides: dict[str, Any] | None = None) -> ConfigDict:
         if not self.holds_run():

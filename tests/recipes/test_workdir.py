@@ -141,6 +141,15 @@ def test_a_bucket_gets_the_memory_and_gives_it_back(bucket):
     assert [entry.query for entry in Store(again.memory).entries()] == ["kept"]
 
 
+def test_a_half_written_checkpoint_in_a_bucket_is_no_run(bucket):
+    step = bucket.checkpoints / "0"
+    step.mkdir(parents=True)
+    (step / "_CHECKPOINT_METADATA").write_text("{}")
+    assert not bucket.holds_run()
+    (step / "commit_success.txt").write_text("")
+    assert bucket.holds_run()
+
+
 def test_of_two_that_found_no_lease_the_later_one_gets_it(bucket, monkeypatch):
     rival = json.dumps({"host": "elsewhere", "pid": 1, "time": time.time()})
     monkeypatch.setattr(time, "sleep", lambda _: (bucket.path / ".lease").write_text(rival))
