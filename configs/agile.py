@@ -18,7 +18,7 @@ def on_products() -> ConfigDict:
     config.agile.update(product_run=128, chain_length=128, min_similarity=0.8)
     config.agile.training_chain_length = 16  # Short chains are sampled side by side.
     config.data.update(num_train=2560, num_validation=512, num_test=1024)
-    config.warm_start.update(demonstrations=512, batch_size=8)
+    config.warm_start.demonstrations = 512
     config.grpo.steps = 8
     return config
 
@@ -27,14 +27,14 @@ def at_full_size() -> ConfigDict:
     config = base.get_config()
     config.model.context = 384
     config.data.name = "agile_productqa"
-    config.data.update(num_train=2400, num_validation=96, num_test=208, max_rows=1)
+    config.data.update(num_train=2400, num_validation=96, max_rows=1)
     config.agent.update(max_turns=2, max_tokens=48)
     # Tokens are the budget: the product's title alone, and the start of each explanation.
     config.agile.update(product_chars=50, advice_chars=80, lesson_chars=50)
     # Confidence is learnt from many questions, so no demonstration is shown twice.
-    config.warm_start.update(demonstrations=1200, kind="correct", epochs=1, batch_size=16)
+    config.warm_start.update(kind="correct", epochs=1, batch_size=8)
     # Sampled answers are wrong more often than greedy ones. The KL resists the pull to always ask.
-    config.grpo.update(variant="ppo", steps=18, groups_per_step=3, group_size=1, kl=0.3)
+    config.grpo.update(variant="ppo", groups_per_step=3, group_size=1, kl=0.3)
     config.ppo.gae_lambda = 1.0  # A young critic would hide the reward behind a long lesson.
     config.optimizer.update(learning_rate=1e-4, schedule="linear")
     config.eval.every = 0  # Validation picks by accuracy, which always asking would win.

@@ -11,6 +11,6 @@ def get_config(variant: str = "") -> ConfigDict:
     config.data.update(name="agile_hotpotqa", num_test=150, max_hits=1, read_chars=200)
     config.agent.update(max_turns=3, max_tokens=24)
     config.agile.update(chain_length=8, memory=False)  # The questions have nothing in common.
-    config.warm_start.update(demonstrations=128, batch_size=8)
+    config.warm_start.demonstrations = 128
     config.grpo.update(steps=6, groups_per_step=4)
     return agile.in_variant(config, variant)

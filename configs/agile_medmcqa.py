@@ -11,6 +11,6 @@ def get_config(variant: str = "") -> ConfigDict:
     config.data.update(name="agile_medmcqa", num_train=1000, num_test=200)
     config.agent.update(max_turns=1, max_tokens=24)
     config.agile.update(cost=0.4, demonstrated_share=0.375)  # It asks below a confidence of 0.6.
-    config.warm_start.update(demonstrations=192, batch_size=8)
+    config.warm_start.demonstrations = 192
     config.grpo.steps = 6
     return agile.in_variant(config, variant)
