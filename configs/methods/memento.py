@@ -17,6 +17,7 @@ def defaults() -> ConfigDict:
     memento.retrieval = "learned"  # Or "cosine". The Q-function is trained under both.
     memento.candidates = 16  # The nearest cases, among which Q chooses.
     memento.show_failures = True  # They are stored in any case.
+    memento.keep_guesses = True  # Whether an answer given without any step becomes a case.
     memento.case_chars = 120  # Of each result in a case that is shown.
 
     memento.objective = "cross_entropy"  # Or "soft_q".

@@ -79,8 +79,9 @@ class CaseAgent:
         return episode, case, shown
 
 
-def remember(memory: Memory, task: Task, attempt: Trajectory) -> None:
-    """Failures too, but not an attempt that could not be scored."""
+def remember(memory: Memory, task: Task, attempt: Trajectory, keep_guesses: bool) -> None:
+    """Failures too, but not an attempt that could not be scored. A guess took no step."""
     assert isinstance(attempt, Attempt)
-    if (success := attempt.rewards.get("success")) is not None:
+    success = attempt.rewards.get("success")
+    if success is not None and (keep_guesses or attempt.case.steps):
         bank.add(memory, replace(attempt.case, succeeded=bool(success)))

@@ -73,7 +73,7 @@ async def build(config: ConfigDict, suite: Suite, judges: Judges) -> Trainer:
         chain(score, mix({"success": 1.0})),
         config.grpo.groups_per_step,
         group_size=1,
-        remember=remember,
+        remember=functools.partial(remember, keep_guesses=settings.keep_guesses),
     )
 
 

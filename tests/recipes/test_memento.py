@@ -1,6 +1,7 @@
 """Whole runs. Scripted endpoints test the plumbing, and say nothing of what cases are worth."""
 
 import asyncio
+import contextlib
 import json
 import re
 import sys
@@ -10,6 +11,7 @@ import numpy as np
 import pytest
 
 from grpo_jax import api, loop
+from grpo_jax.cases import bank
 from grpo_jax.checkpoint import Checkpoints
 from grpo_jax.memory.store import Store
 from grpo_jax.recipes import memento, memento_models
@@ -95,6 +97,18 @@ def test_a_run_fills_a_bank_that_evaluation_can_read_in_other_ways(remote, tmp_p
         ("memento", "case"),
         ("memento", "failed_case"),
     }
+
+
+def test_answers_without_a_step_can_be_kept_out_of_the_bank(remote, tmp_path):
+    def steps_of_cases(keep_guesses):
+        workdir = tmp_path / str(keep_guesses)
+        asyncio.run(train(remote(grpo__steps=5, memento__keep_guesses=keep_guesses), workdir))
+        with contextlib.closing(Store(workdir)) as store:
+            return sorted(found.case.steps for found in bank.nearest(store, "Which?", 10, True))
+
+    everything = steps_of_cases(True)
+    assert [] in everything and any(everything)
+    assert steps_of_cases(False) == [steps for steps in everything if steps]
 
 
 def test_a_resumed_run_ends_as_an_unbroken_one(remote, tmp_path, monkeypatch):
