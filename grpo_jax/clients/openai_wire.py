@@ -1,6 +1,13 @@
-"""Our records as a chat completions request or reply, and back."""
+"""Converts our records to and from the JSON of the chat completions API.
 
+It also holds the one rule for whether a reply is whole, which the remote client, the proxy and
+`MemoryClient` share.
+"""
+
+import functools
 import json
+import logging
+import re
 import time
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal
@@ -8,6 +15,27 @@ from typing import Any, Literal
 import pydantic
 
 from grpo_jax.types import Message, ModelError, Options, Role, Tool, ToolCall, Usage
+
+# Finish reasons, in lower case and without separators. Some servers give none.
+_WHOLE = re.compile(
+    r"|stop(ped|sequence|token|word|string)?|eo[stg](token)?|end(turn|ofturn|oftext|ofsequence)?"
+    r"|(tool|function)(calls?|use)|completed?|finish(ed)?|done|normal|success"
+)
+# The server failed while it wrote the reply, so another try may succeed.
+_FAILED = re.compile(r"error|abort|cancel|fail|insufficient|time(d)?out|interrupt|overload|unload")
+# The reply met a limit or a filter, or the model's own call was unusable.
+_CUT = re.compile(
+    r"length|max|limit|exceed|truncat|incomplete|repetition|filter|safety|recitation|block"
+    r"|prohibit|sensitive|guardrail|refus|spii|malformed|unexpected|toomany"
+)
+# The status that an error stands for, by its words, when it gives no number.
+_STATUS_BY_WORDS = {
+    401: r"unauthenticated|unauthori[sz]ed|authentication|invalid.api.key",
+    429: r"rate.?limit|too many requests|resource.exhausted|throttl",
+    503: r"overload|unavailable|server.error|internal|timed?.?out|deadline|temporar|try again|busy",
+}
+
+_log = logging.getLogger(__name__)
 
 
 def write_request(
@@ -70,6 +98,10 @@ class _Part(pydantic.BaseModel):
     type: str = "text"
     text: str = ""
 
+    @property
+    def is_thought(self) -> bool:
+        return self.type in ("thinking", "reasoning")
+
 
 class _Message(pydantic.BaseModel):
     content: str | list[_Part] | None = None
@@ -77,6 +109,12 @@ class _Message(pydantic.BaseModel):
     reasoning: str | None = None
     reasoning_content: str | None = None
     tool_calls: list[_Call] | None = None
+
+    @property
+    def text(self) -> str:
+        if isinstance(self.content, list):
+            return "".join(part.text for part in self.content if not part.is_thought)
+        return self.content or ""
 
 
 class _SentMessage(_Message):
@@ -99,6 +137,8 @@ class _SentTool(pydantic.BaseModel):
 class _Choice(pydantic.BaseModel):
     message: _Message
     finish_reason: str | None = None
+    native_finish_reason: Any = None  # A gateway's copy of what the provider behind it said.
+    error: Any = None
 
 
 class _Usage(pydantic.BaseModel):
@@ -109,43 +149,99 @@ class _Usage(pydantic.BaseModel):
 class _Reply(pydantic.BaseModel):
     choices: list[_Choice] = pydantic.Field(min_length=1)
     usage: _Usage | None = None
+    error: Any = None
 
 
 def read_reply(body: str, id_stem: str) -> Message:
-    """A call that came without an id gets one that starts with `id_stem`."""
+    """Returns the first choice of a chat completion, marked `truncated` unless it is whole.
+
+    A call that came without an id gets one that starts with `id_stem`.
+    """
     try:
         reply = _Reply.model_validate_json(body)
     except pydantic.ValidationError:
         raise ModelError(f"The server's reply is not a chat completion: {body[:200]!r}") from None
     choice, usage = reply.choices[0], reply.usage or _Usage()
-    message = choice.message
-    content = message.content or message.refusal or ""
+    message, native = choice.message, _letters(choice.native_finish_reason)
+    failed = reply.error or choice.error or _FAILED.search(native) or _CUT.search(native)
     return Message(
         "assistant",
-        content if isinstance(content, str) else "".join(part.text for part in content),
+        message.text or message.refusal or "",
         tuple(_read_call(c, f"{id_stem}_{i}") for i, c in enumerate(message.tool_calls or ())),
         reasoning=message.reasoning_content or message.reasoning or "",
-        truncated=choice.finish_reason in ("length", "content_filter"),
+        truncated=bool(failed or message.refusal) or not is_whole(choice.finish_reason),
         usage=Usage(usage.prompt_tokens or 0, usage.completion_tokens or 0),
     )
 
 
+@functools.lru_cache(maxsize=256)  # So that an unknown reason is logged once.
+def is_whole(finish_reason: str | None) -> bool:
+    """Returns whether a finish reason says that the model ended its reply itself.
+
+    An unknown reason does not, since a broken reply that is stored would be served again.
+    """
+    reason = _letters(finish_reason)
+    if _WHOLE.fullmatch(reason):
+        return True
+    if not (_FAILED.search(reason) or _CUT.search(reason)):
+        _log.warning("Replies with the unknown finish reason %.60r count as cut.", finish_reason)
+    return False
+
+
+def error_status(body: Any) -> int | None:
+    """Returns the HTTP status that an error inside a parsed 200 stands for, or None if it has none.
+
+    A gateway sends its status line before the model has answered, so a later failure is in the
+    body: in `error`, in the choice, in the finish reason, or in place of the completion.
+    """
+    if isinstance(body, list) and body:
+        body = body[0]
+    if not isinstance(body, dict):
+        return None
+    choices = body.get("choices")
+    choice = choices[0] if isinstance(choices, list) and choices else None
+    if not isinstance(choice, dict):
+        is_error = any(body.get(key) for key in ("error", "errors", "message", "detail", "msg"))
+        return _status_of(body.get("error") or body) if is_error else None
+    if error := body.get("error") or choice.get("error"):
+        return _status_of(error)
+    return 502 if _FAILED.search(_letters(choice.get("finish_reason"))) else None
+
+
+def _status_of(error: Any) -> int:
+    fields = error if isinstance(error, dict) else {}
+    for name in ("code", "status", "status_code", "statusCode", "http_status"):
+        if re.fullmatch(r"[45]\d\d", str(fields.get(name))):
+            return int(fields[name])
+    text = str(error).lower()
+    return next((code for code, words in _STATUS_BY_WORDS.items() if re.search(words, text)), 400)
+
+
+def _letters(reason: Any) -> str:
+    return re.sub(r"[\W_]", "", str(reason or "")).lower()
+
+
 def read_message(data: Mapping[str, Any]) -> Message:
-    """One message of a request. Raises `ValueError` for any that holds more than text and calls."""
+    """Returns one message of a request, without any thoughts that it holds.
+
+    Raises `ValueError` for a message that holds more than text and calls.
+    """
     sent = _SentMessage.model_validate(data)
     parts = sent.content if isinstance(sent.content, list) else []
+    if sent.role == "assistant":
+        parts = [part for part in parts if not part.is_thought]
     if sent.refusal or sent.audio or sent.function_call or any(p.type != "text" for p in parts):
         raise ValueError("A message holds more than text and tool calls.")
     return Message(
         "system" if sent.role == "developer" else sent.role,
-        sent.content if isinstance(sent.content, str) else "".join(part.text for part in parts),
+        sent.text,
         tuple(_read_call(call, "") for call in sent.tool_calls or ()),
         tool_call_id=sent.tool_call_id or "",
     )
 
 
 def read_tool(data: Mapping[str, Any]) -> Tool:
-    """Raises `ValueError` for anything but a function."""
+    """Returns one tool of a request. Raises `ValueError` for anything but a function."""
     function = _SentTool.model_validate(data).function
     return Tool(function.name, function.description or "", function.parameters or {})
 
