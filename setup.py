@@ -33,6 +33,7 @@ setup(
         "filelock>=3.12",
         "flax>=0.12",
         "httpx",
+        "httpx2",  # The MCP SDK's HTTP client.
         "huggingface-hub",
         "importlib-resources",  # tensorflow-datasets needs it and does not say so.
         "jax>=0.10",
@@ -40,7 +41,7 @@ setup(
         "jinja2",
         "jsonschema>=4.18",
         "matplotlib",
-        "mcp>=2",
+        "mcp>=2.4",
         "ml-collections",
         "numpy",
         "openai",
@@ -60,11 +61,13 @@ setup(
         "scann; sys_platform == 'linux' and python_version < '3.14'",
         "scikit-learn",
         "scipy",
+        "tenacity",
         "tensorboardX",
         "tensorflow-datasets",
         "threadpoolctl",
         "transformers>=5",
         "uvicorn[standard]",
+        "webencodings>=0.6",
     ],
     extras_require={
         "cuda": ["jax[cuda12]"],

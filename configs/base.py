@@ -30,9 +30,10 @@ def get_config() -> ConfigDict:
     data.path = ""
     data.web_path = ""  # HotpotQA: the questions for the web, and its pages.
     data.mail_path = ""  # SAGE: the mail beside the incident log.
+    data.states = ""  # Incidents: states that we do not know, as "Neu=New,Geschlossen=Closed".
     data.search_url = ""  # A SearXNG server. Empty searches those pages in process.
     data.task_file = ""  # For your own task: Python with its tools, rewards and the like.
-    data.mcp = ""  # And an MCP server's URL, or the command that starts it.
+    data.mcp = ""  # An MCP server's command, or its URL and perhaps " --token_env=VARIABLE".
     data.sample = False  # Without a path, make up a little data of the same form.
     data.seed = 0  # Apart from the run's seed, so that reruns are tested on the same tasks.
     data.num_train = 2000
@@ -105,7 +106,8 @@ def get_config() -> ConfigDict:
     reward.judge = judge = ConfigDict()
     judge.model = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
     judge.base_url = ""  # An OpenAI-compatible endpoint. Empty runs the judge here.
-    judge.api_key_env = "OPENAI_API_KEY"
+    # The variable with its key. Empty sends OPENAI_API_KEY, but only to OpenAI or OPENAI_BASE_URL.
+    judge.api_key_env = ""
     judge.rubric = ""
     judge.context = 2048  # Of a judge that runs here.
     judge.dtype = placeholder(str)  # Of that judge too. None is `model.dtype`.
@@ -114,7 +116,7 @@ def get_config() -> ConfigDict:
     config.remote = remote = ConfigDict()
     remote.model = ""
     remote.base_url = ""
-    remote.api_key_env = "OPENAI_API_KEY"
+    remote.api_key_env = ""  # As for the judge.
     remote.max_tokens = 2048  # In one turn, with its reasoning.
 
     config.eval = evaluation = ConfigDict()

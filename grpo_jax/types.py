@@ -101,6 +101,8 @@ class Message:
     # Tool results.
     tool_call_id: str = ""
     is_error: bool = False
+    # A remote model's turn as its provider sent it, in JSON, to be sent back. It is never stored.
+    original: str = field(default="", compare=False, repr=False, metadata={"exclude": True})
 
 
 @dataclass(frozen=True)
