@@ -6,10 +6,13 @@ from pathlib import Path
 
 from grpo_jax.types import InputError
 
+# Raise it whenever a reader gives another result for the same file, so that no cache is stale.
+_READERS_VERSION = 2
+
 
 def built_once(cache_dir: str, name: str, build: Callable[[Path], object]) -> Path:
-    """The folder `cache_dir/name`. If it is absent, `build` fills an empty one to become it."""
-    folder = Path(cache_dir).expanduser() / name
+    """Returns the cached folder for `name`. If it is absent, `build` fills an empty one first."""
+    folder = Path(cache_dir).expanduser() / f"{name}.v{_READERS_VERSION}"
     if not folder.exists():
         try:
             folder.parent.mkdir(parents=True, exist_ok=True)

@@ -24,6 +24,8 @@ _ALIASES = {
     "caller": "caller_id",
 }
 _ENDINGS = ((".csv", ".tsv"), (".zip",), (".jsonl", ".json"))  # In order of preference.
+_ORDERS = [name.replace("_", " ") for name in Readings._fields]
+_FIX_DATES = "Write dates as YYYY-MM-DD."
 
 _File = TypeVar("_File", bound=PurePath)
 
@@ -43,25 +45,32 @@ def read_rows(file: Path) -> Iterator[tuple[str, list[str]]]:
 
 
 def read_times(written: Iterable[tuple[str, str]]) -> list[datetime]:
-    """From each row's place and text. One date with a day past 12 settles the order for all."""
-    readings: list[Readings] = []
-    first: dict[str, str] = {}
+    """Returns the time of each (place, text), in the one order of day, month and year that fits.
+
+    One row can settle the order for all, as a day past 12 does. If several orders fit every row
+    and give different times, the file is refused.
+    """
+    rows: list[tuple[str, str, Readings]] = []
+    orders, evidence = list(range(len(_ORDERS))), ""
     for place, text in written:
-        readings.append(reading := read_date(text))
+        rows.append((place, text, readings := read_date(text)))
         said = f"{place}: {TIME} is {text!r}"
-        if not any(reading):
+        if not any(readings):
             raise InputError(f"{said}. Write it as 2016-03-31 14:05.")
-        if all(reading) and reading.day_first != reading.month_first:
-            first.setdefault("either", f"{place}: {text!r}")
-        elif not all(reading):
-            first.setdefault("day" if reading.day_first else "month", said)
-    if "day" in first and "month" in first:
-        raise InputError(f"{first['month']}, month first, but {first['day']}, day first.")
-    if first.keys() == {"either"}:
-        raise InputError(
-            f"{first['either']} may be day first or month first. Write dates as YYYY-MM-DD."
-        )
-    return [_in_utc(r.month_first if "month" in first else r.day_first) for r in readings]
+        fitting = [order for order in orders if readings[order]]
+        if not fitting:
+            own = (order for order, time in enumerate(readings) if time)
+            raise InputError(f"{said}, {_either(own)}, but {evidence}. {_FIX_DATES}")
+        if fitting != orders:
+            orders, evidence = fitting, f"{said}, {_either(fitting)}"
+    for place, text, readings in rows:
+        if len({readings[order] for order in orders}) > 1:
+            raise InputError(f"{place}: {text!r} may be {_either(orders)}. {_FIX_DATES}")
+    return [_in_utc(readings[orders[0]]) for _, _, readings in rows]
+
+
+def _either(orders: Iterable[int]) -> str:
+    return " or ".join(_ORDERS[order] for order in orders)
 
 
 def _in_utc(time: datetime | None) -> datetime:

@@ -6,7 +6,7 @@ import logging
 from collections.abc import Mapping
 
 from grpo_jax.tasks import incident_log
-from grpo_jax.tasks.incident_dataset import IncidentLog
+from grpo_jax.tasks.incident_dataset import load_incidents
 from grpo_jax.tasks.incident_demonstrations import demonstrate
 from grpo_jax.tasks.incident_requests import Split, generate_tasks
 from grpo_jax.tasks.incident_verifier import verify
@@ -25,10 +25,10 @@ def incidents_suite(
     seed: int,
     sizes: Mapping[str, int],
     max_rows: int = 5,
+    states: str = "",
 ) -> Suite:
     """`path` is the log as a CSV file, a zip archive of one, or a folder that holds either."""
-    file = incident_log.locate(path)
-    incidents = IncidentLog.load([file], lambda: incident_log.read_incidents(file), cache_dir)
+    incidents = load_incidents(incident_log.locate(path), cache_dir, states)
     snapshot = incident_log.take_snapshot(incidents)
     _log.info(
         "The desk stands at %s, with %d of the log's %d incidents, %d of them open.",

@@ -1,5 +1,6 @@
 """The messages in one file: an mbox, Kaggle's CSV, or a single message. All are streamed."""
 
+import codecs
 import io
 import itertools
 import json
@@ -15,6 +16,8 @@ from grpo_jax.types import InputError
 Found = tuple[str, str, bytes]  # A mailbox, a place, and what may be a message.
 
 _TOP = 4096  # Characters that show what a file is.
+# Starts a message from a file of Unicode text, whose charset labels no longer hold.
+_UNICODE_MARK = codecs.BOM_UTF8 + b"\n"
 _TABLE_HEADER = re.compile(r"\bfile\b[^\r\n]*\bmessage\b|\bmessage\b[^\r\n]*\bfile\b", re.I)
 # Not every program escapes "From " in a body, so the rest must be a time and a year, a lone
 # address, or nothing, as in some of Thunderbird's files.
@@ -32,15 +35,16 @@ def read_messages(mailbox: str, name: str, file: IO[bytes], size: int) -> Iterat
     # Each message has its own character set, so bytes that are not UTF-8 are passed on.
     errors = "surrogateescape" if encoding.startswith("utf-8") else "replace"
     text = io.TextIOWrapper(buffered, encoding, errors, newline="")
+    mark = b"" if encoding == "utf-8" else _UNICODE_MARK
     ending = path.suffix.lower()
     if ending in (".csv", ".tsv") and _TABLE_HEADER.search(top):
         yield from _table_messages(name, text)
     elif ending in (".mbox", ".mbx") or (top.startswith("From ") and ending != ".eml"):
         for line, message in _mbox_messages(text):
-            yield mailbox or path.stem, f"{name}, line {line}", _to_bytes(message)
+            yield mailbox or path.stem, f"{name}, line {line}", mark + _to_bytes(message)
     else:
         text_files.require_small(name, size)
-        yield mailbox, name, _to_bytes(text.read())
+        yield mailbox, name, mark + _to_bytes(text.read())
 
 
 def _to_bytes(text: str) -> bytes:
@@ -53,7 +57,11 @@ def _table_messages(name: str, lines: Iterator[str]) -> Iterator[Found]:
         parts = parts[parts.index("maildir") + 1 :] if "maildir" in parts else parts
         if len(parts) < 2:
             raise InputError(f"{place}: file is {row['file'][:60]!r}, not mailbox/folder/message.")
-        yield parts[0], place, _to_bytes(row["message"])
+        try:
+            content = row["message"].encode()
+        except UnicodeEncodeError:
+            raise text_files.not_unicode(place) from None
+        yield parts[0], place, _UNICODE_MARK + content
 
 
 def _mbox_messages(lines: Iterator[str]) -> Iterator[tuple[int, str]]:

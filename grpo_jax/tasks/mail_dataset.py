@@ -93,7 +93,7 @@ class Maildir(tfds.core.GeneratorBasedBuilder):
 def _sort_into_mailboxes(source: Path, spool: Path) -> dict[str, Path]:
     """One pass, to one JSON Lines file for each mailbox: an archive may come in any order."""
     files: dict[str, Path] = {}
-    skipped, undated = [], []
+    skipped, undated, damaged = [], [], []
     for mailbox, name, content in mail_files.read_files(source):
         mail = parse_mail(content) if mailbox else None
         if mail is None:
@@ -101,6 +101,8 @@ def _sort_into_mailboxes(source: Path, spool: Path) -> dict[str, Path]:
             continue
         if not mail.date:
             undated.append(name)
+        if "\ufffd" in repr(mail):
+            damaged.append(name)
         with files.setdefault(mailbox, spool / f"{len(files)}.jsonl").open("a") as lines:
             print(json.dumps(records.to_data(mail)), file=lines)
             if lines.tell() > _MOST_MAILBOX_BYTES:
@@ -118,6 +120,13 @@ def _sort_into_mailboxes(source: Path, spool: Path) -> dict[str, Path]:
         _log.warning("Skipped %d %s, such as %s.", len(skipped), cause, _some(skipped))
     if undated:
         _log.warning("%d mails have no readable date, such as %s.", len(undated), _some(undated))
+    if damaged:
+        _log.warning(
+            "%d mails have bytes that are not in their declared character set (UTF-8 if they "
+            "declare none), such as %s. Those bytes are read as U+FFFD.",
+            len(damaged),
+            _some(damaged),
+        )
     return files
 
 

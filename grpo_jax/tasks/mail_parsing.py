@@ -1,12 +1,11 @@
 """Raw messages to `Mail`: who, when and what, in the many spellings of a name."""
 
-import email
 import email.utils
 import re
 from email.message import Message
 
 from grpo_jax.tasks.dates import read_date
-from grpo_jax.tasks.mail_text import body_text, decode_words, raw_header
+from grpo_jax.tasks.mail_text import body_text, decode_words, raw_header, read_message
 from grpo_jax.tools.email_index import Mail, Person
 
 _ADDRESS = re.compile(r"(?<![\w.+'&=-])[\w.+'&=-]+@[\w.-]*\w")
@@ -20,7 +19,7 @@ _FIRST_DOT_LAST = re.compile(r"([a-z]{2,})[._](?:[a-z]?\.)?([a-z]{2,})@.*")
 
 def parse_mail(raw: bytes) -> Mail | None:
     """Returns None for a file that is not a mail."""
-    message = email.message_from_bytes(re.sub(rb"\r+\n|\r", b"\n", raw).lstrip())
+    message = read_message(raw)
     if "From" not in message and "X-From" not in message:
         return None
     # CMU keeps addresses in From and To, and the names beside them in X-From and X-To.

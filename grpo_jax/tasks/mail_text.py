@@ -1,5 +1,6 @@
 """The text in a message's headers and MIME parts, whatever their encodings."""
 
+import codecs
 import contextlib
 import email.errors
 import email.header
@@ -7,31 +8,48 @@ import re
 import unicodedata
 import warnings
 from email.message import Message
+from typing import Any
 
 import bs4
+import bs4.dammit
+import webencodings
 
 _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 _ENCODED_WORDS = re.compile(r"{0}(\s*{0})*".format(r"=\?[^?\s]+\?[BbQq]\?[^?]*\?="))
-_PASSES_FOR_UTF8 = re.compile(r"iso-2022|utf-?(7|16|32)|hz")
-# Mail programs write these names, and mean a wider set, or one that Python calls otherwise.
-_MEANT = {
-    "iso-8859-1": "cp1252",
-    "iso-8859-8-i": "iso-8859-8",
-    "gb2312": "gb18030",
-    "euc-kr": "cp949",
-    "ks_c_5601-1987": "cp949",
-    "shift_jis": "cp932",
-    "windows-874": "cp874",
-}
+_SEVEN_BIT = re.compile(r"2022|utf-7|hz")
+# A body in one of these says nothing about the bytes above 127 in a header.
+_NOT_FOR_HEADERS = re.compile(rf"{_SEVEN_BIT.pattern}|ascii|ansi_x3|utf|unicode|ucs")
+# Mail has these labels, which WHATWG leaves out or disables for the web. Python knows them.
+_MAIL_LABELS = re.compile(r"(unicode-1-1-)?utf-7|iso-2022-(kr|jp-.*)|hz.*|(cp|ibm)\d+|latin-\d+")
 _SOFT_BREAK = re.compile(r"(?m)(?<!^--) \n(?!>) ?")
 _BLOCKS = ["blockquote", "br", "div", "h1", "h2", "h3", "h4", "h5", "h6", "li", "p", "pre", "tr"]
 
 
+class _SavedAsUtf8(Message):
+    """A message was saved again as Unicode text, which outdates the labels of its 8-bit parts."""
+
+    def get_content_charset(self, failobj: Any = None) -> Any:
+        declared = super().get_content_charset(failobj)
+        transfer = str(self.get("Content-Transfer-Encoding")).strip().lower()
+        is_7_bit = transfer in ("base64", "quoted-printable") or _SEVEN_BIT.search(declared or "")
+        return declared if is_7_bit else "utf-8"
+
+
+def read_message(raw: bytes) -> Message:
+    """Parses a message with any line ends. A byte-order mark says that it was saved as UTF-8."""
+    kind = _SavedAsUtf8 if raw.startswith(codecs.BOM_UTF8) else Message
+    lines = re.sub(rb"\r+\n|\r", b"\n", raw.removeprefix(codecs.BOM_UTF8))
+    return email.message_from_bytes(lines.lstrip(), kind)
+
+
 def raw_header(message: Message, name: str) -> str:
-    """With its encoded words as they are, since they can hide a comma."""
+    """Returns a header with its encoded words as they are, since they can hide a comma.
+
+    Bytes above 127 are in the body's character set, or in UTF-8 if the body declares none.
+    """
     value = next((v for key, v in message.raw_items() if key.lower() == name.lower()), "")
     charset = None if value.isascii() else message.get_content_charset()
-    charset = None if charset and _PASSES_FOR_UTF8.match(charset) else charset  # Only for a body.
+    charset = None if charset and _NOT_FOR_HEADERS.search(charset) else charset
     return " ".join(_decode(value.encode("ascii", "surrogateescape"), charset).split())
 
 
@@ -58,9 +76,11 @@ def body_text(part: Message) -> str:
     if part.get_content_maintype() not in ("text", "multipart"):
         return ""
     payload = part.get_payload(decode=True)
-    text = _decode(payload if isinstance(payload, bytes) else b"", part.get_content_charset())
+    raw, charset = payload if isinstance(payload, bytes) else b"", part.get_content_charset()
     if part.get_content_subtype() == "html":
-        return _tidy(_from_html(text)).strip()
+        charset = charset or bs4.dammit.EncodingDetector.find_declared_encoding(raw, is_html=True)
+        return _tidy(_from_html(_decode(raw, charset))).strip()
+    text = _decode(raw, charset)
     if str(part.get_param("format")).lower() == "flowed":  # RFC 3676.
         joint = "" if str(part.get_param("delsp")).lower() == "yes" else " "
         text = re.sub(r"(?m)^ ", "", _SOFT_BREAK.sub(joint, text))
@@ -76,16 +96,21 @@ def _is_attachment(part: Message, is_first: bool) -> bool:
     return part.get_content_disposition() == "attachment" or (is_file and not is_first)
 
 
-def _decode(raw: bytes, charset: str | None = None) -> str:
-    """Mail often claims to be ASCII, Latin-1 or UTF-8 and is not."""
-    claimed = _MEANT.get(charset, charset) if charset else "cp1252"
-    for encoding in (claimed if _PASSES_FOR_UTF8.match(claimed) else "utf-8", claimed):
-        with contextlib.suppress(ValueError, LookupError):
-            return _tidy(raw.decode(encoding))
-    with contextlib.suppress(ValueError, LookupError):
-        if not raw.decode(claimed, "ignore").isascii():  # The claim is true, and the text damaged.
-            return _tidy(raw.decode(claimed, "replace"))
-    return _tidy(raw.decode("cp1252", "replace"))
+def _decode(raw: bytes, charset: str | None) -> str:
+    """Decodes text in its declared character set. Bytes that do not fit it become U+FFFD."""
+    text, _ = webencodings.decode(raw, _encoding(charset or ""))
+    return _tidy(text)
+
+
+def _encoding(label: str) -> webencodings.Encoding:
+    """Returns the encoding that a label names, or UTF-8 if it names none."""
+    label = label.partition("*")[0]  # An encoded word may add a language, as in `utf-8*de`.
+    if _MAIL_LABELS.fullmatch(label):
+        with contextlib.suppress(LookupError, ValueError):
+            return webencodings.Encoding(label, codecs.lookup(label))
+    encoding = webencodings.lookup(label) or webencodings.UTF8
+    # WHATWG decodes GBK as its superset, which the library does not.
+    return webencodings.lookup("gb18030") if encoding.name == "gbk" else encoding
 
 
 def _tidy(text: str) -> str:
@@ -99,7 +124,8 @@ def _from_html(html: str) -> str:
             page = bs4.BeautifulSoup(" ".join(html.split()), "html.parser")
     except bs4.ParserRejectedMarkup:
         return html
-    for unseen in page(["head", "script", "style"]):
+    # Not the head itself: where its end tag is left out, this parser puts the body inside it.
+    for unseen in page(["script", "style", "title", "template", "xml"]):
         unseen.extract()
     for block in page(_BLOCKS):
         block.insert(0, "\n")

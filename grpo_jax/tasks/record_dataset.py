@@ -30,9 +30,16 @@ class RecordDataset(tfds.core.GeneratorBasedBuilder):
 
     @classmethod
     def load(
-        cls, files: Sequence[Path], read: Callable[[], Iterable[Any]], cache_dir: str
+        cls,
+        files: Sequence[Path],
+        read: Callable[[], Iterable[Any]],
+        cache_dir: str,
+        settings: str = "",
     ) -> list[Any]:
-        """The records that `read` finds in `files`, built once for each state of those files."""
+        """Returns the records that `read` finds in `files`.
+
+        They are cached for each state of the files, and for each `settings` that `read` depends on.
+        """
         content: list[Any] = []
 
         def build(folder: Path) -> None:
@@ -43,7 +50,8 @@ class RecordDataset(tfds.core.GeneratorBasedBuilder):
                 config = tfds.download.DownloadConfig(try_download_gcs=False)
                 cls(folder, content).download_and_prepare(download_config=config)
 
-        cache = built_once(cache_dir, f"{cls.name}-{cls.VERSION}-{_fingerprint(files)}", build)
+        name = f"{cls.name}-{cls.VERSION}-{_fingerprint(files, settings)}"
+        cache = built_once(cache_dir, name, build)
         if content:
             return content
         with quiet():
@@ -81,8 +89,8 @@ def quiet() -> Iterator[None]:
         absl.setLevel(level)
 
 
-def _fingerprint(files: Sequence[Path]) -> str:
-    digest = hashlib.sha256()
+def _fingerprint(files: Sequence[Path], settings: str) -> str:
+    digest = hashlib.sha256(ascii(settings).encode())
     for file in files:
         try:
             with file.open("rb") as content:

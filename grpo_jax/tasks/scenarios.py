@@ -8,7 +8,7 @@ from grpo_jax.agents.skills import DONE, NO_OUTPUT, SkillAgent
 from grpo_jax.stages.skill_reward import skill_bonus
 from grpo_jax.tasks import incident_log
 from grpo_jax.tasks.enron import load_index
-from grpo_jax.tasks.incident_dataset import IncidentLog
+from grpo_jax.tasks.incident_dataset import load_incidents
 from grpo_jax.tasks.scenario_demonstrations import demonstrate
 from grpo_jax.tasks.scenario_tasks import chains, draw_tasks
 from grpo_jax.tasks.scenario_verifier import verify
@@ -32,10 +32,9 @@ _PLAIN_CODE = 'send(get("A1", "group"), "Jo")'
 _SKILL_CODE = 'def send_one(id):\n  send(get(id, "group"), "Jo")\nsend_one("A1")'
 
 
-def load_world(log_path: str, mail_path: str, cache_dir: str) -> World:
+def load_world(log_path: str, mail_path: str, cache_dir: str, states: str = "") -> World:
     """The mailbox is the largest one."""
-    file = incident_log.locate(log_path)
-    incidents = IncidentLog.load([file], lambda: incident_log.read_incidents(file), cache_dir)
+    incidents = load_incidents(incident_log.locate(log_path), cache_dir, states)
     mail = load_index(mail_path, cache_dir)
     mailbox = max(sorted(mail.mailboxes), key=lambda name: mail.mailboxes[name].size)
     return World(incident_log.take_snapshot(incidents), mail, mailbox)

@@ -11,6 +11,7 @@ from grpo_jax.toolbox import formats
 from grpo_jax.tools.calls import ToolError
 
 TEXT = "text"
+_UNREADABLE = "[\ufffd marks unreadable characters. The file may need saving as UTF-8.]\n"
 
 
 @dataclass(frozen=True)
@@ -34,7 +35,9 @@ async def read_part(data: bytes, kind: str, part: int, limits: Limits, charset: 
     parts = math.ceil(len(text) / size)
     if not 1 <= part <= parts:
         raise ToolError(f"part must be from 1 to {parts}")
-    return (f"[Part {part} of {parts}]\n" if parts > 1 else "") + text[(part - 1) * size :][:size]
+    shown = text[(part - 1) * size :][:size]
+    notes = f"[Part {part} of {parts}]\n" * (parts > 1) + _UNREADABLE * ("\ufffd" in shown)
+    return notes + shown
 
 
 async def _convert(data: bytes, kind: str, charset: str, seconds: float) -> str:

@@ -1,7 +1,5 @@
 """The text of each kind of file. As a program, it converts standard input: see `conversion`."""
 
-import codecs
-import contextlib
 import csv
 import io
 import resource
@@ -9,27 +7,27 @@ import sys
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
+import webencodings
+
 MOST_CHARS = 2_000_000
 _MOST_MEMORY = 2 * 2**30
-_SLOW_CODECS = ("punycode", "idna")  # A server may name any, and these take quadratic time.
 _BLOCKS = "p div br li tr h1 h2 h3 h4 h5 h6 title pre blockquote section article dt dd"
 
 # Each reader imports its own library, since a process needs only one.
 
 
 def decode(data: bytes, charset: str = "") -> str:
-    marked = "utf-16" if data.startswith((b"\xff\xfe", b"\xfe\xff")) else "utf-8-sig"
-    for encoding in filter(None, (charset, marked)):
-        with contextlib.suppress(ValueError, LookupError):
-            if codecs.lookup(encoding).name not in _SLOW_CODECS:
-                return data.decode(encoding)
-    return data.decode("cp1252", errors="replace")
+    """Decodes text by its byte-order mark, or else its WHATWG label, or else as UTF-8."""
+    text, _ = webencodings.decode(data, webencodings.lookup(charset) or webencodings.UTF8)
+    return str(text)
 
 
 def _html(data: bytes, charset: str) -> Iterator[str]:
     import bs4
 
-    page = bs4.BeautifulSoup(data, "html.parser", from_encoding=charset or None)
+    labelled = webencodings.lookup(charset)
+    encoding = labelled.codec_info.name if labelled else charset or None
+    page = bs4.BeautifulSoup(data, "html.parser", from_encoding=encoding)
     for unseen in page(["script", "style", "noscript", "template", "svg"]):
         unseen.extract()
     for text in page(string=True):

@@ -11,7 +11,28 @@ from grpo_jax.tools.calls import ToolError
 FIELDS = ("state", "priority", "group", "assignee", "caller", "category")
 MISSING = "none"
 RESOLVED = "Resolved"
-_ENDED = {"resolved", "closed", "canceled", "cancelled"}
+_ENDED = re.compile(
+    r"\b(closed|resolved|solved|cancell?ed|completed?|done|rejected|withdrawn|duplicate)\b"
+)
+_OPEN = re.compile(
+    r"\b(new|open|re ?opened|active|(un)?assigned|acknowledged|accepted|escalated|queued|to do"
+    r"|(work )?in progress|(on )?hold|pending|a?waiting|investigating)\b"
+)
+
+
+@functools.cache
+def is_open_state(state: str) -> bool | None:
+    """Returns whether an incident in this state is open, or None if the name does not say.
+
+    The first words decide, as in `Closed Complete` and `Awaiting Vendor`. A name with words of
+    both kinds, such as `Resolved Pending Approval`, is unknown.
+    """
+    words = " ".join(re.findall(r"[^\W\d_]+", state.casefold()))
+    if _ENDED.match(words) and not _OPEN.search(words):
+        return False
+    if _OPEN.match(words) and not (_ENDED.search(words) or "clos" in words):
+        return True
+    return None
 
 
 class Event(NamedTuple):
@@ -27,7 +48,7 @@ class Event(NamedTuple):
 
     @property
     def is_open(self) -> bool:
-        return self.state.lower() not in _ENDED
+        return bool(is_open_state(self.state))  # The reader lets no unknown state through.
 
 
 History = tuple[Event, ...]  # Oldest first.

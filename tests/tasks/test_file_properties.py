@@ -15,7 +15,7 @@ from grpo_jax.tasks.record_files import parse_records
 from grpo_jax.types import InputError
 from tests.properties import made_of, seeded
 
-ENCODINGS = st.sampled_from(["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "cp1252"])
+ENCODINGS = st.sampled_from(["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-32"])
 NEWLINES = st.sampled_from(["\n", "\r\n", "\r"])
 CELLS = made_of(*",;|\t\n\"' \\{[é€x", "note").map(lambda text: f"<{text}>")
 RECORDS = st.lists(st.fixed_dictionaries({"name": CELLS, "note": CELLS}), min_size=1, max_size=4)
@@ -63,13 +63,15 @@ def test_any_bytes_give_records_or_a_placed_message(start, rest):
 
 @seeded
 @given(
-    st.datetimes(datetime(1970, 1, 1), datetime(2060, 1, 1)),
-    st.sampled_from(["%d/%m/%Y", "%m/%d/%y", "%Y-%m-%d", "%Y.%m.%d", "%d %b %Y", "%B %d, %Y"]),
+    st.datetimes(datetime(1970, 1, 1), datetime(2025, 1, 1)),
+    st.sampled_from(
+        ["%d/%m/%Y", "%m/%d/%y", "%y/%m/%d", "%Y-%m-%d", "%Y.%m.%d", "%d %b %Y", "%B %d, %Y"]
+    ),
     st.sampled_from(["%H:%M:%S", "%I:%M:%S %p"]),
 )
 def test_a_date_is_read_back(time, day, clock):
     readings = read_date(time.strftime(f"{day} {clock}"))
-    assert readings[day.startswith("%m")] == time.replace(microsecond=0)
+    assert readings[{"%m": 1, "%y": 2}.get(day[:2], 0)] == time.replace(microsecond=0)
     assert "/" in day or readings.day_first == readings.month_first
 
 

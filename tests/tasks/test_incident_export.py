@@ -1,12 +1,16 @@
 import json
 import re
 import zipfile
-from datetime import datetime
+from datetime import date, datetime
 
 import pytest
 
+from grpo_jax.tasks import cache_folders, dates
 from grpo_jax.tasks.dates import read_date
+from grpo_jax.tasks.incident_dataset import load_incidents
+from grpo_jax.tasks.incident_export import read_times
 from grpo_jax.tasks.incident_log import COLUMNS, Incident, locate, read_incidents
+from grpo_jax.tools.incident_desk import is_open_state
 from grpo_jax.types import InputError
 
 LABELS = ["Number", "Updated", "State", "Priority", "Assignment group", "Assigned to", "Caller"]
@@ -65,7 +69,7 @@ def test_a_date_may_be_a_number(text):
     ["", "March 2016", "13 March", "14:05", "2016-13-03", "31/2/2016", "2016-03-13 9:00 CST"],
 )
 def test_no_part_of_a_date_is_made_up(text):
-    assert read_date(text) == (None, None)
+    assert read_date(text) == (None, None, None)
 
 
 def test_a_list_export_has_labels_and_the_newest_first(tmp_path):
@@ -85,7 +89,10 @@ def test_an_export_from_the_api_may_be_zipped(tmp_path):
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        (re.sub("New|Active|Closed", "7", table(rows())), "line 2: the states are codes"),
+        (re.sub("New|Active|Closed", "7", table(rows())), "line 2: .* in the state '7'. Export"),
+        (table(rows("%y-%m-%d %H:%M")), "line 2: .* may be day first or year first"),
+        (table(rows("%d.%m.%y %H:%M")), "line 2: .* may be day first or year first"),
+        (table(rows("%y%m%d%H%M%S")), "line 2: sys_updated_at is '160302140500'"),
         (table(rows("%B %Y")), "line 2: sys_updated_at is 'March 2016'"),
         (json.dumps(dict.fromkeys(COLUMNS, ("A1",))), "line 1: number is not text"),
     ],
@@ -100,3 +107,64 @@ def test_a_workbook_is_called_one(tmp_path):
         archive.writestr("[Content_Types].xml", "")
     with pytest.raises(InputError, match="is a workbook"):
         list(read_incidents(tmp_path / "incident.xlsx"))
+
+
+@pytest.fixture
+def in_2025(monkeypatch):
+    monkeypatch.setattr(dates, "date", type("Date", (), {"today": lambda: date(2025, 1, 1)}))
+
+
+@pytest.mark.parametrize("spelling", ["%y-%m-%d", "%y/%m/%d", "%d.%m.%y", "%m/%d/%y", "%d-%b-%y"])
+def test_a_short_year_is_read_where_one_order_alone_lies_in_the_past(in_2025, spelling):
+    days = [datetime(2016, 4, 1), datetime(2016, 3, 31)]
+    assert read_times(("f", day.strftime(spelling)) for day in days) == days
+
+
+@pytest.mark.parametrize("texts", [["16-Mar-31"], ["30-03-31"], ["16-03-31", "31-03-16"]])
+def test_a_short_year_is_never_in_the_future(in_2025, texts):
+    with pytest.raises(InputError, match=r"f: sys_updated_at is .* Write"):
+        read_times(("f", text) for text in texts)
+
+
+@pytest.mark.parametrize(
+    ("is_open", "states"),
+    [
+        (True, ["New", "Work in Progress", "ON_HOLD", "Awaiting User Info", "Re-opened"]),
+        (False, ["Closed Complete", "closed_skipped", "7 - Closed", "Canceled", "Resolved."]),
+        (None, ["Geschlossen", "3", "none", "Not resolved", "Pending Closure", "Closed, reopened"]),
+    ],
+)
+def test_a_state_is_open_or_ended_only_if_its_name_says_so(is_open, states):
+    assert [is_open_state(state) for state in states] == [is_open] * len(states)
+
+
+def test_unknown_states_are_named_until_the_user_explains_them(tmp_path):
+    text = table(rows()).replace("New", "Neu").replace("Closed", "Zu, erledigt")
+    with pytest.raises(InputError, match=r"line 2: .*'Neu' or 'Zu, erledigt'.*data\.states=Neu="):
+        read(tmp_path, text)
+    file, cache = tmp_path / "log.csv", str(tmp_path / "cache")
+    assert load_incidents(file, cache, "neu=New, Zu, erledigt=Closed") == [CLEAN]
+    (other,) = load_incidents(file, cache, "neu=New, Zu, erledigt=On Hold")
+    assert "On Hold" in other.events[-1]
+    for wrong in ("Neu", "Neu=Offen", "Neu=New,Zu"):
+        with pytest.raises(InputError, match="Write OLD=NEW"):
+            load_incidents(file, cache, wrong)
+
+
+def test_a_stray_state_is_named_and_left_out(tmp_path, caplog):
+    others = [[f"B{n}", *rows()[0][1:]] for n in range(1000)]
+    first, *rest = read(tmp_path, table(rows() + others).replace("Active", "-100"))
+    assert first.events == CLEAN.events[::2] and len(rest) == 1000
+    assert re.search(r"line 3: .*'-100'.* are left out", caplog.text)
+    assert read(tmp_path, table(rows() + others).replace("Closed", "-100")) == rest
+
+
+def test_what_earlier_readers_cached_is_not_served(tmp_path, monkeypatch):
+    def cached(text):
+        folder = cache_folders.built_once(tmp_path, "a", lambda to: (to / "f").write_text(text))
+        return (folder / "f").read_text()
+
+    (tmp_path / "a").mkdir()  # The first release put no version in the name.
+    assert (cached("old"), cached("new")) == ("old", "old")
+    monkeypatch.setattr(cache_folders, "_READERS_VERSION", 0)
+    assert cached("new") == "new"

@@ -86,10 +86,34 @@ def test_every_layout_gives_the_same_mail_in_a_folder_or_an_archive(tmp_path, la
 
 
 @pytest.mark.parametrize("layout", ["eml", "mbox", "kaggle"])
-@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "cp1252"])
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
 @pytest.mark.parametrize("newline", ["\r\n", "\r"])
 def test_encodings_and_line_ends(tmp_path, layout, encoding, newline):
     assert read(write(tmp_path, LAYOUTS[layout], encoding, newline)) == CLEAN
+
+
+LATIN = "From: a\nSubject: café\nContent-Type: text/plain; charset=iso-8859-1\n\nZoë"
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "encoding"),
+    [
+        ("ada/1.eml", LATIN, "latin-1"),
+        ("ada/1.eml", LATIN, "utf-16"),
+        ("ada.mbox", f"From a\n{LATIN}", "utf-8-sig"),
+        ("emails.csv", f'file,message\nada/inbox/1.,"{LATIN}"', "utf-8"),
+    ],
+)
+def test_a_label_holds_unless_the_file_is_unicode_text(tmp_path, name, text, encoding):
+    ((_, mail),) = read(write(tmp_path, {name: text}, encoding))
+    assert (mail.subject, mail.body) == ("café", "Zoë")
+
+
+def test_an_undeclared_code_page_is_named_and_not_guessed(tmp_path, caplog):
+    with pytest.raises(InputError, match="line 2: the text is not Unicode"):
+        read(write(tmp_path / "table", LAYOUTS["kaggle"], "cp1252"))
+    load_index(str(write(tmp_path / "mail", LAYOUTS["eml"], "cp1252")), str(tmp_path / "cache"))
+    assert re.search(r"4 mails have bytes that are not in .* such as 'ada/1.eml'", caplog.text)
 
 
 @pytest.mark.parametrize(

@@ -26,7 +26,7 @@ MAIL = Mail(
 
 
 @pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
-@pytest.mark.parametrize("encoding", ["utf-8", "cp1252"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
 def test_line_ends_and_encodings(newline, encoding):
     assert parse_mail(TEXT.replace("\n", newline).encode(encoding)) == MAIL
 
@@ -94,7 +94,7 @@ def test_each_recipient_keeps_a_name():
 
 def test_text_on_both_sides_of_a_picture_is_kept():
     mail = parse_mail(
-        b"From: a@example.com\nSubject: \xc3\xa9 =?unheard-of?q?caf=E9?=\n"
+        b"From: a@example.com\nSubject: \xc3\xa9 =?unheard-of?q?caf=C3=A9?=\n"
         b"Content-Type: multipart/mixed; boundary=b\n\n--b\n\nAbove\n"
         b"--b\nContent-Type: image/png\n\nPNG\n--b\n\nBelow\n--b--\n"
     )
@@ -109,6 +109,7 @@ def test_text_on_both_sides_of_a_picture_is_kept():
         ("1 May 2001", "2001-05-01"),
         ("5/13/2001 11:20 PM", "2001-05-13"),
         ("5/1/2001 11:20 PM", ""),
+        ("16-03-12 14:05", ""),
     ],
 )
 def test_dates(written, date):
@@ -136,7 +137,13 @@ def test_what_stands_beside_an_address(person):
         ("Shift_JIS", "cp932", "①会議"),
         ("windows-874", "cp874", "สวัสดี"),
         ("koi8-r", "koi8-r", "Привет"),
-        ("utf-8", "cp1252", "Café"),
+        ("ISO-8859-1", "cp1252", "5 €"),
+        ("iso-8859-9", "cp1254", "“dağ”"),
+        ("x-gbk", "gb18030", "你好😀"),
+        ("x-sjis", "cp932", "こんにちは"),
+        ("x-mac-roman", "mac_roman", "Größe"),
+        ("x-cp1250", "cp1250", "przesyłka"),
+        ("cp850", "cp850", "Größe"),
     ],
 )
 def test_a_character_set_is_read_as_it_is_meant(declared, used, text):
@@ -149,6 +156,11 @@ def test_a_character_set_is_read_as_it_is_meant(declared, used, text):
     ("kind", "content", "body"),
     [
         ("text/plain; charset=utf-8", "Café Zoë".encode()[:-1], "Café Zo\ufffd"),
+        ("text/plain", "Да 7".encode("cp1251"), "\ufffd\ufffd 7"),
+        ("text/plain; charset=iso-2022-kr", "안녕".encode("iso-2022-kr"), "안녕"),
+        ("text/html", '<meta charset="koi8-r"><p>Да'.encode("koi8-r"), "Да"),
+        ("text/html", b"<html><head><title>x</title><body><p>Due<p>9 May", "Due\n9 May"),
+        ("text/html", b"<head><meta name=a><style>p {}</style><div>Due</div>", "Due"),
         ("text/plain; format=flowed", b"A \nb\n From c\n-- \nAda", "A b\nFrom c\n-- \nAda"),
         ("text/plain; format=flowed; DelSp=Yes", b"555- \n0142  \nnow", "555-0142 now"),
         (
@@ -158,7 +170,10 @@ def test_a_character_set_is_read_as_it_is_meant(declared, used, text):
             "Hi",
         ),
     ],
-    ids=["cut off", "flowed", "flowed within a word", "inline files"],
+    ids=[
+        *("cut off", "no label", "a label of mail alone", "a label in HTML"),
+        *("no end of the head", "no body tag", "flowed", "flowed within a word", "inline files"),
+    ],
 )
 def test_the_body_is_what_the_sender_wrote(kind, content, body):
     assert parse_mail(f"From: a\nContent-Type: {kind}\n\n".encode() + content).body == body

@@ -15,7 +15,7 @@ def parse(content):
     return list(parse_records("f", content, ["first_name", "note"]))
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-be", "cp1252"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-be", "utf-32"])
 @pytest.mark.parametrize(
     ("text", "last_place"),
     [
@@ -55,8 +55,8 @@ def test_every_form_gives_the_same_records(text, last_place, encoding):
     ("content", "message"),
     [
         (b" \n", "f is empty"),
-        (b"first_name,note\nZo\xc3\xab,a\nZo\xeb,a", "f, line 3: the encoding is mixed"),
-        ("first_name,note\nBen,a".encode("utf-16")[:-1], "f, line 2: the encoding is mixed, cut"),
+        (b"first_name,note\nZo\xc3\xab,a\nZo\xeb,a", "f, line 3: the text is not Unicode"),
+        ("first_name,note\nBen,a".encode("utf-16")[:-1], "f, line 2: the text is not Unicode"),
         (b"PK\x03\x04\x14\0\xff", "f, line 1: this is not text"),
         (b"first_name,note,age\nBen,a", "f, line 2: 2 cells under 3 columns"),
         (b"first_name,note,\nBen,a,b,", "f, line 2: 4 cells under 2 columns"),
@@ -80,9 +80,23 @@ def test_damage_is_placed(content, message):
         parse(content)
 
 
-def test_a_guessed_encoding_and_skipped_lines_are_announced(caplog):
-    assert len(parse(b"Al,z\nfirst_name,note\nZo\xeb,a")) == 1
-    assert "f, line 3 is not UTF-8, so the file is read as Windows-1252" in caplog.text
+@pytest.mark.parametrize(
+    ("text", "encoding"),
+    [
+        ("Zoë", "cp1252"),
+        ("Иван", "cp1251"),
+        ("Michał", "cp1250"),
+        ("Ayşe", "cp1254"),
+        ("李明", "gbk"),
+    ],
+)
+def test_a_code_page_is_refused_with_the_fix(text, encoding):
+    with pytest.raises(InputError, match=r"f, line 3: the text is not Unicode.*Save it as UTF-8"):
+        parse(f"first_name,note\nBen,a\n{text},b".encode(encoding))
+
+
+def test_skipped_lines_are_announced(caplog):
+    assert len(parse(b"Al,z\nfirst_name,note\nZoe,a")) == 1
     assert "f: skipped 1 lines above the header, from 'Al,z'" in caplog.text
 
 

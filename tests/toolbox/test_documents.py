@@ -62,7 +62,7 @@ def read(folder, path, **limits):
     "name, write, text",
     [
         ("a.txt", lambda file: file.write_text("é\nb", "utf-16"), "é\nb"),
-        ("a.md", lambda file: file.write_text("é", "cp1252"), "é"),
+        ("a.md", lambda file: file.write_text("é", "utf-8-sig"), "é"),
         ("a.CSV", lambda file: file.write_text('a;b\n"x;\ny";2'), "a | b\nx; y | 2"),
         ("a.htm", lambda file: file.write_text("<ul><li>a<li>b</ul>"), "a\nb"),
         ("a.pdf", write_pdf, "Sales rose"),
@@ -74,6 +74,12 @@ def read(folder, path, **limits):
 def test_each_format(tmp_path, name, write, text):
     write(tmp_path / name)
     assert read(tmp_path, name, seconds=120) == text
+
+
+def test_a_code_page_is_not_guessed(tmp_path):
+    (tmp_path / "a.txt").write_text("Да 7", "cp1251")
+    note, text = read(tmp_path, "a.txt").split("\n")
+    assert "UTF-8" in note and text == "\ufffd\ufffd 7"
 
 
 def test_only_plain_files_in_the_folders_are_seen(tmp_path):
