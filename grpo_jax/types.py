@@ -42,10 +42,11 @@ class Task:
     context: Mapping[str, str] = field(default_factory=dict)
     family: str = ""
     reference: Any = None
+    ties: tuple[str, ...] = field(default=(), compare=False)  # Tasks that share one fail together.
 
     def blind(self) -> Self:
         """The task as agents, judges and the reuse policy may see it."""
-        return replace(self, family="", reference=None)
+        return replace(self, family="", reference=None, ties=())
 
 
 Chain = tuple[Task, ...]  # Attempted in turn, on one fork of the memory.
@@ -53,7 +54,11 @@ Chain = tuple[Task, ...]  # Attempted in turn, on one fork of the memory.
 
 @dataclass(frozen=True)
 class Tool:
-    """What a model is told about a tool. `parameters` is a JSON Schema of type object."""
+    """What a model is told about a tool. `parameters` is a JSON Schema of type object.
+
+    Memory calls only a `replayable` tool: one that has no side effects, and that any of the
+    tenant's users may call. A tool that leaves permission to the prompt is not replayable.
+    """
 
     name: str
     description: str
@@ -101,6 +106,8 @@ class Message:
     # Tool results.
     tool_call_id: str = ""
     is_error: bool = False
+    # The phase and length of each message of a Responses reply. A blank line joins them.
+    parts: tuple[tuple[str, int], ...] = ()
     # A remote model's turn as its provider sent it, in JSON, to be sent back. It is never stored.
     original: str = field(default="", compare=False, repr=False, metadata={"exclude": True})
 
@@ -169,7 +176,7 @@ class Verdict:
 
     success: bool
     reward: float  # From 0 to 1, with part credit.
-    right_tools: bool  # It called the tools that the task needs, in order, and no other.
+    right_tools: bool | None  # It called the tools that the task needs, and no other, if known.
     measures: Mapping[str, float] = field(default_factory=dict)  # Whatever else is to be reported.
 
 

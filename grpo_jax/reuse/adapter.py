@@ -95,7 +95,8 @@ class Adapter:
         if (choice := node.choose(reading.pattern, so_far.results, asked)) is None:
             raise Refusal("a result has left the stored path")
         branch = choice.branch
-        if not values.keys() <= branch.slots or not node.has_place_for(reading.pattern, branch):
+        alike = node.worded_alike(reading.pattern, branch)
+        if not values.keys() <= branch.slots or not alike:
             raise Refusal("the program has no place for part of the query")
         parts = branch.parts(values)
         tools = branch.move.tools
@@ -122,6 +123,7 @@ class Adapter:
             branch.id,
             source,
             {f"{slot.label}[{slot.nth}]".removesuffix("[0]"): v for slot, v in values.items()},
+            alike,
         )
 
     def _read(self, program: Program, family: Family, route: float) -> _Reading:
@@ -190,7 +192,7 @@ class Adapter:
             rival_distance=choice.rival_distance,
             similarity=choice.similarity,
             rival_similarity=choice.rival_similarity,
-            same_pattern=scaled_count(branch.patterns[reading.pattern]),
+            same_pattern=scaled_count(len(branch.patterns.get(reading.pattern, ()))),
             new_words=sum(map(node.patterns.rarity, sorted(outside - branch.words.keys()))),
             missing_words=sum(map(node.patterns.rarity, sorted(branch.usual_words - outside))),
             nearest=next((near for took_it, near in known if took_it), farthest),

@@ -14,6 +14,7 @@ from grpo_jax.reuse.drift import Drift
 from grpo_jax.reuse.episodes import Schemas
 from grpo_jax.reuse.outcomes import Case, Outcome, rehearse
 from grpo_jax.reuse.policy import Policy
+from grpo_jax.reuse.precedents import Precedents
 from grpo_jax.reuse.trusted import Trusted
 
 _FEWEST_EPISODES = 20
@@ -61,9 +62,10 @@ class Apprentice:
         self.traffic = collections.deque[Case](maxlen=_TRAFFIC)
         self.drift, self.drifts = Drift(), 0
         self.doubted: set[int] = set()  # Branches that drew a complaint, until an audit agrees.
+        self.precedents = Precedents(trusted, schemas)
         self._search = functools.partial(trusted.nearest, k=_NEIGHBOURS)
         self._give_way = give_way
-        self._fit, self._corpus = fit, Corpus(trusted, schemas)
+        self._fit, self.corpus = fit, Corpus(trusted, schemas)
         self._outcomes: dict[str, list[Outcome]] = {}
         self._erasures, self._position = self.store.erasures, -1  # The store's, as last studied.
         self._drifted_at, self._backed_off = 0, False  # A position; and not trained since.
@@ -71,7 +73,7 @@ class Apprentice:
 
     @property
     def size(self) -> int:
-        return len(self._corpus.examples)
+        return len(self.corpus.examples)
 
     def has_news(self) -> bool:
         studied = (self._erasures, self._position)
@@ -85,8 +87,9 @@ class Apprentice:
         self.learned, self._folded = None, 0
         self._outcomes.clear()
         self.traffic.clear()
-        self._corpus.prune()
-        self._untaught = len(self._corpus.examples)
+        self.precedents.drop_forgotten()
+        self.corpus.prune()
+        self._untaught = len(self.corpus.examples)
 
     def study(self) -> bool:
         """Labels the new successes, and trains again if that is due. Returns whether it was."""
@@ -94,7 +97,8 @@ class Apprentice:
         self._position = self.store.position
         if self.drift.alarm:
             self._back_off()
-        new = self._corpus.read_new(self._give_way)
+        self.precedents.read_all(self._give_way)
+        new = self.corpus.read_new(self._give_way)
         self._untaught += len(new)
         if self.learned and len(new) <= self._taught / 2:
             for id in new:
@@ -107,10 +111,10 @@ class Apprentice:
 
     def _is_due(self) -> bool:
         if self.learned is None:
-            return self._untaught > 0 and len(self._corpus.examples) >= _FEWEST_EPISODES
+            return self._untaught > 0 and len(self.corpus.examples) >= _FEWEST_EPISODES
         fewest, known = _FEWEST_EPISODES // 2, self._taught
         if self._drifted_at:  # Only the labels since then count, so they are used sooner.
-            since = sum(e.position > self._drifted_at for e in self._corpus.examples.values())
+            since = sum(e.position > self._drifted_at for e in self.corpus.examples.values())
             fewest, known = _FEWEST_AFTER_DRIFT, min(known, 2 * since)
         return self._untaught >= max(fewest, _GROWTH * known)
 
@@ -120,23 +124,23 @@ class Apprentice:
         if self.learned:
             cautious = replace(self.learned.policy, thresholds=Thresholds())
             self.learned = replace(self.learned, policy=cautious)
-        self._drifted_at, self._untaught, self._backed_off = self._corpus.position, 0, True
+        self._drifted_at, self._untaught, self._backed_off = self.corpus.position, 0, True
         self.traffic.clear()
         self.drift, self.drifts = Drift(), self.drifts + 1
 
     def _label(self, id: str, adapter: Adapter) -> None:
         """Not the turns that memory wrote, nor those that an exact repeat would have served."""
         self._give_way()
-        example, self._outcomes[id] = self._corpus.examples[id], []
+        example, self._outcomes[id] = self.corpus.examples[id], []
         episode = example.program.episode
-        successes, direct = self._corpus.episodes(episode.query), self._corpus.direct(episode.query)
+        successes, direct = self.corpus.episodes(episode.query), self.corpus.direct(episode.query)
         if id not in direct:
             return
         earlier = [successes[other] for other in direct[: direct.index(id)]]
         turns = [
             depth
             for depth in range(len(episode.turns))
-            if depth not in example.reused
+            if depth not in example.source.reused
             and all(other.next_turn(episode.before(depth)) is None for other in earlier)
         ]
         if turns:
@@ -146,8 +150,8 @@ class Apprentice:
             )
 
     def _train(self) -> None:
-        self._corpus.prune()
-        examples, programs = self._corpus.examples, self._corpus.programs()
+        self.corpus.prune()
+        examples, programs = self.corpus.examples, self.corpus.programs()
         self._untaught = 0
         if not programs:
             return

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
-from grpo_jax.reuse.episodes import MOST_OF_ONE_QUERY, Schemas, Stored, without_detours
+from grpo_jax.reuse.episodes import MOST_OF_ONE_QUERY, Schemas, Source, Stored, without_detours
 from grpo_jax.reuse.programs import Program, is_traceable
 from grpo_jax.reuse.steps import Episode
 from grpo_jax.reuse.trusted import Trusted
@@ -16,7 +16,7 @@ _MOST_EPISODES = 10_000  # Older ones serve only exact repeats.
 class Example:
     position: int  # In the store.
     program: Program
-    reused: frozenset[int]  # The turns that memory wrote.
+    source: Source
 
 
 class Corpus:
@@ -38,7 +38,7 @@ class Corpus:
             stored = Stored(record.entry)
             episode = stored.episode_under(self._schemas)
             if episode and is_traceable(episode) and not (program := Program(episode)).is_dated:
-                self.examples[id] = Example(position, program, stored.reused)
+                self.examples[id] = Example(position, program, stored.source)
                 self._by_query[episode.query][id] = episode
                 self._direct.pop(episode.query, None)
                 self._drop(list(self._by_query[episode.query])[:-MOST_OF_ONE_QUERY])
@@ -49,6 +49,10 @@ class Corpus:
         """Drops what the store has since retired, evicted or forgotten."""
         live = self._trusted.held_of(self.examples)
         self._drop(self.examples.keys() - set(live[-_MOST_EPISODES:]))
+
+    def sources(self, ids: Iterable[str]) -> list[Source]:
+        """Returns the sources of those ids that are still examples. Any thread may call it."""
+        return [example.source for id in ids if (example := self.examples.get(id))]
 
     def episodes(self, query: str) -> dict[str, Episode]:
         return self._by_query[query]

@@ -1,14 +1,15 @@
 """Trajectories as entries of a memory."""
 
+import functools
 import itertools
 import json
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 from grpo_jax.memory.records import digest
 from grpo_jax.records import from_data, to_data
-from grpo_jax.reuse.prompt_values import PromptValues
+from grpo_jax.reuse.prompt_values import Fingerprint, PromptValues, without_seal
 from grpo_jax.reuse.redaction import Redact, redacted_data, redacted_message, redacted_trajectory
 from grpo_jax.reuse.steps import Episode, read_episode, turn_key
 from grpo_jax.types import Conversation, Entry, Memory, Message, Task, Tool, ToolCall, Trajectory
@@ -17,6 +18,8 @@ from grpo_jax.types import Conversation, Entry, Memory, Message, Task, Tool, Too
 # "served": it is no evidence of anything until it is rated.
 SUCCESS, FAILURE, UNRATED, SERVED = KINDS = ("success", "failure", "unrated", "served")
 MOST_OF_ONE_QUERY = 32  # The newest that are read. Over changing data there may be thousands.
+# A request's context has this key unless it states a temperature of 0. It splits no partition.
+SAMPLED = "reuse.sampled"
 
 Schemas = Mapping[str, str]  # A digest of each tool's description and parameters, by its name.
 
@@ -24,8 +27,12 @@ Schemas = Mapping[str, str]  # A digest of each tool's description and parameter
 def partition_key(
     context: Mapping[str, str], prompt: PromptValues, tools: Sequence[Tool], model: str
 ) -> str:
-    """All that a reply may depend on, but for the query, the prompt's values and the schemas."""
-    return digest([dict(context), prompt.template, sorted(tool.name for tool in tools), model])
+    """Digests all that a reply may depend on, but the query, the prompt's values and schemas."""
+    return digest([_scope(context), prompt.template, sorted(tool.name for tool in tools), model])
+
+
+def _scope(context: Mapping[str, str]) -> dict[str, str]:
+    return {name: value for name, value in context.items() if name != SAMPLED}
 
 
 def schemas_of(tools: Sequence[Tool]) -> Schemas:
@@ -39,12 +46,19 @@ def to_entry(
     reward: float | None,
     redact: Redact | None = None,
 ) -> Entry:
-    """The same episode always has the same id, whoever wrote its turns and however it is rated."""
+    """Returns an episode as an entry.
+
+    Under one system prompt an episode has one id, whoever wrote its turns and however it is rated.
+    """
     conversations = tuple(map(_bare, trajectory.conversations))
     kept = Trajectory(conversations, trajectory.answer, trajectory.status)
     prompt, tools = PromptValues(conversations[0].messages), conversations[0].tools
     partition = partition_key(context, prompt, tools, model)
-    payload: dict[str, Any] = {"context": dict(context), "model": model}
+    payload: dict[str, Any] = {"context": _scope(context), "model": model}
+    if prompt.spans:
+        payload["prompt"] = to_data(prompt.fingerprint)
+    if SAMPLED in context:
+        payload["sampled"] = True
     pattern = reusable = prompt.hide(conversations[0].messages) or ()
     if redact:
         kept = redacted_trajectory(kept, redact)
@@ -57,7 +71,7 @@ def to_entry(
             for hidden, clean in zip(reusable, cleaned, strict=False)
         )
         reusable = _shared_turns(reusable, pattern)
-        payload |= {"context": redacted_data(dict(context), redact), "schemas": schemas_of(tools)}
+        payload |= {"context": redacted_data(_scope(context), redact), "schemas": schemas_of(tools)}
     opening, *others = kept.conversations
     if reusable != (spoken := tuple(m for m in opening.messages if m.role != "system")):
         payload["pattern"] = list(map(to_data, reusable))
@@ -67,7 +81,8 @@ def to_entry(
 
     query = next((m.content for m in pattern or spoken if m.role == "user"), "")
     content = (Conversation(pattern or spoken, opening.tools), *others)
-    id = digest([partition, to_data(Trajectory(content, status=kept.status))])
+    said = to_data(Trajectory(content, status=kept.status))
+    id = digest([partition, said, *prompt.fingerprint.values])
     kind = SERVED if len(actions) - 1 in payload["reused"] else UNRATED
     entry = Entry(partition, kind, query, payload, 0.0, id)
     return entry if reward is None else rated(entry, reward)
@@ -108,9 +123,28 @@ def check_entry(entry: Entry) -> None:
             raise ValueError("the payload needs a trajectory, a context and a model")
         if not trajectory_of(entry).conversations:
             raise ValueError("the trajectory has no conversation")
-        Stored(entry)
+        _ = Stored(entry).source
         if entry.kind == SUCCESS and entry.reward < 1:
             raise ValueError("a success needs a reward of 1")
+
+
+@dataclass(frozen=True)
+class Source:
+    """How a stored episode came about, which decides whom it may be served to.
+
+    Attributes:
+      id: the entry's.
+      prompt: the fingerprint of its system prompt.
+      reused: the turns that memory wrote.
+      sampled: its request is known not to have stated a temperature of 0.
+      given_twice: the model wrote the same episode again.
+    """
+
+    id: str
+    prompt: Fingerprint
+    reused: frozenset[int]
+    sampled: bool
+    given_twice: bool
 
 
 class Stored:
@@ -129,12 +163,28 @@ class Stored:
         self.id, self.kind = entry.id, entry.kind
         self.episode = self.literal = _ended(opening.messages) if is_plain else None
         if is_plain and "pattern" in payload:
-            self.episode = _ended([from_data(Message, data) for data in payload["pattern"]])
+            pattern = [from_data(Message, data) for data in payload["pattern"]]
+            is_format_1 = "prompt" not in payload
+            self.episode = _ended(list(map(without_seal, pattern)) if is_format_1 else pattern)
         self.reused = frozenset(payload.get("reused", ()))
         self.schemas: Schemas = payload.get("schemas") or schemas_of(opening.tools)
         # An answer that needed no call may rest on any tool's description.
         called = {call.name for call in trajectory.tool_calls} or set(self.schemas)
         self._called = called & self.schemas.keys()
+        self.is_redacted = "schemas" in payload
+        self._messages, self._payload = opening.messages, payload
+
+    @functools.cached_property
+    def prompt(self) -> PromptValues:
+        """The system prompt as it is stored, which may be redacted."""
+        return PromptValues(self._messages)
+
+    @functools.cached_property
+    def source(self) -> Source:
+        stored = self._payload.get("prompt")
+        prompt = from_data(Fingerprint, stored) if stored else self.prompt.fingerprint
+        flags = (bool(self._payload.get(name)) for name in ("sampled", "given_twice"))
+        return Source(self.id, prompt, self.reused, *flags)
 
     def episode_under(self, schemas: Schemas) -> Episode | None:
         """None if a tool that it called has changed."""
@@ -187,6 +237,7 @@ def _bare(conversation: Conversation) -> Conversation:
                 truncated=message.truncated,
                 tool_call_id=ids.get(message.tool_call_id, ""),
                 is_error=message.is_error,
+                parts=message.parts,
             )
         )
     return replace(conversation, messages=tuple(messages))

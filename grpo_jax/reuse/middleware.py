@@ -4,17 +4,18 @@ import collections
 import functools
 import random
 import threading
-import uuid
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 
 from grpo_jax.memory.store import Store
 from grpo_jax.reuse.apprentice import Apprentice
 from grpo_jax.reuse.apprentices import Apprentices
+from grpo_jax.reuse.crossing import may_be_invented
 from grpo_jax.reuse.decisions import NOT_ALLOWED, Decision, Neighbour
 from grpo_jax.reuse.defaults import AUDIT_RATE, ERROR_BUDGET
 from grpo_jax.reuse.episodes import (
     FAILURE,
+    SAMPLED,
     SUCCESS,
     UNRATED,
     Stored,
@@ -23,14 +24,13 @@ from grpo_jax.reuse.episodes import (
     schemas_of,
     to_entry,
 )
+from grpo_jax.reuse.handover import new_call_id
 from grpo_jax.reuse.policy import Policy, fit_policy
 from grpo_jax.reuse.prompt_values import PromptValues
 from grpo_jax.reuse.recall import Offer, recall
 from grpo_jax.reuse.redaction import Redact, guarded
 from grpo_jax.reuse.steps import read_episode
 from grpo_jax.types import Entry, InputError, Message, Tool, Trajectory
-
-CALL_ID_PREFIX = "call_memory_"  # Marks memory's calls when a client sends them back.
 
 _MOST_AUDITS = 10_000
 
@@ -101,7 +101,7 @@ class Reuse:
         partition = partition_key(context or {}, prompt, tools, model)
         apprentice = self._apprentices.get(partition, schemas_of(tools), self.trusts_unrated)
         with self._apprentices.right_of_way.taken():
-            return recall(apprentice, so_far, tools, prompt)
+            return recall(apprentice, so_far, tools, prompt, SAMPLED not in (context or {}))
 
     def serve(self, decision: Decision) -> Decision:
         """Counts the decision, and unless it is to regenerate, gives it its message."""
@@ -110,10 +110,7 @@ class Reuse:
         if decision.action == "regenerate" or decision.proposed is None:
             return decision
         self.store.note_use(decision.source)
-        calls = (
-            replace(call, id=f"{CALL_ID_PREFIX}{uuid.uuid4().hex[:24]}")
-            for call in decision.proposed.tool_calls
-        )
+        calls = (replace(call, id=new_call_id()) for call in decision.proposed.tool_calls)
         message = replace(decision.proposed, tool_calls=tuple(calls), action=decision.action)
         return replace(decision, message=message)
 
@@ -135,11 +132,21 @@ class Reuse:
         return replace(decision, neighbours=tuple(found))
 
     def record(
-        self, trajectory: Trajectory, model: str, context: Mapping[str, str] | None = None
+        self,
+        trajectory: Trajectory,
+        model: str,
+        context: Mapping[str, str] | None = None,
+        since: int | None = None,
     ) -> str:
-        """Stores an episode that has ended, and returns its id."""
+        """Stores an episode that has ended, and returns its id.
+
+        Call it once for each reply, since a second call counts as the model giving it again.
+        `since` is `Store.forgets` as it was when the episode began. If a later forget covers the
+        episode, this raises `WasForgotten`.
+        """
         entry = to_entry(trajectory, context or {}, model, None, self.redact)
-        self.store.add(entry)
+        self._note_second_giving(entry)
+        self.store.add(entry, since=since)
         with self._lock:
             audited = self._audits.pop((entry.partition, entry.query), ())
         for offer in audited:
@@ -192,19 +199,41 @@ class Reuse:
         self._apprentices.close(wait)
         self.store.close()
 
-    def _complain(self, apprentice: Apprentice, failed: Stored, reward: float) -> None:
-        """Retires the episodes that were repeated. A program is not condemned by one complaint,
-        but its next use is audited."""
-        episode = failed.episode
-        if not episode or not (reused := failed.reused & set(range(len(episode.turns)))):
+    def _note_second_giving(self, entry: Entry) -> None:
+        """Marks a stored answer that may have been invented, if the model has given it again."""
+        if entry.kind != UNRATED or not self.store.holds(entry.id):
             return
-        first = min(reused)
+        stored = Stored(entry)
+        if not (stored.episode and may_be_invented(stored.episode, stored.prompt)):
+            return
+        with self._rating:
+            first = self.store.get(entry.id)
+            if first and not first.entry.payload.get("given_twice"):
+                payload = {**first.entry.payload, "given_twice": True}
+                self.store.replace(replace(first.entry, payload=payload))
+
+    def _complain(self, apprentice: Apprentice, failed: Stored, reward: float) -> None:
+        """Retires the episodes that were repeated, and the same episode under other prompts.
+
+        A program is not condemned by one complaint, but its next use is audited.
+        """
+        if not (episode := failed.episode):
+            return
+        reused = failed.reused & set(range(len(episode.turns)))
+        if not (reused or failed.source.prompt.values):
+            return
+        first = min(reused, default=None)
         for kind in (SUCCESS, UNRATED):
             for entry in self.store.entries(apprentice.partition, kind, episode.query):
                 other = Stored(entry).episode
-                if other and other.next_turn(episode.before(first)) == episode.turns[first]:
+                was_repeated = (
+                    other
+                    and first is not None
+                    and other.next_turn(episode.before(first)) == episode.turns[first]
+                )
+                if was_repeated or other == episode:
                     self.store.replace(rated(entry, reward))
-        if learned := apprentice.learned:
+        if reused and (learned := apprentice.learned):
             branches = learned.adapter.branches(episode)
             apprentice.doubted.update(branches[depth] for depth in reused)
 

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from grpo_jax.reuse.episodes import SAMPLED
 from grpo_jax.reuse.middleware import Reuse
 from grpo_jax.types import LanguageModel, Message, Options, Tool
 
@@ -18,5 +19,6 @@ class ReusingModel:
     async def complete(
         self, messages: Sequence[Message], tools: Sequence[Tool], options: Options
     ) -> Message:
-        decision = self.reuse.decide(messages, tools, self.name, options.context)
+        context = {**options.context, SAMPLED: "true"} if options.temperature else options.context
+        decision = self.reuse.decide(messages, tools, self.name, context)
         return decision.message or await self.model.complete(messages, tools, options)

@@ -28,7 +28,7 @@ class Branch:
         self.id = hash((history, move.key))  # The same after the adapter is trained again.
         self.move, self._depth = move, len(history)
         self.entries: list[str] = []
-        self.patterns = Counter[Pattern]()
+        self.patterns: dict[Pattern, list[str]] = {}  # The entries with each wording.
         self.combinations = Counter[frozenset[Slot]]()
         self.situations = Situations()
         self.stored_turns: dict[Any, str] = {}  # (path, turn) -> the entry that holds it.
@@ -39,7 +39,7 @@ class Branch:
     def add(self, entry: str, program: Program, pattern: Pattern) -> None:
         episode, self.move = program.episode, program.moves[self._depth]
         self.entries.append(entry)
-        self.patterns[pattern] += 1
+        self.patterns.setdefault(pattern, []).append(entry)
         self.combinations[frozenset(program.slots.values())] += 1
         self.situations.add(episode.before(self._depth).results)
         self.stored_turns[episode.path[: self._depth], turn_key(episode.turns[self._depth])] = entry
@@ -103,8 +103,8 @@ class Node:
     def __init__(self, branches: Sequence[Branch]) -> None:
         self._taken: dict[Pattern, dict[Branch, int]] = defaultdict(dict)
         for branch in branches:
-            for pattern, count in branch.patterns.items():
-                self._taken[pattern][branch] = count
+            for pattern, entries in branch.patterns.items():
+                self._taken[pattern][branch] = len(entries)
         self._rows = list(self._taken.values())
         self._rows_of: dict[Branch, list[int]] = defaultdict(list)
         for row, taken in enumerate(self._rows):
@@ -112,11 +112,14 @@ class Node:
                 self._rows_of[branch].append(row)
         self.patterns = Patterns(list(self._taken))
         self._harmless = harmless_words([list(branch.patterns) for branch in branches])
-        self._cores = {(self._core(p), branch) for branch in branches for p in branch.patterns}
+        self._cores: dict[tuple[Pattern, Branch], list[str]] = defaultdict(list)
+        for branch in branches:
+            for pattern, entries in branch.patterns.items():
+                self._cores[self._core(pattern), branch] += entries
 
-    def has_place_for(self, pattern: Pattern, branch: Branch) -> bool:
-        """Harmless words aside, the pattern is one of the branch's, word for word."""
-        return (self._core(pattern), branch) in self._cores
+    def worded_alike(self, pattern: Pattern, branch: Branch) -> Sequence[str]:
+        """Returns the branch's entries whose wording is the pattern's, harmless words aside."""
+        return self._cores.get((self._core(pattern), branch), ())
 
     def choose(
         self, pattern: Pattern, results: Sequence[Result], asked: Collection[str]

@@ -1,6 +1,7 @@
 """A turn that memory offers, and the evidence that the policy weighs it by."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
@@ -63,3 +64,4 @@ class Proposal:
     branch: int
     source: str  # The id of an entry whose program this is.
     values: dict[str, str]  # What the query gave for each argument.
+    alike: Sequence[str]  # The ids of the entries that made this move for a query so worded.

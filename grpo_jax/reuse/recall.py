@@ -10,14 +10,20 @@ import referencing.exceptions
 
 from grpo_jax.reuse.adapter import Refusal
 from grpo_jax.reuse.apprentice import Apprentice, query_hash
+from grpo_jax.reuse.crossing import Crossing
 from grpo_jax.reuse.decisions import Decision
-from grpo_jax.reuse.episodes import SUCCESS, without_detours
+from grpo_jax.reuse.episodes import SUCCESS, Source, without_detours
 from grpo_jax.reuse.outcomes import Case
 from grpo_jax.reuse.programs import is_dated
 from grpo_jax.reuse.prompt_values import PromptValues
+from grpo_jax.reuse.proposals import Action
 from grpo_jax.reuse.rewording import Rewording
 from grpo_jax.reuse.steps import Episode, Turn, read_turn, tool_names, turn_key, write_turn
 from grpo_jax.types import Message, Tool
+
+_MAX_SOURCES = (
+    256  # The latest episodes behind a proposal, among which one must be allowed to cross.
+)
 
 
 @dataclass(frozen=True)
@@ -42,15 +48,21 @@ class Offer:
 
 
 def recall(
-    apprentice: Apprentice, so_far: Episode, tools: Sequence[Tool], prompt: PromptValues
+    apprentice: Apprentice,
+    so_far: Episode,
+    tools: Sequence[Tool],
+    prompt: PromptValues,
+    is_greedy: bool,
 ) -> Offer:
+    """Returns memory's offer for the next turn. `is_greedy` is for a stated temperature of 0."""
     replayable = {tool.name: tool for tool in tools if tool.replayable}
+    crossing = Crossing(apprentice.precedents, so_far, prompt, is_greedy)
     try:
         if any(name not in replayable for turn in so_far.turns for name in tool_names(turn)):
             raise Refusal("the episode has called a tool that is not replayable")
-        offer = _repeat(apprentice, so_far, prompt) or _generalise(apprentice, so_far, prompt)
+        offer = _repeat(apprentice, crossing) or _generalise(apprentice, crossing)
     except Refusal as refusal:
-        return Offer(Decision("regenerate", str(refusal)), apprentice, so_far)
+        return Offer(Decision("regenerate", crossing.reason or str(refusal)), apprentice, so_far)
     if objection := _objection(offer.decision, replayable):
         declined = replace(offer.decision, action="regenerate", reason=objection, audit=False)
         return replace(offer, decision=declined)
@@ -68,7 +80,7 @@ def fits(data: Any, schema: Mapping[str, Any]) -> bool:
 
 def _objection(decision: Decision, replayable: Mapping[str, Tool]) -> str | None:
     if decision.proposed is None:
-        return "the turn may rest on a time or an id in another system prompt"
+        return "the turn needs a value that this system prompt does not have"
     turn = read_turn(decision.proposed)
     for call in turn if isinstance(turn, tuple) else ():
         if call.name not in replayable:
@@ -80,26 +92,32 @@ def _objection(decision: Decision, replayable: Mapping[str, Tool]) -> str | None
     return None
 
 
-def _repeat(apprentice: Apprentice, so_far: Episode, prompt: PromptValues) -> Offer | None:
-    """This very query has succeeded on this very path, so there is nothing to predict."""
+def _repeat(apprentice: Apprentice, crossing: Crossing) -> Offer | None:
+    """Offers a turn by which this very query has succeeded on this very path."""
+    so_far = crossing.so_far
     found = {stored.id: stored for stored in apprentice.trusted.of_query(so_far.query)}
     episodes = {id: e for id in found if (e := found[id].episode_under(apprentice.schemas))}
     direct = without_detours(episodes)
+    by_turn: dict[Any, tuple[Turn, list[Source]]] = {}
     for id in sorted(episodes, key=lambda id: id not in direct):
         if (turn := episodes[id].next_turn(so_far)) is None or is_dated(episodes[id]):
             continue
-        is_rated, literal = found[id].kind == SUCCESS, found[id].literal
-        if not is_rated and _has_failed(apprentice, so_far, turn):
-            continue
-        if proposed := prompt.show(write_turn(turn)):
+        if found[id].kind == SUCCESS or not _has_failed(apprentice, so_far, turn):
+            by_turn.setdefault(turn_key(turn), (turn, []))[1].append(found[id].source)
+    for turn, sources in by_turn.values():
+        source = crossing.source_of_repeat(turn, sources)
+        if source and (proposed := crossing.prompt.show(write_turn(turn))):
+            is_rated, literal = found[source.id].kind == SUCCESS, found[source.id].literal
             is_same = literal and literal.turns[len(so_far.steps)] == read_turn(proposed)
             reason = f"an exact repeat of {'a success' if is_rated else 'an unrated episode'}"
-            decision = Decision("replay" if is_same else "adapt", reason, None, proposed, source=id)
+            action: Action = "replay" if is_same else "adapt"
+            decision = Decision(action, reason, None, proposed, source=source.id)
             return Offer(decision, apprentice, so_far)
     return None
 
 
-def _generalise(apprentice: Apprentice, so_far: Episode, prompt: PromptValues) -> Offer:
+def _generalise(apprentice: Apprentice, crossing: Crossing) -> Offer:
+    so_far = crossing.so_far
     learned = apprentice.learned
     if learned is None or learned.erasures != apprentice.store.erasures:
         raise Refusal("too little has been learned yet")
@@ -114,13 +132,16 @@ def _generalise(apprentice: Apprentice, so_far: Episode, prompt: PromptValues) -
         if not so_far.steps:
             apprentice.drift.observe_query(is_familiar)
 
+    sources = apprentice.corpus.sources(proposal.alike[: -_MAX_SOURCES - 1 : -1])
+    if not crossing.allows_proposal(proposal.turn, sources, proposal.features.agreement == 1):
+        raise Refusal(crossing.reason)
     doubts = {
         "its chance is below what the error budget needs": chance < threshold,
         "the traffic has drifted": apprentice.drift.alarm,
         "it has already failed for this query": _has_failed(apprentice, so_far, proposal.turn),
     }
     doubt = next((reason for reason, holds in doubts.items() if holds), None)
-    proposed = prompt.show(written := write_turn(proposal.turn))
+    proposed = crossing.prompt.show(written := write_turn(proposal.turn))
     decision = Decision(
         "regenerate" if doubt else proposal.action if proposed == written else "adapt",
         doubt or "its chance is within the error budget",

@@ -6,7 +6,8 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from grpo_jax.clients.openai_wire import read_message, read_tool
-from grpo_jax.reuse.middleware import CALL_ID_PREFIX
+from grpo_jax.reuse.episodes import SAMPLED
+from grpo_jax.reuse.handover import is_from_memory
 from grpo_jax.reuse.recall import fits
 from grpo_jax.reuse.steps import read_episode
 from grpo_jax.types import Conversation, Message, Tool, Trajectory
@@ -100,6 +101,8 @@ def read_request(fields: Mapping[str, Any], replayable: Collection[str]) -> Requ
         raise Bypass("follow_up" if asked > 1 else "other_conversation")
     if speakers := [m["name"] for m in sent if m["role"] == "user" and m.get("name")]:
         given["speaker"] = speakers[0]
+    if given.get("temperature") != 0:
+        given[SAMPLED] = True
     try:
         context = {k: json.dumps(given[k], sort_keys=True) for k in given.keys() - _ROUTINE}
     except TypeError:
@@ -110,7 +113,7 @@ def read_request(fields: Mapping[str, Any], replayable: Collection[str]) -> Requ
 
 def _marked(message: Message) -> Message:
     """The wire has no field for who wrote a turn, or for a tool's failure."""
-    if any(call.id.startswith(CALL_ID_PREFIX) for call in message.tool_calls):
+    if any(is_from_memory(call.id) for call in message.tool_calls):
         return replace(message, action="adapt")
     opening = message.content[:32].lower()
     failed = opening.startswith(("error", "traceback", "an error occurred"))

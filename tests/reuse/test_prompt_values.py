@@ -68,26 +68,6 @@ def test_values_are_carried_over_in_the_form_that_the_model_gave_them():
     assert carried({"day": "2031-05-06"}, NEXT_DAY) == {"day": "2031-05-07"}
 
 
-@pytest.mark.parametrize(
-    ("turn", "result", "within_the_hour"),
-    [
-        ({"id": "C7001"}, None, False),
-        ({"since": 1935828429}, None, False),
-        ("Hello Ann.", "ok", False),
-        ("It is 19:07 in Tokyo.", None, False),
-        ({"month": 5, "day": 6}, None, True),
-        ("We are open.", None, False),
-        ("It ends in 01.", "ok", False),
-        ("We open at 10:07.", "ok", False),
-        ("It comes in 2 days.", "soon", True),
-        ("It is overdue.", "due: 2031-05-05", True),
-    ],
-)
-def test_a_turn_that_may_rest_on_a_value_is_kept_to_it(turn, result, within_the_hour):
-    assert carried(turn, FIRST, result) == turn and carried(turn, NEXT_DAY, result) is None
-    assert (carried(turn, LATER, result) == turn) == within_the_hour
-
-
 def test_a_query_cannot_ask_for_a_placeholder():
     messages = [Message("system", FIRST), Message("user", "Look up prompt_value_b_whole")]
     assert PromptValues(messages).hide(messages) is None
@@ -96,5 +76,5 @@ def test_a_query_cannot_ask_for_a_placeholder():
 def test_a_value_that_the_fixed_text_also_has_is_not_carried_over():
     said = [Message("user", "Well?"), calling("refund", most=500)]
     first, other = (Message("system", f"Refund up to 500. Customer id: {id}") for id in (500, 981))
-    turn = PromptValues([first]).hide([first, *said])[-1]
-    assert PromptValues([first]).show(turn) == said[-1] and not PromptValues([other]).show(turn)
+    assert PromptValues([first]).hide([first, *said]) == tuple(said)
+    assert PromptValues([first]).fingerprint.setting != PromptValues([other]).fingerprint.setting

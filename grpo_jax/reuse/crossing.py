@@ -1,0 +1,208 @@
+"""The rule of what may cross from one request to another. Every turn from memory passes it.
+
+A system prompt tells the model who asks, when, and what they may see. Memory cannot know what the
+model made of a value there, so the rule rests on what was traced and on what the model did for
+others, never on a guess at which values mattered. docs/reuse.md has it as a table.
+"""
+
+import re
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import replace
+
+from grpo_jax.reuse import times
+from grpo_jax.reuse.episodes import Source
+from grpo_jax.reuse.precedents import Maker, Precedents, TracedTurn
+from grpo_jax.reuse.programs import Program, is_traceable
+from grpo_jax.reuse.prompt_values import PromptValues, quoted_whole, without_placeholders
+from grpo_jax.reuse.steps import Episode, Turn, words
+from grpo_jax.types import Message
+
+_MIN_ASKERS = 3
+
+# A word with a digit, a capital inside it or an unusual length; or one that is all capitals.
+_CODE = re.compile(r"\d|.[A-Z].*[a-z]|[a-z][A-Z]|^[A-Z]{5,}$|.{16}")
+_TIME_ARGUMENT = re.compile(
+    r"(?<![a-z])(?:date|datetime|day|weekday|dow|hour|week|month|quarter|year|time)(?![a-z])", re.I
+)
+
+
+def may_be_invented(episode: Episode, prompt: PromptValues) -> bool:
+    """Says whether the episode's answer used no tool, or holds a code or number from nowhere.
+
+    The model may have drawn such an answer at random, as it does a password.
+    """
+    if not isinstance(episode.reply, str):
+        return False
+    if not episode.steps:
+        return True
+    given = [*prompt.template, *(span.text for span in prompt.spans), episode.query]
+    known = set(words(" ".join([*given, *(result.text for result in episode.results)])))
+    written = re.findall(r"\w+", without_placeholders(episode.reply))
+    return any(_CODE.search(word) and word.casefold() not in known for word in written)
+
+
+class Crossing:
+    """Applies the rule to the turns that memory has for one request.
+
+    `so_far` and the turns have placeholders for the prompt's values. A turn's sources are the
+    stored episodes that it was taken from, and it is enough if it may cross from one of them.
+
+    Attributes:
+      reason: why the last turn was refused, if one was.
+    """
+
+    def __init__(
+        self, precedents: Precedents, so_far: Episode, prompt: PromptValues, is_greedy: bool
+    ) -> None:
+        self.so_far, self.prompt, self.reason = so_far, prompt, ""
+        self._precedents, self._is_greedy, self._depth = precedents, is_greedy, len(so_far.steps)
+
+    def source_of_repeat(self, turn: Turn, sources: Sequence[Source]) -> Source | None:
+        """Returns a source from which its own turn may cross, if there is one."""
+        if not (sources := self._eligible(turn, sources)):
+            return None
+        if same := [source for source in sources if source.prompt == self.prompt.fingerprint]:
+            return same[0]
+        with self._precedents.lock:
+            return self._across(turn, sources, True) if self._caught_up() else None
+
+    def allows_proposal(self, turn: Turn, sources: Sequence[Source], is_unrivalled: bool) -> bool:
+        """Says whether a turn that the adapter wrote may cross.
+
+        The adapter learns from every asker, so a source under this very prompt vouches only for a
+        move that it made itself. `is_unrivalled` is false if stored episodes with the same wording
+        and results made another move.
+        """
+        if not (sources := self._eligible(turn, sources)):
+            return False
+        if not self.prompt.spans:
+            return True
+        with self._precedents.lock:
+            return self._caught_up() and (
+                self._precedents.are_all_from(self.prompt.fingerprint)
+                or self._across(turn, sources, is_unrivalled) is not None
+            )
+
+    def _eligible(self, turn: Turn, sources: Sequence[Source]) -> list[Source]:
+        """Returns the sources in this prompt's setting, or none if the answer may be a one-off."""
+        sources = [s for s in sources if s.prompt.setting == self.prompt.fingerprint.setting]
+        written = [source for source in sources if self._depth not in source.reused]
+        is_settled = len(written) > 1 or any(
+            source.given_twice or (self._is_greedy and not source.sampled) for source in sources
+        )
+        if not sources:
+            self.reason = "the stored prompt has another mail domain, or a time has passed another"
+        elif not is_settled and may_be_invented(replace(self.so_far, reply=turn), self.prompt):
+            self.reason = (
+                "the answer may be a one-off: it needs temperature 0, or to be given twice"
+            )
+            return []
+        return sources
+
+    def _caught_up(self) -> bool:
+        if not (is_ready := self._precedents.catch_up()):
+            self.reason = "the episodes of other system prompts are still being read"
+        return is_ready
+
+    def _across(self, turn: Turn, sources: Sequence[Source], is_unrivalled: bool) -> Source | None:
+        self.reason = "the turn cannot be traced to what a stored episode did"
+        if not is_traceable(self.so_far):
+            return None
+        present = self.prompt.fingerprint
+        traced = TracedTurn(Program(replace(self.so_far, reply=turn)), self._depth, present.setting)
+        makers = self._precedents.makers(traced)
+        rule = _Rule(traced, self.prompt, self._precedents, is_unrivalled)
+        by_difference: dict[frozenset[int], Source] = {}
+        for source in (source for source in sources if source.id in makers):
+            pairs = enumerate(zip(present.values, source.prompt.values, strict=True))
+            by_difference.setdefault(frozenset(i for i, (a, b) in pairs if a != b), source)
+        for differing, source in by_difference.items():
+            if not (objection := rule.objection(differing)):
+                return source
+            self.reason = f"the system prompt differs, and {objection}"
+        return None
+
+
+class _Rule:
+    """The conditions on one turn, where the prompt differs from its source's in some values."""
+
+    def __init__(
+        self, turn: TracedTurn, prompt: PromptValues, precedents: Precedents, is_unrivalled: bool
+    ) -> None:
+        self._turn, self._prompt, self._precedents = turn, prompt, precedents
+        self._is_unrivalled = is_unrivalled
+        self._has_constants = any(map(words, turn.constants.values()))
+
+    def objection(self, differing: Collection[int]) -> str | None:
+        """Returns why the turn may not cross. `differing` has the indices of the values."""
+        if not differing:
+            return None
+        ids = {index for index in differing if not self._prompt.spans[index].is_time}
+        if not self._is_unrivalled or self._precedents.has_varied(self._turn, bool(ids)):
+            return "the model has written another turn here"
+        check = self._to_calls if self._turn.move.tools else self._to_answer
+        return check(ids, set(differing) - ids)
+
+    def _to_calls(self, ids: set[int], clocks: set[int]) -> str | None:
+        turn, parts = self._turn, self._turn.move.parts
+        if any(_is_time(parts[path].target, text) for path, text in turn.constants.items()):
+            return "a date or time in the call is not traced"
+        traced = {at[0] for at, p in parts.items() if p.holes or p.fixed != turn.constants[at]}
+        if ids and len(traced) < len(turn.move.tools):
+            return "a call has no argument that is traced"
+        if ids and self._precedents.was_declined(turn):
+            return "the model has declined this move for someone"
+        if not all(map(self._is_vouched, ids | clocks if self._has_constants else ids)):
+            return "the model has not yet made this move under three different values"
+        if clocks and self._has_constants and self._follows_the_clock():
+            return "a number in the call has always equalled part of the time"
+        looked_up = (value for path, value in turn.arguments if parts[path].places)
+        if clocks and any(map(times.times_in, looked_up)) and self._has_schedule():
+            return "the time may have picked the value from a result"
+        return None
+
+    def _to_answer(self, ids: set[int], clocks: set[int]) -> str | None:
+        calls = (call.key[1] for step in self._turn.before.steps for call in step.calls)
+        spans = self._prompt.spans
+        carried = {index for index in quoted_whole(" ".join(calls)) if not spans[index].is_time}
+        # An id that looks like a Unix time may be one, unless a tool has been asked about it.
+        clocks = clocks | {i for i in ids - carried if re.fullmatch(times.EPOCH, spans[i].text)}
+        if clocks and self._has_constants:
+            return "the answer's own words may rest on the time"
+        if clocks and self._has_schedule():
+            return "the time may have picked the value from a result"
+        # A value that is the same for everyone, such as the shop's address, is not the asker's.
+        if ids and not (all(map(self._is_vouched, ids)) and any(map(self._is_vouched, carried))):
+            return "the model has not given this answer to three askers, after calls about each"
+        return None
+
+    def _witnesses(self) -> Iterator[Maker]:
+        """Yields the episodes in which the model made this move itself."""
+        depth, makers = len(self._turn.before.steps), self._precedents.makers(self._turn)
+        return (maker for maker in makers.values() if depth not in maker.source.reused)
+
+    def _is_vouched(self, index: int) -> bool:
+        """Says whether the model made the move under enough different values at this index."""
+        values = set()
+        for maker in self._witnesses():
+            values.add(maker.source.prompt.values[index])
+            if len(values) >= _MIN_ASKERS:
+                return True
+        return False
+
+    def _follows_the_clock(self) -> bool:
+        """Says whether a constant was, say, the hour for every witness, and is not the hour now."""
+        stale = next(self._witnesses()).time_numbers - self._turn.time_numbers(self._prompt)
+        return any(all(found in w.time_numbers for w in self._witnesses()) for found in stale)
+
+    def _has_schedule(self) -> bool:
+        """Says whether the results name several times, among which the present one may choose."""
+        results = " ".join(result.text for result in self._turn.before.results)
+        shown = self._prompt.show(Message("tool", results))
+        return shown is None or len(times.times_in(shown.content)) > 1
+
+
+def _is_time(target: str, constant: str) -> bool:
+    """Says whether a constant is a date or time, by its form or by its argument's name."""
+    name = re.sub(r"(?<=[a-z])(?=[A-Z])", "_", target.partition(".")[2])
+    return bool(times.times_in(constant) or (words(constant) and _TIME_ARGUMENT.search(name)))

@@ -1,0 +1,254 @@
+"""For whom the model has made each move, and where it did something else.
+
+`crossing.py` decides by this evidence. It is gathered only where the system prompt has values.
+"""
+
+import functools
+import itertools
+import re
+import threading
+from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from grpo_jax.reuse import times
+from grpo_jax.reuse.episodes import FAILURE, SERVED, SUCCESS, UNRATED, Schemas, Source, Stored
+from grpo_jax.reuse.fields import shape_of
+from grpo_jax.reuse.programs import Program, is_traceable
+from grpo_jax.reuse.prompt_values import Fingerprint, PromptValues, without_placeholders
+from grpo_jax.reuse.queries import Slot, is_hole
+from grpo_jax.reuse.steps import as_text, turn_key
+from grpo_jax.reuse.trusted import Trusted
+
+_MAX_READ = 10_000  # The latest episodes of each kind.
+_MAX_HELD = 100_000  # Then the evidence is gathered afresh, so that it does not grow for ever.
+_MAX_READ_IN_A_REQUEST = 64
+
+TimeNumbers = frozenset[tuple[int, str, float]]  # Which value of the prompt, the unit, the number.
+
+
+class Intent(NamedTuple):
+    """What a turn does, wherever its values come from. Every answer has the same intent."""
+
+    tools: tuple[str, ...]
+    fixed: frozenset[tuple[Any, str]]  # By path: the text of an argument that is not traced.
+
+
+class TracedTurn:
+    """One turn of an episode, traced without anything that was learned from other episodes."""
+
+    def __init__(self, program: Program, depth: int, setting: str) -> None:
+        episode, moves = program.episode, program.moves
+        self.move, self.before, turn = moves[depth], episode.before(depth), episode.turns[depth]
+        self.point = (setting, *(move.key for move in moves[:depth]), shape_of(self.before.results))
+        self.case = hash((setting, episode.query, self.before.path))
+        self.said = hash(turn_key(turn))
+        parts = self.move.parts
+        self.constants = {path: without_placeholders(part.fixed) for path, part in parts.items()}
+        calls = () if isinstance(turn, str) else turn
+        self.arguments = frozenset(
+            ((i, *path), as_text(value))
+            for i, call in enumerate(calls)
+            for path, value in call.leaves.items()
+        )
+        fixed = ((path, part.fixed) for path, part in parts.items() if calls and part.fixed)
+        self.intent = Intent(self.move.tools, frozenset(fixed))
+
+        used = {h for move in moves[: depth + 1] for p in move.parts.values() for h in p.holes}
+        tokens = program.query.pattern([s for s, slot in program.slots.items() if slot in used])
+        # The query's words, split where the calls so far have taken a value from it.
+        self.wording = tuple(_spaced(["\0" if is_hole(t) else t for t in tokens]).split("\0"))
+        self.query = _spaced(program.query.folded)
+        own = (hole for part in parts.values() for hole in part.holes)
+        self.reads_query = bool(calls) and any(isinstance(hole, Slot) for hole in own)
+
+    def time_numbers(self, prompt: PromptValues) -> TimeNumbers:
+        """Returns the parts of the prompt's times that equal a number among the constants."""
+        numbers = set(map(float, re.findall(r"[0-9]+", " ".join(self.constants.values()))))
+        return frozenset(
+            (index, unit, number)
+            for index, span in enumerate(prompt.spans if numbers else ())
+            if span.is_time
+            for unit, number in times.numbers_of(span.text)
+            if number in numbers
+        )
+
+
+class Maker(NamedTuple):
+    """A trusted episode that holds a move."""
+
+    source: Source
+    time_numbers: TimeNumbers
+
+
+_Choices = dict[Intent, frozenset[tuple[Any, str]]]  # Each with the arguments of its first turn.
+
+
+@dataclass
+class _Point:
+    """What was done after one sequence of moves, in one setting."""
+
+    makers: dict[Any, dict[str, Maker]] = field(default_factory=lambda: defaultdict(dict))
+    by_query: dict[str, _Choices] = field(default_factory=lambda: defaultdict(dict))
+    by_wording: dict[tuple[str, ...], _Choices] = field(default_factory=lambda: defaultdict(dict))
+    # A refusal takes no value from its query, so its wording is found among those of the calls.
+    unread: dict[str, _Choices] = field(default_factory=lambda: defaultdict(dict))
+    read: dict[tuple[str, ...], _Choices] = field(default_factory=lambda: defaultdict(dict))
+    declined: set[Intent] = field(default_factory=set)
+
+    def add_choice(self, turn: TracedTurn) -> None:
+        """Notes a turn that the model wrote, and each intent that it thereby declined."""
+        ours = {turn.intent: turn.arguments}
+        self.by_wording[turn.wording].setdefault(turn.intent, turn.arguments)
+        rivals = [self.by_query[turn.query]]
+        if turn.reads_query and turn.intent not in self.read[turn.wording]:
+            self.read[turn.wording] |= ours
+            rivals += [found for query, found in self.unread.items() if _fits(query, turn.wording)]
+        elif not turn.reads_query and turn.intent not in self.unread[turn.query]:
+            self.unread[turn.query] |= ours
+            rivals += [found for wording, found in self.read.items() if _fits(turn.query, wording)]
+        for theirs in rivals:
+            self.declined |= {intent for intent in theirs if _departs(ours, intent)}
+            self.declined |= {turn.intent} if _departs(theirs, turn.intent) else set()
+        self.by_query[turn.query].setdefault(turn.intent, turn.arguments)
+
+
+class Precedents:
+    """One partition's evidence, kept up with the store. Hold `lock` while asking about it.
+
+    A move is vouched for by trusted episodes alone. Any turn that the model wrote counts against
+    another move, since someone who was refused may give a bad rating, or none.
+    """
+
+    def __init__(self, trusted: Trusted, schemas: Schemas) -> None:
+        self._trusted, self._schemas, self._store = trusted, schemas, trusted.store
+        self.lock = threading.RLock()
+        self._clear()
+
+    def catch_up(self) -> bool:
+        """Reads a few new episodes, and says whether there are no more."""
+        with self.lock:
+            self.drop_forgotten()
+            unread = self._unread(_MAX_READ_IN_A_REQUEST + 1)
+            if len(unread) > _MAX_READ_IN_A_REQUEST:
+                return False
+            for position, id in unread:
+                self._read(position, id)
+            return True
+
+    def read_all(self, give_way: Callable[[], None]) -> None:
+        """Reads every new episode, and lets requests go first."""
+        with self.lock:
+            if len(self._made) > _MAX_HELD:
+                self._clear()
+            unread, points = self._unread(_MAX_READ), self._points
+        for position, id in unread:
+            give_way()
+            with self.lock:
+                if self._points is not points or self._is_plain:
+                    return
+                self._read(position, id)
+
+    def drop_forgotten(self) -> None:
+        """Starts afresh if any process has forgotten entries."""
+        with self.lock:
+            if self._erasures != self._store.erasures:
+                self._clear()
+
+    def are_all_from(self, prompt: Fingerprint) -> bool:
+        """Says whether every episode had this very system prompt."""
+        return self._prompts <= {prompt}
+
+    def makers(self, turn: TracedTurn) -> dict[str, Maker]:
+        """Returns the trusted episodes that made this move at this point, by id."""
+        point = self._points.get(turn.point)
+        return point.makers.get(turn.move.key, {}) if point else {}
+
+    def was_declined(self, turn: TracedTurn) -> bool:
+        """Says whether the model did something else where it has also made these calls."""
+        point = self._points.get(turn.point, _Point())
+        alike = point.by_wording.get(turn.wording, {})
+        return turn.intent in point.declined or _departs(alike, turn.intent)
+
+    def has_varied(self, turn: TracedTurn, count_failures: bool) -> bool:
+        """Says whether the model wrote another turn after this very query and these results."""
+        others = (ids for said, ids in self._cases.get(turn.case, {}).items() if said != turn.said)
+        return any(ids or count_failures for ids in others)
+
+    def _clear(self) -> None:
+        self._erasures, self._position = self._store.erasures, 0
+        self._is_plain = False  # The partition's prompt has no values, so nothing needs evidence.
+        self._prompts: set[Fingerprint] = set()  # The first two.
+        self._points: dict[Any, _Point] = defaultdict(_Point)
+        # By case and turn: the episodes in which the model wrote it, less those that failed.
+        self._cases: dict[int, dict[int, set[str]]] = defaultdict(lambda: defaultdict(set))
+        self._made: dict[str, list[Callable[[], object]]] = {}  # How to take back each episode.
+
+    def _unread(self, n: int) -> list[tuple[int, str]]:
+        kinds = () if self._is_plain else (SUCCESS, UNRATED, FAILURE)
+        partition = self._trusted.partition
+        found = (self._store.newest(partition, kind, n, self._position) for kind in kinds)
+        return sorted(itertools.chain(*found))
+
+    def _read(self, position: int, id: str) -> None:
+        if position <= self._position:
+            return
+        self._position = position
+        for take_back in self._made.pop(id, ()):  # It has been rated since.
+            take_back()
+        if (record := self._store.get(id)) is None or record.entry.kind == SERVED:
+            return
+        stored = Stored(record.entry)
+        if not stored.source.prompt.values and not stored.is_redacted:
+            self._is_plain = True
+        if len(self._prompts) < 2:
+            self._prompts.add(stored.source.prompt)
+        if stored.episode and is_traceable(stored.episode) and stored.source.prompt.values:
+            self._add(stored, Program(stored.episode))
+
+    def _add(self, stored: Stored, program: Program) -> None:
+        id, source = stored.id, stored.source
+        is_trusted = stored.kind in self._trusted.kinds and stored.episode_under(self._schemas)
+        made = self._made[id] = []
+        for depth in range(len(program.moves)):
+            turn = TracedTurn(program, depth, source.prompt.setting)
+            point = self._points[turn.point]
+            if is_trusted:
+                makers = point.makers[turn.move.key]
+                makers[id] = Maker(source, turn.time_numbers(stored.prompt))
+                made.append(functools.partial(makers.pop, id))
+            if depth not in source.reused:
+                point.add_choice(turn)
+                writers = self._cases[turn.case][turn.said]
+                if stored.kind != FAILURE:
+                    writers.add(id)
+                    made.append(functools.partial(writers.discard, id))
+
+
+def _departs(choices: _Choices, intent: Intent) -> bool:
+    """Says whether any choice has another intent.
+
+    A constant that happened to stand in a choice's query was traced there, and is no departure.
+    """
+    return any(
+        other.tools != intent.tools or not other.fixed <= intent.fixed <= other.fixed | arguments
+        for other, arguments in choices.items()
+    )
+
+
+def _spaced(tokens: Any) -> str:
+    return f" {' '.join(tokens)} "
+
+
+def _fits(query: str, wording: tuple[str, ...]) -> bool:
+    """Says whether the query is the wording, with any text in its gaps."""
+    first, *middle, last = wording
+    if not (query.startswith(first) and query.endswith(last)):
+        return False
+    at = len(first)
+    for piece in middle:
+        if (at := query.find(piece, at)) < 0:
+            return False
+        at += len(piece)
+    return at <= len(query) - len(last)
