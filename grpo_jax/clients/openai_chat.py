@@ -1,34 +1,57 @@
-"""A model behind any OpenAI-compatible chat completions endpoint."""
+"""The one client for remote models: any OpenAI-compatible chat completions endpoint."""
 
 import asyncio
+import json
 import logging
-import os
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence, Set
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from typing import Any
 
-import openai
-
-from grpo_jax.clients import openai_wire
+from grpo_jax.clients import history, openai_wire
+from grpo_jax.clients.endpoint import Endpoint, RequestFailed
+from grpo_jax.clients.refusals import Refused
 from grpo_jax.types import ContextOverflow, InputError, Message, ModelError, Options, Tool
 
-# Servers have no common error code for it.
+# Servers have no common codes for these errors, so they are known by their words.
 _OVERFLOW = re.compile(
-    r"context[ _](length|size|window)|maximum model length|(prompt|input) is too long",
+    r"context[ _](length|size|window|limit|overflow)|max(imum)?[ _](model|prompt|sequence)[ _]len"
+    r"|(prompt|input|request) (is )?too (long|large)|too many (input )?tokens|input token count"
+    r"|max_new_tokens.{0,3} must be|model token limit|range of input length|reduce the length",
     re.IGNORECASE,
 )
-# Some models refuse these fields. Each maps to its replacement, or to None if it can be left out.
-_FALLBACKS = {"max_tokens": "max_completion_tokens", "temperature": None, "seed": None}
+_WRONG_KEY = re.compile(
+    r"api[ _]key.{0,8}(not valid|invalid|expired)|(invalid|incorrect|pass a valid)[ _]api[ _]key",
+    re.IGNORECASE,
+)
+_WRONG_MODEL = re.compile(
+    r"model[ _]not[ _](found|exist)|(invalid|unknown|not a valid)[ _]model\b", re.IGNORECASE
+)
+_FILTERED = re.compile(r"content[ _](filter|policy|management)|moderation|flagged", re.IGNORECASE)
+_ECHOES = ("input", "body", "flagged_input", "failed_generation", "choices")
+
+# The parameters that a request can do without, in the order in which they are given up.
+_OPTIONAL = ("seed", "max_tokens", "max_completion_tokens", "temperature")
+_FOREIGN_CALLS = "calls that it did not write"
+_CONTEXT_STEP, _CONTEXT_SLACK = 1024, 8  # A context's size is near a multiple of the first.
+
+_Write = Callable[[Set[str]], dict[str, Any]]  # From what to leave out, to a request.
+
+_log = logging.getLogger(__name__)
 
 
 class OpenAIChat:
-    """A `LanguageModel`. A refused key or an unknown model raises `InputError`.
+    """A `LanguageModel` behind an endpoint, which learns what its provider does not take.
+
+    A refused key or an unknown model raises `InputError`, since every later request would fail
+    too. A request that is too long raises `ContextOverflow`, and any other failure `ModelError`.
 
     Args:
       model: the name that the server knows it by.
-      base_url: as a rule it ends in `/v1`.
-      api_key_env: the environment variable that holds the key. A local server needs none.
+      base_url: as a rule it ends in `/v1`. It may have a query, such as Azure's `api-version`.
+      api_key_env: the environment variable that holds the key. If none is named, OpenAI and
+        `OPENAI_BASE_URL` get `OPENAI_API_KEY`, and any other server gets no key.
       max_concurrency: the most requests in flight.
       timeout: seconds for each try.
       retries: further tries after a lost connection, a rate limit or a server error.
@@ -39,61 +62,134 @@ class OpenAIChat:
         self,
         model: str,
         base_url: str,
-        api_key_env: str = "OPENAI_API_KEY",
+        api_key_env: str = "",
         *,
         max_concurrency: int = 16,
         timeout: float = 120.0,
         retries: int = 2,
         extra_body: Mapping[str, Any] | None = None,
     ) -> None:
-        if not re.match(r"https?://[^/\s]", base_url):
-            raise InputError(f"base_url must start with http:// or https://, but is {base_url!r}.")
         if max_concurrency < 1:
             raise InputError(f"max_concurrency must be 1 or more, not {max_concurrency}.")
-        self._model = model
-        self._api_key_env = api_key_env
-        self._extra_body = extra_body
-        self._refused: set[str] = set()
-        key = os.environ.get(api_key_env, "").strip() or "none"  # The SDK insists on a key.
-        self._client = openai.OpenAI(
-            base_url=base_url, api_key=key, timeout=timeout, max_retries=retries
-        )
-        # Threads, unlike the async client's connections, outlive any one event loop.
+        self._model, self._extra_body = model, dict(extra_body or {})
+        self._endpoint = Endpoint(base_url, api_key_env, timeout, retries)
+        self._left_out: set[str] = set()  # What the provider refused, and then answered without.
+        self._taken: set[str] = set()  # What a request that it answered has held.
+        # Threads, unlike an async client's connections, outlive any one event loop.
         self._threads = ThreadPoolExecutor(max_concurrency, thread_name_prefix="openai")
 
     async def complete(
         self, messages: Sequence[Message], tools: Sequence[Tool], options: Options
     ) -> Message:
-        request = openai_wire.write_request(self._model, messages, tools, options)
-        body = await asyncio.get_running_loop().run_in_executor(self._threads, self._post, request)
-        return openai_wire.read_reply(body, id_stem=f"call_{len(messages)}")
+        """Returns the next turn, which keeps the provider's own form of it in `original`."""
 
-    def _post(self, request: Mapping[str, Any]) -> str:
-        names = {name: _FALLBACKS[name] if name in self._refused else name for name in request}
-        fields = {sent: request[name] for name, sent in names.items() if sent}
+        def write(left_out: Set[str]) -> dict[str, Any]:
+            request = openai_wire.write_request(self._model, (), tools, options)
+            as_text = _FOREIGN_CALLS in left_out
+            request["messages"] = history.write_history(messages, left_out, as_text)
+            if "max_tokens" in left_out:
+                request["max_completion_tokens"] = options.max_tokens
+            return {k: v for k, v in request.items() if k not in _OPTIONAL or k not in left_out}
+
+        has_foreign_calls = any(map(history.is_foreign, messages))
+        reply = await self._in_thread(write, has_foreign_calls, f"call_{len(messages)}")
+        if _was_cut(messages, read := reply.usage.prompt_tokens):
+            raise ContextOverflow(f"{self._model} read only {read} tokens of a longer prompt.")
+        return reply
+
+    async def ask(self, parts: Sequence[Mapping[str, Any]]) -> Message:
+        """Returns the reply to one user's message of content parts, such as a text and an image."""
+        request = {"model": self._model, "messages": [{"role": "user", "content": parts}]}
+        return await self._in_thread(lambda left_out: request, False, "call")
+
+    async def _in_thread(self, write: _Write, has_foreign_calls: bool, id_stem: str) -> Message:
+        loop = asyncio.get_running_loop()
+        body = await loop.run_in_executor(self._threads, self._post, write, has_foreign_calls)
         try:
-            completions = self._client.chat.completions.with_raw_response
-            return completions.create(**fields, extra_body=self._extra_body).text
-        except (openai.AuthenticationError, openai.PermissionDeniedError) as error:
-            raise InputError(
-                f"The server refused access to {self._model} ({error.status_code}). "
-                f"Put a valid key in the environment variable {self._api_key_env}."
-            ) from None
-        except openai.NotFoundError:
-            raise InputError(
-                f"The server has no model {self._model!r} (404). "
-                "Check the name, and that base_url ends in /v1."
-            ) from None
-        except openai.APIStatusError as error:
-            status = error.status_code
-            problem = f"{self._model} answered {status}: {error.response.text[:500]!r}"
-            if status == 413 or (status != 429 and _OVERFLOW.search(error.response.text)):
-                raise ContextOverflow(problem) from None
-            field = error.param or ""
-            if field in _FALLBACKS and field in fields and "unsupported" in str(error.code):
-                logging.getLogger(__name__).warning("%s does not take %s.", self._model, field)
-                self._refused.add(field)
-                return self._post(request)
-            raise ModelError(problem) from None
-        except openai.APIError as error:
-            raise ModelError(f"{self._model}: {error.message}") from None
+            reply = openai_wire.read_reply(body, id_stem)
+        except ModelError:
+            shown = self._endpoint.hide_secrets(body)[:200]
+            raise ModelError(f"{self._model} sent no chat completion: {shown!r}") from None
+        return replace(reply, original=json.dumps(json.loads(body)["choices"][0]["message"]))
+
+    def _post(self, write: _Write, has_foreign_calls: bool) -> str:
+        """Returns the reply's body, giving up one optional part after each refusal.
+
+        A part is left out of later requests only if this one is answered without it.
+        """
+        left_out = set(self._left_out)
+        while True:
+            request = write(left_out)
+            parts = [name for name in _OPTIONAL if name in request]
+            parts += sorted(history.own_fields(request["messages"]) - left_out)
+            parts += [_FOREIGN_CALLS] * (has_foreign_calls and _FOREIGN_CALLS not in left_out)
+            try:
+                body = self._endpoint.post(request | self._extra_body)
+            except RequestFailed as failure:
+                if (suspect := self._suspect(failure, parts)) is None:
+                    raise self._explain(failure) from None
+                left_out.add(suspect)
+            else:
+                newly, self._left_out = left_out - self._left_out, self._left_out | left_out
+                self._taken |= {"model", *parts}
+                for name in sorted(newly):
+                    _log.warning("%s does not take %s, so requests go without.", self._model, name)
+                return body
+
+    def _suspect(self, failure: RequestFailed, parts: Sequence[str]) -> str | None:
+        """Returns the optional part of a request that may be why it failed."""
+        said = _without_echo(failure.text)
+        causes = (_OVERFLOW, _WRONG_KEY, _WRONG_MODEL, _FILTERED)
+        if failure.status in (0, 401, 413, 429) or any(cause.search(said) for cause in causes):
+            return None
+        named = [p for p in parts if re.search(rf"(?<![a-z_]){re.escape(p)}\b", said, re.I)]
+        # Some refusals name nothing, or only what is missing. These two are safe to go without.
+        untried = [p for p in parts if p in ("seed", _FOREIGN_CALLS) and p not in self._taken]
+        return next(iter(named or (untried if failure.status in (400, 422) else ())), None)
+
+    def _explain(self, failure: RequestFailed) -> Exception:
+        """Returns the error that tells a caller whether to stop, shorten, skip or try later."""
+        status, said, model = failure.status, _without_echo(failure.text), self._model
+        if status == 401 or _WRONG_KEY.search(said) or (status == 403 and self._is_locked_out()):
+            advice = self._endpoint.key_advice
+            return InputError(f"The server refused access to {model} ({status}). {advice}")
+        if not self._taken and (status == 404 or _WRONG_MODEL.search(said)):
+            return InputError(
+                f"The server at {self._endpoint.url} has no model {model!r}. Check the name, and "
+                f"that base_url ends in /v1. It {failure}"
+            )
+        if status == 413 or (status not in (0, 429) and _OVERFLOW.search(said)):
+            return ContextOverflow(f"{model} {failure}")
+        is_about_this_request = not failure.is_passing and status not in (402, 404)
+        return (Refused if is_about_this_request else ModelError)(f"{model} {failure}")
+
+    def _is_locked_out(self) -> bool:
+        """Returns whether a greeting gets a 403 too. Filters refuse single requests with a 403."""
+        greeting = [{"role": "user", "content": "Say hello."}]
+        try:
+            self._endpoint.post({"model": self._model, "messages": greeting, "max_tokens": 16})
+        except RequestFailed as failure:
+            return failure.status in (401, 403)
+        return False
+
+
+def _was_cut(messages: Sequence[Message], prompt_tokens: int) -> bool:
+    """Returns whether a server silently cut the prompt down to its context, as Ollama can.
+
+    Fewer tokens than words do not show it alone, since some servers count no cached token.
+    """
+    steps, rest = divmod(prompt_tokens + _CONTEXT_SLACK, _CONTEXT_STEP)
+    words = sum(len(message.content.split()) for message in messages)
+    return steps > 0 and rest <= 2 * _CONTEXT_SLACK and prompt_tokens < words
+
+
+def _without_echo(error: str) -> str:
+    """Returns an error's own words, without its copies of the request or of a partial reply."""
+
+    def without_input(fields: dict[str, Any]) -> dict[str, Any]:
+        return {k: v for k, v in fields.items() if k not in _ECHOES}
+
+    try:
+        return json.dumps(json.loads(error, object_hook=without_input)).replace("\\n", " ")
+    except ValueError:
+        return error

@@ -240,6 +240,11 @@ def read_message(data: Mapping[str, Any]) -> Message:
     )
 
 
+def read_text(data: Mapping[str, Any]) -> str:
+    """Returns the text of a reply's message, whose content may be a list of parts."""
+    return _Message.model_validate(data).text
+
+
 def read_tool(data: Mapping[str, Any]) -> Tool:
     """Returns one tool of a request. Raises `ValueError` for anything but a function."""
     function = _SentTool.model_validate(data).function

@@ -8,6 +8,7 @@ from ml_collections import ConfigDict
 from grpo_jax import evaluation
 from grpo_jax.clients.cached import Cached
 from grpo_jax.clients.metered import Metered
+from grpo_jax.clients.openai_chat import OpenAIChat
 from grpo_jax.models import sharding
 from grpo_jax.recipes import policy
 from grpo_jax.recipes.config import overridden
@@ -46,8 +47,6 @@ class Judges:
         config, judge = self._config, self._settings
         model: LanguageModel
         if judge.base_url:
-            from grpo_jax.clients.openai_chat import OpenAIChat  # It takes a second to import.
-
             model = OpenAIChat(judge.model, judge.base_url, judge.api_key_env)
         else:
             model = policy.load_judge(config, sharding.make_mesh(**config.system.mesh))

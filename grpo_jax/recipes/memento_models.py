@@ -14,7 +14,7 @@ def load_roles(config: ConfigDict) -> tuple[Role, Role]:
     planner, executor = config.memento.planner, config.memento.executor
     for name, given in (("planner", planner), ("executor", executor)):
         if given.base_url and not given.model:
-            raise InputError(f"Set memento.{name}.model to the name that {given.base_url} knows.")
+            raise InputError(f"Set memento.{name}.model to the name that its server knows.")
     planner_name = planner.model or config.model.name
     first = _load(config, planner_name, planner)
     are_local = not (planner.base_url or executor.base_url)

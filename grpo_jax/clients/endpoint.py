@@ -1,0 +1,183 @@
+"""Posts to a chat completions endpoint: its URL, the credentials that it may see, and retries.
+
+It uses `httpx` and not OpenAI's SDK, which sends its environment variables to any base URL.
+"""
+
+import contextlib
+import json
+import logging
+import os
+import re
+from collections.abc import Mapping
+from typing import Any
+
+import httpx
+import tenacity
+
+from grpo_jax.clients.openai_wire import error_status
+from grpo_jax.text import MASK, masked
+from grpo_jax.types import InputError, ModelError
+
+_OPENAI_KEY = "OPENAI_API_KEY"
+_OPENAI_HEADERS = {"OPENAI_ORG_ID": "openai-organization", "OPENAI_PROJECT_ID": "openai-project"}
+_ROUTE = "/chat/completions"
+_MAX_RETRY_AFTER = 120.0  # Seconds.
+_MIN_SECRET = 6  # A shorter password or key cannot be told from the words of an error.
+_BACKOFF = tenacity.wait_exponential(multiplier=0.5, max=8) + tenacity.wait_random(0, 0.25)
+
+
+class RequestFailed(ModelError):
+    """A request got an error, or no reply. `status` is 0 for no reply; `text` holds no secret."""
+
+    def __init__(self, status: int, text: str, retry_after: float | None = None) -> None:
+        super().__init__(f"answered {status}: {text[:500]!r}" if status else text)
+        self.status, self.text, self.retry_after = status, text, retry_after
+
+    @property
+    def is_passing(self) -> bool:
+        return self.status in (0, 408, 409, 429) or self.status >= 500
+
+
+class Endpoint:
+    """One server's chat completions route. Any thread may post to it.
+
+    Attributes:
+      url: the base URL with its secrets masked, for messages.
+      key_advice: a sentence that says what to do if the server refuses the key.
+    """
+
+    def __init__(self, base_url: str, api_key_env: str, timeout: float, retries: int) -> None:
+        if (base := _parse(base_url)) is None:
+            raise InputError(
+                f"base_url must be a URL such as https://HOST/v1, but is {masked(base_url)!r}."
+            )
+        self.url = masked(base_url)
+        path, mark, query = base.raw_path.partition(b"?")
+        route = path.rstrip(b"/").removesuffix(_ROUTE.encode()) + _ROUTE.encode() + mark + query
+        self._route = base.copy_with(raw_path=route, userinfo=b"", fragment=None)
+        key, self.key_advice = _find_key(base, api_key_env)
+        self._headers = _account_headers(base, key)
+        secrets = [key, base.password, *base.params.values()]
+        self._secrets = [s for s in secrets if len(s) >= _MIN_SECRET and s not in self.url]
+        self._retries = retries
+        self._client = httpx.Client(
+            auth=(base.username, base.password) if base.userinfo else None,
+            headers={"authorization": f"Bearer {key or 'none'}"},  # Some servers insist on one.
+            timeout=timeout,
+            follow_redirects=True,
+            event_hooks={"request": [self._sign]},
+        )
+        logging.getLogger("httpx").addFilter(_mask_urls)
+
+    def post(self, request: Mapping[str, Any]) -> str:
+        """Returns the body of the reply, after retrying passing faults. Raises `RequestFailed`."""
+        retrying = tenacity.Retrying(
+            retry=tenacity.retry_if_exception(
+                lambda error: isinstance(error, RequestFailed) and error.is_passing
+            ),
+            stop=tenacity.stop_after_attempt(self._retries + 1),
+            wait=_pause,
+            reraise=True,
+        )
+        return retrying(self._post_once, json.dumps(request))
+
+    def hide_secrets(self, text: str) -> str:
+        """Returns `text` without the key or the URL's secrets, which a server's error may quote."""
+        for secret in self._secrets:
+            text = text.replace(secret, MASK)
+        return masked(text)
+
+    def _post_once(self, content: str) -> str:
+        try:
+            headers = {"content-type": "application/json"}
+            response = self._client.post(self._route, content=content, headers=headers)
+        except httpx.HTTPError as error:
+            cause = self.hide_secrets(f"{type(error).__name__}: {error}")
+            raise RequestFailed(0, f"gave no reply at {self.url} ({cause})") from None
+        status = None if response.is_success else response.status_code
+        with contextlib.suppress(ValueError):
+            status = status or error_status(response.json())
+        if status:
+            raise RequestFailed(status, self.hide_secrets(response.text), _retry_after(response))
+        return response.text
+
+    def _sign(self, request: httpx.Request) -> None:
+        """Adds the account's headers, unless a redirect has led to another server."""
+        for name, value in self._headers.items():
+            if _origin(request.url) == _origin(self._route):
+                request.headers[name] = value
+            else:
+                request.headers.pop(name, None)
+
+
+def _parse(text: str) -> httpx.URL | None:
+    try:
+        url = httpx.URL(text.strip())
+    except httpx.InvalidURL:
+        return None
+    return url if url.scheme in ("http", "https") and url.host else None
+
+
+def _origin(url: httpx.URL) -> tuple[str, str, int]:
+    return url.scheme, url.host, url.port or (443 if url.scheme == "https" else 80)
+
+
+def _is_openai(url: httpx.URL) -> bool:
+    """Returns whether OpenAI's environment variables are meant for this base URL."""
+    scheme, host, port = _origin(url)
+    if (scheme, port) == ("https", 443) and f".{host}".endswith(".api.openai.com"):
+        return True
+    own = _parse(os.environ.get("OPENAI_BASE_URL", ""))
+    if own is None:
+        return False
+    # The path counts, since a gateway has one for each provider behind it.
+    return _origin(own) == _origin(url) and own.path.rstrip("/") == url.path.rstrip("/")
+
+
+def _find_key(url: httpx.URL, named: str) -> tuple[str, str]:
+    """Returns the key for `url`, which may be empty, and what to do if the server refuses it."""
+    if named and not named.isidentifier():  # It may be the key itself, so it is not quoted.
+        raise InputError("api_key_env takes the name of an environment variable, not a key.")
+    if not (variable := named or (_OPENAI_KEY if _is_openai(url) else "")):
+        return "", (
+            "No key was sent. Name the environment variable that holds this server's key in "
+            "api_key_env (or --judge_key_env, --vision_key_env). Unless it is named, "
+            f"{_OPENAI_KEY} goes only to OpenAI or to OPENAI_BASE_URL."
+        )
+    key = os.environ.get(variable, "").strip()
+    if not re.fullmatch("[ -~]*", key):
+        raise InputError(f"The key in {variable} holds a line break or a character outside ASCII.")
+    return key, f"Put a valid key in the environment variable {variable}."
+
+
+def _account_headers(url: httpx.URL, key: str) -> dict[str, str]:
+    """Returns the headers, besides `Authorization`, that tell this server who is calling."""
+    headers = {}
+    if _is_openai(url):
+        headers = {h: os.environ[name] for name, h in _OPENAI_HEADERS.items() if os.getenv(name)}
+        for line in os.environ.get("OPENAI_CUSTOM_HEADERS", "").splitlines():
+            name, colon, value = line.partition(":")
+            headers |= {name.strip(): value.strip()} if colon else {}
+    # Azure takes a key in a header of its own, and only a JSON web token as a bearer.
+    is_azure = "api-version" in url.params or "/deployments/" in url.path
+    if is_azure and key and not key.startswith("eyJ"):
+        headers["api-key"] = key
+    return headers
+
+
+def _retry_after(response: httpx.Response) -> float | None:
+    for name, unit in (("retry-after-ms", 0.001), ("retry-after", 1.0)):
+        if re.fullmatch(r"\d+(\.\d+)?", value := response.headers.get(name, "")):
+            return min(float(value) * unit, _MAX_RETRY_AFTER)
+    return None
+
+
+def _pause(state: tenacity.RetryCallState) -> float:
+    failure = state.outcome and state.outcome.exception()
+    return getattr(failure, "retry_after", None) or _BACKOFF(state)
+
+
+def _mask_urls(record: logging.LogRecord) -> bool:
+    """Masks the URL in the line that `httpx` logs for each request."""
+    record.msg, record.args = masked(record.getMessage()), ()
+    return True
