@@ -1,4 +1,7 @@
-"""An OpenAI-compatible server on loopback, which says what a function of the request says."""
+"""An OpenAI-compatible server on loopback, which says what a function of the request says.
+
+The function returns a text, the fields of a message, or a status and a body.
+"""
 
 import contextlib
 import http.server
@@ -11,13 +14,18 @@ class _Handler(http.server.BaseHTTPRequestHandler):
         body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
         self.server.requests.append(body)
         said = self.server.reply(body["messages"])
+        if isinstance(said, tuple):
+            return self._send(*said)
         choice = {
             "message": {"role": "assistant"}
             | ({"content": said} if isinstance(said, str) else said)
         }
         usage = {"prompt_tokens": 100, "completion_tokens": 10}
         reply = {"id": f"r{len(self.server.requests)}", "choices": [choice], "usage": usage}
-        self.send_response(200)
+        return self._send(200, reply)
+
+    def _send(self, status, reply):
+        self.send_response(status)
         self.send_header("Content-Type", "application/json")
         self.end_headers()
         self.wfile.write(json.dumps(reply).encode())

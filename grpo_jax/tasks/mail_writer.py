@@ -2,7 +2,6 @@
 
 import asyncio
 import heapq
-import logging
 import re
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -10,12 +9,13 @@ from typing import Any, NamedTuple
 import pydantic
 
 from grpo_jax import seeds
+from grpo_jax.clients.refusals import Refusals
 from grpo_jax.models.call_syntax import last_json, to_json
 from grpo_jax.tasks import mail_files
 from grpo_jax.tasks.art_e_questions import MESSAGE_ID
 from grpo_jax.tasks.mail_parsing import identity_of, parse_mail
 from grpo_jax.tools.email_index import Mail
-from grpo_jax.types import ContextOverflow, InputError, LanguageModel, Message, ModelError, Options
+from grpo_jax.types import InputError, LanguageModel, Message, ModelError, Options
 
 _SHORTEST_BODY, _LONGEST_BODY = 40, 6000
 _INSTRUCTIONS = """\
@@ -26,8 +26,6 @@ hold its own answer. Give the answer in a few of the mail's words.
 
 Reply with JSON alone: {"question": <text>, "answer": <text>}. If the mail has no fact worth \
 asking about, reply {}."""
-
-_log = logging.getLogger(__name__)
 
 
 class _Source(NamedTuple):
@@ -50,21 +48,16 @@ async def write_questions(
     )
     if not sample:
         raise InputError(f"{path} has no mail with a Message-ID and a body.")
-    failures = []
+    refusals = Refusals("requests")
 
     async def write(source: _Source) -> dict[str, Any] | None:
         try:
-            return await _write(model, options, source)
-        except (ModelError, ContextOverflow) as error:  # A filter may refuse one mail every time.
-            failures.append(error)
+            return await refusals.run(lambda: _write(model, options, source))
+        except ModelError:  # A filter may refuse one mail every time.
             return None
 
     rows = await asyncio.gather(*map(write, sample))
-    if failures:
-        problem = f"{len(failures)} of {len(sample)} requests failed. The first: {failures[0]}"
-        if 2 * len(failures) > len(sample):
-            raise InputError(problem)
-        _log.warning("%s", problem)
+    refusals.report()
     return list(filter(None, rows)), len(sample)
 
 

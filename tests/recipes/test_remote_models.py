@@ -10,9 +10,10 @@ from pathlib import Path
 
 import pytest
 
-from grpo_jax import api
+from grpo_jax import api, evaluation
 from grpo_jax.clients.openai_wire import write_message
 from grpo_jax.recipes.judge_check import check
+from grpo_jax.recipes.remote import remote_demonstrations
 from grpo_jax.recipes.remote import remote_model as configured
 from grpo_jax.recipes.suites import build_suite
 from grpo_jax.reporting.prices import Price
@@ -63,6 +64,67 @@ def test_a_remote_model_is_evaluated_on_any_environment():
         server.reply = lambda _: "I cannot say."
         config.data.name = "helpdesk"
         assert asyncio.run(api.evaluate(config, remote=True))["eval"]["m"]["success"] == 0
+
+
+FILTERED = 400, {"error": {"code": "content_filter", "message": "Filtered."}}
+
+
+def many_tasks(server, folder):
+    rows = [{"prompt": f"Say yes {n}.", "reference": "yes"} for n in range(300)]
+    (folder / "p.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    settings = {"data.path": folder / "p.jsonl", "data.num_test": 60, "data.num_train": 60}
+    return api.load_config("own", settings | {"remote.model": "m", "remote.base_url": server.url})
+
+
+def refusing_the_first_task(refusal):
+    first = {}
+
+    def reply(messages):
+        asked = messages[-1]["content"]
+        return refusal if first.setdefault("asked", asked) == asked else "yes"
+
+    return reply
+
+
+@pytest.mark.parametrize(
+    "refusal", [FILTERED, (403, {"error": "Flagged."}), (400, {"error": "Prompt is too long."})]
+)
+def test_one_refused_task_is_counted_and_the_others_are_scored(tmp_path, refusal):
+    with remote_model(refusing_the_first_task(refusal)) as server:
+        found = asyncio.run(api.evaluate(many_tasks(server, tmp_path), remote=True))["eval"]["m"]
+    assert (found["n"], found["refused"], found["success"]) == (59, 1, 1)
+
+
+@pytest.mark.parametrize(
+    ("refusal", "problem"),
+    [(FILTERED, r"tasks failed.*Filtered"), ((401, {}), "api_key_env"), ((404, {}), "no model")],
+)
+def test_a_server_that_refuses_everything_stops_an_evaluation_early(tmp_path, refusal, problem):
+    with remote_model(lambda _: refusal) as server, pytest.raises(api.InputError, match=problem):
+        asyncio.run(api.evaluate(many_tasks(server, tmp_path), remote=True))
+    assert len(server.requests) < 40
+
+
+def test_a_refused_demonstration_is_replaced_by_another(tmp_path, caplog):
+    with remote_model(refusing_the_first_task(FILTERED)) as server:
+        config = many_tasks(server, tmp_path)
+        config.warm_start.demonstrations = 5
+        suite = build_suite(config)
+        assess = evaluation.by_verifier(suite.verify)
+        assert len(asyncio.run(remote_demonstrations(config, suite, assess))) == 5
+    assert "1 of 6 tasks failed" in caplog.text
+
+
+def test_inside_a_run_a_refusal_cuts_one_turn_and_many_stop_it(tmp_path):
+    with remote_model(lambda _: FILTERED) as server:
+        model = configured(many_tasks(server, tmp_path))
+
+        def ask():
+            return asyncio.run(model.complete([Message("user", "Hello")], (), Options()))
+
+        assert all(ask().truncated for _ in range(15))
+        with pytest.raises(api.InputError, match="refuses every request"):
+            ask()
 
 
 def test_without_references_a_teacher_and_a_judge_train_and_evaluate(tmp_path):
