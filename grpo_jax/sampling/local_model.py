@@ -1,6 +1,7 @@
 """A decoder on this host's devices, as a `LanguageModel`."""
 
 import asyncio
+import re
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -9,6 +10,10 @@ from grpo_jax.models.decoder import Weights
 from grpo_jax.sampling.engine import Engine
 from grpo_jax.sampling.sampler import Request, Sampler
 from grpo_jax.types import ContextOverflow, Message, Options, Tokens, Tool, Usage
+
+# The end of a prompt whose template opens a thought, even with thinking off.
+_OPEN_THOUGHT = re.compile(r"<([\w:]*(?:think|thought|reason)\w*)>\s*\Z")
+_TAG_TOKENS = 32
 
 
 class LocalModel:
@@ -54,7 +59,13 @@ class LocalModel:
         )
 
     async def score(self, messages: Sequence[Message], continuations: Sequence[str]) -> list[float]:
+        """Returns the log-probability that the answer starts with each text.
+
+        If the template opens a thought, it is closed first, so that the answer is what is scored.
+        """
         prompt = self.chat.prompt(messages, ())
+        if opened := _OPEN_THOUGHT.search(self.chat.decode(prompt[-_TAG_TOKENS:])):
+            prompt += self.chat.encode(f"\n</{opened[1]}>\n\n")
         endings = [self.chat.encode(text) for text in continuations]
         self._room_after(prompt, max(map(len, endings), default=0))
         requests = [Request(prompt, len(ids), forced=ids) for ids in endings]

@@ -3,12 +3,13 @@
 import asyncio
 import functools
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from grpo_jax.models.call_syntax import last_json, to_json
+from grpo_jax.stages.judge_request import JudgeRequest, ThinkingTokens
 from grpo_jax.stages.ruler import Judgement
-from grpo_jax.stages.ruler_transcript import Transcript, fit
-from grpo_jax.types import ContextOverflow, LanguageModel, Message, ModelError, Options, Task
+from grpo_jax.stages.ruler_transcript import Transcript
+from grpo_jax.types import ContextOverflow, LanguageModel, ModelError, Options, Task
 
 _RUBRIC = """\
 An attempt passes if it does what the task asks, with the right calls, and the tool results \
@@ -24,16 +25,20 @@ text that was left out for length.
 Reply with JSON alone: {{"explanation": <one sentence>, "passes": <true or false>}}"""
 
 _TRIES = 3
-_MAX_TOKENS = 2048
+_VERDICT_TOKENS, _MAX_TOKENS = 256, 4096
 
 
 @dataclass(frozen=True)
 class GradingJudge:
-    """`max_characters` is the most that is sent. It halves if the model's context overflows."""
+    """Asks a model whether each attempt passes, and scores it 1 or 0.
+
+    `max_characters` is the most that is sent. It falls if the model's context overflows.
+    """
 
     model: LanguageModel
     rubric: str = ""
     max_characters: int = 50_000
+    thinking: ThinkingTokens = field(default_factory=ThinkingTokens, compare=False, repr=False)
 
     async def __call__(
         self, task: Task, transcripts: Sequence[Transcript], seed: int
@@ -41,24 +46,26 @@ class GradingJudge:
         return await asyncio.gather(*(self._grade(task, steps, seed) for steps in transcripts))
 
     async def _grade(self, task: Task, transcript: Transcript, seed: int) -> Judgement:
-        system = Message("system", _INSTRUCTIONS.format(rubric=self.rubric or _RUBRIC))
-        limit, request, problem = self.max_characters, "", ""
+        instructions = _INSTRUCTIONS.format(rubric=self.rubric or _RUBRIC)
+        render = functools.partial(_render, task)
+        request = JudgeRequest(
+            self.model, render, self.max_characters, _VERDICT_TOKENS, _MAX_TOKENS, self.thinking
+        )
+        temperature = 0.0
         for attempt in range(_TRIES):
-            options = Options(_MAX_TOKENS, temperature=0.5 if attempt else 0.0, seed=seed + attempt)
+            options = Options(temperature=temperature, seed=seed + attempt)
             try:
-                request, shortened = fit(functools.partial(_render, task), [transcript], limit)
-                reply = await self.model.complete([system, Message("user", request)], (), options)
-            except ContextOverflow as overflow:
-                problem, limit = str(overflow), min(limit, len(request) or limit) // 2
-            except ModelError as error:
+                reply = await request.send(instructions, [transcript], options)
+            except (ContextOverflow, ModelError) as error:
                 return Judgement(None, f"The judge failed. {error}")
-            else:
-                verdict = last_json(reply.content, r"\{") or {}
-                if not reply.truncated and isinstance(verdict.get("passes"), bool):
-                    reason = str(verdict.get("explanation", ""))
-                    return Judgement(float(verdict["passes"]), reason, shortened)
-                problem = "Its reply held no verdict."
-        return Judgement(None, f"The judge failed. {problem}")
+            if reply.truncated:
+                continue
+            verdict = last_json(reply.content, r"\{") or {}
+            if isinstance(verdict.get("passes"), bool):
+                reason = str(verdict.get("explanation", ""))
+                return Judgement(float(verdict["passes"]), reason, request.shortened)
+            temperature = 0.5  # A greedy judge would say the same again.
+        return Judgement(None, "The judge failed. Its reply held no verdict.")
 
 
 def _render(task: Task, transcripts: Sequence[Transcript]) -> str:

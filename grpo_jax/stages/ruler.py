@@ -53,5 +53,6 @@ async def score_together(
 def _record(attempt: Trajectory, judgement: Judgement) -> Trajectory:
     rewards = {name: reward for name, reward in attempt.rewards.items() if name != "ruler"}
     if judgement.score is not None:
-        rewards["ruler"] = judgement.score
+        # An unfinished episode scores 0, though a judge that likes brevity may rank it first.
+        rewards["ruler"] = judgement.score if attempt.status == "answered" else 0.0
     return replace(attempt, rewards=rewards, notes={**attempt.notes, "ruler": judgement.reason})

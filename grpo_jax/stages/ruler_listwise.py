@@ -4,14 +4,15 @@ import functools
 import itertools
 import random
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import pydantic
 
 from grpo_jax import seeds
 from grpo_jax.models.call_syntax import last_json, to_json
+from grpo_jax.stages.judge_request import JudgeRequest, ThinkingTokens
 from grpo_jax.stages.ruler import Judgement
-from grpo_jax.stages.ruler_transcript import Transcript, fit
+from grpo_jax.stages.ruler_transcript import Transcript
 from grpo_jax.types import (
     ContextOverflow,
     InputError,
@@ -40,16 +41,19 @@ was left out for length. The order of the attempts means nothing.
 Reply with JSON alone, with one entry for every attempt and each score from 0 to 1:
 {{"scores": [{{"id": <the attempt's id>, "explanation": <one sentence>, "score": <number>}}]}}"""
 
+_TOKENS_PER_REPLY, _TOKENS_PER_ATTEMPT = 192, 64
+
 
 @dataclass(frozen=True)
 class ListwiseJudge:
-    """Scores are relative to their group: they make advantages, and say nothing absolute.
+    """Scores attempts relative to their group, which makes advantages and says nothing absolute.
 
     Attributes:
       rubric: what makes an attempt good. Empty gives a general one.
       retries: further requests after a bad reply, each in a new order.
-      max_characters: the most that is sent of a group. It halves if the model's context overflows.
-      max_tokens: the most that the judge may write.
+      max_characters: the most that is sent of a group. It falls if the model's context overflows.
+      max_tokens: the most that the judge may write. It is allowed only what the scores need, until
+        a reply runs out of tokens.
     """
 
     model: LanguageModel
@@ -57,6 +61,7 @@ class ListwiseJudge:
     retries: int = 2
     max_characters: int = 100_000
     max_tokens: int = 4096
+    thinking: ThinkingTokens = field(default_factory=ThinkingTokens, compare=False, repr=False)
 
     def __post_init__(self) -> None:
         if self.retries < 0 or min(self.max_characters, self.max_tokens) < 1:
@@ -66,17 +71,21 @@ class ListwiseJudge:
         self, task: Task, transcripts: Sequence[Transcript], seed: int
     ) -> list[Judgement]:
         instructions = _INSTRUCTIONS.format(rubric=self.rubric or _RUBRIC)
-        limit, reminder, request, problem = self.max_characters, "", "", ""
+        needed = _TOKENS_PER_REPLY + _TOKENS_PER_ATTEMPT * len(transcripts)
+        render = functools.partial(_render, task)
+        request = JudgeRequest(
+            self.model, render, self.max_characters, needed, self.max_tokens, self.thinking
+        )
+        reminder, problem = "", ""
         for attempt in range(self.retries + 1):
-            options = Options(self.max_tokens, temperature=0.0, seed=seeds.derive(seed, attempt))
+            options = Options(temperature=0.0, seed=seeds.derive(seed, attempt))
             shown = random.Random(options.seed).sample(transcripts, len(transcripts))
             try:
-                request, shortened = fit(functools.partial(_render, task), shown, limit)
-                messages = [Message("system", instructions + reminder), Message("user", request)]
-                reply = await self.model.complete(messages, (), options)
+                reply = await request.send(instructions + reminder, shown, options)
                 entries = _read_scores(reply, len(shown))
             except ContextOverflow as overflow:
-                problem, limit = str(overflow), min(limit, len(request) or limit) // 2
+                problem = str(overflow)
+                break
             except ModelError as error:
                 problem = str(error)
             except _BadReply as bad:
@@ -84,7 +93,7 @@ class ListwiseJudge:
             else:
                 found = {shown[entry.id - 1]: entry for entry in entries}
                 in_order = (found[transcript] for transcript in transcripts)
-                return [Judgement(entry.score, entry.explanation, shortened) for entry in in_order]
+                return [Judgement(e.score, e.explanation, request.shortened) for e in in_order]
         return [Judgement(None, f"The judge failed. {problem}")] * len(transcripts)
 
 

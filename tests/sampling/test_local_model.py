@@ -12,6 +12,7 @@ import pytest
 from grpo_jax.agents.tool_loop import ToolLoop
 from grpo_jax.learning.learner import Learner
 from grpo_jax.learning.losses import SFT, Objective
+from grpo_jax.models.byte_tokenizer import byte_tokenizer
 from grpo_jax.models.chat import ChatFormat
 from grpo_jax.rollout import Rollout
 from grpo_jax.sampling.local_model import LocalModel
@@ -144,3 +145,31 @@ def test_a_full_context_ends_the_episode_but_a_first_prompt_past_it_is_an_error(
     assert play(tight).status == "out_of_context"
     with pytest.raises(ContextOverflow, match="Task 0: A prompt of"):
         play(LocalModel(model.sampler, model.chat, 10))
+
+
+@pytest.mark.parametrize(
+    ("cue", "closing"),
+    [
+        ("<think>\n", "\n</think>\n\n"),
+        ("<thought>", "\n</thought>\n\n"),
+        ("<think>\n\n</think>\n\n", ""),
+        ("", ""),
+    ],
+)
+@pytest.mark.parametrize("added", [["<think>", "</think>"], []])
+def test_an_answer_is_scored_after_a_thought_that_the_template_opens(cue, closing, added):
+    template = (
+        "{% for m in messages %}{{ '<s>' + m.role + ':' + m.content + '</s>' }}{% endfor %}"
+        "{% if add_generation_prompt %}{{ '<s>assistant:" + cue + "' }}{% endif %}"
+    )
+    tokenizer = byte_tokenizer(template, ["</s>", "<s>"])
+    tokenizer.add_tokens(added)
+    model, prompts = LocalModel(None, ChatFormat(tokenizer), CONTEXT), []
+
+    async def record(request):
+        prompts.append(model.chat.decode(request.prompt))
+        return request
+
+    model._engine.run = record
+    asyncio.run(model.score([Message("user", "Yes or No? <think>")], ["Yes"]))
+    assert prompts[0].endswith(f"<s>assistant:{cue}{closing}")

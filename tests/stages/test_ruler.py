@@ -3,11 +3,12 @@ import math
 
 import pytest
 
+from grpo_jax.stages.grading import GradingJudge
 from grpo_jax.stages.ruler import ruler
 from grpo_jax.stages.ruler_listwise import ListwiseJudge
 from grpo_jax.stages.ruler_verdict import VerdictJudge
 from grpo_jax.testing import ScriptedModel
-from grpo_jax.types import ContextOverflow, Message, ModelError
+from grpo_jax.types import ContextOverflow, Message, ModelError, Usage
 from tests.stages.groups import attempt, run
 
 
@@ -126,6 +127,44 @@ def test_a_group_too_large_is_shortened_and_counted():
     assert scores(run(ruler(ListwiseJudge(model, max_characters=100)), attempts)) == [None, None]
 
 
+class SmallContext:
+    """A judge with 4,096 tokens, which refuses a request that may not fit, or else cuts it off."""
+
+    def __init__(self, thinks=0, refuses=True):
+        self.thinks, self.refuses, self.allowances = thinks, refuses, []
+
+    async def complete(self, messages, tools, options):
+        room = 4096 - sum(len(message.content) for message in messages) // 3
+        if room < (options.max_tokens if self.refuses else 1):
+            raise ContextOverflow("too long")
+        self.allowances.append(options.max_tokens)
+        listwise = "attempts" in json.loads(messages[-1].content)
+        needed = self.thinks + 40 * (len(shown(messages)) if listwise else 1)
+        if (written := min(room, options.max_tokens)) < needed:
+            return Message("assistant", truncated=True, usage=Usage(0, written))
+        return Message("assistant", score_by_answer(messages) if listwise else '{"passes": true}')
+
+
+@pytest.mark.parametrize("refuses", [True, False])
+@pytest.mark.parametrize(("size", "result"), [(2, 10), (8, 30_000), (16, 3000)])
+@pytest.mark.parametrize("kind", [ListwiseJudge, GradingJudge])
+def test_a_judge_fits_a_context_of_4096(kind, size, result, refuses):
+    model = SmallContext(refuses=refuses)
+    attempts = [attempt(f"0.{i}", "x" * result) for i in range(size)]
+    assert None not in scores(run(ruler(kind(model)), attempts))
+    assert model.allowances[0] <= 200 + 64 * size
+
+
+@pytest.mark.parametrize("thinks", [700, 2500])
+@pytest.mark.parametrize("kind", [ListwiseJudge, GradingJudge])
+def test_a_judge_that_thinks_gets_more_tokens_and_keeps_them(kind, thinks):
+    stage = ruler(kind(model := SmallContext(thinks)))
+    assert None not in scores(run(stage, [attempt("0.2")]))
+    model.allowances.clear()
+    assert None not in scores(run(stage, [attempt("0.8")]))
+    assert len(model.allowances) == 1
+
+
 def test_the_verdict_is_yes_against_no():
     verdicts = {"Ada": [math.log(0.3), math.log(0.1)], "Bo": [-2000, 0], "Cy": [math.nan, 0]}
     scorer = Scorer(lambda text: verdicts[text.split("Answer: ")[1].split()[0]])
@@ -146,5 +185,5 @@ def test_the_verdict_judge_shortens_what_overflows_and_is_told_of_a_cut_episode(
 
     scorer = Scorer(verdict)
     group = run(ruler(VerdictJudge(scorer)), [attempt("", "x" * 1500, status="out_of_turns")])
-    assert (scores(group), group.counts["judge/shortened"]) == ([0.5], 1)
+    assert (scores(group), group.counts["judge/shortened"]) == ([0], 1)
     assert "Answer: none, out of turns" in scorer.requests[-1][-1].content
