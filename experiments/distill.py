@@ -19,6 +19,8 @@ _CONFIG = flags.DEFINE_string("config", None, "A file or a shipped name: the mod
 _WORKDIR = flags.DEFINE_string("workdir", None, "A folder for the versions.")
 _START = flags.DEFINE_string("start", None, "A run whose best weights are the first version.")
 _PARTITION = flags.DEFINE_string("partition", None, "Learn from this partition only.")
+_TENANTS = flags.DEFINE_multi_string("tenant", [], "Learn from this tenant only. Repeat it to mix.")
+_MIX = flags.DEFINE_bool("mix_tenants", False, "Allow one model to learn from several tenants.")
 _ROLLBACK = flags.DEFINE_bool("rollback", False, "Go back to the version before the current one.")
 _JSON = flags.DEFINE_string("json", None, "A file for the results.")
 
@@ -34,7 +36,10 @@ def main(words: list[str], overrides: dict[str, str]) -> None:
     from grpo_jax.recipes.distill import distill
 
     paths = (str(_STORE.value), _WORKDIR.value, _START.value)
-    result = asyncio.run(distill(config, *paths, partition=_PARTITION.value))
+    distilling = distill(
+        config, *paths, partition=_PARTITION.value, tenants=_TENANTS.value, mix_tenants=_MIX.value
+    )
+    result = asyncio.run(distilling)
     print(json.dumps(result, indent=1))
     write_json(_JSON.value, result)
 

@@ -12,14 +12,14 @@ from __future__ import annotations
 
 import contextlib
 import json
-from collections.abc import Iterator
+from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from absl import flags
 
 from grpo_jax.experiments.launch import launch
-from grpo_jax.memory.database import existing_store_file
+from grpo_jax.memory.database import existing_store_file, store_file
 from grpo_jax.text import printable
 from grpo_jax.types import Entry, InputError
 
@@ -30,7 +30,9 @@ if TYPE_CHECKING:
 _STORE = flags.DEFINE_string("store", None, "The memory's folder or file.")
 _PARTITION = flags.DEFINE_string("partition", None, "Only this partition, as stats names it.")
 _K = flags.DEFINE_integer("k", 10, "For search: how many to list.", 1)
-_CONTAINING = flags.DEFINE_string("containing", None, "For forget: text anywhere, in any case.")
+_CONTAINING = flags.DEFINE_string(
+    "containing", None, "For forget: text anywhere, however it is cased, spaced or escaped."
+)
 _DRY_RUN = flags.DEFINE_bool("dry_run", False, "For forget: only list what would go.")
 _EMBEDDER = flags.DEFINE_string("embedder", None, "Re-embed the memory with this, if it differs.")
 
@@ -50,6 +52,8 @@ def main(words: list[str], overrides: dict[str, str]) -> None:
     from grpo_jax.memory.store import Store
     from grpo_jax.reuse.episodes import check_entry
 
+    if action == "forget" and not operands and _forget_without_memory(store_file(_STORE.value)):
+        return
     path = _STORE.value if action == "import" else existing_store_file(_STORE.value)
     with contextlib.closing(Store(path, _EMBEDDER.value)) as store:
         partition = _PARTITION.value
@@ -79,11 +83,15 @@ def _record(store: Store, id: str) -> Record:
 
 
 def _stats(store: Store) -> dict[str, Any]:
+    from grpo_jax.reuse.episodes import KINDS
+    from grpo_jax.reuse.lessons import tenant_of
+
     partitions: dict[str, dict[str, Any]] = {}
     for (partition, kind), count in store.counts().items():
         if partition not in partitions:
-            payload = next(store.records(partition, kind)).entry.payload
-            partitions[partition] = {k: payload[k] for k in ("model", "context") if k in payload}
+            entry = next(store.records(partition, kind)).entry
+            shown = {k: entry.payload[k] for k in ("model", "context") if k in entry.payload}
+            partitions[partition] = shown | ({"tenant": tenant_of(entry)} if kind in KINDS else {})
         partitions[partition][kind] = count
     return {
         "entries": sum(store.counts().values()),
@@ -105,35 +113,36 @@ def _search(store: Store, query: str) -> None:
 
 
 def _forget(store: Store, ids: list[str]) -> None:
-    """What meets every condition given."""
-    text, partition = _CONTAINING.value, _PARTITION.value
+    from grpo_jax.recipes.forget import forget
+
+    text, partition, dry_run = _CONTAINING.value, _PARTITION.value, _DRY_RUN.value
     if text == "" or not (ids or text or partition):
         raise InputError("Say what to forget: ids, --containing or --partition.")
-    records = [_record(store, id) for id in ids] or store.records(partition)
-    chosen = []
-    for entry in (record.entry for record in records):
-        texts = _texts([entry.query, entry.payload])
-        holds = not text or any(text.casefold() in found.casefold() for found in texts)
-        if holds and partition in (None, entry.partition):
-            chosen.append(entry.id)
-            if _DRY_RUN.value:
-                print(_line(entry))
-    if _DRY_RUN.value:
-        print(f"Would forget {len(chosen)} entries.")
-    else:
-        print(f"Forgot {store.forget(chosen)} entries.")
+    known = [_record(store, id).entry.id for id in ids] or None
+    if dry_run:
+        for entry in store.matching(known, containing=text, partition=partition):
+            print(_line(entry))
+    erased = forget(store, known, containing=text, partition=partition, dry_run=dry_run)
+    print(f"{'Would forget' if dry_run else 'Forgot'} {erased.entries} entries.")
+    _list_logs(erased.logs)
 
 
-def _texts(data: Any) -> Iterator[str]:
-    """Also inside arguments and results that are JSON text, where "é" may be an escape."""
-    if isinstance(data, str):
-        yield data
-        if "\\" in data:
-            with contextlib.suppress(ValueError, RecursionError):
-                yield from _texts(json.loads(data))
-    elif isinstance(data, dict | list):
-        for value in [*data, *data.values()] if isinstance(data, dict) else data:
-            yield from _texts(value)
+def _forget_without_memory(file: Path) -> bool:
+    """Erases a text from the logs of a run that has no memory. Returns whether it is such a run."""
+    if file.exists() or not _CONTAINING.value or _PARTITION.value:
+        return False
+    from grpo_jax.memory.forgetting import Phrase
+    from grpo_jax.recipes.forget import forget_in_logs, trajectory_logs
+
+    if logs := trajectory_logs(file.parent):
+        print("The run has no memory, so only its trajectory logs are searched.")
+        _list_logs(forget_in_logs(logs, Phrase.of(_CONTAINING.value), dry_run=_DRY_RUN.value))
+    return bool(logs)
+
+
+def _list_logs(logs: Sequence[Path]) -> None:
+    for log in logs:
+        print(printable(f"{'Would erase' if _DRY_RUN.value else 'Erased'} episodes from {log}."))
 
 
 def run() -> None:

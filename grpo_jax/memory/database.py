@@ -1,17 +1,26 @@
-"""A versioned SQLite file that threads share, and the store's own format and place."""
+"""A versioned SQLite file that only its owner can read, and the store's own format and place."""
 
 import contextlib
+import logging
+import os
 import sqlite3
+import stat
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from grpo_jax.types import InputError
 
 FILE_IN_FOLDER = "memory.sqlite"
+_FORGETS = """CREATE TABLE forgets (
+    number INTEGER PRIMARY KEY AUTOINCREMENT,
+    created REAL NOT NULL,
+    notice TEXT NOT NULL -- A `Notice` as JSON.
+)"""
+_FIRST_CALLER = "first_caller TEXT NOT NULL DEFAULT ''"
 _SCHEMA = (
-    "CREATE TABLE state (embedder TEXT NOT NULL, erasures INTEGER NOT NULL)",
+    f"CREATE TABLE state (embedder TEXT NOT NULL, erasures INTEGER NOT NULL, {_FIRST_CALLER})",
     "CREATE TABLE vectors (query TEXT PRIMARY KEY, vector BLOB NOT NULL)",
     """CREATE TABLE entries (
         position INTEGER PRIMARY KEY AUTOINCREMENT,
@@ -23,12 +32,26 @@ _SCHEMA = (
         created REAL NOT NULL,
         used REAL NOT NULL,
         uses INTEGER NOT NULL,
-        payload BLOB NOT NULL -- JSON, compressed by zlib.
+        payload BLOB NOT NULL, -- JSON, compressed by zlib.
+        by_run INTEGER -- Whether only a training run wrote it. NULL if it is from format 1.
     )""",
     "CREATE INDEX entries_by_kind ON entries (partition, kind)",
     "CREATE INDEX entries_by_query ON entries (query, partition, kind)",
     "CREATE INDEX entries_by_age ON entries (created)",
+    _FORGETS,
 )
+_MIGRATIONS = {
+    1: (
+        f"ALTER TABLE state ADD COLUMN {_FIRST_CALLER}",
+        "ALTER TABLE entries ADD COLUMN by_run INTEGER",
+        _FORGETS,
+    )
+}
+
+_log = logging.getLogger(__name__)
+# Closing any descriptor of a file drops the process's SQLite locks on it. So no thread may
+# connect to a file while another is creating it.
+_creating = threading.Lock()
 
 
 class Format(NamedTuple):
@@ -36,9 +59,10 @@ class Format(NamedTuple):
     version: int
     schema: tuple[str, ...]
     probe: str  # A query that fails on any other kind of file.
+    migrations: Mapping[int, tuple[str, ...]] = {}  # The statements from each version to the next.
 
 
-_STORE = Format("memory", 1, _SCHEMA, "SELECT erasures FROM state")
+_STORE = Format("memory", 2, _SCHEMA, "SELECT erasures FROM state", _MIGRATIONS)
 
 
 def store_file(path: str | Path) -> Path:
@@ -59,18 +83,57 @@ def whole_characters(text: str) -> str:
     return text.encode(errors="replace").decode()
 
 
-class Database:
-    """Every statement commits, unless it is in a `transaction`.
+def create_private(file: Path) -> None:
+    """Creates an empty file that only its owner can read, whatever the umask.
 
-    `first_rows` are statements with their values, which are run if the file is new.
+    Raises `FileExistsError` if the file exists.
+    """
+    os.close(os.open(file, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600))
+    _set_mode(file, 0o600)  # A umask may also take the owner's own rights.
+
+
+def _create_private_folder(folder: Path) -> None:
+    """Creates the folder and its parents for their owner alone. Those that exist are left as is."""
+    for missing in reversed([path for path in (folder, *folder.parents) if not path.exists()]):
+        with contextlib.suppress(FileExistsError):
+            missing.mkdir(0o700)
+            _set_mode(missing, 0o700)
+
+
+def _make_private(database: Path) -> None:
+    """Takes away others' access to a database and to the files that SQLite keeps beside it."""
+    for suffix in ("", "-wal", "-shm", "-journal"):
+        file = Path(f"{database}{suffix}")
+        with contextlib.suppress(FileNotFoundError):
+            _set_mode(file, stat.S_IMODE(file.stat().st_mode) & 0o700)
+
+
+def _set_mode(path: Path, mode: int) -> None:
+    if path.stat().st_mode & 0o777 != mode:
+        try:
+            path.chmod(mode)
+        except FileNotFoundError:
+            raise
+        except OSError as error:  # It is another user's, or its file system has no modes.
+            _log.warning("Cannot make %s readable by its owner alone: %s.", path, error.strerror)
+
+
+class Database:
+    """Opens an SQLite file, after creating or migrating it if need be. Threads may share it.
+
+    Every statement commits, unless it is in a `transaction`. `first_rows` are statements with
+    their values, which are run if the file is new.
     """
 
     def __init__(self, file: Path, format: Format, *first_rows: tuple[Any, ...]) -> None:
         self.lock = threading.RLock()
         try:
-            file.parent.mkdir(parents=True, exist_ok=True)
+            real = Path(os.path.realpath(file))
+            _create_private_folder(real.parent)
+            with _creating, contextlib.suppress(FileExistsError):
+                create_private(real)  # SQLite gives its -wal and -shm files the same mode.
             self._connection = sqlite3.connect(
-                file, 60, isolation_level=None, check_same_thread=False
+                real, 60, isolation_level=None, check_same_thread=False
             )
             with self.transaction():
                 if not self.run("SELECT 1 FROM sqlite_master"):
@@ -78,17 +141,26 @@ class Database:
                         self.run(statement)
                     for row in first_rows:
                         self.run(*row)
-            ((version,),) = self.run("PRAGMA user_version")
-            if version > format.version:
-                raise InputError(
-                    f"The {format.name} {file} has format {version}, but this version of grpo-jax"
-                    f" reads up to {format.version}. Upgrade grpo-jax."
-                )
-            self.run(format.probe)  # Before another program's file is changed.
+                self._migrate(file, format)
+            _make_private(real)
             self.run("PRAGMA journal_mode = WAL")
             self.run("PRAGMA synchronous = NORMAL")  # Only a power cut can lose a commit.
         except (OSError, sqlite3.DatabaseError) as error:
             raise InputError(f"Cannot open {file} as a {format.name}: {error}.") from None
+
+    def _migrate(self, file: Path, format: Format) -> None:
+        ((version,),) = self.run("PRAGMA user_version")
+        if version > format.version:
+            raise InputError(
+                f"The {format.name} {file} has format {version}, but this version of grpo-jax"
+                f" reads up to {format.version}. Upgrade grpo-jax."
+            )
+        self.run(format.probe)  # Before another program's file is changed.
+        if version < 1:
+            raise InputError(f"Cannot open {file} as a {format.name}: it has no format number.")
+        for old in range(version, format.version):
+            for statement in (*format.migrations[old], f"PRAGMA user_version = {old + 1}"):
+                self.run(statement)
 
     def run(self, sql: str, *values: Any) -> list[Any]:
         storable = [whole_characters(v) if isinstance(v, str) else v for v in values]
@@ -109,11 +181,14 @@ class Database:
 
 def connect(file: Path, embedder: str) -> Database:
     """Opens a store's file. `embedder` is for a new one."""
-    return Database(file, _STORE, ("INSERT INTO state VALUES (?, 0)", embedder))
+    return Database(file, _STORE, ("INSERT INTO state VALUES (?, 0, '')", embedder))
 
 
 def copy_store(source: Path, target: Path) -> None:
-    """A consistent copy, even while another process writes."""
+    """Makes a consistent, private copy, even while another process writes."""
+    with _creating, contextlib.suppress(FileExistsError):
+        create_private(target)
+    _make_private(target)
     with (
         contextlib.closing(sqlite3.connect(source)) as original,
         contextlib.closing(sqlite3.connect(target)) as copy,

@@ -1,6 +1,5 @@
 """A store as JSON Lines: one record a line, without vectors."""
 
-import codecs
 import json
 import time
 from collections.abc import Callable, Iterator
@@ -9,13 +8,14 @@ from typing import Any, Literal
 
 import pydantic
 
+from grpo_jax.memory.database import create_private
 from grpo_jax.memory.records import Record, identified
 from grpo_jax.memory.store import Store
 from grpo_jax.types import Entry, InputError
 
 
 class _Line(pydantic.BaseModel, extra="forbid", allow_inf_nan=False):
-    format_version: Literal[1] = 1
+    format_version: Literal[1, 2] = 2  # Format 2 only adds optional keys to the payload.
     id: str = ""
     partition: str
     kind: str
@@ -33,10 +33,11 @@ def describe(record: Record) -> dict[str, Any]:
 
 
 def export_records(store: Store, path: Path, partition: str | None = None) -> int:
-    """Refuses to overwrite a file. Returns the number of records."""
+    """Writes a new file that only its owner can read, and returns the number of records."""
     count = 0
     try:
-        with path.open("x", encoding="utf-8") as file:
+        create_private(path)
+        with path.open("w", encoding="utf-8") as file:
             for record in store.records(partition):
                 print(json.dumps(describe(record)), file=file)
                 count += 1
@@ -59,8 +60,8 @@ def _read(path: Path, check: Callable[[Entry], None]) -> Iterator[Record]:
     number, now = 0, time.time()
     try:
         with path.open("rb") as raw:
-            is_wide = raw.read(2) in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
-        with path.open(encoding="utf-16" if is_wide else "utf-8-sig") as file:
+            encoding = json.detect_encoding(raw.read(4))
+        with path.open(encoding=encoding) as file:
             for number, text in enumerate(file, 1):  # noqa: B007 (the handlers name the line)
                 if text.strip():
                     line = _Line.model_validate(json.loads(text))

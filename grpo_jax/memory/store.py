@@ -14,6 +14,7 @@ import numpy as np
 
 from grpo_jax.memory.database import connect, store_file, whole_characters
 from grpo_jax.memory.embedders import DEFAULT_EMBEDDER, Embedder, load_embedder
+from grpo_jax.memory.forgetting import Forgotten, Notice, Phrase, WasForgotten
 from grpo_jax.memory.fork import Fork
 from grpo_jax.memory.index import EXACT_BELOW, Index
 from grpo_jax.memory.records import COLUMNS, Record, from_row, identified, to_row
@@ -23,6 +24,7 @@ _PAGE = 4096
 _DAY = 86_400
 _PROTECTED = 0.1  # Of the cap: the latest entries, which are evicted last.
 _LEFT_BY_EVICTION = 0.9  # Of the cap, so that eviction is rare.
+_NOTICE_DAYS = 30  # A digest can confirm a guessed name, so it is not kept for ever.
 _IDS_AT = "SELECT position, id FROM entries WHERE position IN (SELECT value FROM json_each(?))"
 
 
@@ -43,6 +45,7 @@ class Store:
       embedder: the default is the store's own, or MiniLM for a new one. Another one re-embeds.
       max_entries: above it, the least useful entries go.
       max_age_days: older entries go, however much they are used.
+      for_run: marks what is written through this object as a training run's, for `rewind`.
     """
 
     def __init__(
@@ -53,6 +56,7 @@ class Store:
         max_entries: int | None = None,
         max_age_days: float | None = None,
         exact_below: int = EXACT_BELOW,
+        for_run: bool = False,
     ) -> None:
         for name, limit in (("max_entries", max_entries), ("max_age_days", max_age_days)):
             if limit is not None and not limit > 0:
@@ -63,13 +67,14 @@ class Store:
         self._database = connect(self.file, wanted or DEFAULT_EMBEDDER)
         self._run, self._lock = self._database.run, self._database.lock
         self._max_entries, self._max_age = max_entries or math.inf, max_age_days or math.inf
-        self._exact_below = exact_below
+        self._exact_below, self._for_run = exact_below, for_run
         self._shelves: dict[tuple[str, str], _Shelf] = {}
         self._vector = functools.lru_cache(1024)(lambda query: self._vectors([query])[0])
         self._room = 0.0  # Additions until the size must be counted again.
         self.embedder_name, self._erasures = self._run("SELECT embedder, erasures FROM state")[0]
         if wanted and wanted != self.embedder_name:
             self._embed_again(wanted)
+        self._blank_old_notices()
 
     @property
     def embedder(self) -> Embedder:
@@ -80,13 +85,30 @@ class Store:
     @property
     def position(self) -> int:
         """How many entries have ever been added. A checkpoint records it."""
-        return self._run("SELECT coalesce(max(seq), 0) FROM sqlite_sequence")[0][0]
+        sql = "SELECT coalesce(max(seq), 0) FROM sqlite_sequence WHERE name = 'entries'"
+        return self._run(sql)[0][0]
 
     @property
     def erasures(self) -> int:
         """Rises when any process forgets entries: what was derived from them must go too."""
         self._catch_up()
         return self._erasures
+
+    @property
+    def forgets(self) -> int:
+        """The number of the latest `forget` by any process. Read it when an episode begins."""
+        return self._run("SELECT coalesce(max(number), 0) FROM forgets")[0][0]
+
+    def forgotten_since(self, since: int) -> Forgotten:
+        """Returns the forgets that came after `forgets` had the value `since`."""
+        sql = "SELECT number, notice FROM forgets WHERE number > ? ORDER BY number"
+        rows = self._run(sql, since)
+        return Forgotten(rows[-1][0] if rows else since, [Notice.from_json(n) for _, n in rows])
+
+    def claim(self, caller: str) -> bool:
+        """Returns whether `caller`, a digest, is the first that this store was ever given."""
+        self._run("UPDATE state SET first_caller = ? WHERE first_caller = ''", caller)
+        return self._run("SELECT first_caller FROM state")[0][0] == caller
 
     def search(self, partition: str, kind: str, query: str, k: int) -> list[Hit]:
         found = ((self.get(id), near) for id, near in self.nearest(partition, kind, query, k))
@@ -167,32 +189,79 @@ class Store:
         rows = self._run("SELECT partition, kind, count(*) FROM entries GROUP BY partition, kind")
         return {(partition, kind): count for partition, kind, count in rows}
 
-    def add(self, entry: Entry) -> None:
-        """An id that is already there changes nothing."""
+    def add(self, entry: Entry, since: int | None = None) -> None:
+        """Adds an entry, unless its id is already there.
+
+        `since` is `forgets` as it was when the entry's episode began. If a later forget covers the
+        entry, nothing is written and `WasForgotten` is raised.
+        """
         entry, now = identified(entry), time.time()
-        if not self.holds(entry.id):
-            self._write([Record(entry, now, now)], [self._vector(entry.query)], "IGNORE")
+        self._expire()
+        if self._run("SELECT 1 FROM entries WHERE id = ? AND by_run = 0", entry.id):
+            return
+        vector = self._vector(entry.query)
+        with self._database.transaction():
+            if since is not None and _covers(self.forgotten_since(since), entry):
+                self._vector.cache_clear()
+                raise WasForgotten("The episode was forgotten while it was under way.")
+            self._insert([Record(entry, now, now)], [vector])
 
     def replace(self, entry: Entry) -> None:
-        """Puts the entry last, in place of any with its id."""
+        """Puts the entry last, in place of the one with its id.
+
+        It does nothing if there is none, so a late rating cannot bring back a forgotten entry.
+        """
         entry, now = identified(entry), time.time()
-        self._write([Record(entry, now, now)], [self._vector(entry.query)], "REPLACE")
+        vector = self._vector(entry.query)
+        with self._database.transaction():
+            if self._run("DELETE FROM entries WHERE id = ? RETURNING 1", entry.id):
+                self._insert([Record(entry, now, now)], [vector])
 
     def add_records(self, records: Iterable[Record]) -> None:
         """`add` in bulk, keeping each record's history. The entries need ids."""
         remaining = iter(records)
         while page := list(itertools.islice(remaining, _PAGE)):
-            self._write(page, self._vectors([record.entry.query for record in page]), "IGNORE")
+            vectors = self._vectors([record.entry.query for record in page])
+            with self._database.transaction():
+                self._insert(page, vectors)
 
     def note_use(self, id: str) -> None:
         self._run("UPDATE entries SET uses = uses + 1, used = ? WHERE id = ?", time.time(), id)
 
-    def forget(self, ids: Iterable[str]) -> int:
-        """Erases entries and their vectors from the file's bytes. Returns how many there were."""
+    def matching(
+        self,
+        ids: Iterable[str] | None = None,
+        *,
+        containing: str | None = None,
+        partition: str | None = None,
+    ) -> Iterator[Entry]:
+        """Yields the entries that `forget` would erase."""
+        return self._covered(_notice(ids, containing, partition))
+
+    def forget(
+        self,
+        ids: Iterable[str] | None = None,
+        *,
+        containing: str | None = None,
+        partition: str | None = None,
+    ) -> int:
+        """Erases the entries that meet every condition given, and returns how many there were.
+
+        They and their vectors leave the file's bytes. Other processes learn of it through
+        `forgotten_since`, even if no entry matched.
+        """
+        notice = _notice(ids, containing, partition)
+        # The notice comes before the search, so a write is either refused or found.
+        with self._database.transaction():
+            first = self._post(notice)
+        chosen = [entry.id for entry in self._covered(notice)]
         with self._lock:
             with self._database.transaction():
-                count = sum(self._delete("id = ?", id) for id in ids)
-                self._run("UPDATE state SET erasures = erasures + 1")
+                count = sum(self._delete("id = ?", id) for id in chosen)
+                # A new number also covers what was served from these entries during the search.
+                self._post(notice)
+                self._run("DELETE FROM forgets WHERE number = ?", first)
+            self._blank_old_notices()
             self._run("VACUUM")
             if self._run("PRAGMA wal_checkpoint(TRUNCATE)")[0][0]:
                 raise InputError(
@@ -208,16 +277,31 @@ class Store:
         """Writes already survive a killed process. After this they survive a power cut."""
         self._run("PRAGMA wal_checkpoint(FULL)")
 
-    def rewind(self, position: int) -> None:
-        """Drops whatever was added after `position`."""
+    def rewind(self, position: int, also: Iterable[str] = ()) -> None:
+        """Deletes what a run added after `position`, and the ids in `also`.
+
+        An entry that anyone else has added, imported or rated stays.
+        """
         if not 0 <= position <= self.position:
             raise InputError(
                 f"The memory holds {self.position} entries, so it cannot go back to {position}."
             )
         with self._database.transaction():
-            self._delete("position > ?", position)
-            self._run("UPDATE sqlite_sequence SET seq = ?", position)
+            self._delete("position > ? AND by_run", position)
+            self._delete("id IN (SELECT value FROM json_each(?))", json.dumps(list(also)))
+            last = "max(?, (SELECT coalesce(max(position), 0) FROM entries))"
+            self._run(f"UPDATE sqlite_sequence SET seq = {last} WHERE name = 'entries'", position)
             self._run("UPDATE state SET erasures = erasures + 1")
+
+    def unmarked(self, after: int) -> Iterator[Record]:
+        """Yields the entries past a position from format 1, which did not record their writer."""
+        for rows in self._pages(f"{COLUMNS} FROM entries WHERE by_run IS NULL AND", after=after):
+            yield from (from_row(row[1:]) for row in rows)
+
+    def created_up_to(self, position: int) -> float:
+        """Returns when the newest entry up to a position was created, or 0 if there is none."""
+        sql = "SELECT coalesce(max(created), 0) FROM entries WHERE position <= ?"
+        return self._run(sql, position)[0][0]
 
     def close(self) -> None:
         with self._lock:
@@ -225,7 +309,7 @@ class Store:
             self._database.close()
 
     def _catch_up(self) -> None:
-        """With what other processes have forgotten. Vectors of two embedders must not mix."""
+        """Drops cached state after any process has deleted entries. Refuses a changed embedder."""
         ((embedder, erasures),) = self._run("SELECT embedder, erasures FROM state")
         if embedder != self.embedder_name:
             raise InputError(f"{self.file} has been re-embedded with {embedder}. Open it again.")
@@ -240,17 +324,40 @@ class Store:
             yield rows
             after = rows[-1][0]
 
-    def _write(self, records: Sequence[Record], vectors: Sequence[Any], on_conflict: str) -> None:
-        insert = f"INSERT OR {on_conflict} INTO entries ({COLUMNS}) VALUES ({', '.join('?' * 9)})"
-        with self._database.transaction():
-            self._catch_up()
-            for record, vector in zip(records, vectors, strict=True):
-                if self._run(f"{insert} RETURNING 1", *to_row(record)):
-                    values = (record.entry.query, vector.tobytes())
-                    self._run("INSERT OR IGNORE INTO vectors VALUES (?, ?)", *values)
-            self._room -= len(records)
-            if self._room < 0:
-                self._evict()
+    def _insert(self, records: Sequence[Record], vectors: Sequence[Any]) -> None:
+        """Adds the records whose ids are new. The caller holds a transaction."""
+        self._catch_up()
+        insert = f"INSERT INTO entries ({COLUMNS}, by_run) VALUES ({', '.join('?' * 10)})"
+        for record, vector in zip(records, vectors, strict=True):
+            entry = record.entry
+            if not self._run("SELECT 1 FROM entries WHERE id = ?", entry.id):
+                self._run(insert, *to_row(record), self._for_run)
+                values = (entry.query, vector.tobytes())
+                self._run("INSERT OR IGNORE INTO vectors VALUES (?, ?)", *values)
+            elif not self._for_run:  # It is no longer the run's alone.
+                self._run("UPDATE entries SET by_run = 0 WHERE id = ?", entry.id)
+        self._room -= len(records)
+        if self._room < 0:
+            self._evict()
+
+    def _covered(self, notice: Notice) -> Iterator[Entry]:
+        records: Iterable[Record] = self.records(notice.partition)
+        if notice.ids is not None:
+            records = filter(None, map(self.get, sorted(notice.ids)))
+        return (record.entry for record in records if _covers(notice, record.entry))
+
+    def _post(self, notice: Notice) -> int:
+        """Records a forget, and returns its number. The caller holds a transaction."""
+        self._run("UPDATE state SET erasures = erasures + 1")
+        sql = "INSERT INTO forgets VALUES (NULL, ?, ?) RETURNING number"
+        return self._run(sql, time.time(), notice.to_json())[0][0]
+
+    def _blank_old_notices(self) -> None:
+        """Empties the old notices, which then cover everything that began before them."""
+        where, cutoff = "notice != '{}' AND created < ?", time.time() - _NOTICE_DAYS * _DAY
+        if self._run(f"SELECT 1 FROM forgets WHERE {where} LIMIT 1", cutoff):
+            self._run("PRAGMA secure_delete = ON")
+            self._run(f"UPDATE forgets SET notice = '{{}}' WHERE {where}", cutoff)
 
     def _delete(self, where: str, *values: Any) -> int:
         queries = self._run(f"DELETE FROM entries WHERE {where} RETURNING query", *values)
@@ -318,3 +425,14 @@ class Store:
                     self._run(update, vector.tobytes(), query)
             self._run("UPDATE state SET embedder = ?", embedder)
         self.embedder_name = embedder
+
+
+def _notice(ids: Iterable[str] | None, containing: str | None, partition: str | None) -> Notice:
+    if ids is None and containing is None and partition is None:
+        raise InputError("Say what to forget: ids, a text or a partition.")
+    phrase = None if containing is None else Phrase.of(containing)
+    return Notice(phrase, partition, None if ids is None else frozenset(ids))
+
+
+def _covers(forget: Notice | Forgotten, entry: Entry) -> bool:
+    return forget.covers([entry.query, entry.payload], entry.partition, [entry.id])

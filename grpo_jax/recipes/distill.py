@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import random
 import statistics
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +15,7 @@ from grpo_jax.memory.database import existing_store_file
 from grpo_jax.memory.store import Store
 from grpo_jax.models.decoder import Weights
 from grpo_jax.recipes import grpo, policy
+from grpo_jax.recipes.distill_tenants import choose_lessons, tenant_key, tenants_in_weights
 from grpo_jax.recipes.judges import Judges
 from grpo_jax.recipes.trained import language_weights
 from grpo_jax.recipes.versions import Versions
@@ -35,18 +36,18 @@ async def distill(
     start: str | Path | None = None,
     *,
     partition: str | None = None,
+    tenants: Collection[str] = (),
+    mix_tenants: bool = False,
 ) -> dict[str, Any]:
-    """Trains on from the current version: at first the run in `start`, or the untrained model."""
+    """Trains on from the current version: at first the run in `start`, or the untrained model.
+
+    A model may repeat what it learned to anyone. So it learns from one tenant only, over all
+    rounds, unless `tenants` names several or `mix_tenants` is set.
+    """
     if config.system.distributed:
         raise InputError("Distilling runs on one host. Set system.distributed=false.")
     with contextlib.closing(Store(existing_store_file(store))) as opened:
-        lessons = read_lessons(opened, partition)
-    random.Random(config.seed).shuffle(lessons)
-    held_out = [lesson for lesson in lessons if lesson.is_held_out][: config.data.num_test]
-    if len(held_out) < min(_FEWEST_HELD_OUT, config.data.num_test):
-        raise InputError(
-            f"The memory has too few queries that succeeded to test on: {len(lessons)}."
-        )
+        stored = read_lessons(opened)
     versions = Versions(workdir)
     parent = versions.current
     if start and parent is not None:
@@ -56,6 +57,14 @@ async def distill(
         source = versions.folder(parent)
     if source:
         source.require_same_weights(config)
+    earlier = tenants_in_weights(source, stored) if source else set()
+    lessons = choose_lessons(stored, earlier, partition, tenants, mix_tenants)
+    random.Random(config.seed).shuffle(lessons)
+    held_out = [lesson for lesson in lessons if lesson.is_held_out][: config.data.num_test]
+    if len(held_out) < min(_FEWEST_HELD_OUT, config.data.num_test):
+        raise InputError(
+            f"The memory has too few queries that succeeded to test on: {len(lessons)}."
+        )
 
     policy.start_jax(config.system)
     plan = policy.plan(config)
@@ -80,7 +89,7 @@ async def distill(
             raise InputError(f"The current version in {workdir} has just changed. Run this again.")
         old = language_weights(source, plan) if source else policy.load_untrained(config, plan)
         if versions.current is None:
-            versions.promote(_save(versions, config, old, {}))
+            versions.promote(_save(versions, config, old, {"tenants": sorted(earlier)}))
         before = await test(old)
         taught = fitting[: config.data.num_train]
         new = imitate(config, learner, taught, old, "SFT on the memory")
@@ -89,22 +98,27 @@ async def distill(
             scores = await judge_answers(judge, held_out, before, after)
         except ModelError as error:
             raise InputError(f"{error} Nothing was promoted.") from None
-        successes = [(a.success, b.success) for a, b in zip(before, after, strict=True)]
+        successes = [
+            (lesson.episode.query, a.success, b.success)
+            for lesson, a, b in zip(held_out, before, after, strict=True)
+        ]
         result: dict[str, Any] = {"success": _compare(successes)}
         if scores:  # Episodes that end at their calls have no answer to judge.
             result["answer_quality"] = _compare(scores)
         promoted = all(found["new"] >= found["old"] for found in result.values())
         result |= {"parent": versions.current, "promoted": promoted, "trained_on": len(taught)}
         result["too_long"] = len(shown) - len(fitting)
-        version = _save(versions, config, new, result)
+        learned = earlier | {tenant_key(lesson.tenant) for lesson in lessons}
+        version = _save(versions, config, new, result | {"tenants": sorted(learned)})
         if promoted:
             versions.promote(version)
     return result | {"version": version, "current": versions.current}
 
 
-def _compare(pairs: Sequence[tuple[float, float]]) -> dict[str, Any]:
-    old, new = zip(*pairs, strict=True)
-    _, *interval = intervals.paired_difference(new, old)
+def _compare(pairs: Sequence[tuple[str, float, float]]) -> dict[str, Any]:
+    """Compares old and new scores. A query that is in several partitions is one cluster."""
+    queries, old, new = zip(*pairs, strict=True)
+    _, *interval = intervals.paired_difference(new, old, clusters=queries)
     means = {"old": statistics.fmean(old), "new": statistics.fmean(new)}
     return {"n": len(pairs), **means, "difference_interval": interval}
 

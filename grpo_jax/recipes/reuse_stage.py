@@ -16,7 +16,7 @@ from grpo_jax.memory.embedders import Embedder, load_embedder
 from grpo_jax.memory.store import Store
 from grpo_jax.reporting.intervals import paired_difference
 from grpo_jax.reporting.progress import progress
-from grpo_jax.reuse.episodes import remember
+from grpo_jax.reuse.episodes import KINDS, remember
 from grpo_jax.reuse.middleware import Reuse
 from grpo_jax.reuse.trial import run_trial
 from grpo_jax.rollout import Rollout
@@ -49,15 +49,45 @@ def embedder_for(config: ConfigDict) -> Embedder | None:
     return load_embedder(config.reuse.embedder) if config.reuse.embedder else None
 
 
-def open_store(path: Path, embedder: Embedder, at: Progress | None) -> Store:
-    """The store as it was at the checkpoint: the steps since then are about to be run again."""
-    store = Store(path, embedder)
+def open_store(
+    path: Path,
+    embedder: Embedder,
+    at: Progress | None,
+    rollout: Rollout | None = None,
+    was_finished: bool = False,
+) -> Store:
+    """Opens a run's store, without what the run wrote after its checkpoint.
+
+    Those steps are about to be run again. What anyone else wrote stays.
+    """
+    store = Store(path, embedder, for_run=True)
     if at is not None:
-        store.rewind(at.memory_position)
+        is_read = rollout is None or rollout.memory_use == "shared"
+        unmarked = _left_by_format_1(store, at) if is_read and not was_finished else []
+        store.rewind(at.memory_position, unmarked)
     elif store.position:
         store.close()
-        raise InputError(f"{path} is from a run whose checkpoints are gone. Use another workdir.")
+        raise InputError(
+            f"{path} is another memory, or is from a run whose checkpoints are gone."
+            " Use another workdir."
+        )
     return store
+
+
+def _left_by_format_1(store: Store, at: Progress) -> list[str]:
+    """Returns the ids of the cases and skills that a format 1 run wrote after its checkpoint.
+
+    The agent reads those, so they would change the steps that are run again. They come right
+    after the checkpoint, in order of creation, whereas an import keeps its own dates. Episodes
+    always stay: a client may have written them, and training does not read them.
+    """
+    ids, latest = [], store.created_up_to(at.memory_position)
+    for record in store.unmarked(at.memory_position):
+        if record.entry.kind in KINDS or record.created < latest:
+            break
+        ids.append(record.entry.id)
+        latest = record.created
+    return ids
 
 
 def remembering(trainer: Trainer, store: Store, model: str) -> Trainer:
@@ -77,6 +107,7 @@ async def serve(config: ConfigDict, trainer: Trainer, suite: Suite, memory: Path
     """
     settings = config.reuse
     assert suite.verify and isinstance(trainer.trainee, LanguageTrainee)
+    tasks = suite.stream(settings.queries, config.data.seed)
     with contextlib.ExitStack() as cleanup:
         reuse = Reuse(
             cleanup.enter_context(scratch_store(config, memory)),
@@ -91,7 +122,7 @@ async def serve(config: ConfigDict, trainer: Trainer, suite: Suite, memory: Path
             model_name=config.model.name,
             environment=suite.environment,
             verify=suite.verify,
-            tasks=suite.stream(settings.queries, config.data.seed),
+            tasks=tasks,
             reuse=reuse,
             options=trainer.rollout.at_temperature(0.0).options,
             concurrency=settings.concurrency,
@@ -100,7 +131,8 @@ async def serve(config: ConfigDict, trainer: Trainer, suite: Suite, memory: Path
             ),
         )
     successes = ([served.success for served in arm] for arm in (trial.reusing, trial.plain))
-    _, *interval = paired_difference(*successes)
+    repeats = [(task.prompt, *task.context.items()) for task in tasks]  # They fail together.
+    _, *interval = paired_difference(*successes, clusters=repeats)
     return trial.summary() | {
         "success_difference_interval": interval,
         "calls_with": [served.calls for served in trial.reusing],

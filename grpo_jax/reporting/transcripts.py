@@ -1,13 +1,16 @@
 """Groups of trajectories as plain text, for people to read."""
 
 import collections
-from collections.abc import Iterable, Iterator, Sequence
+import re
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from pathlib import Path
 
+from grpo_jax.memory.forgetting import Phrase
 from grpo_jax.text import printable
 from grpo_jax.types import Group, Message, Task, Trajectory
 
 _LABEL_WIDTH = 11
+_LABEL = re.compile(rf"^(?:[a-z ]{{{_LABEL_WIDTH - 1}}} |--- \d+ of \d+: .*)")
 
 
 def write_groups(path: str | Path, groups: Iterable[Group]) -> None:
@@ -19,6 +22,21 @@ def write_groups(path: str | Path, groups: Iterable[Group]) -> None:
     ]
     Path(path).parent.mkdir(parents=True, exist_ok=True)
     Path(path).write_text("\n".join(sections), encoding="utf-8")
+
+
+def without_tasks(text: str, phrase: Phrase | None, ids: Collection[str]) -> str:
+    """Returns a file's text without the sections that hold the phrase, or are of those tasks."""
+    headings = {printable(f"=== {id}") for id in ids}
+
+    def stays(section: str) -> bool:
+        heading, *lines = section.split("\n")
+        if heading in headings or heading.rpartition(" (")[0] in headings:
+            return False
+        # Labels are left out, so that "Stan" does not match "assistant".
+        said = "\n".join(_LABEL.sub("", line) for line in lines)
+        return not (phrase and phrase.is_in([heading, said]))
+
+    return "".join(filter(stays, re.split(r"^(?==== )", text, flags=re.MULTILINE)))
 
 
 def _section(task: Task, trajectories: Sequence[Trajectory]) -> Iterator[str]:

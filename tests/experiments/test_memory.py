@@ -40,6 +40,14 @@ def test_stats_search_show_and_forget(store):
     assert not store.holds(owns) and len(store.entries()) == 1
 
 
+def test_forget_reaches_the_logs_of_a_run_that_has_no_memory(tmp_path):
+    (tmp_path / "config.json").write_text("{}")
+    (log := tmp_path / "trajectories/test.txt").parent.mkdir()
+    log.write_text("=== 1\nuser       Zoë?\n\n=== 2\nuser       Bob?\n")
+    assert str(log) in memory("forget", "--containing=zoë", f"--store={tmp_path}")
+    assert log.read_text() == "=== 2\nuser       Bob?\n"
+
+
 def test_an_export_imports_whole_and_once(store, tmp_path):
     file, other = tmp_path / "all.jsonl", tmp_path / "other"
     memory("export", file, f"--store={store.file}")
@@ -64,7 +72,7 @@ def test_a_file_from_another_editor_imports_the_same(store, tmp_path, encoding):
     [
         {"reward": "high"},
         {"reward": 0},
-        {"format_version": 2},
+        {"format_version": 3},
         {"payload": {}},
         None,
     ],

@@ -95,7 +95,7 @@ def test_a_query_is_embedded_once_ever(path):
 
 
 def test_rewinding_forgets_what_came_after_the_checkpoint(path):
-    store = Store(path, Counting())
+    store = Store(path, Counting(), for_run=True)
     store.add(entry("kept"))
     checkpoint = store.position
     store.add(entry("lost"))
@@ -108,6 +108,10 @@ def test_rewinding_forgets_what_came_after_the_checkpoint(path):
     assert found(store, "next", 1) == ["next"]
     with pytest.raises(InputError, match="holds 3"):
         store.rewind(4)
+
+
+def test_a_store_remembers_its_first_caller(path):
+    assert [Store(path, Counting()).claim(caller) for caller in "aba"] == [True, False, True]
 
 
 def test_a_large_store_finds_its_entries(path):
