@@ -26,7 +26,9 @@ _CHECKPOINT = flags.DEFINE_string("checkpoint", None, "Or a run's folder, whose 
 _STORE = flags.DEFINE_string("store", None, "The memory's folder. It is made if need be.")
 _HOST = flags.DEFINE_string("host", "127.0.0.1", "The address to listen on.")
 _PORT = flags.DEFINE_integer("port", 8000, "0 takes a free one.", 0, 65535)
-_REPLAYABLE = flags.DEFINE_list("replayable_tools", [], "Those without side effects.")
+_REPLAYABLE = flags.DEFINE_list(
+    "replayable_tools", [], "Tools with no side effects, which any of a tenant's users may call."
+)
 _BUDGET = flags.DEFINE_float(
     "error_budget", ERROR_BUDGET, "The share of reuses that may err.", 0, 1
 )
@@ -35,11 +37,19 @@ _UNRATED = flags.DEFINE_bool("reuse_unrated", False, "Count the model's unrated 
 _ROLLOUT = flags.DEFINE_string("rollout", None, "off, shadow or a percentage. It is remembered.")
 _PRICES = flags.DEFINE_multi_string("price", [], "MODEL=INPUT,OUTPUT for a million tokens.")
 _TENANTS = flags.DEFINE_string("tenants", None, "A JSON file that names tenants.")
+_HARMLESS = flags.DEFINE_list(
+    "harmless_headers", [], "More headers that do not say who calls, such as x-run-id or x-acme-*."
+)
 _SHARE = flags.DEFINE_bool("share_users", False, "Let a tenant's users share one memory.")
 _REDACT = flags.DEFINE_string("redact", None, "FILE.py:FUNCTION, from text to what may be stored.")
 _JUDGE = flags.DEFINE_string("judge_model", None, "Rates the episodes that get no feedback.")
 _JUDGE_URL = flags.DEFINE_string("judge_url", None, "The default is --upstream.")
-_JUDGE_KEY = flags.DEFINE_string("judge_key_env", "OPENAI_API_KEY", "Holds the judge's key.")
+_JUDGE_KEY = flags.DEFINE_string(
+    "judge_key_env",
+    "",
+    "The variable with the judge's key. Without it, OPENAI_API_KEY goes to OpenAI or"
+    " OPENAI_BASE_URL alone.",
+)
 _JUDGE_RUBRIC = flags.DEFINE_string("judge_rubric", "", "What makes an episode good.")
 _JUDGE_AFTER = flags.DEFINE_float("judge_after", 60, "Seconds to wait for feedback.", 0)
 _EMBEDDER = flags.DEFINE_string("embedder", None, "A BERT's name or folder, or hashing.")
@@ -65,7 +75,8 @@ def main(words: list[str], overrides: dict[str, str]) -> None:
     from grpo_jax.serving.tenants import Tenants
 
     rollout = None if _ROLLOUT.value is None else ledger.read_rollout(_ROLLOUT.value)
-    prices, tenants = read_prices(_PRICES.value), Tenants(_TENANTS.value, _SHARE.value)
+    prices = read_prices(_PRICES.value)
+    tenants = Tenants(_TENANTS.value, _SHARE.value, _HARMLESS.value)
     redact = load_function(_REDACT.value) if _REDACT.value else None
     server.prepare_process()
     listener = server.bind(_HOST.value, _PORT.value)

@@ -1,59 +1,63 @@
 """A memory in front of the `openai` SDK's client, for an agent that is already written."""
 
 import asyncio
-import collections
+import contextlib
+import functools
+import json
 import logging
-import threading
-import types
 import uuid
-from collections.abc import Collection, Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import AsyncIterator, Collection, Iterator, Mapping
+from dataclasses import replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import openai
 import pydantic
-from openai.types.chat import ChatCompletion
+from openai.types.chat import ChatCompletion, ChatCompletionChunk
 
-from grpo_jax.clients.openai_wire import read_reply, write_completion
+from grpo_jax.clients.openai_wire import error_status, read_reply, write_completion
 from grpo_jax.memory.records import digest
 from grpo_jax.memory.store import Store
+from grpo_jax.reuse.chat_streams import StreamedCompletion, chunks_of
+from grpo_jax.reuse.client_completions import Completion, Completions
+from grpo_jax.reuse.client_parts import (
+    AsyncStream,
+    Overlay,
+    Stream,
+    awaited,
+    identity_of,
+    is_given,
+    key_function,
+)
 from grpo_jax.reuse.decisions import Decision
 from grpo_jax.reuse.defaults import AUDIT_RATE, ERROR_BUDGET
-from grpo_jax.reuse.episodes import partition_key
+from grpo_jax.reuse.headers import HeaderRules
 from grpo_jax.reuse.middleware import Reuse
-from grpo_jax.reuse.prompt_values import PromptValues
-from grpo_jax.reuse.requests import Bypass, Request, read_request
-from grpo_jax.types import InputError, Trajectory
+from grpo_jax.reuse.requests import Bypass, read_request
+from grpo_jax.types import InputError, ModelError
 
-_MOST_COMPLETIONS = 10_000  # The latest, which can be rated and explained.
+_FIRST_TENANT = "default"
 
 _log = logging.getLogger(__name__)
 
 
-class _Turn(NamedTuple):
-    request: Request
-    decision: Decision
-
-
-@dataclass
-class _Completed:
-    turn: _Turn
-    trajectory: Trajectory
-    id: str | None  # In the store. An episode that may go on is stored only when it is rated.
-
-
 class MemoryClient:
-    """Wraps an `openai.OpenAI` or `AsyncOpenAI`. Only `chat.completions.create` is changed.
+    """Wraps an `openai.OpenAI` or `AsyncOpenAI`.
+
+    Only `chat.completions.create` and `chat.completions.stream` are changed.
 
     Args:
       store: a folder, which is made if need be.
-      replayable_tools: those that may be called on memory's word: the ones that only read.
+      replayable_tools: those that may be called on memory's word. Name only tools that have no
+        side effects, and that any of the tenant's users may call.
       error_budget: the share of reused episodes that may get a wrong turn.
       audit_rate: the share of episodes that go to the model even if memory could serve them.
       embedder: a BERT's Hugging Face name or folder, or "hashing". Changing it re-embeds.
       max_entries: above it, the least useful episodes go.
       max_age_days: older episodes go.
+      tenant: names whose memory this is, so that it outlasts a change of key. Without it, each
+        key, base URL and set of default headers is a tenant. A store's first caller is "default".
+      harmless_headers: more headers that do not say who is calling.
     """
 
     def __init__(
@@ -67,37 +71,38 @@ class MemoryClient:
         embedder: str | None = None,
         max_entries: int | None = None,
         max_age_days: float | None = None,
+        tenant: str | None = None,
+        harmless_headers: Collection[str] = (),
     ) -> None:
         if isinstance(replayable_tools, str):
             raise InputError("replayable_tools is a list of names, not one string.")
+        if tenant is not None and not (isinstance(tenant, str) and tenant.strip()):
+            raise InputError(f'tenant is a name such as "acme", not {tenant!r}.')
+        self._tenant, self._rules = tenant, HeaderRules(harmless_headers)
         opened = Store(store, embedder, max_entries=max_entries, max_age_days=max_age_days)
         self._reuse = Reuse(opened, error_budget=error_budget, audit_rate=audit_rate)
         self._client, self._replayable = client, frozenset(replayable_tools)
-        self._completed, self._lock = collections.OrderedDict[str, _Completed](), threading.Lock()
-        self._passed = collections.deque[str](maxlen=_MOST_COMPLETIONS)  # Ids of those not kept.
-        self._erasures = opened.erasures
+        self._completions = Completions(self._reuse)
+        self._refused: set[str] = set()  # The callers whose last reply from the provider was a 401.
+        self._scope_of = functools.lru_cache(1024)(self._find_scope)
         create = self._create_async if isinstance(client, openai.AsyncOpenAI) else self._create
-        completions = _Overlay(client.chat.completions, create=create)
-        self.chat = _Overlay(client.chat, completions=completions)
+        completions = Overlay(client.chat.completions, create=create)
+        if helper := getattr(type(client.chat.completions), "stream", None):
+            completions.stream = functools.partial(helper, completions)  # It calls our `create`.
+        self.chat = Overlay(client.chat, completions=completions)
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._client, name)
 
     def feedback(self, completion_id: str, reward: float) -> None:
         """Rates the episode that this completion ended, from 0 to 1. Only a 1 is reused."""
-        if (done := self._find(completion_id)) is None:
-            return
-        request = done.turn.request
-        done.id = done.id or self._reuse.record(done.trajectory, request.model, request.context)
-        self._reuse.feedback(done.id, reward)
+        self._completions.rate(completion_id, reward)
 
     def explain(self, completion_id: str) -> Decision:
-        if (done := self._find(completion_id)) is None:
+        """Returns what memory decided for this completion, and why."""
+        if (done := self._completions.find(completion_id)) is None:
             return Decision("regenerate", "the request went straight to the model")
-        request, decision = done.turn
-        prompt = PromptValues(request.messages)
-        partition = partition_key(request.context, prompt, request.tools, request.model)
-        return self._reuse.explain(decision, partition, request.query)
+        return self._reuse.explain(done.decision, done.origin.partition, done.request.query)
 
     def stats(self) -> dict[str, int]:
         return self._reuse.stats()
@@ -111,111 +116,228 @@ class MemoryClient:
         self._reuse.close()
 
     def _create(self, **fields: Any) -> Any:
-        fields = _listed(fields)
-        turn = self._decide(fields)
-        completion = _from_memory(turn) or self._client.chat.completions.create(**fields)
-        self._note(turn, completion)
-        return completion
+        get_key = None if self._tenant else key_function(self._client)
+        call = self._begin(_listed(fields), get_key and get_key())
+        source = None
+        if (reply := call.from_memory()) is None:
+            reply = source = self._ask(call)
+        if call.is_streamed:
+            return Stream(_overheard(call, reply), source)
+        call.hear(reply)
+        return reply
 
     async def _create_async(self, **fields: Any) -> Any:
-        fields = _listed(fields)
-        turn = await asyncio.to_thread(self._decide, fields)
-        completion = _from_memory(turn) or await self._client.chat.completions.create(**fields)
-        await asyncio.to_thread(self._note, turn, completion)
-        return completion
+        get_key = None if self._tenant else key_function(self._client)
+        key = get_key and await awaited(get_key())
+        call = await asyncio.to_thread(self._begin, _listed(fields), key)
+        source = None
+        if (reply := call.from_memory()) is None:
+            reply = source = await self._ask_async(call)
+        if call.is_streamed:
+            return AsyncStream(_overheard_async(call, source or _each(reply)), source)
+        await asyncio.to_thread(call.hear, reply)
+        return reply
 
-    def _decide(self, fields: Mapping[str, Any]) -> _Turn | None:
-        """None for a request that memory does not understand."""
-        given = {name: value for name, value in fields.items() if _is_given(value)}
-        given["messages"] = list(map(_plain, given.get("messages", ())))
-        for name in given.keys() & {"extra_headers", "extra_query"}:  # They may hold a key.
-            given[name] = digest({k: str(v) for k, v in given[name].items() if _is_given(v)})
-        if given.get("stream"):
-            return None
+    def _ask(self, call: "_Call") -> Any:
+        with call.asking():
+            return self._client.chat.completions.create(**call.fields)
+
+    async def _ask_async(self, call: "_Call") -> Any:
+        with call.asking():
+            return await self._client.chat.completions.create(**call.fields)
+
+    def _begin(self, fields: dict[str, Any], key: str | None) -> "_Call":
+        """Asks the memory. If that fails the request goes to the model, as the agent must go on."""
+        call = _Call(fields, self._completions, self._refused)
         try:
+            given = self._given(fields)
+            identity = identity_of(self._client, key, self._rules)
+            call.caller = digest([identity, given.get("extra_headers"), given.get("extra_query")])
             request = read_request(given, self._replayable)
+            request = replace(request, context={**request.context, **self._scope_of(identity)})
+            origin = self._completions.origin_of(request)
+            call.completion = Completion(
+                request, Decision("regenerate", "the memory failed"), origin
+            )
+            if call.caller in self._refused:
+                decision = Decision("regenerate", "the provider has refused this key")
+            else:
+                decision = self._reuse.decide(
+                    request.messages, request.tools, request.model, request.context, request.allows
+                )
+            call.completion.decision = decision
+            if decision.message:
+                origin.add_entry(decision.source)
         except Bypass:
-            return None
-        try:
-            self._drop_forgotten()
-            decision = self._reuse.decide(
-                request.messages, request.tools, request.model, request.context, request.allows
-            )
-        except Exception:  # The agent must not fail for want of its memory.
-            _log.exception("The memory failed, so the model was asked.")
-            decision = Decision("regenerate", "the memory failed")
-        return _Turn(request, decision)
-
-    def _note(self, turn: _Turn | None, completion: Any) -> None:
-        done = self._remember(turn, completion) if turn else None
-        with self._lock:
-            if done:
-                self._completed[completion.id] = done
-            elif id := getattr(completion, "id", None):  # A stream has none.
-                self._passed.append(id)
-            if len(self._completed) > _MOST_COMPLETIONS:
-                self._completed.popitem(last=False)
-
-    def _remember(self, turn: _Turn, completion: Any) -> _Completed | None:
-        request, decision = turn
-        try:
-            reply = decision.message or read_reply(completion.to_json(warnings=False), "call")
-            trajectory, scope = request.ended_by(reply), (request.model, request.context)
-            id = None if reply.tool_calls else self._reuse.record(trajectory, *scope)
+            pass
         except Exception:
-            _log.exception("An episode could not be remembered.")
+            _log.exception("The memory failed, so the model was asked.")
+        return call
+
+    def _given(self, fields: Mapping[str, Any]) -> dict[str, Any]:
+        """Returns the request as plain data, with digests for the fields that may hold a key."""
+        given = {name: value for name, value in fields.items() if is_given(value)}
+        given["messages"] = list(map(_plain, given.get("messages", ())))
+        for name in given.keys() & {"extra_headers", "extra_query"}:
+            extra = {k: str(v) for k, v in given.pop(name).items() if is_given(v)}
+            is_header = name == "extra_headers"
+            kept = {k: v for k, v in extra.items() if not (is_header and self._rules.varies(k))}
+            if kept or not extra:
+                given[name] = digest(kept)
+        return given
+
+    def _find_scope(self, identity: str) -> dict[str, str]:
+        """Returns what sets this caller's memory apart from that of the store's other callers.
+
+        The first caller needs nothing, so it is also served the entries that name no tenant.
+        """
+        if self._tenant not in (None, _FIRST_TENANT):
+            return {"client.tenant": f"name:{self._tenant}"}
+        if self._reuse.store.claim(identity) or self._tenant:
+            return {}
+        _log.warning(
+            "This client shares no memory with the store's first caller, since its key, base URL"
+            " or default headers differ. If it is the same caller, pass tenant=%r to MemoryClient."
+            " If a header is no credential, name it in harmless_headers.",
+            _FIRST_TENANT,
+        )
+        return {"client.tenant": f"key:{identity}"}
+
+
+class _Call:
+    """Follows one request from memory's decision to the end of its reply. Nothing here raises."""
+
+    def __init__(self, fields: dict[str, Any], completions: Completions, refused: set[str]) -> None:
+        self.fields, self._completions, self._refused = fields, completions, refused
+        self.is_streamed = bool(fields.get("stream"))
+        self.caller = ""
+        self.completion: Completion | None = None  # None if memory does not understand it.
+        self._id = ""
+        self._stream: StreamedCompletion | None = StreamedCompletion()  # None once it is broken.
+
+    def from_memory(self) -> Any:
+        """Returns the completion or the chunks that memory serves, or None."""
+        if not self.completion or not (message := self.completion.decision.message):
             return None
-        return _Completed(turn, trajectory, id)
+        id = f"chatcmpl-memory-{uuid.uuid4().hex}"
+        body = write_completion(id, self.completion.request.model, message)
+        if self.is_streamed:
+            return [ChatCompletionChunk.model_validate(c) for c in chunks_of(self.fields, body)]
+        return ChatCompletion.model_validate(body)
 
-    def _drop_forgotten(self) -> None:
-        """With their earlier turns, since rating one of those would store the query again."""
-        if (erasures := self._reuse.drop_forgotten()) == self._erasures:
-            return
-        with self._lock:
-            stored = {done.id: done.turn.request.query for done in self._completed.values()}
-            held = self._reuse.store.kinds_of(filter(None, stored))
-            gone = {query for id, query in stored.items() if id and id not in held}
-            for key, done in list(self._completed.items()):
-                if done.id not in held and done.turn.request.query in gone:
-                    del self._completed[key]
-            self._erasures = erasures
+    @contextlib.contextmanager
+    def asking(self) -> Iterator[None]:
+        """Notes whether the provider took the key."""
+        try:
+            yield
+        except openai.APIError as error:
+            self._note_status(_status_of(error))
+            raise
 
-    def _find(self, completion_id: str) -> _Completed | None:
-        """None for one that went straight to the model."""
-        self._drop_forgotten()
-        done = self._completed.get(completion_id)
-        if done is None and completion_id not in self._passed:
-            raise InputError(
-                f"The memory knows no completion {completion_id!r}. It keeps the latest"
-                f" {_MOST_COMPLETIONS}, but none that was streamed or forgotten."
-            )
-        return done
+    def hear(self, reply: Any) -> None:
+        """Takes a whole completion, and gives it an id of its own."""
+        with _never_raising():
+            if isinstance(reply, pydantic.BaseModel) or hasattr(reply, "id"):
+                given = getattr(reply, "id", None)
+                self._id = reply.id = self._completions.add(given, self.completion)
+                self._read(reply.to_dict(mode="json", warnings=False))
+        self.finish()
+
+    def hear_chunk(self, chunk: Any) -> None:
+        """Takes a stream's next chunk. An agent may stop reading at the finish reason."""
+        stream, self._stream = self._stream, None
+        with _never_raising():
+            if not self._id and (getattr(chunk, "id", None) or getattr(chunk, "choices", None)):
+                self._id = self._completions.add(getattr(chunk, "id", None), self.completion)
+            if self._id:
+                chunk.id = self._id
+            if stream:
+                stream.add(chunk.to_dict(mode="json", warnings=False))
+                if body := stream.body():
+                    self._read(body)
+                self._stream = stream
+        if self._stream is None:
+            self.break_off()
+
+    def break_off(self) -> None:
+        if self.completion:
+            self.completion.reply = None
+
+    def finish(self) -> None:
+        if self.completion and self._id:
+            with _never_raising():
+                self._completions.finish(self._id, self.completion)
+
+    def _read(self, body: Mapping[str, Any]) -> None:
+        reply = self.completion and self.completion.decision.message
+        if not reply:
+            self._note_status(error_status(body))
+            with contextlib.suppress(ModelError):
+                reply = read_reply(json.dumps(body), "call")
+        if self.completion:
+            self._completions.set_reply(self.completion, reply)
+
+    def _note_status(self, status: int | None) -> None:
+        if status == 401:
+            self._refused.add(self.caller)
+        elif status is None:
+            self._refused.discard(self.caller)
 
 
-class _Overlay(types.SimpleNamespace):
-    def __init__(self, original: Any, **changed: Any) -> None:
-        super().__init__(_original=original, **changed)
+def _overheard(call: _Call, chunks: Any) -> Iterator[Any]:
+    try:
+        with call.asking():
+            for chunk in chunks:
+                call.hear_chunk(chunk)
+                yield chunk
+    except Exception:
+        call.break_off()
+        raise
+    call.finish()
 
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._original, name)
+
+async def _overheard_async(call: _Call, chunks: Any) -> AsyncIterator[Any]:
+    try:
+        with call.asking():
+            async for chunk in chunks:
+                call.hear_chunk(chunk)
+                yield chunk
+    except Exception:
+        call.break_off()
+        raise
+    await asyncio.to_thread(call.finish)
 
 
-def _is_given(value: Any) -> bool:
-    return value is not None and not isinstance(value, openai.NotGiven | openai.Omit)
+async def _each(chunks: list[Any]) -> AsyncIterator[Any]:
+    for chunk in chunks:
+        yield chunk
+
+
+def _status_of(error: openai.APIError) -> int:
+    """Returns 0 if there was no reply. An error inside a stream has its status in its body."""
+    return getattr(error, "status_code", None) or error_status({"error": error.body}) or 0
+
+
+@contextlib.contextmanager
+def _never_raising() -> Iterator[None]:
+    try:
+        yield
+    except Exception:
+        _log.exception("An episode could not be remembered.")
 
 
 def _listed(fields: Mapping[str, Any]) -> dict[str, Any]:
-    """The SDK takes any iterable, and ours is not the only reading of it."""
+    """Turns iterators into lists, since both we and the SDK read them."""
     once = {k: list(v) for k in ("messages", "tools") if isinstance(v := fields.get(k), Iterator)}
     return {**fields, **once}
 
 
 def _plain(message: Any) -> Any:
-    return message.model_dump() if isinstance(message, pydantic.BaseModel) else message
-
-
-def _from_memory(turn: _Turn | None) -> ChatCompletion | None:
-    if turn is None or (message := turn.decision.message) is None:
-        return None
-    id = f"chatcmpl-memory-{uuid.uuid4().hex}"
-    return ChatCompletion.model_validate(write_completion(id, turn.request.model, message))
+    """Returns a message as the SDK would send it."""
+    if isinstance(message, pydantic.BaseModel):
+        return message.model_dump(mode="json", exclude_unset=True, warnings=False)
+    if isinstance(message, Mapping) and isinstance(
+        calls := message.get("tool_calls"), list | tuple
+    ):
+        return {**message, "tool_calls": list(map(_plain, calls))}
+    return message

@@ -23,13 +23,18 @@ def admitted(headers: Headers, token: str) -> Headers:
     return others
 
 
-def logged_in(headers: Headers) -> Headers:
-    """Reads a browser's login: the name is the access token, if any, and the password the key."""
+def logged_in(headers: Headers, access_token: str) -> Headers:
+    """Admits a request for the status, which may come with a browser's login. Raises `Refused`.
+
+    The name is the access token, if there is one, and the password is the key. The browser's
+    cookies and other headers are left out, since the agent did not send them.
+    """
     scheme, _, login = dict(headers).get("authorization", "").partition(" ")
     if scheme.lower() != "basic":
-        return headers
+        return admitted(headers, access_token)
     try:
         token, _, key = base64.b64decode(login).decode().partition(":")
     except ValueError:
         raise Refused(401, "login", "The login cannot be read.") from None
-    return [(TOKEN_HEADER, token), ("authorization", f"Bearer {key}")]
+    named = [(TOKEN_HEADER, token)] if access_token else []
+    return admitted([*named, ("authorization", f"Bearer {key}")], access_token)

@@ -44,6 +44,7 @@ def build_app(
         await upstream.close()
         await service.close()
 
+    service.keys.are_checked = upstream.checks_keys
     app, proxy = FastAPI(lifespan=lifespan, openapi_url=None), Proxy(service, upstream)
 
     def admitted(request: Request) -> Headers:
@@ -58,8 +59,9 @@ def build_app(
     @app.post("/v1/feedback")
     async def feedback(request: Request) -> Response:
         tenant = tenants.of(admitted(request), request.url.query)
+        tenants.log_unknown_headers(tenant)
         fields = limits.read_object(await limits.read_body(request, most_body_bytes))
-        return JSONResponse(await take_feedback(service, tenant.name, fields))
+        return JSONResponse(await take_feedback(service, tenant, fields))
 
     @app.api_route("/v1/{_:path}", methods=_METHODS)
     async def v1(request: Request) -> Response:
@@ -72,6 +74,7 @@ def build_app(
         tenant = tenants.of(headers, query)
         if request.method != "POST" or incoming.path not in WIRES:
             return Relay(proxy.other_route(tenant, incoming))
+        tenants.log_unknown_headers(tenant)
         fields = limits.read_object(body) or {}
         return Relay(proxy.complete(WIRES[incoming.path], tenant, incoming, fields))
 
@@ -87,9 +90,15 @@ def build_app(
         return Response(text, media_type=prometheus_client.CONTENT_TYPE_LATEST)
 
     async def callers_status(request: Request) -> dict[str, Any]:
-        headers = access.admitted(access.logged_in(request.headers.items()), access_token)
+        headers = access.logged_in(request.headers.items(), access_token)
+        tenant = tenants.of(headers, request.url.query)
+        # Without a key or the access token, anyone who reaches the port is this tenant.
+        is_public = tenant.is_anonymous and not access_token
+        if is_public and "authorization" not in request.headers:
+            raise Refused(401, "login", "Send your API key, as you do with a completion.")
+        is_accepted = await service.keys.admit(tenant.credential) == "accepted"
         try:
-            return await status.status_of(service, tenants.of(headers).name)
+            return await status.status_of(service, tenant.name, is_accepted and not is_public)
         except Exception:
             raise Refused(503, "memory_failed", "The memory cannot be read just now.") from None
 

@@ -10,6 +10,7 @@ from typing import Any
 
 from grpo_jax.memory.records import digest
 from grpo_jax.reuse.middleware import Reuse
+from grpo_jax.reuse.origins import Origin
 from grpo_jax.reuse.requests import Request
 from grpo_jax.serving.ledger import Ledger, Mode, Receipt
 from grpo_jax.serving.workers import Workers
@@ -17,6 +18,7 @@ from grpo_jax.types import Message
 
 _QUIET_SECONDS = 30
 _MOST_IN_MEMORY = 5000
+_FORGOTTEN = "forgotten"  # In a receipt, in place of an entry's id. No store has such an entry.
 
 _log = logging.getLogger(__name__)
 
@@ -30,6 +32,8 @@ class Episode:
     is_answered: bool = False
     opening: Any = None  # Its system prompt, which tells apart episodes whose calls share an id.
     last_turn: tuple[Request, Message] | None = None  # The last that can be stored.
+    origin: Origin | None = None  # Set once memory has considered one of its requests.
+    stored: tuple[Message, str] | None = None  # The reply that was last stored, and its entry.
     to_judge: bool = False
     tool_choice: str | None = None  # As the first request had it; empty if it had none.
     flags: set[str] = field(default_factory=set)  # The tallies that it has been counted in.
@@ -63,7 +67,11 @@ class Episodes:
         if episode and (episode.is_answered or (episode.requests and not episode.awaited)):
             # A turn that is asked for twice has two replies, each with a rating of its own.
             episode = Episode(
-                episode.id, tenant, tool_choice=episode.tool_choice, flags=episode.flags
+                episode.id,
+                tenant,
+                origin=episode.origin,
+                tool_choice=episode.tool_choice,
+                flags=episode.flags,
             )
         elif episode is None:
             episode = Episode(f"traj_{uuid.uuid4().hex}", tenant)
@@ -107,6 +115,9 @@ class Episodes:
             if is_crowded:
                 self._drop(episode)
 
+    def holding_text(self) -> list[Episode]:
+        return [episode for episode in self._open if episode.last_turn]
+
     async def _find(self, alias: str, opening: Any) -> Episode | None:
         if found := self._by_alias.get(alias):
             return max(found[::-1], key=lambda e: (e.awaited == alias, e.opening == opening))
@@ -118,7 +129,10 @@ class Episodes:
         if receipt is None:
             return None
         state = (receipt.branch, receipt.mode, receipt.is_answered)
-        return Episode(receipt.episode, receipt.tenant, *state, tool_choice=receipt.tool_choice)
+        episode = Episode(receipt.episode, receipt.tenant, *state, tool_choice=receipt.tool_choice)
+        episode.origin = Origin(receipt.forgets, is_forgotten=receipt.entry == _FORGOTTEN)
+        episode.origin.add_entry(receipt.entry)
+        return episode
 
     async def _try_to_save(self, episode: Episode) -> None:
         try:
@@ -129,10 +143,14 @@ class Episodes:
 
     async def _save(self, episode: Episode) -> None:
         def write(turn: tuple[Request, Message] | None, aliases: list[str]) -> None:
-            entry = None
-            if turn:
-                request, reply = turn
-                entry = self._reuse.record(request.ended_by(reply), request.model, request.context)
+            entry, origin = None, episode.origin
+            if turn and origin:
+                # A reply that was recorded twice would count as given twice.
+                if not episode.stored or episode.stored[0] is not turn[1]:
+                    episode.stored = (turn[1], origin.record(self._reuse, *turn) or _FORGOTTEN)
+                entry = episode.stored[1]
+            if origin and origin.is_forgotten:
+                entry = _FORGOTTEN
             receipt = Receipt(
                 episode.branch,
                 episode.id,
@@ -141,6 +159,7 @@ class Episodes:
                 episode.mode,
                 episode.tool_choice,
                 episode.is_answered,
+                origin.since if origin else self._reuse.store.forgets,
             )
             self._ledger.add(receipt, aliases, episode.to_judge and bool(entry))
 

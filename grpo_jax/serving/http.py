@@ -5,7 +5,7 @@ import json
 from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass, replace
-from typing import Any, Protocol
+from typing import Any, ClassVar, Protocol
 
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
@@ -34,6 +34,8 @@ class Reply:
 
 
 class Upstream(Protocol):
+    checks_keys: ClassVar[bool]
+
     def open(self, request: Incoming) -> AbstractAsyncContextManager[Reply]:
         """Leaving the block ends the call. A failure to get a reply is itself a `Reply`."""
 

@@ -1,6 +1,7 @@
-"""What the proxy keeps beside the store: ids, tallies and the rollout. It holds no one's text."""
+"""Keeps ids, tallies, verdicts on keys and the rollout beside the store, but no one's text."""
 
 import contextlib
+import json
 import time
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
@@ -13,15 +14,19 @@ from grpo_jax.types import InputError
 Mode = Literal["live", "shadow"]
 Rollout = float | Literal["off"]  # The percentage of episodes that memory may serve.
 
-_MOST_RECEIPTS = 1_000_000
+_MAX_ROWS = 1_000_000  # Of receipts, and of verdicts.
+_VERDICTS = """CREATE TABLE verdicts (
+    position INTEGER PRIMARY KEY, mark TEXT NOT NULL UNIQUE, time REAL NOT NULL
+)"""
 _FORMAT = Format(
     "proxy's ledger",
-    version=1,
+    version=2,
     schema=(
         """CREATE TABLE receipts (
             position INTEGER PRIMARY KEY, branch TEXT NOT NULL UNIQUE, episode TEXT NOT NULL,
             tenant TEXT NOT NULL, entry TEXT, mode TEXT NOT NULL, tool_choice TEXT,
-            is_answered INTEGER NOT NULL, awaits_judge_since REAL
+            is_answered INTEGER NOT NULL, awaits_judge_since REAL,
+            forgets INTEGER NOT NULL DEFAULT 0
         )""",
         "CREATE INDEX unjudged ON receipts (awaits_judge_since) WHERE awaits_judge_since > 0",
         "CREATE TABLE aliases (alias TEXT PRIMARY KEY, position INTEGER NOT NULL) WITHOUT ROWID",
@@ -32,8 +37,12 @@ _FORMAT = Format(
         )""",
         "CREATE TABLE state (rollout NOT NULL)",
         "INSERT INTO state VALUES (100)",
+        _VERDICTS,
     ),
     probe="SELECT rollout FROM state",
+    migrations={
+        1: ("ALTER TABLE receipts ADD COLUMN forgets INTEGER NOT NULL DEFAULT 0", _VERDICTS)
+    },
 )
 
 
@@ -45,6 +54,7 @@ class Receipt(NamedTuple):
     mode: Mode
     tool_choice: str | None
     is_answered: bool
+    forgets: int = 0  # `Store.forgets` when the episode began.
 
 
 class Ledger:
@@ -56,7 +66,8 @@ class Ledger:
         """A later receipt for the same branch takes the earlier one's place."""
         with self._database.transaction():
             ((position,),) = self._run(
-                "INSERT INTO receipts VALUES (NULL, ?, ?, ?, ?, ?, ?, ?, ?) ON CONFLICT (branch)"
+                f"INSERT INTO receipts ({', '.join(Receipt._fields)}, awaits_judge_since)"
+                " VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?) ON CONFLICT (branch)"
                 " DO UPDATE SET entry = coalesce(excluded.entry, entry),"
                 " is_answered = excluded.is_answered,"
                 " awaits_judge_since = excluded.awaits_judge_since RETURNING position",
@@ -66,7 +77,7 @@ class Ledger:
             for alias in aliases:
                 self._run("INSERT OR REPLACE INTO aliases VALUES (?, ?)", alias, position)
             for table in ("receipts", "aliases"):
-                self._run(f"DELETE FROM {table} WHERE position <= ?", position - _MOST_RECEIPTS)
+                self._run(f"DELETE FROM {table} WHERE position <= ?", position - _MAX_ROWS)
 
     def find(self, alias: str) -> Receipt | None:
         found = self._receipts("JOIN aliases USING (position) WHERE alias = ?", alias)
@@ -79,6 +90,19 @@ class Ledger:
     def mark_judged(self, receipt: Receipt, try_again: bool = False) -> None:
         sql = "UPDATE receipts SET awaits_judge_since = ? WHERE branch = ? AND entry = ?"
         self._run(sql, time.time() if try_again else None, receipt.branch, receipt.entry)
+
+    def add_verdicts(self, times: Mapping[str, float]) -> None:
+        """Keeps the latest time of each mark. `keys.Credential` says what the marks mean."""
+        sql = "INSERT INTO verdicts VALUES (NULL, ?, ?) ON CONFLICT (mark) DO UPDATE"
+        with self._database.transaction():
+            for mark, when in times.items():
+                self._run(f"{sql} SET time = max(time, excluded.time)", mark, when)
+            last = "(SELECT max(position) FROM verdicts)"
+            self._run(f"DELETE FROM verdicts WHERE position <= {last} - ?", _MAX_ROWS)
+
+    def verdicts(self, marks: Iterable[str]) -> dict[str, float]:
+        sql = "SELECT mark, time FROM verdicts WHERE mark IN (SELECT value FROM json_each(?))"
+        return dict(self._run(sql, json.dumps(list(marks))))
 
     def count(self, amounts: Mapping[tuple[str, str, str], float]) -> None:
         """Adds to the tallies, by tenant, mode and name."""

@@ -5,7 +5,7 @@ import random
 import uuid
 from collections.abc import AsyncIterator
 from dataclasses import dataclass, replace
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal
 
 import pydantic
 
@@ -43,6 +43,7 @@ class Local:
     model: LanguageModel
     name: str
     options: Options  # A request may change the limit, the temperature and the seed.
+    checks_keys: ClassVar[bool] = False
 
     @contextlib.asynccontextmanager
     async def open(self, request: Incoming) -> AsyncIterator[Reply]:

@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import time
+from dataclasses import replace
 from typing import Any
 
 import pydantic
@@ -12,9 +13,11 @@ from grpo_jax.reuse.episodes import UNRATED, trajectory_of
 from grpo_jax.serving.http import Refused
 from grpo_jax.serving.ledger import Receipt
 from grpo_jax.serving.service import Service
+from grpo_jax.serving.tenants import Tenant
 from grpo_jax.serving.wire import Fields
 from grpo_jax.stages.grading import GradingJudge
 from grpo_jax.stages.ruler_transcript import transcribe
+from grpo_jax.text import masked
 from grpo_jax.types import InputError, LanguageModel, ModelError, Task
 
 _AT_ONCE = 8
@@ -30,16 +33,20 @@ class _Feedback(pydantic.BaseModel, strict=True):
     reward: float = pydantic.Field(ge=0, le=1)
 
 
-async def take_feedback(service: Service, tenant: str, fields: Fields | None) -> dict[str, Any]:
-    """Returns only once the rating is in the store."""
+async def take_feedback(service: Service, tenant: Tenant, fields: Fields | None) -> dict[str, Any]:
+    """Rates an episode, and returns only once the rating is in the store. Raises `Refused`."""
+    await service.keys.admit(tenant.credential)  # A rating may come long after the last call.
     try:
         given = _Feedback.model_validate(fields)
     except pydantic.ValidationError:
         form = '{"trajectory_id": a trajectory\'s or a completion\'s id, "reward": from 0 to 1}'
         raise Refused(422, "invalid_feedback", f"The body must be {form}.") from None
-    unknown = Refused(404, "unknown_trajectory", "This credential has no trajectory with that id.")
+    cause = "This credential has no trajectory with that id."
+    if names := ", ".join(tenant.unknown_headers):
+        cause += f" These count as part of it, unless --harmless_headers names them: {names}."
+    unknown = Refused(404, "unknown_trajectory", cause)
     try:
-        receipt = await service.episodes.receipt(tenant, given.id)
+        receipt = await service.episodes.receipt(tenant.name, given.id)
         if receipt and receipt.entry:
             await service.workers.run(service.reuse.feedback, receipt.entry, given.reward)
             service.metrics.feedback.labels("caller").inc()
@@ -59,7 +66,8 @@ class BackgroundJudge:
     def __init__(
         self, model: LanguageModel, name: str, rubric: str = "", delay: float = 60
     ) -> None:
-        self._model, self._name, self._rubric, self._delay = model, name, rubric, delay
+        self._model, self._name, self._delay = model, name, delay
+        self._grader = GradingJudge(model, rubric)  # It learns how many tokens the model needs.
 
     async def work(self, service: Service) -> None:
         """Until it is cancelled."""
@@ -80,7 +88,8 @@ class BackgroundJudge:
                 pause = _IDLE_SECONDS
             except Exception as error:
                 pause = min(2 * pause, _LONGEST_PAUSE)
-                _log.warning("The judge failed, and goes on in %.0f s: %s", pause, error)
+                cause = masked(str(error))
+                _log.warning("The judge failed, and goes on in %.0f s: %s", pause, cause)
                 await asyncio.sleep(pause)
 
     async def _judge(self, service: Service, receipt: Receipt) -> None:
@@ -89,7 +98,7 @@ class BackgroundJudge:
         if record and record.entry.kind == UNRATED:
             model, trajectory = Metered(self._model), trajectory_of(record.entry)
             task = Task(id, next(m.content for m in trajectory.messages if m.role == "user"))
-            judge = GradingJudge(model, self._rubric)
+            judge = replace(self._grader, model=model)
             (judgement,) = await judge(task, [transcribe(task, trajectory)], 0)
             for usage in model.usages:
                 service.accounts.judged(receipt.tenant, receipt.mode, self._name, usage)

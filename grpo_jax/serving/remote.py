@@ -4,6 +4,7 @@ import contextlib
 import functools
 import urllib.request
 from collections.abc import AsyncIterator, Iterable
+from typing import ClassVar
 
 import aiohttp
 import yarl
@@ -36,12 +37,15 @@ _IDLE_SECONDS = 4  # Below the 5 after which common servers close a connection.
 
 
 class Remote:
+    checks_keys: ClassVar[bool] = True
+
     def __init__(self, url: str) -> None:
         try:
             self._url = yarl.URL(url.rstrip("/"))
         except ValueError:
             self._url = yarl.URL()
-        if self._url.scheme not in ("http", "https") or not self._url.host or self._url.user:
+        has_login = self._url.user or self._url.password
+        if self._url.scheme not in ("http", "https") or not self._url.host or has_login:
             raise InputError("--upstream must be a URL such as https://HOST/v1, with no password.")
         is_direct = urllib.request.proxy_bypass(self._url.host)
         self._via = None if is_direct else urllib.request.getproxies().get(self._url.scheme)

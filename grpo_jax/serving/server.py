@@ -15,6 +15,7 @@ import threadpoolctl
 import uvicorn
 from fastapi import FastAPI
 
+from grpo_jax.text import masked
 from grpo_jax.types import InputError
 
 _GRACE_SECONDS = 20
@@ -28,9 +29,9 @@ _log = logging.getLogger(__name__)
 class _JsonLines(logging.Formatter):
     def format(self, record: logging.LogRecord) -> str:
         line = {"time": round(record.created, 3), "level": record.levelname.lower()}
-        line |= {"event": record.getMessage(), **getattr(record, "facts", {})}
+        line |= {"event": masked(record.getMessage()), **getattr(record, "facts", {})}
         if record.exc_info:
-            line["traceback"] = self.formatException(record.exc_info)
+            line["traceback"] = masked(self.formatException(record.exc_info))
         return json.dumps(line)
 
 

@@ -3,22 +3,27 @@
 import asyncio
 import collections
 import logging
-from collections.abc import Awaitable, Callable, Collection
+from collections.abc import Awaitable, Callable, Collection, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from grpo_jax.reporting.prices import Prices
 from grpo_jax.reuse.middleware import Reuse
+from grpo_jax.reuse.origins import Origin
 from grpo_jax.reuse.recall import Offer
 from grpo_jax.serving.accounts import Accounts
 from grpo_jax.serving.episodes import Episode, Episodes
+from grpo_jax.serving.keys import Keys
 from grpo_jax.serving.ledger import Ledger, Rollout
 from grpo_jax.serving.metrics import Metrics
+from grpo_jax.serving.responses_state import ResponsesState
 from grpo_jax.serving.workers import Workers
 
 _THREADS = 2  # One embeds while the other runs Python. More would only contend for the GIL.
 _PATIENCE_SECONDS = 5.0
 _CHORE_SECONDS = 1.0
 _RECENT = 2000
+_CHECKED_AT_ONCE = 50  # After a forget. Requests get a worker between two batches.
 
 _log = logging.getLogger(__name__)
 
@@ -33,6 +38,7 @@ class Noted:
     query: str
     action: str
     reason: str
+    forgets: int  # `Store.forgets` when it was made.
 
 
 class Service:
@@ -51,7 +57,9 @@ class Service:
         self.episodes = Episodes(reuse, ledger, self.workers)
         self.accounts = Accounts(prices or {})
         self.recent = collections.deque[Noted](maxlen=_RECENT)
-        self._erasures = reuse.store.erasures
+        self.keys, self.responses = Keys(ledger, self.workers), ResponsesState()
+        self._forgets, self._forgetting = reuse.store.forgets, asyncio.Lock()
+        self._is_swept = True  # Whether all the text in RAM has been checked against those.
         self.metrics.trainings.set_function(reuse.trainings)
         self.has_judge = False
         self.reuse_unrated = reuse_unrated
@@ -71,6 +79,7 @@ class Service:
         chores = (
             self._read_rollout,
             self.write_tallies,
+            self.keys.write,
             self.episodes.save_quiet,
             self.drop_forgotten,
         )
@@ -87,14 +96,37 @@ class Service:
         except Exception as error:
             _log.warning("The last second's tallies could not be stored: %r", error)
 
+    def note(self, noted: Noted) -> None:
+        """Adds a decision to the status page, unless there has been a forget since it was made."""
+        if noted.forgets >= self._forgets:
+            self.recent.append(noted)
+
     async def drop_forgotten(self) -> None:
-        if (erasures := await self.workers.run(self.reuse.drop_forgotten)) != self._erasures:
-            self._erasures = erasures
-            self.recent.clear()
+        """Lets go of the text that any process has forgotten."""
+        async with self._forgetting:
+            forgets = await self.workers.run(self._count_forgets)
+            if forgets != self._forgets:
+                self._forgets, self._is_swept = forgets, False
+                # A query is noted only in part, so a search of the notes could miss a name.
+                earlier, self.recent = self.recent, collections.deque(maxlen=_RECENT)
+                self.recent += (noted for noted in earlier if noted.forgets >= forgets)
+            if not self._is_swept:
+                self._is_swept = True  # Before the sweep, since `hold` may be called during it.
+                try:
+                    await self._sweep()
+                except BaseException:
+                    self._is_swept = False
+                    raise
+
+    def hold(self, origin: Origin) -> None:
+        """Notes new text in RAM, which needs a check if its episode began before a forget."""
+        if origin.since < self._forgets:
+            self._is_swept = False
 
     async def close(self) -> None:
         await self.episodes.save_quiet(0)
         await self.write_tallies()
+        await self.keys.write()
         self.workers.close()
         self.ledger.close()
         self.reuse.close(wait=False)
@@ -104,6 +136,24 @@ class Service:
         is_presumed = offer.apprentice and offer.apprentice.trusted.unrated
         percent = 0 if (rollout := self.rollout) == "off" else rollout
         return 100 * episode.draw("rollout") < percent and (self.reuse_unrated or not is_presumed)
+
+    def _count_forgets(self) -> int:
+        self.reuse.drop_forgotten()
+        return self.reuse.store.forgets
+
+    async def _sweep(self) -> None:
+        episodes = self.episodes.holding_text()
+        held = [(e.origin, e.last_turn) for e in episodes if e.origin] + self.responses.held()
+        for start in range(0, len(held), _CHECKED_AT_ONCE):
+            await self.workers.run(self._check, held[start : start + _CHECKED_AT_ONCE])
+        for episode in episodes:
+            if episode.origin and episode.origin.is_forgotten:
+                episode.last_turn = episode.stored = None
+        self.responses.drop_forgotten()
+
+    def _check(self, held: Sequence[tuple[Origin, Any]]) -> None:
+        for origin, text in held:
+            origin.check(self.reuse.store, text)
 
     async def _read_rollout(self) -> None:
         self._roll_out(await asyncio.to_thread(self.ledger.rollout))  # The workers may be stuck.

@@ -19,11 +19,12 @@ PAGE_HEADERS = {
 _SHOWN = 50
 
 
-async def status_of(service: Service, tenant: str) -> dict[str, Any]:
+async def status_of(service: Service, tenant: str, shows_queries: bool) -> dict[str, Any]:
+    """Returns the tenant's figures, and with `shows_queries` its recent decisions too."""
     await service.write_tallies()
     found = await service.workers.run(report, service.ledger, tenant)
     await service.drop_forgotten()
-    notes = [note for note in reversed(service.recent) if note.tenant == tenant]
+    notes = [note for note in reversed(service.recent) if shows_queries and note.tenant == tenant]
     recent = [
         {"time": time.strftime("%Y-%m-%d %H:%M:%S", time.gmtime(note.time))}
         | {"trajectory_id": note.episode, "query": note.query}
@@ -31,7 +32,12 @@ async def status_of(service: Service, tenant: str) -> dict[str, Any]:
         for note in notes[:_SHOWN]
     ]
     settings = {"rollout": service.rollout, "error_budget": service.reuse.error_budget}
-    return {"tenant": tenant} | settings | found | {"recent": recent}
+    return (
+        {"tenant": tenant}
+        | settings
+        | found
+        | {"recent": recent, "recent_hidden": not shows_queries}
+    )
 
 
 def render(status: dict[str, Any]) -> str:

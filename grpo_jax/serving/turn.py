@@ -8,6 +8,7 @@ from typing import Any
 
 from grpo_jax.memory.records import digest
 from grpo_jax.reuse.decisions import NOT_ALLOWED, Decision
+from grpo_jax.reuse.origins import Origin
 from grpo_jax.reuse.recall import Offer
 from grpo_jax.reuse.requests import Bypass, Request, read_request
 from grpo_jax.serving.accounts import Size
@@ -20,6 +21,7 @@ from grpo_jax.types import Message
 
 LONGEST_BODY = 2**20  # Bytes. Tracing a longer one would take more time than it could save.
 _SHOWN_OF_QUERY = 200
+_UNCONFIRMED = Decision("regenerate", "the provider has not accepted this key lately")
 
 _log = logging.getLogger(__name__)
 
@@ -37,6 +39,8 @@ class Turn:
         self._request: Request | None = None
         self._withheld: Offer | None = None  # What memory could have served.
         self._reply: Message | None = None
+        self._noted: Noted | None = None  # Until the key is known to be good.
+        self._asked, self._is_accepted = time.time(), False
         self._is_audit, self._deciding = False, 0.0
         self.action, self.reason = "bypass", "unreadable"
 
@@ -55,7 +59,7 @@ class Turn:
         started, message = time.perf_counter(), None
         try:
             request = self._read()
-            decision, noted = await self._service.workers.run(self._decide, request)
+            decision, self._noted = await self._service.workers.run(self._decide, request)
         except Bypass as bypass:
             self.reason = str(bypass)
         except Exception as error:  # The agent must not fail for want of its memory.
@@ -64,14 +68,25 @@ class Turn:
         else:
             self._request = replace(request, context=self._first_context(request))
             self.action, self.reason, message = decision.action, decision.reason, decision.message
-            self._service.recent.append(noted)
+            if self._is_accepted:
+                self._show()
         self._decided = time.perf_counter()
         self._deciding = self._decided - started
         return message
 
+    def accept_key(self) -> None:
+        """Notes that the provider has begun a completion for this request."""
+        self._service.keys.accept(self._tenant.credential, self._asked)
+        self._show()
+
+    async def refuse_key(self) -> None:
+        await self._service.keys.refuse(self._tenant.credential)
+
     def hear(self, heard: Heard | None) -> None:
         """Before the client has the reply, since its next request may come at once."""
         self._reply, self.episode.last_turn = None, self._earlier_turn
+        if self.episode.origin:
+            self._service.hold(self.episode.origin)
         if heard is None:
             return
         episodes, episode, reply = self._service.episodes, self.episode, heard.message
@@ -95,9 +110,17 @@ class Turn:
             service.accounts.count(episode.tenant, "bypass", **{self.reason: 1})
         else:
             self._count(self._request)
-        facts = {"tenant": episode.tenant, "trajectory_id": episode.id, "status": status}
+        facts: dict[str, Any] = {"tenant": episode.tenant, "trajectory_id": episode.id}
+        facts["status"] = status
         facts |= {"action": self.action, "reason": self.reason}
+        if self._tenant.unknown_headers:
+            facts["identity_headers"] = self._tenant.unknown_headers
         _log.info("turn", extra={"facts": facts | {"deciding_ms": round(1000 * self._deciding, 1)}})
+
+    def _show(self) -> None:
+        if self._noted:
+            self._service.note(self._noted)
+            self._noted = None
 
     def _link(self, *calls: str) -> Any:
         """Not the system prompt, which may change at every turn."""
@@ -123,10 +146,15 @@ class Turn:
             self.episode.tool_choice = choice
         return context | ({"tool_choice": first} if (first := self.episode.tool_choice) else {})
 
-    def _decide(self, request: Request) -> tuple[Decision, Noted]:
+    def _decide(self, request: Request) -> tuple[Decision, Noted | None]:
         reuse, episode = self._service.reuse, self.episode
-        context = self._first_context(request)
-        offer = reuse.offer(request.messages, request.tools, request.model, context)
+        context, forgets = self._first_context(request), reuse.store.forgets
+        origin = episode.origin = episode.origin or Origin(forgets)
+        origin.place(replace(request, context=context))
+        standing = self._service.keys.standing(self._tenant.credential, on_route=True)
+        self._is_accepted, offer = standing == "accepted", Offer(_UNCONFIRMED)
+        if self._is_accepted:
+            offer = reuse.offer(request.messages, request.tools, request.model, context)
         episode.mode = "live" if self._service.may_serve(episode, offer) else "shadow"
         decision = offer.decision
         if decision.action != "regenerate" and decision.proposed:
@@ -141,9 +169,13 @@ class Turn:
                     "regenerate", f"{why}; it could {decision.action}: {decision.reason}"
                 )
         decision = reuse.serve(decision)
+        if decision.message:
+            origin.add_entry(decision.source)
+        if origin.check(reuse.store, request):
+            return decision, None
         query = (reuse.redact(request.query) if reuse.redact else request.query)[:_SHOWN_OF_QUERY]
         about = (episode.tenant, time.time(), episode.id, query)
-        return decision, Noted(*about, decision.action, decision.reason)
+        return decision, Noted(*about, decision.action, decision.reason, forgets)
 
     def _count(self, request: Request) -> None:
         service, episode, reply = self._service, self.episode, self._reply

@@ -98,7 +98,7 @@ def test_the_judge_rates_what_callers_do_not_and_its_cost_is_counted(start):
 
 def test_a_ledger_from_a_newer_version_is_refused(tmp_path, provider):
     stack.Ledger(tmp_path).close()
-    sqlite3.connect(tmp_path / "memory.ledger.sqlite").execute("PRAGMA user_version = 2")
+    sqlite3.connect(tmp_path / "memory.ledger.sqlite").execute("PRAGMA user_version = 99")
     with pytest.raises(ValueError, match="Upgrade"):
         stack.Ledger(tmp_path)
 

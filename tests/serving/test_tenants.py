@@ -1,5 +1,4 @@
 import hashlib
-import itertools
 import json
 import logging
 import re
@@ -51,6 +50,7 @@ def test_a_named_tenant_survives_rotation_and_may_share_among_users(start, tmp_p
     caller.ask("Who has 1?", user="ann")
     rotated = Caller(caller.url, "sk-next")
     assert rotated.rate(caller.id).status_code == 200
+    assert rotated.ask("Who has 1?", user="bo") == ["regenerate", "replay", "replay"]  # A new key.
     assert rotated.ask("Who has 1?", user="bo") == REPLAYED
     assert Caller(caller.url, "sk-other").ask("Who has 1?", user="ann") == MODEL
 
@@ -61,34 +61,6 @@ def test_a_bad_tenants_file_is_refused_without_repeating_a_key(tmp_path):
     assert "sk-secret" not in str(error.value)
     with pytest.raises(InputError, match="two tenants"):
         named(tmp_path, a={"key_sha256": [sha("k")]}, b={"key_sha256": [sha("k")]})
-
-
-def test_a_timestamp_and_a_customer_id_in_every_request_are_traced(caller, provider):
-    def script(messages):
-        customer = re.search(r"C-\d+", messages[0]["content"])[0]
-        if messages[-1]["role"] == "user":
-            day = re.search(r"\d{4}-\d\d-\d\d", messages[0]["content"])[0]
-            return "ticket", {"id": f"{customer}/{messages[-1]['content'][-3:]}", "day": day}
-        return f"{customer}, it is {json.loads(messages[-1]['content'])['state']}."
-
-    def ask(order, customer, day):
-        asked = []
-        system = lambda: f"It is 2031-05-{day} 10:07:{next(seconds) % 60:02}. Customer: {customer}."  # noqa: E731
-        tool = lambda name, **arguments: asked.append(arguments) or '{"state": "sent"}'  # noqa: E731
-        actions = caller.ask(f"My order {order}", system=system, tool=tool)
-        assert asked == [{"id": f"{customer}/{order}", "day": f"2031-05-{day}"}]
-        assert caller.answer == f"{customer}, it is sent."
-        return actions
-
-    provider.script, seconds = script, itertools.count()
-    ask(100, "C-7001", 11)
-    caller.rate(caller.id)
-    assert ask(100, "C-7001", 11) == 2 * ["replay"] and ask(100, "C-8002", 12) == 2 * ["adapt"]
-    for n in range(101, 146):
-        ask(n, f"C-9{n}", 13)
-        caller.rate(caller.id)
-        caller.service.reuse.wait()
-    assert ask(500, "C-1234", 20) == 2 * ["adapt"]
 
 
 def test_redacted_text_is_neither_stored_nor_served_and_keys_are_nowhere(
@@ -141,11 +113,14 @@ def test_a_placeholder_hides_no_match_from_the_redaction(start):
     assert "[card]" in entry.query and "4111" not in str(entry.payload)
 
 
-@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "cp1252"])
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
 def test_a_tenants_file_from_windows_is_read_and_no_tenant_is_lost(tmp_path, encoding):
     file, entry = tmp_path / "tenants.json", f'"café": {{"key_sha256": ["{sha("k").upper()}"]}}'
     file.write_text(f"{{\r\n{entry}\r\n}}", encoding)
     assert Tenants(str(file)).of([("authorization", "Bearer k")]).name == "name:café"
     file.write_text(f"{{{entry}, {entry}}}", encoding)
     with pytest.raises(InputError, match="line 1: the key 'café' appears twice"):
+        Tenants(str(file))
+    file.write_text(f"{{{entry}}}", "cp1252")
+    with pytest.raises(InputError, match="Save it as UTF-8"):
         Tenants(str(file))

@@ -1,0 +1,68 @@
+"""`forget` reaches what the proxy holds in RAM, and nothing of anybody else's."""
+
+import asyncio
+import contextlib
+
+from grpo_jax.memory.store import Store
+from tests.serving import stack
+from tests.serving.test_credentials import HELLO
+
+
+def forget(folder, text):
+    with contextlib.closing(Store(folder)) as store:
+        store.forget(containing=text)
+
+
+def next_request(question, reply):
+    call = reply.json()["choices"][0]["message"]
+    result = {"role": "tool", "tool_call_id": call["tool_calls"][0]["id"], "content": '{"desk": 1}'}
+    return [{"role": "user", "content": question}, call, result]
+
+
+def queries(caller):
+    return {entry.query for entry in caller.service.reuse.store.entries()}
+
+
+def test_an_open_episode_is_forgotten_with_its_later_turns(caller, tmp_path):
+    questions = ("Is 1 with Ann\u00a0Lee?", "Is 2 with Bo?")
+    ann, bo = map(caller.post, questions)
+    forget(tmp_path, "Ann Lee")
+    assert "Ann" not in str(caller.status())
+    assert "Ann" not in str([e.last_turn for e in caller.service.episodes.holding_text()])
+    ann, bo = (caller.post(next_request(*pair)) for pair in zip(questions, (ann, bo), strict=True))
+    assert [caller.rate(r.json()["id"]).status_code for r in (ann, bo)] == [404, 200]
+    assert queries(caller) == {"Is 2 with Bo?"} and "Ann" not in str(caller.status())
+    caller.learn("Is 3 with Ann Lee?")  # This one began after the forget.
+
+
+def test_an_episode_is_forgotten_while_its_request_is_in_flight(caller, provider, tmp_path):
+    async def slow(_):
+        await asyncio.to_thread(forget, tmp_path, "Ann Lee")
+        return provider._chat({"messages": [{"role": "user", "content": ""}]})
+
+    provider.fault, provider.script = slow, lambda _: "It is Ann Lee."
+    assert caller.rate(caller.post("Who is on call?").json()["id"]).status_code == 404
+    assert not queries(caller)
+
+
+def test_an_episode_that_spans_a_restart_stays_forgotten(tmp_path, provider):
+    with stack.proxy(tmp_path, provider.url) as caller:
+        begun = caller.post("Is 1 with Ann Lee?")
+    forget(tmp_path, "Ann Lee")
+    with stack.proxy(tmp_path, provider.url) as caller:
+        ended = caller.post(next_request("Is 1 with Ann Lee?", begun))
+        assert caller.rate(ended.json()["id"]).status_code == 404 and not queries(caller)
+
+
+def test_only_the_stored_responses_that_hold_the_name_go(caller, provider, tmp_path):
+    def served(text):
+        asked = HELLO | {"input": text}
+        caller.rate(caller.http.post("/v1/responses", json=asked).json()["id"])
+        return caller.http.post("/v1/responses", json=asked).json()["id"]
+
+    ann, bo = served("Greet Ann Lee"), served("Greet Bo")
+    forget(tmp_path, "ann lee")
+    caller.http.post("/v1/responses", json=HELLO | {"previous_response_id": ann})
+    assert b"Ann" not in provider.requests[-1].raw
+    provider.fault = lambda _: stack.JSONResponse({}, 404)
+    assert [caller.http.get(f"/v1/responses/{id}").status_code for id in (ann, bo)] == [404, 200]
