@@ -5,6 +5,7 @@ import contextlib
 import random
 import statistics
 from collections.abc import Collection, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +15,7 @@ from grpo_jax.checkpoint import Checkpoints, Progress
 from grpo_jax.memory.database import existing_store_file
 from grpo_jax.memory.store import Store
 from grpo_jax.models.decoder import Weights
-from grpo_jax.recipes import grpo, policy
+from grpo_jax.recipes import grpo, inputs, policy
 from grpo_jax.recipes.distill_tenants import choose_lessons, tenant_key, tenants_in_weights
 from grpo_jax.recipes.judges import Judges
 from grpo_jax.recipes.trained import language_weights
@@ -22,9 +23,10 @@ from grpo_jax.recipes.versions import Versions
 from grpo_jax.recipes.warm_start import fits, imitate, tokenized
 from grpo_jax.recipes.workdir import Workdir
 from grpo_jax.reporting import intervals
-from grpo_jax.reuse.lessons import Attempt, attempt, judge_answers, read_lessons
+from grpo_jax.reuse.lessons import Attempt, Lesson, attempt, judge_answers, read_lessons
 from grpo_jax.reuse.rewording import learn_rewording
-from grpo_jax.types import InputError, ModelError, Options
+from grpo_jax.tasks.trained_tasks import TrainedTasks
+from grpo_jax.types import InputError, ModelError, Options, Task
 
 _FEWEST_HELD_OUT = 10
 
@@ -55,26 +57,26 @@ async def distill(
     source = Workdir(start) if start else None
     if parent is not None:
         source = versions.folder(parent)
-    if source:
-        source.require_same_weights(config)
     earlier = tenants_in_weights(source, stored) if source else set()
     lessons = choose_lessons(stored, earlier, partition, tenants, mix_tenants)
     random.Random(config.seed).shuffle(lessons)
-    held_out = [lesson for lesson in lessons if lesson.is_held_out][: config.data.num_test]
-    if len(held_out) < min(_FEWEST_HELD_OUT, config.data.num_test):
-        raise InputError(
-            f"The memory has too few queries that succeeded to test on: {len(lessons)}."
-        )
+
+    models = inputs.models_for(source, config) if source else inputs.models_of(config, {}, workdir)
+    loading = inputs.pinned(config, models)  # A Hub model keeps its revision.
+    inherited = inputs.trained_tasks(source, loading)
+    given = inputs.Inputs(models=models, inherited=inherited, trained=inherited)
+    held_out = _held_out(lessons, inherited, config.data.num_test)
+    training = [lesson for lesson in lessons if not lesson.is_held_out]
 
     policy.start_jax(config.system)
-    plan = policy.plan(config)
-    chat = policy.chat_format(config.model.name, config.model.call_syntax)
-    shown = [tokenized(chat, x.trajectory) for x in lessons if not x.is_held_out]
+    plan = policy.plan(loading)
+    chat = policy.chat_format(loading.model.name, config.model.call_syntax)
+    shown = [tokenized(chat, x.trajectory) for x in training]
     fitting = [x for x in shown if fits(x, config.model.context)]
     if not fitting:
         raise InputError(f"No stored episode fits model.context={config.model.context}.")
-    judge = Judges(config).relative
-    model, learner = grpo.build_model(config, chat, plan), grpo.build_learner(config, plan)
+    judge = Judges(loading).relative
+    model, learner = grpo.build_model(loading, chat, plan), grpo.build_learner(loading, plan)
     rewording = learn_rewording(lesson.episode for lesson in lessons)
     options = Options(config.agent.max_tokens, 0.0, thinking=config.agent.thinking)
 
@@ -87,9 +89,9 @@ async def distill(
     with versions.locked():
         if versions.current != parent:
             raise InputError(f"The current version in {workdir} has just changed. Run this again.")
-        old = language_weights(source, plan) if source else policy.load_untrained(config, plan)
+        old = language_weights(source, plan) if source else policy.load_untrained(loading, plan)
         if versions.current is None:
-            versions.promote(_save(versions, config, old, {"tenants": sorted(earlier)}))
+            versions.promote(_save(versions, config, given, old, {"tenants": sorted(earlier)}))
         before = await test(old)
         taught = fitting[: config.data.num_train]
         new = imitate(config, learner, taught, old, "SFT on the memory")
@@ -109,10 +111,31 @@ async def distill(
         result |= {"parent": versions.current, "promoted": promoted, "trained_on": len(taught)}
         result["too_long"] = len(shown) - len(fitting)
         learned = earlier | {tenant_key(lesson.tenant) for lesson in lessons}
-        version = _save(versions, config, new, result | {"tenants": sorted(learned)})
+        given = replace(given, trained=inherited | TrainedTasks.of(_as_tasks(training)))
+        version = _save(versions, config, given, new, result | {"tenants": sorted(learned)})
         if promoted:
             versions.promote(version)
     return result | {"version": version, "current": versions.current}
+
+
+def _as_tasks(lessons: Sequence[Lesson]) -> list[Task]:
+    return [Task("", lesson.episode.query) for lesson in lessons]
+
+
+def _held_out(lessons: Sequence[Lesson], trained: TrainedTasks, count: int) -> list[Lesson]:
+    """Returns the lessons to test on, without those that the starting weights were trained on."""
+    known = trained.among(_as_tasks(lessons))
+    fresh = [x for x, is_known in zip(lessons, known, strict=True) if not is_known]
+    held_out = [lesson for lesson in fresh if lesson.is_held_out][:count]
+    if len(held_out) < min(_FEWEST_HELD_OUT, count):
+        message = f"The memory has too few queries that succeeded to test on: {len(lessons)}."
+        if any(known):
+            message += (
+                f" The starting weights were trained on {sum(known)} of them. Collect more, or"
+                " begin in another --workdir without --start."
+            )
+        raise InputError(message)
+    return held_out
 
 
 def _compare(pairs: Sequence[tuple[str, float, float]]) -> dict[str, Any]:
@@ -124,11 +147,16 @@ def _compare(pairs: Sequence[tuple[str, float, float]]) -> dict[str, Any]:
 
 
 def _save(
-    versions: Versions, config: ConfigDict, trainable: Weights, result: dict[str, Any]
+    versions: Versions,
+    config: ConfigDict,
+    given: inputs.Inputs,
+    trainable: Weights,
+    result: dict[str, Any],
 ) -> int:
     folder = versions.folder(version := versions.unused())
     folder.path.mkdir(parents=True)
     folder.write("config", {"config": config.to_dict()})
+    given.write(folder)
     Checkpoints(folder.checkpoints).save(Progress(config.seed), trainable=trainable)
     folder.write("promotion", result)
     return version

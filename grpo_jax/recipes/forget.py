@@ -48,7 +48,8 @@ def forget(
 
 def trajectory_logs(folder: Path) -> list[Path]:
     """Returns a run's logs, with those of its earlier results. Any other folder has none."""
-    if not (folder / "config.json").is_file():
+    config = folder / "config.json"
+    if not (config.is_file() and b'"format_version"' in config.read_bytes()):
         return []
     files = folder.glob("**/trajectories/**/*")
     # A .tmp is the draft of a .jsonl, which a killed run may have left.

@@ -53,8 +53,8 @@ def open_store(
     path: Path,
     embedder: Embedder,
     at: Progress | None,
-    rollout: Rollout | None = None,
-    was_finished: bool = False,
+    rollout: Rollout,
+    was_finished: bool,
 ) -> Store:
     """Opens a run's store, without what the run wrote after its checkpoint.
 
@@ -62,7 +62,7 @@ def open_store(
     """
     store = Store(path, embedder, for_run=True)
     if at is not None:
-        is_read = rollout is None or rollout.memory_use == "shared"
+        is_read = rollout.memory_use == "shared"
         unmarked = _left_by_format_1(store, at) if is_read and not was_finished else []
         store.rewind(at.memory_position, unmarked)
     elif store.position:

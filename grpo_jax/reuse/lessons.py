@@ -72,7 +72,7 @@ def tenant_of(entry: Entry) -> str:
     if route := {key: value for key, value in route.items() if key not in _TENANT_KEYS}:
         parts.append(f"headers={digest(route)[:12]}")
     users = [f"{key}={fields[key]}" for key in _USER_FIELDS if key in fields]
-    if (is_request or users) and _may_be_redacted(entry):
+    if context and _may_be_redacted(entry):
         users.append(f"partition={entry.partition}")  # Two callers may now have the same name.
     return "/".join(quote(part, safe=":=@") for part in parts + users)
 

@@ -41,7 +41,7 @@ def test_stats_search_show_and_forget(store):
 
 
 def test_forget_reaches_the_logs_of_a_run_that_has_no_memory(tmp_path):
-    (tmp_path / "config.json").write_text("{}")
+    (tmp_path / "config.json").write_text('{"format_version": 1}')
     (log := tmp_path / "trajectories/test.txt").parent.mkdir()
     log.write_text("=== 1\nuser       Zoë?\n\n=== 2\nuser       Bob?\n")
     assert str(log) in memory("forget", "--containing=zoë", f"--store={tmp_path}")

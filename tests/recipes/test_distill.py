@@ -5,14 +5,16 @@ import pytest
 
 from grpo_jax import api
 from grpo_jax.memory.store import Store
+from grpo_jax.recipes import inputs
 from grpo_jax.recipes.distill import distill
 from grpo_jax.recipes.distill_tenants import tenant_key
 from grpo_jax.recipes.judges import Judges
 from grpo_jax.recipes.versions import Versions
 from grpo_jax.recipes.workdir import Workdir
 from grpo_jax.reuse.episodes import remember, to_entry
-from grpo_jax.reuse.lessons import tenant_of
+from grpo_jax.reuse.lessons import read_lessons, tenant_of
 from grpo_jax.stages.ruler import Judgement
+from grpo_jax.tasks.trained_tasks import TrainedTasks
 from grpo_jax.types import Conversation, Message, Task, Trajectory
 
 SETTINGS = {"model.lora_rank": 0, "model.context": 128, "system.microbatch_tokens": 128}
@@ -54,6 +56,14 @@ def test_a_version_is_promoted_only_if_it_is_no_worse_and_can_be_rolled_back(tmp
     assert Versions(workdir).folder(1).config().model.context == 128
     assert Versions(workdir).folder(1).read("promotion")["tenants"] == [tenant_key("default")]
     assert Versions(workdir).folder(0).read("promotion")["tenants"] == []
+    asked = [Task("", f"Hi {n}") for n in range(40)]
+    trained = inputs.recorded(Versions(workdir).folder(1)).trained.among(asked)
+    assert trained == [not lesson.is_held_out for lesson in read_lessons(store)]
+
+    seen = inputs.Inputs(trained=TrainedTasks.of(asked))
+    seen.write(Versions(workdir).folder(0))
+    with pytest.raises(api.InputError, match="trained on 40 of them"):
+        run(None)
 
 
 def greeting(context, redact=None):
@@ -115,6 +125,7 @@ def test_weights_that_learned_from_another_tenant_are_not_trained_on(learned_fro
     def write_run(folder, config):
         (folder.checkpoints / "0").mkdir(parents=True)
         folder.write("config", {"config": config.to_dict()})
+        inputs.Inputs().write(folder)
 
     versions = Versions(tmp_path / "student")
     write_run(versions.folder(1), learned_from.config)

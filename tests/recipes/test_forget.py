@@ -9,7 +9,7 @@ from grpo_jax.reuse.episodes import remember
 from grpo_jax.types import Conversation, Group, Message, Task, Trajectory
 
 SAID = {"Who is 1": "José\nNúñez", "Who is 10": "Bob", "Call JOSÉ\u200bNÚÑEZ": "No", "Hi": "Hello"}
-FOLDERS = ("trajectories", "results/step_2/trajectories")
+FOLDERS = ("trajectories", "trajectories/finished_step_2")
 
 
 def write_logs(folder, prompts):
@@ -29,7 +29,7 @@ def attempt(task):
 @pytest.fixture
 def store(tmp_path):
     store = Store(tmp_path / "run", "hashing")
-    (tmp_path / "run/config.json").write_text("{}")
+    (tmp_path / "run/config.json").write_text('{"format_version": 1}')
     for folder in FOLDERS:
         write_logs(tmp_path / "run" / folder, SAID)
     for task in (Task("t", prompt) for prompt in list(SAID)[:2]):
@@ -69,6 +69,6 @@ def test_a_draft_that_a_crash_cut_short_is_cleaned(store):
 
 
 def test_a_folder_that_is_no_run_is_not_searched(store):
-    (store.file.parent / "config.json").unlink()
+    (store.file.parent / "config.json").write_text('{"of": "another program"}')
     assert forget(store, containing="José Núñez").logs == []
     assert_logs_hold(store, SAID)
