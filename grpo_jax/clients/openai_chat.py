@@ -34,6 +34,7 @@ _ECHOES = ("input", "body", "flagged_input", "failed_generation", "choices")
 # The parameters that a request can do without, in the order in which they are given up.
 _OPTIONAL = ("seed", "max_tokens", "max_completion_tokens", "temperature")
 _FOREIGN_CALLS = "calls that it did not write"
+_MAX_CHARS_PER_TOKEN = 6
 _CONTEXT_STEP, _CONTEXT_SLACK = 1024, 8  # A context's size is near a multiple of the first.
 
 _Write = Callable[[Set[str]], dict[str, Any]]  # From what to leave out, to a request.
@@ -176,11 +177,11 @@ class OpenAIChat:
 def _was_cut(messages: Sequence[Message], prompt_tokens: int) -> bool:
     """Returns whether a server silently cut the prompt down to its context, as Ollama can.
 
-    Fewer tokens than words do not show it alone, since some servers count no cached token.
+    Too few tokens for the text do not show it alone, since some servers count no cached token.
     """
     steps, rest = divmod(prompt_tokens + _CONTEXT_SLACK, _CONTEXT_STEP)
-    words = sum(len(message.content.split()) for message in messages)
-    return steps > 0 and rest <= 2 * _CONTEXT_SLACK and prompt_tokens < words
+    least = sum(len(message.content) for message in messages) / _MAX_CHARS_PER_TOKEN
+    return steps > 0 and rest <= 2 * _CONTEXT_SLACK and prompt_tokens < least
 
 
 def _without_echo(error: str) -> str:

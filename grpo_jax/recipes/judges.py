@@ -11,7 +11,7 @@ from grpo_jax.clients.metered import Metered
 from grpo_jax.clients.openai_chat import OpenAIChat
 from grpo_jax.models import sharding
 from grpo_jax.recipes import policy
-from grpo_jax.recipes.config import overridden
+from grpo_jax.recipes.config import overridden, require_unmasked
 from grpo_jax.recipes.suites import cache_dir
 from grpo_jax.stages.grading import GradingJudge
 from grpo_jax.stages.ruler import Judge
@@ -47,6 +47,7 @@ class Judges:
         config, judge = self._config, self._settings
         model: LanguageModel
         if judge.base_url:
+            require_unmasked(config, "reward.judge.base_url")
             model = OpenAIChat(judge.model, judge.base_url, judge.api_key_env)
         else:
             model = policy.load_judge(config, sharding.make_mesh(**config.system.mesh))

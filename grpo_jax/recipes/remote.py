@@ -10,6 +10,7 @@ from ml_collections import ConfigDict
 from grpo_jax.clients.openai_chat import OpenAIChat
 from grpo_jax.clients.refusals import Refusals, Refused
 from grpo_jax.evaluation import Assess
+from grpo_jax.recipes.config import require_unmasked
 from grpo_jax.rollout import Rollout
 from grpo_jax.tasks.suite import Suite
 from grpo_jax.types import (
@@ -78,6 +79,7 @@ def remote_client(config: ConfigDict) -> LanguageModel:
     remote = config.remote
     if not (remote.model and remote.base_url):
         raise InputError("Set --config.remote.model and --config.remote.base_url.")
+    require_unmasked(config, "remote.base_url")
     return OpenAIChat(remote.model, remote.base_url, remote.api_key_env)
 
 

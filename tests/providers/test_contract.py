@@ -212,7 +212,7 @@ def test_a_conversation_works_through_the_remote_client(server, opening, monkeyp
         messages += [Message("tool", FULL["bolts"], tool_call_id=call.id)]
     if opening == "broken arguments":
         turn = next_turn()
-        call = replace(turn.tool_calls[0], arguments='{"item": "bol')
+        call = replace(turn.tool_calls[0], arguments='{"item": "bolts"')
         messages += [replace(turn, tool_calls=(call,))]
         messages += [Message("tool", "That is not JSON. Call it again.", tool_call_id=call.id)]
     while (turn := next_turn()).tool_calls:
