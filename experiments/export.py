@@ -12,7 +12,7 @@ from grpo_jax.types import InputError
 
 _WORKDIR = flags.DEFINE_string("workdir", None, "A run's folder.")
 _OUT = flags.DEFINE_string("out", None, "A new or empty folder.")
-_CHECKPOINT: Any = flags.DEFINE_enum("checkpoint", "best", ["best", "latest"], "Which weights.")
+_CHECKPOINT = flags.DEFINE_string("checkpoint", "best", "Which weights: best, latest or a step.")
 _DTYPE: Any = flags.DEFINE_enum("dtype", "float32", ["float32", "bfloat16"], "The merged model's.")
 
 

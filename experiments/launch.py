@@ -4,12 +4,14 @@ import json
 import logging
 import os
 import sys
+import traceback
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NoReturn
 
 from absl import app, flags
 
+from grpo_jax.text import masked
 from grpo_jax.types import InputError, Stopped
 
 _OVERRIDE = "--config."
@@ -37,12 +39,13 @@ def launch(main: Main, usage: str | None, words: int | None = 0) -> NoReturn:
 
     def guarded(argv: list[str]) -> None:
         _quieten_libraries()
+        _mask_output()
         try:
             if words is not None and len(argv) > 1 + words:
                 raise InputError(f"Unexpected argument {argv[-1]!r}. See --help.")
             main(argv[1:], overrides)
         except InputError as error:
-            sys.exit(f"Error: {error}")
+            sys.exit(f"Error: {masked(str(error))}")
         except Stopped as stopped:
             print(stopped, file=sys.stderr)
             sys.exit(128 + stopped.signal)
@@ -62,9 +65,23 @@ def write_json(path: str | None, content: Any) -> None:
             raise InputError(f"Cannot write {path}: {error.strerror}.") from None
 
 
+class _MaskingFormatter(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        return masked(super().format(record))
+
+
+def _mask_output() -> None:
+    """Masks the secrets of URLs in every library's log lines, and in a crash's traceback."""
+    for handler in logging.getLogger().handlers:
+        handler.setFormatter(_MaskingFormatter())
+    sys.excepthook = lambda *error: sys.stderr.write(
+        masked("".join(traceback.format_exception(*error)))
+    )
+
+
 def _quieten_libraries() -> None:
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")  # It warns that PyTorch is absent.
     os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "0" if sys.stderr.isatty() else "1")
-    logging.basicConfig(format="%(message)s", level=logging.WARNING, force=True)
+    logging.basicConfig(level=logging.WARNING, force=True)
     logging.getLogger("absl").setLevel(logging.ERROR)
     logging.getLogger("grpo_jax").setLevel(logging.INFO)

@@ -1,14 +1,18 @@
 """Checkpoints: the learner's state, and beside it everything else that a resume needs."""
 
+import fnmatch
+import sys
+from collections.abc import Collection, Iterator
 from dataclasses import asdict, dataclass, field
-from typing import Any
+from typing import Any, Self
 
 import orbax.checkpoint as ocp
 from etils import epath
+from etils.epath import gpath
 
 from grpo_jax.records import reading
 
-_FORMAT_VERSION = 1
+_FORMAT_VERSION = 2
 
 
 @dataclass(frozen=True)
@@ -23,22 +27,44 @@ class Progress:
     always_solved: list[int] = field(default_factory=list)  # Chains that the curriculum dropped.
     best_step: int = 0
     best_success: float = -1.0
+    best_reward: float = -sys.float_info.max  # It breaks ties in success. Format 1 lacks it.
     evaluations: dict[str, Any] = field(default_factory=dict)  # Those made before training.
     warnings: list[str] = field(default_factory=list)
 
 
-class Checkpoints:
-    """Keeps the latest and the best. One that a crash left half written is never seen."""
+class _LiteralPath(gpath.PosixGPath):
+    """A path whose own name is never read as a pattern.
 
-    def __init__(self, folder: epath.PathLike) -> None:
+    Orbax finds a checkpoint's parts by `glob`, and epath's finds nothing under `lr[1]`.
+    """
+
+    def glob(self, pattern: str) -> Iterator[Self]:
+        first, _, rest = pattern.partition("/")
+        for child in self.iterdir() if self.is_dir() else ():
+            if fnmatch.fnmatchcase(child.name, first):
+                yield from child.glob(rest) if rest else [child]
+
+
+class Checkpoints:
+    """Keeps the latest checkpoint, the best one, and those whose steps are in `kept`.
+
+    One that a crash left half written is never seen.
+    """
+
+    def __init__(self, folder: epath.PathLike, kept: Collection[int] = ()) -> None:
         options = ocp.CheckpointManagerOptions(enable_async_checkpointing=False)
         absolute = folder if "://" in str(folder) else epath.Path(folder).resolve()
-        self._manager = ocp.CheckpointManager(absolute, options=options)
+        self._manager = ocp.CheckpointManager(_LiteralPath(str(absolute)), options=options)
+        self._kept = kept
+
+    def steps(self) -> list[int]:
+        return sorted(self._manager.all_steps())
 
     def latest(self) -> Progress | None:
         step = self._manager.latest_step()
-        if step is None:
-            return None
+        return None if step is None else self.progress(step)
+
+    def progress(self, step: int) -> Progress:
         only_progress = ocp.args.Composite(progress=ocp.args.JsonRestore())
         stored = self._manager.restore(step, args=only_progress).progress
         with reading(self._manager.directory, stored, _FORMAT_VERSION) as fields:
@@ -50,7 +76,7 @@ class Checkpoints:
         }
         stored = ocp.args.JsonSave(asdict(progress) | {"format_version": _FORMAT_VERSION})
         self._manager.save(progress.step, args=ocp.args.Composite(progress=stored, **items))
-        for step in set(self._manager.all_steps()) - {progress.step, progress.best_step}:
+        for step in set(self.steps()) - {progress.step, progress.best_step, *self._kept}:
             self._manager.delete(step)
 
     def restore(self, step: int, **like: Any) -> dict[str, Any]:

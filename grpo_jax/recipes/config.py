@@ -5,6 +5,7 @@ import functools
 import importlib
 import inspect
 import math
+import shlex
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -12,14 +13,16 @@ from typing import Any
 from ml_collections import ConfigDict
 
 from grpo_jax.recipes.shipped import definitions, split_variant
+from grpo_jax.text import MASK, masked
 from grpo_jax.types import InputError
+
+CHECKPOINTS = '"best", "latest" or the number of a step'
 
 _CHOICES = {
     "method": ("grpo", "memento"),
     "grpo.selection": ("", "sample", "lowest"),
     "model.dtype": ("float32", "bfloat16"),
     "warm_start.kind": ("format", "correct", "remote"),
-    "warm_start.checkpoint": ("best", "latest"),
     "grpo.variant": ("grpo", "dr_grpo", "dapo", "gspo", "cispo", "ppo"),
     "grpo.average": (None, "sequence", "token", "constant"),
     "optimizer.schedule": ("constant", "linear", "cosine"),
@@ -99,7 +102,26 @@ def from_fields(values: Mapping[str, Any]) -> ConfigDict:
 
 def require(config: ConfigDict, name: str, holds: bool, what: str) -> None:
     if not holds:
-        raise InputError(f"The config field {name} must be {what}, not {config[name]!r}.")
+        raise InputError(masked(f"The config field {name} must be {what}, not {config[name]!r}."))
+
+
+def require_unmasked(config: ConfigDict, *names: str) -> None:
+    """Refuses addresses that came from a stored config, which keeps no password or token."""
+    if lacking := [name for name in names if "://" in config[name] and MASK in config[name]]:
+        flags = " ".join(f"--config.{name}={shlex.quote(masked(config[name]))}" for name in lacking)
+        raise InputError(
+            f"A run stores no password or token. Pass {flags} with the real text for {MASK}."
+        )
+
+
+def require_servers(config: ConfigDict) -> None:
+    """Checks the addresses that the config's agent and judge use, as `require_unmasked` does."""
+    names = ["reward.judge.base_url", "reward.judge.rubric"] if config.reward.weights.ruler else []
+    if config.method == "memento":
+        names += ["memento.planner.base_url", "memento.executor.base_url", "memento.servers"]
+    if config.data.name.startswith("agile") and config.agile.expert == "remote":
+        names.append("remote.base_url")
+    require_unmasked(config, *names)
 
 
 def _typed(name: str, value: Any, kind: type) -> Any:
@@ -113,7 +135,7 @@ def _typed(name: str, value: Any, kind: type) -> Any:
     except (KeyError, ValueError):
         pass
     raise InputError(
-        f"The config field {name} takes a value of type {kind.__name__}, not {value!r}."
+        masked(f"The config field {name} takes a value of type {kind.__name__}, not {value!r}.")
     )
 
 
@@ -121,6 +143,8 @@ def _check(config: ConfigDict) -> None:
     values, must = fields(config), functools.partial(require, config)
     for name, choices in _CHOICES.items():
         must(name, values[name] in choices, "one of " + ", ".join(map(str, choices)))
+    start = config.warm_start.checkpoint
+    must("warm_start.checkpoint", start in ("best", "latest") or start.isdecimal(), CHECKPOINTS)
     for name, value in values.items():
         if isinstance(value, int | float):
             least = -1 if name.startswith("system.mesh.") else _AT_LEAST.get(name, 0)

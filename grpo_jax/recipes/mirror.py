@@ -8,7 +8,7 @@ from pathlib import Path
 import psutil
 from etils import epath
 
-from grpo_jax.memory.database import copy_store
+from grpo_jax.memory.database import copy_store, create_private
 
 _MOUNTED = ("fuse", "nfs", "cifs", "smb", "lustre", "gpfs", "ceph")
 _LOCAL_FUSE = ("fuseblk", "fuse.fuse-overlayfs")
@@ -51,6 +51,9 @@ class Mirror:
 def _copy(source: epath.Path, target: epath.Path) -> None:
     target.parent.mkdir(parents=True, exist_ok=True)
     draft = target.parent / f"{target.name}.tmp"
+    if target.suffix == ".sqlite" and "://" not in str(target):
+        draft.unlink(missing_ok=True)
+        create_private(Path(draft))
     with source.open("rb") as read, draft.open("wb") as written:
         shutil.copyfileobj(read, written)
     draft.replace(target)

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import itertools
 import logging
 import signal
 import time
@@ -18,20 +19,21 @@ from grpo_jax.checkpoint import Checkpoints, Progress
 from grpo_jax.learning.learner import State
 from grpo_jax.models import sharding
 from grpo_jax.models.decoder import Weights
-from grpo_jax.recipes import curriculum, methods, policy, reuse_stage, starts
+from grpo_jax.recipes import curriculum, inputs, methods, policy, reuse_stage, starts
 from grpo_jax.recipes.config import overridden
+from grpo_jax.recipes.inputs import Inputs
 from grpo_jax.recipes.judges import Judges, for_suite
 from grpo_jax.recipes.locks import Busy, locked, require_free
 from grpo_jax.recipes.stopping import deferred_signals
-from grpo_jax.recipes.suites import build_suite
 from grpo_jax.recipes.workdir import Workdir
-from grpo_jax.reporting import intervals
+from grpo_jax.reporting import scores, tallies
 from grpo_jax.reporting.group_files import save_groups
 from grpo_jax.reporting.health import Health
 from grpo_jax.reporting.metrics import MetricsWriter, read_metrics
 from grpo_jax.reporting.progress import progress
 from grpo_jax.reporting.summary import plot
 from grpo_jax.reporting.transcripts import write_groups
+from grpo_jax.tasks.suite import Suite
 from grpo_jax.types import Group, InputError, Stopped, Task
 
 OnMetrics = Callable[[int, Mapping[str, float]], None]
@@ -53,15 +55,22 @@ async def train_in(
     folder: Workdir,
     config: ConfigDict,
     on_metrics: OnMetrics | None = None,
-    shared_starts: Workdir | None = None,
+    sweep: Workdir | None = None,
 ) -> dict[str, Any]:
+    """Does what `train` does. A cell of a `sweep` shares its warm start with the other cells."""
     config = overridden(config, {})
     if summary := _finished(folder, config):
-        return summary
+        starts.go_on(config, folder, is_finished=True)
+        return scores.upgraded(summary, config.data.name)
     if not config.system.distributed:
         require_free(folder.path)  # Before a model is loaded, for which there may be no room.
+    policy.start_jax(config.system)
+    if folder.holds_run():
+        suite, given = starts.go_on(config, folder, is_finished=False)
+    else:
+        suite, given = starts.begin(config, sweep)
     with contextlib.ExitStack() as cleanup:
-        return await _Run(config, folder, on_metrics, shared_starts, cleanup).finish()
+        return await _Run(config, suite, given, folder, on_metrics, sweep, cleanup).finish()
 
 
 def _finished(folder: Workdir, config: ConfigDict) -> dict[str, Any] | None:
@@ -76,9 +85,11 @@ def _finished(folder: Workdir, config: ConfigDict) -> dict[str, Any] | None:
 @dataclass
 class _Run:
     config: ConfigDict
+    suite: Suite
+    given: Inputs
     workdir: Workdir
     on_metrics: OnMetrics | None
-    shared_starts: Workdir | None
+    sweep: Workdir | None
     cleanup: contextlib.ExitStack
 
     async def finish(self) -> dict[str, Any]:
@@ -90,6 +101,7 @@ class _Run:
             shapes = jax.eval_shape(self.trainee.init, self.trainee.shapes)
             like = sharding.abstract(self.trainee.mesh, shapes)
             state = State(**self.checkpoints.restore(at.step, **like._asdict()))
+            at = await self._rescored(at)
         at = await self._train(state, at)
         del state
         best = self.checkpoints.restore(at.best_step, trainable=self.trainee.shapes)["trainable"]
@@ -98,11 +110,7 @@ class _Run:
     async def _open(self) -> Progress | None:
         """Builds everything, the cheapest to check first, and only then touches the workdir."""
         config, workdir = self.config, self.workdir
-        policy.start_jax(config.system)
-        self.suite = build_suite(config)
-        if not self.suite.train:
-            raise InputError(f"The {config.data.name} tasks are for evaluation only.")
-        scored = for_suite(config, self.suite)
+        scored = inputs.pinned(for_suite(config, self.suite), self.given.models)
         curriculum.check(config, self.suite)
         self.judges = Judges(scored)
         self.trainer = await methods.build_trainer(scored, self.suite, self.judges)
@@ -110,10 +118,11 @@ class _Run:
         embedder = reuse_stage.embedder_for(config) if hosts.is_leader() else None
         self.assess = self.judges.assessor(self.suite)
 
-        at = self._claim()
+        at, was_finished = self._claim()
         self.store = self.metrics = None
         if embedder:
-            self.store = reuse_stage.open_store(workdir.memory, embedder, at)
+            rollout = self.trainer.rollout
+            self.store = reuse_stage.open_store(workdir.memory, embedder, at, rollout, was_finished)
             self.cleanup.callback(self.store.close)
             self.trainer = reuse_stage.remembering(self.trainer, self.store, config.model.name)
         if hosts.is_leader():
@@ -121,32 +130,51 @@ class _Run:
             self.cleanup.callback(self.metrics.close)
         return at
 
-    def _claim(self) -> Progress | None:
-        workdir, stored = self.workdir, {"config": self.config.to_dict()}
+    def _claim(self) -> tuple[Progress | None, bool]:
+        """Takes the workdir. Returns the latest checkpoint, and whether the run had finished."""
+        workdir, was_finished = self.workdir, False
         workdir.create()
         if hosts.is_leader():
             self.cleanup.enter_context(locked(workdir.path))
             if _finished(workdir, self.config):  # Again, since building takes minutes.
                 raise Busy(f"Another process has just finished the run in {workdir.path}.")
-            if not workdir.holds_run():
-                workdir.write("config", stored)
+            if workdir.holds_run() and inputs.recorded(workdir) not in (None, self.given):
+                raise Busy(f"Another process has just begun a run in {workdir.path}.")
+            if was_finished := workdir.read("summary") is not None:
+                workdir.reopen()
+            self.given.write(workdir)
+            workdir.write("config", {"config": self.config.to_dict()})
         if not hosts.all_hold(lambda: workdir.read("config") is not None):
             raise InputError(f"The hosts do not share {workdir.path}. Use a network folder.")
-        self.checkpoints = Checkpoints(workdir.checkpoints)
-        if at := self.checkpoints.latest():
-            starts.require_same_test(at, self.suite, workdir)
-        if at and hosts.is_leader():
-            if workdir.read("summary"):
-                workdir.reopen()
-            workdir.write("config", stored)
-        return at
+        kept = set(itertools.chain(*workdir.earlier_results()))
+        self.checkpoints = Checkpoints(workdir.checkpoints, kept)
+        return self.checkpoints.latest(), was_finished
+
+    async def _rescored(self, at: Progress) -> Progress:
+        """Measures again the start and the best checkpoint of a format 1 run on the user's task.
+
+        Nothing says that its task file is as it was, and the final test must be scored alike.
+        """
+        is_format_1 = "clusters" not in at.evaluations["warm_start"]
+        if not (
+            is_format_1 and self.config.data.name == "own" and starts.is_untrained(self.config)
+        ):
+            return at
+        tested = await self._test("warm_start", self.trainee.untrained())
+        at = replace(at, evaluations={"warm_start": tested})
+        if not self.config.eval.every:
+            return at
+        best = self.checkpoints.restore(at.best_step, trainable=self.trainee.shapes)["trainable"]
+        found = evaluation.summarise(await self._attempt("validation", best, self.suite.validation))
+        return replace(at, best_success=found["success"], best_reward=found["reward"])
 
     async def _warm_start(self) -> tuple[State, Progress]:
         config, trainee = self.config, self.trainee
         make = functools.partial(starts.make, config, trainee, self.suite, self.assess, self._test)
-        if self.shared_starts and not config.system.distributed:
+        if self.sweep and not config.system.distributed:
+            folder = Workdir(self.sweep.path / ".starts")
             make = functools.partial(
-                starts.shared, self.shared_starts, config, self.suite, trainee.shapes, make
+                starts.shared, folder, config, self.suite, self.given, trainee.shapes, make
             )
         start, tested = await make()
         state = trainee.init(start)
@@ -168,8 +196,7 @@ class _Run:
                 for warning in health.observe(metrics):
                     _log.warning(warning)
                     at = replace(at, warnings=[*at.warnings, f"Step {at.step}: {warning}"])
-                shown = (name for name in ("success", "tied_groups") if name in metrics)
-                advance(note=", ".join(f"{name} {metrics[name]:.2f}" for name in shown))
+                advance(note=tallies.headline(metrics))
 
                 is_late = time.monotonic() - self._saved > 60 * config.system.checkpoint_minutes
                 is_due = at.step % config.system.checkpoint_every == 0 or hosts.on_any(is_late)
@@ -185,17 +212,20 @@ class _Run:
         raise Stopped(f"{where} The same command resumes the run in {self.workdir.path}.", number)
 
     async def _keep(self, state: State, at: Progress, is_due: bool) -> Progress:
-        """Validates and saves, where either is due. The later of two equal checkpoints wins."""
+        """Validates and saves, where either is due.
+
+        The best checkpoint has the highest success. Reward breaks a tie, and then the later wins.
+        """
         every, last = self.config.eval.every, at.step == self.config.grpo.steps
         validate = every and (at.step % every == 0 or last)
         if validate:
             groups = await self._attempt("validation", state.trainable, self.suite.validation)
             found = evaluation.summarise(groups)
-            names = ("success", "tool_accuracy", "turns", "tokens")
-            self._record(at.step, {f"validation/{name}": found[name] for name in names})
-            _log.info("Step %d: validation success %.3f.", at.step, found["success"])
-            if found["success"] >= at.best_success:
-                at = replace(at, best_step=at.step, best_success=found["success"])
+            self._record(at.step, {f"validation/{name}": found[name] for name in found["values"]})
+            _log.info("Step %d: validation %s.", at.step, scores.headline(found))
+            success, reward = found["success"], found["reward"]
+            if (success, reward) >= (at.best_success, at.best_reward):
+                at = replace(at, best_step=at.step, best_success=success, best_reward=reward)
         return self._save(state, at) if validate or last or is_due else at
 
     def _save(self, state: State, at: Progress) -> Progress:
@@ -212,13 +242,12 @@ class _Run:
 
     async def _conclude(self, best: Weights, at: Progress) -> dict[str, Any]:
         final = await self._attempt("test_final", best, self.suite.test)
-        tested = at.evaluations | {"final": evaluation.summarise(final)}
-        gain, *interval = intervals.paired_difference(
-            *(tested[name]["values"]["success"] for name in ("final", "warm_start"))
-        )
+        earlier = scores.upgraded({"eval": at.evaluations}, self.config.data.name)["eval"]
+        tested = earlier | {"final": evaluation.summarise(final)}
         summary = {
             "eval": tested,
-            "gain": {"mean": gain, "interval": interval},
+            **scores.gains(tested),
+            "inputs": self.given.digests(),
             "best_step": at.best_step,
             "skipped_updates": at.skipped_updates,
             "warnings": at.warnings,

@@ -1,5 +1,6 @@
 """A sweep's cells: each variant of a config, at each seed."""
 
+import collections
 import itertools
 import re
 from collections.abc import Mapping, Sequence
@@ -10,6 +11,7 @@ from ml_collections import ConfigDict
 
 from grpo_jax.recipes.config import fields, from_fields, load_config
 from grpo_jax.recipes.shipped import definitions, split_variant
+from grpo_jax.text import masked
 from grpo_jax.types import InputError
 
 Variants = Mapping[str, Mapping[str, Any]]  # Each one's overrides, by its name.
@@ -38,7 +40,9 @@ def cells_of(
         raise InputError("A sweep needs at least one variant and one seed, and each only once.")
     for name, overrides in {**variants, **retests}.items():
         if not (isinstance(name, str) and _NAME.fullmatch(name) and isinstance(overrides, Mapping)):
-            raise InputError(f"The variant {name!r} needs a folder's name, and a dict of fields.")
+            raise InputError(
+                masked(f"The variant {name!r} needs a folder's name, and a dict of fields.")
+            )
         if "seed" in overrides:
             raise InputError(f"The variant {name} sets the seed. Give seeds to the sweep instead.")
     cells = []
@@ -68,17 +72,33 @@ def load_sweep(name: str, overrides: Mapping[str, Any], seeds: Sequence[int]) ->
 
 
 def grid(axes: Sequence[str]) -> Variants:
-    """Every combination of axes written as `FIELD=A,B`."""
+    """Returns every combination of axes written as `FIELD=A,B`, under names without secrets."""
     choices: list[list[tuple[str, str]]] = []
     for axis in axes:
         field, equals, values = axis.partition("=")
         if not equals:
-            raise InputError(f"Write --vary=FIELD=A,B, not {axis!r}.")
+            raise InputError(f"Write --vary=FIELD=A,B, not {masked(axis)!r}.")
         if any(field == earlier[0][0] for earlier in choices):
             raise InputError(f"{field} is varied twice. Write --vary={field}=A,B.")
         choices.append([(field, value) for value in values.split(",")])
-    names = [",".join(f"{f}={v}" for f, v in pairs) for pairs in itertools.product(*choices)]
-    folders = [re.sub(r"[^\w.,=+-]", "_", name) or "default" for name in names]
+    labels = itertools.product(*map(_labels, choices))
+    folders = [folder_name(",".join(label)) for label in labels]
     if len(set(folders)) < len(folders):
         raise InputError("Two of the values to vary would share a folder.")
-    return dict(zip(folders, map(dict, itertools.product(*choices)), strict=True))
+    names = [folder or "default" for folder in folders]
+    return dict(zip(names, map(dict, itertools.product(*choices)), strict=True))
+
+
+def folder_name(text: str) -> str:
+    return re.sub(r"[^\w.,=+-]", "_", text)
+
+
+def _labels(axis: Sequence[tuple[str, str]]) -> list[str]:
+    """Returns `FIELD=VALUE` for each value. URLs that differ only by a secret are numbered."""
+    labels, seen = [], collections.Counter[str]()
+    for field, value in axis:
+        shown = masked(value)
+        seen[shown] += 1
+        number = f"-{seen[shown]}" if seen[shown] > 1 and shown != value else ""
+        labels.append(f"{field}={shown}{number}")
+    return labels

@@ -1,6 +1,7 @@
 """Runs a sweep's cells, each in a run's folder of its own."""
 
 import asyncio
+import contextlib
 import logging
 import traceback
 from collections.abc import Sequence
@@ -10,12 +11,15 @@ from typing import Any
 from ml_collections import ConfigDict
 
 from grpo_jax import hosts
+from grpo_jax.recipes import inputs
 from grpo_jax.recipes.config import fields
-from grpo_jax.recipes.evaluate import evaluate
+from grpo_jax.recipes.evaluate import evaluate, held_out_suite
 from grpo_jax.recipes.locks import Busy
 from grpo_jax.recipes.run import train_in
 from grpo_jax.recipes.sweep_cells import Cell, Variants, cells_of
-from grpo_jax.recipes.workdir import Workdir
+from grpo_jax.recipes.workdir import Workdir, all_masked, listing
+from grpo_jax.reporting import scores
+from grpo_jax.text import masked
 from grpo_jax.types import InputError, Stopped
 
 _POLLING_SECONDS = 30.0
@@ -37,7 +41,7 @@ async def sweep(
         except Stopped:
             raise
         except Exception as error:
-            _log.error("%s failed: %s", cell.folder, error)
+            _log.error("%s failed: %s", cell.folder, masked(str(error)))
             traceback.clear_frames(error.__traceback__)  # They hold the device's memory.
             results[cell.folder] = error
     return results
@@ -49,6 +53,7 @@ async def run_cell(cell: Cell, cells: Sequence[Cell], workdir: str | Path) -> di
     root.read("sweep")  # Refuses a stranger's file.
     if root.holds_run():
         raise InputError(f"{root.path} holds a run, not a sweep. Use another workdir.")
+    _mask_folder_names(root, cells)
     folder = Workdir(root.path / cell.folder)
     folder.create()
     root.write("sweep", {"variants": list(dict.fromkeys(other.variant for other in cells))})
@@ -57,25 +62,37 @@ async def run_cell(cell: Cell, cells: Sequence[Cell], workdir: str | Path) -> di
             await run_cell(cell.retests, cells, workdir)
             summary = await _retest(cell, folder, Workdir(root.path / cell.retests.folder))
         else:
-            summary = await _train(cell, cells, folder, Workdir(root.path / ".starts"))
+            summary = await _train(cell, cells, folder, root)
     except (Stopped, Busy):
         raise
     except Exception as error:
         told = str(error) if isinstance(error, InputError) else traceback.format_exc()
-        (folder.path / "error.txt").write_text(told + "\n")
+        (folder.path / "error.txt").write_text(masked(told) + "\n")
         raise
     (folder.path / "error.txt").unlink(missing_ok=True)
     return summary
 
 
+def _mask_folder_names(root: Workdir, cells: Sequence[Cell]) -> None:
+    """Renames the folders that format 1 named after a URL with its secret, so that they resume."""
+    wanted = {cell.variant for cell in cells}
+    for old in listing(root.path):
+        seeds = [path for path in listing(old) if (path / "config.json").exists()]
+        if old.name not in wanted and not old.name.startswith(".") and seeds:
+            new = root.path / Workdir(seeds[0]).without_secrets(old.name)
+            if new.name in wanted and not new.exists():
+                with contextlib.suppress(FileNotFoundError):  # Another cell was quicker.
+                    old.rename(new)
+
+
 async def _train(
-    cell: Cell, cells: Sequence[Cell], folder: Workdir, starts: Workdir
+    cell: Cell, cells: Sequence[Cell], folder: Workdir, root: Workdir
 ) -> dict[str, Any]:
     """In an array job a run and its retests begin together. One trains, and the others wait."""
     waits = any(other.retests is cell for other in cells) and not cell.config.system.distributed
     while True:
         try:
-            return await train_in(folder, cell.config, None, starts)
+            return await train_in(folder, cell.config, None, root)
         except Busy as busy:
             if not waits:
                 raise
@@ -86,13 +103,17 @@ async def _train(
 async def _retest(cell: Cell, folder: Workdir, run: Workdir) -> dict[str, Any]:
     if folder.holds_run():
         raise InputError(f"{folder.path} holds a run, which a retest would overwrite.")
-    summary = folder.read("summary")
-    if summary and fields(folder.stored_config()) == fields(cell.config):
-        return summary
-    (scores,) = (await evaluate(cell.config, str(run.path)))["eval"].values()
-    summary = {"eval": {"final": scores}}
+    summary, config = folder.read("summary"), cell.config
+    if summary and fields(folder.stored_config()) == all_masked(fields(config)):
+        given = inputs.of_suite(config, held_out_suite(config, run)).digests()
+        if summary.get("inputs", given) == given:
+            return scores.upgraded(summary, config.data.name)
+    found = await evaluate(config, str(run.path))
+    (final,) = found["eval"].values()
+    if hosts.is_leader() and summary:
+        folder.reopen()
+    summary = {"eval": {"final": final}, "inputs": found["inputs"]}
     if hosts.is_leader():
-        (folder.path / "summary.json").unlink(missing_ok=True)
-        folder.write("config", {"config": cell.config.to_dict()})
+        folder.write("config", {"config": config.to_dict()})
         folder.write("summary", summary)
     return summary

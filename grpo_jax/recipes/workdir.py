@@ -1,6 +1,7 @@
-"""A run's folder: where its parts lie, and its two JSON files."""
+"""A run's folder: where its parts lie, and its JSON files."""
 
 import functools
+import itertools
 import json
 import re
 import uuid
@@ -11,20 +12,26 @@ from etils import epath
 from ml_collections import ConfigDict
 
 from grpo_jax.memory.database import FILE_IN_FOLDER
-from grpo_jax.recipes.config import fields, from_fields, load_config, overridden
+from grpo_jax.recipes.config import fields, from_fields, load_config
 from grpo_jax.recipes.mirror import Mirror, is_remote
+from grpo_jax.recipes.sweep_cells import folder_name
 from grpo_jax.records import reading
+from grpo_jax.text import masked
 from grpo_jax.types import InputError
 
-_FORMAT_VERSION = 1
+_FORMAT_VERSION = 2
+_UNCHANGED_FORMATS = {"sweep": 1}
 _FIX_THE_WEIGHTS = {  # By method.
-    "grpo": ("model.name", "model.lora_rank", "model.lora_alpha"),
+    "grpo": ("model.lora_rank", "model.lora_alpha"),
     "memento": ("reuse.embedder",),
 }
 _FREE_ON_RESUME = re.compile(
     r"(system|remote)\..*|.*\.(base_url|api_key_env)|data\.(search_url|mcp)|memento\.servers"
     r"|sandbox\.(concurrency|max_open|allow_unisolated)"
 )
+# Such an address may move. But to have one or not decides which model or tools a run has.
+_SERVERS = re.compile(r"(reward|memento)\..*\.base_url|data\.mcp|memento\.servers")
+_EARLIER_SUMMARY = re.compile(r"(summary_step_(\d+)(_\d+)?)\.json")
 
 
 class Workdir:
@@ -33,7 +40,9 @@ class Workdir:
     def __init__(self, path: epath.PathLike) -> None:
         scheme, is_url, _ = str(path).partition("://")
         if is_url and scheme != "gs":
-            raise InputError(f"A workdir is a folder or starts with gs://, unlike {path}.")
+            raise InputError(
+                f"A workdir is a folder or starts with gs://, unlike {masked(str(path))}."
+            )
         self.path = epath.Path(path if is_url else Path(path).expanduser())
         try:
             is_file = self.path.exists() and not self.path.is_dir()
@@ -79,7 +88,7 @@ class Workdir:
 
     def holds_run(self) -> bool:
         """Whether there is anything to lose: a start that saved no checkpoint does not count."""
-        steps = (step for step in self.checkpoints.glob("*") if step.name.isdigit())
+        steps = (step for step in listing(self.checkpoints) if step.name.isdigit())
         if "://" in str(self.path):  # A bucket cannot rename a folder, so Orbax marks a whole one.
             return any((step / "commit_success.txt").exists() for step in steps)
         return any(steps)
@@ -87,12 +96,29 @@ class Workdir:
     def config(self, overrides: dict[str, Any] | None = None) -> ConfigDict:
         if not self.holds_run():
             raise InputError(f"{self.path} holds no run: it needs config.json and a checkpoint.")
-        return overridden(self.stored_config(), overrides or {})
+        return from_fields(self._stored_fields() | (overrides or {}))
 
     def stored_config(self) -> ConfigDict:
+        """Returns the config for showing, masked even where format 1 stored a secret."""
+        return from_fields(all_masked(self._stored_fields()))
+
+    def _stored_fields(self) -> dict[str, Any]:
+        file = self.path / "config.json"
         if (stored := self.read("config")) is None:
             raise InputError(f"{self.path} holds no run: it has no config.json.")
-        return from_fields(fields(ConfigDict(stored["config"])))
+        values = fields(ConfigDict(stored["config"]))
+        if json.loads(file.read_bytes())["format_version"] == 1:
+            # It stored the default name, which would now count as the user's choice of that key.
+            keys = [name for name in values if name.endswith(".api_key_env")]
+            values |= {name: "" for name in keys if values[name] == "OPENAI_API_KEY"}
+        return values
+
+    def without_secrets(self, text: str) -> str:
+        """Masks the URLs that format 1 spelled out in the name of this sweep cell's folder."""
+        values = self._stored_fields().values() if (self.path / "config.json").exists() else ()
+        for value in (value for value in values if isinstance(value, str)):
+            text = text.replace(folder_name(value), folder_name(masked(value)))
+        return text
 
     def config_here(self, overrides: dict[str, Any]) -> ConfigDict:
         """For this machine's devices, whatever hosts and mesh the run had."""
@@ -101,12 +127,13 @@ class Workdir:
 
     def require_same(self, config: ConfigDict) -> None:
         """Refuses settings that would change a run's results. More steps only extend it."""
-        before = fields(self.config())
+        before = fields(self.stored_config())
         before["grpo.steps"] = max(before["grpo.steps"], config.grpo.steps)
         changes = [
             f"{name} was {before[name]!r}, and is now {value!r}"
-            for name, value in fields(config).items()
-            if value != before[name] and not _FREE_ON_RESUME.fullmatch(name)
+            for name, value in all_masked(fields(config)).items()
+            if (value != before[name] and not _FREE_ON_RESUME.fullmatch(name))
+            or (bool(value) != bool(before[name]) and _SERVERS.fullmatch(name))
         ]
         if changes:
             raise InputError(
@@ -115,7 +142,8 @@ class Workdir:
                 "add --config.warm_start.run."
             )
 
-    def require_same_weights(self, config: ConfigDict) -> None:
+    def require_same_shapes(self, config: ConfigDict) -> None:
+        """Refuses settings under which the run's trainable weights would mean something else."""
         trained = self.config()
         for name in ("method", *_FIX_THE_WEIGHTS[trained.method]):
             if config[name] != trained[name]:
@@ -131,23 +159,52 @@ class Workdir:
             return stored
 
     def write(self, name: str, content: dict[str, Any]) -> None:
+        """Writes `NAME.json` whole or not at all, with the secrets of any URL in it masked."""
+        stored = {"format_version": _UNCHANGED_FORMATS.get(name, _FORMAT_VERSION), **content}
         draft = self.path / f"{name}.{uuid.uuid4().hex}.tmp"  # An array job's cells write at once.
         try:
-            draft.write_text(json.dumps({"format_version": _FORMAT_VERSION, **content}) + "\n")
+            draft.write_text(json.dumps(all_masked(stored)) + "\n")
             draft.replace(self.path / f"{name}.json")
         except OSError as error:
             raise InputError(f"Cannot write in {self.path}: {error.strerror}.") from None
 
     def reopen(self) -> None:
-        """Sets a finished run's summary aside, under the step at which it was made."""
-        steps = self.config().grpo.steps
-        (self.path / "summary.json").replace(self.path / f"summary_step_{steps}.json")
+        """Sets a finished result aside, under the step at which it ended, before the run goes on.
+
+        The summary moves last, so a crash leaves a finished run.
+        """
+        step = self.stored_config().grpo.steps
+        labels = (f"step_{step}" + (f"_{n}" if n > 1 else "") for n in itertools.count(1))
+        label = next(x for x in labels if not (self.path / f"summary_{x}.json").exists())
+        trajectories = self.path / "trajectories"
+        for file in listing(trajectories):
+            if file.name.startswith("test_") and file.suffix in (".txt", ".jsonl"):
+                (trajectories / f"finished_{label}").mkdir(exist_ok=True)
+                file.copy(trajectories / f"finished_{label}" / file.name, overwrite=True)
+        if (plot := self.path / "summary.png").exists():
+            plot.copy(self.path / f"summary_{label}.png", overwrite=True)
+        (self.path / "summary.json").replace(self.path / f"summary_{label}.json")
+
+    def earlier_results(self) -> list[tuple[int, int]]:
+        """Returns the last step and the best step of each result that was set aside, in order."""
+        names = filter(None, (_EARLIER_SUMMARY.fullmatch(file.name) for file in listing(self.path)))
+        summaries = ((int(name[2]), self.read(name[1]) or {}) for name in names)
+        return sorted((last, summary.get("best_step", last)) for last, summary in summaries)
+
+
+def all_masked(data: Any) -> Any:
+    """Returns JSON data with the secrets of every URL in it masked."""
+    if isinstance(data, dict):
+        return {key: all_masked(value) for key, value in data.items()}
+    if isinstance(data, list):
+        return list(map(all_masked, data))
+    return masked(data) if isinstance(data, str) else data
 
 
 def local_path(path: str | Path) -> Path:
     """`Path` would take gs://bucket for a folder here, named gs:."""
     if "://" in str(path):
-        raise InputError(f"Give a path on this machine, not {path}.")
+        raise InputError(f"Give a path on this machine, not {masked(str(path))}.")
     return Path(path).expanduser()
 
 
@@ -158,3 +215,8 @@ def choose_config(name: str | None, workdir: str | None, overrides: dict[str, An
     if workdir:
         return Workdir(workdir).config_here(overrides)
     raise InputError("Give --workdir, --config, or both.")
+
+
+def listing(folder: epath.Path) -> list[epath.Path]:
+    """Returns what is in `folder`, if it exists. `glob` would read brackets in its name."""
+    return sorted(folder.iterdir()) if folder.is_dir() else []

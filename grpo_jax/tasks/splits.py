@@ -4,17 +4,19 @@ import functools
 import itertools
 import logging
 import random
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from scipy.cluster.hierarchy import DisjointSet
 
 from grpo_jax import seeds
+from grpo_jax.tasks.trained_tasks import trained_ids
 from grpo_jax.types import InputError, Task
 
 _HELD_OUT_SHARES = {"test": 0.25, "validation": 0.08}
 _LEAST = {"train": 1, "validation": 2, "test": 2}  # An interval needs two.
 _REPEAT_SHARE = 0.25
+TRAINED_ON = "the weights were trained on it, so it is not held out"
 _log = logging.getLogger(__name__)
 
 
@@ -34,30 +36,44 @@ def split_tasks(
     seed: int,
     arrange: Callable[[Sequence[Task]], list[Task]] = list,
 ) -> Splits:
-    """Tasks that share one of their `ties` are dealt to the same split.
+    """Deals `tasks` into splits. Tasks that share one of their `ties` go to the same split.
 
     `given` maps a task's id to the split that the data names for it. A held-out split that no task
     is given is taken from the training tasks. `sizes` are upper limits, and move no task.
-    `arrange` orders a shuffled split before it is cut to its size.
+    `arrange` orders a shuffled split before it is cut to its size. Tasks that an enclosing
+    `already_trained` names are never held out.
     """
+    tasks = [replace(task, ties=tuple(map(repr, ties(task)))) for task in tasks]
     tasks = random.Random(seeds.derive(seed, "order")).sample(tasks, len(tasks))
+    trained = trained_ids(tasks)
     dealt = {name: [t for t in tasks if given.get(t.id, "train") == name] for name in _LEAST}
     for name, share in _HELD_OUT_SHARES.items():
-        if not dealt[name]:
+        if dealt[name]:
+            warn_left_out({TRAINED_ON: [t.id for t in dealt[name] if t.id in trained]})
+            dealt[name] = [task for task in dealt[name] if task.id not in trained]
+        else:
             count = max(round(share * len(tasks)), _LEAST[name])
-            dealt[name], dealt["train"] = _hold_out(dealt["train"], ties, count, seed)
+            # Where few tasks are untrained, the test must leave some for validation.
+            spare = _LEAST["validation"] if trained and name == "test" else 0
+            spare = 0 if dealt["validation"] else spare
+            groups = _untrained_groups(dealt["train"], ties, trained, seed)
+            dealt[name], dealt["train"] = _hold_out(dealt["train"], groups, count, spare)
     _remove_overlap(dealt)
     dealt = {name: arrange(found) for name, found in dealt.items()}
     for name, least in _LEAST.items():
         if len(dealt[name]) < least:
+            fix = "Related tasks stay in one split, so give more that differ."
+            if trained:
+                fix = f"The weights were trained on {len(trained)} of them, so add some new tasks."
             raise InputError(
                 f"{len(tasks)} tasks leave {len(dealt[name])} for the {name} split, which needs "
-                f"{least}. Related tasks stay in one split, so give more that differ."
+                f"{least}. {fix}"
             )
         used = min(sizes[name], len(dealt[name]))
         _log.info("Using %d of the %d %s tasks.", used, len(dealt[name]), name)
     chosen = {name: dealt[name][: sizes[name]] for name in dealt}
     unused = [task for name in dealt for task in dealt[name][sizes[name] :]]
+    unused = [task for task in unused if task.id not in trained]
     untrained = [*unused, *chosen["validation"], *chosen["test"]]
     return Splits(**chosen, stream=functools.partial(stream_from, untrained))
 
@@ -91,23 +107,41 @@ def warn_left_out(reasons: Mapping[str, Sequence[str]]) -> None:
             _log.warning("Left out %d task(s), such as %s: %s.", len(ids), ids[0], reason)
 
 
-def _hold_out(
-    tasks: Sequence[Task], ties: Callable[[Task], Iterable[Hashable]], count: int, seed: int
-) -> tuple[list[Task], list[Task]]:
-    """Whole groups of tied tasks until there are `count`, and the rest."""
+def _untrained_groups(
+    tasks: Sequence[Task],
+    ties: Callable[[Task], Iterable[Hashable]],
+    trained: Collection[str],
+    seed: int,
+) -> list[set[str]]:
+    """Returns the groups of tied tasks that may be held out, as ids, in the order to take them."""
     tied = DisjointSet(task.id for task in tasks)
     first_with: dict[Hashable, str] = {}
     for task in tasks:
         for tie in ties(task):
             tied.merge(task.id, first_with.setdefault(tie, task.id))
-    held: set[str] = set()
+    groups = [
+        ids
+        for ids in tied.subsets()
+        if 2 * len(ids) <= len(tasks) and not any(id in trained for id in ids)
+    ]
     # Not by id, which may hold a file's name or a line, and so change when the file is saved anew.
     prompts = {task.id: task.prompt for task in tasks}
-    for group in sorted(
-        tied.subsets(), key=lambda ids: seeds.derive(seed, min(prompts[id] for id in ids))
-    ):
-        if len(held) < count and 2 * len(group) <= len(tasks):
-            held |= group
+    return sorted(groups, key=lambda ids: seeds.derive(seed, min(prompts[id] for id in ids)))
+
+
+def _hold_out(
+    tasks: Sequence[Task], groups: Sequence[set[str]], count: int, spare: int
+) -> tuple[list[Task], list[Task]]:
+    """Returns the tasks of the first groups, and the rest.
+
+    It takes groups until it has `count` tasks, but leaves at least `spare` in the other groups.
+    """
+    held: set[str] = set()
+    available = sum(map(len, groups)) - spare
+    for group in groups:
+        if len(held) >= count or len(held) + len(group) > available:
+            break
+        held |= group
     return [t for t in tasks if t.id in held], [t for t in tasks if t.id not in held]
 
 

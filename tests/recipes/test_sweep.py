@@ -1,12 +1,14 @@
 import asyncio
+import json
 import subprocess
 import sys
 
 import pytest
 
 from grpo_jax import api
-from grpo_jax.recipes import locks, starts, sweep_run
+from grpo_jax.recipes import inputs, locks, starts, sweep_run
 from grpo_jax.recipes.shipped import shipped
+from grpo_jax.recipes.suites import build_suite
 from grpo_jax.recipes.sweep_cells import cells_of, grid, load_sweep
 from grpo_jax.recipes.workdir import Workdir
 from tests import tiny
@@ -35,6 +37,21 @@ def test_a_grid_is_numbered_seed_by_seed():
     ]
 
 
+def test_a_folder_is_not_named_after_a_secret_and_an_old_one_is_renamed(tmp_path):
+    variants = grid(["remote.base_url=http://me:SECRET@a/v1,http://me:OTHER@a/v1"])
+    names = ["remote.base_url=http_______a_v1", "remote.base_url=http_______a_v1-2"]
+    assert list(variants) == names
+    assert variants[names[1]] == {"remote.base_url": "http://me:OTHER@a/v1"}
+
+    cells = cells_of(api.load_config("quickstart"), variants, [0])
+    old = tmp_path / "remote.base_url=http___me_SECRET_a_v1" / "seed_0"
+    old.mkdir(parents=True)
+    stored = {"format_version": 1, "config": cells[0].config.to_dict()}
+    (old / "config.json").write_text(json.dumps(stored))
+    sweep_run._mask_folder_names(Workdir(tmp_path), cells)
+    assert [path.name for path in tmp_path.iterdir()] == names[:1]
+
+
 @pytest.mark.parametrize(
     ("variants", "message"),
     [
@@ -61,7 +78,7 @@ def test_a_retest_waits_for_its_run_and_a_busy_cell_has_not_failed(tmp_path, mon
     run, other = (Workdir(tmp_path / cell.folder) for cell in cells[:2])
 
     async def evaluate(config, workdir):
-        return {"eval": {"step_3": Workdir(workdir).read("summary")}}
+        return {"eval": {"step_3": Workdir(workdir).read("summary")}, "inputs": {}}
 
     async def meanwhile():
         with locks.locked(run.path):
@@ -69,12 +86,13 @@ def test_a_retest_waits_for_its_run_and_a_busy_cell_has_not_failed(tmp_path, mon
             await asyncio.sleep(0)
             (run.checkpoints / "3").mkdir(parents=True)
             run.write("config", {"config": cells[0].config.to_dict()})
-            run.write("summary", {"best_step": 3})
+            inputs.of_suite(config, build_suite(config)).write(run)
+            run.write("summary", {"eval": {}})
         return await retest
 
     monkeypatch.setattr(sweep_run, "evaluate", evaluate)
     monkeypatch.setattr(sweep_run, "_POLLING_SECONDS", 0)
-    assert asyncio.run(meanwhile()) == {"eval": {"final": {"best_step": 3}}}
+    assert asyncio.run(meanwhile())["eval"] == {"final": {"eval": {}}}
     with locks.locked(other.path), pytest.raises(locks.Busy):
         asyncio.run(sweep_run.run_cell(cells[1], cells, tmp_path))
     assert not list(tmp_path.rglob("error.txt"))

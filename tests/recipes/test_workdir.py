@@ -98,7 +98,10 @@ def test_a_run_on_a_drive_is_stopped_resumed_extended_and_branched(
     first = train(run, **steps)
     with pytest.raises(api.InputError, match=r"grpo\.steps was 3, and is now 2"):
         train(run, **{"grpo.steps": 2})
+    tested = (run / "trajectories/test_final.jsonl").read_text()
     longer = train(run, **{"grpo.steps": 4})
+    assert (run / "trajectories/finished_step_3/test_final.jsonl").read_text() == tested
+    assert Checkpoints(run / "checkpoints").steps() == [3, 4]
     assert (first["best_step"], longer["best_step"]) == (3, 4)
     assert Workdir(run).read("summary_step_3") == first
     assert [row["step"] for row in read_metrics(run)] == [1, 2, 3, 4]

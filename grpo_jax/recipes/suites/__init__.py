@@ -5,25 +5,49 @@ import importlib
 import pkgutil
 import tempfile
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from pathlib import Path
 
 from ml_collections import ConfigDict
 
 from grpo_jax.agents.tool_loop import opening
 from grpo_jax.models.chat import ChatFormat
+from grpo_jax.tasks.splits import TRAINED_ON, warn_left_out
 from grpo_jax.tasks.suite import Suite
+from grpo_jax.tasks.trained_tasks import NO_TASKS, TrainedTasks, already_trained
 from grpo_jax.types import ContextOverflow, InputError
 
 
-def build_suite(config: ConfigDict) -> Suite:
-    """Only the named module is imported, since TFDS takes seconds."""
+def build_suite(config: ConfigDict, trained: TrainedTasks = NO_TASKS) -> Suite:
+    """Returns the suite, with none of `trained` in its validation or test.
+
+    Only the named module is imported, since TFDS takes seconds.
+    """
     names = sorted(module.name for module in pkgutil.iter_modules(__path__))
     if config.data.name not in names:
         raise InputError(
             f"The config field data.name must be one of {', '.join(names)},"
             f" not {config.data.name!r}."
         )
-    return importlib.import_module(f"{__name__}.{config.data.name}").build(config)
+    with already_trained(trained):
+        suite = importlib.import_module(f"{__name__}.{config.data.name}").build(config)
+    return _without_trained(suite, trained | TrainedTasks.of(suite.train))
+
+
+def _without_trained(suite: Suite, trained: TrainedTasks) -> Suite:
+    """Drops held-out tasks that were trained on, which a suite that generates them may draw."""
+    flags = iter(trained.among([*suite.validation, *suite.test, *suite.train]))
+    kept = {}
+    for name, tasks in (("validation", suite.validation), ("test", suite.test)):
+        marked = list(zip(tasks, flags, strict=False))
+        kept[name] = [task for task, is_trained in marked if not is_trained]
+        warn_left_out({TRAINED_ON: [task.id for task, is_trained in marked if is_trained]})
+        if len(kept[name]) < min(2, len(tasks)):  # An interval needs two.
+            raise InputError(
+                f"The weights were trained on {len(tasks) - len(kept[name])} of the {len(tasks)} "
+                f"{name} tasks. Keep the run's data and data.seed, or raise data.num_{name}."
+            )
+    return replace(suite, validation=kept["validation"], test=kept["test"])
 
 
 def split_sizes(config: ConfigDict) -> dict[str, int]:

@@ -4,6 +4,7 @@ from typing import Any
 
 from ml_collections import ConfigDict
 
+from grpo_jax.recipes.config import require_unmasked
 from grpo_jax.recipes.suites import cache_dir, data_path, split_sizes
 from grpo_jax.tasks.enron_web import enron_web_suite
 from grpo_jax.tasks.mail_sample import write_sample_maildir
@@ -15,6 +16,7 @@ _MAIL = "the Enron maildir: a folder or an archive"
 
 
 def build(config: ConfigDict) -> Suite:
+    require_unmasked(config, "data.search_url")
     settings: dict[str, Any] = {name: config.data[name] for name in _SETTINGS}
     with (
         data_path(config, _MAIL, write_sample_maildir) as mail,

@@ -14,6 +14,7 @@ def build(config: ConfigDict) -> Suite:
             path,
             cache_dir=cache_dir(config),
             max_rows=config.data.max_rows,
+            states=config.data.states,
             seed=config.data.seed,
             sizes=split_sizes(config),
         )

@@ -5,6 +5,7 @@ from pathlib import Path
 from ml_collections import ConfigDict
 
 from grpo_jax.examples import stockroom
+from grpo_jax.recipes.config import require_unmasked
 from grpo_jax.recipes.suites import data_path, split_sizes
 from grpo_jax.recipes.user_code import load_module
 from grpo_jax.tasks.own import own_suite
@@ -16,6 +17,7 @@ _SAMPLE = "prompts.jsonl"
 
 
 def build(config: ConfigDict) -> Suite:
+    require_unmasked(config, "data.mcp")
     data, server = config.data, None
     source = data.task_file or (stockroom.__name__ if data.sample and not data.path else "")
     module = read_module(source, vars(load_module(source)) if source else {})
@@ -23,7 +25,7 @@ def build(config: ConfigDict) -> Suite:
         if data.mcp:
             from grpo_jax.tools.mcp_client import McpServer  # The SDK takes a second to import.
 
-            server = McpServer(data.mcp)
+            server = McpServer(data.mcp, others=[config.memento.servers])
         environment = OwnEnvironment(module, server, data.tool_seconds, data.result_chars)
         file = Path(path) if data.path else Path(path) / _SAMPLE
         return own_suite(file, environment, split_sizes(config), data.seed)

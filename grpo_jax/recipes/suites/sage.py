@@ -27,7 +27,7 @@ def build(config: ConfigDict) -> Suite:
 
     log = data.path or made_up("incidents", write_sample_log)
     mail = data.mail_path or made_up("mail", write_sample_maildir)
-    world = load_world(log, mail, cache_dir(config))
+    world = load_world(log, mail, cache_dir(config), data.states)
     return scenario_suite(
         world,
         sandbox,
