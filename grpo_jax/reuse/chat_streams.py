@@ -43,8 +43,7 @@ class StreamedCompletion:
         self._last: _Call | None = None  # The call that the latest piece went to.
 
     def add(self, chunk: Fields) -> None:
-        self._body |= {key: chunk[key] for key in ("usage", "error") if chunk.get(key)}
-        self._body["id"] = self._body.get("id") or chunk.get("id") or ""
+        self._body |= {key: chunk[key] for key in ("id", "usage", "error") if chunk.get(key)}
         if chunk.get("object") == "error":
             self._body["error"] = chunk
         for choice in chunk.get("choices") or ():

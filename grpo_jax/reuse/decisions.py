@@ -40,4 +40,5 @@ class Decision:
     neighbours: tuple[Neighbour, ...] = ()
 
 
+STAYS_OUT = Decision("regenerate", "the provider refuses calls that it did not write")
 NOT_ALLOWED = Decision("regenerate", "the turn breaks the request's constraints")

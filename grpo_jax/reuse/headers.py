@@ -20,8 +20,8 @@ _PER_REQUEST = """
     x-conversation-id x-correlation-id x-datadog-* x-dynatrace x-idempotency-key x-instana-*
     x-litellm-call-id x-litellm-trace-id x-ms-client-request-id x-ms-correlation-request-id
     x-ms-request-id x-ms-request-root-id x-newrelic-id x-newrelic-transaction x-ot-span-context
-    x-portkey-span-* x-portkey-trace-id x-request-id x-retry-count x-span-id x-stainless-*
-    x-trace-id x-trajectory-id"""
+    x-portkey-span-* x-portkey-trace-id x-request-id x-retry-count x-span-id
+    x-stainless-helper-method x-trace-id x-trajectory-id"""
 _HARMLESS = {
     "tracing and retries": _PER_REQUEST,
     "HTTP": """
@@ -40,7 +40,7 @@ _HARMLESS = {
         originator postman-token semantic-kernel-version x-app-name x-app-version x-client-name
         x-client-version x-fern-* x-goog-api-client x-initiator x-ms-return-client-request-id
         x-ms-useragent x-openai-client-user-agent x-openrouter-categories x-openrouter-title
-        x-sdk-version x-session-affinity x-title x-user-agent""",
+        x-sdk-version x-session-affinity x-stainless-* x-title x-user-agent""",
     "load balancers and CDNs": """
         cdn-loop cf-connecting-ip cf-connecting-ipv6 cf-ew-via cf-ipcountry cf-ray cf-visitor
         client-ip cloudfront-forwarded-proto cloudfront-is-* cloudfront-viewer-* disguised-host

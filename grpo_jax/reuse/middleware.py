@@ -11,7 +11,7 @@ from grpo_jax.memory.store import Store
 from grpo_jax.reuse.apprentice import Apprentice
 from grpo_jax.reuse.apprentices import Apprentices
 from grpo_jax.reuse.crossing import may_be_invented
-from grpo_jax.reuse.decisions import NOT_ALLOWED, Decision, Neighbour
+from grpo_jax.reuse.decisions import NOT_ALLOWED, STAYS_OUT, Decision, Neighbour
 from grpo_jax.reuse.defaults import AUDIT_RATE, ERROR_BUDGET
 from grpo_jax.reuse.episodes import (
     FAILURE,
@@ -23,6 +23,7 @@ from grpo_jax.reuse.episodes import (
     rated,
     schemas_of,
     to_entry,
+    trajectory_of,
 )
 from grpo_jax.reuse.handover import new_call_id
 from grpo_jax.reuse.policy import Policy, fit_policy
@@ -77,12 +78,19 @@ class Reuse:
         model: str,
         context: Mapping[str, str] | None = None,
         allows: Callable[[Message], bool] = lambda turn: True,
+        takes_calls: bool = True,
     ) -> Decision:
-        """`model` and `context` scope the memory, as do the system prompt and the tools."""
+        """Decides who writes the next turn.
+
+        `model` and `context` scope the memory, as do the system prompt and the tools. Without
+        `takes_calls`, the provider refuses our calls in a history, so only answers are served.
+        """
         offer = self.offer(messages, tools, model, context)
         proposed = offer.decision.action != "regenerate" and offer.decision.proposed
         if proposed and not allows(proposed):
             return self.serve(NOT_ALLOWED)
+        if proposed and proposed.tool_calls and not takes_calls:
+            return self.serve(STAYS_OUT)
         return self.serve(self._audit(offer))
 
     def offer(
@@ -113,6 +121,11 @@ class Reuse:
         calls = (replace(call, id=new_call_id()) for call in decision.proposed.tool_calls)
         message = replace(decision.proposed, tool_calls=tuple(calls), action=decision.action)
         return replace(decision, message=message)
+
+    def source_of(self, decision: Decision) -> tuple[Message, ...]:
+        """Returns the stored conversation that a turn was served from, if it is still there."""
+        record = self.store.get(decision.source)
+        return trajectory_of(record.entry).conversations[0].messages if record else ()
 
     def prepare(
         self,

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import functools
+import itertools
 import json
 import logging
 import uuid
@@ -31,6 +32,7 @@ from grpo_jax.reuse.client_parts import (
 )
 from grpo_jax.reuse.decisions import Decision
 from grpo_jax.reuse.defaults import AUDIT_RATE, ERROR_BUDGET
+from grpo_jax.reuse.handover import Attempts, Provider, Providers
 from grpo_jax.reuse.headers import HeaderRules
 from grpo_jax.reuse.middleware import Reuse
 from grpo_jax.reuse.requests import Bypass, read_request
@@ -83,6 +85,7 @@ class MemoryClient:
         self._reuse = Reuse(opened, error_budget=error_budget, audit_rate=audit_rate)
         self._client, self._replayable = client, frozenset(replayable_tools)
         self._completions = Completions(self._reuse)
+        self._providers = Providers()
         self._refused: set[str] = set()  # The callers whose last reply from the provider was a 401.
         self._scope_of = functools.lru_cache(1024)(self._find_scope)
         create = self._create_async if isinstance(client, openai.AsyncOpenAI) else self._create
@@ -120,7 +123,7 @@ class MemoryClient:
         call = self._begin(_listed(fields), get_key and get_key())
         source = None
         if (reply := call.from_memory()) is None:
-            reply = source = self._ask(call)
+            reply, source = self._ask(call)
         if call.is_streamed:
             return Stream(_overheard(call, reply), source)
         call.hear(reply)
@@ -132,19 +135,49 @@ class MemoryClient:
         call = await asyncio.to_thread(self._begin, _listed(fields), key)
         source = None
         if (reply := call.from_memory()) is None:
-            reply = source = await self._ask_async(call)
+            reply, source = await self._ask_async(call)
         if call.is_streamed:
-            return AsyncStream(_overheard_async(call, source or _each(reply)), source)
+            return AsyncStream(_overheard_async(call, reply if source else _chained(reply)), source)
         await asyncio.to_thread(call.hear, reply)
         return reply
 
-    def _ask(self, call: "_Call") -> Any:
-        with call.asking():
-            return self._client.chat.completions.create(**call.fields)
+    def _ask(self, call: "_Call") -> tuple[Any, Any]:
+        """Returns the provider's completion or chunks, and what the SDK itself returned.
 
-    async def _ask_async(self, call: "_Call") -> Any:
-        with call.asking():
-            return await self._client.chat.completions.create(**call.fields)
+        The request is sent again in another form while our turns in it are refused.
+        """
+        while True:
+            try:
+                reply = self._client.chat.completions.create(**call.to_send())
+                if not call.awaits_verdict:
+                    return reply, reply
+                if call.is_streamed:  # Its refusal may be its first event.
+                    chunks = iter(reply)
+                    first = list(itertools.islice(chunks, 1))
+                    call.is_refused(None)
+                    return itertools.chain(first, chunks), reply
+                if not call.is_refused(reply):
+                    return reply, reply
+            except openai.APIError as error:
+                if not call.is_refused(error):
+                    raise
+
+    async def _ask_async(self, call: "_Call") -> tuple[Any, Any]:
+        while True:
+            try:
+                reply = await self._client.chat.completions.create(**call.to_send())
+                if not call.awaits_verdict:
+                    return reply, reply
+                if call.is_streamed:
+                    chunks = aiter(reply)
+                    first = await anext(chunks, None)
+                    call.is_refused(None)
+                    return _chained([] if first is None else [first], chunks), reply
+                if not call.is_refused(reply):
+                    return reply, reply
+            except openai.APIError as error:
+                if not call.is_refused(error):
+                    raise
 
     def _begin(self, fields: dict[str, Any], key: str | None) -> "_Call":
         """Asks the memory. If that fails the request goes to the model, as the agent must go on."""
@@ -153,6 +186,8 @@ class MemoryClient:
             given = self._given(fields)
             identity = identity_of(self._client, key, self._rules)
             call.caller = digest([identity, given.get("extra_headers"), given.get("extra_query")])
+            call.provider = self._providers.of(identity, given.get("model"))
+            call.attempts = Attempts(call.provider, {"messages": given["messages"]})
             request = read_request(given, self._replayable)
             request = replace(request, context={**request.context, **self._scope_of(identity)})
             origin = self._completions.origin_of(request)
@@ -163,11 +198,19 @@ class MemoryClient:
                 decision = Decision("regenerate", "the provider has refused this key")
             else:
                 decision = self._reuse.decide(
-                    request.messages, request.tools, request.model, request.context, request.allows
+                    request.messages,
+                    request.tools,
+                    request.model,
+                    request.context,
+                    request.allows,
+                    call.provider.takes_calls,
                 )
             call.completion.decision = decision
             if decision.message:
                 origin.add_entry(decision.source)
+                call.provider.note_served(decision.message)
+                if call.provider.seen is None:
+                    call.provider.presume_from(self._reuse.source_of(decision))
         except Bypass:
             pass
         except Exception:
@@ -211,6 +254,8 @@ class _Call:
         self.fields, self._completions, self._refused = fields, completions, refused
         self.is_streamed = bool(fields.get("stream"))
         self.caller = ""
+        self.provider: Provider | None = None
+        self.attempts: Attempts | None = None
         self.completion: Completion | None = None  # None if memory does not understand it.
         self._id = ""
         self._stream: StreamedCompletion | None = StreamedCompletion()  # None once it is broken.
@@ -221,18 +266,29 @@ class _Call:
             return None
         id = f"chatcmpl-memory-{uuid.uuid4().hex}"
         body = write_completion(id, self.completion.request.model, message)
+        body = self.provider.with_placeholders(body) if self.provider else body
         if self.is_streamed:
             return [ChatCompletionChunk.model_validate(c) for c in chunks_of(self.fields, body)]
         return ChatCompletion.model_validate(body)
 
-    @contextlib.contextmanager
-    def asking(self) -> Iterator[None]:
-        """Notes whether the provider took the key."""
-        try:
-            yield
-        except openai.APIError as error:
-            self._note_status(_status_of(error))
-            raise
+    @property
+    def awaits_verdict(self) -> bool:
+        """Whether the provider may refuse the request for a turn that memory wrote."""
+        return bool(self.attempts and self.attempts.holds_our_turn)
+
+    def to_send(self) -> dict[str, Any]:
+        return self.fields | ((self.attempts and self.attempts.changed) or {})
+
+    def is_refused(self, outcome: Any) -> bool:
+        """Takes the SDK's error or completion. Returns whether `to_send` is now another form."""
+        if isinstance(outcome, openai.APIError):
+            status: int | None = _status_of(outcome)
+            text = f"{outcome} {outcome.body}"
+            self._note_status(status)
+        else:
+            body = outcome.to_dict(warnings=False) if hasattr(outcome, "to_dict") else outcome
+            status, text = error_status(body), str(body)
+        return bool(self.attempts and self.attempts.try_again(status, text))
 
     def hear(self, reply: Any) -> None:
         """Takes a whole completion, and gives it an id of its own."""
@@ -259,7 +315,9 @@ class _Call:
         if self._stream is None:
             self.break_off()
 
-    def break_off(self) -> None:
+    def break_off(self, error: Exception | None = None) -> None:
+        if isinstance(error, openai.APIError):
+            self._note_status(_status_of(error))
         if self.completion:
             self.completion.reply = None
 
@@ -269,11 +327,13 @@ class _Call:
                 self._completions.finish(self._id, self.completion)
 
     def _read(self, body: Mapping[str, Any]) -> None:
-        reply = self.completion and self.completion.decision.message
+        reply = self.completion.decision.message if self.completion else None
         if not reply:
             self._note_status(error_status(body))
             with contextlib.suppress(ModelError):
                 reply = read_reply(json.dumps(body), "call")
+                if self.provider:
+                    self.provider.observe(body["choices"][0]["message"])
         if self.completion:
             self._completions.set_reply(self.completion, reply)
 
@@ -286,31 +346,32 @@ class _Call:
 
 def _overheard(call: _Call, chunks: Any) -> Iterator[Any]:
     try:
-        with call.asking():
-            for chunk in chunks:
-                call.hear_chunk(chunk)
-                yield chunk
-    except Exception:
-        call.break_off()
+        for chunk in chunks:
+            call.hear_chunk(chunk)
+            yield chunk
+    except Exception as error:
+        call.break_off(error)
         raise
     call.finish()
 
 
 async def _overheard_async(call: _Call, chunks: Any) -> AsyncIterator[Any]:
     try:
-        with call.asking():
-            async for chunk in chunks:
-                call.hear_chunk(chunk)
-                yield chunk
-    except Exception:
-        call.break_off()
+        async for chunk in chunks:
+            call.hear_chunk(chunk)
+            yield chunk
+    except Exception as error:
+        call.break_off(error)
         raise
     await asyncio.to_thread(call.finish)
 
 
-async def _each(chunks: list[Any]) -> AsyncIterator[Any]:
-    for chunk in chunks:
+async def _chained(first: list[Any], rest: AsyncIterator[Any] | None = None) -> AsyncIterator[Any]:
+    for chunk in first:
         yield chunk
+    if rest is not None:
+        async for chunk in rest:
+            yield chunk
 
 
 def _status_of(error: openai.APIError) -> int:

@@ -2,6 +2,8 @@
 
 import asyncio
 import contextlib
+import re
+import urllib.parse
 from collections.abc import AsyncIterator
 from typing import Any
 
@@ -19,10 +21,17 @@ from grpo_jax.serving.service import Service
 from grpo_jax.serving.tenants import Tenants
 from grpo_jax.serving.wire import Wire
 
-WIRES: dict[str, Wire] = {"/chat/completions": ChatWire(), "/responses": ResponsesWire()}
+_WIRES: dict[str, Wire] = {"/chat/completions": ChatWire(), "/responses": ResponsesWire()}
 MOST_BODY_BYTES = 32 * 2**20
 
 _METHODS = ["GET", "POST", "PUT", "PATCH", "DELETE", "HEAD", "OPTIONS"]
+_FEEDBACK = re.compile(r"(/openai)?(/v1)?(/deployments/[^/]+)?/feedback")  # As Azure's SDK has it.
+
+
+def wire_of(request: Incoming) -> Wire | None:
+    """Returns the API of a request for a completion, whatever deployment its path names."""
+    found = (wire for route, wire in _WIRES.items() if request.path.endswith(route))
+    return next(found, None) if request.method == "POST" else None
 
 
 def build_app(
@@ -56,27 +65,26 @@ def build_app(
         login = {"www-authenticate": 'Basic realm="The password is your API key"'} if asks else {}
         return JSONResponse(refused.body, refused.status, login)
 
-    @app.post("/v1/feedback")
-    async def feedback(request: Request) -> Response:
-        tenant = tenants.of(admitted(request), request.url.query)
-        tenants.log_unknown_headers(tenant)
-        fields = limits.read_object(await limits.read_body(request, most_body_bytes))
-        return JSONResponse(await take_feedback(service, tenant, fields))
-
     @app.api_route("/v1/{_:path}", methods=_METHODS)
+    @app.api_route("/openai/{_:path}", methods=_METHODS)
     async def v1(request: Request) -> Response:
         headers, scope = admitted(request), request.scope
         path, query = (scope[part].decode("latin-1") for part in ("raw_path", "query_string"))
-        if not path.startswith("/v1/") or ".." in scope["path"].replace("\\", "/").split("/"):
-            raise Refused(404, "unknown_route", "Only paths within /v1 are passed on.")
+        climbs = ".." in scope["path"].replace("\\", "/").split("/")
+        if climbs or not path.startswith(("/v1/", "/openai/")):
+            raise Refused(404, "unknown_route", "Only paths within /v1 and /openai are passed on.")
         body = await limits.read_body(request, most_body_bytes)
         incoming = Incoming(request.method, path.removeprefix("/v1"), query, headers, body)
-        tenant = tenants.of(headers, query)
-        if request.method != "POST" or incoming.path not in WIRES:
+        tenant, wire = tenants.of(headers, query), wire_of(incoming)
+        if not wire and not (request.method == "POST" and _FEEDBACK.fullmatch(incoming.path)):
             return Relay(proxy.other_route(tenant, incoming))
         tenants.log_unknown_headers(tenant)
-        fields = limits.read_object(body) or {}
-        return Relay(proxy.complete(WIRES[incoming.path], tenant, incoming, fields))
+        fields = limits.read_object(body)
+        if not wire:
+            return JSONResponse(await take_feedback(service, tenant, fields))
+        if fields and incoming.deployment and not fields.get("model"):  # The path names it.
+            fields["model"] = urllib.parse.unquote(incoming.deployment.rpartition("/")[2])
+        return Relay(proxy.complete(wire, tenant, incoming, fields or {}))
 
     @app.get("/healthz")
     async def health() -> Response:

@@ -12,6 +12,8 @@ from grpo_jax.types import Message
 
 
 class ChatWire:
+    history = "messages"
+
     def as_chat(self, fields: Fields) -> Fields:
         return fields
 
@@ -25,7 +27,8 @@ class ChatWire:
         return said, answered
 
     def read(self, body: Fields) -> Heard:
-        return Heard(str(body.get("id") or ""), read_reply(json.dumps(body), "call"))
+        message = read_reply(json.dumps(body), "call")
+        return Heard(str(body.get("id") or ""), message, body["choices"][0]["message"])
 
     def listener(self) -> Listener:
         return _Listener()

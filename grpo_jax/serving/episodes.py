@@ -18,6 +18,7 @@ from grpo_jax.types import Message
 
 _QUIET_SECONDS = 30
 _MOST_IN_MEMORY = 5000
+_MIN_UNIQUE_LENGTH = 20  # A longer id is taken to be new if the ledger cannot be read.
 _FORGOTTEN = "forgotten"  # In a receipt, in place of an entry's id. No store has such an entry.
 
 _log = logging.getLogger(__name__)
@@ -59,6 +60,7 @@ class Episodes:
         self._reuse, self._ledger, self._workers = reuse, ledger, workers
         self._open: dict[Episode, None] = {}
         self._by_alias: dict[str, list[Episode]] = collections.defaultdict(list)
+        self._claiming: set[str] = set()
         self._saves: set[asyncio.Task[None]] = set()
 
     async def begin_turn(self, tenant: str, link: Any | None, opening: Any) -> Episode:
@@ -90,6 +92,29 @@ class Episodes:
             self._by_alias[alias].append(episode)
         return alias
 
+    async def claim(self, episode: Episode, id: str) -> bool:
+        """Names an episode by a completion's id, unless the tenant has had that id before."""
+        alias = digest([episode.tenant, id])
+        if alias in self._claiming:
+            return False
+        self._claiming.add(alias)
+        try:
+            is_taken = await self._is_known(alias)
+        except Exception:
+            is_taken = len(id) < _MIN_UNIQUE_LENGTH
+        finally:
+            self._claiming.discard(alias)
+        if not is_taken:
+            self.name(episode, id)
+        return not is_taken
+
+    def note_repeated(self, episode: Episode, id: str) -> None:
+        """Notes an id that a client now holds for more than one reply."""
+        self.name(episode, ["repeated", id])
+
+    async def is_repeated(self, tenant: str, id: str) -> bool:
+        return await self._is_known(digest([tenant, ["repeated", id]]))
+
     def end_turn(self, episode: Episode) -> None:
         episode.requests -= 1
         episode.touched = time.monotonic()
@@ -117,6 +142,9 @@ class Episodes:
 
     def holding_text(self) -> list[Episode]:
         return [episode for episode in self._open if episode.last_turn]
+
+    async def _is_known(self, alias: str) -> bool:
+        return alias in self._by_alias or bool(await self._workers.run(self._ledger.find, alias))
 
     async def _find(self, alias: str, opening: Any) -> Episode | None:
         if found := self._by_alias.get(alias):

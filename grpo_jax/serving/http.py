@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import re
 from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass, replace
@@ -16,10 +17,15 @@ Headers = Sequence[tuple[str, str]]  # Names are in lower case.
 @dataclass(frozen=True)
 class Incoming:
     method: str
-    path: str  # After /v1, still escaped.
+    path: str  # Still escaped, and without the proxy's /v1.
     query: str
     headers: Headers
     body: bytes
+
+    @property
+    def deployment(self) -> str:
+        """What stands before a completion's route, such as Azure's /deployments/NAME."""
+        return re.sub(r"^(/openai\b)?(/v1\b)?|/(chat/completions|responses)$", "", self.path)
 
 
 @dataclass(frozen=True)

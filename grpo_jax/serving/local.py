@@ -11,7 +11,7 @@ import pydantic
 
 from grpo_jax.clients.openai_wire import read_message, read_tool
 from grpo_jax.reuse.requests import Bypass
-from grpo_jax.serving.app import WIRES
+from grpo_jax.serving.app import wire_of
 from grpo_jax.serving.http import Incoming, Refused, Reply, json_reply
 from grpo_jax.serving.limits import read_object
 from grpo_jax.serving.wire import Fields, reply_with
@@ -60,7 +60,7 @@ class Local:
         if (request.method, request.path) == ("GET", "/models"):
             model = {"id": self.name, "object": "model", "created": 0, "owned_by": "local"}
             return json_reply({"object": "list", "data": [model]})
-        if request.method != "POST" or (wire := WIRES.get(request.path)) is None:
+        if (wire := wire_of(request)) is None:
             raise Refused(
                 404, "unknown_route", "A checkpoint serves chat completions and responses."
             )

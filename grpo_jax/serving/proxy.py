@@ -4,15 +4,15 @@ import contextlib
 import json
 from collections.abc import AsyncIterator
 from dataclasses import replace
-from typing import Any
 
-from grpo_jax.clients.openai_wire import error_status
-from grpo_jax.serving.http import BrokenStream, Incoming, Refused, Reply, Upstream
+from grpo_jax.reuse.handover import Attempts
+from grpo_jax.serving.http import Incoming, Refused, Reply, Upstream
+from grpo_jax.serving.overhearing import overheard, peek
 from grpo_jax.serving.responses_wire import OURS, ResponsesWire
 from grpo_jax.serving.service import Service
 from grpo_jax.serving.tenants import Tenant
 from grpo_jax.serving.turn import Turn
-from grpo_jax.serving.wire import EventReader, Fields, Heard, Wire, reply_with
+from grpo_jax.serving.wire import Fields, Heard, Wire, reply_with
 
 _CLIENT_LEFT = 499
 
@@ -39,15 +39,15 @@ class Proxy:
             async with contextlib.AsyncExitStack() as call:
                 if message := await turn.decide():
                     body = wire.write(fields, message)
+                    body = body if keeps_state else turn.provider.with_placeholders(body)
                     turn.hear(Heard(body["id"], message))
                     if keeps_state and (origin := turn.episode.origin):
                         self._responses.keep(tenant.name, origin, fields, body, len(incoming.body))
                     reply = reply_with(wire, fields, body)
                 else:
-                    reply = await call.enter_async_context(self._upstream.open(incoming))
-                    reply = await _overheard(reply, wire, turn) if reply.status == 200 else reply
-                    if reply.status == 401:
-                        await turn.refuse_key()
+                    attempts = Attempts(turn.provider, fields, wire.history)
+                    reply = await call.enter_async_context(self._ask(incoming, attempts))
+                    reply = await overheard(reply, wire, turn)
                 status = reply.status
                 ours = {"x-trajectory-id": turn.episode.id, "x-reuse-action": turn.action}
                 yield reply.with_headers(ours)
@@ -67,6 +67,20 @@ class Proxy:
                 await self._service.keys.refuse(tenant.credential)
             yield reply.with_headers({"x-reuse-action": "bypass"})
 
+    @contextlib.asynccontextmanager
+    async def _ask(self, incoming: Incoming, attempts: Attempts) -> AsyncIterator[Reply]:
+        """Sends a request upstream, and again in another form while our turns in it are refused."""
+        while True:
+            changed = attempts.changed
+            sent = replace(incoming, body=json.dumps(changed).encode()) if changed else incoming
+            async with self._upstream.open(sent) as reply:
+                if attempts.holds_our_turn:
+                    reply, status, error = await peek(reply)
+                    if attempts.try_again(status, error):
+                        continue
+                yield reply
+                return
+
     async def _stored_response(self, tenant: Tenant, incoming: Incoming) -> Reply | None:
         if not self._responses.has(tenant.name, incoming):
             return None
@@ -81,47 +95,3 @@ class Proxy:
             cause = "The provider has not accepted this key lately. Ask for a completion first."
             return Refused(403, "key_unconfirmed", cause).reply
         return self._responses.answer(tenant.name, incoming)
-
-
-async def _overheard(reply: Reply, wire: Wire, turn: Turn) -> Reply:
-    """The same reply. One that cannot be read is relayed all the same, and not remembered."""
-    if "text/event-stream" in dict(reply.headers).get("content-type", ""):
-        return replace(reply, body=_overheard_stream(reply, wire, turn))
-    try:
-        body = b"".join([chunk async for chunk in _chunks(reply)])
-    except BrokenStream:
-        return Refused(502, "upstream_broke_off", "The upstream's reply was cut short.").reply
-    with contextlib.suppress(Exception):
-        await _note_key(data := json.loads(body), turn)
-        turn.hear(wire.read(data))
-    return replace(reply, body=body)
-
-
-async def _overheard_stream(reply: Reply, wire: Wire, turn: Turn) -> AsyncIterator[bytes]:
-    events, listener, is_readable = EventReader(), wire.listener(), True
-    async for chunk in _chunks(reply):
-        try:
-            for event in events.feed(chunk) if is_readable else ():
-                await _note_key(event, turn)
-                if heard := listener.hear(event):
-                    turn.hear(heard)
-        except Exception:
-            is_readable = False
-            turn.hear(None)
-        yield chunk
-
-
-async def _note_key(data: Any, turn: Turn) -> None:
-    """Reads the verdict on the key from a 200, which may hold an error or a gateway's own page."""
-    if (status := error_status(data)) == 401:
-        await turn.refuse_key()
-    elif status is None and data.keys() & {"choices", "output", "response"}:
-        turn.accept_key()
-
-
-async def _chunks(reply: Reply) -> AsyncIterator[bytes]:
-    if isinstance(reply.body, bytes):
-        yield reply.body
-    else:
-        async for chunk in reply.body:
-            yield chunk

@@ -46,10 +46,15 @@ async def take_feedback(service: Service, tenant: Tenant, fields: Fields | None)
         cause += f" These count as part of it, unless --harmless_headers names them: {names}."
     unknown = Refused(404, "unknown_trajectory", cause)
     try:
+        if await service.episodes.is_repeated(tenant.name, given.id):
+            cause = "The provider gave this id to several replies. Use the x-trajectory-id header."
+            raise Refused(409, "repeated_id", cause)
         receipt = await service.episodes.receipt(tenant.name, given.id)
         if receipt and receipt.entry:
             await service.workers.run(service.reuse.feedback, receipt.entry, given.reward)
             service.metrics.feedback.labels("caller").inc()
+    except Refused:
+        raise
     except InputError:  # It has been forgotten, or evicted.
         raise unknown from None
     except Exception as error:

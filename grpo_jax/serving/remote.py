@@ -63,7 +63,12 @@ class Remote:
     @contextlib.asynccontextmanager
     async def open(self, request: Incoming) -> AsyncIterator[Reply]:
         query = "&".join(filter(None, [self._url.raw_query_string, request.query]))
-        url = f"{self._url.with_query(None)}{request.path}{'?' if query else ''}{query}"
+        base, path = str(self._url.with_query(None)).rstrip("/"), request.path
+        for shared in ("/openai/v1", "/openai"):  # Azure's SDK adds these, and --upstream may too.
+            if base.endswith(shared) and path.startswith(f"{shared}/"):
+                path = path.removeprefix(shared)
+                break
+        url = f"{base}{path}{'?' if query else ''}{query}"
         try:
             response = await self._session.request(
                 request.method,

@@ -1,9 +1,11 @@
 """`/v1/responses`."""
 
 import json
+import re
 import time
 import uuid
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 
 from grpo_jax.reuse.requests import Bypass
@@ -15,6 +17,7 @@ OURS = "_memory_"  # In the id of a response or an item that the provider has ne
 _HELD_BY_PROVIDER = ("previous_response_id", "conversation", "prompt", "background")
 _TRANSLATED = ("input", "instructions", "text", "include", "reasoning", "truncation")
 _ECHOED = ("instructions", "max_output_tokens", "metadata", "temperature", "text", "top_p")
+_BETWEEN_ITEMS = "\n\n"  # Joins the messages of one turn into one text.
 _LAST_EVENTS = ("response.completed", "response.incomplete", "response.failed")
 
 
@@ -27,7 +30,35 @@ def is_reference(item: Fields) -> bool:
     return item.get("type") == "item_reference" or item.keys() == {"id"}
 
 
+def with_stored_items(
+    turn: Message, asked: Sequence[Message], stored: Sequence[Message]
+) -> Message:
+    """Returns a turn from memory, divided into messages as the stored one was, with their phases.
+
+    `asked` is the request's conversation, and `stored` the one that the turn was served from.
+    """
+    turns = [message for message in stored if message.role == "assistant"]
+    if not turn.tool_calls:
+        return _divided_like(turn, turns[-1]) if turns and not turns[-1].tool_calls else turn
+    # Text beside calls is not traced, so it is served only in the very same conversation, and
+    # only if its numbers stand there.
+    seen = [
+        [m.content for m in said[: len(asked)] if m.role != "assistant"] for said in (asked, stored)
+    ]
+    if turn.action != "replay" or len(stored) <= len(asked) or seen[0] != seen[1]:
+        return turn
+    original, known = stored[len(asked)], " ".join(seen[0])
+    if not original.tool_calls or any(n not in known for n in re.findall(r"\d+", original.content)):
+        return turn
+    # A turn that was read from a later request's history has no parts of its own.
+    phase = "commentary" if any(phase for m in turns for phase, _ in m.parts) else ""
+    parts = original.parts or ((phase, len(original.content)),)
+    return replace(turn, content=original.content, parts=parts)
+
+
 class ResponsesWire:
+    history = "input"
+
     def as_chat(self, fields: Fields) -> Fields:
         items = input_items(fields)
         if any(map(fields.get, _HELD_BY_PROVIDER)) or any(map(is_reference, items)):
@@ -65,21 +96,26 @@ class ResponsesWire:
         calls = [item for item in items if item["type"] == "function_call"]
         kinds = {found["type"] for found in (*items, *parts)}
         is_plain = kinds <= {"message", "output_text", "function_call"}
+        statuses = {found.get("status") or "completed" for found in (body, *items)}
+        said = [
+            (item.get("phase") or "", text)
+            for item in items
+            if (text := "".join(part.get("text", "") for part in item.get("content") or ()))
+        ]
+        is_divided = len(said) > 1 or any(phase for phase, _ in said)
         usage = body.get("usage") or {}
         message = Message(
             "assistant",
-            "".join(part.get("text", "") for part in parts),
+            _BETWEEN_ITEMS.join(text for _, text in said),
             tuple(ToolCall(call["call_id"], call["name"], call["arguments"]) for call in calls),
-            truncated=not is_plain or body.get("status", "completed") != "completed",
-            usage=Usage(int(usage.get("input_tokens", 0)), int(usage.get("output_tokens", 0))),
+            truncated=not is_plain or statuses != {"completed"} or bool(body.get("error")),
+            usage=Usage(*(int(usage.get(f"{kind}_tokens") or 0) for kind in ("input", "output"))),
+            parts=tuple((phase, len(text)) for phase, text in said if is_divided),
         )
-        return Heard(str(body.get("id", "")), message)
+        return Heard(str(body.get("id") or ""), message)
 
     def listener(self) -> Listener:
-        return self
-
-    def hear(self, event: Fields) -> Heard | None:
-        return self.read(event["response"]) if event.get("type") in _LAST_EVENTS else None
+        return _Listener()
 
     def write(self, fields: Fields, message: Message) -> dict[str, Any]:
         output: list[dict[str, Any]] = [
@@ -88,10 +124,7 @@ class ResponsesWire:
             for call in message.tool_calls
         ]
         if message.content or not output:
-            part = {"type": "output_text", "text": message.content, "annotations": []}
-            output.insert(
-                0, {"type": "message", "id": _new_id("msg"), "role": "assistant", "content": [part]}
-            )
+            output[:0] = (_message_item(phase, text) for phase, text in _texts(message))
         read, written = message.usage.prompt_tokens, message.usage.completion_tokens
         return {name: fields.get(name) for name in _ECHOED} | {
             "id": _new_id("resp"),
@@ -120,6 +153,51 @@ class ResponsesWire:
             yield f"event: {event['type']}\ndata: {json.dumps(event)}"
 
 
+class _Listener:
+    def __init__(self) -> None:
+        self._items: list[Fields] = []  # Some servers leave them out of the last event.
+        self._has_failed = False
+
+    def hear(self, event: Fields) -> Heard | None:
+        kind = event.get("type")
+        self._has_failed |= kind == "error" or bool(event.get("error"))
+        if kind == "response.output_item.done":
+            self._items.append(event["item"])
+        if kind not in _LAST_EVENTS:
+            return None
+        body = {**event["response"], "output": event["response"].get("output") or self._items}
+        is_whole = kind == "response.completed" and not self._has_failed
+        return ResponsesWire().read(body if is_whole else body | {"status": "failed"})
+
+
+def _message_item(phase: str, text: str) -> dict[str, Any]:
+    part = {"type": "output_text", "text": text, "annotations": []}
+    item = {"type": "message", "id": _new_id("msg"), "role": "assistant", "content": [part]}
+    return {**item, "phase": phase} if phase else item
+
+
+def _texts(message: Message) -> list[tuple[str, str]]:
+    """Returns the phase and text of each of a turn's messages."""
+    texts, start = [], 0
+    for phase, length in message.parts or [("", len(message.content))]:
+        texts.append((phase, message.content[start : start + length]))
+        start += length + len(_BETWEEN_ITEMS)
+    return texts
+
+
+def _divided_like(answer: Message, stored: Message) -> Message:
+    """Divides by paragraphs, since an adapted answer has other values and so other lengths."""
+    if not stored.parts or answer.content == stored.content:
+        return replace(answer, parts=stored.parts)
+    *leading, (last_phase, _) = _texts(stored)
+    paragraphs, parts = answer.content.split(_BETWEEN_ITEMS), []
+    for phase, text in leading:
+        if (count := len(text.split(_BETWEEN_ITEMS))) < len(paragraphs):
+            parts.append((phase, len(_BETWEEN_ITEMS.join(paragraphs[:count]))))
+            paragraphs = paragraphs[count:]
+    return replace(answer, parts=(*parts, (last_phase, len(_BETWEEN_ITEMS.join(paragraphs)))))
+
+
 def _new_id(kind: str) -> str:
     return f"{kind}{OURS}{uuid.uuid4().hex}"
 
@@ -138,7 +216,8 @@ def _as_messages(items: Sequence[Fields]) -> list[dict[str, Any]]:
             if not messages or messages[-1]["role"] != "assistant":
                 messages.append({"role": "assistant", "content": "", "tool_calls": []})
             if kind == "message":
-                messages[-1]["content"] += _as_text(item["content"])
+                texts = (messages[-1]["content"], _as_text(item["content"]))
+                messages[-1]["content"] = _BETWEEN_ITEMS.join(filter(None, texts))
             else:
                 function = {"name": item["name"], "arguments": item["arguments"]}
                 messages[-1]["tool_calls"].append({"id": item["call_id"], "function": function})

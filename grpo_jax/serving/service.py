@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from grpo_jax.reporting.prices import Prices
+from grpo_jax.reuse.handover import Providers
 from grpo_jax.reuse.middleware import Reuse
 from grpo_jax.reuse.origins import Origin
 from grpo_jax.reuse.recall import Offer
@@ -58,6 +59,7 @@ class Service:
         self.accounts = Accounts(prices or {})
         self.recent = collections.deque[Noted](maxlen=_RECENT)
         self.keys, self.responses = Keys(ledger, self.workers), ResponsesState()
+        self.providers = Providers()
         self._forgets, self._forgetting = reuse.store.forgets, asyncio.Lock()
         self._is_swept = True  # Whether all the text in RAM has been checked against those.
         self.metrics.trainings.set_function(reuse.trainings)

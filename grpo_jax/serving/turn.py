@@ -7,13 +7,14 @@ from dataclasses import replace
 from typing import Any
 
 from grpo_jax.memory.records import digest
-from grpo_jax.reuse.decisions import NOT_ALLOWED, Decision
+from grpo_jax.reuse.decisions import NOT_ALLOWED, STAYS_OUT, Decision
 from grpo_jax.reuse.origins import Origin
 from grpo_jax.reuse.recall import Offer
 from grpo_jax.reuse.requests import Bypass, Request, read_request
 from grpo_jax.serving.accounts import Size
 from grpo_jax.serving.episodes import Episode
 from grpo_jax.serving.http import Incoming
+from grpo_jax.serving.responses_wire import ResponsesWire, with_stored_items
 from grpo_jax.serving.service import Noted, Service
 from grpo_jax.serving.tenants import Tenant
 from grpo_jax.serving.wire import Fields, Heard, Wire
@@ -27,7 +28,11 @@ _log = logging.getLogger(__name__)
 
 
 class Turn:
-    """Call `begin`, `decide`, `hear` once the reply is whole, and always `end`. None raises."""
+    """Follows one request. No method raises.
+
+    Call `begin` and `decide`, then `hear` for memory's reply or `overhear` for the upstream's, and
+    always `end`.
+    """
 
     episode: Episode
 
@@ -36,6 +41,10 @@ class Turn:
     ) -> None:
         self._service, self._wire, self._tenant = service, wire, tenant
         self._incoming, self._fields = incoming, fields
+        self.provider = service.providers.of(
+            tenant.name, [incoming.deployment, fields.get("model")]
+        )
+        self._claims: dict[str, bool] = {}  # By completion id, whether it is this reply's alone.
         self._request: Request | None = None
         self._withheld: Offer | None = None  # What memory could have served.
         self._reply: Message | None = None
@@ -82,6 +91,19 @@ class Turn:
     async def refuse_key(self) -> None:
         await self._service.keys.refuse(self._tenant.credential)
 
+    async def claim(self, id: str) -> bool:
+        """Returns whether a completion's id is new, in which case it now names this episode."""
+        if id not in self._claims:
+            self._claims[id] = await self._service.episodes.claim(self.episode, id)
+        return self._claims[id]
+
+    async def overhear(self, heard: Heard) -> None:
+        self.provider.observe(heard.as_sent)
+        if heard.id and not await self.claim(heard.id):
+            self._service.episodes.note_repeated(self.episode, heard.id)
+            heard = replace(heard, id="")
+        self.hear(heard)
+
     def hear(self, heard: Heard | None) -> None:
         """Before the client has the reply, since its next request may come at once."""
         self._reply, self.episode.last_turn = None, self._earlier_turn
@@ -91,7 +113,8 @@ class Turn:
             return
         episodes, episode, reply = self._service.episodes, self.episode, heard.message
         episodes.name(episode, episode.id)  # Of its branches, the id names the last with a reply.
-        episodes.name(episode, heard.id)
+        if heard.id:
+            episodes.name(episode, heard.id)
         episode.is_answered = not reply.tool_calls
         if reply.tool_calls:
             episode.awaited = episodes.name(episode, self._link(*(c.id for c in reply.tool_calls)))
@@ -136,6 +159,8 @@ class Turn:
         except (LookupError, TypeError, ValueError, AttributeError):
             raise Bypass("unreadable") from None
         scope = self._tenant.scope(request.context, self._incoming.headers, self._incoming.query)
+        if deployment := self._incoming.deployment:
+            scope["reuse.deployment"] = deployment
         return replace(request, context=scope)
 
     def _first_context(self, request: Request) -> dict[str, str]:
@@ -157,11 +182,13 @@ class Turn:
             offer = reuse.offer(request.messages, request.tools, request.model, context)
         episode.mode = "live" if self._service.may_serve(episode, offer) else "shadow"
         decision = offer.decision
-        if decision.action != "regenerate" and decision.proposed:
+        if decision.action != "regenerate" and (proposed := decision.proposed):
             self._is_audit = decision.audit or episode.draw("audit") < reuse.audit_rate
-            if not request.allows(decision.proposed):
+            if not request.allows(proposed):
                 decision = NOT_ALLOWED
                 self._is_audit = False
+            elif proposed.tool_calls and not self.provider.takes_calls:
+                decision, self._is_audit = STAYS_OUT, False
             elif self._is_audit or episode.mode == "shadow":
                 why = "an audit" if self._is_audit else "in shadow"
                 self._withheld = offer
@@ -171,11 +198,22 @@ class Turn:
         decision = reuse.serve(decision)
         if decision.message:
             origin.add_entry(decision.source)
+            self.provider.note_served(decision.message)
+            decision = replace(decision, message=self._in_stored_form(request, decision))
         if origin.check(reuse.store, request):
             return decision, None
         query = (reuse.redact(request.query) if reuse.redact else request.query)[:_SHOWN_OF_QUERY]
         about = (episode.tenant, time.time(), episode.id, query)
         return decision, Noted(*about, decision.action, decision.reason, forgets)
+
+    def _in_stored_form(self, request: Request, decision: Decision) -> Message | None:
+        message, is_responses = decision.message, isinstance(self._wire, ResponsesWire)
+        if message and is_responses:
+            stored = self._service.reuse.source_of(decision)
+            message = with_stored_items(message, request.messages, stored)
+        elif self.provider.seen is None:
+            self.provider.presume_from(self._service.reuse.source_of(decision))
+        return message
 
     def _count(self, request: Request) -> None:
         service, episode, reply = self._service, self.episode, self._reply

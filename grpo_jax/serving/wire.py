@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 from grpo_jax.serving.http import Reply, json_reply
@@ -17,6 +17,7 @@ class Heard:
 
     id: str
     message: Message
+    as_sent: Fields = field(default_factory=dict)  # A chat message, with the provider's own fields.
 
 
 class Listener(Protocol):
@@ -26,6 +27,8 @@ class Listener(Protocol):
 
 class Wire(Protocol):
     """Its methods may raise anything on data of another form."""
+
+    history: str  # The field of a request that holds the conversation.
 
     def as_chat(self, fields: Fields) -> Fields:
         """The request as a chat completions request. Raises `Bypass`."""

@@ -129,9 +129,7 @@ class Provider:
     def _respond(self, body):
         """Written by our own wire, which the SDKs' reading of hits checks."""
         wire = ResponsesWire()
-        if body.get("previous_response_id") or "_memory_" in json.dumps(body).replace(
-            "call_memory_", ""
-        ):
+        if body.get("previous_response_id") or "_memory_" in json.dumps(body):
             return JSONResponse({"error": {"message": "No such id."}}, 404)
         turn = self.script(wire.as_chat(body)["messages"])
         calls = (

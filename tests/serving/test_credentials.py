@@ -9,6 +9,7 @@ from starlette.responses import HTMLResponse, JSONResponse, Response
 
 from grpo_jax.memory.records import digest
 from grpo_jax.serving import keys
+from grpo_jax.serving.local import Local
 from grpo_jax.serving.tenants import Tenants
 from grpo_jax.types import InputError
 from tests.serving import stack
@@ -146,6 +147,21 @@ def test_a_slow_completion_does_not_undo_a_later_refusal(caller, provider):
     provider.fault = revoked_meanwhile
     assert caller.post("Hi").status_code == 200
     assert caller.http.get("/status.json").status_code == 401
+
+
+def test_a_model_of_our_own_takes_every_key(start, monkeypatch):
+    monkeypatch.setattr(stack.Remote, "checks_keys", Local.checks_keys)
+    monkeypatch.setattr(keys, "ACCEPTED_SECONDS", 0)
+    caller = start()
+    caller.learn("Who has 1?")
+    assert caller.ask("Who has 1?") == REPLAYED and caller.status()["recent"]
+
+
+def test_a_password_in_the_upstreams_url_is_refused_without_being_repeated():
+    for login in ("me:hush", ":hush", "hush"):
+        with pytest.raises(InputError, match="no password") as error:
+            stack.Remote(f"https://{login}@provider.example/v1")
+        assert "hush" not in str(error.value)
 
 
 def test_callers_with_no_credential_share_with_no_one_else_and_show_no_queries(caller):
