@@ -130,9 +130,9 @@ async def serve(config: ConfigDict, trainer: Trainer, suite: Suite, memory: Path
                 progress("Without and with reuse", 2 * settings.queries)
             ),
         )
-    successes = ([served.success for served in arm] for arm in (trial.reusing, trial.plain))
+    reusing, plain = ([served.success for served in arm] for arm in (trial.reusing, trial.plain))
     repeats = [(task.prompt, *task.context.items()) for task in tasks]  # They fail together.
-    _, *interval = paired_difference(*successes, clusters=repeats)
+    _, *interval = paired_difference(reusing, plain, clusters=repeats)
     return trial.summary() | {
         "success_difference_interval": interval,
         "calls_with": [served.calls for served in trial.reusing],
