@@ -15,7 +15,7 @@ from grpo_jax.recipes.workdir import choose_config
 
 _CONFIG = flags.DEFINE_string("config", None, "A file or a shipped name. The default is the run's.")
 _WORKDIR = flags.DEFINE_string("workdir", None, "A run's folder.")
-_CHECKPOINT: Any = flags.DEFINE_enum("checkpoint", "best", ["best", "latest"], "Which weights.")
+_CHECKPOINT = flags.DEFINE_string("checkpoint", "best", "Which weights: best, latest or a step.")
 _SPLIT: Any = flags.DEFINE_enum("split", "test", ["test", "validation"], "Which tasks.")
 _REUSE = flags.DEFINE_bool("reuse", False, "Also serve a stream with and without the memory.")
 _REMOTE = flags.DEFINE_bool("remote", False, "Test the model in --config.remote instead.")

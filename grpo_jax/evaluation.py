@@ -1,39 +1,52 @@
 """How well an agent does on a fixed list of tasks."""
 
 import asyncio
-import math
-from collections.abc import Awaitable, Callable, Iterable, Sequence
+import collections
+import itertools
+from collections.abc import Awaitable, Callable, Hashable, Iterable, Sequence
 from dataclasses import replace
 from typing import Any
 
+from scipy.cluster.hierarchy import DisjointSet
+
 from grpo_jax import hosts, seeds
 from grpo_jax.memory.records import digest
-from grpo_jax.reporting import intervals
+from grpo_jax.reporting import intervals, scores
 from grpo_jax.reporting.progress import progress
 from grpo_jax.rollout import Rollout
 from grpo_jax.stages.ruler import Judge, score_together
 from grpo_jax.stages.ruler_transcript import transcribe
-from grpo_jax.types import Chain, Group, InputError, Memory, Task, Trajectory, Verdict, Verifier
+from grpo_jax.stages.verify import verdict_on
+from grpo_jax.types import (
+    Chain,
+    Group,
+    InputError,
+    Memory,
+    ModelError,
+    Task,
+    Trajectory,
+    Verdict,
+    Verifier,
+)
 
 Assess = Callable[[Task, Trajectory], Awaitable[Verdict | None]]  # None if a judge failed.
 
 
 def by_verifier(verify: Verifier) -> Assess:
     async def assess(task: Task, episode: Trajectory) -> Verdict:
-        return verify(task, episode)
+        return verdict_on(verify, task, episode)
 
     return assess
 
 
 def by_judge(judge: Judge) -> Assess:
-    """The judge's scores must be absolute. No tool is known to be right, only free of errors."""
+    """Assesses by a judge whose scores are absolute. An unfinished episode scores 0."""
 
     async def assess(task: Task, episode: Trajectory) -> Verdict | None:
-        no_error = not any(message.is_error for message in episode.messages)
         if episode.status != "answered":
-            return Verdict(False, 0.0, no_error)
+            return Verdict(False, 0.0, None)
         (found,) = await judge(task.blind(), [transcribe(task, episode)], seeds.derive(task.id))
-        return None if found.score is None else Verdict(found.score > 0.5, found.score, no_error)
+        return None if found.score is None else Verdict(found.score > 0.5, found.score, None)
 
     return assess
 
@@ -46,40 +59,52 @@ async def attempt(
     memory: Memory | None,
     temperature: float = 0.0,
 ) -> list[Group]:
-    """One assessed attempt at each chain. What the agent adds to the memory is discarded."""
+    """Makes one assessed attempt at each chain. What the agent adds to the memory is discarded.
+
+    A task whose request a provider refused is counted and left out of its group, since a refusal
+    says nothing of the model.
+    """
     rollout = rollout.at_temperature(temperature)
     with progress(name, sum(map(len, hosts.my_share(chains)))) as advance:
 
         async def one(chain: Chain) -> Group:
-            fork, episodes, unjudged = rollout.fork(memory), [], 0
+            fork, tasks, episodes = rollout.fork(memory), [], []
+            counts: collections.Counter[str] = collections.Counter()
             for task in chain:
-                episode = await rollout.episode(task, fork, seeds.derive("test", task.id))
-                found = await assess(task, episode)
+                try:
+                    episode = await rollout.episode(task, fork, seeds.derive("test", task.id))
+                except ModelError:
+                    counts["refused"] += 1
+                else:
+                    if (verdict := await assess(task, episode)) is None:
+                        counts["unjudged"] += 1
+                    tasks.append(task)
+                    episodes.append(_assessed(episode, verdict))
                 advance()
-                verdict, unjudged = found or Verdict(False, 0.0, False), unjudged + (not found)
-                flags = {"success": verdict.success, "right_tools": verdict.right_tools}
-                rewards = {name: float(x) for name, x in {**verdict.measures, **flags}.items()}
-                episodes.append(replace(episode, rewards=rewards))
-            return Group(
-                chain, (tuple(episodes),), counts={"unjudged": unjudged} if unjudged else {}
-            )
+            return Group(tuple(tasks), (tuple(episodes),), counts=dict(counts))
 
         return await hosts.share_out(one, chains)
 
 
 def summarise(groups: Sequence[Group]) -> dict[str, Any]:
-    """Each measure's mean and 95% interval, and its values for paired comparisons."""
-    samples = _samples(groups)
-    summary: dict[str, Any] = {"n": len(samples["success"])}
-    for name, sample in samples.items():
-        mean, *interval = intervals.of_measure(name, sample)
-        bounded = interval if all(map(math.isfinite, interval)) else None
-        summary |= {name: mean, f"{name}_interval": bounded}
-    if unjudged := sum(group.counts.get("unjudged", 0) for group in groups):
-        _require_most_judged(unjudged, summary["n"])
-        summary["unjudged"] = unjudged
-    asked = tasks_digest(task for group in groups for task in group.tasks)
-    return summary | {"values": samples, "tasks": asked}
+    """Returns each measure's mean and 95% interval, and its values for paired comparisons."""
+    tasks = [task for group in groups for task in group.tasks]
+    counts = {
+        name: count
+        for name in ("unjudged", "refused")
+        if (count := sum(group.counts.get(name, 0) for group in groups))
+    }
+    _require_most_judged(counts.get("unjudged", 0), len(tasks))
+    measured = _measures(groups)
+    summary = {
+        "n": len(tasks),
+        **counts,
+        "values": {name: list(found.values()) for name, found in measured.items()},
+        "positions": {name: list(x) for name, x in measured.items() if len(x) < len(tasks)},
+        "clusters": _clusters(groups),
+        "tasks": tasks_digest(tasks),
+    }
+    return scores.with_intervals(summary)
 
 
 def tasks_digest(tasks: Iterable[Task]) -> str:
@@ -87,36 +112,69 @@ def tasks_digest(tasks: Iterable[Task]) -> str:
     return digest([[task.id, task.prompt] for task in tasks])
 
 
-def _samples(groups: Sequence[Group]) -> dict[str, list[float]]:
-    """The usual measures, the verifier's own, and the chains without a failure, if tasks chain."""
-    episodes = [episode for group in groups for episode in group.trajectories]
-    samples: dict[str, list[float]] = {
-        "success": [int(episode.rewards["success"]) for episode in episodes],
-        "tool_accuracy": [int(episode.rewards["right_tools"]) for episode in episodes],
-        "turns": [len(episode.turns) for episode in episodes],
-        "tokens": [episode.generated_tokens for episode in episodes],
-    }
-    for episode in episodes:
-        for name, value in episode.rewards.items():
-            if name not in ("success", "right_tools"):
-                samples.setdefault(name, []).append(value)
-    if any(len(group.tasks) > 1 for group in groups):
-        samples["chain_success"] = [
-            min(episode.rewards["success"] for episode in group.trajectories) for group in groups
-        ]
-    return samples
-
-
 async def win_rate(judge: Judge, new: Sequence[Group], old: Sequence[Group]) -> dict[str, Any]:
-    """The share of tasks on which the judge prefers the new attempt. A tie counts half."""
-    judging = (
-        score_together(judge, ours.tasks[0], (*ours.trajectories, *theirs.trajectories))
+    """Returns the share of tasks on which the judge prefers the new attempt. A tie counts half."""
+    judging = [
+        score_together(judge, task, attempts)
         for ours, theirs in zip(new, old, strict=True)
-    )
-    pairs = [(a, b) for a, b in await asyncio.gather(*judging) if a is not None and b is not None]
-    _require_most_judged(len(new) - len(pairs), len(new))
-    mean, *interval = intervals.share(0.5 if a == b else a > b for a, b in pairs)
-    return {"n": len(pairs), "mean": mean, "interval": interval}
+        for task, *attempts in zip(ours.tasks, ours.trajectories, theirs.trajectories, strict=True)
+    ]
+    wins, clusters = [], []
+    for (a, b), cluster in zip(await asyncio.gather(*judging), _clusters(new), strict=True):
+        if a is not None and b is not None:
+            wins.append(0.5 if a == b else float(a > b))
+            clusters.append(cluster)
+    _require_most_judged(len(judging) - len(wins), len(judging))
+    return {"n": len(wins), **scores.as_data(intervals.share(wins, clusters))}
+
+
+def _assessed(episode: Trajectory, verdict: Verdict | None) -> Trajectory:
+    """Records a verdict. An episode without one is no success, and has no reward."""
+    if verdict is None:
+        return replace(episode, rewards={"success": 0.0}, reward=None)
+    found = {**verdict.measures, "success": verdict.success, "right_tools": verdict.right_tools}
+    rewards = {name: float(value) for name, value in found.items() if value is not None}
+    return replace(episode, rewards=rewards, reward=float(verdict.reward))
+
+
+def _measures(groups: Sequence[Group]) -> dict[str, dict[int, float]]:
+    """Returns each measure's values, by the position of the task. A chain's is its first task's."""
+    measured: dict[str, dict[int, float]] = collections.defaultdict(dict)
+    for position, episode in enumerate(e for group in groups for e in group.trajectories):
+        for name, value in _measures_of(episode).items():
+            measured[name][position] = value
+    if any(len(group.tasks) > 1 for group in groups):
+        starts = itertools.accumulate((len(group.tasks) for group in groups), initial=0)
+        for start, group in zip(starts, groups, strict=False):
+            if not group.counts.get("refused"):
+                passed = all(episode.rewards["success"] for episode in group.trajectories)
+                measured["chain_success"][start] = int(passed)
+    return measured
+
+
+def _measures_of(episode: Trajectory) -> dict[str, float]:
+    others = dict(episode.rewards)
+    found: dict[str, float] = {"success": int(others.pop("success"))}
+    if episode.reward is not None:
+        found["reward"] = episode.reward
+    if (right_tools := others.pop("right_tools", None)) is not None:
+        others["tool_accuracy"] = int(right_tools)
+    else:
+        others["used_tools"] = int(bool(episode.tool_calls))
+        others["had_tool_error"] = int(any(message.is_error for message in episode.messages))
+    return found | others | {"turns": len(episode.turns), "tokens": episode.generated_tokens}
+
+
+def _clusters(groups: Sequence[Group]) -> list[int]:
+    """Numbers each task's cluster. Tasks are in one if they share a chain or a tie."""
+    linked = DisjointSet(range(len(groups)))
+    first_with: dict[Hashable, int] = {}
+    for index, group in enumerate(groups):
+        for tie in (tie for task in group.tasks for tie in task.ties):
+            linked.merge(index, first_with.setdefault(tie, index))
+    numbers: dict[int, int] = {}
+    roots = (linked[index] for index, group in enumerate(groups) for _ in group.tasks)
+    return [numbers.setdefault(root, len(numbers)) for root in roots]
 
 
 def _require_most_judged(failures: float, n: int) -> None:

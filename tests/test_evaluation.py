@@ -4,9 +4,12 @@ import pytest
 
 from grpo_jax import evaluation
 from grpo_jax.memory.store import Store
+from grpo_jax.reporting import intervals
+from grpo_jax.reporting.summary import print_table
 from grpo_jax.rollout import Rollout
+from grpo_jax.stages.ruler import Judgement
 from grpo_jax.tools.functions import FunctionEnvironment
-from grpo_jax.types import Entry, Options, Task, Trajectory, Verdict
+from grpo_jax.types import Entry, ModelError, Options, Task, Trajectory, Verdict
 
 
 async def recite(task, session, memory, options):
@@ -52,3 +55,46 @@ def test_a_sampled_test_gives_each_task_its_own_fixed_seed():
     first, second = told(1.0)
     assert first[0] == second[0] == "1.0" and first[1] != second[1]
     assert told(1.0) == [first, second] and told()[0][0] == "0.0"
+
+
+async def echo(task, session, memory, options):
+    if task.id == "!":
+        raise ModelError("Refused.")
+    return Trajectory((), task.prompt)
+
+
+def attempted(chains, assess=None):
+    rollout = Rollout(echo, FunctionEnvironment([]), Options())
+    assess = assess or evaluation.by_verifier(verify)
+    return asyncio.run(evaluation.attempt("", rollout, assess, chains, None))
+
+
+def test_tasks_that_share_a_chain_or_a_tie_are_one_cluster():
+    ties = {"b": ("lamp",), "d": ("lamp", "rug"), "f": ("rug",)}
+    chains = [
+        tuple(Task(x, x, ties=ties.get(x, ())) for x in c) for c in ["ab", "c", "de", "f", "g"]
+    ]
+    groups = attempted(chains)
+    summary, clusters = evaluation.summarise(groups), [0, 0, 1, 0, 0, 0, 2]
+    assert summary["clusters"] == clusters
+    assert summary["success_interval"] == [*intervals.share([1, 1, 1, 0, 1, 1, 1], clusters)[1:]]
+
+    async def indifferent(task, transcripts, seed):
+        return [Judgement(0.5, "")] * len(transcripts)
+
+    wins = asyncio.run(evaluation.win_rate(indifferent, groups, groups))
+    assert (wins["n"], wins["interval"]) == (7, [*intervals.share([0.5] * 7, clusters)[1:]])
+
+
+def test_refused_and_unjudged_tasks_are_counted_and_get_no_reward(capsys):
+    async def judge(task, transcripts, seed):
+        return [Judgement(None if task.id == "b" else 0.8, "")]
+
+    chains = [tuple(Task(x, x) for x in names) for names in ("ab", "!", "c!", "de")]
+    summary = evaluation.summarise(attempted(chains, evaluation.by_judge(judge)))
+    assert [summary[name] for name in ("n", "refused", "unjudged", "success")] == [5, 2, 1, 0.8]
+    assert summary["values"]["reward"] == [0.8] * 4 and "tool_accuracy" not in summary
+    assert summary["positions"] == {"reward": [0, 2, 3, 4], "chain_success": [0, 3]}
+    print_table({"eval": {"m": summary}})
+    shown = capsys.readouterr().out
+    assert "2 tasks were refused" in shown and "1 task was left without a verdict" in shown

@@ -7,11 +7,12 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from grpo_jax.recipes.config import fields
-from grpo_jax.recipes.workdir import Workdir, local_path
+from grpo_jax.recipes.workdir import Workdir, listing, local_path
 from grpo_jax.reporting import page, tables
-from grpo_jax.reporting.comparison import Run, Variant, compare
+from grpo_jax.reporting.comparison import Run, Variant, are_comparable, compare
 from grpo_jax.reporting.group_files import load_groups
 from grpo_jax.reporting.metrics import read_metrics
+from grpo_jax.reporting.scores import upgraded
 from grpo_jax.text import printable
 from grpo_jax.types import Group, InputError
 
@@ -36,13 +37,26 @@ def report(
         for run in variant.runs
         if not run.summary
     ]
-    gaps += [f"{run.path} has failed or only begun, and is left out." for run in unsaved]
-    for gap in gaps:
-        _log.warning("%s", printable(gap))
+    gaps += [
+        f"{variant.name}, seed {seed}: the judge gave no verdict on {found['unjudged']} of "
+        f"{found['n']} tasks, which count as no success."
+        for variant in variants
+        for seed, found in variant.tested().items()
+        if found.get("unjudged")
+    ]
+    gaps += [f"{_shown(run)} has failed or only begun, and is left out." for run in unsaved]
     by_name = {variant.name: variant for variant in variants}
     if baseline is not None and baseline not in by_name:
         raise InputError(f"The baseline must be one of {', '.join(by_name)}, not {baseline!r}.")
     compared_with = by_name[baseline] if baseline else variants[0]
+    gaps += [
+        f"{variant.name} and {compared_with.name} differ in their test or in their task file's "
+        "version, so no difference is given."
+        for variant in variants
+        if not are_comparable(variant, compared_with)
+    ]
+    for gap in gaps:
+        _log.warning("%s", printable(gap))
     rows = compare(variants, compared_with)
     texts = {".csv": tables.as_csv(rows), ".md": tables.as_markdown(rows)}
     texts[".html"] = page.render(variants, compared_with, rows, gaps)
@@ -80,23 +94,35 @@ def _variants(folders: Sequence[Workdir]) -> list[Variant]:
             k: v for k, v in fields(folder.stored_config()).items() if not k.startswith("system.")
         }
         summary, is_cell = folder.read("summary"), folder.path.name.startswith("seed_")
-        name = (folder.path.parent if is_cell else folder.path).resolve().name
+        summary = summary and upgraded(summary, settings["data.name"])
+        name = folder.without_secrets(
+            (folder.path.parent if is_cell else folder.path).resolve().name
+        )
         # A sweep's variants stay apart, even if they differ only by layout.
         keys = (repr([settings | {"seed": None}, is_cell and name, n]) for n in itertools.count())
         key = next(
             k for k in keys if not any(_clashes(x, settings["seed"], summary) for x in alike[k])
         )
         if key not in names:
-            names[key] = str(folder.path) if name in names.values() else name
+            names[key] = _shown(folder) if name in names.values() else name
         groups = {} if alike[key] else _sample(folder)
         alike[key].append(Run(settings, summary, read_metrics(folder.path), groups))
     return [Variant(names[key], runs) for key, runs in alike.items()]
 
 
 def _clashes(run: Run, seed: int, summary: dict | None) -> bool:
-    """A seed counts once, and data can change under one path."""
-    tasks = {s["eval"]["final"].get("tasks") for s in (run.summary, summary) if s}
-    return run.settings["seed"] == seed or len(tasks) > 1
+    """Says whether two runs of one config must stay apart.
+
+    A seed counts once, and tasks, code or weights can change under one path.
+    """
+    ended = [s for s in (run.summary, summary) if s]
+    tasks = {s["eval"]["final"].get("tasks") for s in ended}
+    inputs = [s["inputs"] for s in ended if "inputs" in s]
+    return run.settings["seed"] == seed or len(tasks) > 1 or inputs[1:] not in ([], inputs[:1])
+
+
+def _shown(folder: Workdir) -> str:
+    return folder.without_secrets(str(folder.path))
 
 
 def _has_saved(folder: Workdir) -> bool:
@@ -116,7 +142,7 @@ def _runs_in(folder: Workdir, depth: int) -> Iterator[Workdir]:
 
 
 def _sample(folder: Workdir) -> dict[str, list[Group]]:
-    steps = sorted((folder.path / "trajectories").glob("step_*.jsonl"))
+    steps = sorted(f for f in listing(folder.path / "trajectories") if f.match("step_*.jsonl"))
     chosen = sorted({steps[i] for i in (0, len(steps) // 2, -1)}) if steps else []
     sample = {f"Step {int(f.stem[5:])}": load_groups(f, _GROUPS_OF_A_STEP) for f in chosen}
     if (test := folder.path / "trajectories" / "test_final.jsonl").exists():

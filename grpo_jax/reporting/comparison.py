@@ -2,11 +2,12 @@
 
 import statistics
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
-from grpo_jax.reporting import intervals
+from grpo_jax.reporting import scores
 from grpo_jax.reporting.intervals import Estimate
+from grpo_jax.reporting.scores import BySeed, Sample, Scores
 from grpo_jax.types import Group
 
 
@@ -25,13 +26,13 @@ class Variant:
     name: str
     runs: Sequence[Run]
 
-    def scores(self, agent: str = "final") -> list[Mapping[str, Any]]:
-        tested = (run.summary["eval"] for run in self.runs if run.summary)
-        return [scores[agent] for scores in tested if agent in scores]
-
-    def outcomes(self, agent: str = "final") -> list[float]:
-        """Each task's mean over the seeds."""
-        return _by_task(_successes(self.scores(agent)))
+    def tested(self, agent: str = "final") -> dict[int, Scores]:
+        """Returns the agent's evaluation in each run that has one, by seed."""
+        return {
+            run.settings.get("seed", place): run.summary["eval"][agent]
+            for place, run in enumerate(self.runs)
+            if run.summary and agent in run.summary["eval"]
+        }
 
 
 @dataclass(frozen=True)
@@ -48,31 +49,40 @@ class Row:
 
 
 def compare(variants: Sequence[Variant], baseline: Variant) -> list[Row]:
-    """Intervals are over tasks. Only variants tested on the same tasks get a difference."""
-    rows, of_baseline = [], _samples(baseline) if baseline.scores() else {}
+    """Returns a row for each measure of each variant. A difference needs the same tasks."""
+    rows, of_baseline = [], _samples(baseline)
     for variant in variants:
-        if not (scores := variant.scores()):
-            continue
-        tasks = {found.get("tasks") for found in (*scores, *baseline.scores())}
-        theirs = of_baseline if variant is not baseline and len(tasks) == 1 else {}
-        for measure, (values, by_seed, is_paired) in _samples(variant).items():
-            estimate = intervals.of_measure(measure, values)
-            difference = ratio = None
-            if measure == "gain":
-                estimate = intervals.paired_difference(
-                    *map(variant.outcomes, ("final", "warm_start"))
-                )
-            if measure in theirs:
-                base, _, is_whole = theirs[measure]
-                is_paired = is_paired and is_whole
-                differ = intervals.paired_difference if is_paired else intervals.difference
-                difference = differ(values, base)
-                ratio = intervals.paired_ratio(values, base) if measure == "gain" else None
-            spread = (min(by_seed), max(by_seed)) if len(by_seed) > 1 else None
-            about = (variant.name, measure, len(by_seed), len(values))
-            rows.append(Row(*about, estimate, spread, difference, is_paired, ratio))
+        theirs = (
+            of_baseline if variant is not baseline and are_comparable(variant, baseline) else {}
+        )
+        for measure, runs in _samples(variant).items():
+            row = _row(variant, measure, runs)
+            if base := theirs.get(measure):
+                is_paired = scores.are_paired(runs, base)
+                row = replace(row, difference=scores.difference(runs, base), is_paired=is_paired)
+            if base and measure in scores.GAINS and is_paired:
+                row = replace(row, ratio=scores.ratio(runs, base))
+                new, start = _ends(variant, scores.GAINS[measure])
+                old, their_start = _ends(baseline, scores.GAINS[measure])
+                if start == their_start:  # It cancels, and shares have the safer interval.
+                    row = replace(row, difference=scores.difference(new, old))
+            rows.append(row)
     measures = list(dict.fromkeys(row.measure for row in rows))
     return sorted(rows, key=lambda row: measures.index(row.measure))
+
+
+def are_comparable(one: Variant, other: Variant) -> bool:
+    """Says whether two variants had the same test, with no edit to their task file in between."""
+    runs = [(run.settings, run.summary) for run in (*one.runs, *other.runs) if run.summary]
+    recorded = [
+        (x.get("data.task_file"), found["inputs"]) for x, found in runs if "inputs" in found
+    ]
+    versions = {(path, inputs.get("task_file")) for path, inputs in recorded}
+    return (
+        len({found["eval"]["final"].get("tasks") for _, found in runs}) <= 1
+        and len({inputs.get("test") for _, inputs in recorded}) <= 1
+        and len(versions) == len({path for path, _ in versions})
+    )
 
 
 def differing_settings(variants: Sequence[Variant]) -> dict[str, list[Any]]:
@@ -82,30 +92,42 @@ def differing_settings(variants: Sequence[Variant]) -> dict[str, list[Any]]:
     return {name: found for name, found in values.items() if len(set(map(repr, found))) > 1}
 
 
-def _samples(variant: Variant) -> dict[str, tuple[list[float], list[float], bool]]:
-    """By measure: its values, each seed's mean, and whether every task or chain has a value."""
-    scores = variant.scores()
-    by_seed = {"success": _successes(scores)}
-    if starts := variant.scores("warm_start"):
-        by_seed["gain"] = [
-            [after - before for after, before in zip(a, b, strict=True)]
-            for a, b in zip(_successes(scores), _successes(starts), strict=True)
-        ]
-    for found in scores:
-        for name, values in found["values"].items():
-            if name != "success":
-                by_seed.setdefault(name, []).append(values)
-    samples = {}
-    for name, lists in by_seed.items():
-        is_whole = name == "chain_success" or all(len(x) == scores[0]["n"] for x in lists)
-        values = _by_task(lists) if is_whole else [value for x in lists for value in x]
-        samples[name] = (values, list(map(statistics.fmean, lists)), is_whole)
+def _row(variant: Variant, measure: str, runs: BySeed) -> Row:
+    if measure in scores.GAINS:
+        estimate = scores.difference(*_ends(variant, scores.GAINS[measure]))
+    else:
+        estimate = scores.estimate(runs)
+    means = [statistics.fmean(sample.values) for sample in runs.values()]
+    tasks = {position for sample in runs.values() for position in sample.positions}
+    spread = (min(means), max(means)) if len(means) > 1 else None
+    return Row(variant.name, measure, len(means), len(tasks), estimate, spread)
+
+
+def _samples(variant: Variant) -> dict[str, BySeed]:
+    """Returns each measure's samples by seed. A gain follows the measure that it is in."""
+    samples: dict[str, BySeed] = {}
+    measured = (name for found in variant.tested().values() for name in found["values"])
+    for measure in dict.fromkeys(measured):
+        samples[measure] = _measure(variant, "final", measure)
+        for gain in (gain for gain, of in scores.GAINS.items() if of == measure):
+            after, before = _ends(variant, measure)
+            if after:
+                samples[gain] = {seed: _change(after[seed], before[seed]) for seed in after}
     return samples
 
 
-def _successes(by_seed: Sequence[Mapping[str, Any]]) -> list[Sequence[float]]:
-    return [scores["values"]["success"] for scores in by_seed]
+def _measure(variant: Variant, agent: str, measure: str) -> BySeed:
+    tested = variant.tested(agent).items()
+    return {seed: scores.sample_of(x, measure) for seed, x in tested if measure in x["values"]}
 
 
-def _by_task(by_seed: Sequence[Sequence[float]]) -> list[float]:
-    return list(map(statistics.fmean, zip(*by_seed, strict=True)))
+def _ends(variant: Variant, measure: str) -> tuple[BySeed, BySeed]:
+    """Returns the final and the first samples of the runs that have both, for the same tasks."""
+    after, before = (_measure(variant, agent, measure) for agent in ("final", "warm_start"))
+    both = [s for s in after if s in before and after[s].positions == before[s].positions]
+    return {seed: after[seed] for seed in both}, {seed: before[seed] for seed in both}
+
+
+def _change(after: Sample, before: Sample) -> Sample:
+    changes = [new - old for new, old in zip(after.values, before.values, strict=True)]
+    return replace(after, values=changes, is_share=False)

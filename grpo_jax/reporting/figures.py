@@ -17,7 +17,8 @@ from grpo_jax.text import printable
 _CURVES = {
     "validation/success": ("Validation success", 1),
     "success": (f"Training success, mean of {SMOOTHING_STEPS} steps", SMOOTHING_STEPS),
-    "reward/mixed": (f"Reward, mean of {SMOOTHING_STEPS} steps", SMOOTHING_STEPS),
+    "validation/reward": ("Validation reward", 1),
+    "reward/mixed": (f"Training reward, mean of {SMOOTHING_STEPS} steps", SMOOTHING_STEPS),
     "entropy": (f"Entropy, mean of {SMOOTHING_STEPS} steps", SMOOTHING_STEPS),
 }
 
@@ -25,11 +26,16 @@ _CURVES = {
 def learning_curves(variants: Sequence[Variant]) -> str | None:
     """A line is the mean over seeds, and its band their range."""
     logged = {name for v in variants for run in v.runs for row in run.metrics for name in row}
-    if not (names := [name for name in _CURVES if name in logged]):
+    curves = _CURVES | {
+        name: (f"{printable(name)}, mean of {SMOOTHING_STEPS} steps", SMOOTHING_STEPS)
+        for name in sorted(logged - {"reward/mixed", "reward/verifier"})
+        if name.startswith("reward/")
+    }
+    if not (names := [name for name in curves if name in logged]):
         return None
     figure = Figure(figsize=(11, 3.4 * ((len(names) + 1) // 2)), layout="constrained")
     for place, name in enumerate(names, 1):
-        axes, (title, window) = figure.add_subplot((len(names) + 1) // 2, 2, place), _CURVES[name]
+        axes, (title, window) = figure.add_subplot((len(names) + 1) // 2, 2, place), curves[name]
         for index, variant in enumerate(variants):
             by_step = collections.defaultdict(list)
             for run in variant.runs:
@@ -41,7 +47,8 @@ def learning_curves(variants: Sequence[Variant]) -> str | None:
                 )
                 axes.plot(steps, mean, ".-", ms=3, color=f"C{index}", label=printable(variant.name))
                 axes.fill_between(steps, low, high, color=f"C{index}", alpha=0.15, linewidth=0)
-        axes.set(title=title, xlabel="Step")
+        axes.set_title(title, parse_math=False)
+        axes.set(xlabel="Step")
         axes.locator_params(axis="x", integer=True)
     return _image(figure, max(figure.axes, key=lambda axes: len(axes.lines)))
 

@@ -1,4 +1,4 @@
-"""A run's summary, as one table and one figure."""
+"""A run's summary, as tables for the terminal and as one figure."""
 
 import itertools
 from collections.abc import Mapping, Sequence
@@ -27,6 +27,10 @@ _COLUMNS = {
     "turns": ("Turns", ".1f"),
     "tokens": ("Tokens", ".1f"),
 }
+_UNSCORED = {
+    "refused": "refused by the provider, and not scored",
+    "unjudged": "left without a verdict by the judge, and counted as no success",
+}
 
 Summary = Mapping[str, Any]
 Rows = Sequence[Mapping[str, Any]]
@@ -41,16 +45,18 @@ def print_table(summary: Summary) -> None:
         caption_justify="left",
         caption_style="none",
     )
-    for heading in ("n", *(heading for heading, _ in _COLUMNS.values())):
+    agents = _agents(summary)
+    columns = {name: x for name, x in _COLUMNS.items() if any(name in s for _, s in agents)}
+    for heading in ("n", *(heading for heading, _ in columns.values())):
         table.add_column(heading, justify="right", no_wrap=True)
 
     def add(name: str, *cells: object) -> None:
         table.add_row(*(rich.text.Text(str(cell)) for cell in (printable(name), *cells)))
 
-    for name, scores in _agents(summary):
+    for name, scores in agents:
         cells = [
             _estimate(scores.get(column), scores.get(f"{column}_interval"), style)
-            for column, (_, style) in _COLUMNS.items()
+            for column, (_, style) in columns.items()
         ]
         add(name, scores["n"], *cells)
     if gain := summary.get("gain"):
@@ -71,10 +77,16 @@ def print_table(summary: Summary) -> None:
             f"{reuse['exact_repeats']:.1%} of the stream were exact repeats."
         )
     rich.console.Console().print(table)
-    _print_measures(_agents(summary))
+    _print_measures(agents, summary.get("reward_gain"))
+    for name, scores in agents:
+        for count in (count for count in _UNSCORED if scores.get(count)):
+            tasks = "1 task was" if scores[count] == 1 else f"{scores[count]} tasks were"
+            print(f"{printable(name)}: {tasks} {_UNSCORED[count]}.")
 
 
-def _print_measures(agents: Sequence[tuple[str, Mapping[str, Any]]]) -> None:
+def _print_measures(
+    agents: Sequence[tuple[str, Mapping[str, Any]]], reward_gain: Mapping[str, Any] | None
+) -> None:
     measured = (name for _, scores in agents for name in scores.get("values", ()))
     names = [name for name in dict.fromkeys(measured) if name not in _COLUMNS]
     if not names:
@@ -86,16 +98,25 @@ def _print_measures(agents: Sequence[tuple[str, Mapping[str, Any]]]) -> None:
     for name in names:
         cells = (_estimate(x.get(name), x.get(f"{name}_interval"), ".3f") for _, x in agents)
         table.add_row(*map(rich.text.Text, (printable(name), *cells)))
+        if name == "reward" and reward_gain:
+            gain = _estimate(reward_gain["mean"], reward_gain["interval"], "+.3f")
+            cells = (gain if agent == _AGENTS["final"] else "" for agent, _ in agents)
+            table.add_row(*map(rich.text.Text, ("reward_gain", *cells)))
     rich.console.Console().print(table)
 
 
 def plot(summary: Summary, metrics_rows: Rows, path: str | Path) -> None:
-    """Draws the learning curve and, if the reuse stage ran, the model calls that it saved."""
-    panels = 2 if summary.get("reuse") else 1
+    """Draws the curve of success, and beside it the calls that reuse saved, or else the reward."""
+    has_reward = all("reward" in scores for _, scores in _agents(summary))
+    panels = 2 if summary.get("reuse") or has_reward else 1
     figure = Figure(figsize=(6 * panels, 4.5), layout="constrained")
-    _plot_learning(figure.add_subplot(1, panels, 1), summary, metrics_rows)
+    learning = figure.add_subplot(1, panels, 1)
+    _plot_learning(learning, summary, metrics_rows, "success", "success")
+    learning.set(title="Learning", ylim=(-0.03, 1.03))
     if summary.get("reuse"):
         _plot_reuse(figure.add_subplot(1, panels, 2), summary["reuse"])
+    elif has_reward:
+        _plot_learning(figure.add_subplot(1, 2, 2), summary, metrics_rows, "reward", "reward/mixed")
     for axes in figure.axes:
         axes.spines[["top", "right"]].set_visible(False)
         axes.locator_params(axis="x", integer=True)
@@ -122,18 +143,19 @@ def _estimate(mean: float | None, interval: Sequence[float] | None, style: str) 
     return f"{mean:{style}}{bounds}"
 
 
-def _plot_learning(axes: Axes, summary: Summary, rows: Rows) -> None:
-    if success := curve(rows, "success"):
-        smoothed = curve(rows, "success", SMOOTHING_STEPS)
+def _plot_learning(axes: Axes, summary: Summary, rows: Rows, measure: str, metric: str) -> None:
+    """Draws a held-out `measure`, and the `metric` that stands for it in training."""
+    if trained := curve(rows, metric):
+        smoothed = curve(rows, metric, SMOOTHING_STEPS)
         label = f"Training, mean of {SMOOTHING_STEPS} steps"
-        axes.plot([*success], [*success.values()], color="C0", alpha=0.2)
+        axes.plot([*trained], [*trained.values()], color="C0", alpha=0.2)
         axes.plot([*smoothed], [*smoothed.values()], color="C0", label=label)
-    if success := curve(rows, "validation/success"):
-        axes.plot([*success], [*success.values()], "o-", color="C1", label="Validation")
+    if validated := curve(rows, f"validation/{measure}"):
+        axes.plot([*validated], [*validated.values()], "o-", color="C1", label="Validation")
     for index, (name, scores) in enumerate(_agents(summary), 2):
-        label = f"{name} (held out): {scores['success']:.2f}"
-        axes.axhline(scores["success"], color=f"C{index}", linestyle="--", lw=1, label=label)
-    axes.set(title="Learning", xlabel="Step", ylabel="Success", ylim=(-0.03, 1.03))
+        label = f"{name} (held out): {scores[measure]:.2f}"
+        axes.axhline(scores[measure], color=f"C{index}", linestyle="--", lw=1, label=label)
+    axes.set(xlabel="Step", ylabel=measure.capitalize())
 
 
 def _plot_reuse(axes: Axes, reuse: Mapping[str, Any]) -> None:

@@ -2,8 +2,9 @@
 
 import collections
 import statistics
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
+from grpo_jax.text import printable
 from grpo_jax.types import Group
 
 # metric: (count, out of)
@@ -37,3 +38,13 @@ def describe(groups: Sequence[Group]) -> dict[str, float]:
     means = {name: statistics.fmean(values) for name, values in samples.items() if values}
     shares = {name: counts[some] / counts[of] for name, (some, of) in _SHARES.items() if counts[of]}
     return {**counts, **means, **shares}
+
+
+def headline(metrics: Mapping[str, float]) -> str:
+    """Returns a step's success, rewards and share of tied groups on one line."""
+    shown = {"success": "success", "reward/mixed": "reward", "tied_groups": "tied_groups"}
+    for name in metrics:
+        if name.startswith("reward/") and name not in ("reward/mixed", "reward/verifier"):
+            shown[name] = printable(name.removeprefix("reward/"))
+    found = (f"{label} {metrics[name]:.2f}" for name, label in shown.items() if name in metrics)
+    return ", ".join(found)

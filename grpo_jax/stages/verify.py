@@ -1,15 +1,23 @@
 """Rewards from a program that knows the right answer."""
 
+from dataclasses import replace
+
 from grpo_jax.stages.base import per_trajectory, with_rewards
-from grpo_jax.types import Stage, Task, Trajectory, Verifier
+from grpo_jax.types import Stage, Task, Trajectory, Verdict, Verifier
 
 
 def verifier(verify: Verifier) -> Stage:
     """Sets the rewards "verifier" (with part credit) and "success" (0 or 1), and the measures."""
 
     def check(task: Task, attempt: Trajectory) -> Trajectory:
-        verdict = verify(task, attempt)
+        verdict = verdict_on(verify, task, attempt)
         rewards = {"verifier": float(verdict.reward), "success": float(verdict.success)}
         return with_rewards(attempt, **verdict.measures, **rewards)
 
     return per_trajectory(check)
+
+
+def verdict_on(verify: Verifier, task: Task, attempt: Trajectory) -> Verdict:
+    """Returns the verifier's verdict, in which an unfinished attempt is never a success."""
+    verdict = verify(task, attempt)
+    return verdict if attempt.status == "answered" else replace(verdict, success=False)

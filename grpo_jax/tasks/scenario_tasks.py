@@ -76,7 +76,8 @@ def chains(length: int, tasks: Sequence[Task], training: bool) -> list[Chain]:
 
 def _task(scenario: str, position: int, reference: Reference) -> Task:
     prompt = reference.procedure.prompt(reference.target, reference.subject)
-    return Task(f"{scenario}/{position}", prompt, {SCENARIO: scenario}, scenario, reference)
+    ties = (repr(reference.procedure),)  # A large split has several scenarios of one procedure.
+    return Task(f"{scenario}/{position}", prompt, {SCENARIO: scenario}, scenario, reference, ties)
 
 
 class _Targets:

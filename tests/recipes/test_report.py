@@ -61,7 +61,7 @@ def test_differences_are_paired_by_task_and_only_on_the_same_tasks(page):
     assert {name for name, _ in rows} == {f"'{FORMULA}", "base", "other_tasks"}
     assert (rows["base", "success"]["seeds"], rows["base", "success"]["mean"]) == ("2", "0.75")
     found = rows[f"'{FORMULA}", "gain"]
-    expected = intervals.mean([0, 0, 0, -1, -1, -0.5, -0.5, 0])
+    expected = intervals.mean([0, 0, 0, -1, -1, -0.5, -0.5, 0])  # The seeds have equal means.
     assert [float(found[f"difference{x}"]) for x in ("", "_low", "_high")] == pytest.approx(
         expected
     )

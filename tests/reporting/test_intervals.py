@@ -45,16 +45,57 @@ def test_missing_outcomes_are_refused():
         intervals.paired_difference([1], [1, 0])
 
 
-def test_an_unpaired_difference_is_welchs():
-    after, before = [1, 4, 2, 8, 5], [0, 1, 1]
-    expected = stats.ttest_ind(after, before, equal_var=False).confidence_interval()
-    assert intervals.difference(after, before)[1:] == pytest.approx(expected)
+def test_an_unpaired_difference_is_newcombes():
+    found = intervals.unpaired_difference(intervals.wilson(56, 70), intervals.wilson(48, 80))
+    assert found == pytest.approx((0.2, 0.0524, 0.3339), abs=1e-4)
 
 
 def test_a_ratios_bounds_are_where_a_paired_test_turns():
+    def ratio_of(above, below):
+        means = [intervals.mean(x) for x in (above, below, np.subtract(above, below))]
+        return intervals.ratio(means[0].mean, means[1].mean, [x.high - x.mean for x in means])
+
     above, below = np.array([[1, 0, 1, 1, 0, 1, 1, 1] * 4, [1, 1, 1, 1, 0, 1, 0, 2] * 4])
-    ratio, *bounds = intervals.paired_ratio(above, below)
+    ratio, *bounds = ratio_of(above, below)
     assert ratio == pytest.approx(6 / 7) and bounds[0] < ratio < bounds[1]
     chances = [stats.ttest_1samp(above - bound * below, 0).pvalue for bound in bounds]
     assert chances == pytest.approx([0.05, 0.05])
-    assert intervals.paired_ratio([1, 1, 1], [1, -1, 1]).high == np.inf
+    assert ratio_of([1, 1, 1], [1, -1, 1]).high == np.inf
+
+
+def test_equal_clusters_give_students_interval_over_their_means():
+    values, clusters = [1, 3, 2, 2, 9, 5], "aabbcc"
+    assert intervals.mean(values, clusters) == pytest.approx(intervals.mean([2, 2, 7]))
+    assert intervals.mean(values, "aaaaaa").high == math.inf
+
+
+@pytest.mark.parametrize("p", [0.02, 0.5, 0.9, 0.98])
+@pytest.mark.parametrize("correlation", [0.3, 0.999])
+@pytest.mark.parametrize("sizes", [[3] * 50, [32] * 8, [20] * 3, [40, 20, 10, 5, 3, 2, 1, 1] * 2])
+def test_intervals_over_clusters_cover_the_truth(sizes, correlation, p):
+    rng, clusters = np.random.default_rng(0), np.repeat(np.arange(len(sizes)), sizes).tolist()
+    strength, covered = 1 / correlation - 1, []
+
+    def outcomes(p):
+        chances = rng.beta(strength * p, strength * (1 - p), len(sizes))
+        return rng.random(len(clusters)) < chances[clusters]
+
+    for _ in range(300):
+        after, before = outcomes(p), outcomes(0.95)
+        numbers = rng.normal(p, correlation, len(sizes))[clusters] + rng.normal(0, 0.3, len(after))
+        estimates = intervals.share(after, clusters), intervals.mean(numbers, clusters)
+        change = intervals.paired_difference(after, before, clusters=clusters)
+        covered.append(
+            [*(e.low <= p <= e.high for e in estimates), change.low <= p - 0.95 <= change.high]
+        )
+    assert np.mean(covered, axis=0).min() > 0.91
+
+
+def test_clusters_widen_an_interval_only_as_far_as_they_fail_together():
+    def width(*arguments):
+        found = intervals.share(*arguments)
+        return found.high - found.low
+
+    outcomes, clusters = np.random.default_rng(0).random(400) < 0.6, np.arange(400) // 4
+    assert width(outcomes, clusters) == pytest.approx(width(outcomes), rel=0.15)
+    assert width(outcomes[clusters], clusters) == pytest.approx(width(outcomes[:100]), rel=0.03)
