@@ -3,8 +3,10 @@
 import functools
 import json
 import logging
+import math
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 from grpo_jax.tasks import own_verifier
 from grpo_jax.tasks.own_environment import OwnAgent, OwnEnvironment
@@ -19,7 +21,7 @@ _log = logging.getLogger(__name__)
 def own_suite(
     file: Path, environment: OwnEnvironment, sizes: Mapping[str, int], seed: int
 ) -> Suite:
-    tasks, given = _read_tasks(file)
+    tasks, given = _read_tasks(file, environment.module.rewards)
     splits = split_tasks(
         tasks, lambda task: [tuple(task.prompt.casefold().split())], given, sizes, seed
     )
@@ -36,9 +38,11 @@ def own_suite(
     )
 
 
-def _read_tasks(file: Path) -> tuple[list[Task], dict[str, str]]:
-    """And the split of each task whose row names one."""
-    tasks, given = [], {}
+def _read_tasks(
+    file: Path, rewards: Sequence[own_verifier.Reward] = ()
+) -> tuple[list[Task], dict[str, str]]:
+    """Returns the tasks, and the split of each one whose row names it."""
+    tasks, given, blank = [], {}, []
     for number, (place, row) in enumerate(read_records(file, ["prompt"]), 1):
         prompt, reference, split = (
             row.pop(name, None) for name in ("prompt", "reference", "split")
@@ -46,18 +50,45 @@ def _read_tasks(file: Path) -> tuple[list[Task], dict[str, str]]:
         if not isinstance(prompt, str) or not prompt.strip():
             raise InputError(f"{place}: the field prompt must hold text.")
         context = {name: json.dumps(value) for name, value in row.items()}
-        reference = None if reference in ("", []) else reference
+        if _is_blank(reference):
+            reference = None
+            blank.append(place)
         tasks.append(Task(f"row/{number}", prompt, context, reference=reference))
         if named := split_name(place, split):
             given[tasks[-1].id] = named
     if not tasks:
         raise InputError(f"There are no prompts in {file}.")
+    if 0 < len(blank) < len(tasks):
+        _report_blank_references(blank, len(tasks), rewards)
     return tasks, given
 
 
+def _is_blank(reference: Any) -> bool:
+    if isinstance(reference, list):
+        return all(map(_is_blank, reference))
+    if isinstance(reference, float):
+        return math.isnan(reference)  # What pandas makes of an empty cell.
+    return reference is None or (isinstance(reference, str) and not reference.strip())
+
+
+def _report_blank_references(
+    places: Sequence[str], total: int, rewards: Sequence[own_verifier.Reward]
+) -> None:
+    """Refuses them where references are what scores. A user's reward may expect some blanks."""
+    problem = f"{places[0]}: the reference is blank (in {len(places)} of {total} rows)."
+    if not rewards:
+        raise InputError(
+            f"{problem} Fill it in or remove the row. To have a judge score every prompt instead, "
+            "remove the field reference from all."
+        )
+    if any(own_verifier.asks_for(reward, "reference") for reward in rewards):
+        _log.warning("%s Your rewards get None for it.", problem)
+
+
 def _verifier(environment: OwnEnvironment, tasks: Sequence[Task]) -> Verifier | None:
-    lacking = sum(task.reference is None for task in tasks)
-    if rewards := environment.module.rewards or [own_verifier.matches_reference] * (not lacking):
-        return functools.partial(own_verifier.verify, rewards)
-    _log.info("%d of %d prompts have no reference, so a judge scores all.", lacking, len(tasks))
+    if rewards := environment.module.rewards:
+        return functools.partial(own_verifier.verify, own_verifier.by_name(rewards))
+    if all(task.reference is not None for task in tasks):
+        return own_verifier.verify_by_reference
+    _log.info("There are no references and no rewards, so a judge scores every prompt.")
     return None

@@ -11,7 +11,7 @@ import pydantic
 from grpo_jax.tools.functions import FunctionTool
 from grpo_jax.types import InputError
 
-_REWARD_PARAMETERS = ("prompt", "answer", "reference", "row", "calls", "state")
+_REWARD_PARAMETERS = ("prompt", "answer", "reference", "row", "calls", "state", "status")
 
 _log = logging.getLogger(__name__)
 

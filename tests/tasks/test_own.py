@@ -8,7 +8,6 @@ import pytest
 from grpo_jax import api
 from grpo_jax.recipes.suites import build_suite
 from grpo_jax.rollout import Rollout
-from grpo_jax.tasks.own_verifier import matches_reference
 from grpo_jax.testing import ScriptedModel, calling
 from grpo_jax.tools import mcp_client
 from grpo_jax.types import Options
@@ -124,19 +123,6 @@ def test_an_async_tool_that_blocks_exits_or_is_cancelled_costs_one_turn(tmp_path
     assert [results[i] for i in (0, 4, 6)] == ["1", "1", "2"]
 
 
-@pytest.mark.parametrize(
-    ("answer", "reference", "is_right"),
-    [
-        *[(a, b, False) for a, b in (("C#", "C++"), ("A-", "A+"), ("x > 5", "x < 5"), ("5", ".5"))],
-        *[(a, b, False) for a, b in (("2*3", "2+3"), ("3.1", "3.10"), ("1", "1.000"))],
-        *[(a, b, True) for a, b in (("3", 3.0), (".5", 0.5), ("0", 0.0), ("**Ada**.", "ada"))],
-        ("well-known", "well known", True),
-    ],
-)
-def test_signs_count_and_spelling_does_not(answer, reference, is_right):
-    assert (matches_reference(answer, reference) == 1) == is_right
-
-
 def test_a_name_in_lower_case_is_pointed_out(tmp_path, caplog):
     suite_of(tmp_path, "tools = [len]")
     assert "Did you mean TOOLS?" in caplog.text
@@ -152,7 +138,7 @@ def test_rewards_see_the_final_state_of_their_own_episode():
     assert "state" not in right.conversations[0].tools[0].parameters["properties"]
 
 
-def test_references_score_only_if_every_prompt_has_one(tmp_path):
+def test_references_score_if_there_are_any(tmp_path):
     suite = suite_of(
         tmp_path, prompts="Prompt;Reference\n" + "".join(f"Say {n};{n}\n" for n in range(12))
     )
@@ -162,7 +148,6 @@ def test_references_score_only_if_every_prompt_has_one(tmp_path):
         for f in ("{}.", "-{}", "{} or 99")
     ]
     assert [verdict.reward for verdict in verdicts] == [1, 0, 0.25]
-    assert suite_of(tmp_path, prompts=PROMPTS + '{"prompt": "Hi"}').verify is None
     assert suite_of(tmp_path, prompts="prompt\n" + "\n".join("abcdefghijkl")).verify is None
 
 
