@@ -86,20 +86,18 @@ def _stream(world: World, n: int, seed: int) -> list[Task]:
 
 def _verify(world: World, task: Task, trajectory: Trajectory) -> Verdict:
     needed = task.reference["calls"]
+    right_tools = [call.name for call in trajectory.tool_calls] == [tool for tool, _ in needed]
+    if trajectory.status != "answered":
+        return Verdict(False, 0.0, right_tools)
     results = {message.content for message in trajectory.results}
     fetched = [render(world.records[tool][key]) in results for tool, key in needed]
     success = (
-        trajectory.status == "answered"
-        and fetched[-1]  # A lucky guess is no success.
+        fetched[-1]  # A lucky guess is no success.
         and normalise(trajectory.answer) == normalise(task.reference["answer"])
     )
     credit = 1.0 if success else _CREDIT_FOR_RECORDS * sum(fetched) / len(fetched)
     needless = min(len(trajectory.tool_calls) - sum(fetched), _MOST_CALLS_CHARGED)
-    return Verdict(
-        success=success,
-        reward=max(0.0, credit - _COST_OF_NEEDLESS_CALL * needless),
-        right_tools=[call.name for call in trajectory.tool_calls] == [tool for tool, _ in needed],
-    )
+    return Verdict(success, max(0.0, credit - _COST_OF_NEEDLESS_CALL * needless), right_tools)
 
 
 def _random_solution(world: World, task: Task, seed: int) -> tuple[list[list[str]], str]:
