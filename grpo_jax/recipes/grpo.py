@@ -175,7 +175,7 @@ def _stages(config: ConfigDict, variant: Variant, suite: Suite, judges: Judges) 
         stages.append(rewards.agreement(truth="verifier", count="judge/credit_pairs"))
     if weights["length"]:
         stages.append(rewards.overlong_penalty(limit, buffer=max(limit // 5, 1)))
-    stages.append(rewards.mix(weights))
+    stages += [rewards.mix(weights), rewards.unfinished_last()]
     if rule := config.grpo.selection:
         stages.append(resample_on_correct(rule, config.grpo.success_threshold))
     if not variant.objective.critic:

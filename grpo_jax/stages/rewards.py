@@ -22,6 +22,27 @@ def mix(weights: Mapping[str, float]) -> Stage:
     return per_trajectory(combine)
 
 
+def unfinished_last() -> Stage:
+    """Lowers an unfinished attempt's `reward` to that of its task's worst finished attempt.
+
+    Without this, a penalty that takes finished attempts below 0 would teach the policy not to
+    finish. An unfinished attempt that a reward chose to pay keeps what it was paid.
+    """
+
+    async def lower(task: Task, attempts: Sequence[Trajectory], seed: int) -> Outcome:
+        finished = (a.reward for a in attempts if a.status == "answered" and a.reward is not None)
+        worst = min(finished, default=0.0)
+
+        def lowered(attempt: Trajectory) -> Trajectory:
+            if attempt.status == "answered" or attempt.reward is None or attempt.reward > 0:
+                return attempt
+            return replace(attempt, reward=min(attempt.reward, worst))
+
+        return [lowered(attempt) for attempt in attempts], {}
+
+    return per_task(lower)
+
+
 def overlong_penalty(limit: int, buffer: int) -> Stage:
     """DAPO's soft penalty, as the reward "length".
 

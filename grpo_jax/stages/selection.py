@@ -45,7 +45,8 @@ def resample_on_correct(
     def succeeded(attempt: Trajectory) -> bool:
         if threshold is None:
             return bool(attempt.rewards["success"])
-        return attempt.reward is not None and attempt.reward >= threshold
+        is_finished = attempt.status == "answered"
+        return is_finished and attempt.reward is not None and attempt.reward >= threshold
 
     async def select(group: Group) -> Group:
         rng, chains = random.Random(seeds.derive(group.seed, "selection")), group.chains

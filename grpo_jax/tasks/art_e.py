@@ -3,6 +3,7 @@
 import logging
 import re
 from collections.abc import Sequence
+from dataclasses import replace
 
 from grpo_jax.reporting import intervals
 from grpo_jax.tasks.art_e_questions import Reference, load_questions
@@ -32,19 +33,25 @@ def art_e_suite(
     read_chars: int = MailTools.read_chars,
 ) -> Suite:
     """Every question is a test task. Logs the keyword search's scores on them."""
-    index, tasks = load_questions(path, cache_dir)
+    index, questions = load_questions(path, cache_dir)
+    tasks = [replace(task, ties=tuple(map(repr, mails_of(task)))) for task in questions]
     tools = MailTools(index, max_hits, read_chars)
     scores = keyword_scores(tools, tasks)
     _log.info(
         "Keyword search (n = %d): answer %.3f [%.3f, %.3f], source found %.3f [%.3f, %.3f].\n"
-        "The agent's are Success and Right tools.",
+        "The agent's are Success and source_found.",
         *(len(tasks), *scores["answer"], *scores["source_found"]),
     )
     return Suite(tools.environment(), (), (), tasks, verify, None, stream=lambda n, seed: ())
 
 
+def mails_of(task: Task) -> list[tuple[str, str]]:
+    """Returns the mailbox and id of each mail that a question is about."""
+    return [(task.context["mailbox"], source) for source in task.reference["sources"]]
+
+
 def verify(task: Task, trajectory: Trajectory) -> Verdict:
-    """`success` is the answer score, and `right_tools` says that a tool showed a source."""
+    """Scores the answer's keywords, and measures whether a tool showed a source."""
     reference: Reference = task.reference
     shown = {mail["id"] for result in trajectory.results for mail in parse_result(result.content)}
     # An answer earns nothing for repeating the question.
@@ -53,14 +60,17 @@ def verify(task: Task, trajectory: Trajectory) -> Verdict:
     wanted = _keywords(reference["answer"]) - asked
     given = _keywords(_CITATION.sub(" ", trajectory.answer)) - asked
     f1 = 2 * len(wanted & given) / max(len(wanted) + len(given), 1)
-    return Verdict(f1 >= _LEAST_F1, f1, not shown.isdisjoint(reference["sources"]))
+    f1 = f1 if trajectory.status == "answered" else 0.0
+    measures = {"source_found": float(not shown.isdisjoint(reference["sources"]))}
+    return Verdict(f1 >= _LEAST_F1, f1, None, measures)
 
 
 def keyword_scores(tools: MailTools, tasks: Sequence[Task]) -> dict[str, intervals.Estimate]:
     verdicts = [verify(task, _keyword_search(tools, task.blind())) for task in tasks]
+    clusters = [tuple(mails_of(task)) for task in tasks]
     return {
-        "answer": intervals.share(verdict.success for verdict in verdicts),
-        "source_found": intervals.share(verdict.right_tools for verdict in verdicts),
+        "answer": intervals.share((verdict.success for verdict in verdicts), clusters),
+        "source_found": intervals.share((v.measures["source_found"] for v in verdicts), clusters),
     }
 
 

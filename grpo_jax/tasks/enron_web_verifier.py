@@ -57,9 +57,12 @@ def verify(task: Task, trajectory: Trajectory) -> Verdict:
     is_attributed = bool(answer) and cited == _CITED[source] and gave_up == (source == "none")
     right_source = is_routed and is_attributed and all(evidence)
 
+    if trajectory.status != "answered":
+        return Verdict(False, 0.0, is_routed, {"right_source": 0.0})
+    measures = {"right_source": float(right_source)}
     is_grounded = evidence[-1] if source == "web" else all(evidence)
     if is_attributed and is_grounded and answer == normalise(family.field, reference["answer"]):
-        return Verdict(True, 1.0 if right_source else _DETOUR, right_source)
+        return Verdict(True, 1.0 if right_source else _DETOUR, is_routed, measures)
 
     expected = {"mail": reference["answer"], "both": f"{RENAMED} {reference['web_topic']}"}
     steps = [*evidence, evidence[0] and mail.reported(expected.get(source, UNKNOWN))]
@@ -68,7 +71,7 @@ def verify(task: Task, trajectory: Trajectory) -> Verdict:
     elif family.pattern:  # The answer is in the text, which a search does not show.
         steps.append(any(hit["id"] == reference["mail"] and "text" in hit for hit in mail.mails))
     steps += [is_routed, right_source]
-    return Verdict(False, round(_ALL_STEPS * statistics.fmean(steps), 3), right_source)
+    return Verdict(False, round(_ALL_STEPS * statistics.fmean(steps), 3), is_routed, measures)
 
 
 class _Work:

@@ -67,9 +67,9 @@ def _operations(question: str, steps: Sequence[tuple[str, str]]) -> float:
 
 
 def verify(task: Task, episode: Trajectory) -> Verdict:
-    boxed = _BOXED.findall(episode.answer)
+    boxed = _BOXED.findall(episode.answer) if episode.status == "answered" else []
     given = read_number(boxed[-1]) if boxed else None
     success = given is not None and math.isclose(given, task.reference["answer"], abs_tol=1e-6)
     errors = [message.is_error for message in episode.results]
     measures = {"tool_errors_when_right": statistics.fmean(errors)} if success and errors else {}
-    return Verdict(success, float(success), bool(errors) and not any(errors), measures)
+    return Verdict(success, float(success), None, measures)

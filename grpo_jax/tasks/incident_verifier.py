@@ -19,17 +19,18 @@ def verify(snapshot: Snapshot, task: Task, trajectory: Trajectory) -> Verdict:
     needed, made = reference["calls"], _calls_that_ran(trajectory)
     called = [call.name for call in trajectory.tool_calls]
     right_tools = called == [name for name, _ in needed]
+    if trajectory.status != "answered":
+        return Verdict(False, 0.0, right_tools)
     changes = _final_state(snapshot, made)
     if not _triples(changes) <= _triples(reference["changes"]):
         return Verdict(False, 0.0, right_tools)  # A change that nobody asked for does harm.
 
     if reference["changes"]:
-        solved = changes == reference["changes"]
+        success = changes == reference["changes"]
     else:
         # A lucky guess is no success: some call must have asked about the right incidents.
         looked = any(_pairs(needed[0]) <= _pairs(call) for call in made)
-        solved = looked and normalise(trajectory.answer) == normalise(reference["answer"])
-    success = solved and trajectory.status == "answered"
+        success = looked and normalise(trajectory.answer) == normalise(reference["answer"])
 
     done = sum(any((n[0], _pairs(n)) == (m[0], _pairs(m)) for m in made) for n in needed)
     credit = _CREDIT_FOR_TOOL * (called[:1] == [needed[0][0]])

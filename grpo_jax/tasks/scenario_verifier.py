@@ -14,8 +14,9 @@ def verify(world: World, task: Task, trajectory: Trajectory) -> Verdict:
     for name, arguments in changing:
         getattr(office, name)(**{key: str(value) for key, value in arguments.items()})
     found, wanted = office.effects(), reference.effects
-    success = found == wanted and trajectory.status == "answered"
-    overlap = (found & wanted).total() / (found | wanted).total()
+    is_finished = trajectory.status == "answered"
+    success = is_finished and found == wanted
+    overlap = (found & wanted).total() / (found | wanted).total() if is_finished else 0.0
     return Verdict(
         success,
         1.0 if success else _MOST_FOR_A_FAILURE * overlap,

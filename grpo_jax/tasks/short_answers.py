@@ -5,6 +5,7 @@ import random
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+from grpo_jax.agents.advised import ASK
 from grpo_jax.tasks.answer_match import exact_match, f1, words
 from grpo_jax.tasks.scripted import play
 from grpo_jax.tasks.splits import Splits
@@ -40,11 +41,12 @@ def short_answer_suite(environment: Environment, splits: Splits) -> Suite:
 def verify(task: Task, episode: Trajectory) -> Verdict:
     """Success is an exact match, and the reward is F1."""
     gold: Gold = task.reference
-    exact = any(exact_match(episode.answer, answer) for answer in gold.answers)
-    overlap = max(f1(episode.answer, answer) for answer in gold.answers)
-    searched = any(call.name == SEARCH for call in episode.tool_calls)
+    given = episode.answer if episode.status == "answered" else ""
+    exact = any(exact_match(given, answer) for answer in gold.answers)
+    overlap = max(f1(given, answer) for answer in gold.answers)
+    called = {call.name for call in episode.tool_calls} - {ASK.name}  # Advice has its own measure.
     measures = {"f1": overlap, "exact_match": float(exact)}
-    return Verdict(exact, overlap, searched == bool(gold.searches), measures)
+    return Verdict(exact, overlap, called == ({SEARCH} if gold.searches else set()), measures)
 
 
 async def demonstrate(

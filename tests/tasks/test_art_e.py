@@ -72,7 +72,7 @@ def test_the_answer_and_the_source_are_scored_apart(folder, words, answer, score
     assess, chains = evaluation.by_verifier(suite.verify), suite.chains(suite.test[1:], False)
     groups = asyncio.run(evaluation.attempt("", rollout, assess, chains, None))
     summary = evaluation.summarise(groups)
-    assert (summary["success"], summary["tool_accuracy"]) == scores
+    assert (summary["success"], summary["source_found"]) == scores
 
 
 @pytest.mark.parametrize(

@@ -115,7 +115,7 @@ def test_format_demonstrations_sometimes_succeed_and_earn_many_rewards(suite):
     shown = demonstrations(suite, suite.train, "format")
     verdicts = list(map(suite.verify, suite.train, shown))
     assert 0.2 < sum(verdict.success for verdict in verdicts) / 60 < 0.7
-    assert 0.55 < sum(verdict.right_tools for verdict in verdicts) / 60 < 0.9
+    assert 0.55 < sum(verdict.measures["right_source"] for verdict in verdicts) / 60 < 0.9
     assert len({verdict.reward for verdict in verdicts}) >= 4
 
 
@@ -177,7 +177,8 @@ def test_splits_share_no_mailbox_and_no_topic(data, suite):
 def test_success_and_the_right_source(suite, source, route, answer, expected):
     task = first(suite, source)
     verdict = judge(suite, task, route, answer.format(task.reference["answer"]))
-    assert (verdict.success, verdict.right_tools) == expected
+    assert (verdict.success, verdict.measures["right_source"]) == expected
+    assert verdict.right_tools == (route == (["mail"] if source == "mail" else ["mail", "web"]))
     assert verdict.reward == (1 if all(expected) else 0.8) if expected[0] else verdict.reward <= 0.6
 
 

@@ -72,9 +72,10 @@ def test_demonstrations_run_in_the_sandbox(suite):
         tasks = suite.train[:30]
         return [verify(task, await suite.demonstrate(task, kind, 0)) for task in tasks]
 
-    assert all(v.success and v.right_tools for v in asyncio.run(verdicts("correct")))
+    assert all(v.success for v in asyncio.run(verdicts("correct")))
     garbled = asyncio.run(verdicts("format"))
-    assert {v.success for v in garbled} == {v.right_tools for v in garbled} == {True, False}
+    assert {v.success for v in garbled} == {True, False}
+    assert {v.right_tools for v in garbled} == {None}  # No rule says which calls are right.
     assert {v.measures["tool_errors_when_right"] for v in garbled if v.success} == {0, 0.5}
 
 

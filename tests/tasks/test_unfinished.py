@@ -1,0 +1,57 @@
+import asyncio
+from dataclasses import replace
+
+import pytest
+
+from grpo_jax import api, evaluation
+from grpo_jax.recipes.suites import build_suite
+from grpo_jax.stages.base import chain
+from grpo_jax.stages.rewards import unfinished_last
+from grpo_jax.stages.selection import resample_on_correct
+from grpo_jax.stages.verify import verifier
+from grpo_jax.types import Verdict
+from tests.isolation import needs_isolation
+from tests.stages.groups import TASK, attempt, run
+from tests.tasks.episodes import demonstrated
+
+UNFINISHED = ("truncated", "out_of_turns", "out_of_context")
+CONFIGS = ["quickstart", "enron", "enron_web", "incidents", "sql", "function_calling"]
+CONFIGS += ["agile_hotpotqa", *(pytest.param(x, marks=needs_isolation) for x in ("rstar2", "sage"))]
+
+
+@pytest.mark.parametrize("config", CONFIGS)
+def test_no_shipped_verifier_pays_an_unfinished_episode(config, tmp_path):
+    suite = build_suite(api.load_config(f"{config}:smoke", {"system.cache_dir": tmp_path}))
+    ((episode, verdict),) = demonstrated(suite, suite.train[:1], "correct")
+    assert verdict.success and verdict.reward > 0
+    for status in UNFINISHED:
+        verdict = suite.verify(suite.train[0], replace(episode, status=status))
+        cost = 0.3 * verdict.measures.get("advice_rate", 0)
+        assert (verdict.success, verdict.reward) == (False, -cost)
+
+
+@pytest.mark.parametrize("status", UNFINISHED)
+def test_no_verifier_or_judge_can_call_it_a_success(status):
+    def lenient(task, episode):
+        return Verdict(True, 1.0, True)
+
+    cut = attempt(status=status)
+    assert run(verifier(lenient), [cut]).trajectories[0].rewards["success"] == 0
+    assert not asyncio.run(evaluation.by_verifier(lenient)(TASK, cut)).success
+    assert asyncio.run(evaluation.by_judge(None)(TASK, cut)) == Verdict(False, 0.0, None)
+
+
+def test_a_selection_by_threshold_takes_it_for_a_failure():
+    attempts = [attempt(reward=1.0, status="truncated")] * 4
+    attempts += [attempt("x" * 9, reward=1.0)] * 4
+    for seed in range(5):
+        kept = run(chain(resample_on_correct("lowest", 0.5)), attempts, seed).trajectories
+        assert sum(episode.status == "truncated" for episode in kept) == 2
+
+
+def test_a_penalty_never_puts_it_ahead_unless_a_reward_paid_it():
+    finished = [attempt(reward=reward) for reward in (1.0, -0.5, None)]
+    cut = [attempt(reward=reward, status="out_of_turns") for reward in (0.0, -1.0, 0.3, None)]
+    rewards = [episode.reward for episode in run(unfinished_last(), finished + cut).trajectories]
+    assert rewards == [1, -0.5, None, -0.5, -1, 0.3, None]
+    assert run(unfinished_last(), [finished[0], cut[0]]).trajectories[1].reward == 0
