@@ -1,6 +1,7 @@
 """The settings of memento. `optimizer` and `grpo.updates_per_batch` are those of its Q-function."""
 
 from ml_collections import ConfigDict
+from ml_collections.config_dict import placeholder
 
 
 def defaults() -> ConfigDict:
@@ -17,7 +18,8 @@ def defaults() -> ConfigDict:
     memento.retrieval = "learned"  # Or "cosine". The Q-function is trained under both.
     memento.candidates = 16  # The nearest cases, among which Q chooses.
     memento.show_failures = True  # They are stored in any case.
-    memento.keep_guesses = True  # Whether an answer given without any step becomes a case.
+    # Of answers given without any step. None shows one only where guessing has been reliable.
+    memento.keep_guesses = placeholder(bool)
     memento.case_chars = 120  # Of each result in a case that is shown.
 
     memento.objective = "cross_entropy"  # Or "soft_q".
@@ -29,4 +31,4 @@ def defaults() -> ConfigDict:
 
 def _model() -> ConfigDict:
     """`base_url` is an OpenAI-compatible endpoint. Empty runs the model here."""
-    return ConfigDict({"model": "", "base_url": "", "api_key_env": "OPENAI_API_KEY"})
+    return ConfigDict({"model": "", "base_url": "", "api_key_env": ""})

@@ -79,9 +79,16 @@ class CaseAgent:
         return episode, case, shown
 
 
-def remember(memory: Memory, task: Task, attempt: Trajectory, keep_guesses: bool) -> None:
-    """Failures too, but not an attempt that could not be scored. A guess took no step."""
+def remember(memory: Memory, task: Task, attempt: Trajectory, keep_guesses: bool | None) -> None:
+    """Stores an attempt that was scored, whether or not it succeeded.
+
+    A guess is an attempt without a step. `keep_guesses` makes it an ordinary case (True), drops it
+    (False), or leaves the bank to show it only where guessing works (None).
+    """
     assert isinstance(attempt, Attempt)
-    success = attempt.rewards.get("success")
-    if success is not None and (keep_guesses or attempt.case.steps):
-        bank.add(memory, replace(attempt.case, succeeded=bool(success)))
+    success, is_guess = attempt.rewards.get("success"), not attempt.case.steps
+    if success is None or (is_guess and keep_guesses is False):
+        return
+    had_tools = bool(attempt.conversations[0].tools)  # Or there was no other way to answer.
+    may_be_luck = is_guess and had_tools and keep_guesses is None
+    bank.add(memory, replace(attempt.case, succeeded=bool(success)), may_be_luck)

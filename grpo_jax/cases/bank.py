@@ -1,5 +1,11 @@
-"""Cases in a memory."""
+"""Cases in a memory, and the rule for which guesses are worth showing.
 
+A guess is an answer given without any step. A planner copies what it is shown, so a lucky guess
+teaches it to stop using its tools. One success cannot tell luck from a question that needs no tool,
+but the record of similar questions can.
+"""
+
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from grpo_jax import records
@@ -9,7 +15,12 @@ from grpo_jax.types import Entry, Hit, Memory
 
 PARTITION = "memento"
 KINDS = {True: "case", False: "failed_case"}
+GUESS = "guess"  # The kind of a successful guess, which is shown only where guessing works.
 _FORMAT_VERSION = 1
+
+_NEIGHBOURS = 16  # The most attempts at similar questions that decide whether guessing works.
+_MIN_GUESS_SUCCESS = 0.8  # Well above what luck gives on a choice of two.
+_GOOD_ENOUGH = 0.85  # Guessing that is this likely to succeed need not beat the tools.
 
 
 @dataclass(frozen=True)
@@ -18,20 +29,20 @@ class Candidate:
     similarity: float  # Of its question to the one being asked.
 
 
-def add(memory: Memory, case: Case) -> None:
+def add(memory: Memory, case: Case, may_be_luck: bool = False) -> None:
     payload = {"format_version": _FORMAT_VERSION, "case": records.to_data(case)}
-    kind, reward = KINDS[case.succeeded], float(case.succeeded)
-    memory.add(Entry(PARTITION, kind, case.question, payload, reward))
+    kind = GUESS if may_be_luck and case.succeeded else KINDS[case.succeeded]
+    memory.add(Entry(PARTITION, kind, case.question, payload, float(case.succeeded)))
 
 
 def nearest(memory: Memory, question: str, count: int, with_failures: bool) -> list[Candidate]:
-    """One case for each of the nearest other questions: a success, if there is one.
+    """Returns one case for each of the nearest other questions: a success, if there is one.
 
     The question's own earlier attempts are left out, since they would give its answer away.
     """
-    hits: dict[str, Hit] = {}
-    for succeeded in (False, True) if with_failures else (True,):
-        hits |= _distinct(memory, KINDS[succeeded], question, count)
+    hits = _distinct(memory, KINDS[False], question, count) if with_failures else {}
+    hits |= _distinct(memory, KINDS[True], question, count)
+    hits |= _reliable_guesses(memory, question)
     best = sorted(hits.values(), key=lambda hit: -hit.similarity)[:count]
     return [Candidate(_read(hit.entry), hit.similarity) for hit in best]
 
@@ -45,6 +56,34 @@ def shortened(case: Case, characters: int) -> Case:
 def key(question: str) -> str:
     """The same for questions that differ only in case and spacing."""
     return " ".join(question.casefold().split())
+
+
+def _reliable_guesses(memory: Memory, question: str) -> dict[str, Hit]:
+    """Returns the successful guesses at similar questions, if guessing works there.
+
+    It works if nearly all of those guesses succeeded, and the attempts with steps did no better.
+    This is decided anew for each question, so a lucky streak is hidden again once it ends.
+    """
+    if not (guessed := _distinct(memory, GUESS, question, _NEIGHBOURS)):
+        return {}
+    hits = list(guessed.values())
+    for kind in KINDS.values():
+        hits += _distinct(memory, kind, question, _NEIGHBOURS).values()
+    hits = sorted(hits, key=lambda hit: -hit.similarity)[:_NEIGHBOURS]
+    # In a small bank, even the nearest include other sorts of question.
+    hits = [hit for hit in hits if hit.similarity >= hits[0].similarity / 2]
+    cases = [_read(hit.entry) for hit in hits]
+    guesses = [case.succeeded for case in cases if not case.steps]
+    planned = [case.succeeded for case in cases if case.steps]
+    is_reliable = sum(guesses) >= _MIN_GUESS_SUCCESS * len(guesses)
+    if is_reliable and _chance(guesses) >= min(_chance(planned), _GOOD_ENOUGH):
+        return {key(hit.entry.query): hit for hit in hits if hit.entry.kind == GUESS}
+    return {}
+
+
+def _chance(outcomes: Sequence[bool]) -> float:
+    """Returns the chance of one more success, by Laplace's rule."""
+    return (sum(outcomes) + 1) / (len(outcomes) + 2)
 
 
 def _distinct(memory: Memory, kind: str, question: str, count: int) -> dict[str, Hit]:

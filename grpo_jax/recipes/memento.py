@@ -104,7 +104,8 @@ async def _examples(config: ConfigDict, suite: Suite) -> tuple[Examples, Sequenc
 
 async def _tools(config: ConfigDict, suite: Suite) -> McpTools:
     addresses = filter(None, map(str.strip, _ADDRESS.findall(config.memento.servers)))
-    servers = [McpServer(address) for address in addresses]
+    others = [config.memento.servers, config.data.mcp]
+    servers = [McpServer(address, others=others) for address in addresses]
     tools = McpTools(servers, config.data.tool_seconds, config.data.result_chars)
     for task in suite.test[:1]:  # So that a clash of names is found before a model is loaded.
         async with suite.environment.open(task.blind()) as session, tools.beside(session):
