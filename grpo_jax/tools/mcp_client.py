@@ -1,118 +1,122 @@
-"""The tools of an MCP server, over standard input and output or over streamable HTTP."""
+"""Calls the tools of an MCP server, over standard input and output or over streamable HTTP."""
 
 import asyncio
 import contextlib
 import json
-import os
-import shlex
-import sys
-import threading
 import weakref
+from collections.abc import Iterable
 from typing import Any
 
 import anyio.from_thread
-import mcp
-import mcp.types
+from mcp import types as wire
 
-from grpo_jax.models.call_syntax import json_object
+from grpo_jax.models.call_syntax import json_object, to_json
+from grpo_jax.text import masked
 from grpo_jax.tools.calls import ToolError
-from grpo_jax.types import InputError, Tool
+from grpo_jax.tools.mcp_address import read_address
+from grpo_jax.tools.mcp_connection import Connection
+from grpo_jax.types import InputError
 
-_START_SECONDS = 120
 _STUCK_SECONDS = 10.0
+_MIN_TOKEN_LENGTH = 16  # A shorter header, such as a team's name, may rightly occur in a result.
 
 
 class McpServer:
-    """`address` is a URL or a command line. All episodes share one connection.
+    """Gives all episodes one connection to an MCP server.
 
-    It lives in a thread with an event loop of its own, so it outlasts any caller's.
+    The connection has a thread and an event loop of its own, so it outlasts any caller's loop.
+
+    Args:
+      address: a command line, or a URL and its credentials, as `mcp_address` describes.
+      others: the run's other addresses, whose credentials a command must not inherit.
     """
 
-    def __init__(self, address: str) -> None:
-        self._address, self._lock = address, threading.Lock()
-        self._connection = contextlib.ExitStack()
-        self.close = weakref.finalize(self, self._connection.close)  # At exit too.
-        self._client: mcp.Client | None = None
+    def __init__(self, address: str, others: Iterable[str] = ()) -> None:
+        self._address = read_address(address, others)
+        self._connection = Connection(self._address)
+        cleanup = contextlib.ExitStack()
+        self.close = weakref.finalize(self, cleanup.close)  # At exit too.
+        self._portal = cleanup.enter_context(anyio.from_thread.start_blocking_portal())
+        cleanup.callback(self._portal.call, self._connection.close)
         try:
-            client = self._connected()
-            self.tools = self._portal.call(list_tools, client)
-        except Exception as error:
+            self.tools = self._portal.call(self._connection.tools)
+        except ToolError as error:
             self.close()
-            raise InputError(f"Cannot use the MCP server {address!r}: {_cause(error)}") from None
+            where, cause = masked(self._address.target), self._address.without_secrets(str(error))
+            raise InputError(f"Cannot use the MCP server {where!r}: {cause}") from None
 
     async def call(self, name: str, arguments: str) -> str:
-        """If the server has died or is stuck, this call fails and a later one starts it again."""
-        given = read_arguments(arguments)
-        client = self._client or await asyncio.to_thread(self._connected)
+        """Returns a tool's result as text, or raises `ToolError`.
+
+        If the server has died or is stuck, this call fails and a later one starts it again.
+        """
+        calling = self._portal.start_task_soon(
+            self._connection.call, name, read_arguments(arguments)
+        )
         try:
-            calling = self._portal.start_task_soon(client.call_tool, name, given)
-            result = await asyncio.wrap_future(calling)
+            result, schema_miss = await asyncio.wrap_future(calling)
+            text = read_result(result)
+            if schema_miss:
+                raise ToolError(f"{schema_miss}. The result was: {text}")
         except asyncio.CancelledError:
-            with contextlib.suppress(RuntimeError):  # Another call has just closed the portal.
-                self._portal.start_task_soon(self._drop_if_stuck, client)
+            with contextlib.suppress(RuntimeError):  # The server has just been closed.
+                self._portal.start_task_soon(self._connection.give_up_if_stuck, _STUCK_SECONDS)
             raise
-        except Exception as error:
-            is_alive = isinstance(error, mcp.MCPError) and error.code != mcp.types.CONNECTION_CLOSED
-            if not is_alive and self._client is client:
-                self._client = None
-            raise ToolError(_cause(error)) from None
-        return read_result(result)
-
-    async def _drop_if_stuck(self, client: mcp.Client) -> None:
-        with anyio.move_on_after(_STUCK_SECONDS) as waiting, contextlib.suppress(Exception):
-            await client.list_tools(cache_mode="bypass")
-        if waiting.cancelled_caught and self._client is client:
-            self._client = None
-
-    def _connected(self) -> mcp.Client:
-        with self._lock:
-            if self._client is None:
-                with contextlib.suppress(Exception):
-                    self._connection.close()
-                enter = self._connection.enter_context
-                self._portal = enter(anyio.from_thread.start_blocking_portal())
-                client = mcp.Client(_transport(self._address), read_timeout_seconds=_START_SECONDS)
-                self._client = enter(self._portal.wrap_async_context_manager(client))
-            return self._client
-
-
-def _transport(address: str) -> Any:
-    if address.startswith(("http://", "https://")):
-        return address
-    command, *arguments = shlex.split(address)
-    server = mcp.StdioServerParameters(command=command, args=arguments, env=dict(os.environ))
-    return mcp.stdio_client(server, sys.__stderr__ or sys.stderr)  # A notebook's is not a file.
-
-
-async def list_tools(client: mcp.Client) -> tuple[Tool, ...]:
-    pages = [await client.list_tools()]
-    while pages[-1].next_cursor:
-        pages.append(await client.list_tools(cursor=pages[-1].next_cursor))
-    listed = (tool for page in pages for tool in page.tools)
-    return tuple(Tool(tool.name, tool.description or "", tool.input_schema) for tool in listed)
+        except ToolError as error:
+            raise ToolError(self._address.without_secrets(str(error))) from None
+        return self._address.without_secrets(text, _MIN_TOKEN_LENGTH)
 
 
 def read_arguments(arguments: str) -> dict[str, Any]:
+    """Returns a call's arguments, or raises `ToolError` if they are not a JSON object."""
     given = json_object(arguments or "{}")
     if given is None:
         raise ToolError("the arguments are not a JSON object")
     return given
 
 
-def read_result(result: mcp.types.CallToolResult) -> str:
-    text = "\n".join(map(_as_text, result.content))
+def read_result(result: wire.CallToolResult) -> str:
+    """Returns all that a result carries as text, with a note for each part that is not text."""
+    texts = [_as_text(block) for block in result.content]
+    structured = result.structured_content
+    if structured is not None and not _already_say(texts, structured):
+        texts = [*filter(None, texts), to_json(structured)]
+    text = "\n".join(texts)
     if result.is_error:
         raise ToolError(text.removeprefix("Error: "))  # The session says so once.
-    if text or result.structured_content is None:
+    return text
+
+
+def _as_text(block: wire.ContentBlock) -> str:
+    match block:
+        case wire.TextContent():
+            return block.text
+        case wire.ResourceLink():
+            details = (block.title or block.name, block.mime_type, block.description)
+            return f"[link to {', '.join([str(block.uri), *filter(None, details)])}]"
+        case wire.EmbeddedResource(resource=wire.TextResourceContents() as resource):
+            return f"[{resource.uri}]\n{resource.text}"
+        case wire.EmbeddedResource(resource=resource):
+            return f"[left out: the {resource.mime_type or 'binary'} file {resource.uri}]"
+    return f"[left out: {block.type} of type {block.mime_type}]"
+
+
+def _already_say(texts: list[str], structured: Any) -> bool:
+    """Returns whether the text blocks repeat the structured content, as servers are advised to.
+
+    The Python SDKs wrap a value that is no object in {"result": ...}, and give a list one block
+    for each item.
+    """
+    values = list(map(_as_json, texts))
+    if isinstance(structured, dict) and structured.keys() == {"result"} and texts:
+        inner = structured["result"]
+        if inner in (texts, values, *texts, *values):
+            return True
+    return structured in values
+
+
+def _as_json(text: str) -> Any:
+    try:
+        return json.loads(text)
+    except (ValueError, RecursionError):
         return text
-    return json.dumps(result.structured_content, ensure_ascii=False)
-
-
-def _as_text(block: Any) -> str:
-    return getattr(getattr(block, "resource", block), "text", f"[{block.type}]")
-
-
-def _cause(error: BaseException) -> str:
-    while isinstance(error, BaseExceptionGroup):
-        error = error.exceptions[0]
-    return str(error) or type(error).__name__

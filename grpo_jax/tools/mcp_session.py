@@ -10,7 +10,7 @@ import mcp
 import mcp.server
 from mcp import types as wire
 
-from grpo_jax.tools import mcp_client
+from grpo_jax.tools import mcp_client, mcp_connection
 from grpo_jax.tools.calls import bounded_result, distinct_names, no_such_tool, tool_result
 from grpo_jax.types import Message, Session, Tool, ToolCall
 
@@ -56,7 +56,9 @@ class McpTools:
         # In any other mode the SDK skips JSON-RPC for a server in the same process.
         async with mcp.Client(server, mode="legacy") as client:
             try:
-                yield self._join(session.instructions, await mcp_client.list_tools(client), client)
+                yield self._join(
+                    session.instructions, await mcp_connection.list_tools(client), client
+                )
             except Exception as error:
                 raised.append(error)
         if raised:
