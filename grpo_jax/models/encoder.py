@@ -16,6 +16,7 @@ from flax import traverse_util
 from jaxtyping import Array, Bool, Float, Int
 
 from grpo_jax.models.hub import model_folder
+from grpo_jax.models.weight_files import find_tensors
 from grpo_jax.types import InputError
 
 # Inputs are padded to these shapes, so that few are compiled.
@@ -105,21 +106,21 @@ class SentenceEncoder:
     def __init__(self, name: str) -> None:
         self.name = name
         folder = model_folder(name)
-        described = json.loads((folder / "config.json").read_text())
+        described = json.loads((folder / "config.json").read_bytes())
         family, activation = described.get("model_type"), described.get("hidden_act")
         if (family, activation) != ("bert", "gelu"):
             raise InputError(
                 f"An embedder must be a BERT with gelu, but {name} is {family} with {activation}."
             )
-        weights = folder / "model.safetensors"
-        if not weights.is_file():
-            raise InputError(f"The embedder {name} has no {weights.name}.")
+        stored = find_tensors(folder, prefix="bert.")
+        files = {
+            file: safetensors.numpy.load_file(file) for file in {s.file for s in stored.values()}
+        }
+        weights = {name: files[file][stored_as] for name, (file, stored_as) in stored.items()}
         self._config = _Config(**{field.name: described[field.name] for field in fields(_Config)})
         self._tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
         self._lock = threading.Lock()
-        self._variables = jax.device_put(
-            _import_weights(safetensors.numpy.load_file(weights), self._config.num_hidden_layers)
-        )
+        self._variables = jax.device_put(_import_weights(weights, self._config.num_hidden_layers))
         self._apply = jax.jit(_Bert(self._config).apply)
 
     def embed(self, texts: Sequence[str]) -> Float[np.ndarray, "n d"]:

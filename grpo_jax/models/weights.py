@@ -3,6 +3,7 @@
 import functools
 import json
 import shutil
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +18,7 @@ from grpo_jax.models.architecture import SHAPES, Architecture, read_architecture
 from grpo_jax.models.decoder import Decoder, Weights
 from grpo_jax.models.hub import model_folder
 from grpo_jax.models.tree_attention import TreeAttention
+from grpo_jax.models.weight_files import EMBEDDING, HEAD, Stored, find_tensors, has_own_head
 from grpo_jax.types import InputError
 
 RANDOM = "random:"  # A model named "random:SHAPE" has random weights.
@@ -34,9 +36,15 @@ _HUGGING_FACE_NAMES = {
 
 
 def architecture_of(model: str) -> Architecture:
-    """`model` is a Hugging Face name, a folder, or "random:SHAPE"."""
+    """Returns the architecture of a Hugging Face name, a folder, or "random:SHAPE".
+
+    As in transformers, a stored head that differs from the embedding is used even if the config
+    ties the two. Fine-tuning often leaves a model so.
+    """
     if not model.startswith(RANDOM):
-        return read_architecture(model_folder(model, weights=False))
+        described = read_architecture(model_folder(model, weights=False))
+        is_tied = described.tied_embeddings and not has_own_head(model_folder(model))
+        return replace(described, tied_embeddings=is_tied)
     if (shape := model.removeprefix(RANDOM)) not in SHAPES:
         raise InputError(f"There is no shape {shape!r}. Choose from {', '.join(SHAPES)}.")
     return SHAPES[shape]
@@ -54,11 +62,10 @@ def load_params(model: str, mesh: Mesh, dtype: Any = jnp.float32) -> Any:
         draw = functools.partial(_random_params, architecture, dtype)
         return jax.jit(draw, out_shardings=sharding.shardings(mesh, shapes))()
     folder = model_folder(model)
-    try:
-        files = {name: file for file in folder.glob("*.safetensors") for name in _names(file)}
-    except safetensors.SafetensorError as error:
-        raise InputError(f"The weights in {folder} are damaged: {error}") from None
-    return jax.tree.map_with_path(functools.partial(_read, folder, files), shapes)
+    tensors = find_tensors(folder)
+    if architecture.tied_embeddings and HEAD in tensors:  # Of a tied pair, either may be stored.
+        tensors.setdefault(EMBEDDING, tensors[HEAD])
+    return jax.tree.map_with_path(functools.partial(_read, folder, tensors), shapes)
 
 
 def save_params(params: Any, model: str, folder: Path) -> None:
@@ -69,8 +76,10 @@ def save_params(params: Any, model: str, folder: Path) -> None:
         for layer, tensor in enumerate(leaf if stacked else [leaf]):
             tensors[name.format(layer)] = np.ascontiguousarray(tensor.T if order < 0 else tensor)
     _copy_all_but_weights(model, folder)
-    described = json.loads((folder / "config.json").read_text())
+    described = json.loads((folder / "config.json").read_bytes())
     described["dtype"] = described["torch_dtype"] = str(params["embedding"].dtype)
+    described["tie_word_embeddings"] = "unembedding" not in params
+    described.pop("transformers_weights", None)  # It names the base model's file.
     (folder / "config.json").write_text(json.dumps(described, indent=1))
     safetensors.numpy.save_file(tensors, folder / "model.safetensors", {"format": "pt"})
 
@@ -130,11 +139,6 @@ def _random_params(architecture: Architecture, dtype: Any) -> Any:
     return jax.tree.map(lambda p: p.astype(dtype), params["params"])
 
 
-def _names(file: Path) -> list[str]:
-    with safetensors.safe_open(file, "numpy") as tensors:
-        return tensors.keys()
-
-
 def _stored_as(path: tuple[Any, ...]) -> tuple[str, bool, int]:
     """A weight's name in Hugging Face's files, whether each layer has one, and its axes' order."""
     keys = [key.key for key in path]
@@ -143,15 +147,15 @@ def _stored_as(path: tuple[Any, ...]) -> tuple[str, bool, int]:
     return name, stacked, -1 if keys[-1] == "kernel" else 1
 
 
-def _read(folder: Path, files: dict[str, Path], path: tuple[Any, ...], like: Any) -> jax.Array:
+def _read(folder: Path, stored: dict[str, Stored], path: tuple[Any, ...], like: Any) -> jax.Array:
     """Reads only the slices that this host's devices hold."""
     name, stacked, order = _stored_as(path)
 
     def read_tensor(name: str, index: tuple[slice, ...]) -> np.ndarray:
-        if name not in files:
+        if name not in stored:
             raise InputError(f"The safetensors files in {folder} have no tensor {name}.")
-        with safetensors.safe_open(files[name], "numpy") as tensors:
-            tensor = tensors.get_slice(name)
+        with safetensors.safe_open(stored[name].file, "numpy") as tensors:
+            tensor = tensors.get_slice(stored[name].name)
             if tuple(tensor.get_shape()) != like.shape[stacked:][::order]:
                 raise InputError(f"The shape of {name} does not match {folder / 'config.json'}.")
             part = tensor[index[::order]]
