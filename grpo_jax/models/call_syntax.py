@@ -95,21 +95,37 @@ class LlamaSyntax(_NativeSyntax):
         re.MULTILINE,
     )
     _SEPARATOR = re.compile(r"(<\|python_tag\|>|[\s;,\[\]])*")
+    _AFTER_CALLS = re.compile(r"\A[\s;,\]}]*")
 
     def write(self, content: str, calls: Sequence[Call], tools: Sequence[Tool]) -> str:
         objects = [_write_call(call, "parameters") for call in calls]
         return "\n".join(filter(None, [content, *objects]))
 
     def read(self, text: str, tools: Sequence[Tool]) -> tuple[str, list[Call]]:
-        first = self._FIRST_CALL.search(text)
-        if first is None:
-            return text, []
-        calls, rest = [], text[first.start() :]
-        while rest := self._SEPARATOR.sub("", rest, count=1):
-            _, end = json_at(rest) or (None, len(rest))
-            calls.append(_read_call(rest[:end]))
-            rest = rest[end:]
-        return text[: first.start()], calls
+        prose, calls = [], []
+        while first := self._FIRST_CALL.search(text):
+            prose.append(text[: first.start()].removesuffix("\n"))
+            text = text[first.start() :]
+            while True:
+                text = self._SEPARATOR.sub("", text, count=1)
+                _, end = json_at(text) or (None, len(text))
+                calls += [_read_call(text[:end])] if text else []
+                text = text[end:]
+                if not self._is_another_call(text, tools):
+                    break
+            text = self._AFTER_CALLS.sub("", text)
+        return "\n".join(filter(None, [*prose, text])), calls
+
+    def _is_another_call(self, text: str, tools: Sequence[Tool]) -> bool:
+        """Returns whether the text after a call starts with a call, and not with prose or data."""
+        rest = self._SEPARATOR.sub("", text, count=1)
+        match json_at(rest):
+            case {"name": str(name)} as value, _:
+                has_arguments = "parameters" in value or "arguments" in value
+                return has_arguments or any(tool.name == name for tool in tools)
+            case None:
+                return re.match(r'\{\s*"(name|type)"', rest) is not None  # A broken one.
+        return False
 
 
 def last_json(text: str, opening: str) -> Any:

@@ -58,13 +58,17 @@ class ChatFormat:
 
         cues = {on: self._template.opening([Turn("user", "?")], (), on) for on in (False, True)}
         thinks = {_THINK, _END_THINK} <= controls.keys() and _THINK in "".join(cues.values())
-        self.thinking_end = self._markup.encode(_THINKING_END) if thinks else ()
+        self.thinking_end = self._markup.encode(_THINKING_END, is_start=False) if thinks else ()
         # Some templates write the opening tag themselves, so that it is never sampled.
         self._starts_thinking = {on: cue.rstrip().endswith(_THINK) for on, cue in cues.items()}
+        self._cues, self._padding = cues, self._template.reply_padding()
 
     def encode(self, text: str) -> tuple[int, ...]:
-        """For trusted text only: the spelling of a control token becomes that token."""
-        return self._markup.encode(text)
+        """Returns the ids of text that continues a prompt.
+
+        It is for trusted text only: the spelling of a control token becomes that token.
+        """
+        return self._markup.encode(text, is_start=False)
 
     def decode(self, ids: Sequence[int]) -> str:
         return self._markup.unescape(self._markup.decode(ids))
@@ -148,7 +152,9 @@ class ChatFormat:
             text = escape(message.reasoning) + _THINKING_END + text
         elif self.thinking_end and thinking:
             text = f"{_THINK}\n{escape(message.reasoning)}{_THINKING_END}{text}"
-        return self._markup.encode(text) + (() if message.truncated else (self._end_of_turn,))
+        before, after = self._padding
+        ending = "" if message.truncated else after + self._markup.decode([self._end_of_turn])
+        return self._markup.encode_after(self._cues[thinking], before + text + ending)
 
     def _escape_tools(self, tools: Sequence[Tool]) -> list[Tool]:
         fields = [(tool.name, tool.description, dict(tool.parameters)) for tool in tools]
@@ -163,7 +169,7 @@ def load_chat_format(name_or_folder: str, syntax: str = "auto") -> ChatFormat:
     generation = folder / "generation_config.json"
     try:
         tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
-        eos = json.loads(generation.read_text()).get("eos_token_id") if generation.exists() else ()
+        eos = json.loads(generation.read_bytes()).get("eos_token_id") if generation.exists() else ()
     except (OSError, ValueError) as error:
         reason = str(error).partition("\n")[0]
         raise InputError(f"Cannot load a tokenizer from {name_or_folder}: {reason}") from None

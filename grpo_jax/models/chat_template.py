@@ -35,6 +35,13 @@ class ChatTemplate:
         """
         return self.opening([*_EXCHANGE, *turns], tools, thinking).partition(_REPLY)[2]
 
+    def reply_padding(self) -> tuple[str, str]:
+        """Returns the white space that the template puts before and after a reply."""
+        cue = self.opening(_EXCHANGE[:1], (), False)
+        before, _, after = self.opening([*_EXCHANGE, _EXCHANGE[0]], (), False).partition(_REPLY)
+        lead = before.removeprefix(cue)
+        return lead if lead.isspace() else "", after.removesuffix(after.lstrip())
+
     def _render(self, turns: tuple[Turn, ...], tools: str, thinking: bool) -> str:
         try:
             return self._tokenizer.apply_chat_template(
@@ -68,7 +75,7 @@ def speaks(tokenizer: Any, syntax: CallSyntax) -> bool:
 def with_compact_tools(template: str) -> str:
     """A template that also writes tools and calls, in the compact syntax, for use elsewhere."""
     rewrite = importlib.resources.files(__package__) / "compact_syntax.jinja"
-    return rewrite.read_text().strip() + template
+    return rewrite.read_text("utf-8").strip() + template
 
 
 def _spec(tool: Tool) -> dict[str, Any]:

@@ -12,20 +12,13 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from grpo_jax.models.call_syntax import Call, Turn, json_at, json_object, to_json
+from grpo_jax.models.schema_hints import JSON_TYPES, json_types, list_parameters
 from grpo_jax.types import Tool
 
-_Parameters = Mapping[str, Any]  # Each parameter's JSON Schema, by name.
+_Parameters = Mapping[str, set[str]]  # Each parameter's JSON types, by name.
 
 # Narrow on purpose: "Smith (sales)" and "Smith(sales)" are answers.
 _INVENTED_CALL = re.compile(r"[a-z_][\w.]*\(.*\)|\w+\(\w+(: |=).*\)")
-_JSON_TYPES = {
-    type(None): {"null"},
-    bool: {"boolean"},
-    int: {"integer", "number"},
-    float: {"number"},
-    list: {"array"},
-    dict: {"object"},
-}
 
 
 class CompactSyntax:
@@ -64,25 +57,13 @@ class CompactSyntax:
 
 
 def _parameters(tool: Tool) -> _Parameters:
-    return tool.parameters.get("properties", {})
+    properties = tool.parameters.get("properties", {})
+    return {name: json_types(schema, tool.parameters) for name, schema in properties.items()}
 
 
 def _describe(tool: Tool) -> str:
-    listed = (name + _hint(schema) for name, schema in _parameters(tool).items())
-    signature = f"{tool.name}({', '.join(listed)})"
+    signature = f"{tool.name}({list_parameters(tool.parameters)})"
     return " ".join(": ".join(filter(None, [signature, tool.description.strip()])).split())
-
-
-def _hint(schema: Any) -> str:
-    """What a parameter's name cannot tell: its choices, or that it takes a list or an object."""
-    match schema:
-        case {"enum": [_, *_] as choices}:
-            return ": " + "|".join(c if isinstance(c, str) else to_json(c) for c in choices)
-        case {"type": "array"}:
-            return f": [{_hint(schema.get('items')).removeprefix(': ')}]"
-        case {"type": "object"}:
-            return f": {{{', '.join(schema.get('properties', ()))}}}"
-    return ""
 
 
 def _write_arguments(arguments: str, parameters: _Parameters) -> str:
@@ -127,7 +108,7 @@ def _read_arguments(text: str, parameters: _Parameters) -> dict[str, Any] | None
             return None
         if key in values:
             return None
-        values[key], text = _read_value(text, re.compile(ending), _types(parameters.get(key)))
+        values[key], text = _read_value(text, re.compile(ending), parameters.get(key, set()))
     return values
 
 
@@ -135,7 +116,7 @@ def _read_value(text: str, ending: re.Pattern[str], types: set[str]) -> tuple[An
     """Returns the value at the start of `text`, and what follows its ending."""
     if decoded := json_at(text):
         value, end = decoded
-        fits = isinstance(value, str) or "string" not in types or types & _JSON_TYPES[type(value)]
+        fits = isinstance(value, str) or "string" not in types or types & JSON_TYPES[type(value)]
         rest = text[end:].lstrip()
         if fits and (after := ending.match(rest)):
             return value, rest[after.end() :]
@@ -143,13 +124,3 @@ def _read_value(text: str, ending: re.Pattern[str], types: set[str]) -> tuple[An
     assert after is not None  # Every ending matches at the end of the text.
     bare = text[: after.start()].strip()
     return bare[1:-1] if re.fullmatch("'[^']*'", bare) else bare, text[after.end() :]
-
-
-def _types(schema: Any) -> set[str]:
-    if not isinstance(schema, Mapping):
-        return set()
-    declared = schema.get("type", [])
-    alternatives = [*schema.get("anyOf", []), *schema.get("oneOf", [])]
-    return set([declared] if isinstance(declared, str) else declared).union(
-        *map(_types, alternatives)
-    )

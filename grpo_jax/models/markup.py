@@ -7,6 +7,7 @@ such spelling with a mark, which `encode` removes again, so that no text can for
 import functools
 import itertools
 import re
+import uuid
 from collections.abc import Sequence
 
 import tokenizers
@@ -29,6 +30,12 @@ class Markup:
         self._plain = tokenizers.Tokenizer(tokenizer.model)
         self._plain.normalizer = tokenizer.normalizer
         self._plain.pre_tokenizer = tokenizer.pre_tokenizer
+        # SentencePiece adds a space at the start of the input only. To encode a later piece, we
+        # put this token before it and drop its id. It is random, so that no text holds it.
+        self._stand_in = uuid.uuid4().hex
+        self._plain.add_special_tokens([self._stand_in])
+        self._strips_left = {token.content for token in added.values() if token.lstrip}
+        self._strips_right = {token.content for token in added.values() if token.rstrip}
         self._encode_text = functools.lru_cache(maxsize=4096)(self._encode_uncached)
 
     def escape(self, text: str) -> str:
@@ -37,22 +44,44 @@ class Markup:
     def unescape(self, markup: str) -> str:
         return _MARKED.sub(r"\1", markup)
 
-    def encode(self, markup: str) -> tuple[int, ...]:
+    def encode(self, markup: str, is_start: bool = True) -> tuple[int, ...]:
+        """Returns the ids of markup that starts the input, or else follows a control token."""
+        pieces = self._control.split(markup)  # Text and control tokens take turns.
         ids: list[int] = []
-        for piece in self._control.split(markup):
-            ids += (self.controls[piece],) if piece in self.controls else self._encode_text(piece)
+        for i, piece in enumerate(pieces):
+            if i % 2:
+                ids.append(self.controls[piece])
+                continue
+            if i > 0 and pieces[i - 1] in self._strips_right:
+                piece = piece.lstrip()
+            if i + 1 < len(pieces) and pieces[i + 1] in self._strips_left:
+                piece = piece.rstrip()
+            ids += self._encode_text(piece, is_start and i == 0)
         return tuple(ids)
+
+    def encode_after(self, before: str, markup: str) -> tuple[int, ...]:
+        """Returns the ids that `markup` adds to those of `before`.
+
+        If a token would span the two, `markup` is encoded apart, since the earlier ids are fixed.
+        """
+        start, whole = self.encode(before), self.encode(before + markup)
+        is_extended = whole[: len(start)] == start
+        return whole[len(start) :] if is_extended else self.encode(markup, is_start=False)
 
     def decode(self, ids: Sequence[int]) -> str:
         pieces: list[str] = []
         for is_control, run in itertools.groupby(map(int, ids), self._spellings.__contains__):
             if is_control:
                 pieces += (self._spellings[i] for i in run)
-            else:
-                pieces.append(self.escape(self._tokenizer.decode(list(run), False)))
+            else:  # With the control token before it, or SentencePiece would drop a first space.
+                before = [self.controls[spelling] for spelling in pieces[-1:]]
+                text = self._tokenizer.decode([*before, *run], False)
+                pieces.append(self.escape(text.removeprefix(self._tokenizer.decode(before, False))))
         return "".join(pieces)
 
-    def _encode_uncached(self, markup: str) -> tuple[int, ...]:
+    def _encode_uncached(self, markup: str, is_start: bool) -> tuple[int, ...]:
         # A lone surrogate, as badly decoded mail can hold, would make the tokenizer raise.
         text = self.unescape(markup).encode(errors="replace").decode()
-        return tuple(self._plain.encode(text, add_special_tokens=False).ids)
+        text = text if is_start else self._stand_in + text
+        ids = self._plain.encode(text, add_special_tokens=False).ids
+        return tuple(ids if is_start else ids[1:])

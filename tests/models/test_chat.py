@@ -179,6 +179,27 @@ def test_a_broken_call_gets_an_error_from_the_session(formats, family, text):
     assert asyncio.run(run()).is_error
 
 
+CALL = '{"name": "search", "parameters": {}}'
+
+
+@pytest.mark.parametrize(
+    ("text", "content", "calls"),
+    [
+        (f"{CALL}\n\nShall I go on?", "Shall I go on?", 1),
+        (f"<|python_tag|>{CALL}; 2 more to go", "2 more to go", 1),
+        (f'[{CALL}, {{"name": "search"}}] "Done"', '"Done"', 2),
+        (f'{CALL}\n{{"name": "Ada"}}', '{"name": "Ada"}', 1),
+        (f"First\n{CALL}\n[1] Then\n{CALL}", "First\n[1] Then", 2),
+        (f'{CALL}; {{"name": "search", "parameters": {{', "", 2),
+    ],
+)
+def test_text_after_a_llama_call_is_content(formats, text, content, calls):
+    chat = formats("llama3")
+    message = chat.parse((*chat.encode(text), chat.stop_ids[0]), TOOLS)
+    assert message.content == content
+    assert [call.name for call in message.tool_calls] == ["search"] * calls
+
+
 def test_llama_calls_are_told_from_json_answers(formats):
     chat = formats("llama3")
     call = '{"name": "search", "parameters": {"words": "gas"}}'
