@@ -28,16 +28,23 @@ class FunctionTool:
     ) -> None:
         self._function = function
         self._bound = tuple(bound)
-        parameters = inspect.signature(function, eval_str=True).parameters.values()
+        self._signature = inspect.signature(function, eval_str=True)
+        # Pydantic reserves names such as `_id` and `model_config`, so each is only an alias.
+        shown = (p for p in self._signature.parameters.values() if p.name not in bound)
+        parameters = {f"parameter_{i}_": p for i, p in enumerate(shown)}
+        self._names = {field: p.name for field, p in parameters.items()}
         fields: dict[str, Any] = {
-            p.name: (
+            field: (
                 Any if p.annotation is p.empty else p.annotation,
                 ... if p.default is p.empty else p.default,
             )
-            for p in parameters
-            if p.name not in bound
+            for field, p in parameters.items()
         }
-        config = pydantic.ConfigDict(extra="forbid", coerce_numbers_to_str=True)
+        config = pydantic.ConfigDict(
+            extra="forbid",
+            coerce_numbers_to_str=True,
+            alias_generator=lambda field: self._names.get(field, field),
+        )
         self._arguments = pydantic.create_model(function.__name__, __config__=config, **fields)
         schema = self._arguments.model_json_schema()
         for described in (schema, *schema["properties"].values()):
@@ -52,15 +59,19 @@ class FunctionTool:
         on_loop: Callable[[Any], Awaitable[Any]] = lambda coroutine: coroutine,
     ) -> str:
         try:
-            checked = dict(self._arguments.model_validate_json(arguments or "{}"))
+            checked = self._arguments.model_validate_json(arguments or "{}")
         except pydantic.ValidationError as invalid:
             first = invalid.errors()[0]
             raise ToolError(": ".join([*map(str, first["loc"][:1]), first["msg"]])) from None
-        checked |= {name: supplied[name] for name in self._bound}
+        values = {name: getattr(checked, field) for field, name in self._names.items()}
+        values |= {name: supplied[name] for name in self._bound}
+        parameters = self._signature.parameters.values()
+        positional = [values.pop(p.name) for p in parameters if p.kind is p.POSITIONAL_ONLY]
+        call = functools.partial(self._function, *positional, **values)
         if inspect.iscoroutinefunction(self._function):
-            result = await on_loop(self._function(**checked))
+            result = await on_loop(call())
         else:
-            result = await in_thread(functools.partial(self._function, **checked))
+            result = await in_thread(call)
         return result if isinstance(result, str) else as_json(result)
 
 

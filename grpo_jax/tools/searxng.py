@@ -8,6 +8,7 @@ from typing import Any
 import httpx
 import pydantic
 
+from grpo_jax.text import masked
 from grpo_jax.tools.web import Page, SearchOutage
 from grpo_jax.types import InputError
 
@@ -30,7 +31,52 @@ class _Result(pydantic.BaseModel):
 
 class _Reply(pydantic.BaseModel):
     results: list[_Result]
+    # Their forms vary with the engine and the version, and an odd one must not cost the results.
+    answers: list[Any] | None = None
+    infoboxes: list[Any] | None = None
     unresponsive_engines: list[Any] = []
+
+    def pages(self) -> dict[str, Page]:
+        """Returns the answers, the infoboxes and then the results, by what tells them apart."""
+        answers = filter(None, map(_answer, self.answers or ()))
+        boxes = filter(None, map(_infobox, self.infoboxes or ()))
+        results = (Page(r.title or "", r.url or "", r.content or "") for r in self.results)
+        pages = {page.text: page for page in answers}  # Its URL is only its source.
+        for page in (*boxes, *results):
+            if page.title or page.text:
+                pages.setdefault(page.url or page.title + page.text, page)
+        return pages
+
+
+def _answer(answer: Any) -> Page | None:
+    """Returns a direct answer as a page. Older servers give bare text."""
+    match answer:
+        case str(text) | {"answer": str(text)} | {"current": {"summary": str(text)}}:
+            pass
+        case {"translations": list(translations)}:
+            text = "; ".join(filter(None, (_text(each, "text") for each in translations)))
+        case _:
+            return None
+    return Page("Answer", _text(answer, "url"), text) if text else None
+
+
+def _infobox(box: Any) -> Page | None:
+    """Returns an infobox as a page: its text, and then its table of facts."""
+    if not isinstance(box, dict):
+        return None
+    facts = (
+        f"{_text(fact, 'label')}: {value}."
+        for fact in box.get("attributes") or ()
+        if (value := _text(fact, "value"))
+    )
+    text = " ".join(filter(None, [_text(box, "content"), *facts]))
+    urls = [_text(box, "id"), *(_text(link, "url") for link in box.get("urls") or ())]
+    return Page(_text(box, "infobox"), next(filter(None, urls), ""), text) if text else None
+
+
+def _text(record: Any, key: str) -> str:
+    value = record.get(key) if isinstance(record, dict) else None
+    return str(value) if isinstance(value, str | int | float) else ""
 
 
 class _Passing(SearchOutage):
@@ -52,10 +98,12 @@ class SearxNG:
     ) -> None:
         try:
             address = httpx.URL(url.rstrip("/").removesuffix("/search") + "/search")
-        except httpx.InvalidURL as error:
-            raise InputError(f"The search URL {url!r} is not valid: {error}") from None
+        except httpx.InvalidURL:  # Its message may quote a password.
+            raise InputError(f"The search URL {masked(url)!r} is not valid.") from None
         if address.scheme not in ("http", "https") or not address.host or address.query:
-            raise InputError(f"The search URL must look like http://HOST:PORT, but is {url!r}.")
+            raise InputError(
+                f"The search URL must look like http://HOST:PORT, but is {masked(url)!r}."
+            )
         if seconds <= 0 or min(retries, backoff) < 0:
             raise InputError("seconds must be above 0, and retries and backoff at least 0.")
         self._address, self._seconds = address, seconds
@@ -70,7 +118,7 @@ class SearxNG:
         try:
             pages = self._collect(query, count, skip)
         except SearchOutage as outage:
-            failure = f"The search at {self._address.copy_with(userinfo=b'')} failed. {outage}"
+            failure = masked(f"The search at {self._address} failed. {outage}")
             if failure != self._last_failure:  # Once an outage, not once an episode.
                 _log.warning("%s", failure)
             self._last_failure = failure
@@ -85,20 +133,17 @@ class SearxNG:
         for number in range(1, _MOST_SERVER_PAGES + 1):
             before = len(found)
             try:
-                results = self._fetch_with_retries(query, number, deadline)
+                pages = self._fetch_with_retries(query, number, deadline)
             except SearchOutage:
                 if before > skip:  # Fewer hits serve better than none.
                     break
                 raise
-            for result in results:
-                page = Page(result.title or "", result.url or "", result.content or "")
-                if page.title or page.text:
-                    found.setdefault(page.url or page.title + page.text, page)
+            found |= {key: page for key, page in pages.items() if key not in found}
             if len(found) == before or len(found) >= skip + count:
                 break
         return list(found.values())[skip : skip + count]
 
-    def _fetch_with_retries(self, query: str, number: int, deadline: float) -> list[_Result]:
+    def _fetch_with_retries(self, query: str, number: int, deadline: float) -> dict[str, Page]:
         for pause in self._pauses:
             try:
                 return self._fetch(query, number, deadline)
@@ -108,7 +153,7 @@ class SearxNG:
                 time.sleep(pause)
         return self._fetch(query, number, deadline)
 
-    def _fetch(self, query: str, number: int, deadline: float) -> list[_Result]:
+    def _fetch(self, query: str, number: int, deadline: float) -> dict[str, Page]:
         try:
             body = self._get(query, number, min(deadline, time.monotonic() + self._seconds / 2))
             reply = _Reply.model_validate_json(body)
@@ -118,9 +163,10 @@ class SearxNG:
             raise _Passing(f"It cannot be reached: {error}.") from None
         except pydantic.ValidationError:
             raise SearchOutage("Its reply is not SearXNG's JSON.") from None
-        if reply.unresponsive_engines and not reply.results:  # The status is 200 all the same.
+        pages = reply.pages()
+        if reply.unresponsive_engines and not pages:  # The status is 200 all the same.
             raise _Passing(f"Its engines failed: {ascii(reply.unresponsive_engines)[:200]}.")
-        return reply.results
+        return pages
 
     def _get(self, query: str, number: int, deadline: float) -> bytes:
         fields = {"q": query, "format": "json", "pageno": str(number)}

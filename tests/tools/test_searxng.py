@@ -154,3 +154,43 @@ def test_a_pages_text_cannot_pose_as_another_hit(server):
 def test_a_malformed_address_is_refused(url):
     with pytest.raises(InputError, match="search URL"):
         SearxNG(url)
+
+
+def test_answers_and_infoboxes_come_before_the_results(server):
+    url = "https://oak.example"
+    facts = [{"label": "Height", "value": "40 m"}, {"label": "Map", "image": {}}]
+    reply = results(
+        "oak",
+        "ash",
+        answers=[
+            "42",
+            {"answer": "A genus.", "url": url},
+            {"translations": [{"text": "Eiche"}]},
+            7,
+        ],
+        infoboxes=[
+            {"infobox": "Oak", "content": "A tree.", "urls": [{"url": url}], "attributes": facts}
+        ],
+    )
+    assert client(server, reply).search("oak", 9) == [
+        Page("Answer", "", "42"),
+        Page("Answer", url, "A genus."),
+        Page("Answer", "", "Eiche"),
+        Page("Oak", url, "A tree. Height: 40 m."),
+        Page("ash", "https://ash.example", "."),
+    ]
+
+
+def test_an_infobox_alone_is_no_outage(server):
+    box = {"infobox": "Oak", "id": None, "content": "A tree.", "attributes": None}
+    reply = results(infoboxes=[box], unresponsive_engines=[["other", "timeout"]])
+    assert client(server, reply).search("oak", 1) == [Page("Oak", "", "A tree.")]
+
+
+@pytest.mark.parametrize(
+    "url", ["ftp://me:hunter2@x", "http://me:hunter2/@x", "http://x/?k=hunter2"]
+)
+def test_a_bad_url_is_shown_without_its_secret(url):
+    with pytest.raises(InputError) as raised:
+        SearxNG(url)
+    assert "hunter2" not in str(raised.value)
