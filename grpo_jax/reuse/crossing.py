@@ -6,6 +6,7 @@ others, never on a guess at which values mattered. docs/reuse.md has it as a tab
 """
 
 import re
+import unicodedata
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
 
@@ -131,7 +132,7 @@ class _Rule:
     ) -> None:
         self._turn, self._prompt, self._precedents = turn, prompt, precedents
         self._is_unrivalled = is_unrivalled
-        self._has_constants = any(map(words, turn.constants.values()))
+        self._has_constants = any(map(_says_something, turn.constants.values()))
 
     def objection(self, differing: Collection[int]) -> str | None:
         """Returns why the turn may not cross. `differing` has the indices of the values."""
@@ -200,6 +201,11 @@ class _Rule:
         results = " ".join(result.text for result in self._turn.before.results)
         shown = self._prompt.show(Message("tool", results))
         return shown is None or len(times.times_in(shown.content)) > 1
+
+
+def _says_something(text: str) -> bool:
+    """Says whether a text has a word, or a symbol such as a tick."""
+    return bool(words(text)) or any(unicodedata.category(letter) == "So" for letter in text)
 
 
 def _is_time(target: str, constant: str) -> bool:

@@ -15,7 +15,7 @@ from grpo_jax.experiments.benchmarks.reuse import near_misses
 from grpo_jax.experiments.benchmarks.reuse.streams import GoldCall, tools_for
 from grpo_jax.memory.records import Record
 from grpo_jax.reuse.episodes import to_entry
-from grpo_jax.reuse.steps import write_turn
+from grpo_jax.reuse.steps import Call, write_turn
 from grpo_jax.serving.tenants import Tenants
 from grpo_jax.types import Conversation, Message, Options, Trajectory
 
@@ -39,7 +39,7 @@ class Traffic:
     def __post_init__(self) -> None:
         self._queries = near_misses.distinct(self.rng)
         sample = itertools.islice(near_misses.distinct(random.Random(0)), 200)
-        self.tools = tuple(tools_for([request.gold for request in sample]))
+        self.tools = tuple(tools_for([_for_customer(request.gold, "") for request in sample]))
 
     def records(self, n: int) -> Iterator[Record]:
         context = Tenants().of(list(HEADERS.items())).scope({}, (), "")
@@ -90,12 +90,18 @@ class Traffic:
             self.timings.append(Timing(2, "error", 0))
 
     def _episode(self, request: GoldCall) -> tuple[Message, ...]:
-        now, customer = time.strftime("%Y-%m-%dT%H:%M:%SZ"), self.rng.randrange(10**5, 10**6)
-        call, found = write_turn((request.gold,)), f"R{self.rng.randrange(10**6)}x"
+        """Returns an episode whose call and answer may both cross to another customer and time."""
+        now, customer = time.strftime("%Y-%m-%dT%H:%M:%SZ"), f"C-{self.rng.randrange(10**5, 10**6)}"
+        call = write_turn((_for_customer(request.gold, customer),))
+        found = f"R{self.rng.randrange(10**6)}x"
         return (
-            Message("system", f"You are an assistant. It is {now}. Customer id: C-{customer}."),
+            Message("system", f"You are an assistant. It is {now}. Customer id: {customer}."),
             Message("user", request.query),
             call,
             Message("tool", json.dumps({"record": found}), tool_call_id=call.tool_calls[0].id),
-            Message("assistant", f"See record {found}."),
+            Message("assistant", found),
         )
+
+
+def _for_customer(call: Call, customer: str) -> Call:
+    return Call(call.name, call.arguments | {"customer": customer})
