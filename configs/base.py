@@ -18,7 +18,8 @@ def get_config() -> ConfigDict:
     config.method = "grpo"  # Trains the model. "memento" trains a ranker of cases instead.
 
     config.model = model = ConfigDict()
-    model.name = "HuggingFaceTB/SmolLM2-135M-Instruct"  # Or a folder, or "random:SHAPE".
+    # A name on the Hugging Face Hub, NAME@REVISION, a folder, or "random:SHAPE".
+    model.name = "HuggingFaceTB/SmolLM2-135M-Instruct"
     model.dtype = "float32"  # Or "bfloat16". Log-probs and optimiser state are always float32.
     model.lora_rank = 16  # 0 trains every weight.
     model.lora_alpha = 32.0
@@ -57,7 +58,7 @@ def get_config() -> ConfigDict:
     warm_start.demonstrations = 48  # 0 leaves the warm start out.
     warm_start.kind = "format"  # Or "correct", or "remote": that model's successes.
     warm_start.run = ""  # A run's folder. This one branches from its weights instead.
-    warm_start.checkpoint = "best"  # Or "latest".
+    warm_start.checkpoint = "best"  # Or "latest", or a step that the run has kept.
     warm_start.epochs = 2
     warm_start.batch_size = 4
     warm_start.learning_rate = 1e-3
