@@ -25,7 +25,11 @@ class Judge(Protocol):
 
 
 def ruler(judge: Judge) -> Stage:
-    """Sets the reward and the note "ruler". A failed judgement leaves a note and no reward."""
+    """Sets the reward and the note "ruler". A failed judgement leaves a note and no reward.
+
+    Beside a finished attempt, an unfinished one scores 0, however the judge likes it. Where none
+    finished, the judge's scores stand: they are relative, and the only sign of progress.
+    """
 
     async def score(task: Task, attempts: Sequence[Trajectory], seed: int) -> Outcome:
         transcripts = [transcribe(task, attempt) for attempt in attempts]
@@ -38,7 +42,8 @@ def ruler(judge: Judge) -> Stage:
             "judge/shortened": sum(judgement.shortened for judgement in judgements),
         }
         pairs = zip(attempts, transcripts, strict=True)
-        return [_record(attempt, by_transcript[seen]) for attempt, seen in pairs], counts
+        any_finished = any(attempt.status == "answered" for attempt in attempts)
+        return [_record(a, by_transcript[seen], any_finished) for a, seen in pairs], counts
 
     return per_task(score)
 
@@ -46,13 +51,16 @@ def ruler(judge: Judge) -> Stage:
 async def score_together(
     judge: Judge, task: Task, attempts: Sequence[Trajectory]
 ) -> list[float | None]:
+    """Returns the judge's scores, to be reported. Attempts that are all unfinished tie at 0."""
+    if all(attempt.status != "answered" for attempt in attempts):
+        return [0.0] * len(attempts)
     group = Group((task,), tuple((attempt,) for attempt in attempts), seeds.derive(task.prompt))
     return [attempt.rewards.get("ruler") for attempt in (await ruler(judge)(group)).trajectories]
 
 
-def _record(attempt: Trajectory, judgement: Judgement) -> Trajectory:
+def _record(attempt: Trajectory, judgement: Judgement, any_finished: bool) -> Trajectory:
     rewards = {name: reward for name, reward in attempt.rewards.items() if name != "ruler"}
     if judgement.score is not None:
-        # An unfinished episode scores 0, though a judge that likes brevity may rank it first.
-        rewards["ruler"] = judgement.score if attempt.status == "answered" else 0.0
+        is_behind = any_finished and attempt.status != "answered"
+        rewards["ruler"] = 0.0 if is_behind else judgement.score
     return replace(attempt, rewards=rewards, notes={**attempt.notes, "ruler": judgement.reason})

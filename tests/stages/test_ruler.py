@@ -185,5 +185,5 @@ def test_the_verdict_judge_shortens_what_overflows_and_is_told_of_a_cut_episode(
 
     scorer = Scorer(verdict)
     group = run(ruler(VerdictJudge(scorer)), [attempt("", "x" * 1500, status="out_of_turns")])
-    assert (scores(group), group.counts["judge/shortened"]) == ([0], 1)
+    assert (scores(group), group.counts["judge/shortened"]) == ([0.5], 1)
     assert "Answer: none, out of turns" in scorer.requests[-1][-1].content

@@ -7,6 +7,7 @@ from grpo_jax import api, evaluation
 from grpo_jax.recipes.suites import build_suite
 from grpo_jax.stages.base import chain
 from grpo_jax.stages.rewards import unfinished_last
+from grpo_jax.stages.ruler import Judgement, ruler, score_together
 from grpo_jax.stages.selection import resample_on_correct
 from grpo_jax.stages.verify import verifier
 from grpo_jax.types import Verdict
@@ -39,6 +40,19 @@ def test_no_verifier_or_judge_can_call_it_a_success(status):
     assert run(verifier(lenient), [cut]).trajectories[0].rewards["success"] == 0
     assert not asyncio.run(evaluation.by_verifier(lenient)(TASK, cut)).success
     assert asyncio.run(evaluation.by_judge(None)(TASK, cut)) == Verdict(False, 0.0, None)
+
+
+def test_ruler_ranks_unfinished_episodes_only_among_themselves():
+    async def likes_brevity(task, transcripts, seed):
+        return [Judgement(1 / len(steps[-1].text), "") for steps in transcripts]
+
+    def scores(*attempts):
+        return [t.rewards["ruler"] for t in run(ruler(likes_brevity), attempts).trajectories]
+
+    cut = [attempt(status=status) for status in UNFINISHED[:2]]
+    assert scores(attempt("x" * 20), *cut) == [1 / 20, 0, 0]
+    assert scores(*cut) == [1 / len("truncated"), 1 / len("out of turns")]
+    assert asyncio.run(score_together(likes_brevity, TASK, cut)) == [0, 0]
 
 
 def test_a_selection_by_threshold_takes_it_for_a_failure():
