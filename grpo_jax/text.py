@@ -1,5 +1,6 @@
 """Makes text safe to show: without control characters, at a bounded length, and without secrets."""
 
+import logging
 import re
 import textwrap
 
@@ -7,7 +8,8 @@ MASK = "***"
 
 _URL = re.compile(
     r"""
-    ://[^\s"<>]+
+    # A password that was not escaped may hold a space or a quote. Digits there are a port.
+    ://(?:[\w.%+@-]*:(?!\d+\W|\s)[^/\n@]*@)?[^\s"<>]+
     # One that lacks its scheme, as in a mistyped setting: me:secret@host, or host/v1?key=secret.
     | \A[^\s/:@]+:(?!//)\S+@[\w.-]+(?:[:/?]\S*)?\Z
     | \A[\w.:-]+(?:/[\w./-]*)?\?[\w.-]+=\S+\Z
@@ -15,8 +17,16 @@ _URL = re.compile(
     re.VERBOSE,
 )
 # Up to the last @ before the path. A password that was not escaped may itself hold / ? or #.
-_USER_INFO = re.compile(r"(\A|://)(?:[^/?#@:\[]*:(?!//|\d+(?:[/?#;,']|\Z)).*@|[^/?#]+@)")
-_PARAMETER = re.compile(r"(?<=[?&#;])([\w.%\[\]-]+)=((?:[^&#;']|;(?![\w-]+[=:]|\Z))*[^&#;',.:)])")
+_USER_INFO = re.compile(r"(\A|://)(?:[^/?#:\[]*:(?!//|\d+(?:[/?#;,']|\Z)).*@|[^/?#]+@)")
+_PARAMETER = re.compile(
+    r"""
+    (?<=[?&#;]) ([\w.%\[\]-]+) =
+    # A value ends at a closing quote, or at a semicolon before another parameter or URL.
+    (?: [^&#;'] | '(?=\w) | ;(?![\w-]+[=:]|\Z) )*
+    [^&#;',.:)]  # Punctuation at the end belongs to the sentence.
+    """,
+    re.VERBOSE,
+)
 _HARMLESS_PARAMETERS = re.compile(
     r"(api[-_])?version|format|lang(uage)?|engines|categories|safesearch|transport(type)?|sslmode",
     re.IGNORECASE,
@@ -47,6 +57,17 @@ def masked(text: str) -> str:
         return _PATH_TOKEN.sub(MASK, safe) if is_http else safe
 
     return _URL.sub(url, text)
+
+
+def mask_urls_in_log(*loggers: str) -> None:
+    """Masks the URLs that these loggers write. HTTP libraries log the URL of each request."""
+    for name in loggers:
+        logging.getLogger(name).addFilter(_mask_record)  # A second call adds nothing.
+
+
+def _mask_record(record: logging.LogRecord) -> bool:
+    record.msg, record.args = masked(record.getMessage()), ()
+    return True
 
 
 def printable(text: str) -> str:

@@ -11,6 +11,9 @@ from grpo_jax.text import masked
         ("https://SECRET:x-oauth-basic@host/a", "https://***@host/a"),
         ("http://me:SE@CR/E#T?@host/v1", "http://***@host/v1"),
         ("http://:SECRET@[::1]:80/v1", "http://***@[::1]:80/v1"),
+        ('http://me:SE"C <R>ET@host/v1', "http://***@host/v1"),
+        ("http://me@corp.test:SEC/RET@host/v1", "http://***@host/v1"),
+        ("http://h/?key=SEC'RET", "http://h/?key=***"),
         ("me:SECRET@host:80/v1", "***@host:80/v1"),
         ("localhost:80/v1?key=SECRET", "localhost:80/v1?key=***"),
         ("http://h?k=SECRET&api-version=2024-10-21", "http://h?k=***&api-version=2024-10-21"),
@@ -42,6 +45,7 @@ def test_secrets_in_urls_are_masked(text, expected):
         "npx -y @scope/server@latest",
         "Write to ann@example.com. Is x=1?",
         "random:tiny",
+        "Cannot reach http://host: tell ann@example.com, or try http://host:80 as bo@example.com.",
     ],
 )
 def test_other_text_is_unchanged(text):
