@@ -15,7 +15,7 @@ def _characters(*categories: str) -> str:
 
 _LETTER = rf"[\w{_characters('Mn', 'Mc')}]"  # `\w` alone drops the vowel signs of Indic scripts.
 _CURRENCY = rf"[{_characters('Sc')}]"
-_DASHES = dict.fromkeys(map(ord, "\u2010\u2011\u2012\u2013\u2014"), "-")
+_DASHES = dict.fromkeys(map(ord, "\u02d7\u2010\u2011\u2012\u2013\u2014\u2015\u2796"), "-")
 
 # NFKC would run these into the digits before them, and make 5² into 52.
 _POWER = re.compile("[\u00b2\u00b3\u00b9\u2070\u2074-\u207b]+")
@@ -24,6 +24,7 @@ _THOUSANDS_MARK = re.compile(r"(?<=\d)[\u00a0\u2009\u202f'\u2019](?=\d{3}(?!\d))
 # Chinese and Japanese put no space between a word and a number.
 _UNSPACED = re.compile("[\u3040-\u30ff\u3400-\u9fff]+")
 _MINUS_BEFORE_CURRENCY = re.compile(rf"(?<![\w%])-([a-z]{{0,3}}{_CURRENCY} ?)(?=\.?\d)")
+_QUOTIENT = re.compile(r"(?<![\d/])(\d+) ?/ ?(?=\d+(?![\d/]))")  # 3/4, but not 3/4/2016.
 _DEBIT = re.compile(rf"\A\s*\(({_CURRENCY}) ?([\d.,]+)\)\s*\Z")  # ($5), as accounts write -$5.
 
 _TOKEN = re.compile(
@@ -70,7 +71,7 @@ def _tokens(text: str) -> list[_Token]:
     text = _folded(_THOUSANDS_MARK.sub(",", text))
     text = re.sub(r"(?<![\w%)] )\u2212 ?|\u2212", "-", text).translate(_DASHES)
     text = _MINUS_BEFORE_CURRENCY.sub(r"\1-", _UNSPACED.sub(r" \g<0> ", text))
-    text = _DEBIT.sub(r"\1-\2", text)
+    text = _QUOTIENT.sub("\\1\u00f7", _DEBIT.sub(r"\1-\2", text))
     return [_token(found) for found in _TOKEN.finditer(text)] or [_Token(text.strip())]
 
 
