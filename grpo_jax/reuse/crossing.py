@@ -20,10 +20,13 @@ from grpo_jax.types import Message
 
 _MIN_ASKERS = 3
 
-# A word with a digit, a capital inside it or an unusual length; or one that is all capitals.
-_CODE = re.compile(r"\d|.[A-Z].*[a-z]|[a-z][A-Z]|^[A-Z]{5,}$|.{16}")
+# A word with a digit, a capital inside it or an unusual length; or with only capitals or no vowel.
+_CODE = re.compile(r"\d|.[A-Z].*[a-z]|[a-z][A-Z]|.{16}|^[A-Z]{4,}$|^[b-df-hj-np-tv-xz]{4,}$")
+_CAMEL_CASE = re.compile(r"(?<=[a-z])(?=[A-Z])")
 _TIME_ARGUMENT = re.compile(
-    r"(?<![a-z])(?:date|datetime|day|weekday|dow|hour|week|month|quarter|year|time)(?![a-z])", re.I
+    r"(?<![a-z])(?:dates?|datetime|day|weekday|dow|hour|week|month|quarter|year|time|timestamp|ts"
+    r"|when)(?![a-z])",
+    re.IGNORECASE,
 )
 
 
@@ -210,5 +213,5 @@ def _says_something(text: str) -> bool:
 
 def _is_time(target: str, constant: str) -> bool:
     """Says whether a constant is a date or time, by its form or by its argument's name."""
-    name = re.sub(r"(?<=[a-z])(?=[A-Z])", "_", target.partition(".")[2])
-    return bool(times.times_in(constant) or (words(constant) and _TIME_ARGUMENT.search(name)))
+    name, text = (_CAMEL_CASE.sub("_", part) for part in (target.partition(".")[2], constant))
+    return bool(times.times_in(text) or (words(text) and _TIME_ARGUMENT.search(name)))

@@ -25,8 +25,10 @@ _SPAN = re.compile(
 _MAX_SPANS = 32  # More are a table of data, which belongs in the match.
 _MAY_HOLD_ONE = re.compile(r"[\d@]|id\b", re.IGNORECASE)
 # Ten digits may as well be a phone or policy number, so they are a time only after such a label.
+# The label is a whole word, or "Candidate" would be one. "Now" must also begin its phrase.
 _TIME_LABEL = re.compile(
-    r"(?:time|timestamp|now|date|epoch|unix|clock)(?:[\W_]+(?:is|in|s|ms|seconds|utc))*[\W_]*$",
+    r"(?:(?:(?<![a-z])|(?-i:(?=[A-Z][a-z])))(?:(?:date|unix)?time(?:stamp)?|date|epoch|unix|clock)"
+    r"|(?<![a-z])(?<![a-z] )now)(?:[\W_]+(?:is|in|now|s|ms|seconds|utc))*[\W_]*$",
     re.IGNORECASE,
 )
 

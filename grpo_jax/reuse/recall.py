@@ -21,9 +21,8 @@ from grpo_jax.reuse.rewording import Rewording
 from grpo_jax.reuse.steps import Episode, Turn, read_turn, tool_names, turn_key, write_turn
 from grpo_jax.types import Message, Tool
 
-_MAX_SOURCES = (
-    256  # The latest episodes behind a proposal, among which one must be allowed to cross.
-)
+# The latest episodes behind a proposal, among which one must be allowed to cross.
+_MAX_SOURCES = 256
 
 
 @dataclass(frozen=True)

@@ -26,14 +26,26 @@ TIME = (
     rf"(?:(?:{_WEEKDAY}),? )?(?:(?:{DATE})(?:(?:T|,? (?:at )?){_ZONED})?"
     rf"|(?:{_MONTH}) +\d\d? {_CLOCK} (?:[A-Z]+ )?\d{{4}})|{_ZONED}"
 )
-# Part of a date or time, as in "until March 2027" or "from 9am".
+# `TIME` decides a prompt's partition, so it cannot grow. The patterns below take more spellings.
+_ANY_MONTH = rf"{_MONTH}|Sept"
+_SHORT_DATE = r"\d\d?[-/.]\d\d?[-/.]\d\d|\d\d?/\d\d?"
+# A date or time in the prompt's fixed text, or part of one, as in "until March 2027" or "from 9am".
 _PARTIAL = re.compile(
-    rf"\b(?:(?:{_MONTH})\.? +(?:{_YEAR}|{_DAY})|{_DAY} (?:of )?(?:{_MONTH})|\d\d?/\d\d?/\d\d"
-    rf"|{_YEAR}(?:-\d\d)?|{_HOUR})\b"
+    rf"(?<![a-z0-9])(?:(?:{_ANY_MONTH})\.? +(?:{_YEAR}|{_DAY})|{_DAY}(?:-| | of )(?:{_ANY_MONTH})"
+    rf"|{_SHORT_DATE}|{_YEAR}(?:-\d\d|\d{{4}})?|{_HOUR})(?![a-z0-9])",
+    re.IGNORECASE,
+)
+_TIME_IN_DIGITS = (
+    rf"{TIME}|{EPOCH}|{_SHORT_DATE}|{_HOUR}|\d\d?h\d\d|\d\d? o'clock|q[1-4]"
+    rf"|{_YEAR}(?:\d{{4}}(?:T?\d{{4,6}}Z?)?|\d\d)?"
+)
+_TIME_IN_WORDS = (
+    rf"{_ANY_MONTH}|{_WEEKDAY}|Tues|Weds|Thurs?|noon|midday|midnight"
+    rf"|(?:{'|'.join(calendar.day_name)}|morning|afternoon|evening|night|weekend|weekday)s?"
 )
 _ANY_TIME = re.compile(
-    rf"(?<![^\W_])(?:{TIME}|{EPOCH}|{_HOUR}|{_YEAR}(?:\d{{4}}(?:T?\d{{4,6}}Z?)?|\d\d)?|{_MONTH}"
-    rf"|{_WEEKDAY}|q[1-4]|morning|afternoon|evening|night|weekend|weekday)(?![^\W_])",
+    rf"(?<![^\W_])(?:{_TIME_IN_DIGITS})(?![^\W_])"
+    rf"|(?<![^\W_])(?:{_TIME_IN_WORDS})(?![^\W_])|\b\d\d?(?:{_ANY_MONTH})\d*\b",
     re.IGNORECASE,
 )
 _UNITS = ("year", "month", "day", "hour", "minute")
@@ -60,6 +72,7 @@ def order(times: Sequence[str], fixed: str) -> list[object]:
     pairs = [*itertools.combinations(times, 2), *itertools.product(times, others)]
     for (a, b), day_first in itertools.product(pairs, (False, True)):
         found.append(_compare(_read(a, day_first), _read(b, day_first)))
+    found += (_undecided(_read(a, False), _read(b, False)) for a, b in pairs)
     return found
 
 
@@ -103,6 +116,17 @@ def _read(text: str, day_first: bool) -> Reading:
 def _offset(name: str | None, seconds: int | None) -> int | None:
     """Trusts a zone's offset only where the text gives it, since names are ambiguous."""
     return seconds
+
+
+def _undecided(time: Reading, other: Reading) -> list[float | None]:
+    """Returns the units of `time` that must stay the same, where `other` is only part of a date.
+
+    "30 June" is passed once in every year. "2031" may be the readable part of any day in that year.
+    """
+    if "year" not in other:
+        return [time.get("year")] if "month" in other else []
+    is_within = "day" not in other and _compare(time, other)[0] == 0
+    return [time.get(unit) for unit in ("month", "day")] if is_within else []
 
 
 def _compare(a: Reading, b: Reading) -> list[int]:

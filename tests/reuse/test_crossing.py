@@ -232,6 +232,14 @@ def test_a_constant_needs_three_times(tmp_path):
         {"from": "10am"},
         {"shift": "morning"},
         {"h": 10},
+        {"on": "Tues"},
+        {"on": "Mondays"},
+        {"on": "06/06"},
+        {"on": "6.6.31"},
+        {"on": "06Jun2031"},
+        {"at": "11h30"},
+        {"when": "lundi"},
+        {"view": "menuMonday"},
         {"filter": "dow = 1"},
     ],
 )
@@ -249,13 +257,25 @@ def test_a_value_that_the_time_picked_from_a_schedule_does_not_cross(tmp_path):
 
 @pytest.mark.parametrize(
     "end",
-    ["2031-06-30", "30/06/2031", "June 30, 2031", "2031-06-30T12:00:00", "in June 2031", "30 June"],
+    [
+        *("2031-06-30", "30/06/2031", "June 30, 2031", "2031-06-30T12:00:00", "in June 2031"),
+        *("30 June", "30-Jun-2031", "30 JUN", "30.06.31", "20310630", "6/30"),
+    ],
 )
 def test_nothing_crosses_once_the_time_has_passed_another_date(tmp_path, end):
     front, more = Front(tmp_path, two_turns({})), f" The licence ends {end}."
     front.learn(minutes(3, more=more))
     assert front.ask(at(MONDAY.replace(day=30), more))[0] == "replay"
     assert front.ask(at(MONDAY.replace(month=7, day=1), more)) == MODEL
+
+
+@pytest.mark.parametrize("end", ["30. Juni 2031", "2031年6月30日", "06/2031", "31 December"])
+def test_nor_once_it_may_have_passed_a_date_that_is_read_in_part(tmp_path, end):
+    front, more = Front(tmp_path, two_turns({})), f" The licence ends {end}."
+    front.learn(minutes(3, more=more))
+    assert front.ask(at(MONDAY.replace(hour=15), more))[0] == "replay"
+    later = MONDAY.replace(year=2032) if end == "31 December" else MONDAY.replace(month=7)
+    assert front.ask(at(later, more)) == MODEL
 
 
 @pytest.mark.parametrize("hours", ["09:00 to 17:00", "9am to 5pm"])
@@ -268,13 +288,19 @@ def test_nor_once_it_has_passed_a_time_of_day(tmp_path, hours):
 
 def test_ten_digits_are_an_id_unless_they_are_labelled_a_time(tmp_path):
     front = Front(tmp_path, two_turns({}, "sent"))
-    front.learn(["Phone: 1935828429", "Unix time: 1935828429"])
-    assert front.ask("Phone: 1935828430") == MODEL
-    assert front.ask("Unix time: 1935828430") == REPLAYED
+    ids = ("Phone", "Candidate", "SEPA MANDATE", "Calling now")
+    times = ("Unix time", "currentTime", "Now", "The time is now", "unix_timestamp")
+    front.learn(f"{label}: 1935828429" for label in ids + times)
+    for label in ids + times:
+        assert front.ask(f"{label}: 1935828430") == (MODEL if label in ids else REPLAYED), label
 
 
 @pytest.mark.parametrize(
-    "model", [lambda *_: "Use correct horse.", two_turns({}, "It is sent. Your code is 4417.")]
+    "model",
+    [
+        lambda *_: "Use correct horse.",
+        *(two_turns({}, f"It is sent. Your code is {code}.") for code in (4417, "QAZT", "xkqjw")),
+    ],
 )
 def test_an_answer_from_nowhere_needs_temperature_0_or_a_second_giving(tmp_path, model):
     front = Front(tmp_path, model)
