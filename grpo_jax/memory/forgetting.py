@@ -27,7 +27,9 @@ _BREAKS = "\n\r\v\f\x85\u2028\u2029"
 _GAP = re.compile(rf"((?:[{_BREAKS}][\s>]*|[\s{_INVISIBLE}])+)")
 # A gap that may lie inside a word: a line break, or nothing but invisible characters.
 _SOFT_GAP = re.compile(rf"[{_BREAKS}]|^[{_INVISIBLE}]+$")
-_HYPHEN_AT_BREAK = re.compile(rf"-(?=[ \t]*[{_BREAKS}])")
+_HYPHEN_AT_BREAK = re.compile(rf"[-=](?=[ \t]*[{_BREAKS}])")  # A mail's source wraps with "=".
+# What may stand for a space: tags, emphasis, a form's "+", and the mark that starts a comment line.
+_MARKUP = re.compile(rf"</?[a-zA-Z][^<>\0]{{0,200}}>|[*_`+]|(?<=[{_BREAKS}])[ \t]*[#/|]+")
 _ESCAPE = re.compile(
     r"(?<!\\)\\+(?:u([0-9a-fA-F]{4})|U(000[0-9a-fA-F]{5})|x([0-9a-fA-F]{2})|([nrtf\"'/]))"
 )
@@ -58,8 +60,8 @@ class WasForgotten(InputError):
 class Phrase:
     """A text to search for, of which only a salted digest and the spacing are kept.
 
-    It matches in any case, Unicode form and kind of space, across line breaks, and under JSON,
-    HTML and URL escapes. A space between letters still counts: "Al Li" is not in "calling".
+    It matches in any case, Unicode form and kind of space, across line breaks and markup, and
+    under JSON, HTML and URL escapes. A space between letters counts: "Al Li" is not in "calling".
     """
 
     salt: str
@@ -167,10 +169,11 @@ def _strings(data: Any) -> Iterator[str]:
 
 
 def _readings(text: str) -> set[str]:
-    """Returns the text as it stands, without its escapes, and without hyphens at line breaks."""
+    """Returns the text as it stands, and without its escapes, markup and hyphens at line ends."""
     halves = _ESCAPE.sub(_unescaped, text).encode("utf-16-le", "surrogatepass")
     plain = halves.decode("utf-16-le", "surrogatepass")  # JSON writes some characters as a pair.
-    readings = {text, plain, html.unescape(urllib.parse.unquote(plain))}
+    decoded = html.unescape(urllib.parse.unquote(plain))
+    readings = {text, plain, decoded, _MARKUP.sub(" ", decoded)}
     return readings | {_HYPHEN_AT_BREAK.sub("", reading) for reading in readings}
 
 

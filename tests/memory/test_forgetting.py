@@ -49,6 +49,11 @@ def test_a_name_is_found_however_it_is_written_and_escaped(spelling):
     [
         (NAME, "Jos&eacute;&nbsp;N&uacute;&ntilde;ez", True),
         (NAME, "/people/Jos%C3%A9%20N%C3%BA%C3%B1ez", True),
+        ("Ann Lee", "/search?q=Ann+Lee", True),
+        ("Ann Lee", "<b>Ann</b><br>Lee", True),
+        ("Ann Lee", "**Ann** _Lee_", True),
+        ("Ann Lee", "# Written by Ann\n# Lee", True),
+        ("Ann Lee", "Dear Ann L=\r\nee", True),
         ("Strauß", "STRAUSS", True),
         ("İbrahim Iş\u0131k", "ibrahim IŞIK", True),
         ("O'Neil-Ray", "O\u2019Neil\u2011\nRay", True),
