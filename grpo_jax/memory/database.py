@@ -18,6 +18,10 @@ _FORGETS = """CREATE TABLE forgets (
     created REAL NOT NULL,
     notice TEXT NOT NULL -- A `Notice` as JSON.
 )"""
+_VERDICTS = """CREATE TABLE verdicts (
+    mark TEXT PRIMARY KEY, -- A digest of a `MemoryClient`'s key, and of what the provider said.
+    time REAL NOT NULL
+)"""
 _FIRST_CALLER = "first_caller TEXT NOT NULL DEFAULT ''"
 _SCHEMA = (
     f"CREATE TABLE state (embedder TEXT NOT NULL, erasures INTEGER NOT NULL, {_FIRST_CALLER})",
@@ -39,12 +43,14 @@ _SCHEMA = (
     "CREATE INDEX entries_by_query ON entries (query, partition, kind)",
     "CREATE INDEX entries_by_age ON entries (created)",
     _FORGETS,
+    _VERDICTS,
 )
 _MIGRATIONS = {
     1: (
         f"ALTER TABLE state ADD COLUMN {_FIRST_CALLER}",
         "ALTER TABLE entries ADD COLUMN by_run INTEGER",
         _FORGETS,
+        _VERDICTS,
     )
 }
 

@@ -110,6 +110,13 @@ class Store:
         self._run("UPDATE state SET first_caller = ? WHERE first_caller = ''", caller)
         return self._run("SELECT first_caller FROM state")[0][0] == caller
 
+    def verdict_time(self, mark: str) -> float:
+        """Returns when a provider last gave the verdict that `mark` stands for, or 0 if never."""
+        return self._run("SELECT coalesce(max(time), 0) FROM verdicts WHERE mark = ?", mark)[0][0]
+
+    def note_verdict(self, mark: str, when: float) -> None:
+        self._run("INSERT OR REPLACE INTO verdicts VALUES (?, ?)", mark, when)
+
     def search(self, partition: str, kind: str, query: str, k: int) -> list[Hit]:
         found = ((self.get(id), near) for id, near in self.nearest(partition, kind, query, k))
         return [Hit(record.entry, similarity) for record, similarity in found if record]

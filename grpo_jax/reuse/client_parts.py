@@ -1,6 +1,7 @@
 """Adapts `MemoryClient` to the `openai` SDK: who a client calls as, and streams that we read."""
 
 import inspect
+import time
 import types
 from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Mapping
 from typing import Any
@@ -10,7 +11,37 @@ import openai
 from openai.types.chat import ChatCompletionChunk
 
 from grpo_jax.memory.records import digest
+from grpo_jax.memory.store import Store
+from grpo_jax.reuse.defaults import ACCEPTED_SECONDS
 from grpo_jax.reuse.headers import HeaderRules
+
+_RENEWAL_SECONDS = 10  # An acceptance is written at most this often.
+
+
+class KeyStanding:
+    """Reads and updates what the provider last said of one request's key.
+
+    A 401 counts against the whole client, since it does not say which credential was wrong. A
+    completion clears only the `extras` (headers and query) that it was asked with.
+    """
+
+    def __init__(self, store: Store, identity: str, extras: Any) -> None:
+        self._store, self._asked = store, time.time()
+        self._accepted = digest(["accepted", identity, extras])
+        self._refused = digest(["refused", identity])
+        accepted, refused = store.verdict_time(self._accepted), store.verdict_time(self._refused)
+        age, is_new = self._asked - accepted, not (accepted or refused)
+        self.may_be_served = is_new or (accepted > refused and 0 <= age < ACCEPTED_SECONDS)
+        self._is_fresh = self.may_be_served and age < _RENEWAL_SECONDS
+
+    def accept(self) -> None:
+        """Notes a completion. It counts from when it was asked, so a later 401 outranks it."""
+        if not self._is_fresh:
+            self._store.note_verdict(self._accepted, self._asked)
+            self._is_fresh = True
+
+    def refuse(self) -> None:
+        self._store.note_verdict(self._refused, time.time())
 
 
 def is_given(value: Any) -> bool:
@@ -23,18 +54,23 @@ def key_function(client: Any) -> Callable[[], Any] | None:
     return next((found for name in names if callable(found := getattr(client, name, None))), None)
 
 
-def identity_of(client: Any, key: str | None, rules: HeaderRules) -> str:
-    """Returns a digest of the client's settings that may decide whom the provider sees.
-
-    `key` is what the client's `key_function` gives just now.
-    """
+def headers_of(client: Any) -> list[tuple[str, str]]:
+    """Returns the headers and cookies that the client sends with every request."""
     http = getattr(client, "_client", None)
     headers = [
         pair for part in ((http, "headers"), (client, "default_headers")) for pair in _pairs(*part)
     ]
     jar = getattr(getattr(http, "cookies", None), "jar", ())
     # A cookie that has a domain was probably set by a reply, and comes and goes.
-    headers += [("cookie", f"{cookie.name}={cookie.value}") for cookie in jar if not cookie.domain]
+    return headers + [("cookie", f"{c.name}={c.value}") for c in jar if not c.domain]
+
+
+def identity_of(client: Any, key: str | None, rules: HeaderRules) -> str:
+    """Returns a digest of the client's settings that may decide whom the provider sees.
+
+    `key` is what the client's `key_function` gives just now.
+    """
+    http = getattr(client, "_client", None)
     login = getattr(getattr(http, "auth", None), "__dict__", {})
     logins = [
         sorted((name, value) for name, value in fields.items() if isinstance(value, str))
@@ -43,7 +79,7 @@ def identity_of(client: Any, key: str | None, rules: HeaderRules) -> str:
     keys = [key] if key else [getattr(client, n, None) for n in ("api_key", "_azure_ad_token")]
     query = sorted([*_pairs(client, "default_query"), *_pairs(http, "params")])
     url, texts = str(getattr(client, "base_url", "")), [k for k in keys if isinstance(k, str)]
-    return digest([texts, url, rules.identifying(headers), query, logins])
+    return digest([texts, url, rules.identifying(headers_of(client)), query, logins])
 
 
 def _mapping(owner: Any, name: str) -> Mapping[str, Any]:

@@ -2,3 +2,4 @@
 
 ERROR_BUDGET = 0.02
 AUDIT_RATE = 0.03
+ACCEPTED_SECONDS = 600  # For how long a provider's completion vouches for its key.

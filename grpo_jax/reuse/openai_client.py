@@ -7,7 +7,7 @@ import itertools
 import json
 import logging
 import uuid
-from collections.abc import AsyncIterator, Collection, Iterator, Mapping
+from collections.abc import AsyncIterator, Collection, Iterable, Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -23,9 +23,11 @@ from grpo_jax.reuse.chat_streams import StreamedCompletion, chunks_of
 from grpo_jax.reuse.client_completions import Completion, Completions
 from grpo_jax.reuse.client_parts import (
     AsyncStream,
+    KeyStanding,
     Overlay,
     Stream,
     awaited,
+    headers_of,
     identity_of,
     is_given,
     key_function,
@@ -33,7 +35,7 @@ from grpo_jax.reuse.client_parts import (
 from grpo_jax.reuse.decisions import Decision
 from grpo_jax.reuse.defaults import AUDIT_RATE, ERROR_BUDGET
 from grpo_jax.reuse.handover import Attempts, Provider, Providers
-from grpo_jax.reuse.headers import HeaderRules
+from grpo_jax.reuse.headers import KEY_NAME, HeaderRules
 from grpo_jax.reuse.middleware import Reuse
 from grpo_jax.reuse.requests import Bypass, read_request
 from grpo_jax.types import InputError, ModelError
@@ -86,7 +88,7 @@ class MemoryClient:
         self._client, self._replayable = client, frozenset(replayable_tools)
         self._completions = Completions(self._reuse)
         self._providers = Providers()
-        self._refused: set[str] = set()  # The callers whose last reply from the provider was a 401.
+        self._logged_headers: set[str] = set()
         self._scope_of = functools.lru_cache(1024)(self._find_scope)
         create = self._create_async if isinstance(client, openai.AsyncOpenAI) else self._create
         completions = Overlay(client.chat.completions, create=create)
@@ -181,11 +183,12 @@ class MemoryClient:
 
     def _begin(self, fields: dict[str, Any], key: str | None) -> "_Call":
         """Asks the memory. If that fails the request goes to the model, as the agent must go on."""
-        call = _Call(fields, self._completions, self._refused)
+        call = _Call(fields, self._completions)
         try:
             given = self._given(fields)
             identity = identity_of(self._client, key, self._rules)
-            call.caller = digest([identity, given.get("extra_headers"), given.get("extra_query")])
+            extras = [given.get("extra_headers"), given.get("extra_query")]
+            call.key = KeyStanding(self._reuse.store, identity, extras)
             call.provider = self._providers.of(identity, given.get("model"))
             call.attempts = Attempts(call.provider, {"messages": given["messages"]})
             request = read_request(given, self._replayable)
@@ -194,8 +197,8 @@ class MemoryClient:
             call.completion = Completion(
                 request, Decision("regenerate", "the memory failed"), origin
             )
-            if call.caller in self._refused:
-                decision = Decision("regenerate", "the provider has refused this key")
+            if not call.key.may_be_served:
+                decision = Decision("regenerate", "the provider has not accepted this key lately")
             else:
                 decision = self._reuse.decide(
                     request.messages,
@@ -225,6 +228,8 @@ class MemoryClient:
             extra = {k: str(v) for k, v in given.pop(name).items() if is_given(v)}
             is_header = name == "extra_headers"
             kept = {k: v for k, v in extra.items() if not (is_header and self._rules.varies(k))}
+            if is_header:
+                self._log_headers(name for name, _ in self._rules.identifying(kept.items()))
             if kept or not extra:
                 given[name] = digest(kept)
         return given
@@ -240,20 +245,31 @@ class MemoryClient:
             return {}
         _log.warning(
             "This client shares no memory with the store's first caller, since its key, base URL"
-            " or default headers differ. If it is the same caller, pass tenant=%r to MemoryClient."
-            " If a header is no credential, name it in harmless_headers.",
+            " or default headers differ. If it is the same caller, pass tenant=%r to MemoryClient.",
             _FIRST_TENANT,
         )
+        self._log_headers(name for name, _ in self._rules.identifying(headers_of(self._client)))
         return {"client.tenant": f"key:{identity}"}
+
+    def _log_headers(self, names: Iterable[str]) -> None:
+        """Names each header once, since one that is no credential keeps requests from matching."""
+        for name in names:
+            if name not in self._logged_headers and not KEY_NAME.search(name):
+                self._logged_headers.add(name)
+                _log.warning(
+                    "Requests that differ in %.80s share no memory, since it may be a credential."
+                    " If it is not, add it to harmless_headers.",
+                    name,
+                )
 
 
 class _Call:
     """Follows one request from memory's decision to the end of its reply. Nothing here raises."""
 
-    def __init__(self, fields: dict[str, Any], completions: Completions, refused: set[str]) -> None:
-        self.fields, self._completions, self._refused = fields, completions, refused
+    def __init__(self, fields: dict[str, Any], completions: Completions) -> None:
+        self.fields, self._completions = fields, completions
         self.is_streamed = bool(fields.get("stream"))
-        self.caller = ""
+        self.key: KeyStanding | None = None
         self.provider: Provider | None = None
         self.attempts: Attempts | None = None
         self.completion: Completion | None = None  # None if memory does not understand it.
@@ -338,10 +354,11 @@ class _Call:
             self._completions.set_reply(self.completion, reply)
 
     def _note_status(self, status: int | None) -> None:
-        if status == 401:
-            self._refused.add(self.caller)
-        elif status is None:
-            self._refused.discard(self.caller)
+        with _never_raising():
+            if self.key and status == 401:
+                self.key.refuse()
+            elif self.key and status is None:
+                self.key.accept()
 
 
 def _overheard(call: _Call, chunks: Any) -> Iterator[Any]:

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from grpo_jax.memory.records import digest
+from grpo_jax.reuse.defaults import ACCEPTED_SECONDS
 from grpo_jax.serving.http import Refused
 from grpo_jax.serving.ledger import Ledger
 from grpo_jax.serving.workers import Workers
@@ -14,7 +15,6 @@ from grpo_jax.serving.workers import Workers
 # "unconfirmed" is a key that the provider has neither refused nor accepted lately.
 Standing = Literal["accepted", "unconfirmed", "refused"]
 
-ACCEPTED_SECONDS = 600
 _MAX_UNWRITTEN = 100_000
 
 _log = logging.getLogger(__name__)

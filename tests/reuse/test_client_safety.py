@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import functools
 import json
+import time
 
 import openai
 import pytest
@@ -131,8 +132,26 @@ def test_a_refused_key_is_not_served_until_it_is_accepted_again(wrap, provider):
     for question in ("Other", "Hi"):
         with pytest.raises(openai.AuthenticationError):
             ask(client, question)
+    with pytest.raises(openai.AuthenticationError):
+        ask(wrap())  # As after a restart.
     provider.fault = None
+    assert [is_served(client), is_served(client), is_served(wrap())] == [False, True, True]
+
+
+def test_a_key_that_was_last_accepted_over_ten_minutes_ago_goes_upstream_first(wrap, monkeypatch):
+    client, now = wrap(), time.time
+    client.feedback(ask(client).id, 1)
+    monkeypatch.setattr(time, "time", lambda: now() + 500)
+    assert is_served(client)
+    monkeypatch.setattr(time, "time", lambda: now() + 601)
     assert [is_served(client), is_served(client)] == [False, True]
+
+
+def test_the_log_names_a_header_that_sets_requests_apart_but_not_its_value(wrap, caplog):
+    for run in ("run-one", "run-two"):
+        ask(wrap(default_headers={"X-Pod": run}), extra_headers={"X-Run": run, "X-Trace-Id": run})
+    assert all(name in caplog.text for name in ("x-pod", "x-run", "harmless_headers"))
+    assert "run-two" not in caplog.text and "x-trace-id" not in caplog.text
 
 
 def test_forget_reaches_an_open_episode_and_no_other(wrap, tmp_path):
