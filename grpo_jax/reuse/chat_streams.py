@@ -31,6 +31,13 @@ class _Call:
         except ValueError:
             return False
 
+    def differs_from(self, arguments: str) -> bool:
+        """Returns whether this call is complete, and `arguments` begin those of another."""
+        if not (self.is_complete and arguments.lstrip().startswith("{")):
+            return False
+        ours, theirs = ("".join(text.split()) for text in (self.arguments, arguments))
+        return ours != theirs and "{}" not in (ours, theirs)
+
 
 class StreamedCompletion:
     """Collects the first choice of a stream. Its methods may raise on data of another form."""
@@ -80,13 +87,12 @@ class StreamedCompletion:
 
     def _add_piece(self, piece: Fields) -> None:
         function = piece.get("function") or {}
-        id, name, more = (
-            piece.get("id") or "",
-            function.get("name") or "",
-            function.get("arguments"),
-        )
+        id, name = piece.get("id") or "", function.get("name") or ""
+        more = function.get("arguments")
         arguments = json.dumps(more, ensure_ascii=False) if isinstance(more, dict) else more or ""
         call = self._continued(piece.get("index"), id, name, arguments)
+        if call and call.differs_from(arguments):
+            call, name = None, name or call.name
         if call is None:
             self._calls.append(call := _Call(piece.get("index")))
         self._last, call.id = call, call.id or id

@@ -26,6 +26,13 @@ FORMS = {
     "index 0, by id": [(0, "1", "f", ""), (0, "2", "f", ""), (0, "1", "", A), (0, "2", "", B)],
     "index 0, no ids": [(0, "", "f", A), (0, "", "f", B)],
     "index 0, one id": [(0, "1", "f", A), (0, "1", "f", B)],
+    "index 0, opened by name": [(0, "", "f", ""), (0, "", "", A), (0, "", "f", ""), (0, "", "", B)],
+    "index 0, one name": [
+        (0, "1", "f", ""),
+        (0, "", "", A),
+        (0, "", "", B[:4]),
+        (0, "", "", B[4:]),
+    ],
     "no index": [(None, "1", "f", A[:4]), (None, None, None, A[4:]), (None, "2", "f", B)],
     "one id, two indices": [(0, "1", "f", A), (1, "1", "f", B)],
     "all repeated": [
