@@ -18,7 +18,7 @@ import mcp
 from mcp.client.streamable_http import streamable_http_client
 from mcp.shared.exceptions import ConnectionClosedError, SessionNotFoundError
 
-from grpo_jax.text import masked
+from grpo_jax.text import mask_urls_in_log, masked
 from grpo_jax.tools.calls import ToolError
 from grpo_jax.tools.mcp_address import HOW_TO_SEND_CREDENTIALS, Address
 from grpo_jax.types import Tool
@@ -174,6 +174,7 @@ class _Session:
 async def _client(address: Address) -> AsyncIterator[mcp.Client]:
     async with contextlib.AsyncExitStack() as stack:
         if address.is_url:
+            mask_urls_in_log("httpx2", streamable_http_client.__module__)
             http = httpx2.AsyncClient(
                 headers=address.headers,
                 timeout=httpx2.Timeout(30.0, read=None),

@@ -8,7 +8,7 @@ from typing import Any
 import httpx
 import pydantic
 
-from grpo_jax.text import masked
+from grpo_jax.text import mask_urls_in_log, masked
 from grpo_jax.tools.web import Page, SearchOutage
 from grpo_jax.types import InputError
 
@@ -110,6 +110,7 @@ class SearxNG:
         self._pauses = [backoff * 2**retry for retry in range(retries)]
         self._client = httpx.Client(follow_redirects=False, trust_env=False)
         self._last_failure = ""
+        mask_urls_in_log("httpx")
 
     def search(self, words: str, count: int, skip: int = 0) -> list[Page]:
         query = " ".join(_SYNTAX.sub("", "".join(map(_printable, words))).split())

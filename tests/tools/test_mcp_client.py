@@ -172,6 +172,13 @@ def test_a_refusal_names_the_fix_and_no_secret(serve, ending, message):
     assert TOKEN not in str(raised.value)
 
 
+def test_a_secret_in_the_url_is_in_no_log(serve, connect, caplog):
+    caplog.set_level(logging.DEBUG)
+    url = serve().url.replace("//", f"//me:{TOKEN}@") + f"?key={TOKEN}"
+    assert say(connect(url), "oak") == "oak"
+    assert "HTTP Request" in caplog.text and TOKEN not in caplog.text
+
+
 def test_a_token_that_expires_is_reported_once(serve, connect, caplog):
     server = serve(token=TOKEN)
     client = connect(f"{server.url} --token_env=TOOLS_TOKEN")
