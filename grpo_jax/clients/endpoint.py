@@ -3,9 +3,7 @@
 It uses `httpx` and not OpenAI's SDK, which sends its environment variables to any base URL.
 """
 
-import contextlib
 import json
-import logging
 import os
 import re
 from collections.abc import Mapping
@@ -15,7 +13,7 @@ import httpx
 import tenacity
 
 from grpo_jax.clients.openai_wire import error_status
-from grpo_jax.text import MASK, masked
+from grpo_jax.text import MASK, mask_urls_in_log, masked
 from grpo_jax.types import InputError, ModelError
 
 _OPENAI_KEY = "OPENAI_API_KEY"
@@ -67,7 +65,7 @@ class Endpoint:
             follow_redirects=True,
             event_hooks={"request": [self._sign]},
         )
-        logging.getLogger("httpx").addFilter(_mask_urls)
+        mask_urls_in_log("httpx")
 
     def post(self, request: Mapping[str, Any]) -> str:
         """Returns the body of the reply, after retrying passing faults. Raises `RequestFailed`."""
@@ -94,10 +92,7 @@ class Endpoint:
         except httpx.HTTPError as error:
             cause = self.hide_secrets(f"{type(error).__name__}: {error}")
             raise RequestFailed(0, f"gave no reply at {self.url} ({cause})") from None
-        status = None if response.is_success else response.status_code
-        with contextlib.suppress(ValueError):
-            status = status or error_status(response.json())
-        if status:
+        if status := _failure_status(response):
             raise RequestFailed(status, self.hide_secrets(response.text), _retry_after(response))
         return response.text
 
@@ -165,6 +160,18 @@ def _account_headers(url: httpx.URL, key: str) -> dict[str, str]:
     return headers
 
 
+def _failure_status(response: httpx.Response) -> int | None:
+    """Returns the status of a failed request, even if a gateway had already sent a 200."""
+    if not response.is_success:
+        return response.status_code
+    try:
+        body = response.json()
+    except ValueError:  # A gateway sends white space while it waits, and may then give up.
+        return None if response.text.strip() else 502
+    has_no_choice = isinstance(body, dict) and "choices" in body and not body["choices"]
+    return error_status(body) or (502 if has_no_choice else None)
+
+
 def _retry_after(response: httpx.Response) -> float | None:
     for name, unit in (("retry-after-ms", 0.001), ("retry-after", 1.0)):
         if re.fullmatch(r"\d+(\.\d+)?", value := response.headers.get(name, "")):
@@ -175,9 +182,3 @@ def _retry_after(response: httpx.Response) -> float | None:
 def _pause(state: tenacity.RetryCallState) -> float:
     failure = state.outcome and state.outcome.exception()
     return getattr(failure, "retry_after", None) or _BACKOFF(state)
-
-
-def _mask_urls(record: logging.LogRecord) -> bool:
-    """Masks the URL in the line that `httpx` logs for each request."""
-    record.msg, record.args = masked(record.getMessage()), ()
-    return True

@@ -18,7 +18,9 @@ from grpo_jax.types import ContextOverflow, InputError, Message, ModelError, Opt
 _OVERFLOW = re.compile(
     r"context[ _](length|size|window|limit|overflow)|max(imum)?[ _](model|prompt|sequence)[ _]len"
     r"|(prompt|input|request) (is )?too (long|large)|too many (input )?tokens|input token count"
-    r"|max_new_tokens.{0,3} must be|model token limit|range of input length|reduce the length",
+    r"|max_new_tokens.{0,3} must be|model token limit|range of input length|reduce the length"
+    r"|\b(prompt|input|messages?)\b[^.]{0,40}\b(exceed|longer than)[^.]{0,30}(token|length)"
+    r"|\bn_ctx\b|context (is|of) (only )?\d",
     re.IGNORECASE,
 )
 _WRONG_KEY = re.compile(
@@ -29,6 +31,11 @@ _WRONG_MODEL = re.compile(
     r"model[ _]not[ _](found|exist)|(invalid|unknown|not a valid)[ _]model\b", re.IGNORECASE
 )
 _FILTERED = re.compile(r"content[ _](filter|policy|management)|moderation|flagged", re.IGNORECASE)
+_UNSUPPORTED = re.compile(
+    r"parameter|unsupported|not (supported|implemented)|unrecogni[sz]ed|unknown (field|name)",
+    re.IGNORECASE,
+)
+# Fields in which an error repeats the request or a partial reply.
 _ECHOES = ("input", "body", "flagged_input", "failed_generation", "choices")
 
 # The parameters that a request can do without, in the order in which they are given up.
@@ -146,7 +153,8 @@ class OpenAIChat:
         named = [p for p in parts if re.search(rf"(?<![a-z_]){re.escape(p)}\b", said, re.I)]
         # Some refusals name nothing, or only what is missing. These two are safe to go without.
         untried = [p for p in parts if p in ("seed", _FOREIGN_CALLS) and p not in self._taken]
-        return next(iter(named or (untried if failure.status in (400, 422) else ())), None)
+        is_about_form = failure.status in (400, 422) or _UNSUPPORTED.search(said)
+        return next(iter(named or (untried if is_about_form else ())), None)
 
     def _explain(self, failure: RequestFailed) -> Exception:
         """Returns the error that tells a caller whether to stop, shorten, skip or try later."""

@@ -4,9 +4,7 @@ It also holds the one rule for whether a reply is whole, which the remote client
 `MemoryClient` share.
 """
 
-import functools
 import json
-import logging
 import re
 import time
 from collections.abc import Mapping, Sequence
@@ -16,26 +14,28 @@ import pydantic
 
 from grpo_jax.types import Message, ModelError, Options, Role, Tool, ToolCall, Usage
 
-# Finish reasons, in lower case and without separators. Some servers give none.
-_WHOLE = re.compile(
-    r"|stop(ped|sequence|token|word|string)?|eo[stg](token)?|end(turn|ofturn|oftext|ofsequence)?"
-    r"|(tool|function)(calls?|use)|completed?|finish(ed)?|done|normal|success"
-)
+# A natural end has any name, so these list the others: in lower case and without separators.
 # The server failed while it wrote the reply, so another try may succeed.
-_FAILED = re.compile(r"error|abort|cancel|fail|insufficient|time(d)?out|interrupt|overload|unload")
-# The reply met a limit or a filter, or the model's own call was unusable.
+_FAILED = re.compile(
+    r"error|abort|cancel|fail|insufficient|timed?out|deadline|expire|interrupt|overload|unload"
+    r"|disconnect|network|exception|crash|kill|shutdown|preempt|evict|outofmemory|unavailable"
+)
+# The reply met a limit or a filter, the model's call was unusable, or the server cannot say why.
 _CUT = re.compile(
-    r"length|max|limit|exceed|truncat|incomplete|repetition|filter|safety|recitation|block"
-    r"|prohibit|sensitive|guardrail|refus|spii|malformed|unexpected|toomany"
+    r"length|max|limit|exceed|exhaust|overflow|context|budget|quota|truncat|cutoff|partial|pause"
+    r"|incomplete|unfinished|repetit|filter|safe|recitation|block|prohibit|sensitive|guardrail"
+    r"|moderat|censor|flag|policy|violat|toxic|refus|reject|denied|spii|language|malformed|invalid"
+    r"|missing|unexpected|toomany|other|unknown|unspecified"
 )
 # The status that an error stands for, by its words, when it gives no number.
 _STATUS_BY_WORDS = {
     401: r"unauthenticated|unauthori[sz]ed|authentication|invalid.api.key",
     429: r"rate.?limit|too many requests|resource.exhausted|throttl",
-    503: r"overload|unavailable|server.error|internal|timed?.?out|deadline|temporar|try again|busy",
+    503: (
+        r"overload|unavailable|server.error|internal|timed?.?out|deadline|temporar|try again|busy"
+        r"|retry|capacity|\bloading|connect(ion|ed)|bad.gateway"
+    ),
 }
-
-_log = logging.getLogger(__name__)
 
 
 def write_request(
@@ -136,7 +136,7 @@ class _SentTool(pydantic.BaseModel):
 
 class _Choice(pydantic.BaseModel):
     message: _Message
-    finish_reason: str | None = None
+    finish_reason: Any = None
     native_finish_reason: Any = None  # A gateway's copy of what the provider behind it said.
     error: Any = None
 
@@ -162,30 +162,22 @@ def read_reply(body: str, id_stem: str) -> Message:
     except pydantic.ValidationError:
         raise ModelError(f"The server's reply is not a chat completion: {body[:200]!r}") from None
     choice, usage = reply.choices[0], reply.usage or _Usage()
-    message, native = choice.message, _letters(choice.native_finish_reason)
-    failed = reply.error or choice.error or _FAILED.search(native) or _CUT.search(native)
+    message, reasons = choice.message, (choice.finish_reason, choice.native_finish_reason)
+    has_failed = bool(reply.error or choice.error or message.refusal)
     return Message(
         "assistant",
         message.text or message.refusal or "",
         tuple(_read_call(c, f"{id_stem}_{i}") for i, c in enumerate(message.tool_calls or ())),
         reasoning=message.reasoning_content or message.reasoning or "",
-        truncated=bool(failed or message.refusal) or not is_whole(choice.finish_reason),
+        truncated=has_failed or not all(map(is_whole, reasons)),
         usage=Usage(usage.prompt_tokens or 0, usage.completion_tokens or 0),
     )
 
 
-@functools.lru_cache(maxsize=256)  # So that an unknown reason is logged once.
-def is_whole(finish_reason: str | None) -> bool:
-    """Returns whether a finish reason says that the model ended its reply itself.
-
-    An unknown reason does not, since a broken reply that is stored would be served again.
-    """
+def is_whole(finish_reason: Any) -> bool:
+    """Returns whether a finish reason is free of any word for a failure, a limit or a filter."""
     reason = _letters(finish_reason)
-    if _WHOLE.fullmatch(reason):
-        return True
-    if not (_FAILED.search(reason) or _CUT.search(reason)):
-        _log.warning("Replies with the unknown finish reason %.60r count as cut.", finish_reason)
-    return False
+    return not (_FAILED.search(reason) or _CUT.search(reason))
 
 
 def error_status(body: Any) -> int | None:

@@ -133,7 +133,7 @@ def test_the_key_comes_from_the_named_variable_alone(server, monkeypatch):
         (429, {}, ModelError, 3),
         (500, "oops", ModelError, 3),
         (200, "<html>", ModelError, 1),
-        (200, {"choices": []}, ModelError, 1),
+        (200, {"choices": []}, ModelError, 3),
     ],
 )
 def test_failures_are_named(server, status, reply, error, tries):
@@ -167,6 +167,8 @@ def test_a_refused_field_is_replaced_from_then_on(server):
         ),
         (500, {"error": "unexpected keyword argument 'seed'"}),
         (200, {"error": {"message": "seed is not supported"}}),
+        (404, {"error": {"message": "No endpoint can handle the requested parameters."}}),
+        (501, {"error": {"message": "An option is not implemented."}}),
     ],
 )
 def test_a_seed_is_dropped_whatever_form_the_refusal_has(server, status, refusal):
@@ -176,6 +178,31 @@ def test_a_seed_is_dropped_whatever_form_the_refusal_has(server, status, refusal
     server.requests.clear()
     ask(model)
     assert [set(r) for r in server.requests] == [{"model", "messages", "max_tokens", "temperature"}]
+
+
+@pytest.mark.parametrize(
+    "body",
+    ["\n \n", {"choices": []}, {"choices": None, "base_resp": {}}, {"error": "Model is loading"}],
+)
+def test_a_200_without_a_completion_is_retried(server, body):
+    server.reply = lambda r: completion(content="Hi") if server.requests[1:] else (200, body)
+    assert ask(OpenAIChat("m", server.url)).content == "Hi"
+    assert server.requests[0] == server.requests[1]
+
+
+@pytest.mark.parametrize(
+    "words",
+    [
+        "Prompt exceeds max length",
+        "Prompt tokens + max_tokens exceed the limit of 4096 tokens.",
+        "The input is longer than n_ctx.",
+        "This model's context is 4096 tokens.",
+    ],
+)
+def test_an_overflow_is_known_in_other_words(server, words):
+    server.reply = lambda request: (400, {"error": {"message": words}})
+    with pytest.raises(ContextOverflow):
+        ask(OpenAIChat("m", server.url))
 
 
 def test_a_refusal_that_nothing_mends_changes_no_later_request(server):
@@ -234,6 +261,8 @@ def test_a_prompt_that_the_server_cut_is_an_overflow(server):
     [
         *(({"finish_reason": r}, True) for r in (None, "eos", "eos_token", "STOP", "end_turn")),
         *(({"finish_reason": r}, False) for r in ("abort", "MAX_TOKENS", "SAFETY", "pause_turn")),
+        *(({"finish_reason": r}, True) for r in ("end_of_generation", "matched", {"type": "stop"})),
+        *(({"finish_reason": r}, False) for r in ("OTHER", "disconnected", {"type": "abort"})),
         ({"finish_reason": "stop", "native_finish_reason": "MALFORMED_FUNCTION_CALL"}, False),
         ({"finish_reason": "stop", "native_finish_reason": "its own word"}, True),
         ({"finish_reason": "stop", "error": {"code": 502}}, False),
