@@ -12,7 +12,9 @@ from grpo_jax.sampling.sampler import Request, Sampler
 from grpo_jax.types import ContextOverflow, Message, Options, Tokens, Tool, Usage
 
 # The end of a prompt whose template opens a thought, even with thinking off.
-_OPEN_THOUGHT = re.compile(r"<([\w:]*(?:think|thought|reason)\w*)>\s*\Z")
+_OPEN_THOUGHT = re.compile(
+    r"([<\[◁]\|?)([\w:]*(?:think|thought|reason)\w*\|?[>\]▷])\s*\Z", re.IGNORECASE
+)
 _TAG_TOKENS = 32
 
 
@@ -64,8 +66,8 @@ class LocalModel:
         If the template opens a thought, it is closed first, so that the answer is what is scored.
         """
         prompt = self.chat.prompt(messages, ())
-        if opened := _OPEN_THOUGHT.search(self.chat.decode(prompt[-_TAG_TOKENS:])):
-            prompt += self.chat.encode(f"\n</{opened[1]}>\n\n")
+        if closing := _closing_tag(self.chat.decode(prompt[-_TAG_TOKENS:])):
+            prompt += self.chat.encode(f"\n{closing}\n\n")
         endings = [self.chat.encode(text) for text in continuations]
         self._room_after(prompt, max(map(len, endings), default=0))
         requests = [Request(prompt, len(ids), forced=ids) for ids in endings]
@@ -78,3 +80,14 @@ class LocalModel:
                 "Shorten it, or raise the model's `context`."
             )
         return room
+
+
+def _closing_tag(prompt: str) -> str:
+    """Returns the tag that ends the thought which `prompt` has just opened, or "" if it has not."""
+    opened = _OPEN_THOUGHT.search(prompt)
+    if opened is None or opened[2].lower().startswith("end"):
+        return ""
+    bracket, name = opened.groups()
+    if start := re.match("begin|start", name, re.IGNORECASE):  # Such as <|begin_of_thought|>.
+        return bracket + ("END" if start[0].isupper() else "end") + name[start.end() :]
+    return f"{bracket}/{name}"

@@ -152,6 +152,9 @@ def test_a_full_context_ends_the_episode_but_a_first_prompt_past_it_is_an_error(
     [
         ("<think>\n", "\n</think>\n\n"),
         ("<thought>", "\n</thought>\n\n"),
+        ("[THINK]", "\n[/THINK]\n\n"),
+        ("<|START_THINKING|>", "\n<|END_THINKING|>\n\n"),
+        ("<|begin_of_thought|><|end_of_thought|>", ""),
         ("<think>\n\n</think>\n\n", ""),
         ("", ""),
     ],
