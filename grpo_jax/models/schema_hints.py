@@ -64,9 +64,12 @@ def _options(schema: Any, root: Schema, nesting: int, hops: int) -> list[str]:
     options = []
     for kind in _declared_types(schema):
         if kind == "array":
-            options.append(f"[{_hint(schema.get('items'), root, nesting, hops + 1)}]")
+            items = schema.get("items") or {"anyOf": schema.get("prefixItems", [])}  # A tuple's.
+            options.append(f"[{_hint(items, root, nesting, hops + 1)}]")
         elif kind == "object":
-            options.append(f"{{{_fields(schema, root, nesting + 1)}}}")
+            values = _hint(schema.get("additionalProperties"), root, nesting + 1, hops + 1)
+            fields = _fields(schema, root, nesting + 1) or (values and f"<key>: {values}")
+            options.append(f"{{{fields}}}")
         elif kind in _ANY_VALUE:
             options.append(_ANY_VALUE[kind])
     return options
@@ -77,15 +80,21 @@ def _choices(schema: Schema) -> list[Any]:
 
 
 def _declared_types(schema: Schema) -> list[str]:
-    declared = schema.get("type") or []
+    implied = "object" if "properties" in schema else "array" if "items" in schema else []
+    declared = schema.get("type") or implied
     return [declared] if isinstance(declared, str) else list(declared)
 
 
 def _parts(schema: Schema, root: Schema) -> list[Any]:
     """Returns the schemas that this one stands for. `allOf` is how older tools wrap a `$ref`."""
     referred = [_referred(schema["$ref"], root)] if "$ref" in schema else []
-    wrapped = schema.get("allOf", [])[:1]
+    wrapped = schema.get("allOf", [])
+    wrapped = ([part for part in wrapped if _is_reference(part)] or wrapped)[:1]
     return [*referred, *wrapped, *schema.get("anyOf", []), *schema.get("oneOf", [])]
+
+
+def _is_reference(schema: Any) -> bool:
+    return isinstance(schema, Mapping) and "$ref" in schema
 
 
 def _referred(reference: str, root: Schema) -> Any:

@@ -37,6 +37,11 @@ def written(schema, **rest):
         (taking(Literal["auto"] | int), "x: auto|<integer>"),
         (taking(Room | None), "x: {floor: 1|2, inside: [{floor, inside}]}"),
         (written({"oneOf": [{"const": "a"}, {"const": "b"}], "type": "string"}), "x: a|b"),
+        (taking(tuple[Floor, Floor]), "x: [1|2]"),
+        (taking(dict[str, Floor]), "x: {<key>: 1|2}"),
+        (taking(dict[str, int]), "x: {}"),
+        (written({"items": {"properties": {"y": {"enum": [1]}}}}), "x: [{y: 1}]"),
+        (written({"allOf": [{"title": "X"}, {"$ref": "#/a"}]}, a={"enum": [1]}), "x: 1"),
         (written({"type": ["array", "null"]}), "x: []"),
         (written({"type": "object", "properties": {"items": {}, "_id": {}}}), "x: {items, _id}"),
         (
