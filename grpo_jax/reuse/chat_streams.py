@@ -92,7 +92,7 @@ class StreamedCompletion:
         arguments = json.dumps(more, ensure_ascii=False) if isinstance(more, dict) else more or ""
         call = self._continued(piece.get("index"), id, name, arguments)
         if call and call.differs_from(arguments):
-            call, name = None, name or call.name
+            name, call = name or call.name, None
         if call is None:
             self._calls.append(call := _Call(piece.get("index")))
         self._last, call.id = call, call.id or id
