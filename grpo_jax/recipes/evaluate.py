@@ -58,6 +58,7 @@ async def evaluate(
     record = inputs.recorded(folder) if folder else None
     if record and record.tasks and (changes := given.changes_from(record)):
         warning = f"These figures do not compare with the run's own: {' and '.join(changes)}."
+        warning += " They include no task that the weights were trained on."
         _log.warning("%s", warning)
         summary["warnings"] = [warning]
     judges, tasks = Judges(loading), suite.test if split == "test" else suite.validation

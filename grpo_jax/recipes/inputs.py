@@ -54,7 +54,7 @@ class Inputs:
         """Returns the differences in the task file and the tasks, in words."""
         changes = [f"{name} has changed" for name in _changed(before.task_files, self.task_files)]
         if splits := _changed(before.tasks, self.tasks):
-            changes.append(f"the {' and '.join(splits)} tasks have changed")
+            changes.append(f"the tasks have changed ({', '.join(splits)})")
         return changes
 
 

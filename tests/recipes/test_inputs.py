@@ -67,7 +67,7 @@ def prompts(*splits):
 EDITS = {
     "task.py has changed": lambda: Path("task.py").write_text(TASK + "SYSTEM_PROMPT = 'Hi.'"),
     "helper.py has changed": lambda: Path("helper.py").write_text("score = lambda answer: 1"),
-    "test tasks have changed": lambda: write_prompts(range(40), reference="b"),
+    "tasks have changed": lambda: write_prompts(range(40), reference="b"),
     "model.safetensors": lambda: Path("model/model.safetensors").write_text("[]"),
     "tokenizer.json": lambda: Path("model/tokenizer.json").write_text("[]"),
 }
@@ -167,7 +167,7 @@ def test_a_format_1_run_is_tested_on_none_of_its_training_tasks(demonstrations):
 
 @pytest.mark.parametrize(
     ("edit", "message"),
-    [("helper.py has changed", "another score"), ("test tasks have changed", "the reference of")],
+    [("helper.py has changed", "another score"), ("tasks have changed", "the reference of")],
 )
 def test_a_format_1_run_is_checked_against_its_trajectories(edit, message):
     config = configure(**{"warm_start.demonstrations": 4})
