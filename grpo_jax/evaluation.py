@@ -86,6 +86,16 @@ async def attempt(
         return await hosts.share_out(one, chains)
 
 
+async def reassess(assess: Assess, chains: Sequence[Chain], stored: Sequence[Group]) -> list[Group]:
+    """Assesses again the attempts at `chains` that an earlier `attempt` made."""
+    groups = []
+    for chain, group in zip(chains, stored, strict=True):
+        pairs = zip(chain, group.trajectories, strict=True)
+        episodes = [_assessed(episode, await assess(task, episode)) for task, episode in pairs]
+        groups.append(Group(tuple(chain), (tuple(episodes),)))
+    return groups
+
+
 def summarise(groups: Sequence[Group]) -> dict[str, Any]:
     """Returns each measure's mean and 95% interval, and its values for paired comparisons."""
     tasks = [task for group in groups for task in group.tasks]

@@ -20,14 +20,13 @@ from grpo_jax.learning.learner import State
 from grpo_jax.models import sharding
 from grpo_jax.models.decoder import Weights
 from grpo_jax.recipes import curriculum, inputs, methods, policy, reuse_stage, starts
-from grpo_jax.recipes.config import overridden
 from grpo_jax.recipes.inputs import Inputs
 from grpo_jax.recipes.judges import Judges, for_suite
 from grpo_jax.recipes.locks import Busy, locked, require_free
 from grpo_jax.recipes.stopping import deferred_signals
 from grpo_jax.recipes.workdir import Workdir
 from grpo_jax.reporting import scores, tallies
-from grpo_jax.reporting.group_files import save_groups
+from grpo_jax.reporting.group_files import load_groups, save_groups
 from grpo_jax.reporting.health import Health
 from grpo_jax.reporting.metrics import MetricsWriter, read_metrics
 from grpo_jax.reporting.progress import progress
@@ -58,7 +57,7 @@ async def train_in(
     sweep: Workdir | None = None,
 ) -> dict[str, Any]:
     """Does what `train` does. A cell of a `sweep` shares its warm start with the other cells."""
-    config = overridden(config, {})
+    config = folder.carried_over(config)
     if summary := _finished(folder, config):
         starts.go_on(config, folder, is_finished=True)
         return scores.upgraded(summary, config.data.name)
@@ -151,22 +150,45 @@ class _Run:
         return self.checkpoints.latest(), was_finished
 
     async def _rescored(self, at: Progress) -> Progress:
-        """Measures again the start and the best checkpoint of a format 1 run on the user's task.
+        """Measures the start and the best checkpoint again, if the user's scoring may differ now.
 
-        Nothing says that its task file is as it was, and the final test must be scored alike.
+        The final test must be scored as they were. A format 1 run has no digest of its task file,
+        and no digest covers the files and packages that a reward uses.
         """
-        is_format_1 = "clusters" not in at.evaluations["warm_start"]
-        if not (
-            is_format_1 and self.config.data.name == "own" and starts.is_untrained(self.config)
-        ):
+        if self.config.data.name != "own":
             return at
-        tested = await self._test("warm_start", self.trainee.untrained())
-        at = replace(at, evaluations={"warm_start": tested})
+        is_format_1 = "clusters" not in at.evaluations["warm_start"]
+        if is_format_1 and starts.is_untrained(self.config):
+            tested = {"warm_start": await self._test("warm_start", self.trainee.untrained())}
+            at = replace(at, evaluations=tested)
+        elif not is_format_1 and (changed := await self._changed_scores(at)):
+            warning = (
+                f"Step {at.step}: your rewards now score the stored test answers differently. The "
+                "start and the best checkpoint were scored again, but earlier metrics were not."
+            )
+            _log.warning("%s", warning)
+            at = replace(at, evaluations=at.evaluations | changed, warnings=[*at.warnings, warning])
+        else:
+            return at
         if not self.config.eval.every:
             return at
         best = self.checkpoints.restore(at.best_step, trainable=self.trainee.shapes)["trainable"]
         found = evaluation.summarise(await self._attempt("validation", best, self.suite.validation))
         return replace(at, best_success=found["success"], best_reward=found["reward"])
+
+    async def _changed_scores(self, at: Progress) -> dict[str, Any]:
+        """Scores the stored tests again, and returns the evaluations that come out differently."""
+        changed, chains = {}, self.suite.chains(self.suite.test, False)
+        for name, before in at.evaluations.items():
+            file = self.workdir.path / "trajectories" / f"test_{name}.jsonl"
+            if self.config.data.task_file and self.suite.verify and file.exists():
+                stored = load_groups(file, len(chains))
+                if len(stored) == len(chains):  # `forget` may have removed some.
+                    now = evaluation.summarise(
+                        await evaluation.reassess(self.assess, chains, stored)
+                    )
+                    changed |= {name: now} if now["values"] != before["values"] else {}
+        return changed
 
     async def _warm_start(self) -> tuple[State, Progress]:
         config, trainee = self.config, self.trainee

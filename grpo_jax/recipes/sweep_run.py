@@ -103,7 +103,7 @@ async def _train(
 async def _retest(cell: Cell, folder: Workdir, run: Workdir) -> dict[str, Any]:
     if folder.holds_run():
         raise InputError(f"{folder.path} holds a run, which a retest would overwrite.")
-    summary, config = folder.read("summary"), cell.config
+    summary, config = folder.read("summary"), folder.carried_over(cell.config)
     if summary and fields(folder.stored_config()) == all_masked(fields(config)):
         given = inputs.of_suite(config, held_out_suite(config, run)).digests()
         if summary.get("inputs", given) == given:

@@ -12,7 +12,7 @@ from etils import epath
 from ml_collections import ConfigDict
 
 from grpo_jax.memory.database import FILE_IN_FOLDER
-from grpo_jax.recipes.config import fields, from_fields, load_config
+from grpo_jax.recipes.config import fields, from_fields, load_config, overridden
 from grpo_jax.recipes.mirror import Mirror, is_remote
 from grpo_jax.recipes.sweep_cells import folder_name
 from grpo_jax.records import reading
@@ -124,6 +124,16 @@ class Workdir:
         """For this machine's devices, whatever hosts and mesh the run had."""
         mesh = {"system.mesh.data": -1, "system.mesh.fsdp": 1, "system.mesh.tensor": 1}
         return self.config(mesh | {"system.distributed": False} | overrides)
+
+    def carried_over(self, config: ConfigDict) -> ConfigDict:
+        """Returns a checked copy of `config`, in which an unset `keep_guesses` is the run's own.
+
+        Its default was true in format 1, and the same command must resume such a run as it began.
+        """
+        name = "memento.keep_guesses"
+        is_kept = config[name] is None and (self.path / "config.json").exists()
+        is_kept = is_kept and (self.holds_run() or self.read("summary") is not None)
+        return overridden(config, {name: self.stored_config()[name]} if is_kept else {})
 
     def require_same(self, config: ConfigDict) -> None:
         """Refuses settings that would change a run's results. More steps only extend it."""

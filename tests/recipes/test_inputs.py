@@ -225,3 +225,25 @@ def test_reward_picks_the_best_and_every_finished_result_stays_usable(one_device
     assert "step_1" in asyncio.run(api.evaluate(configure(**small), run, checkpoint=1))["eval"]
     with pytest.raises(api.InputError, match="no checkpoint of step 7, only of 0, 1, 2, 3"):
         asyncio.run(api.evaluate(configure(**small), run, checkpoint=7))
+
+
+def test_a_file_that_a_reward_reads_cannot_fake_a_gain(one_device):
+    Path("helper.py").write_text(
+        "from pathlib import Path\ndef score(status):\n    return float(Path('pay').read_text())"
+    )
+    small = {"model.name": "random:tiny", "data.num_test": 2, "data.num_validation": 2}
+    small |= {"eval.every": 1, "agent.max_tokens": 2, "reuse.embedder": ""}
+    for steps, pay, warnings in ((0, "0.25", 0), (1, "0.25", 0), (2, "0.75", 1)):
+        Path("pay").write_text(pay)
+        summary = asyncio.run(api.train(configure(**small, **{"grpo.steps": steps}), "run"))
+        assert summary["eval"]["warm_start"]["score"] == float(pay)
+        assert summary["reward_gain"]["mean"] == 0
+        assert sum("score the stored test" in said for said in summary["warnings"]) == warnings
+
+
+def test_a_resume_keeps_the_rule_for_guesses_that_its_run_began_with():
+    run, _ = begin("run", configure(**{"memento.keep_guesses": True}))
+    run.require_same(run.carried_over(configure()))
+    assert Workdir("new").carried_over(configure()).memento.keep_guesses is None
+    with pytest.raises(api.InputError, match="keep_guesses was True"):
+        run.require_same(run.carried_over(configure(**{"memento.keep_guesses": False})))
