@@ -178,7 +178,7 @@ class _Run:
 
     async def _changed_scores(self, at: Progress) -> dict[str, Any]:
         """Scores the stored tests again, and returns the evaluations that come out differently."""
-        changed, chains = {}, self.suite.chains(self.suite.test, False)
+        changed, chains = dict[str, Any](), self.suite.chains(self.suite.test, False)
         for name, before in at.evaluations.items():
             file = self.workdir.path / "trajectories" / f"test_{name}.jsonl"
             if self.config.data.task_file and self.suite.verify and file.exists():
