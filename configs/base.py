@@ -8,7 +8,7 @@ from ml_collections.config_dict import placeholder
 
 from grpo_jax.configs.methods import agile, memento, sage, sandbox
 from grpo_jax.memory.embedders import DEFAULT_EMBEDDER
-from grpo_jax.reuse.defaults import AUDIT_RATE, ERROR_BUDGET
+from grpo_jax.reuse import AUDIT_RATE, ERROR_BUDGET
 from grpo_jax.types import InputError
 
 

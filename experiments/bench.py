@@ -23,7 +23,7 @@ from absl import flags
 
 from grpo_jax.experiments.benchmarks import sandbox
 from grpo_jax.experiments.launch import launch, write_json
-from grpo_jax.recipes.config import from_fields, load_config
+from grpo_jax.runs.config import from_fields, load_config
 from grpo_jax.types import InputError
 
 _BENCHMARKS = ("step", "gradient", "length", "fit", "reuse", "recall", "serve", "shift", "sandbox")

@@ -4,7 +4,7 @@ import importlib
 import sys
 import textwrap
 
-from grpo_jax.recipes.shipped import shipped
+from grpo_jax.runs import shipped
 
 _COMMANDS = {
     "train": "warm-start, train and test an agent; resume if the workdir holds a run",

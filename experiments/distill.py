@@ -10,8 +10,8 @@ import json
 from absl import flags
 
 from grpo_jax.experiments.launch import launch, write_json
-from grpo_jax.recipes.config import load_config
-from grpo_jax.recipes.versions import Versions
+from grpo_jax.runs.config import load_config
+from grpo_jax.runs.distill import Versions
 from grpo_jax.types import InputError
 
 _STORE = flags.DEFINE_string("store", None, "The memory's folder or file.")
@@ -33,7 +33,7 @@ def main(words: list[str], overrides: dict[str, str]) -> None:
         return
     config = load_config(str(_CONFIG.value), overrides)
     # Imported late, so that --help and a mistaken config need not wait for JAX.
-    from grpo_jax.recipes.distill import distill
+    from grpo_jax.runs.distill import distill
 
     paths = (str(_STORE.value), _WORKDIR.value, _START.value)
     distilling = distill(

@@ -11,7 +11,7 @@ from typing import Any
 from absl import flags
 
 from grpo_jax.experiments.launch import launch, write_json
-from grpo_jax.recipes.workdir import choose_config
+from grpo_jax.runs.workdir import choose_config
 
 _CONFIG = flags.DEFINE_string("config", None, "A file or a shipped name. The default is the run's.")
 _WORKDIR = flags.DEFINE_string("workdir", None, "A run's folder.")
@@ -25,8 +25,8 @@ _JSON = flags.DEFINE_string("json", None, "A file for the results.")
 def main(words: list[str], overrides: dict[str, str]) -> None:
     config = choose_config(_CONFIG.value, _WORKDIR.value, overrides)
     # Imported late, so that --help and a mistaken config need not wait for JAX.
-    from grpo_jax.recipes.evaluate import evaluate
     from grpo_jax.reporting.summary import print_table
+    from grpo_jax.runs.evaluate import evaluate
 
     evaluating = evaluate(
         config,

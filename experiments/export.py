@@ -19,7 +19,7 @@ _DTYPE: Any = flags.DEFINE_enum("dtype", "float32", ["float32", "bfloat16"], "Th
 def main(words: list[str], overrides: dict[str, str]) -> None:
     if not (_WORKDIR.value and _OUT.value) or overrides:
         raise InputError("Give --workdir and --out, and no config.")
-    from grpo_jax.recipes.export import export  # Late, so that --help need not wait for JAX.
+    from grpo_jax.runs.export import export  # Late, so that --help need not wait for JAX.
 
     written = export(_WORKDIR.value, _OUT.value, checkpoint=_CHECKPOINT.value, dtype=_DTYPE.value)
     print(f"Wrote {' and '.join(map(str, written))}.")

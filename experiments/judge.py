@@ -10,7 +10,7 @@ import json
 from absl import flags
 
 from grpo_jax.experiments.launch import launch, write_json
-from grpo_jax.recipes.workdir import choose_config
+from grpo_jax.runs.workdir import choose_config
 
 _CONFIG = flags.DEFINE_string("config", None, "A file or a shipped name. The default is the run's.")
 _WORKDIR = flags.DEFINE_string("workdir", None, "A run's folder.")
@@ -22,8 +22,8 @@ _JSON = flags.DEFINE_string("json", None, "A file for the results.")
 def main(words: list[str], overrides: dict[str, str]) -> None:
     config = choose_config(_CONFIG.value, _WORKDIR.value, overrides)
     # Imported late, so that --help and a mistaken config need not wait for JAX.
-    from grpo_jax.recipes.judge_check import check
-    from grpo_jax.reporting.prices import read_price
+    from grpo_jax.clients.costs import read_price
+    from grpo_jax.runs.judge_check import check
 
     price = read_price(_PRICE.value) if _PRICE.value else None
     result = asyncio.run(check(config, _WORKDIR.value, _GROUPS.value, price))

@@ -84,7 +84,7 @@ def _record(store: Store, id: str) -> Record:
 
 def _stats(store: Store) -> dict[str, Any]:
     from grpo_jax.reuse.episodes import KINDS
-    from grpo_jax.reuse.lessons import tenant_of
+    from grpo_jax.runs.distill_data import tenant_of
 
     partitions: dict[str, dict[str, Any]] = {}
     for (partition, kind), count in store.counts().items():
@@ -113,7 +113,7 @@ def _search(store: Store, query: str) -> None:
 
 
 def _forget(store: Store, ids: list[str]) -> None:
-    from grpo_jax.recipes.forget import forget
+    from grpo_jax.runs.memory import forget
 
     text, partition, dry_run = _CONTAINING.value, _PARTITION.value, _DRY_RUN.value
     if text == "" or not (ids or text or partition):
@@ -132,7 +132,7 @@ def _forget_without_memory(file: Path) -> bool:
     if file.exists() or not _CONTAINING.value or _PARTITION.value:
         return False
     from grpo_jax.memory.forgetting import Phrase
-    from grpo_jax.recipes.forget import forget_in_logs, trajectory_logs
+    from grpo_jax.runs.memory import forget_in_logs, trajectory_logs
 
     if logs := trajectory_logs(file.parent):
         print("The run has no memory, so only its trajectory logs are searched.")

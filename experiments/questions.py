@@ -11,7 +11,7 @@ from pathlib import Path
 from absl import flags
 
 from grpo_jax.experiments.launch import launch
-from grpo_jax.recipes.config import from_fields
+from grpo_jax.runs.config import from_fields
 from grpo_jax.types import InputError, Options
 
 _MAIL = flags.DEFINE_string("mail", None, "A maildir folder, or an archive of one.")
@@ -26,11 +26,10 @@ def main(words: list[str], overrides: dict[str, str]) -> None:
     if out.exists() or not out.absolute().parent.is_dir():
         raise InputError(f"{out} must be a new file, in a folder that exists.")
     # Imported late, so that --help need not wait for JAX.
-    from grpo_jax.clients.cached import Cached
-    from grpo_jax.recipes.remote import remote_client
-    from grpo_jax.recipes.suites import cache_dir
-    from grpo_jax.tasks.art_e_questions import warn_unless_beside
-    from grpo_jax.tasks.mail_writer import write_questions
+    from grpo_jax.clients.costs import Cached
+    from grpo_jax.tasks.art_e import warn_unless_beside, write_questions
+    from grpo_jax.tasks.suite import cache_dir
+    from grpo_jax.training.remote import remote_client
 
     warn_unless_beside(out, _MAIL.value)
     identity = [config.remote.model, config.remote.base_url]

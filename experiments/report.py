@@ -17,7 +17,7 @@ _BASELINE = flags.DEFINE_string("baseline", None, "The variant to compare with; 
 def main(words: list[str], overrides: dict[str, str]) -> None:
     if not words or overrides:
         raise InputError("Give the folders of one or more runs, and no config.")
-    from grpo_jax.recipes.report import report  # Late, so that --help need not wait for it.
+    from grpo_jax.runs.report import report  # Late, so that --help need not wait for it.
 
     page = report(words, _OUT.value, baseline=_BASELINE.value)
     print(page.with_suffix(".md").read_text(encoding="utf-8"))

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING
 from absl import flags
 
 from grpo_jax.experiments.launch import launch
-from grpo_jax.reuse.defaults import AUDIT_RATE, ERROR_BUDGET
+from grpo_jax.reuse import AUDIT_RATE, ERROR_BUDGET
 from grpo_jax.types import InputError, Options
 
 if TYPE_CHECKING:
@@ -57,7 +57,7 @@ _MAX_ENTRIES = flags.DEFINE_integer("max_entries", None, "Above it, the least us
 _MAX_AGE = flags.DEFINE_float("max_age_days", None, "Older entries go.")
 _MAX_BODY = flags.DEFINE_float("max_body_mb", 32, "A larger request is refused.", 0.001, 4096)
 
-_LONGEST_REPLY = 1024  # Of a checkpoint, unless the request sets its own limit.
+_MAX_REPLY = 1024  # Of a checkpoint, unless the request sets its own limit.
 
 
 def main(words: list[str], overrides: dict[str, str]) -> None:
@@ -66,11 +66,12 @@ def main(words: list[str], overrides: dict[str, str]) -> None:
     if overrides and not _CHECKPOINT.value:
         raise InputError("--config.FIELD is for --checkpoint.")
     # Imported late, so that --help need not wait for JAX.
+    from grpo_jax.clients.costs import read_prices
     from grpo_jax.memory.store import Store
-    from grpo_jax.recipes.user_code import load_function
-    from grpo_jax.reporting.prices import read_prices
-    from grpo_jax.reuse.middleware import Reuse
-    from grpo_jax.serving import app, ledger, server
+    from grpo_jax.references import load_function
+    from grpo_jax.reuse.engine import Reuse
+    from grpo_jax.serving import app, ledger
+    from grpo_jax.serving import app as server
     from grpo_jax.serving.service import Service
     from grpo_jax.serving.tenants import Tenants
 
@@ -101,7 +102,7 @@ def main(words: list[str], overrides: dict[str, str]) -> None:
     token = os.environ.get("GRPO_JAX_ACCESS_TOKEN", "").strip()
     limit = int(_MAX_BODY.value * 2**20)
     routes = app.build_app(
-        service, upstream, tenants, judge=judge, access_token=token, most_body_bytes=limit
+        service, upstream, tenants, judge=judge, access_token=token, max_body_bytes=limit
     )
     server.run(routes, listener, bool(token))
     # All is stored by now. Python would wait for a training under way, which may take a minute.
@@ -115,16 +116,14 @@ def _upstream(overrides: dict[str, str]) -> "Upstream":
         from grpo_jax.serving.remote import Remote
 
         return Remote(_UPSTREAM.value)
-    from grpo_jax.recipes.trained import load_trained
-    from grpo_jax.recipes.workdir import Workdir
+    from grpo_jax.runs.export import load_trained
+    from grpo_jax.runs.workdir import Workdir
     from grpo_jax.serving.local import Local
 
     folder = str(_CHECKPOINT.value)
     config = Workdir(folder).config_here(overrides | {"reward.weights.ruler": "0"})
     agent = config.agent
-    options = Options(
-        _LONGEST_REPLY, thinking=agent.thinking, thinking_budget=agent.thinking_budget
-    )
+    options = Options(_MAX_REPLY, thinking=agent.thinking, thinking_budget=agent.thinking_budget)
     return Local(load_trained(folder, config), config.model.name, options)
 
 

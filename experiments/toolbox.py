@@ -38,16 +38,19 @@ def main(words: list[str], overrides: dict[str, str]) -> None:
     if not all(_SANDBOX.value and name.startswith("sandbox.") for name in overrides):
         raise InputError("Only --config.sandbox.FIELD applies, and only with --sandbox.")
     # Imported late, so that --help need not wait for the SDK.
-    from grpo_jax.toolbox.server import serve
     from grpo_jax.tools.functions import FunctionEnvironment, FunctionTool
+    from grpo_jax.tools.toolbox import serve
 
     tools = [FunctionTool(function) for function in _functions(overrides)]
     asyncio.run(serve(FunctionEnvironment(tools), _PORT.value))
 
 
 def _functions(overrides: dict[str, str]) -> list[Callable[..., Any]]:
-    from grpo_jax.toolbox import addresses, computing, conversion, documents, maths, pages
     from grpo_jax.tools.searxng import SearxNG
+    from grpo_jax.tools.toolbox import computing, documents, pages
+    from grpo_jax.tools.toolbox import computing as maths
+    from grpo_jax.tools.toolbox import documents as conversion
+    from grpo_jax.tools.toolbox import pages as addresses
 
     seconds = _SECONDS.value
     limits = conversion.Limits(seconds, round(_MEGABYTES.value * 1e6), _PART.value)
@@ -61,7 +64,7 @@ def _functions(overrides: dict[str, str]) -> list[Callable[..., Any]]:
         files = documents.Documents(_FOLDERS.value, limits)
         functions += [files.list_files, files.read_document]
     if _VISION.value or _VISION_URL.value:
-        from grpo_jax.toolbox.vision import Vision
+        from grpo_jax.tools.toolbox.documents import Vision
 
         vision = Vision(files, _VISION.value, _VISION_URL.value, _VISION_KEY.value, seconds)
         functions.append(vision.look_at_image)
@@ -69,8 +72,8 @@ def _functions(overrides: dict[str, str]) -> list[Callable[..., Any]]:
         sql = computing.Sql(_DATABASE.value, seconds)
         functions += [sql.describe_sql, sql.query_sql]
     if _SANDBOX.value:
-        from grpo_jax.recipes.config import from_fields
-        from grpo_jax.recipes.sandbox import build_sandbox
+        from grpo_jax.runs.config import from_fields
+        from grpo_jax.tools.python import build_sandbox
 
         functions.append(computing.Python(build_sandbox(from_fields(overrides))).run_python)
     return functions

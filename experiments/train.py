@@ -10,8 +10,8 @@ import sys
 from absl import flags
 
 from grpo_jax.experiments.launch import launch
-from grpo_jax.recipes.config import load_config
-from grpo_jax.recipes.shipped import shipped
+from grpo_jax.runs import shipped
+from grpo_jax.runs.config import load_config
 from grpo_jax.types import InputError
 
 _CONFIG = flags.DEFINE_string(
@@ -27,8 +27,8 @@ def main(words: list[str], overrides: dict[str, str]) -> None:
         raise InputError("Give --config and --workdir.")
     config = load_config(_CONFIG.value, overrides)
     # Imported late, so that --help and a mistaken config need not wait for JAX.
-    from grpo_jax.recipes.run import train
     from grpo_jax.reporting.summary import print_table
+    from grpo_jax.runs.train import train
 
     signal.signal(signal.SIGTERM, _stop)
     print_table(asyncio.run(train(config, _WORKDIR.value)))

@@ -3,13 +3,13 @@
 summary = await train(load_config("quickstart", {"grpo.steps": 40}), "runs/short")
 """
 
-from grpo_jax.recipes.config import load_config
-from grpo_jax.recipes.evaluate import evaluate
-from grpo_jax.recipes.export import export
-from grpo_jax.recipes.report import report
-from grpo_jax.recipes.run import train
-from grpo_jax.recipes.sweep_run import sweep
-from grpo_jax.reuse.openai_client import MemoryClient
+from grpo_jax.reuse.client import MemoryClient
+from grpo_jax.runs.config import load_config
+from grpo_jax.runs.evaluate import evaluate
+from grpo_jax.runs.export import export
+from grpo_jax.runs.report import report
+from grpo_jax.runs.sweep import sweep
+from grpo_jax.runs.train import train
 from grpo_jax.types import InputError, Stopped
 
 __all__ = [

@@ -1,4 +1,9 @@
+import os
 from pathlib import Path
+
+# One compilation cache for every worker and subprocess. JAX reads these when it is imported.
+os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(Path(__file__).parents[1] / ".jax_cache"))
+os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0.02")
 
 import jax
 import pytest
@@ -17,11 +22,19 @@ def public_data():
     return PUBLIC_DATA
 
 
-@pytest.fixture
-def one_device(monkeypatch):
-    """For whole runs, which are slow on all eight."""
-    mesh = sharding.make_mesh(devices=jax.devices()[:1])
-    monkeypatch.setattr(sharding, "make_mesh", lambda *_, **__: mesh)
+@pytest.fixture(scope="session", autouse=True)
+def _one_device_by_default():
+    """Gives a mesh all eight devices only if a test sizes its data axis or names the devices."""
+    make_mesh = sharding.make_mesh
+
+    def smallest(data=-1, fsdp=1, tensor=1, devices=None):
+        if data == -1 and devices is None:
+            devices = jax.devices()[: fsdp * tensor]
+        return make_mesh(data, fsdp, tensor, devices)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(sharding, "make_mesh", smallest)
+        yield
 
 
 @pytest.fixture

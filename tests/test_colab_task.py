@@ -3,7 +3,7 @@
 import json
 from pathlib import Path
 
-from grpo_jax.tasks import own_verifier
+from grpo_jax.tasks.own import scoring
 from grpo_jax.types import Conversation, Message, Task, ToolCall, Trajectory
 
 NOTEBOOK = Path(__file__).parents[1] / "colabs/train_on_your_tools.ipynb"
@@ -17,4 +17,4 @@ def test_the_notebooks_rewards_pass_a_right_episode():
     said = (Message("assistant", "", (call,)), Message("tool", "3219", tool_call_id="a"))
     episode = Trajectory((Conversation(said),), "3219")
     task = Task("1", "How many metres are 2 miles?", reference="3219")
-    assert own_verifier.verify(defined["REWARDS"], task, episode).success
+    assert scoring.verify(defined["REWARDS"], task, episode).success

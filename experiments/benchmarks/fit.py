@@ -8,14 +8,15 @@ import jax
 import jax.numpy as jnp
 from ml_collections import ConfigDict
 
-from grpo_jax import sizing
 from grpo_jax.learning import packing
 from grpo_jax.learning.learner import Learner
+from grpo_jax.methods import grpo
 from grpo_jax.models import sharding
 from grpo_jax.models.decoder import Weights
-from grpo_jax.recipes import grpo, policy
 from grpo_jax.sampling import steps
 from grpo_jax.sampling.sampler import Sampler
+from grpo_jax.training import policy
+from grpo_jax.training import policy as sizing
 
 
 def check(config: ConfigDict, devices: int, device_gb: float) -> dict[str, Any]:

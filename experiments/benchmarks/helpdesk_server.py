@@ -10,9 +10,9 @@ from pathlib import Path
 from grpo_jax import records
 from grpo_jax.agents.tool_loop import ToolLoop
 from grpo_jax.models.chat import ChatFormat, load_chat_format
-from grpo_jax.recipes.config import from_fields
-from grpo_jax.recipes.suites import build_suite
-from grpo_jax.rollout import Rollout
+from grpo_jax.runs.config import from_fields
+from grpo_jax.tasks.suite import build_suite
+from grpo_jax.training.rollout import Rollout
 from grpo_jax.types import Message, Options, Task, Tokens, Tool
 
 

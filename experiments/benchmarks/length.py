@@ -9,12 +9,12 @@ import numpy as np
 import optax
 from ml_collections import ConfigDict
 
-from grpo_jax import sizing
 from grpo_jax.experiments.benchmarks import machine
 from grpo_jax.experiments.benchmarks.workloads import one_turn
 from grpo_jax.learning.learner import Learner
 from grpo_jax.learning.losses import Objective
-from grpo_jax.recipes import policy
+from grpo_jax.training import policy
+from grpo_jax.training import policy as sizing
 from grpo_jax.types import InputError
 
 

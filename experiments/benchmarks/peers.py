@@ -14,11 +14,11 @@ from ml_collections import ConfigDict
 
 from grpo_jax import records
 from grpo_jax.experiments.benchmarks import helpdesk_server, workloads
-from grpo_jax.loop import Trainer
 from grpo_jax.models import weights
 from grpo_jax.models.decoder import Weights
 from grpo_jax.models.hub import model_folder
-from grpo_jax.recipes.config import fields
+from grpo_jax.runs.config import fields
+from grpo_jax.training.trainer import Trainer
 from grpo_jax.types import InputError
 
 _DRIVERS = Path(__file__).resolve().parents[2] / "third_party" / "peers"

@@ -10,9 +10,8 @@ from typing import Any
 
 from ml_collections import ConfigDict
 
-from grpo_jax.recipes.sandbox import build_sandbox
-from grpo_jax.tools.sandbox import Sandbox, bubblewrap
-from grpo_jax.tools.sandbox.pool import cores
+from grpo_jax.tools.python import build_sandbox
+from grpo_jax.tools.sandbox import Sandbox, cores, worker
 
 _Run = Callable[[str], Awaitable[str]]
 _FRESH_SHARE = 45  # Each slower way gets one call in so many.
@@ -22,7 +21,7 @@ _FRESH_AT_LEAST = 20
 async def measure(config: ConfigDict, calls: int) -> dict[str, Any]:
     """Each call is an episode of its own, which is the sandbox's worst case."""
     sandbox = build_sandbox(config)
-    wrapper = bubblewrap.wrapper() if sandbox.isolated else []
+    wrapper = worker.wrapper() if sandbox.isolated else []
     places = asyncio.Semaphore(sandbox.concurrency)
     importlib.import_module("grpo_jax.tools.sandbox.inside.server")  # Caches its bytecode.
 
@@ -32,7 +31,7 @@ async def measure(config: ConfigDict, calls: int) -> dict[str, Any]:
 
     async def bare(code: str) -> str:
         """The quickest start that Python has: no packages, no limits and no inner walls."""
-        command = [*wrapper, bubblewrap.PYTHON, "-IS", "-c", code]
+        command = [*wrapper, worker.PYTHON, "-IS", "-c", code]
         async with places:
             process = await asyncio.create_subprocess_exec(
                 *command, stdin=asyncio.subprocess.DEVNULL, stdout=asyncio.subprocess.PIPE, env={}

@@ -10,11 +10,11 @@ import jax
 import psutil
 from ml_collections import ConfigDict
 
-from grpo_jax.checkpoint import Progress
 from grpo_jax.experiments.benchmarks import machine, peers, workloads
-from grpo_jax.loop import Trainer
 from grpo_jax.models import weights
-from grpo_jax.recipes import policy
+from grpo_jax.training import policy
+from grpo_jax.training.checkpoint import Progress
+from grpo_jax.training.trainer import Trainer
 from grpo_jax.types import Group
 
 _PARTS = ("load", "prefill", "decode", "tools_and_stages", "update")

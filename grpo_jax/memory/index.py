@@ -15,7 +15,7 @@ import numpy as np
 from jaxtyping import Float
 
 EXACT_BELOW = 20_000
-_FEWEST_FOR_SCANN = 256  # Its quantiser and tree need more points than centres.
+_MIN_FOR_SCANN = 256  # Its quantiser and tree need more points than centres.
 _SHARD_SIZE = 250_000  # A build needs three times the memory of its vectors.
 _RESCORED = 200  # ScaNN's scores are rough, so this many of its best are scored exactly.
 
@@ -31,7 +31,7 @@ class Index:
 
     def __init__(self, exact_below: int = EXACT_BELOW, shard_size: int = _SHARD_SIZE) -> None:
         has_scann = importlib.util.find_spec("scann") is not None
-        self._exact_below = max(exact_below, _FEWEST_FOR_SCANN)
+        self._exact_below = max(exact_below, _MIN_FOR_SCANN)
         self._next_build = self._exact_below if has_scann else math.inf
         self._vectors = np.empty((0, 0), np.float32)
         self._size = 0

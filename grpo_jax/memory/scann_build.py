@@ -1,4 +1,4 @@
-"""Builds ScaNN over FOLDER/vectors.npy, in a process of its own because it holds Python's lock."""
+"""Builds ScaNN over FOLDER/vectors.npy, in a process of its own because it holds the GIL."""
 
 import math
 import sys

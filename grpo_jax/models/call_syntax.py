@@ -1,11 +1,14 @@
 """How a model is told about tools and writes calls: the interface, and the two JSON dialects."""
 
+import itertools
 import json
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
 from grpo_jax.types import Tool
+
+# MERGED: How a model is told about tools and writes calls: the interface, and the two JSON dialects.
 
 
 class Turn(NamedTuple):
@@ -135,3 +138,226 @@ def last_json(text: str, opening: str) -> Any:
         if start.start() >= position and (decoded := json_at(text, start.start())):
             found, position = decoded
     return found
+
+
+# MERGED: Reads from a tool's JSON Schema what the compact syntax needs: types, choices and shapes.
+#
+# Both may lie behind `$ref`, `anyOf`, `oneOf` or `allOf`, as pydantic and zod write enums, models
+# and optional values. `compact_syntax.jinja` writes the same listing for an exported model.
+
+Schema = Mapping[str, Any]
+
+JSON_TYPES = {
+    type(None): {"null"},
+    bool: {"boolean"},
+    int: {"integer", "number"},
+    float: {"number"},
+    str: {"string"},
+    list: {"array"},
+    dict: {"object"},
+}
+_ANY_VALUE = {kind: f"<{kind}>" for kind in ("string", "integer", "number", "boolean")}
+_MAX_HOPS = 6  # A schema may refer to itself.
+_MAX_NESTING = 1  # The fields of objects that lie deeper are listed by name alone.
+
+
+def list_parameters(root: Schema) -> str:
+    """Returns the parameters' names, each with its choices or shape: `id, unit: c|k, tags: []`."""
+    return _fields(root, root, nesting=0)
+
+
+def json_types(schema: Any, root: Schema, hops: int = 0) -> set[str]:
+    """Returns the JSON types that a value may have, or none if the schema does not say."""
+    if not isinstance(schema, Mapping) or hops > _MAX_HOPS:
+        return set()
+    of_choices = (JSON_TYPES.get(type(choice), set()) for choice in _choices(schema))
+    of_parts = (json_types(part, root, hops + 1) for part in _parts(schema, root))
+    return set(_declared_types(schema)).union(*of_choices, *of_parts)
+
+
+def _fields(schema: Schema, root: Schema, nesting: int) -> str:
+    listed = []
+    for name, field in schema.get("properties", {}).items():
+        hint = _hint(field, root, nesting, hops=0) if nesting <= _MAX_NESTING else ""
+        listed.append(f"{name}: {hint}" if hint else name)
+    return ", ".join(listed)
+
+
+def _hint(schema: Any, root: Schema, nesting: int, hops: int) -> str:
+    """Returns what a name cannot tell. A plain type is shown only beside choices or shapes."""
+    options = dict.fromkeys(_options(schema, root, nesting, hops))
+    return "" if options.keys() <= set(_ANY_VALUE.values()) else "|".join(options)
+
+
+def _options(schema: Any, root: Schema, nesting: int, hops: int) -> list[str]:
+    if not isinstance(schema, Mapping) or hops > _MAX_HOPS:
+        return []
+    if choices := _choices(schema):
+        return [choice if isinstance(choice, str) else to_json(choice) for choice in choices]
+    parts = _parts(schema, root)
+    if parts and "properties" not in schema and "items" not in schema:
+        return [option for part in parts for option in _options(part, root, nesting, hops + 1)]
+    options = []
+    for kind in _declared_types(schema):
+        if kind == "array":
+            items = schema.get("items") or {"anyOf": schema.get("prefixItems", [])}  # A tuple's.
+            options.append(f"[{_hint(items, root, nesting, hops + 1)}]")
+        elif kind == "object":
+            values = _hint(schema.get("additionalProperties"), root, nesting + 1, hops + 1)
+            fields = _fields(schema, root, nesting + 1) or (values and f"<key>: {values}")
+            options.append(f"{{{fields}}}")
+        elif kind in _ANY_VALUE:
+            options.append(_ANY_VALUE[kind])
+    return options
+
+
+def _choices(schema: Schema) -> list[Any]:
+    return list(schema.get("enum") or ([schema["const"]] if "const" in schema else []))
+
+
+def _declared_types(schema: Schema) -> list[str]:
+    implied = "object" if "properties" in schema else "array" if "items" in schema else []
+    declared = schema.get("type") or implied
+    return [declared] if isinstance(declared, str) else list(declared)
+
+
+def _parts(schema: Schema, root: Schema) -> list[Any]:
+    """Returns the schemas that this one stands for. `allOf` is how older tools wrap a `$ref`."""
+    referred = [_referred(schema["$ref"], root)] if "$ref" in schema else []
+    wrapped = schema.get("allOf", [])
+    wrapped = ([part for part in wrapped if _is_reference(part)] or wrapped)[:1]
+    return [*referred, *wrapped, *schema.get("anyOf", []), *schema.get("oneOf", [])]
+
+
+def _is_reference(schema: Any) -> bool:
+    return isinstance(schema, Mapping) and "$ref" in schema
+
+
+def _referred(reference: str, root: Schema) -> Any:
+    """Returns the part of `root` that a reference such as `#/$defs/Unit` points to, or None."""
+    start, *steps = reference.split("/")
+    found: Any = root if start == "#" else None
+    for step in steps:
+        if isinstance(found, list):
+            found = {str(i): item for i, item in enumerate(found)}
+        key = step.replace("~1", "/").replace("~0", "~")
+        found = found.get(key) if isinstance(found, Mapping) else None
+    return found
+
+
+# MERGED: Tool calls in few tokens, for models with no format of their own.
+#
+#     search(words: budget review, sender: ada)
+#     read(17)
+#
+# A bare value follows a space, so it splits into the same tokens as it did in the question.
+
+_Parameters = Mapping[str, set[str]]  # Each parameter's JSON types, by name.
+
+# Narrow on purpose: "Smith (sales)" and "Smith(sales)" are answers.
+_INVENTED_CALL = re.compile(r"[a-z_][\w.]*\(.*\)|\w+\(\w+(: |=).*\)")
+
+
+class CompactSyntax:
+    def frame(
+        self, turns: Sequence[Turn], tools: Sequence[Tool]
+    ) -> tuple[Sequence[Turn], Sequence[Tool]]:
+        framed: list[Turn] = []
+        for role, run in itertools.groupby(turns, lambda turn: turn.role):
+            if role == "tool":
+                framed.append(Turn("user", "\n".join(turn.content for turn in run)))
+            else:
+                framed += run
+        if tools:
+            instructions = [framed.pop(0).content] if framed[0].role == "system" else []
+            framed.insert(0, Turn("system", "\n".join([*instructions, *map(_describe, tools)])))
+        return framed, ()
+
+    def write(self, content: str, calls: Sequence[Call], tools: Sequence[Tool]) -> str:
+        known = {tool.name: _parameters(tool) for tool in tools}
+        lines = [f"{c.name}({_write_arguments(c.arguments, known.get(c.name, {}))})" for c in calls]
+        return "\n".join(filter(None, [content, *lines]))
+
+    def read(self, text: str, tools: Sequence[Tool]) -> tuple[str, list[Call]]:
+        known = {tool.name: _parameters(tool) for tool in tools}
+        lines = [line.strip() for line in text.split("\n")]
+        openings = tuple(f"{name}(" for name in known)
+        # Amid prose or code, `print(x)` is not an attempt at a call.
+        only_calls = all(x.startswith(openings) or _INVENTED_CALL.fullmatch(x) for x in lines if x)
+        prose, calls = [], []
+        for raw, line in zip(text.split("\n"), lines, strict=True):
+            if line.startswith(openings) or (line and only_calls):
+                calls.append(_read_call_compact_syntax(line, known))
+            else:
+                prose.append(raw)
+        return "\n".join(prose), calls
+
+
+def _parameters(tool: Tool) -> _Parameters:
+    properties = tool.parameters.get("properties", {})
+    return {name: json_types(schema, tool.parameters) for name, schema in properties.items()}
+
+
+def _describe(tool: Tool) -> str:
+    signature = f"{tool.name}({list_parameters(tool.parameters)})"
+    return " ".join(": ".join(filter(None, [signature, tool.description.strip()])).split())
+
+
+def _write_arguments(arguments: str, parameters: _Parameters) -> str:
+    values = json_object(arguments)
+    if values is None:
+        return arguments
+    positional = len(parameters) == 1 and values.keys() == parameters.keys()
+    written = []
+    for key, value in values.items():
+        label = "" if positional else f"{key}: "
+        bare = (
+            isinstance(value, str)
+            and value.isprintable()
+            and not value.startswith(('"', "[", "{"))  # It could pair up with a later value.
+            and _read_arguments(label + value, parameters) == {key: value}
+        )
+        written.append(label + (value if bare else to_json(value)))
+    return ", ".join(written)
+
+
+def _read_call_compact_syntax(line: str, known: Mapping[str, _Parameters]) -> Call:
+    name, _, rest = line.partition("(")
+    values = _read_arguments(rest[:-1], known.get(name, {})) if rest.endswith(")") else None
+    return Call(name, line if values is None else to_json(values))
+
+
+def _read_arguments(text: str, parameters: _Parameters) -> dict[str, Any] | None:
+    """Returns None if a parameter is given twice, or there are too many values."""
+    names = "|".join(map(re.escape, parameters)) or "(?!)"
+    known_key = rf"({names})\s*[:=]"
+    any_key = rf"{known_key}|([A-Za-z_]\w*)(?:: |:$|=)"
+    values: dict[str, Any] = {}
+    while text := text.strip():
+        # All that stands in the brackets of a one-parameter tool is its value, as in `Re: a, b`.
+        is_whole = len(parameters) == 1 and not values
+        if labelled := re.match(known_key if is_whole else any_key, text):
+            key, text = labelled[1] or labelled[2], text[labelled.end() :].lstrip()
+            ending = rf",\s*(?={any_key})|\Z"
+        elif len(values) < len(parameters):
+            key, ending = list(parameters)[len(values)], r"\Z" if is_whole else r",|\Z"
+        else:
+            return None
+        if key in values:
+            return None
+        values[key], text = _read_value(text, re.compile(ending), parameters.get(key, set()))
+    return values
+
+
+def _read_value(text: str, ending: re.Pattern[str], types: set[str]) -> tuple[Any, str]:
+    """Returns the value at the start of `text`, and what follows its ending."""
+    if decoded := json_at(text):
+        value, end = decoded
+        fits = isinstance(value, str) or "string" not in types or types & JSON_TYPES[type(value)]
+        rest = text[end:].lstrip()
+        if fits and (after := ending.match(rest)):
+            return value, rest[after.end() :]
+    after = ending.search(text)
+    assert after is not None  # Every ending matches at the end of the text.
+    bare = text[: after.start()].strip()
+    return bare[1:-1] if re.fullmatch("'[^']*'", bare) else bare, text[after.end() :]

@@ -12,16 +12,15 @@ from grpo_jax import seeds
 from grpo_jax.models.call_syntax import (
     Call,
     CallSyntax,
+    CompactSyntax,
     LlamaSyntax,
     QwenSyntax,
     Turn,
     json_object,
     to_json,
 )
-from grpo_jax.models.chat_template import ChatTemplate, speaks
-from grpo_jax.models.compact_syntax import CompactSyntax
+from grpo_jax.models.chat_template import ChatTemplate, Markup, speaks
 from grpo_jax.models.hub import model_folder
-from grpo_jax.models.markup import Markup
 from grpo_jax.types import Conversation, InputError, Message, Tokens, Tool, ToolCall
 
 _NATIVE_SYNTAXES: dict[str, CallSyntax] = {"qwen": QwenSyntax(), "llama3": LlamaSyntax()}

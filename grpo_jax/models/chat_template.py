@@ -2,14 +2,20 @@
 
 import functools
 import importlib.resources
+import itertools
 import json
+import re
+import uuid
 from collections.abc import Sequence
 from typing import Any
 
 import jinja2
+import tokenizers
 
 from grpo_jax.models.call_syntax import Call, CallSyntax, Turn, to_json
 from grpo_jax.types import InputError, Tool
+
+# MERGED: A tokenizer's chat template, and what can be learned about it by rendering examples.
 
 # Llama 3.2 would stamp today's date, and a run resumed tomorrow would see other tokens.
 _DATE = "26 Jul 2024"
@@ -81,3 +87,83 @@ def with_compact_tools(template: str) -> str:
 def _spec(tool: Tool) -> dict[str, Any]:
     function = {"name": tool.name, "description": tool.description, "parameters": tool.parameters}
     return {"type": "function", "function": function}
+
+
+# MERGED: Keeps a tokenizer's control tokens apart from text that merely spells them.
+#
+# In *markup*, `<|im_end|>` is the control token. `escape` turns text into markup by breaking each
+# such spelling with a mark, which `encode` removes again, so that no text can forge a turn.
+
+_MARK = "\ufdd0"  # A Unicode noncharacter. Templates pass it through `trim` and `tojson`.
+_MARKED = re.compile(f"{_MARK}(.)", re.DOTALL)
+
+
+class Markup:
+    def __init__(self, tokenizer: tokenizers.Tokenizer) -> None:
+        added = tokenizer.get_added_tokens_decoder()
+        self._spellings = {i: token.content for i, token in added.items() if len(token.content) > 1}
+        self.controls = {spelling: i for i, spelling in self._spellings.items()}
+        longest_first = sorted(self.controls, key=len, reverse=True)
+        control = "|".join(map(re.escape, longest_first)) or "(?!)"
+        self._control = re.compile(f"({control})")
+        self._first_character = re.compile(f"(?={control})(.)", re.DOTALL)
+        self._tokenizer = tokenizer
+        # The same vocabulary, without the step that looks for control tokens.
+        self._plain = tokenizers.Tokenizer(tokenizer.model)
+        self._plain.normalizer = tokenizer.normalizer
+        self._plain.pre_tokenizer = tokenizer.pre_tokenizer
+        # SentencePiece adds a space at the start of the input only. To encode a later piece, we
+        # put this token before it and drop its id. It is random, so that no text holds it.
+        self._stand_in = uuid.uuid4().hex
+        self._plain.add_special_tokens([self._stand_in])
+        self._strips_left = {token.content for token in added.values() if token.lstrip}
+        self._strips_right = {token.content for token in added.values() if token.rstrip}
+        self._encode_text = functools.lru_cache(maxsize=4096)(self._encode_uncached)
+
+    def escape(self, text: str) -> str:
+        return self._first_character.sub(rf"\1{_MARK}", text.replace(_MARK, 2 * _MARK))
+
+    def unescape(self, markup: str) -> str:
+        return _MARKED.sub(r"\1", markup)
+
+    def encode(self, markup: str, is_start: bool = True) -> tuple[int, ...]:
+        """Returns the ids of markup that starts the input, or else follows a control token."""
+        pieces = self._control.split(markup)  # Text and control tokens take turns.
+        ids: list[int] = []
+        for i, piece in enumerate(pieces):
+            if i % 2:
+                ids.append(self.controls[piece])
+                continue
+            if i > 0 and pieces[i - 1] in self._strips_right:
+                piece = piece.lstrip()
+            if i + 1 < len(pieces) and pieces[i + 1] in self._strips_left:
+                piece = piece.rstrip()
+            ids += self._encode_text(piece, is_start and i == 0)
+        return tuple(ids)
+
+    def encode_after(self, before: str, markup: str) -> tuple[int, ...]:
+        """Returns the ids that `markup` adds to those of `before`.
+
+        If a token would span the two, `markup` is encoded apart, since the earlier ids are fixed.
+        """
+        start, whole = self.encode(before), self.encode(before + markup)
+        is_extended = whole[: len(start)] == start
+        return whole[len(start) :] if is_extended else self.encode(markup, is_start=False)
+
+    def decode(self, ids: Sequence[int]) -> str:
+        pieces: list[str] = []
+        for is_control, run in itertools.groupby(map(int, ids), self._spellings.__contains__):
+            if is_control:
+                pieces += (self._spellings[i] for i in run)
+            else:  # With the control token before it, or SentencePiece would drop a first space.
+                before = [self.controls[spelling] for spelling in pieces[-1:]]
+                text = self._tokenizer.decode([*before, *run], False)
+                pieces.append(self.escape(text.removeprefix(self._tokenizer.decode(before, False))))
+        return "".join(pieces)
+
+    def _encode_uncached(self, markup: str, is_start: bool) -> tuple[int, ...]:
+        # A lone surrogate, as badly decoded mail can hold, would make the tokenizer raise.
+        text = self.unescape(markup).encode(errors="replace").decode()
+        text = text if is_start else self._stand_in + text
+        ids = self._plain.encode(text, add_special_tokens=False).ids
+        return tuple(ids if is_start else ids[1:])

@@ -15,8 +15,7 @@ import transformers
 from flax import traverse_util
 from jaxtyping import Array, Bool, Float, Int
 
-from grpo_jax.models.hub import model_folder
-from grpo_jax.models.weight_files import find_tensors
+from grpo_jax.models.hub import find_tensors, model_folder
 from grpo_jax.types import InputError
 
 # Inputs are padded to these shapes, so that few are compiled.

@@ -5,10 +5,15 @@ import functools
 import hashlib
 import json
 from pathlib import Path
+from typing import NamedTuple
 
 import huggingface_hub
+import jax.numpy as jnp
+import safetensors
 
 from grpo_jax.types import InputError
+
+# MERGED: Finds a model's files, and says which version of the model they are.
 
 # The files of a folder that decide what a model computes and how its text is tokenized.
 _MODEL_FILES = """*.safetensors *.safetensors.index.json config.json generation_config.json
@@ -80,3 +85,90 @@ def _sha256(file: Path, state: tuple[int, ...]) -> str:
     """Reads a file once for each `state` of it, since weights take seconds to read."""
     with file.open("rb") as content:
         return hashlib.file_digest(content, "sha256").hexdigest()
+
+
+# MERGED: Finds a model's tensors in its folder, by the rules of transformers.
+
+EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
+_USUAL_NAMES = ("model.safetensors", "model.safetensors.index.json")  # In order of preference.
+_COMPARED_ROWS = 4096  # At a time.
+
+
+class Stored(NamedTuple):
+    """A tensor is stored in `file` under `name`."""
+
+    file: Path
+    name: str
+
+
+def entry_file(folder: Path) -> Path | None:
+    """Returns the file of weights, or the index of their shards, if the folder has one."""
+    named = json.loads((folder / "config.json").read_bytes()).get("transformers_weights")
+    files = (folder / name for name in ([named] if named else _USUAL_NAMES))
+    return next((file for file in files if file.is_file()), None)
+
+
+def find_tensors(folder: Path, prefix: str = "model.") -> dict[str, Stored]:
+    """Returns where each tensor is stored. Files that the index does not list are ignored.
+
+    A model can be saved with or without its head, which adds `prefix` to its other names or
+    leaves it off. Each tensor is found under both names.
+    """
+    entry = entry_file(folder)
+    if entry is None:
+        raise InputError(
+            f"{folder} has neither {' nor '.join(_USUAL_NAMES)}. Load the model with transformers "
+            "and write it with save_pretrained."
+        )
+    index = _read_index(entry) if entry.suffix == ".json" else {}
+    found: dict[str, Stored] = {}
+    for file in sorted(set(index.values())) or [entry]:
+        for name in _names_in(file):
+            if name not in found or index.get(name) == file:
+                found[name] = Stored(file, name)
+    bare = {name.removeprefix(prefix): stored for name, stored in found.items()}
+    return {prefix + name: stored for name, stored in bare.items()} | bare | found
+
+
+def has_own_head(folder: Path) -> bool:
+    """Returns whether the folder stores an output layer that differs from its embedding."""
+    tensors = find_tensors(folder) if entry_file(folder) else {}
+    if EMBEDDING not in tensors or HEAD not in tensors:
+        return False
+    pair = tensors[EMBEDDING], tensors[HEAD]
+    return not _are_equal(*pair, tuple(stored.file.stat().st_mtime_ns for stored in pair))
+
+
+@functools.cache
+def _are_equal(one: Stored, other: Stored, times_written: tuple[int, ...]) -> bool:
+    """Compares two matrices a few rows at a time. `times_written` keeps the cache fresh."""
+    with (
+        safetensors.safe_open(one.file, "numpy") as first,
+        safetensors.safe_open(other.file, "numpy") as second,
+    ):
+        left, right = first.get_slice(one.name), second.get_slice(other.name)
+        if left.get_shape() != right.get_shape():
+            return False
+        rows = left.get_shape()[0]
+        parts = (slice(i, min(i + _COMPARED_ROWS, rows)) for i in range(0, rows, _COMPARED_ROWS))
+        return all(
+            (left[p].astype(jnp.float32) == right[p].astype(jnp.float32)).all() for p in parts
+        )
+
+
+def _read_index(index: Path) -> dict[str, Path]:
+    try:
+        shards = json.loads(index.read_bytes())["weight_map"]
+        return {name: index.parent / shard for name, shard in shards.items()}
+    except (ValueError, KeyError, TypeError, AttributeError):
+        raise InputError(f"{index} is damaged: it needs a weight_map of names to files.") from None
+
+
+def _names_in(file: Path) -> list[str]:
+    if not file.is_file():
+        raise InputError(f"The index lists {file}, which is missing. Copy the whole model again.")
+    try:
+        with safetensors.safe_open(file, "numpy") as tensors:
+            return tensors.keys()
+    except safetensors.SafetensorError as error:
+        raise InputError(f"The weights in {file} are damaged: {error}") from None

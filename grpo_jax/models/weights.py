@@ -14,11 +14,9 @@ import safetensors.numpy
 from jax.sharding import Mesh
 
 from grpo_jax.models import sharding
-from grpo_jax.models.architecture import SHAPES, Architecture, read_architecture
-from grpo_jax.models.decoder import Decoder, Weights
-from grpo_jax.models.hub import model_folder
-from grpo_jax.models.tree_attention import TreeAttention
-from grpo_jax.models.weight_files import EMBEDDING, HEAD, Stored, find_tensors, has_own_head
+from grpo_jax.models.attention import TreeAttention
+from grpo_jax.models.decoder import SHAPES, Architecture, Decoder, Weights, read_architecture
+from grpo_jax.models.hub import EMBEDDING, HEAD, Stored, find_tensors, has_own_head, model_folder
 from grpo_jax.types import InputError
 
 RANDOM = "random:"  # A model named "random:SHAPE" has random weights.

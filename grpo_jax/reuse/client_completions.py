@@ -7,9 +7,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from grpo_jax.memory.records import digest
-from grpo_jax.reuse.decisions import Decision
-from grpo_jax.reuse.middleware import Reuse
-from grpo_jax.reuse.origins import Origin
+from grpo_jax.reuse.engine import Origin, Reuse
+from grpo_jax.reuse.recall import Decision
 from grpo_jax.reuse.requests import Request
 from grpo_jax.types import InputError, Message
 

@@ -1,4 +1,4 @@
-"""Trains a CRF. A large one gets a process of its own, because CRFsuite holds Python's lock."""
+"""Trains a CRF. A large one gets a process of its own, because CRFsuite holds the GIL."""
 
 import os
 import pickle
@@ -12,7 +12,7 @@ from typing import Any
 import pycrfsuite
 
 _SETTINGS = {"c1": 0.0, "c2": 0.2, "max_iterations": 30, "feature.possible_transitions": True}
-_MOST_IN_PROCESS = 200
+_MAX_IN_PROCESS = 200
 
 Example = tuple[Any, list[str]]  # Each token's features, and its tag.
 
@@ -20,7 +20,7 @@ Example = tuple[Any, list[str]]  # Each token's features, and its tag.
 def train_crf(examples: Iterable[Example], count: int) -> bytes:
     with tempfile.TemporaryDirectory() as folder:
         model = Path(folder) / "model"
-        if count <= _MOST_IN_PROCESS:
+        if count <= _MAX_IN_PROCESS:
             _train(examples, model)
         else:
             with tempfile.TemporaryFile() as file:

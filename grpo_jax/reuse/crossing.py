@@ -11,9 +11,9 @@ from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
 
 from grpo_jax.reuse import times
+from grpo_jax.reuse.adapter.tracing import Program, is_traceable
 from grpo_jax.reuse.episodes import Source
 from grpo_jax.reuse.precedents import Maker, Precedents, TracedTurn
-from grpo_jax.reuse.programs import Program, is_traceable
 from grpo_jax.reuse.prompt_values import PromptValues, quoted_whole, without_placeholders
 from grpo_jax.reuse.steps import Episode, Turn, words
 from grpo_jax.types import Message

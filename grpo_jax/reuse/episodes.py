@@ -1,23 +1,93 @@
 """Trajectories as entries of a memory."""
 
+import contextlib
 import functools
 import itertools
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 from grpo_jax.memory.records import digest
 from grpo_jax.records import from_data, to_data
 from grpo_jax.reuse.prompt_values import Fingerprint, PromptValues, without_seal
-from grpo_jax.reuse.redaction import Redact, redacted_data, redacted_message, redacted_trajectory
 from grpo_jax.reuse.steps import Episode, read_episode, turn_key
 from grpo_jax.types import Conversation, Entry, Memory, Message, Task, Tool, ToolCall, Trajectory
+
+# MERGED: Passes every text of an episode through the user's function, before it is stored.
+
+Redact = Callable[[str], str]
+
+
+def guarded(redact: Redact) -> Redact:
+    """If the function fails, nothing is stored, and its error does not carry the text to a log."""
+
+    def run(text: str) -> str:
+        try:
+            result = redact(text)
+        except Exception as error:
+            raise RuntimeError(f"The redaction raised {type(error).__name__}.") from None
+        if not isinstance(result, str):
+            raise RuntimeError(f"The redaction returned {type(result).__name__}, not text.")
+        return result
+
+    return run
+
+
+def redacted_trajectory(trajectory: Trajectory, redact: Redact) -> Trajectory:
+    conversations = tuple(
+        replace(
+            conversation,
+            messages=tuple(redacted_message(m, redact) for m in conversation.messages),
+            tools=tuple(
+                replace(
+                    tool,
+                    description=_text(tool.description, redact),
+                    parameters=redacted_data(dict(tool.parameters), redact),
+                )
+                for tool in conversation.tools
+            ),
+        )
+        for conversation in trajectory.conversations
+    )
+    return replace(trajectory, conversations=conversations, answer=_text(trajectory.answer, redact))
+
+
+def redacted_message(message: Message, redact: Redact) -> Message:
+    calls = (replace(call, arguments=_text(call.arguments, redact)) for call in message.tool_calls)
+    return replace(
+        message,
+        content=_text(message.content, redact),
+        reasoning=_text(message.reasoning, redact),
+        tool_calls=tuple(calls),
+    )
+
+
+def redacted_data(data: Any, redact: Redact) -> Any:
+    if isinstance(data, dict):
+        return {key: redacted_data(value, redact) for key, value in data.items()}
+    if isinstance(data, list):
+        return [redacted_data(value, redact) for value in data]
+    return _text(data, redact) if isinstance(data, str) else data
+
+
+def _text(text: str, redact: Redact) -> str:
+    plain = text
+    # In JSON, an escape would hide "é", or the start of a line, from the function.
+    if "\\" in text:
+        with contextlib.suppress(ValueError, RecursionError):
+            plain = json.dumps(redacted_data(data := json.loads(text), redact), ensure_ascii=False)
+            if redact(plain) == json.dumps(data, ensure_ascii=False):
+                return text
+    return redact(plain) if plain else plain
+
+
+# MERGED: Trajectories as entries of a memory.
 
 # Kinds of entry, each searched by itself. An unrated episode whose last turn came from memory is
 # "served": it is no evidence of anything until it is rated.
 SUCCESS, FAILURE, UNRATED, SERVED = KINDS = ("success", "failure", "unrated", "served")
-MOST_OF_ONE_QUERY = 32  # The newest that are read. Over changing data there may be thousands.
+MAX_PER_QUERY = 32  # The newest that are read. Over changing data there may be thousands.
 # A request's context has this key unless it states a temperature of 0. It splits no partition.
 SAMPLED = "reuse.sampled"
 

@@ -13,13 +13,11 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from grpo_jax.reuse import times
+from grpo_jax.reuse.adapter.tracing import Program, is_traceable
+from grpo_jax.reuse.corpus import Trusted
 from grpo_jax.reuse.episodes import FAILURE, SERVED, SUCCESS, UNRATED, Schemas, Source, Stored
-from grpo_jax.reuse.fields import shape_of
-from grpo_jax.reuse.programs import Program, is_traceable
 from grpo_jax.reuse.prompt_values import Fingerprint, PromptValues, without_placeholders
-from grpo_jax.reuse.queries import Slot, is_hole
-from grpo_jax.reuse.steps import as_text, turn_key
-from grpo_jax.reuse.trusted import Trusted
+from grpo_jax.reuse.steps import Slot, as_text, is_hole, shape_of, turn_key
 
 _MAX_READ = 10_000  # The latest episodes of each kind.
 _MAX_HELD = 100_000  # Then the evidence is gathered afresh, so that it does not grow for ever.

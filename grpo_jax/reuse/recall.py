@@ -1,25 +1,67 @@
 """The turn that memory offers for an episode under way, and whether it may be served."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import jsonschema
 import referencing
 import referencing.exceptions
 
-from grpo_jax.reuse.adapter import Refusal
-from grpo_jax.reuse.apprentice import Apprentice, query_hash
+from grpo_jax.reuse.adapter import Action, Refusal
+from grpo_jax.reuse.adapter.templates import Rewording
+from grpo_jax.reuse.adapter.tracing import is_dated
 from grpo_jax.reuse.crossing import Crossing
-from grpo_jax.reuse.decisions import Decision
 from grpo_jax.reuse.episodes import SUCCESS, Source, without_detours
-from grpo_jax.reuse.outcomes import Case
-from grpo_jax.reuse.programs import is_dated
+from grpo_jax.reuse.policy import Case
+from grpo_jax.reuse.policy.learners import PartitionLearner, query_hash
 from grpo_jax.reuse.prompt_values import PromptValues
-from grpo_jax.reuse.proposals import Action
-from grpo_jax.reuse.rewording import Rewording
 from grpo_jax.reuse.steps import Episode, Turn, read_turn, tool_names, turn_key, write_turn
-from grpo_jax.types import Message, Tool
+from grpo_jax.types import Message, ReuseAction, Tool
+
+# MERGED: What reuse decided for one turn, and why.
+
+
+@dataclass(frozen=True)
+class Neighbour:
+    id: str
+    query: str
+    similarity: float
+
+
+@dataclass(frozen=True)
+class Decision:
+    """Attributes:
+    action: "regenerate" leaves the turn to the model.
+    reason: in words.
+    message: the turn, if memory serves it.
+    proposed: the turn that memory had, whether or not it was served.
+    audit: it would have been served, and goes to the model as a check.
+    source: the id of the stored episode whose program was run.
+    values: what the query gave for each argument.
+    chance, threshold: the policy's estimate that the turn is right, and the least that it serves.
+    evidence: the policy's inputs.
+    neighbours: the nearest stored queries. `Reuse.explain` fills it.
+    """
+
+    action: ReuseAction
+    reason: str
+    message: Message | None = None
+    proposed: Message | None = None
+    audit: bool = False
+    source: str = ""
+    values: dict[str, str] = field(default_factory=dict)
+    chance: float | None = None
+    threshold: float | None = None
+    evidence: dict[str, float] = field(default_factory=dict)
+    neighbours: tuple[Neighbour, ...] = ()
+
+
+STAYS_OUT = Decision("regenerate", "the provider refuses calls that it did not write")
+NOT_ALLOWED = Decision("regenerate", "the turn breaks the request's constraints")
+
+
+# MERGED: The turn that memory offers for an episode under way, and whether it may be served.
 
 # The latest episodes behind a proposal, among which one must be allowed to cross.
 _MAX_SOURCES = 256
@@ -30,24 +72,24 @@ class Offer:
     """A decision that has not been acted on: its `message` is not set, and nothing is counted."""
 
     decision: Decision
-    apprentice: Apprentice | None = None
+    learner: PartitionLearner | None = None
     so_far: Episode | None = None
     branch: int = 0
 
     def check(self, reply: Message) -> bool:
         """Whether the model made the proposed turn. If so, its program is doubted no more."""
-        if self.apprentice is None or self.decision.proposed is None:
+        if self.learner is None or self.decision.proposed is None:
             return False
-        learned = self.apprentice.learned
+        learned = self.learner.learned
         rewording = learned.adapter.habits.rewording if learned else Rewording()
         ours, theirs = read_turn(self.decision.proposed), read_turn(reply)
         if agrees := ours is not None and theirs is not None and rewording.same(ours, theirs):
-            self.apprentice.doubted.discard(self.branch)
+            self.learner.branches_to_audit.discard(self.branch)
         return agrees
 
 
 def recall(
-    apprentice: Apprentice,
+    learner: PartitionLearner,
     so_far: Episode,
     tools: Sequence[Tool],
     prompt: PromptValues,
@@ -55,13 +97,13 @@ def recall(
 ) -> Offer:
     """Returns memory's offer for the next turn. `is_greedy` is for a stated temperature of 0."""
     replayable = {tool.name: tool for tool in tools if tool.replayable}
-    crossing = Crossing(apprentice.precedents, so_far, prompt, is_greedy)
+    crossing = Crossing(learner.precedents, so_far, prompt, is_greedy)
     try:
         if any(name not in replayable for turn in so_far.turns for name in tool_names(turn)):
             raise Refusal("the episode has called a tool that is not replayable")
-        offer = _repeat(apprentice, crossing) or _generalise(apprentice, crossing)
+        offer = _repeat(learner, crossing) or _generalise(learner, crossing)
     except Refusal as refusal:
-        return Offer(Decision("regenerate", crossing.reason or str(refusal)), apprentice, so_far)
+        return Offer(Decision("regenerate", crossing.reason or str(refusal)), learner, so_far)
     if objection := _objection(offer.decision, replayable):
         declined = replace(offer.decision, action="regenerate", reason=objection, audit=False)
         return replace(offer, decision=declined)
@@ -91,17 +133,17 @@ def _objection(decision: Decision, replayable: Mapping[str, Tool]) -> str | None
     return None
 
 
-def _repeat(apprentice: Apprentice, crossing: Crossing) -> Offer | None:
+def _repeat(learner: PartitionLearner, crossing: Crossing) -> Offer | None:
     """Offers a turn by which this very query has succeeded on this very path."""
     so_far = crossing.so_far
-    found = {stored.id: stored for stored in apprentice.trusted.of_query(so_far.query)}
-    episodes = {id: e for id in found if (e := found[id].episode_under(apprentice.schemas))}
+    found = {stored.id: stored for stored in learner.trusted.of_query(so_far.query)}
+    episodes = {id: e for id in found if (e := found[id].episode_under(learner.schemas))}
     direct = without_detours(episodes)
     by_turn: dict[Any, tuple[Turn, list[Source]]] = {}
     for id in sorted(episodes, key=lambda id: id not in direct):
         if (turn := episodes[id].next_turn(so_far)) is None or is_dated(episodes[id]):
             continue
-        if found[id].kind == SUCCESS or not _has_failed(apprentice, so_far, turn):
+        if found[id].kind == SUCCESS or not _has_failed(learner, so_far, turn):
             by_turn.setdefault(turn_key(turn), (turn, []))[1].append(found[id].source)
     for turn, sources in by_turn.values():
         source = crossing.source_of_repeat(turn, sources)
@@ -111,33 +153,33 @@ def _repeat(apprentice: Apprentice, crossing: Crossing) -> Offer | None:
             reason = f"an exact repeat of {'a success' if is_rated else 'an unrated episode'}"
             action: Action = "replay" if is_same else "adapt"
             decision = Decision(action, reason, None, proposed, source=source.id)
-            return Offer(decision, apprentice, so_far)
+            return Offer(decision, learner, so_far)
     return None
 
 
-def _generalise(apprentice: Apprentice, crossing: Crossing) -> Offer:
+def _generalise(learner: PartitionLearner, crossing: Crossing) -> Offer:
     so_far = crossing.so_far
-    learned = apprentice.learned
-    if learned is None or learned.erasures != apprentice.store.erasures:
+    learned = learner.learned
+    if learned is None or learned.erasures != learner.store.erasures:
         raise Refusal("too little has been learned yet")
     is_familiar = False
     try:
-        proposal = learned.adapter.propose(so_far, learned.neighbours, apprentice.trusted.holds)
+        proposal = learned.adapter.propose(so_far, learned.neighbours, learner.trusted.holds)
         case = Case(query_hash(so_far.query), proposal.action, proposal.features)
         chance, threshold = learned.policy.chance(case), learned.policy.threshold(case)
-        apprentice.traffic.append(case)
+        learner.traffic.append(case)
         is_familiar = chance >= 0.5
     finally:
         if not so_far.steps:
-            apprentice.drift.observe_query(is_familiar)
+            learner.drift.observe_query(is_familiar)
 
-    sources = apprentice.corpus.sources(proposal.alike[: -_MAX_SOURCES - 1 : -1])
+    sources = learner.corpus.sources(proposal.alike[: -_MAX_SOURCES - 1 : -1])
     if not crossing.allows_proposal(proposal.turn, sources, proposal.features.agreement == 1):
         raise Refusal(crossing.reason)
     doubts = {
         "its chance is below what the error budget needs": chance < threshold,
-        "the traffic has drifted": apprentice.drift.alarm,
-        "it has already failed for this query": _has_failed(apprentice, so_far, proposal.turn),
+        "the traffic has drifted": learner.drift.alarm,
+        "it has already failed for this query": _has_failed(learner, so_far, proposal.turn),
     }
     doubt = next((reason for reason, holds in doubts.items() if holds), None)
     proposed = crossing.prompt.show(written := write_turn(proposal.turn))
@@ -145,20 +187,20 @@ def _generalise(apprentice: Apprentice, crossing: Crossing) -> Offer:
         "regenerate" if doubt else proposal.action if proposed == written else "adapt",
         doubt or "its chance is within the error budget",
         proposed=proposed,
-        audit=not doubt and proposal.branch in apprentice.doubted,
+        audit=not doubt and proposal.branch in learner.branches_to_audit,
         source=proposal.source,
         values=proposal.values,
         chance=chance,
         threshold=threshold,
         evidence={name: float(value) for name, value in proposal.features._asdict().items()},
     )
-    return Offer(decision, apprentice, so_far, proposal.branch)
+    return Offer(decision, learner, so_far, proposal.branch)
 
 
-def _has_failed(apprentice: Apprentice, so_far: Episode, turn: Turn) -> bool:
+def _has_failed(learner: PartitionLearner, so_far: Episode, turn: Turn) -> bool:
     """A failure condemns its last turn, and those before it if they came from memory."""
     depth = len(so_far.steps)
-    for stored in apprentice.trusted.failures_of(so_far.query):
+    for stored in learner.trusted.failures_of(so_far.query):
         if stored.episode and (made := stored.episode.next_turn(so_far)) is not None:
             blamed = depth in stored.reused or depth == len(stored.episode.steps)
             if blamed and turn_key(made) == turn_key(turn):

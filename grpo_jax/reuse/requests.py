@@ -39,7 +39,7 @@ _DEFAULTS |= {"frequency_penalty": 0, "presence_penalty": 0, "stop": [], "logit_
 _BYPASSES = {"n": "several_choices", "logprobs": "logprobs", "top_logprobs": "logprobs"}
 _BYPASSES |= {"audio": "not_text", "modalities": "not_text"}
 _BYPASSES |= {"functions": "other_tools", "web_search_options": "other_tools"}
-_MOST_MESSAGES = 512
+_MAX_MESSAGES = 512
 
 
 class Bypass(Exception):
@@ -86,7 +86,7 @@ def read_request(fields: Mapping[str, Any], replayable: Collection[str]) -> Requ
     sent, model = given.get("messages"), given.get("model")
     if not isinstance(sent, list | tuple) or not isinstance(model, str):
         raise Bypass("unreadable")
-    if len(sent) > _MOST_MESSAGES:
+    if len(sent) > _MAX_MESSAGES:
         raise Bypass("too_long")
     try:
         tools = tuple(map(read_tool, given.get("tools", ())))

@@ -4,14 +4,17 @@ import functools
 import itertools
 import json
 import re
-from collections.abc import Iterator, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from grpo_jax.types import Message, ToolCall
 
+# MERGED: An episode as reuse sees it: a query, steps of calls with their results, and a last reply.
+
 Path = tuple[str | int, ...]  # Keys and list indices.
-_DEEPEST = 32
+_MAX_DEPTH = 32
 
 
 def words(text: str) -> tuple[str, ...]:
@@ -39,7 +42,7 @@ class Call:
 
 
 def _leaves(data: Any, path: Path) -> Iterator[tuple[Path, Any]]:
-    if len(path) > _DEEPEST:
+    if len(path) > _MAX_DEPTH:
         raise ValueError("The arguments are nested too deeply.")
     if data and isinstance(data, dict | list):
         for key, value in data.items() if isinstance(data, dict) else enumerate(data):
@@ -147,3 +150,162 @@ def read_turn(reply: Message) -> Turn | None:
     except (ValueError, RecursionError):
         return None
     return calls if sound else None
+
+
+# MERGED: The labelled fields of a tool result, and the places where a value stands among them.
+
+# Commas and brackets are common inside values, so after one only a lower-case word is a label.
+_LABEL = re.compile(r"(?:^|[;|] |(?:,|(?<=[\])])) (?=[a-z_]+: ))([^\W\d][\w ]{0,30}):(?: |$)")
+
+
+@functools.lru_cache(8192)
+def read_fields(text: str) -> Mapping[str, Sequence[str]]:
+    """Label -> its values in order, one for each row of a list. Unlabelled text has label ""."""
+    try:
+        pairs = list(_json_fields(json.loads(text), ""))
+    except (ValueError, RecursionError):
+        pairs = list(_text_fields(text))
+    fields = defaultdict(list)
+    for label, value in pairs:
+        fields[label].append(value)
+    return dict(fields)
+
+
+def _json_fields(data: Any, label: str) -> Iterator[tuple[str, str]]:
+    if isinstance(data, dict):
+        for key, value in data.items():
+            yield from _json_fields(value, f"{label}.{key}")
+    elif isinstance(data, list):
+        for value in data:
+            yield from _json_fields(value, label)
+    elif data is not None:
+        yield label, data if isinstance(data, str) else json.dumps(data)
+
+
+def _text_fields(text: str) -> Iterator[tuple[str, str]]:
+    for line in text.splitlines():
+        unlabelled, *parts = _LABEL.split(line)
+        if unlabelled.strip():
+            yield "", unlabelled.strip()
+        yield from zip(parts[::2], map(str.strip, parts[1::2]), strict=True)
+
+
+def shape_of(results: Sequence[Result]) -> tuple[Any, ...]:
+    """Differs once a result has left the stored path: an error, no rows, other fields."""
+    return tuple((result.is_error, frozenset(read_fields(result.text))) for result in results)
+
+
+def whole(pattern: str) -> str:
+    """`pattern`, but not as part of a longer word or number."""
+    return rf"(?<!\w)(?<!\d[.,](?=\d))(?:{pattern})(?!\w)(?!(?<=\d)[.,]\d)"
+
+
+@dataclass(frozen=True, order=True)
+class Place:
+    result: int  # Counted over the whole episode.
+    label: str
+    row: int
+    pattern: str = ""  # For part of a field: its surroundings, with the value as the one group.
+
+    def read(self, results: Sequence[Result]) -> str | None:
+        rows = read_fields(results[self.result].text).get(self.label, ())
+        if self.row >= len(rows):
+            return None
+        if not self.pattern:
+            return rows[self.row] or None
+        match = re.search(self.pattern, rows[self.row])
+        return match[1] if match else None
+
+
+def all_fields(results: Sequence[Result]) -> Iterator[tuple[Place, str]]:
+    for index, result in enumerate(results):
+        for label, rows in read_fields(result.text).items():
+            for row, value in enumerate(rows):
+                yield Place(index, label, row), value
+
+
+def place_within(value: str, results: Sequence[Result]) -> Place | None:
+    """Finds `value` inside a field, the latest first, by the two words before and one after."""
+    for place, text in sorted(all_fields(results), key=lambda field: -field[0].result):
+        if value in text and (match := re.search(whole(re.escape(value)), text)):
+            before = re.search(r"(\w+\W+){1,2}$|^\W*$", text[: match.start()][-40:])
+            after = re.match(r"\s*(\w+|\S)", text[match.end() :])
+            opening = re.escape(before[0]) if before and before[0] else "^"
+            closing = re.escape(after[0]) if after else "$"
+            within = Place(place.result, place.label, place.row, f"{opening}(.+?){closing}")
+            if within.read(results) == value:
+                return within
+    return None
+
+
+# MERGED: A query as tokens, and the labelled spans among them that hold its values.
+
+TOKEN = re.compile(r"\d+(?:[.,]\d+)+|\w+|[^\w\s]")
+
+
+class Span(NamedTuple):
+    start: int  # In tokens.
+    end: int
+    label: str  # The argument that it went into, as `tool.argument`.
+
+    def overlaps(self, other: "Span") -> bool:
+        return self.start < other.end and other.start < self.end
+
+
+class Slot(NamedTuple):
+    """The n-th span of the query with a label."""
+
+    label: str
+    nth: int = 0
+
+
+def fold(text: str) -> tuple[str, ...]:
+    return tuple(token.casefold() for token in TOKEN.findall(text))
+
+
+def slots_of(spans: Iterable[Span]) -> dict[Span, Slot]:
+    slots, seen = {}, Counter[str]()
+    for span in sorted(spans):
+        slots[span] = Slot(span.label, seen[span.label])
+        seen[span.label] += 1
+    return slots
+
+
+class Query:
+    def __init__(self, text: str) -> None:
+        matches = list(TOKEN.finditer(text))
+        self.text = text
+        self.tokens = tuple(match[0] for match in matches)
+        self.folded = tuple(token.casefold() for token in self.tokens)
+        self._starts = tuple(match.start() for match in matches)
+
+    def spell(self, span: Span) -> str:
+        last = span.end - 1
+        return self.text[self._starts[span.start] : self._starts[last] + len(self.tokens[last])]
+
+    def value(self, span: Span) -> tuple[str, ...]:
+        return self.folded[span.start : span.end]
+
+    def has_sign_before(self, span: Span) -> bool:
+        """As in "at -7", but not in "T-7"."""
+        start = self._starts[span.start]
+        return bool(re.fullmatch(r"[\s(]?[-\u2212]\d", self.text[max(start - 2, 0) : start + 1]))
+
+    def find(self, folded: tuple[str, ...], label: str) -> Iterator[Span]:
+        for start, token in enumerate(self.folded if folded else ()):
+            if token == folded[0] and self.folded[start : start + len(folded)] == folded:
+                yield Span(start, start + len(folded), label)
+
+    def pattern(self, spans: Sequence[Span]) -> tuple[str, ...]:
+        """The tokens, with `<label>` in place of each span."""
+        tokens = list(self.folded)
+        for span in sorted(spans, reverse=True):
+            tokens[span.start : span.end] = [f"<{span.label}>"]
+        return tuple(tokens)
+
+
+def is_hole(token: str) -> bool:
+    return len(token) > 1 and token.startswith("<")
+
+
+read_query = functools.lru_cache(32_768)(Query)

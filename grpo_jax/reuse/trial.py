@@ -9,20 +9,42 @@ from typing import get_args
 import numpy as np
 
 from grpo_jax import seeds
-from grpo_jax.reuse.episodes import FAILURE, SUCCESS, by_conversation, to_entry
-from grpo_jax.reuse.middleware import Reuse
-from grpo_jax.reuse.model import ReusingModel
+from grpo_jax.reuse.engine import Reuse
+from grpo_jax.reuse.episodes import FAILURE, SAMPLED, SUCCESS, by_conversation, to_entry
 from grpo_jax.types import (
     Agent,
     Environment,
     InputError,
     LanguageModel,
+    Message,
     Options,
     ReuseAction,
     Task,
+    Tool,
     Trajectory,
     Verifier,
 )
+
+# MERGED: A language model that answers from memory when it safely can.
+
+
+@dataclass(frozen=True)
+class ReusingModel:
+    """`name` is the model's name that episodes are remembered under."""
+
+    model: LanguageModel
+    reuse: Reuse
+    name: str
+
+    async def complete(
+        self, messages: Sequence[Message], tools: Sequence[Tool], options: Options
+    ) -> Message:
+        context = {**options.context, SAMPLED: "true"} if options.temperature else options.context
+        decision = self.reuse.decide(messages, tools, self.name, context)
+        return decision.message or await self.model.complete(messages, tools, options)
+
+
+# MERGED: Serves one stream of queries without reuse and with it, and compares the two.
 
 
 @dataclass(frozen=True)

@@ -8,16 +8,26 @@ Axes beside the decoder's: P slots in the pool, G tiles, Q tokens in a tile, N b
 """
 
 import math
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import struct
 from jax.sharding import Mesh
 from jaxtyping import Array, Bool, Float, Int
 
-from grpo_jax.models import sharding, softmax
-from grpo_jax.models.architecture import Architecture
+from grpo_jax.models import attention, sharding
+from grpo_jax.models.decoder import Architecture
+
+# MERGED: The KV cache: one pool of slots for all episodes, with one slot for each distinct token.
+#
+# A token sees the slots of its ancestors, wherever they lie, so nothing is copied when episodes share
+# a prefix or part ways. Neighbouring tokens form a tile, which reads the slots that any of them sees:
+# a shared prefix is read once for the tile, and other tiles' slots not at all.
+#
+# Axes beside the decoder's: P slots in the pool, G tiles, Q tokens in a tile, N blocks of S slots.
 
 LayerCache = tuple[Float[Array, "K P E"], Float[Array, "K P E"]]
 Cache = tuple[LayerCache, ...]
@@ -40,7 +50,7 @@ class CacheAttention(struct.PyTreeNode):
         cls, slots: Array, visible: Bool[Array, "T P"], tile: int, block: int
     ) -> "CacheAttention":
         tiles = visible.reshape(-1, math.gcd(len(slots), tile), visible.shape[1])
-        read, counts = softmax.wanted_first(tiles.any(1))
+        read, counts = attention.wanted_first(tiles.any(1))
         seen = jnp.take_along_axis(tiles, read[:, None], axis=-1)
 
         def in_blocks(x: Array) -> Array:
@@ -56,12 +66,69 @@ class CacheAttention(struct.PyTreeNode):
             for old, new in zip(cache, (k, v), strict=True)
         )
 
-        def key_block(n: Array) -> softmax.KeyBlock:
+        def key_block(n: Array) -> attention.KeyBlock:
             rows = jnp.arange(kv_heads)[:, None, None], self.read[n]
             visible = jnp.repeat(self.visible[n], q.shape[2] // kv_heads, axis=1)
             return keys.at[rows].get(mode="clip"), values.at[rows].get(mode="clip"), visible
 
         queries = jnp.moveaxis(q.reshape(tiles, tile, kv_heads, -1, head_size), 2, 0)
         flat = queries.reshape(kv_heads, tiles, -1, head_size)
-        out, _ = softmax.attend_by_blocks(flat, self.count, key_block)
+        out, _ = attention.attend_by_blocks(flat, self.count, key_block)
         return jnp.moveaxis(out.reshape(queries.shape), 0, 2).reshape(q.shape), (keys, values)
+
+
+# MERGED: The host's record of which token, after which prefix, each cache slot holds.
+
+Path = list[int]  # The slots of a sequence's tokens, in order.
+
+_ROOT = -1
+
+
+class PrefixIndex:
+    """A trie over slots. Those used longest ago are evicted first, and held ones never."""
+
+    def __init__(self, capacity: int) -> None:
+        self._slot_of: dict[tuple[int, int], int] = {}  # (parent's slot, token) -> slot
+        self._edge_of: dict[int, tuple[int, int]] = {}
+        self._last_used = np.zeros(capacity, np.int64)  # 0 marks a free slot.
+        self._now = 1
+
+    def match(self, tokens: Sequence[int]) -> Path:
+        """The slots of the longest cached prefix."""
+        path, slot = [], _ROOT
+        for token in tokens:
+            if (slot := self._slot_of.get((slot, token), _ROOT)) == _ROOT:
+                break
+            path.append(slot)
+        return path
+
+    def extend(self, path: Path, token: int, slot: int) -> None:
+        """Appends the token's slot to `path`: the one that it has already, or else `slot`."""
+        edge = (path[-1] if path else _ROOT, token)
+        slot = self._slot_of.setdefault(edge, slot)
+        self._edge_of[slot] = edge
+        self._last_used[slot] = self._now
+        path.append(slot)
+
+    def hold_only(self, paths: Iterable[Path]) -> None:
+        self._now += 1
+        for path in paths:
+            self.hold(path)
+
+    def hold(self, path: Path) -> None:
+        self._last_used[path] = self._now
+
+    def room(self, beside: Path) -> int:
+        """How many slots could be had if `beside` were held too."""
+        loose = self._last_used < self._now
+        return int(loose.sum() - loose[beside].sum())
+
+    def free_slots(self, count: int) -> np.ndarray:
+        """Evicts what it must to return `count` slots; there has to be `room` for them."""
+        if count > len(self._last_used) - len(self._edge_of):
+            # No token was used later than its parent, so this leaves no orphan.
+            cutoff = np.partition(self._last_used, count - 1)[count - 1]
+            for slot in np.flatnonzero((self._last_used > 0) & (self._last_used <= cutoff)):
+                del self._slot_of[self._edge_of.pop(int(slot))]
+                self._last_used[slot] = 0
+        return np.flatnonzero(self._last_used == 0)[:count]

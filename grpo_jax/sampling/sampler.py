@@ -17,8 +17,7 @@ from jax.sharding import Mesh
 from grpo_jax.models import sharding
 from grpo_jax.models.decoder import Decoder, Weights
 from grpo_jax.sampling import steps
-from grpo_jax.sampling.cache import abstract_cache
-from grpo_jax.sampling.prefix_index import Path, PrefixIndex
+from grpo_jax.sampling.cache import Path, PrefixIndex, abstract_cache
 
 _BURST = 32  # The most tokens decoded between two visits to the host.
 

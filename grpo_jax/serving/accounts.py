@@ -5,12 +5,16 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
+
+from grpo_jax.clients.costs import Price, Prices
 from grpo_jax.reporting import intervals
-from grpo_jax.reporting.prices import Price, Prices
 from grpo_jax.serving.ledger import Ledger, Mode
 from grpo_jax.types import Usage
 
-_MOST_MODELS = 1000
+# MERGED: What memory has saved for each tenant, or in shadow would have, and what it got wrong.
+
+_MAX_MODELS = 1000
 _RECENT = 0.05  # The weight of the latest call in a running mean.
 
 
@@ -49,7 +53,7 @@ class Accounts:
         return taken
 
     def observe(self, model: str, size: Size, usage: Usage, seconds: float) -> None:
-        if model not in self._rates and len(self._rates) >= _MOST_MODELS:
+        if model not in self._rates and len(self._rates) >= _MAX_MODELS:
             return
         rates = self._rates.setdefault(model, _Rates())
         rates.timed += 1
@@ -104,3 +108,30 @@ def _net(tallies: Mapping[str, float]) -> dict[str, Any]:
     if net["checked"]:
         net["error"], *net["error_interval"] = intervals.wilson(net["wrong"], net["checked"])
     return net
+
+
+# MERGED: Prometheus metrics. No label names a tenant, a model or anything else that a caller chose.
+
+_SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.15, 0.5, 2, 10, 60)
+
+
+class Metrics:
+    def __init__(self) -> None:
+        self.registry = registry = CollectorRegistry()
+        ProcessCollector(registry=registry)
+
+        def counter(name: str, meaning: str, *labels: str) -> Counter:
+            return Counter(f"grpo_jax_{name}", meaning, labels, registry=registry)
+
+        def histogram(name: str, meaning: str) -> Histogram:
+            return Histogram(f"grpo_jax_{name}", meaning, buckets=_SECONDS, registry=registry)
+
+        self.requests = counter("requests", "Requests, by what reuse did.", "action", "status")
+        self.bypasses = counter("bypasses", "Requests that were passed through.", "reason")
+        self.feedback = counter("feedback", "Ratings that were stored.", "source")
+        self.tallies = counter("tally", "The sums behind the status page.", "mode", "name")
+        self.deciding = histogram("deciding_seconds", "Time taken to decide on a turn.")
+        self.upstream = histogram("upstream_seconds", "Time taken by the upstream's replies.")
+        self.trainings = Gauge("grpo_jax_trainings", "Trainings that ended.", registry=registry)
+        meaning = "The percentage of episodes that memory may serve; -1 is off."
+        self.rollout = Gauge("grpo_jax_rollout_percent", meaning, registry=registry)

@@ -2,27 +2,43 @@
 
 import asyncio
 import contextlib
+import gc
+import ipaddress
+import json
+import logging
 import re
+import signal
+import socket
+import sys
+import threading
+import time
 import urllib.parse
 from collections.abc import AsyncIterator
 from typing import Any
 
+import jax
 import prometheus_client
+import threadpoolctl
+import uvicorn
 from fastapi import FastAPI, Request, Response
 from fastapi.responses import HTMLResponse, JSONResponse
 
-from grpo_jax.serving import access, limits, status
-from grpo_jax.serving.chat_wire import ChatWire
+from grpo_jax.serving import http
+from grpo_jax.serving import service as status
+from grpo_jax.serving.chat_wire import ChatWire, Wire
 from grpo_jax.serving.http import Headers, Incoming, Refused, Relay, Upstream
 from grpo_jax.serving.proxy import Proxy
 from grpo_jax.serving.ratings import BackgroundJudge, take_feedback
 from grpo_jax.serving.responses_wire import ResponsesWire
 from grpo_jax.serving.service import Service
 from grpo_jax.serving.tenants import Tenants
-from grpo_jax.serving.wire import Wire
+from grpo_jax.text import masked
+from grpo_jax.types import InputError
+
+# MERGED: The routes.
 
 _WIRES: dict[str, Wire] = {"/chat/completions": ChatWire(), "/responses": ResponsesWire()}
-MOST_BODY_BYTES = 32 * 2**20
+MAX_BODY_BYTES = 32 * 2**20
 
 _METHODS = ["GET", "POST", "PUT", "PATCH", "DELETE", "HEAD", "OPTIONS"]
 _FEEDBACK = re.compile(r"(/openai)?(/v1)?(/deployments/[^/]+)?/feedback")  # As Azure's SDK has it.
@@ -41,11 +57,11 @@ def build_app(
     *,
     judge: BackgroundJudge | None = None,
     access_token: str = "",
-    most_body_bytes: int = MOST_BODY_BYTES,
+    max_body_bytes: int = MAX_BODY_BYTES,
 ) -> FastAPI:
     @contextlib.asynccontextmanager
     async def lifespan(_: FastAPI) -> AsyncIterator[None]:
-        works = [service.do_chores(), *([judge.work(service)] if judge else [])]
+        works = [service.run_background_tasks(), *([judge.work(service)] if judge else [])]
         tasks = [asyncio.create_task(work) for work in works]
         yield
         for task in tasks:
@@ -57,7 +73,7 @@ def build_app(
     app, proxy = FastAPI(lifespan=lifespan, openapi_url=None), Proxy(service, upstream)
 
     def admitted(request: Request) -> Headers:
-        return access.admitted(request.headers.items(), access_token)
+        return http.admitted(request.headers.items(), access_token)
 
     @app.exception_handler(Refused)
     async def refuse(request: Request, refused: Refused) -> Response:
@@ -73,13 +89,13 @@ def build_app(
         climbs = ".." in scope["path"].replace("\\", "/").split("/")
         if climbs or not path.startswith(("/v1/", "/openai/")):
             raise Refused(404, "unknown_route", "Only paths within /v1 and /openai are passed on.")
-        body = await limits.read_body(request, most_body_bytes)
+        body = await http.read_body(request, max_body_bytes)
         incoming = Incoming(request.method, path.removeprefix("/v1"), query, headers, body)
         tenant, wire = tenants.of(headers, query), wire_of(incoming)
         if not wire and not (request.method == "POST" and _FEEDBACK.fullmatch(incoming.path)):
             return Relay(proxy.other_route(tenant, incoming))
         tenants.log_unknown_headers(tenant)
-        fields = limits.read_object(body)
+        fields = http.read_object(body)
         if not wire:
             return JSONResponse(await take_feedback(service, tenant, fields))
         if fields and incoming.deployment and not fields.get("model"):  # The path names it.
@@ -98,7 +114,7 @@ def build_app(
         return Response(text, media_type=prometheus_client.CONTENT_TYPE_LATEST)
 
     async def callers_status(request: Request) -> dict[str, Any]:
-        headers = access.logged_in(request.headers.items(), access_token)
+        headers = http.logged_in(request.headers.items(), access_token)
         tenant = tenants.of(headers, request.url.query)
         # Without a key or the access token, anyone who reaches the port is this tenant.
         is_public = tenant.is_anonymous and not access_token
@@ -122,3 +138,85 @@ def build_app(
         return JSONResponse(await callers_status(request), headers=status.PAGE_HEADERS)
 
     return app
+
+
+# MERGED: Runs the app under uvicorn, with logs as JSON Lines.
+
+_GRACE_SECONDS = 20
+_KEEP_ALIVE_SECONDS = 75  # Longer than clients keep a connection, so none is closed under one.
+_SWITCH_SECONDS = 0.0005  # At Python's 5 ms, each step of a request would wait behind training.
+_FULL_COLLECTION_SECONDS = 900
+
+_log = logging.getLogger(__name__)
+
+
+class _JsonLines(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        line = {"time": round(record.created, 3), "level": record.levelname.lower()}
+        line |= {"event": masked(record.getMessage()), **getattr(record, "facts", {})}
+        if record.exc_info:
+            line["traceback"] = masked(self.formatException(record.exc_info))
+        return json.dumps(line)
+
+
+def prepare_process() -> None:
+    """For many small computations in several threads. Call it before JAX is first used."""
+    sys.setswitchinterval(_SWITCH_SECONDS)
+    threadpoolctl.threadpool_limits(1, "blas")  # Its idle threads spin.
+    jax.config.update("jax_cpu_enable_async_dispatch", False)
+
+
+def bind(host: str, port: int) -> socket.socket:
+    """Before anything slow is loaded, so that a taken port is reported at once."""
+    try:
+        family, kind, protocol, _, address = socket.getaddrinfo(
+            host, port, type=socket.SOCK_STREAM
+        )[0]
+        listener = socket.socket(family, kind, protocol)
+        listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        listener.bind(address)
+    except OSError as error:
+        raise InputError(f"Cannot listen on {host}, port {port}: {error.strerror}.") from None
+    return listener
+
+
+def run(app: FastAPI, listener: socket.socket, has_token: bool) -> None:
+    """Returns after SIGTERM or Ctrl-C, once the requests under way have ended."""
+    for handler in logging.getLogger().handlers:
+        handler.setFormatter(_JsonLines())
+    host, port = listener.getsockname()[:2]
+    if not has_token and not ipaddress.ip_address(host).is_loopback:
+        _log.warning("Anyone who reaches this port may use it. Set GRPO_JAX_ACCESS_TOKEN.")
+    listener.listen(2048)
+    _log.info("listening", extra={"facts": {"host": host, "port": port}})
+    _collect_rarely()
+    server = uvicorn.Server(
+        uvicorn.Config(
+            app,
+            log_config=None,
+            access_log=False,  # A query string may hold a key.
+            ws="none",
+            timeout_keep_alive=_KEEP_ALIVE_SECONDS,
+            timeout_graceful_shutdown=_GRACE_SECONDS,
+        )
+    )
+    for number in (signal.SIGTERM, signal.SIGINT):  # Uvicorn raises it again after a clean stop.
+        signal.signal(number, server.handle_exit)
+    server.run([listener])
+    _log.info("stopped")
+
+
+def _collect_rarely() -> None:
+    """A full collection stops every request, for half a second once much has been learned.
+
+    Python would start one whenever the heap has grown by a quarter, as it does in each training.
+    """
+
+    def collect() -> None:
+        while True:
+            time.sleep(_FULL_COLLECTION_SECONDS)
+            gc.collect()
+
+    gc.freeze()  # What was imported need never be looked at.
+    gc.set_threshold(*gc.get_threshold()[:2], 2**30)
+    threading.Thread(target=collect, daemon=True).start()

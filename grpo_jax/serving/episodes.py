@@ -9,15 +9,13 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from grpo_jax.memory.records import digest
-from grpo_jax.reuse.middleware import Reuse
-from grpo_jax.reuse.origins import Origin
+from grpo_jax.reuse.engine import Origin, Reuse
 from grpo_jax.reuse.requests import Request
-from grpo_jax.serving.ledger import Ledger, Mode, Receipt
-from grpo_jax.serving.workers import Workers
+from grpo_jax.serving.ledger import Ledger, Mode, Receipt, Workers
 from grpo_jax.types import Message
 
 _QUIET_SECONDS = 30
-_MOST_IN_MEMORY = 5000
+_MAX_IN_MEMORY = 5000
 _MIN_UNIQUE_LENGTH = 20  # A longer id is taken to be new if the ledger cannot be read.
 _FORGOTTEN = "forgotten"  # In a receipt, in place of an entry's id. No store has such an entry.
 
@@ -134,7 +132,7 @@ class Episodes:
         """An episode may end at a tool call, and nothing but silence says so."""
         since = time.monotonic() - seconds
         for episode in [episode for episode in self._open if not episode.requests]:
-            is_crowded = len(self._open) > _MOST_IN_MEMORY
+            is_crowded = len(self._open) > _MAX_IN_MEMORY
             if episode.touched <= since or is_crowded:
                 await self._try_to_save(episode)
             if is_crowded:

@@ -1,6 +1,8 @@
 """Requests and replies as plain data, and a response that stops its work if the client leaves."""
 
 import asyncio
+import base64
+import hmac
 import json
 import re
 from collections.abc import AsyncIterator, Mapping, Sequence
@@ -8,8 +10,11 @@ from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar, Protocol
 
+from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
+
+# MERGED: Requests and replies as plain data, and a response that stops its work if the client leaves.
 
 Headers = Sequence[tuple[str, str]]  # Names are in lower case.
 
@@ -100,3 +105,77 @@ class Relay(Response):
             await send(
                 {"type": "http.response.body", "body": body if isinstance(body, bytes) else b""}
             )
+
+
+# MERGED: Reads a request's body, and refuses one that is too large or too deep.
+
+MAX_DEPTH = 64
+
+
+async def read_body(request: Request, most_bytes: int) -> bytes:
+    too_large = Refused(413, "body_too_large", f"The body is larger than {most_bytes} bytes.")
+    if int(request.headers.get("content-length", 0)) > most_bytes:
+        raise too_large
+    body = bytearray()
+    try:
+        async for chunk in request.stream():
+            body += chunk
+            if len(body) > most_bytes:
+                raise too_large
+    except ClientDisconnect:
+        raise Refused(400, "body_cut_short", "The body was cut short.") from None
+    return bytes(body)
+
+
+def read_object(body: bytes) -> dict[str, Any] | None:
+    """None for anything but a JSON object."""
+    too_deep = Refused(400, "body_too_deep", f"The body is nested more than {MAX_DEPTH} deep.")
+    try:
+        data = json.loads(body)
+    except RecursionError:
+        raise too_deep from None
+    except ValueError:
+        return None
+    level = [data]
+    for _ in range(MAX_DEPTH + 1):
+        if not (containers := [item for item in level if isinstance(item, dict | list)]):
+            return data if isinstance(data, dict) else None
+        level = [item for c in containers for item in (c.values() if isinstance(c, dict) else c)]
+    raise too_deep
+
+
+# MERGED: The access token, and the login by which a browser gives a tenant's key.
+
+TOKEN_HEADER = "x-access-token"
+
+
+def admitted(headers: Headers, token: str) -> Headers:
+    """The headers without the token, which is ours and not the provider's. Raises `Refused`."""
+    if not token:
+        return headers
+    forms = {TOKEN_HEADER: token, "authorization": f"Bearer {token}"}
+    others = [
+        (name, value)
+        for name, value in headers
+        if name not in forms or not hmac.compare_digest(value.encode(), forms[name].encode())
+    ]
+    if len(others) == len(headers):
+        raise Refused(401, "access_token", f"Send the proxy's access token as {TOKEN_HEADER}.")
+    return others
+
+
+def logged_in(headers: Headers, access_token: str) -> Headers:
+    """Admits a request for the status, which may come with a browser's login. Raises `Refused`.
+
+    The name is the access token, if there is one, and the password is the key. The browser's
+    cookies and other headers are left out, since the agent did not send them.
+    """
+    scheme, _, login = dict(headers).get("authorization", "").partition(" ")
+    if scheme.lower() != "basic":
+        return admitted(headers, access_token)
+    try:
+        token, _, key = base64.b64decode(login).decode().partition(":")
+    except ValueError:
+        raise Refused(401, "login", "The login cannot be read.") from None
+    named = [(TOKEN_HEADER, token)] if access_token else []
+    return admitted([*named, ("authorization", f"Bearer {key}")], access_token)

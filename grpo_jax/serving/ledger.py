@@ -1,15 +1,19 @@
 """Keeps ids, tallies, verdicts on keys and the rollout beside the store, but no one's text."""
 
+import asyncio
 import contextlib
 import json
 import time
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, TypeVar
 
 from grpo_jax.memory.database import Database, Format, store_file
 from grpo_jax.types import InputError
+
+# MERGED: Keeps ids, tallies, verdicts on keys and the rollout beside the store, but no one's text.
 
 Mode = Literal["live", "shadow"]
 Rollout = float | Literal["off"]  # The percentage of episodes that memory may serve.
@@ -143,3 +147,34 @@ def read_rollout(text: str) -> Rollout:
         if 0 <= (percent := 0.0 if text == "shadow" else float(text.removesuffix("%"))) <= 100:
             return percent
     raise InputError(f"The rollout is off, shadow, or a percentage from 0 to 100, not {text!r}.")
+
+
+# MERGED: Runs the memory's work off the event loop, so that a stuck store holds up no request for long.
+
+_Result = TypeVar("_Result")
+
+
+class Workers:
+    def __init__(self, threads: int, patience: float) -> None:
+        self._threads = ThreadPoolExecutor(threads, thread_name_prefix="memory")
+        self._patience = patience
+        self._late: set[asyncio.Future[Any]] = set()
+
+    async def run(self, work: Callable[..., _Result], *arguments: Any) -> _Result:
+        """Raises `TimeoutError` if the work is late, and at once while earlier work still is."""
+        if self._late:
+            raise TimeoutError("Earlier work has not ended.")
+        future = asyncio.get_running_loop().run_in_executor(self._threads, work, *arguments)
+        future.add_done_callback(self._ended)
+        if not (await asyncio.wait([future], timeout=self._patience))[0]:
+            self._late.add(future)
+            raise TimeoutError(f"The work took over {self._patience} s.")
+        return future.result()
+
+    def close(self) -> None:
+        self._threads.shutdown(wait=False, cancel_futures=True)
+
+    def _ended(self, future: asyncio.Future[Any]) -> None:
+        self._late.discard(future)
+        if not future.cancelled():
+            future.exception()  # Nobody may be waiting any more.

@@ -12,9 +12,8 @@ import pydantic
 from grpo_jax.clients.openai_wire import read_message, read_tool
 from grpo_jax.reuse.requests import Bypass
 from grpo_jax.serving.app import wire_of
-from grpo_jax.serving.http import Incoming, Refused, Reply, json_reply
-from grpo_jax.serving.limits import read_object
-from grpo_jax.serving.wire import Fields, reply_with
+from grpo_jax.serving.chat_wire import Fields, reply_with
+from grpo_jax.serving.http import Incoming, Refused, Reply, json_reply, read_object
 from grpo_jax.types import ContextOverflow, LanguageModel, Message, Options
 
 

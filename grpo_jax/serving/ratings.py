@@ -8,20 +8,20 @@ from typing import Any
 
 import pydantic
 
-from grpo_jax.clients.metered import Metered
+from grpo_jax.clients.costs import Metered
 from grpo_jax.reuse.episodes import UNRATED, trajectory_of
+from grpo_jax.serving.chat_wire import Fields
 from grpo_jax.serving.http import Refused
 from grpo_jax.serving.ledger import Receipt
 from grpo_jax.serving.service import Service
 from grpo_jax.serving.tenants import Tenant
-from grpo_jax.serving.wire import Fields
-from grpo_jax.stages.grading import GradingJudge
-from grpo_jax.stages.ruler_transcript import transcribe
+from grpo_jax.stages.pointwise_judges import GradingJudge
+from grpo_jax.stages.ruler import transcribe
 from grpo_jax.text import masked
 from grpo_jax.types import InputError, LanguageModel, ModelError, Task
 
 _AT_ONCE = 8
-_IDLE_SECONDS, _LONGEST_PAUSE = 0.5, 300
+_IDLE_SECONDS, _MAX_PAUSE = 0.5, 300
 
 _log = logging.getLogger(__name__)
 
@@ -92,7 +92,7 @@ class BackgroundJudge:
                         raise outcome
                 pause = _IDLE_SECONDS
             except Exception as error:
-                pause = min(2 * pause, _LONGEST_PAUSE)
+                pause = min(2 * pause, _MAX_PAUSE)
                 cause = masked(str(error))
                 _log.warning("The judge failed, and goes on in %.0f s: %s", pause, cause)
                 await asyncio.sleep(pause)

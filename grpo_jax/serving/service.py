@@ -2,23 +2,26 @@
 
 import asyncio
 import collections
+import importlib.resources
 import logging
+import time
 from collections.abc import Awaitable, Callable, Collection, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from grpo_jax.reporting.prices import Prices
+import jinja2
+
+from grpo_jax.clients.costs import Prices
+from grpo_jax.reuse.engine import Origin, Reuse
 from grpo_jax.reuse.handover import Providers
-from grpo_jax.reuse.middleware import Reuse
-from grpo_jax.reuse.origins import Origin
 from grpo_jax.reuse.recall import Offer
-from grpo_jax.serving.accounts import Accounts
+from grpo_jax.serving.accounts import Accounts, Metrics, report
 from grpo_jax.serving.episodes import Episode, Episodes
-from grpo_jax.serving.keys import Keys
-from grpo_jax.serving.ledger import Ledger, Rollout
-from grpo_jax.serving.metrics import Metrics
-from grpo_jax.serving.responses_state import ResponsesState
-from grpo_jax.serving.workers import Workers
+from grpo_jax.serving.ledger import Ledger, Rollout, Workers
+from grpo_jax.serving.responses_wire import ResponsesState
+from grpo_jax.serving.tenants import Keys
+
+# MERGED: The parts that all requests share, and the chores that keep them up to date.
 
 _THREADS = 2  # One embeds while the other runs Python. More would only contend for the GIL.
 _PATIENCE_SECONDS = 5.0
@@ -67,7 +70,7 @@ class Service:
         self.reuse_unrated = reuse_unrated
         self._roll_out(ledger.rollout())
 
-    async def do_chores(self) -> None:
+    async def run_background_tasks(self) -> None:
         """Until it is cancelled. Each goes on alone, so that none can stall the off switch."""
 
         async def repeat(chore: Callable[[], Awaitable[None]]) -> None:
@@ -135,7 +138,7 @@ class Service:
 
     def may_serve(self, episode: Episode, offer: Offer) -> bool:
         """An offer that was made in shadow stays there, even if the rollout has since begun."""
-        is_presumed = offer.apprentice and offer.apprentice.trusted.unrated
+        is_presumed = offer.learner and offer.learner.trusted.unrated
         percent = 0 if (rollout := self.rollout) == "off" else rollout
         return 100 * episode.draw("rollout") < percent and (self.reuse_unrated or not is_presumed)
 
@@ -165,3 +168,41 @@ class Service:
         # In shadow nothing is served, and there must be something to report without ratings.
         self.reuse.trusts_unrated = self.reuse_unrated or rollout == 0
         self.metrics.rollout.set(-1 if rollout == "off" else rollout)
+
+
+# MERGED: One tenant's status page.
+
+# Escaping keeps stored text as text. This is for the case that it should fail.
+PAGE_HEADERS = {
+    "content-security-policy": "default-src 'none'; style-src 'unsafe-inline'",
+    "x-frame-options": "deny",
+    "cache-control": "no-store",
+    "x-content-type-options": "nosniff",
+}
+_SHOWN = 50
+
+
+async def status_of(service: Service, tenant: str, shows_queries: bool) -> dict[str, Any]:
+    """Returns the tenant's figures, and with `shows_queries` its recent decisions too."""
+    await service.write_tallies()
+    found = await service.workers.run(report, service.ledger, tenant)
+    await service.drop_forgotten()
+    notes = [note for note in reversed(service.recent) if shows_queries and note.tenant == tenant]
+    recent = [
+        {"time": time.strftime("%Y-%m-%d %H:%M:%S", time.gmtime(note.time))}
+        | {"trajectory_id": note.episode, "query": note.query}
+        | {"action": note.action, "reason": note.reason}
+        for note in notes[:_SHOWN]
+    ]
+    settings = {"rollout": service.rollout, "error_budget": service.reuse.error_budget}
+    return (
+        {"tenant": tenant}
+        | settings
+        | found
+        | {"recent": recent, "recent_hidden": not shows_queries}
+    )
+
+
+def render(status: dict[str, Any]) -> str:
+    source = importlib.resources.files(__package__).joinpath("status.html").read_text("utf-8")
+    return jinja2.Template(source, autoescape=True).render(status=status)

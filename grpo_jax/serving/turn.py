@@ -7,20 +7,19 @@ from dataclasses import replace
 from typing import Any
 
 from grpo_jax.memory.records import digest
-from grpo_jax.reuse.decisions import NOT_ALLOWED, STAYS_OUT, Decision
-from grpo_jax.reuse.origins import Origin
-from grpo_jax.reuse.recall import Offer
+from grpo_jax.reuse.engine import Origin
+from grpo_jax.reuse.recall import NOT_ALLOWED, STAYS_OUT, Decision, Offer
 from grpo_jax.reuse.requests import Bypass, Request, read_request
 from grpo_jax.serving.accounts import Size
+from grpo_jax.serving.chat_wire import Fields, ParsedReply, Wire
 from grpo_jax.serving.episodes import Episode
 from grpo_jax.serving.http import Incoming
 from grpo_jax.serving.responses_wire import ResponsesWire, with_stored_items
 from grpo_jax.serving.service import Noted, Service
 from grpo_jax.serving.tenants import Tenant
-from grpo_jax.serving.wire import Fields, Heard, Wire
 from grpo_jax.types import Message
 
-LONGEST_BODY = 2**20  # Bytes. Tracing a longer one would take more time than it could save.
+MAX_BODY = 2**20  # Bytes. Tracing a longer one would take more time than it could save.
 _SHOWN_OF_QUERY = 200
 _UNCONFIRMED = Decision("regenerate", "the provider has not accepted this key lately")
 
@@ -97,14 +96,14 @@ class Turn:
             self._claims[id] = await self._service.episodes.claim(self.episode, id)
         return self._claims[id]
 
-    async def overhear(self, heard: Heard) -> None:
+    async def overhear(self, heard: ParsedReply) -> None:
         self.provider.observe(heard.as_sent)
         if heard.id and not await self.claim(heard.id):
             self._service.episodes.note_repeated(self.episode, heard.id)
             heard = replace(heard, id="")
         self.hear(heard)
 
-    def hear(self, heard: Heard | None) -> None:
+    def hear(self, heard: ParsedReply | None) -> None:
         """Before the client has the reply, since its next request may come at once."""
         self._reply, self.episode.last_turn = None, self._earlier_turn
         if self.episode.origin:
@@ -152,7 +151,7 @@ class Turn:
     def _read(self) -> Request:
         if self._service.rollout == "off":
             raise Bypass("off")
-        if len(self._incoming.body) > LONGEST_BODY:
+        if len(self._incoming.body) > MAX_BODY:
             raise Bypass("too_long")
         try:
             request = read_request(self._wire.as_chat(self._fields), self._service.replayable)

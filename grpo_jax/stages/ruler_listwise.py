@@ -10,9 +10,7 @@ import pydantic
 
 from grpo_jax import seeds
 from grpo_jax.models.call_syntax import last_json, to_json
-from grpo_jax.stages.judge_request import JudgeRequest, ThinkingTokens
-from grpo_jax.stages.ruler import Judgement
-from grpo_jax.stages.ruler_transcript import Transcript
+from grpo_jax.stages.ruler import Judgement, JudgeRequest, ThinkingTokens, Transcript
 from grpo_jax.types import (
     ContextOverflow,
     InputError,

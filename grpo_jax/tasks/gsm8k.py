@@ -1,17 +1,135 @@
 """Word problems, solved with a Python tool and scored by the final number alone."""
 
 import functools
+import itertools
+import json
 import logging
 import math
+import operator
+import random
 import re
 import statistics
-from collections.abc import Mapping, Sequence
+import string
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, fields
+from pathlib import Path
 
-from grpo_jax.tasks.gsm8k_dataset import load_problems, read_number
-from grpo_jax.tasks.gsm8k_demonstrations import demonstrate
-from grpo_jax.tasks.splits import split_tasks
-from grpo_jax.tasks.suite import Suite
-from grpo_jax.types import Environment, Task, Trajectory, Verdict
+import tensorflow_datasets as tfds
+from ml_collections import ConfigDict
+
+from grpo_jax import seeds
+from grpo_jax.data.records import read_records
+from grpo_jax.data.splits import split_tasks
+from grpo_jax.data.tfds import RecordDataset
+from grpo_jax.tasks.suite import DemonstrationKind, Suite, cache_dir, data_path, play, split_sizes
+from grpo_jax.testing import calling
+from grpo_jax.tools.python import PythonEnvironment, build_sandbox
+from grpo_jax.types import Environment, InputError, Message, Task, Trajectory, Verdict
+
+# MERGED: Word problems in GSM8K's format: their files, and their TFDS builder.
+
+_ENDINGS = (".jsonl", ".json", ".csv", ".tsv")
+_SPLITS = ("train", "validation", "test")
+_NUMBER = re.compile(r"-?(\d{1,30}|\d{1,3}(,\d{3}){1,9})?(\.\d{1,30})?")
+
+
+@dataclass(frozen=True)
+class Problem:
+    id: str
+    split: str  # Empty if its file names none.
+    question: str
+    solution: str  # Each step stands in it as <<a*b=c>>.
+    answer: str
+
+
+class WordProblems(RecordDataset):
+    """Arithmetic in words, each with a worked solution and a number."""
+
+    RECORD = Problem
+    FEATURES = dict.fromkeys([field.name for field in fields(Problem)], tfds.features.Text())
+
+
+def load_problems(path: str, cache_dir: str) -> list[Problem]:
+    found = Path(path)
+    files = [found] if found.is_file() else sorted(found.glob("*"))
+    if not (files := [file for file in files if file.suffix.lower() in _ENDINGS]):
+        raise InputError(f"{path} holds no file of problems ({', '.join(_ENDINGS)}).")
+    return WordProblems.load(files, lambda: (p for f in files for p in _read(f)), cache_dir)
+
+
+def read_number(text: str) -> float | None:
+    """A number as people write it, with a currency, a percent sign or commas."""
+    text = re.sub(r"[\\$%\s]", "", text).removesuffix(".")
+    if _NUMBER.fullmatch(text) and text.strip("-"):
+        return float(text.replace(",", ""))
+    return None
+
+
+def _read(file: Path) -> Iterator[Problem]:
+    split = next((name for name in _SPLITS if file.name.lower().startswith(name)), "")
+    for number, (place, record) in enumerate(read_records(file, ("question", "answer"))):
+        question = record.get("question")
+        solution, _, answer = str(record.get("answer")).rpartition("####")
+        if not isinstance(question, str) or not question.strip():
+            raise InputError(f"{place}: the question is missing.")
+        if read_number(answer) is None:
+            raise InputError(f"{place}: the answer must be a number, or end in `#### NUMBER`.")
+        if not solution and re.fullmatch(r"-?\d{1,3},\d{3}", answer.strip()):
+            raise InputError(
+                f"{place}: the comma in {answer} may be decimal. Write it without one."
+            )
+        yield Problem(f"{file.name}/{number}", split, question.strip(), solution, answer.strip())
+
+
+# MERGED: Episodes with the Python tool for the warm start.
+
+_RANDOM_OPERATOR_SHARE = 0.5
+_REPAIR_SHARE = 0.25
+_NUMBER_GSM8K_DEMONSTRATIONS = re.compile(r"[\d.]+")
+
+
+async def demonstrate(
+    environment: Environment, task: Task, kind: DemonstrationKind, seed: int
+) -> Trajectory:
+    """`format` ones garble the arithmetic, and some show a call that fails and is repaired."""
+    rng = random.Random(seeds.derive(seed, task.id, kind))
+    lines = _program(task.reference["steps"]) or [f"{task.reference['answer']:.12g}"]
+    calls = ["; ".join(lines)]
+    if kind == "format":
+
+        def garble(operator: re.Match[str]) -> str:
+            return rng.choice("+-*") if rng.random() < _RANDOM_OPERATOR_SHARE else operator[0]
+
+        calls = [re.sub(r"(?<=[\w)])[-+*/](?=[\w(.])", garble, calls[0])]
+        if rng.random() < _REPAIR_SHARE:
+            calls.insert(0, _NUMBER_GSM8K_DEMONSTRATIONS.sub("x", calls[0], count=1))
+
+    def turn(number: int, result: str) -> Message | str:
+        if number < len(calls):
+            return calling("python", code=calls[number])
+        try:
+            return rf"\boxed{{{float(result):.10g}}}"
+        except ValueError:
+            return "I don't know"
+
+    return await play(environment, task, turn)
+
+
+def _program(steps: Sequence[Sequence[str]]) -> list[str]:
+    """A statement for each step, with earlier results by name."""
+    names: dict[str, str] = {}
+    lines = []
+
+    def named(number: re.Match[str]) -> str:
+        return names.get(number[0], number[0])
+
+    for name, (expression, value) in zip(itertools.cycle(string.ascii_lowercase), steps):
+        lines.append(f"{name} = {_NUMBER_GSM8K_DEMONSTRATIONS.sub(named, expression)}")
+        names = {known: old for known, old in names.items() if old != name} | {value: name}
+    return [*lines[:-1], *(line.partition(" = ")[2] for line in lines[-1:])]
+
+
+# MERGED: Word problems, solved with a Python tool and scored by the final number alone.
 
 INSTRUCTIONS = r"Use Python. End with \boxed{number}."
 
@@ -73,3 +191,36 @@ def verify(task: Task, episode: Trajectory) -> Verdict:
     errors = [message.is_error for message in episode.results]
     measures = {"tool_errors_when_right": statistics.fmean(errors)} if success and errors else {}
     return Verdict(success, float(success), None, measures)
+
+
+# MERGED: Made-up word problems of one step, which a tiny model can learn from scratch.
+
+_KINDS = (
+    ("Ann has {} pens and gets {}. How many now?", "+", operator.add),
+    ("Bob has {} figs and eats {}. How many are left?", "-", operator.sub),
+    ("Eve has {} bags of {} nuts. How many nuts?", "*", operator.mul),
+)
+
+
+def write_sample_problems(folder: Path, seed: int) -> None:
+    lines = []
+    for (wording, sign, work), a, b in itertools.product(_KINDS, range(10, 60), range(2, 10)):
+        solution = f"<<{a}{sign}{b}={work(a, b)}>>\n#### {work(a, b)}"
+        lines.append(json.dumps({"question": wording.format(a, b), "answer": solution}))
+    random.Random(seed).shuffle(lines)
+    (folder / "problems.jsonl").write_text("\n".join(lines))
+
+
+# MERGED: Word problems, with the Python sandbox.
+
+
+def build(config: ConfigDict) -> Suite:
+    with data_path(config, "GSM8K: a folder or a file", write_sample_problems) as path:
+        return gsm8k_suite(
+            path,
+            PythonEnvironment(build_sandbox(config), INSTRUCTIONS),
+            cache_dir=cache_dir(config),
+            max_steps=config.data.max_steps,
+            sizes=split_sizes(config),
+            seed=config.data.seed,
+        )

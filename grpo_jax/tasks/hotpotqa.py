@@ -1,18 +1,143 @@
 """HotpotQA: questions that take two Wikipedia pages to answer, and a search over those pages."""
 
-from collections.abc import Mapping
+import hashlib
+import html
+import itertools
+import json
+import random
+import unicodedata
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from datetime import date, timedelta
 from pathlib import Path
+from typing import Annotated, Any, ClassVar
+from urllib.parse import quote
+
+import pydantic
+import tensorflow_datasets as tfds
+from ml_collections import ConfigDict
 
 from grpo_jax import seeds
-from grpo_jax.tasks import web_files
-from grpo_jax.tasks.cache_folders import built_once
-from grpo_jax.tasks.published_splits import answered_files, split_by_file
+from grpo_jax.data.cache import built_once
+from grpo_jax.data.records import read_checked
+from grpo_jax.data.splits import answered_files, split_by_file
+from grpo_jax.data.tfds import RecordDataset
+from grpo_jax.tasks.enron import files as mail_files
 from grpo_jax.tasks.short_answers import Gold, short_answer_suite
-from grpo_jax.tasks.suite import Suite
-from grpo_jax.tasks.web_dataset import HotpotPages, HotpotQuestions
-from grpo_jax.tools.web import WebTools
-from grpo_jax.tools.web_index import PageIndex, write_pages
-from grpo_jax.types import Task
+from grpo_jax.tasks.suite import Suite, cache_dir, data_path, split_sizes
+from grpo_jax.tools.web import Page, PageIndex, WebTools, write_pages
+from grpo_jax.types import InputError, Task
+
+# MERGED: Finds HotpotQA's files, and reads their questions, and their Wikipedia paragraphs as pages.
+
+
+@dataclass(frozen=True)
+class Question:
+    file: str
+    question: str
+    answer: str
+    titles: tuple[str, ...]  # Of the pages that hold the answer.
+    support: str  # The sentences there that do, the one with the answer first.
+
+
+def _paired(left: str, right: str) -> pydantic.BeforeValidator:
+    """Hugging Face's copy has two lists side by side, where the original has a list of pairs."""
+
+    def pair(value: Any) -> Any:
+        if not isinstance(value, dict):
+            return value
+        lefts, rights = value.get(left), value.get(right)
+        if not (isinstance(lefts, list) and isinstance(rights, list)):
+            raise ValueError(f"the lists {left!r} and {right!r} are needed")
+        if len(lefts) != len(rights):
+            raise ValueError(f"{left!r} has {len(lefts)} items, but {right!r} has {len(rights)}")
+        return list(zip(lefts, rights, strict=True))
+
+    return pydantic.BeforeValidator(pair)
+
+
+class _Row(pydantic.BaseModel):
+    context: Annotated[list[tuple[str, list[str]]], _paired("title", "sentences")]
+
+
+class _AnsweredRow(_Row):
+    question: str = pydantic.Field(pattern=r"\S")
+    answer: str = pydantic.Field(pattern=r"\S")
+    supporting_facts: Annotated[
+        list[tuple[str, int]], pydantic.Field(min_length=1), _paired("title", "sent_id")
+    ]
+
+
+def locate(path: str) -> list[Path]:
+    """The file that `path` is, or the JSON files that it holds."""
+    source = Path(path).expanduser()
+    if path and source.is_file():
+        return [source]
+    held = sorted(source.glob("[!.]*")) if path else []
+    if files := [file for file in held if file.suffix.lower() in (".json", ".jsonl")]:
+        return files
+    raise InputError(f"There is no HotpotQA at {path!r}. Give a JSON file, or a folder of them.")
+
+
+def fingerprint(files: Sequence[Path]) -> str:
+    return hashlib.sha256("".join(map(mail_files.fingerprint, files)).encode()).hexdigest()[:16]
+
+
+def read_pages(files: Sequence[Path]) -> list[Page]:
+    """One page for each title, in the order of the titles."""
+    texts: dict[str, str] = {}
+    for file in files:
+        for row in read_checked(file, _Row):
+            for title, sentences in row.context:
+                if (title := _tidy(title)) and (text := _tidy(" ".join(sentences))):
+                    texts.setdefault(title, text)
+    if not texts:
+        raise InputError(f"There is no paragraph in {', '.join(map(str, files))}.")
+    return [
+        Page(title, f"https://en.wikipedia.org/wiki/{quote(title.replace(' ', '_'))}", text)
+        for title, text in sorted(texts.items())
+    ]
+
+
+def read_questions(files: Sequence[Path]) -> Iterator[Question]:
+    for file in files:
+        for row in read_checked(file, _AnsweredRow):
+            pages, answer, facts = dict(row.context), _tidy(row.answer), row.supporting_facts
+            titles = tuple(dict.fromkeys(_tidy(title) for title, _ in facts))
+            # Some facts point past the end of their page, or at a page that the row lacks.
+            found = (_tidy(s) for title, n in facts for s in pages.get(title, [])[n : n + 1])
+            support = " ".join(sorted(found, key=lambda sentence: answer not in sentence))
+            yield Question(file.name, _tidy(row.question), answer, titles, support)
+
+
+def _tidy(text: str) -> str:
+    whole = html.unescape(text).encode(errors="replace").decode()  # No half of a surrogate pair.
+    return " ".join(unicodedata.normalize("NFC", whole).split())
+
+
+# MERGED: HotpotQA's paragraphs and questions as TFDS datasets.
+
+
+class HotpotPages(RecordDataset):
+    """The Wikipedia paragraphs of HotpotQA (Yang et al. 2018, CC BY-SA 4.0), one to a title."""
+
+    RECORD = Page
+    FEATURES: ClassVar[dict[str, Any]] = {
+        name: tfds.features.Text() for name in ("title", "url", "text")
+    }
+
+
+class HotpotQuestions(RecordDataset):
+    """The questions of HotpotQA (Yang et al. 2018, CC BY-SA 4.0), with their supporting facts."""
+
+    RECORD = Question
+    FEATURES: ClassVar[dict[str, Any]] = {
+        **{name: tfds.features.Text() for name in ("file", "question", "answer", "support")},
+        "titles": tfds.features.Sequence(tfds.features.Text()),
+    }
+
+
+# MERGED: HotpotQA: questions that take two Wikipedia pages to answer, and a search over those pages.
 
 _INDEX_VERSION = 1
 _INSTRUCTIONS = "Search for names. Then reply with the short answer alone."
@@ -29,7 +154,7 @@ def hotpotqa_suite(
 ) -> Suite:
     """`path` is a file or a folder. Every question's search sees the paragraphs of all of them."""
     files = answered_files(path, "HotpotQA")
-    questions = HotpotQuestions.load(files, lambda: web_files.read_questions(files), cache_dir)
+    questions = HotpotQuestions.load(files, lambda: read_questions(files), cache_dir)
     splits = split_by_file([(_task(found), found.file) for found in questions], sizes, seed)
     tools = WebTools(page_index(path, cache_dir), max_hits, read_chars)
     return short_answer_suite(tools.environment(_INSTRUCTIONS), splits)
@@ -39,17 +164,106 @@ def page_index(path: str, cache_dir: str) -> PageIndex:
     files = answered_files(path, "HotpotQA")
 
     def build(folder: Path) -> None:
-        pages = HotpotPages.load(files, lambda: web_files.read_pages(files), cache_dir)
+        pages = HotpotPages.load(files, lambda: read_pages(files), cache_dir)
         write_pages(folder / "pages.sqlite", pages)
 
-    name = f"hotpot_index-{_INDEX_VERSION}-{web_files.fingerprint(files)}"
+    name = f"hotpot_index-{_INDEX_VERSION}-{fingerprint(files)}"
     return PageIndex(built_once(cache_dir, name, build) / "pages.sqlite")
 
 
-def _task(found: web_files.Question) -> Task:
+def _task(found: Question) -> Task:
     names = (title.partition(" (")[0] for title in found.titles)  # No text says "Casey (actor)".
     # A page that the question names leads to the other, so it is searched for first.
     searches = tuple({"words": n} for n in sorted(names, key=lambda n: n not in found.question))
     is_choice = found.answer in ("yes", "no")
     gold = Gold((found.answer,), found.support, searches, is_choice, searches_names=True)
     return Task(f"hotpotqa/{seeds.derive(found.question):016x}", found.question, reference=gold)
+
+
+# MERGED: Made-up two-hop questions in HotpotQA's layout, for tests and for runs that have no data.
+
+_ADJECTIVES = ("Pale", "Iron", "Quiet", "Last", "Salt", "Wild", "Glass", "Slow")
+_NOUNS = ("Harbor", "Orchard", "Bridge", "Meadow", "Signal", "Feather", "Canyon", "Clock")
+_AUTHORS = ("Abel Finch", "Bea Corwin", "Cyril Dunn", "Dora Ellery", "Emil Frost", "Faye Gale")
+_TOWNS = ("Ardmoor", "Belwick", "Corven", "Dunley", "Eastmere")
+
+
+def write_sample_questions(folder: str | Path, seed: int) -> None:
+    """Writes `folder/questions.jsonl`, which asks where the authors of novels were born."""
+    rng = random.Random(seeds.derive(seed, "sample questions"))
+    towns = {author: rng.choice(_TOWNS) for author in _AUTHORS}
+    rows = []
+    for novel in map(" ".join, itertools.product(_ADJECTIVES, _NOUNS)):
+        author = rng.choice(_AUTHORS)
+        row = {
+            "question": f"Where was the author of {novel} born?",
+            "answer": towns[author],
+            "supporting_facts": [(author, 0), (novel, 0)],
+            "context": [
+                (novel, [f"{novel} is a novel by {author}."]),
+                (author, [f"{author} was born in {towns[author]}."]),
+            ],
+        }
+        rows.append(json.dumps(row))
+    Path(folder).mkdir(parents=True, exist_ok=True)
+    (Path(folder) / "questions.jsonl").write_text("\n".join(rows) + "\n")
+
+
+# MERGED: Made-up paragraphs in HotpotQA's layout, for tests and for runs that have no data.
+
+_FIRST_NAMES = ("Ines", "Jonas", "Kira", "Lorne", "Mina", "Nils", "Opal", "Piet", "Quinn", "Rosa")
+_LAST_NAMES = ("Garland", "Holloway", "Ingram", "Jessop", "Kendrick", "Lowell", "Marsh", "Norcott")
+_ADJECTIVES_WEB_SAMPLE = (
+    "Silent",
+    "Amber",
+    "Hollow",
+    "Distant",
+    "Velvet",
+    "Frozen",
+    "Crooked",
+    "Golden",
+)
+_NOUNS_WEB_SAMPLE = (
+    "River",
+    "Lantern",
+    "Winter",
+    "Garden",
+    "Mirror",
+    "Voyage",
+    "Tower",
+    "Letter",
+    "Island",
+)
+_DIRECTORS = ("Sven Oakley", "Tilda Pryce", "Ugo Rourke", "Vera Stanhope", "Wim Thorne")
+_PARAGRAPHS_IN_A_ROW = 4
+
+
+def write_sample_hotpot(folder: str | Path, seed: int) -> None:
+    """Writes `folder/hotpot.jsonl`, with people and films."""
+    rng = random.Random(seeds.derive(seed, "sample pages"))
+    context = []
+    for name in map(" ".join, itertools.product(_FIRST_NAMES, _LAST_NAMES)):
+        day = date(1940, 1, 1) + timedelta(days=rng.randrange(20_000))
+        context.append((name, [f"{name} (born {day:%B} {day.day}, {day.year}) is a painter."]))
+    for title in map(" ".join, itertools.product(_ADJECTIVES_WEB_SAMPLE, _NOUNS_WEB_SAMPLE)):
+        made = f"{title} is a {rng.randint(1950, 2015)} film directed by {rng.choice(_DIRECTORS)}."
+        context.append((f"{title} (film)", [made, " It was shot in Norway."]))
+    starts = range(0, len(context), _PARAGRAPHS_IN_A_ROW)
+    rows = (json.dumps({"context": context[i : i + _PARAGRAPHS_IN_A_ROW]}) for i in starts)
+    Path(folder).mkdir(parents=True, exist_ok=True)
+    (Path(folder) / "hotpot.jsonl").write_text("\n".join(rows) + "\n")
+
+
+# MERGED: HotpotQA's questions, with a search over its pages.
+
+
+def build(config: ConfigDict) -> Suite:
+    with data_path(config, "HotpotQA: a file or a folder", write_sample_questions) as path:
+        return hotpotqa_suite(
+            path,
+            cache_dir=cache_dir(config),
+            seed=config.data.seed,
+            sizes=split_sizes(config),
+            max_hits=config.data.max_hits,
+            read_chars=config.data.read_chars,
+        )

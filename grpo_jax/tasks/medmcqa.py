@@ -11,9 +11,9 @@ import pydantic
 import tensorflow_datasets as tfds
 
 from grpo_jax import seeds
-from grpo_jax.tasks.checked_records import read_checked
-from grpo_jax.tasks.published_splits import answered_files, split_by_file
-from grpo_jax.tasks.record_dataset import RecordDataset
+from grpo_jax.data.records import read_checked
+from grpo_jax.data.splits import answered_files, split_by_file
+from grpo_jax.data.tfds import RecordDataset
 from grpo_jax.tasks.short_answers import Gold, short_answer_suite
 from grpo_jax.tasks.suite import Suite
 from grpo_jax.tools.functions import FunctionEnvironment

@@ -1,27 +1,172 @@
 """ProductQA: shoppers' questions about a product, and their searches of its category."""
 
 import collections
+import contextlib
 import functools
+import html
 import itertools
 import json
 import random
-from collections.abc import Iterator, Mapping, Sequence
+import re
+import sqlite3
+from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Annotated, Any, ClassVar
+
+import pydantic
+import tensorflow_datasets as tfds
 
 from grpo_jax import seeds
-from grpo_jax.agents.experts import ABOUT
-from grpo_jax.agents.notebook import TOPIC
-from grpo_jax.tasks import productqa_files as files
-from grpo_jax.tasks.answer_match import words
-from grpo_jax.tasks.cache_folders import built_once
-from grpo_jax.tasks.productqa_dataset import ProductQuestions
-from grpo_jax.tasks.short_answers import Gold, short_answer_suite
-from grpo_jax.tasks.splits import split_tasks
+from grpo_jax.data.cache import built_once
+from grpo_jax.data.records import read_checked
+from grpo_jax.data.splits import split_tasks
+from grpo_jax.data.tfds import RecordDataset
+from grpo_jax.tasks.short_answers import ABOUT, TOPIC, Gold, short_answer_suite, words
 from grpo_jax.tasks.suite import Suite
 from grpo_jax.text import clip
-from grpo_jax.tools.products import ProductEnvironment
-from grpo_jax.tools.sql_database import Database
-from grpo_jax.types import InputError, Task
+from grpo_jax.tools.functions import FunctionEnvironment, FunctionTool
+from grpo_jax.tools.sql import Database, quoted
+from grpo_jax.types import InputError, Session, Task
+
+# MERGED: The `search` tool of a shop: SQL over the products of the category in a task's context.
+
+TABLE, KEY, NOTHING = "products", "asin", "none"
+_KEY_CHARS = 40
+
+
+class ProductEnvironment:
+    """The docstring of `search` is what the model is told. It may leave the opening out."""
+
+    def __init__(self, databases: Mapping[str, Database], max_rows: int) -> None:
+        self._databases, self._max_rows = databases, max_rows
+        self._tools = [FunctionTool(self.search, replayable=True, bound=["topic"])]
+
+    @contextlib.asynccontextmanager
+    async def open(self, task: Task) -> AsyncIterator[Session]:
+        columns = self._databases[task.context["topic"]].tables[TABLE]
+        instructions = f"Answer briefly.\n{TABLE}: {', '.join(map(quoted, columns))}"
+        async with FunctionEnvironment(self._tools, instructions).open(task) as session:
+            yield session
+
+    def search(self, topic: str, clauses: str) -> str:
+        """SELECT asin FROM products ..."""
+        is_whole = clauses.lstrip().upper().startswith("SELECT")
+        query = clauses if is_whole else f"SELECT {KEY} FROM {TABLE} {clauses}"
+        rows = self._databases[topic].run(query, self._max_rows).rows
+        return "\n".join(clip(str(key), _KEY_CHARS) for key, *_ in rows) or NOTHING
+
+
+# MERGED: Reads ProductQA: a folder for each category, with `metadata.json` and `qa.jsonl`.
+
+QUESTIONS, PRODUCTS = "qa.jsonl", "metadata.json"
+
+Products = Mapping[str, Mapping[str, str]]  # By asin, and then by column.
+
+_SELECT = re.compile(r"^\s*SELECT\s+\w+\s+FROM\s+\S+?(\s+|;|$)", re.IGNORECASE)
+_Text = Annotated[str, pydantic.StringConstraints(strip_whitespace=True, min_length=1)]
+_METADATA = pydantic.TypeAdapter(dict[str, dict[str, str | int | float | None]])
+
+
+@dataclass(frozen=True)
+class Question:
+    asin: str
+    question: str
+    answers: tuple[str, ...]  # For a search, every product that fits.
+    explanation: str
+    knowledge: str
+    sql: str  # Empty unless it is a search.
+
+
+class _Match(pydantic.BaseModel):
+    asin: _Text
+
+
+class _Extra(pydantic.BaseModel):
+    knowledge: str = ""
+    sql: str = ""
+
+
+class _Row(pydantic.BaseModel):
+    asin: _Text
+    question: _Text
+    short_answer: _Text | list[_Match]
+    long_answer: str = ""
+    extra_data: _Extra | None = None
+
+
+def locate(path: str) -> list[Path]:
+    """The folders of the categories, at or below `path`."""
+    root = Path(path).expanduser()
+    files = (file for depth in range(3) for file in root.glob("*/" * depth + QUESTIONS))
+    if not (folders := sorted(file.parent for file in files) if path else []):
+        raise InputError(f"There is no ProductQA at {path!r}: no folder there has a {QUESTIONS}.")
+    if len({folder.name for folder in folders}) < len(folders):
+        raise InputError(f"Two categories in {path} have the same name.")
+    return folders
+
+
+def read_questions(folder: Path) -> Iterator[Question]:
+    for row in read_checked(folder / QUESTIONS, _Row):
+        given, extra = row.short_answer, row.extra_data or _Extra()
+        answers = (given,) if isinstance(given, str) else tuple(m.asin for m in given) or (NOTHING,)
+        yield Question(row.asin, row.question, answers, row.long_answer, extra.knowledge, extra.sql)
+
+
+def read_products(folder: Path) -> Products:
+    file = folder / PRODUCTS
+    try:
+        products = _METADATA.validate_json(file.read_bytes())
+    except OSError as error:
+        raise InputError(f"Cannot read {file}: {error.strerror}.") from None
+    except pydantic.ValidationError as invalid:
+        reason = invalid.errors()[0]["msg"]
+        raise InputError(f"{file} must map each asin to its features: {reason}.") from None
+    return {
+        asin: {_column(name): html.unescape(str(x)) for name, x in found.items() if x is not None}
+        for asin, found in products.items()
+    }
+
+
+def write_table(file: Path, products: Products) -> None:
+    """Numbers are published as text, and the gold queries ignore case, as MySQL does."""
+    names = list(
+        dict.fromkeys(name for found in products.values() for name in found if name != KEY)
+    )
+    columns = [f"{KEY} TEXT", *(f'"{name}" NUMERIC COLLATE NOCASE' for name in names)]
+    rows = [(asin, *map(found.get, names)) for asin, found in products.items()]
+    with contextlib.closing(sqlite3.connect(file)) as database, database:
+        database.execute(f"CREATE TABLE {TABLE} ({', '.join(columns)})")
+        database.executemany(f"INSERT INTO {TABLE} VALUES ({', '.join('?' * len(columns))})", rows)
+
+
+def clauses_of(sql: str) -> str:
+    """What `search` takes for a gold query: no SELECT or LIMIT 1, and standard quotes."""
+    rest = re.sub(r"(?i)\s*(LIMIT 1)?\s*;?\s*$", "", _SELECT.sub("", sql), count=1)
+    rest = re.sub(r"(?i)\bFROM\s+(`[^`]*`|\w+)", f"FROM {TABLE}", rest)
+    return re.sub(r'"([^"]*)"', lambda text: "'" + text[1].replace("'", "''") + "'", rest)
+
+
+def _column(name: str) -> str:
+    return "_".join(re.findall(r"\w+", name.lower())) or "_"
+
+
+# MERGED: The TFDS builder of one category of ProductQA.
+
+_TEXT = tfds.features.Text()
+
+
+class ProductQuestions(RecordDataset):
+    """Shoppers' questions about one category of ProductQA (Feng et al. 2024, Apache-2.0)."""
+
+    RECORD = Question
+    FEATURES: ClassVar[dict[str, Any]] = {
+        **dict.fromkeys(("asin", "question", "explanation", "knowledge", "sql"), _TEXT),
+        "answers": tfds.features.Sequence(_TEXT),
+    }
+
+
+# MERGED: ProductQA: shoppers' questions about a product, and their searches of its category.
 
 _TABLE_VERSION = 1
 
@@ -39,8 +184,8 @@ def productqa_suite(
 ) -> Suite:
     """Categories in a folder named `test` are the test. Validation has products of the others."""
     tasks, given, databases = list[Task](), dict[str, str](), {}
-    for folder in files.locate(path):
-        products = files.read_products(folder)
+    for folder in locate(path):
+        products = read_products(folder)
         databases[folder.name] = Database(_table(products, cache_dir), seconds)
         found = list(_tasks(folder, products, product_chars, cache_dir))
         tasks += found
@@ -51,21 +196,21 @@ def productqa_suite(
     return short_answer_suite(ProductEnvironment(databases, max_rows), splits)
 
 
-def _table(products: files.Products, cache_dir: str) -> Path:
+def _table(products: Products, cache_dir: str) -> Path:
     name = f"product_table-{_TABLE_VERSION}-{seeds.derive(json.dumps(products)):016x}"
     file = "products.sqlite"
-    return built_once(cache_dir, name, lambda to: files.write_table(to / file, products)) / file
+    return built_once(cache_dir, name, lambda to: write_table(to / file, products)) / file
 
 
-def _tasks(folder: Path, products: files.Products, chars: int, cache_dir: str) -> Iterator[Task]:
-    source, category = folder / files.QUESTIONS, folder.name
-    questions = ProductQuestions.load([source], lambda: files.read_questions(folder), cache_dir)
+def _tasks(folder: Path, products: Products, chars: int, cache_dir: str) -> Iterator[Task]:
+    source, category = folder / QUESTIONS, folder.name
+    questions = ProductQuestions.load([source], lambda: read_questions(folder), cache_dir)
     cards = {asin: _card(asin, features, chars) for asin, features in products.items()}
     for number, found in enumerate(questions):
         if found.asin not in cards:
-            raise InputError(f"{source} asks about {found.asin!r}, which {files.PRODUCTS} lacks.")
+            raise InputError(f"{source} asks about {found.asin!r}, which {PRODUCTS} lacks.")
         if found.sql:
-            clauses = files.clauses_of(found.sql)
+            clauses = clauses_of(found.sql)
             gold = Gold(found.answers, clauses, ({"clauses": clauses},))
         else:
             is_choice = words(found.answers[0]) in (["yes"], ["no"])
@@ -100,3 +245,44 @@ def _in_runs(tasks: Sequence[Task], length: int, seed: int) -> list[Task]:
         streams.append(sorted(rng.sample(runs, len(runs)), key=lambda run: len(run) < length))
     turns = itertools.zip_longest(*streams, fillvalue=())
     return [task for turn in turns for run in turn for task in run]
+
+
+# MERGED: A made-up shop in ProductQA's layout, for tests and for runs that have no data.
+
+_CATEGORIES = {"lamps": "train", "kettles": "train", "fans": "test"}
+_BRANDS = ("Alder", "Birch", "Cedar", "Damson")
+
+
+def write_sample_shop(folder: str | Path, seed: int) -> None:
+    rng = random.Random(seeds.derive(seed, "sample shop"))
+    for category, split in _CATEGORIES.items():
+        products = {
+            f"{category[0].upper()}{number}": {
+                "title": f"{brand} {category[:-1]}",
+                "price": str(rng.randint(5, 40)),
+                "brand": brand,
+                "Has Cord": rng.choice(("yes", "no")),
+            }
+            for number, brand in enumerate(_BRANDS)
+        }
+        rows = (row for asin in products for row in _questions(category, asin, products, rng))
+        (place := Path(folder) / split / category).mkdir(parents=True)
+        (place / PRODUCTS).write_text(json.dumps(products))
+        (place / QUESTIONS).write_text("".join(json.dumps(row) + "\n" for row in rows))
+
+
+def _questions(
+    category: str, asin: str, products: dict[str, dict[str, str]], rng: random.Random
+) -> Iterator[dict[str, Any]]:
+    def row(question: str, short: Any, long: str, **extra: str) -> dict[str, Any]:
+        answers = {"short_answer": short, "long_answer": long, "extra_data": extra or None}
+        return {"asin": asin, "question": question, **answers}
+
+    cord, years, limit = products[asin]["Has Cord"], rng.randint(2, 5), rng.randint(5, 30)
+    reason = "It has a cord." if cord == "yes" else "It has a battery."
+    for question in ("Does it need a socket?", "Does it need a wall socket?"):
+        yield row(question, cord, reason, knowledge="A cord needs a socket.")
+    yield row("How long is the warranty?", f"{years} years", f"It is covered for {years} years.")
+    cheap = [{"asin": other} for other, found in products.items() if int(found["price"]) < limit]
+    sql = f"SELECT product_id FROM `{category}` WHERE price < {limit} LIMIT 1;"
+    yield row(f"Find me one under {limit} dollars.", cheap, "", sql=sql)

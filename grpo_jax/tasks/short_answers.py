@@ -2,18 +2,52 @@
 
 import functools
 import random
+import string
+from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from grpo_jax.agents.advised import ASK
-from grpo_jax.tasks.answer_match import exact_match, f1, words
-from grpo_jax.tasks.scripted import play
-from grpo_jax.tasks.splits import Splits
-from grpo_jax.tasks.suite import DemonstrationKind, Suite
+from grpo_jax.data.splits import Splits
+from grpo_jax.tasks.suite import DemonstrationKind, Suite, play
 from grpo_jax.testing import calling
-from grpo_jax.types import Environment, Message, Task, Trajectory, Verdict
+from grpo_jax.types import Environment, Message, Task, Tool, Trajectory, Verdict
+
+# MERGED: How close a short answer is to the right one, by the rules of SQuAD and HotpotQA.
+
+_ARTICLES = ("a", "an", "the")
+_NO_PUNCTUATION = str.maketrans("", "", string.punctuation)
+_ALL_OR_NOTHING = (["yes"], ["no"], ["noanswer"])
+
+
+def words(text: str) -> list[str]:
+    """In lower case, without punctuation or articles. A lone "A" stays: it may name a choice."""
+    found = text.lower().translate(_NO_PUNCTUATION).split()
+    return [word for word in found if word not in _ARTICLES] or found
+
+
+def exact_match(answer: str, gold: str) -> bool:
+    return bool(answer.strip()) and words(answer) == words(gold)
+
+
+def f1(answer: str, gold: str) -> float:
+    """The harmonic mean of precision and recall over words. Yes and no earn no part credit."""
+    given, wanted = words(answer), words(gold)
+    if given == wanted or given in _ALL_OR_NOTHING or wanted in _ALL_OR_NOTHING:
+        return float(exact_match(answer, gold))
+    shared = (Counter(given) & Counter(wanted)).total()
+    return 2 * shared / (len(given) + len(wanted))
+
+
+def mentions(text: str, answer: str) -> bool:
+    return f" {' '.join(words(answer))} " in f" {' '.join(words(text))} "
+
+
+# MERGED: Questions whose answer is a few words, which a `search` tool may help to find.
 
 SEARCH = "search"
+ASK = Tool("ask", "Ask an expert, at a cost.", {"type": "object", "properties": {}})
+ABOUT = "about"  # The key in a task's context of what it asks about, such as a product.
+TOPIC = "topic"  # The key in a task's context of its field, such as a category of products.
 
 
 @dataclass(frozen=True)

@@ -12,9 +12,8 @@ from mcp import types as wire
 
 from grpo_jax.models.call_syntax import json_object, to_json
 from grpo_jax.text import masked
-from grpo_jax.tools.calls import ToolError
-from grpo_jax.tools.mcp_address import read_address
-from grpo_jax.tools.mcp_connection import Connection
+from grpo_jax.tools.functions import ToolError
+from grpo_jax.tools.mcp_connection import Connection, read_address
 from grpo_jax.types import InputError
 
 _STUCK_SECONDS = 10.0

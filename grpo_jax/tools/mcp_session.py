@@ -11,7 +11,7 @@ import mcp.server
 from mcp import types as wire
 
 from grpo_jax.tools import mcp_client, mcp_connection
-from grpo_jax.tools.calls import bounded_result, distinct_names, no_such_tool, tool_result
+from grpo_jax.tools.functions import bounded_result, distinct_names, no_such_tool, tool_result
 from grpo_jax.types import Message, Session, Tool, ToolCall
 
 

@@ -1,14 +1,20 @@
 """An environment with one tool, `python(code)`, whose state lasts for the episode."""
 
 import contextlib
+import dataclasses
+import functools
+import logging
 import re
 from collections.abc import AsyncIterator
 from dataclasses import dataclass
 
-from grpo_jax.tools.calls import ToolError, no_such_tool
-from grpo_jax.tools.functions import FunctionTool
-from grpo_jax.tools.sandbox import Interpreter, Result, Sandbox
+from ml_collections import ConfigDict
+
+from grpo_jax.tools.functions import FunctionTool, ToolError, no_such_tool
+from grpo_jax.tools.sandbox import Interpreter, IsolationUnavailable, Limits, Result, Sandbox
 from grpo_jax.types import Environment, Message, Session, Task, Tool, ToolCall
+
+# MERGED: An environment with one tool, `python(code)`, whose state lasts for the episode.
 
 NO_OUTPUT = "No output."
 
@@ -63,3 +69,26 @@ async def _code(call: ToolCall) -> str:
     if call.name != _PYTHON.spec.name:
         raise no_such_tool([_PYTHON.spec.name])
     return await _PYTHON.run(call.arguments, {})
+
+
+# MERGED: The Python sandbox that a config asks for.
+
+_log = logging.getLogger(__name__)
+
+
+def build_sandbox(config: ConfigDict) -> Sandbox:
+    """Isolated wherever that is possible. Elsewhere it refuses, unless the config accepts that."""
+    settings = config.sandbox
+    limits = Limits(**{field.name: settings[field.name] for field in dataclasses.fields(Limits)})
+    build = functools.partial(
+        Sandbox, limits, concurrency=settings.concurrency, max_open=settings.max_open
+    )
+    sandbox = build()
+    try:
+        sandbox.check()
+    except IsolationUnavailable:
+        if not settings.allow_unisolated:
+            raise
+        _log.warning("The model's code is not isolated: it can reach your files and your network.")
+        return build(isolated=False)
+    return sandbox

@@ -14,8 +14,8 @@ from grpo_jax.types import InputError
 
 # At the start of a word these choose an engine, a language or a timeout, or redirect elsewhere.
 _SYNTAX = re.compile(r"(?<!\S)[!?:<]+")
-_MOST_SERVER_PAGES = 10
-_MOST_BYTES = 4_000_000
+_MAX_SERVER_PAGES = 10
+_MAX_BYTES = 4_000_000
 _REFUSALS = {
     403: "It refuses JSON (403). Add json to search.formats in its settings.yml.",
     429: "It limits the rate (429). Set server.limiter to false in its settings.yml.",
@@ -131,7 +131,7 @@ class SearxNG:
         """The server's pages have no fixed size, and may repeat a result."""
         deadline = time.monotonic() + self._seconds
         found: dict[str, Page] = {}
-        for number in range(1, _MOST_SERVER_PAGES + 1):
+        for number in range(1, _MAX_SERVER_PAGES + 1):
             before = len(found)
             try:
                 pages = self._fetch_with_retries(query, number, deadline)
@@ -179,8 +179,8 @@ class SearxNG:
                 body += chunk
                 if time.monotonic() > deadline:  # The timeout is for one read, not for them all.
                     raise httpx.ReadTimeout("")
-                if len(body) > _MOST_BYTES:
-                    raise SearchOutage(f"Its reply is longer than {_MOST_BYTES:,} bytes.")
+                if len(body) > _MAX_BYTES:
+                    raise SearchOutage(f"Its reply is longer than {_MAX_BYTES:,} bytes.")
             return body
 
 

@@ -1,13 +1,125 @@
 """The `tables`, `schema` and `query` tools, over the database that a task's context names."""
 
 import contextlib
-from collections.abc import AsyncIterator, Mapping
+import functools
+import sqlite3
+import time
+from collections.abc import AsyncIterator, Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
-from grpo_jax.tools.calls import ToolError
-from grpo_jax.tools.functions import FunctionEnvironment, FunctionTool
-from grpo_jax.tools.sql_database import Database, quoted
+from grpo_jax.tools.functions import FunctionEnvironment, FunctionTool, ToolError
 from grpo_jax.types import Session, Task
+
+# MERGED: A SQLite file that untrusted queries can only read, under limits of time and size.
+
+_HEADER = b"SQLite format 3\0"
+_MAX_VALUE_BYTES = 2**24
+_MAX_RESULT_BYTES = 2**26
+_STEPS_BETWEEN_CLOCKS = 100
+_READING = (sqlite3.SQLITE_SELECT, sqlite3.SQLITE_FUNCTION, sqlite3.SQLITE_RECURSIVE)
+# SQLite asks for these itself when it opens a virtual table, such as `json_each` or FTS.
+_INTERNAL = ((sqlite3.SQLITE_UPDATE, "sqlite_master"), (sqlite3.SQLITE_PRAGMA, "data_version"))
+
+
+@dataclass(frozen=True)
+class Result:
+    rows: tuple[tuple[Any, ...], ...]
+    is_whole: bool  # No row was left unfetched.
+    reads: frozenset[tuple[str, str]]  # (table, column). The column is empty for `count(*)`.
+
+
+@dataclass(frozen=True)
+class Database:
+    """Each query has a connection of its own, so episodes share no state and wait for no lock."""
+
+    file: Path
+    seconds: float
+
+    @functools.cached_property
+    def tables(self) -> Mapping[str, tuple[str, ...]]:
+        """The columns of each table and view."""
+        listing = """SELECT name FROM sqlite_master
+            WHERE type IN ('table', 'view') AND name NOT GLOB 'sqlite_*'"""
+        tables = {}
+        with self._connect() as connection:
+            for (table,) in connection.execute(listing).fetchall():
+                # A view of a dropped table, or a virtual one of a missing module, has no columns.
+                with contextlib.suppress(sqlite3.OperationalError):
+                    columns = connection.execute("SELECT name FROM pragma_table_info(?)", [table])
+                    tables[table] = tuple(name for (name,) in columns)
+        return tables
+
+    def foreign_keys(self, table: str) -> dict[str, str]:
+        """What each column of `table` refers to: `other.column`, or `other` for its primary key."""
+        query = 'SELECT "from", "table", "to" FROM pragma_foreign_key_list(?)'
+        with self._connect() as connection:
+            keys = connection.execute(query, [table])
+            return {column: ".".join(filter(None, target)) for column, *target in keys}
+
+    def run(self, sql: str, max_rows: int) -> Result:
+        """Raises `ToolError` for anything but one query that ends in time."""
+        reads: set[tuple[str, str]] = set()
+
+        def authorize(action: int, subject: str | None, column: str | None, *_: Any) -> int:
+            if action == sqlite3.SQLITE_READ:
+                reads.add((subject or "", column or ""))
+            elif action not in _READING and (action, subject) not in _INTERNAL:
+                return sqlite3.SQLITE_DENY
+            return sqlite3.SQLITE_OK
+
+        with self._connect() as connection:
+            connection.set_authorizer(authorize)
+            cursor = connection.execute(sql)
+            if cursor.description is None:
+                raise ToolError("give one SELECT")
+            rows: list[tuple[Any, ...]] = []
+            size = 0
+            for row in cursor:
+                if len(rows) == max_rows or size > _MAX_RESULT_BYTES:
+                    return Result(tuple(rows), False, frozenset(reads))
+                rows.append(row)
+                size += sum(len(cell) for cell in row if isinstance(cell, str | bytes))
+            return Result(tuple(rows), True, frozenset(reads))
+
+    @contextlib.contextmanager
+    def _connect(self) -> Iterator[sqlite3.Connection]:
+        uri, deadline = f"{self.file.absolute().as_uri()}?mode=ro", time.monotonic() + self.seconds
+        try:
+            with contextlib.closing(sqlite3.connect(uri, self.seconds, uri=True)) as connection:
+                connection.text_factory = lambda text: text.decode(errors="replace")
+                connection.setlimit(sqlite3.SQLITE_LIMIT_LENGTH, _MAX_VALUE_BYTES)
+                connection.set_progress_handler(
+                    lambda: time.monotonic() > deadline, _STEPS_BETWEEN_CLOCKS
+                )
+                yield connection
+        except (
+            sqlite3.Error,
+            ValueError,
+        ) as error:  # A ValueError is text that SQLite cannot take.
+            causes = {
+                sqlite3.SQLITE_INTERRUPT: f"no result within {self.seconds:g} s",
+                sqlite3.SQLITE_AUTH: "only SELECT is allowed",
+            }
+            raise ToolError(causes.get(getattr(error, "sqlite_errorcode", 0), str(error))) from None
+
+
+def is_database(file: Path) -> bool:
+    """By its content, since SQLite files have no fixed ending."""
+    try:
+        with file.open("rb") as content:
+            return content.read(len(_HEADER)) == _HEADER
+    except OSError:
+        return False
+
+
+def quoted(name: str) -> str:
+    """A table's or column's name as a query would spell it."""
+    return name if name.isidentifier() else '"' + name.replace('"', '""') + '"'
+
+
+# MERGED: The `tables`, `schema` and `query` tools, over the database that a task's context names.
 
 DONE = "done"
 _INSTRUCTIONS = f"Answer with a SQLite query. Reply {DONE} when the last result is the answer."

@@ -7,15 +7,14 @@ from grpo_jax.agents.coordinator import Coordinator, Specialist, Team
 from grpo_jax.learning.losses import SFT
 from grpo_jax.learning.packing import pack
 from grpo_jax.memory.store import Store
-from grpo_jax.recipes.policy import chat_format
-from grpo_jax.recipes.warm_start import tokenized
+from grpo_jax.reuse.engine import Reuse
 from grpo_jax.reuse.episodes import remember
-from grpo_jax.reuse.middleware import Reuse
-from grpo_jax.reuse.model import ReusingModel
-from grpo_jax.rollout import Rollout
+from grpo_jax.reuse.trial import ReusingModel
+from grpo_jax.runs.warm_start import tokenized
 from grpo_jax.testing import ScriptedModel, calling
-from grpo_jax.tools.calls import ToolError
-from grpo_jax.tools.functions import FunctionEnvironment, FunctionTool
+from grpo_jax.tools.functions import FunctionEnvironment, FunctionTool, ToolError
+from grpo_jax.training.policy import chat_format
+from grpo_jax.training.rollout import Rollout
 from grpo_jax.types import ContextOverflow, InputError, Message, ModelError, Options, Task, ToolCall
 
 

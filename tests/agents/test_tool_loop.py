@@ -3,9 +3,9 @@ import asyncio
 import pytest
 
 from grpo_jax.agents.tool_loop import ToolLoop
-from grpo_jax.rollout import Rollout
 from grpo_jax.testing import ScriptedModel, calling
 from grpo_jax.tools.functions import FunctionEnvironment, FunctionTool
+from grpo_jax.training.rollout import Rollout
 from grpo_jax.types import Message, Options, Task, ToolCall
 
 

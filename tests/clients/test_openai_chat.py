@@ -7,9 +7,9 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import httpx
 import pytest
 
+from grpo_jax.clients.endpoint import Refused
 from grpo_jax.clients.openai_chat import OpenAIChat
 from grpo_jax.clients.openai_wire import read_reply
-from grpo_jax.clients.refusals import Refused
 from grpo_jax.records import to_data
 from grpo_jax.stages.ruler import ruler
 from grpo_jax.stages.ruler_listwise import ListwiseJudge

@@ -6,7 +6,7 @@ import pytest
 
 from grpo_jax.experiments.benchmarks import fit, length, peers, step, workloads
 from grpo_jax.experiments.benchmarks.proxy import latency
-from grpo_jax.recipes.config import from_fields, load_config
+from grpo_jax.runs.config import from_fields, load_config
 from grpo_jax.types import InputError
 from tests import tiny
 
@@ -17,7 +17,7 @@ def one_device(monkeypatch):
     monkeypatch.setattr("grpo_jax.models.sharding.make_mesh", lambda *_, **__: mesh)
 
 
-def test_a_step_computes_each_distinct_token_once(one_device):
+def test_a_step_computes_each_distinct_token_once():
     overrides = {"model.name": "random:tiny", "system.buckets": 1, "system.max_batch": 4}
     config = workloads.workload_config("shared_prompt", overrides)
     result = asyncio.run(step.measure("shared_prompt", config, 1, []))
@@ -28,13 +28,13 @@ def test_a_step_computes_each_distinct_token_once(one_device):
     assert sum(result["seconds"].values()) <= result["seconds_per_step"] and result["peak_gb"] > 0
 
 
-def test_the_agent_workload_steps_from_a_warm_start(one_device):
+def test_the_agent_workload_steps_from_a_warm_start():
     brief = {"grpo.groups_per_step": 1, "grpo.group_size": 2}
     result = asyncio.run(step.measure("agent", load_config("quickstart:smoke", brief), 1, []))
     assert 0 < result["tokens"]["distinct"] < result["tokens"]["in_trajectories"]
 
 
-def test_the_updates_memory_grows_no_faster_than_the_tokens(one_device):
+def test_the_updates_memory_grows_no_faster_than_the_tokens():
     config = from_fields({"model.name": "random:tiny"})
     short, long = length.measure(config, ["1000", "4000"])["groups"]
     assert short["working_gb"] < long["working_gb"] < 4.4 * short["working_gb"]

@@ -4,7 +4,7 @@ import pytest
 
 from grpo_jax.experiments.benchmarks.reuse import compare, public, report, serve, shop, systems
 from grpo_jax.memory.embedders import load_embedder
-from grpo_jax.recipes.config import from_fields
+from grpo_jax.runs.config import from_fields
 from grpo_jax.types import InputError
 
 CONFIG = from_fields({"reuse.embedder": "hashing"})

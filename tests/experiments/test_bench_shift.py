@@ -2,7 +2,7 @@ import asyncio
 
 from grpo_jax.experiments.benchmarks.shift import arms, report
 from grpo_jax.experiments.benchmarks.shift.traffic import AFTER, BEFORE, Mixture
-from grpo_jax.recipes.config import load_config
+from grpo_jax.runs.config import load_config
 from grpo_jax.tasks.suite import Suite
 from grpo_jax.types import Task
 
@@ -16,7 +16,7 @@ def test_the_stream_shifts_after_a_quarter():
     assert not any(is_new[:100]) and 220 < sum(is_new) < 260
 
 
-def test_four_arms_serve_the_same_stream(tmp_path, one_device):
+def test_four_arms_serve_the_same_stream(tmp_path):
     brief = {"grpo.steps": 1, "reuse.queries": 8, "reuse.concurrency": 4}
     result = asyncio.run(arms.measure(load_config("enron_web:smoke", brief), None))
     assert result["arms"].keys() == {"frozen", "memory only", "GRPO only", "both"}

@@ -7,8 +7,8 @@ import pytest
 from absl import app, flags
 
 from grpo_jax.experiments import cli, launch
-from grpo_jax.recipes import policy
 from grpo_jax.tasks.mail_sample import write_sample_maildir
+from grpo_jax.training import policy
 from tests.remote import remote_model
 
 

@@ -15,13 +15,13 @@ import numpy as np
 import pytest
 
 from grpo_jax import api
-from grpo_jax.checkpoint import Checkpoints
 from grpo_jax.memory.embedders import load_embedder
 from grpo_jax.memory.store import Store
 from grpo_jax.models import sharding
-from grpo_jax.recipes import policy
-from grpo_jax.recipes.workdir import Workdir
 from grpo_jax.reporting.metrics import read_metrics
+from grpo_jax.runs.workdir import Workdir
+from grpo_jax.training import policy
+from grpo_jax.training.checkpoint import Checkpoints
 
 # A random model never succeeds, but a random judge tells its attempts apart, so it is updated.
 JUDGED = [

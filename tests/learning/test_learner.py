@@ -11,9 +11,9 @@ from grpo_jax.learning import losses, packing
 from grpo_jax.learning.learner import Learner
 from grpo_jax.learning.losses import Objective
 from grpo_jax.models import sharding
-from grpo_jax.sampling.engine import Engine
+from grpo_jax.sampling.local_model import Engine
 from grpo_jax.sampling.sampler import Request
-from grpo_jax.trainee import learn
+from grpo_jax.training.trainer import learn
 from grpo_jax.types import Tokens
 from tests import tiny
 

@@ -6,12 +6,11 @@ import numpy as np
 import optax
 import pytest
 
-from grpo_jax.learning import critic
-from grpo_jax.learning.critic import Critic
+from grpo_jax.learning import losses
 from grpo_jax.learning.learner import Learner
-from grpo_jax.learning.losses import Objective
+from grpo_jax.learning.losses import Critic, Objective
 from grpo_jax.models import sharding
-from grpo_jax.trainee import learn
+from grpo_jax.training.trainer import learn
 from grpo_jax.types import Tokens
 from tests import tiny
 
@@ -45,14 +44,14 @@ def test_gae_matches_a_worked_example():
     values, rewards = jnp.array([0.5, 0.4, 0.8, 0.3, 0.1]), jnp.array([1, 1, 1, 0, 0.0])
     sequence = jnp.array([0, 0, 0, 1, 1])
     expected = [-0.14 + 0.45 * 0.41, 0.32 + 0.45 * 0.2, 0.2, -0.21 - 0.45 * 0.1, -0.1]
-    np.testing.assert_allclose(critic.gae(values, rewards, sequence, CRITIC), expected, atol=1e-6)
-    whole_return = critic.gae(values, rewards, sequence, Critic(gae_lambda=1.0))
+    np.testing.assert_allclose(losses.gae(values, rewards, sequence, CRITIC), expected, atol=1e-6)
+    whole_return = losses.gae(values, rewards, sequence, Critic(gae_lambda=1.0))
     np.testing.assert_allclose(whole_return, rewards - values, atol=1e-6)
 
 
 def test_a_value_that_moved_past_its_clip_is_pushed_no_further():
     def loss(values):
-        return critic.value_loss(values, jnp.zeros(3), jnp.ones(3), clip=0.2).sum()
+        return losses.value_loss(values, jnp.zeros(3), jnp.ones(3), clip=0.2).sum()
 
     total, slopes = jax.jit(jax.value_and_grad(loss))(jnp.array([0.1, 0.5, -0.5]))
     assert total == pytest.approx((0.9**2 + 0.8**2 + 1.5**2) / 2)
@@ -62,7 +61,7 @@ def test_a_value_that_moved_past_its_clip_is_pushed_no_further():
 def test_advantages_are_whitened_over_all_batches_but_a_tiny_spread_stays_tiny():
     weights = [jnp.array([1.0, 0.0])] * 2  # The second of each is padding.
     for low, high, expected in [(1.0, 5.0, 1.0), (0.0, 0.02, 0.1)]:
-        found = critic.whitened([jnp.array([low, 99.0]), jnp.array([high, 99.0])], weights, 0.1)
+        found = losses.whitened([jnp.array([low, 99.0]), jnp.array([high, 99.0])], weights, 0.1)
         assert [x[0] for x in found] == pytest.approx([-expected, expected], rel=1e-4)
 
 
@@ -77,7 +76,7 @@ def test_the_packed_gradient_equals_ppo_written_out_for_each_trajectory():
         weights, places = learner.frozen | trainable, np.tile(np.arange(9), (2, 1))
         before = tiny.DECODER.apply(weights, tokens, places, tiny.Causal())[0][rows, sampled - 1]
         table = jax.nn.log_softmax(before @ weights["params"]["embedding"].T)
-        return table[np.arange(5), tokens[rows, sampled]], critic.values(trainable["value"], before)
+        return table[np.arange(5), tokens[rows, sampled]], losses.values(trainable["value"], before)
 
     (_, old), pull_back = jax.vjp(unpacked, state.trainable)
     old, steps, advantages = np.array(old), [], []

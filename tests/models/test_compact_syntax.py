@@ -3,8 +3,7 @@ import random
 
 import pytest
 
-from grpo_jax.models.call_syntax import Call, Turn
-from grpo_jax.models.compact_syntax import CompactSyntax
+from grpo_jax.models.call_syntax import Call, CompactSyntax, Turn
 from grpo_jax.types import Tool
 
 TEXT = {"type": "string"}

@@ -8,8 +8,8 @@ import torch
 import transformers
 
 from grpo_jax.models import sharding, weights
+from grpo_jax.models.attention import TreeAttention
 from grpo_jax.models.decoder import Decoder, logits, unembedding
-from grpo_jax.models.tree_attention import TreeAttention
 from grpo_jax.types import InputError
 from tests import tiny
 

@@ -10,8 +10,7 @@ import pytest
 from grpo_jax.learning import packing
 from grpo_jax.learning.losses import Objective
 from grpo_jax.models import sharding
-from grpo_jax.models.fused_attention import FusedAttention
-from grpo_jax.models.tree_attention import TreeAttention
+from grpo_jax.models.attention import FusedAttention, TreeAttention
 from tests import tiny
 
 PLATFORM = {"gpu": "gpu", "tpu": "tpu"}.get(jax.default_backend())

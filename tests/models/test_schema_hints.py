@@ -6,9 +6,8 @@ import pydantic
 import pytest
 
 from grpo_jax.models.byte_tokenizer import byte_chat_format, byte_tokenizer
+from grpo_jax.models.call_syntax import CompactSyntax, list_parameters
 from grpo_jax.models.chat_template import with_compact_tools
-from grpo_jax.models.compact_syntax import CompactSyntax
-from grpo_jax.models.schema_hints import list_parameters
 from grpo_jax.types import Message, Tool
 
 Floor = enum.Enum("Floor", {"first": "1", "second": "2"}, type=str)

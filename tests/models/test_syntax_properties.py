@@ -4,8 +4,7 @@ import pytest
 from hypothesis import example, given
 from hypothesis import strategies as st
 
-from grpo_jax.models.call_syntax import Call, LlamaSyntax, QwenSyntax, to_json
-from grpo_jax.models.compact_syntax import CompactSyntax
+from grpo_jax.models.call_syntax import Call, CompactSyntax, LlamaSyntax, QwenSyntax, to_json
 from grpo_jax.types import Tool
 from tests.properties import made_of, seeded
 

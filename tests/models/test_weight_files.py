@@ -8,7 +8,7 @@ import transformers
 
 from grpo_jax.models import weights
 from grpo_jax.models.decoder import unembedding
-from grpo_jax.models.weight_files import EMBEDDING, HEAD
+from grpo_jax.models.hub import EMBEDDING, HEAD
 from grpo_jax.types import InputError
 from tests import tiny
 from tests.models.test_decoder import save_random

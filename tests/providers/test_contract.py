@@ -18,7 +18,7 @@ from grpo_jax.api import MemoryClient
 from grpo_jax.clients.openai_chat import OpenAIChat
 from grpo_jax.clients.openai_wire import read_tool
 from grpo_jax.memory.store import Store
-from grpo_jax.reuse.middleware import Reuse
+from grpo_jax.reuse.engine import Reuse
 from grpo_jax.serving.app import build_app
 from grpo_jax.serving.ledger import Ledger
 from grpo_jax.serving.remote import Remote

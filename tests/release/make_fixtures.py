@@ -29,7 +29,7 @@ from grpo_jax import api
 from grpo_jax.memory import exchange
 from grpo_jax.memory.store import Store
 from grpo_jax.models.byte_tokenizer import byte_tokenizer
-from grpo_jax.recipes.distill import distill
+from grpo_jax.runs.distill import distill
 
 ARCHIVES = {
     "inputs": ["model", "task.py", "prompts.jsonl"],

@@ -9,16 +9,15 @@ import pytest
 import safetensors.numpy
 
 from grpo_jax import api
-from grpo_jax.checkpoint import Checkpoints
 from grpo_jax.memory.store import Store
-from grpo_jax.recipes.distill import distill
-from grpo_jax.recipes.versions import Versions
-from grpo_jax.recipes.workdir import Workdir
-from grpo_jax.reporting.group_files import load_groups
 from grpo_jax.reporting.metrics import read_metrics
+from grpo_jax.reporting.trajectories import load_groups
+from grpo_jax.runs.distill import Versions, distill
+from grpo_jax.runs.workdir import Workdir
+from grpo_jax.training.checkpoint import Checkpoints
 from grpo_jax.types import Entry
 
-pytestmark = pytest.mark.usefixtures("released", "one_device", "quick_compiles")
+pytestmark = pytest.mark.usefixtures("released", "quick_compiles")
 
 CELLS = [f"{variant}/seed_{seed}" for variant in ("plain", "dr_grpo") for seed in (0, 1)]
 

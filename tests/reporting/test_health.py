@@ -1,6 +1,6 @@
 import pytest
 
-from grpo_jax.reporting.health import Health
+from grpo_jax.reporting.metrics import Health
 
 HEALTHY = {"tied_groups": 0.3, "success": 0.5, "skipped_updates": 0}
 

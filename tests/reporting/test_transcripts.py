@@ -1,4 +1,4 @@
-from grpo_jax.reporting.transcripts import write_groups
+from grpo_jax.reporting.trajectories import write_groups
 from grpo_jax.testing import calling
 from grpo_jax.types import Conversation, Group, Message, Task, Trajectory
 

@@ -5,8 +5,8 @@ import pytest
 
 from grpo_jax.memory.embedders import load_embedder
 from grpo_jax.reuse.adapter import Adapter, Refusal
-from grpo_jax.reuse.programs import Program
-from grpo_jax.reuse.rewording import learn_rewording
+from grpo_jax.reuse.adapter.templates import learn_rewording
+from grpo_jax.reuse.adapter.tracing import Program
 from grpo_jax.reuse.steps import Call, Episode, Result, Step
 
 CITIES = ["Rome", "Oslo", "Lima", "New York", "Cairo", "Bern", "San Jose"]

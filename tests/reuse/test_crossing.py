@@ -8,7 +8,7 @@ import re
 import pytest
 
 from grpo_jax.memory.store import Store
-from grpo_jax.reuse.middleware import Reuse
+from grpo_jax.reuse.engine import Reuse
 from grpo_jax.reuse.requests import read_request
 from grpo_jax.testing import calling
 from grpo_jax.types import Message

@@ -10,11 +10,10 @@ import pytest
 
 from grpo_jax.agents.tool_loop import ToolLoop
 from grpo_jax.memory.store import Store
-from grpo_jax.reuse.fields import read_fields
-from grpo_jax.reuse.middleware import Reuse
-from grpo_jax.reuse.model import ReusingModel
+from grpo_jax.reuse.engine import Reuse
 from grpo_jax.reuse.policy import fit_policy
-from grpo_jax.reuse.queries import read_query
+from grpo_jax.reuse.steps import read_fields, read_query
+from grpo_jax.reuse.trial import ReusingModel
 from grpo_jax.testing import ScriptedModel, calling
 from grpo_jax.tools.functions import FunctionEnvironment, FunctionTool
 from grpo_jax.types import InputError, Message, Options, Task, Tokens, Usage

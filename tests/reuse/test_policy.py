@@ -1,10 +1,8 @@
 import numpy as np
 import pytest
 
-from grpo_jax.reuse.drift import Drift
-from grpo_jax.reuse.outcomes import Outcome
-from grpo_jax.reuse.policy import fit_policy
-from grpo_jax.reuse.proposals import Features
+from grpo_jax.reuse.adapter import Features
+from grpo_jax.reuse.policy import Drift, Outcome, fit_policy
 
 
 def outcomes(n, chance, seed=0, is_answer=0):

@@ -2,8 +2,7 @@ import json
 
 import pytest
 
-from grpo_jax.reuse.prompt_spans import split_prompt
-from grpo_jax.reuse.prompt_values import PromptValues
+from grpo_jax.reuse.prompt_values import PromptValues, split_prompt
 from grpo_jax.testing import calling
 from grpo_jax.types import Message
 

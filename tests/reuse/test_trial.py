@@ -4,8 +4,8 @@ import pytest
 
 from grpo_jax.agents.tool_loop import ToolLoop
 from grpo_jax.memory.store import Store
+from grpo_jax.reuse.engine import Reuse
 from grpo_jax.reuse.episodes import remember
-from grpo_jax.reuse.middleware import Reuse
 from grpo_jax.reuse.trial import run_trial
 from grpo_jax.tasks.helpdesk import helpdesk_suite
 from grpo_jax.testing import ScriptedModel

@@ -8,7 +8,7 @@ from scipy import stats
 
 from grpo_jax.models import sharding, weights
 from grpo_jax.sampling import steps
-from grpo_jax.sampling.engine import Engine
+from grpo_jax.sampling.local_model import Engine
 from grpo_jax.sampling.sampler import Request
 from grpo_jax.types import ContextOverflow
 from tests import tiny

@@ -14,12 +14,12 @@ from grpo_jax.learning.learner import Learner
 from grpo_jax.learning.losses import SFT, Objective
 from grpo_jax.models.byte_tokenizer import byte_tokenizer
 from grpo_jax.models.chat import ChatFormat
-from grpo_jax.rollout import Rollout
 from grpo_jax.sampling.local_model import LocalModel
 from grpo_jax.sampling.sampler import Sampler, Sizes
 from grpo_jax.testing import ScriptedModel
 from grpo_jax.tools.functions import FunctionEnvironment, FunctionTool
-from grpo_jax.trainee import learn
+from grpo_jax.training.rollout import Rollout
+from grpo_jax.training.trainer import learn
 from grpo_jax.types import ContextOverflow, Message, Options, Task, ToolCall
 from tests import tiny
 from tests.models.tiny_tokenizers import FAMILIES

@@ -23,7 +23,7 @@ from starlette.routing import Route
 
 from grpo_jax.experiments import cli
 from grpo_jax.memory.store import Store
-from grpo_jax.reuse.middleware import Reuse
+from grpo_jax.reuse.engine import Reuse
 from grpo_jax.serving.app import build_app
 from grpo_jax.serving.ledger import Ledger
 from grpo_jax.serving.remote import Remote

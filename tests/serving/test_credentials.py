@@ -8,7 +8,7 @@ import pytest
 from starlette.responses import HTMLResponse, JSONResponse, Response
 
 from grpo_jax.memory.records import digest
-from grpo_jax.serving import keys
+from grpo_jax.serving import tenants as keys
 from grpo_jax.serving.local import Local
 from grpo_jax.serving.tenants import Tenants
 from grpo_jax.types import InputError

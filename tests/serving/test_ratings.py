@@ -5,7 +5,7 @@ import httpx
 import pytest
 from starlette.responses import JSONResponse
 
-from grpo_jax.reporting.prices import Price
+from grpo_jax.clients.costs import Price
 from grpo_jax.serving.ratings import BackgroundJudge
 from grpo_jax.testing import ScriptedModel
 from grpo_jax.types import Message, ModelError, Usage

@@ -12,12 +12,13 @@ import openai
 import pytest
 
 from grpo_jax import api
-from grpo_jax.checkpoint import Checkpoints, Progress
+from grpo_jax.methods import grpo
 from grpo_jax.models.hub import model_folder
-from grpo_jax.recipes import grpo, policy
-from grpo_jax.recipes.warm_start import imitate, tokenized
-from grpo_jax.recipes.workdir import Workdir
+from grpo_jax.runs.warm_start import imitate, tokenized
+from grpo_jax.runs.workdir import Workdir
 from grpo_jax.testing import calling
+from grpo_jax.training import policy
+from grpo_jax.training.checkpoint import Checkpoints, Progress
 from grpo_jax.types import Conversation, Message, Tool, Trajectory
 from tests.serving import stack
 

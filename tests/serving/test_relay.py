@@ -192,7 +192,7 @@ def test_a_full_disk_degrades_to_pass_through_and_recovers(caller):
 
 
 def test_large_and_deep_bodies_are_refused_without_a_call(start, provider):
-    post = start(most_body_bytes=300_000).http.post
+    post = start(max_body_bytes=300_000).http.post
     for content, status in [
         (b" " * 300_001, 413),
         (iter([b" " * 200_000] * 2), 413),

@@ -1,6 +1,6 @@
 import pytest
 
-from grpo_jax.reporting.prices import read_prices
+from grpo_jax.clients.costs import read_prices
 from grpo_jax.serving.ledger import Ledger, read_rollout
 from grpo_jax.types import InputError
 from tests.serving.stack import MODEL, REPLAYED, eventually

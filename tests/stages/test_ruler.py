@@ -3,10 +3,9 @@ import math
 
 import pytest
 
-from grpo_jax.stages.grading import GradingJudge
+from grpo_jax.stages.pointwise_judges import GradingJudge, VerdictJudge
 from grpo_jax.stages.ruler import ruler
 from grpo_jax.stages.ruler_listwise import ListwiseJudge
-from grpo_jax.stages.ruler_verdict import VerdictJudge
 from grpo_jax.testing import ScriptedModel
 from grpo_jax.types import ContextOverflow, Message, ModelError, Usage
 from tests.stages.groups import attempt, run

@@ -2,7 +2,7 @@
 
 import asyncio
 
-from grpo_jax.tasks.scripted import play
+from grpo_jax.tasks.suite import play
 
 
 def act(suite, task, *turns):

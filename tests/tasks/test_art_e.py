@@ -4,13 +4,13 @@ import logging
 
 import pytest
 
-from grpo_jax import evaluation
 from grpo_jax.agents.tool_loop import ToolLoop
-from grpo_jax.recipes.config import load_config
-from grpo_jax.recipes.suites import build_suite
-from grpo_jax.rollout import Rollout
-from grpo_jax.tasks.art_e_questions import warn_unless_beside
+from grpo_jax.runs.config import load_config
+from grpo_jax.tasks.art_e import warn_unless_beside
+from grpo_jax.tasks.suite import build_suite
 from grpo_jax.testing import ScriptedModel, calling
+from grpo_jax.training import evaluation
+from grpo_jax.training.rollout import Rollout
 from grpo_jax.types import InputError, Options
 
 MAILS = {

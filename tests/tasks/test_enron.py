@@ -7,14 +7,14 @@ from collections import Counter
 
 import pytest
 
-from grpo_jax.tasks import enron, mail_files
+from grpo_jax.tasks import enron
 from grpo_jax.tasks.enron import enron_suite, load_index
-from grpo_jax.tasks.mail_families import FAMILIES
-from grpo_jax.tasks.mail_parsing import parse_mail
-from grpo_jax.tasks.mail_questions import generate_questions
+from grpo_jax.tasks.enron import files as mail_files
+from grpo_jax.tasks.enron.mailbox import MailTools, Query
+from grpo_jax.tasks.enron.parsing import parse_mail
+from grpo_jax.tasks.enron.questions import generate_questions
+from grpo_jax.tasks.enron.scoring import FAMILIES
 from grpo_jax.tasks.mail_sample import write_sample_maildir
-from grpo_jax.tools.email import MailTools
-from grpo_jax.tools.email_index import Query
 from grpo_jax.types import InputError
 
 

@@ -12,18 +12,16 @@ from sklearn.feature_extraction.text import TfidfVectorizer
 from sklearn.linear_model import LogisticRegression
 from sklearn.model_selection import cross_val_score
 
-from grpo_jax.rollout import Rollout
+from grpo_jax.tasks.enron.mailbox import UNKNOWN, Query
 from grpo_jax.tasks.enron_web import enron_web_suite
-from grpo_jax.tasks.enron_web_families import FAMILIES
-from grpo_jax.tasks.enron_web_team import COORDINATOR, EMAIL_AGENT
-from grpo_jax.tasks.enron_web_world import load_world
+from grpo_jax.tasks.enron_web.team import COORDINATOR, EMAIL_AGENT, FAMILIES
+from grpo_jax.tasks.enron_web.world import load_world
+from grpo_jax.tasks.hotpotqa import write_sample_hotpot
 from grpo_jax.tasks.mail_sample import write_sample_maildir
-from grpo_jax.tasks.web_sample import write_sample_hotpot
 from grpo_jax.testing import ScriptedModel, calling
-from grpo_jax.tools.email import UNKNOWN
-from grpo_jax.tools.email_index import Query
 from grpo_jax.tools.searxng import SearxNG
 from grpo_jax.tools.web import SearchOutage
+from grpo_jax.training.rollout import Rollout
 from grpo_jax.types import InputError, Options
 
 SERVE_PAGES = Path(__file__).parents[2] / "third_party" / "searxng" / "serve-pages"
@@ -195,7 +193,7 @@ def test_an_outage_reaches_the_coordinator_and_proves_no_absence(data, monkeypat
         raise SearchOutage
 
     suite = build(data)
-    monkeypatch.setattr("grpo_jax.tools.web_index.PageIndex.search", fail)
+    monkeypatch.setattr("grpo_jax.tools.web.PageIndex.search", fail)
     task = first(suite, "none")
     (shown,) = demonstrations(suite, [task], "correct")
     assert shown.conversations[0].messages[-2].content == "Error: web search is down"

@@ -4,12 +4,11 @@ from dataclasses import replace
 
 import pytest
 
-from grpo_jax.models.call_syntax import Call
-from grpo_jax.models.compact_syntax import CompactSyntax
-from grpo_jax.recipes.config import load_config
-from grpo_jax.recipes.suites import build_suite
+from grpo_jax.models.call_syntax import Call, CompactSyntax
+from grpo_jax.runs.config import load_config
 from grpo_jax.tasks.function_calling import function_calling_suite
-from grpo_jax.tools.declared import declare, tools_of
+from grpo_jax.tasks.function_calling.scoring import declare, tools_of
+from grpo_jax.tasks.suite import build_suite
 from grpo_jax.types import InputError, Message, Task, Tool, ToolCall
 from tests.tasks.episodes import act, demonstrated, every_task, results
 

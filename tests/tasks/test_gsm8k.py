@@ -3,9 +3,9 @@ import json
 
 import pytest
 
-from grpo_jax.recipes.config import load_config
-from grpo_jax.recipes.suites import build_suite
+from grpo_jax.runs.config import load_config
 from grpo_jax.tasks.gsm8k import verify
+from grpo_jax.tasks.suite import build_suite
 from grpo_jax.types import InputError, Task, Trajectory
 from tests.isolation import needs_isolation
 

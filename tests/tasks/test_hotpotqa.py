@@ -2,12 +2,11 @@ import json
 
 import pytest
 
-from grpo_jax.recipes.config import load_config
-from grpo_jax.recipes.suites import build_suite
-from grpo_jax.tasks import web_files
-from grpo_jax.tasks.answer_match import exact_match, f1
-from grpo_jax.tasks.hotpotqa import hotpotqa_suite
-from grpo_jax.tasks.hotpotqa_sample import write_sample_questions
+from grpo_jax.runs.config import load_config
+from grpo_jax.tasks import hotpotqa
+from grpo_jax.tasks.hotpotqa import hotpotqa_suite, write_sample_questions
+from grpo_jax.tasks.short_answers import exact_match, f1
+from grpo_jax.tasks.suite import build_suite
 from grpo_jax.testing import calling
 from grpo_jax.types import InputError
 from tests.tasks.episodes import act, demonstrated, every_task, results
@@ -73,10 +72,10 @@ def test_the_dev_file_is_the_test_and_the_unanswered_file_is_passed_over(tmp_pat
 def test_a_question_without_an_answer_is_refused(tmp_path):
     (file := tmp_path / "q.json").write_text('{"context": [], "question": "Why?"}')
     with pytest.raises(InputError, match="line 1: answer"):
-        list(web_files.read_questions([file]))
+        list(hotpotqa.read_questions([file]))
 
 
 def test_real_questions_are_read(public_data):
-    questions = list(web_files.read_questions([public_data / "hotpotqa" / "dev.jsonl"]))
+    questions = list(hotpotqa.read_questions([public_data / "hotpotqa" / "dev.jsonl"]))
     assert len(questions) == 300 and all(len(q.titles) == 2 for q in questions)
     assert sum(q.answer in q.support for q in questions) > 270

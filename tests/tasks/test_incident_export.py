@@ -5,12 +5,12 @@ from datetime import date, datetime
 
 import pytest
 
-from grpo_jax.tasks import cache_folders, dates
-from grpo_jax.tasks.dates import read_date
-from grpo_jax.tasks.incident_dataset import load_incidents
-from grpo_jax.tasks.incident_export import read_times
-from grpo_jax.tasks.incident_log import COLUMNS, Incident, locate, read_incidents
-from grpo_jax.tools.incident_desk import is_open_state
+from grpo_jax.data import cache as cache_folders
+from grpo_jax.data import dates
+from grpo_jax.data.dates import read_date
+from grpo_jax.tasks.incidents import load_incidents
+from grpo_jax.tasks.incidents.desk import is_open_state
+from grpo_jax.tasks.incidents.log import COLUMNS, Incident, locate, read_incidents, read_times
 from grpo_jax.types import InputError
 
 LABELS = ["Number", "Updated", "State", "Priority", "Assignment group", "Assigned to", "Caller"]

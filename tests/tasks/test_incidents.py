@@ -5,16 +5,16 @@ from dataclasses import replace
 
 import pytest
 
-from grpo_jax.recipes.config import load_config
-from grpo_jax.recipes.suites import build_suite
-from grpo_jax.tasks import incident_log
-from grpo_jax.tasks.incident_wordings import WORDINGS
+from grpo_jax.runs.config import load_config
+from grpo_jax.tasks.incidents import log
+from grpo_jax.tasks.incidents.desk import IncidentEnvironment
+from grpo_jax.tasks.incidents.requests import WORDINGS
+from grpo_jax.tasks.suite import build_suite
 from grpo_jax.testing import calling
-from grpo_jax.tools.incidents import IncidentEnvironment
 from grpo_jax.types import InputError, Task
 from tests.tasks.episodes import act, demonstrated, every_task, results
 
-HEADER = ",".join(incident_log.COLUMNS)
+HEADER = ",".join(log.COLUMNS)
 LOG = f"""{HEADER}
 A1,13/3/2016 09:00,Active,2 - High,Storage,Ada,Cy,Mail
 A1,2/3/2016 09:00,New,2 - High,Network,?,Cy,Mail
@@ -38,7 +38,7 @@ def suite(build):
 
 
 def snapshot_of(path):
-    return incident_log.take_snapshot(list(incident_log.read_incidents(incident_log.locate(path))))
+    return log.take_snapshot(list(log.read_incidents(log.locate(path))))
 
 
 @pytest.fixture

@@ -5,10 +5,11 @@ import shutil
 
 import pytest
 
-from grpo_jax.tasks import mail_dataset, mail_files
-from grpo_jax.tasks.art_e_questions import load_questions
+from grpo_jax.tasks import enron
+from grpo_jax.tasks.art_e import load_questions
+from grpo_jax.tasks.enron import files as mail_files
 from grpo_jax.tasks.enron import load_index
-from grpo_jax.tasks.mail_parsing import parse_mail
+from grpo_jax.tasks.enron.parsing import parse_mail
 from grpo_jax.types import InputError
 
 BODY = "The café opens.\n\nFrom Monday on, that is.\nNote: call first."
@@ -157,7 +158,7 @@ def test_questions_in_a_table_find_mail_in_a_table_and_strays_are_placed(tmp_pat
 
 
 def test_a_mailbox_past_the_limit_is_refused(tmp_path, monkeypatch):
-    monkeypatch.setattr(mail_dataset, "_MOST_MAILBOX_BYTES", 300)
+    monkeypatch.setattr(enron, "_MAX_MAILBOX_BYTES", 300)
     with pytest.raises(InputError, match="the mailbox 'ada' passes the limit"):
         load_index(str(write(tmp_path / "mail", LAYOUTS["mbox"])), str(tmp_path / "cache"))
 

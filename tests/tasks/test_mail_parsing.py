@@ -2,8 +2,8 @@ from email.message import EmailMessage
 
 import pytest
 
-from grpo_jax.tasks.mail_parsing import parse_mail
-from grpo_jax.tools.email_index import Mail, Person
+from grpo_jax.tasks.enron.mailbox import Mail, Person
+from grpo_jax.tasks.enron.parsing import parse_mail
 
 TEXT = """Date: Tue, 1 May 2001 23:20:00 -0700 (PDT)
 From: zoe.moss@example.com

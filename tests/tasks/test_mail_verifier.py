@@ -3,7 +3,7 @@ from dataclasses import replace
 
 import pytest
 
-from grpo_jax.tasks.mail_verifier import Reference, verify
+from grpo_jax.tasks.enron.scoring import Reference, verify
 from grpo_jax.testing import calling
 from grpo_jax.types import Conversation, Message, Task, Trajectory
 

@@ -6,10 +6,10 @@ import sys
 import pytest
 
 from grpo_jax import api
-from grpo_jax.recipes.suites import build_suite
-from grpo_jax.rollout import Rollout
+from grpo_jax.tasks.suite import build_suite
 from grpo_jax.testing import ScriptedModel, calling
 from grpo_jax.tools import mcp_client
+from grpo_jax.training.rollout import Rollout
 from grpo_jax.types import Options
 from tests.serving.stack import eventually
 

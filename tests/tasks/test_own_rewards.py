@@ -5,13 +5,14 @@ import logging
 
 import pytest
 
-from grpo_jax import api, evaluation
-from grpo_jax.reporting import tallies
+from grpo_jax import api
+from grpo_jax.reporting import metrics as tallies
 from grpo_jax.reporting.summary import print_table
-from grpo_jax.rollout import Rollout
 from grpo_jax.stages import base, rewards, verify
-from grpo_jax.tasks.own_verifier import by_name
+from grpo_jax.tasks.own.scoring import by_name
 from grpo_jax.testing import ScriptedModel, calling
+from grpo_jax.training import evaluation
+from grpo_jax.training.rollout import Rollout
 from grpo_jax.types import Group, Message, Options
 from tests.tasks.test_own import PROMPTS, play, suite_of
 

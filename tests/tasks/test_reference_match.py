@@ -2,7 +2,7 @@ import unicodedata
 
 import pytest
 
-from grpo_jax.tasks.reference_match import matches_reference
+from grpo_jax.tasks.own.scoring import matches_reference
 
 SAME = [
     *[("3", 3.0), (".5", 0.5), ("0", 0.0), ("-0", "0"), ("12.50", "12.5"), ("12.00", "12")],

@@ -7,10 +7,10 @@ from dataclasses import replace
 
 import pytest
 
-from grpo_jax.recipes.config import load_config
-from grpo_jax.recipes.suites import build_suite
+from grpo_jax.runs.config import load_config
 from grpo_jax.tasks.sql import sql_suite
-from grpo_jax.tasks.sql_sample import write_sample_database
+from grpo_jax.tasks.sql.files import write_sample_database
+from grpo_jax.tasks.suite import build_suite
 from grpo_jax.testing import calling
 from grpo_jax.types import InputError
 from tests.tasks.episodes import act, demonstrated, every_task, results

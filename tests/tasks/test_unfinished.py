@@ -3,13 +3,14 @@ from dataclasses import replace
 
 import pytest
 
-from grpo_jax import api, evaluation
-from grpo_jax.recipes.suites import build_suite
+from grpo_jax import api
+from grpo_jax.methods.rstar2 import resample_on_correct
 from grpo_jax.stages.base import chain
 from grpo_jax.stages.rewards import unfinished_last
 from grpo_jax.stages.ruler import Judgement, ruler, score_together
-from grpo_jax.stages.selection import resample_on_correct
 from grpo_jax.stages.verify import verifier
+from grpo_jax.tasks.suite import build_suite
+from grpo_jax.training import evaluation
 from grpo_jax.types import Verdict
 from tests.isolation import needs_isolation
 from tests.stages.groups import TASK, attempt, run

@@ -5,8 +5,7 @@ from typing import Annotated
 import pydantic
 import pytest
 
-from grpo_jax.tools.calls import ToolError
-from grpo_jax.tools.functions import FunctionTool
+from grpo_jax.tools.functions import FunctionTool, ToolError
 
 NAMES = "keys _id __v model_config model_dump schema copy json self cls title größe parameter_1_"
 

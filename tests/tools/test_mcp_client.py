@@ -8,7 +8,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 from mcp import types as wire
 
-from grpo_jax.tools.calls import ToolError
+from grpo_jax.tools.functions import ToolError
 from grpo_jax.tools.mcp_client import McpServer, read_result
 from grpo_jax.types import InputError
 

@@ -17,11 +17,9 @@ import pytest
 
 import grpo_jax
 from grpo_jax.experiments.benchmarks import sandbox as benchmark
-from grpo_jax.recipes.config import from_fields
-from grpo_jax.recipes.sandbox import build_sandbox
-from grpo_jax.tools.calls import ToolError
-from grpo_jax.tools.functions import FunctionEnvironment, FunctionTool
-from grpo_jax.tools.python import PythonEnvironment
+from grpo_jax.runs.config import from_fields
+from grpo_jax.tools.functions import FunctionEnvironment, FunctionTool, ToolError
+from grpo_jax.tools.python import PythonEnvironment, build_sandbox
 from grpo_jax.tools.sandbox import Limits, Sandbox
 from grpo_jax.types import InputError, Task, ToolCall
 from tests.isolation import needs_isolation
@@ -121,7 +119,7 @@ def test_so_can_packages_that_are_installed_under_tmp(monkeypatch):
     with tempfile.TemporaryDirectory(dir="/tmp") as folder:
         Path(folder).chmod(0o755)
         (Path(folder) / "answers.py").write_text("BEST = 42")
-        monkeypatch.setattr("grpo_jax.tools.sandbox.bubblewrap.PACKAGES", [folder])
+        monkeypatch.setattr("grpo_jax.tools.sandbox.worker.PACKAGES", [folder])
         assert texts(Sandbox(), "import answers; answers.BEST") == ["42"]
 
 

@@ -5,8 +5,7 @@ import sqlite3
 import pytest
 
 from grpo_jax.testing import calling
-from grpo_jax.tools.sql import SqlEnvironment
-from grpo_jax.tools.sql_database import Database
+from grpo_jax.tools.sql import Database, SqlEnvironment
 from grpo_jax.types import Task
 
 ENDLESS = "WITH RECURSIVE n(i) AS (SELECT 1 UNION ALL SELECT i + 1 FROM n) SELECT {} FROM n"

@@ -24,7 +24,7 @@ from grpo_jax.experiments.benchmarks.proxy.traffic import HEADERS, Timing, Traff
 from grpo_jax.experiments.benchmarks.reuse.synthetic import Synthetic
 from grpo_jax.memory.embedders import load_embedder
 from grpo_jax.memory.store import Store
-from grpo_jax.recipes.policy import start_jax
+from grpo_jax.training.policy import start_jax
 from grpo_jax.types import InputError
 
 _IDLE_EPISODES = 500

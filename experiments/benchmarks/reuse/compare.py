@@ -19,10 +19,10 @@ from grpo_jax.experiments.benchmarks import peers
 from grpo_jax.experiments.benchmarks.reuse import near_misses, public, serve, shop, systems
 from grpo_jax.experiments.benchmarks.reuse.streams import MakeStream, Stream
 from grpo_jax.memory.embedders import load_embedder
-from grpo_jax.recipes.policy import start_jax
 from grpo_jax.reporting import intervals
 from grpo_jax.reporting.progress import progress
 from grpo_jax.reuse.steps import Episode
+from grpo_jax.training.policy import start_jax
 from grpo_jax.types import InputError
 
 _GENERATED = {"shop": shop.shop, "near_misses": near_misses.near_misses}

@@ -21,10 +21,10 @@ from grpo_jax.experiments.benchmarks.reuse.synthetic import Synthetic
 from grpo_jax.memory.embedders import load_embedder
 from grpo_jax.memory.records import Record
 from grpo_jax.memory.store import Store
-from grpo_jax.recipes.policy import start_jax
+from grpo_jax.reuse.engine import Reuse
 from grpo_jax.reuse.episodes import SUCCESS, to_entry
-from grpo_jax.reuse.middleware import Reuse
 from grpo_jax.reuse.steps import write_turn
+from grpo_jax.training.policy import start_jax
 from grpo_jax.types import Conversation, Message, Trajectory
 
 _TIMED, _CHECKED = 1000, 100

@@ -12,11 +12,9 @@ from scipy.special import expit
 from grpo_jax.memory.embedders import Embedder
 from grpo_jax.memory.index import Index
 from grpo_jax.memory.store import Store
-from grpo_jax.reuse.calibration import Thresholds
-from grpo_jax.reuse.middleware import Reuse
-from grpo_jax.reuse.outcomes import Case, Outcome
-from grpo_jax.reuse.policy import Policy, fit_policy
-from grpo_jax.reuse.queries import fold
+from grpo_jax.reuse.engine import Reuse
+from grpo_jax.reuse.policy import Case, Outcome, Policy, Thresholds, fit_policy
+from grpo_jax.reuse.steps import fold
 from grpo_jax.types import Message, Tool, Trajectory
 
 _MODEL = "stand-in"

@@ -13,24 +13,22 @@ from typing import Any
 import jax
 from ml_collections import ConfigDict
 
-from grpo_jax import evaluation
-from grpo_jax.checkpoint import Progress
-from grpo_jax.clients.cached import Cached
+from grpo_jax.clients.costs import Cached
 from grpo_jax.experiments.benchmarks.shift.traffic import AFTER, BEFORE, Mixture, shift_at
 from grpo_jax.learning.learner import State
-from grpo_jax.loop import Trainer
 from grpo_jax.memory.store import Store
-from grpo_jax.recipes import grpo, policy, reuse_stage
-from grpo_jax.recipes.config import overridden
-from grpo_jax.recipes.judges import Judges
-from grpo_jax.recipes.suites import build_suite
-from grpo_jax.recipes.warm_start import fine_tune
+from grpo_jax.methods import grpo
 from grpo_jax.reporting.progress import progress
-from grpo_jax.reuse.middleware import Reuse
-from grpo_jax.reuse.model import ReusingModel
-from grpo_jax.reuse.trial import Served
-from grpo_jax.tasks.suite import Suite, one_by_one
-from grpo_jax.trainee import LanguageTrainee
+from grpo_jax.reuse.engine import Reuse
+from grpo_jax.reuse.trial import ReusingModel, Served
+from grpo_jax.runs import memory
+from grpo_jax.runs.config import overridden
+from grpo_jax.runs.warm_start import fine_tune
+from grpo_jax.tasks.suite import Suite, build_suite, one_by_one
+from grpo_jax.training import evaluation, policy
+from grpo_jax.training.checkpoint import Progress
+from grpo_jax.training.judges import Judges
+from grpo_jax.training.trainer import LanguageTrainee, Trainer
 from grpo_jax.types import InputError, LanguageModel, Task
 
 # Changes to the `enron_web` config, which leave room for the incident desk's episodes too.
@@ -78,8 +76,8 @@ class _Arms:
         self._config, self._suite, self._cleanup = config, suite, cleanup
         self._trainee, self._at = trainer.trainee, Progress(config.seed)
         self._folder = Path(cleanup.enter_context(tempfile.TemporaryDirectory()))
-        self._store = cleanup.enter_context(reuse_stage.scratch_store(config, None))
-        self._trainer = reuse_stage.remembering(trainer, self._store, config.model.name)
+        self._store = cleanup.enter_context(memory.scratch_store(config, None))
+        self._trainer = memory.remembering(trainer, self._store, config.model.name)
         self.served = collections.defaultdict[str, list[Served]](list)
         self.training_calls = 0
 
@@ -96,7 +94,7 @@ class _Arms:
                 advance()
         self.training_calls = 0
         self._frozen = jax.tree.map(lambda weight: weight.copy(), self._state.trainable)
-        copy = self._cleanup.enter_context(reuse_stage.scratch_store(config, self._store.file))
+        copy = self._cleanup.enter_context(memory.scratch_store(config, self._store.file))
         self._memories = {"memory only": self._reuse(copy), "both": self._reuse(self._store)}
 
     async def train(self, tasks: Sequence[Task], steps: int) -> None:

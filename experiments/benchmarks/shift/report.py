@@ -8,7 +8,7 @@ from typing import Any
 from matplotlib.figure import Figure
 
 from grpo_jax.reporting import intervals
-from grpo_jax.reporting.tables import with_interval
+from grpo_jax.reporting.comparison import with_interval
 
 _WINDOW = 64
 

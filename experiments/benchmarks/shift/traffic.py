@@ -9,16 +9,7 @@ from dataclasses import dataclass, replace
 
 from grpo_jax import seeds
 from grpo_jax.tasks.suite import DemonstrationKind, Suite
-from grpo_jax.types import (
-    Agent,
-    LanguageModel,
-    Memory,
-    Options,
-    Session,
-    Task,
-    Trajectory,
-    Verdict,
-)
+from grpo_jax.types import Agent, LanguageModel, Memory, Options, Session, Task, Trajectory, Verdict
 
 BEFORE, AFTER = "incidents", "enron_web"
 _NEW_SHARE = 0.8  # Of the queries after the shift.

@@ -1,16 +1,85 @@
 """A warm, isolated Python process that forks a child for each episode."""
 
 import json
+import math
+import os
+import shutil
 import socket
 import subprocess
+import sys
+import sysconfig
 import tempfile
 import threading
 import weakref
+from dataclasses import asdict, dataclass
 from pathlib import Path
 
-from grpo_jax.tools.sandbox import bubblewrap
-from grpo_jax.tools.sandbox.limits import Limits
 from grpo_jax.types import InputError
+
+# MERGED: The outer wall: a command line that gives Python no network, and no files but its own.
+
+PYTHON = os.path.realpath(getattr(sys, "_base_executable", sys.executable))
+PACKAGES = sorted({sysconfig.get_path("purelib"), sysconfig.get_path("platlib")})
+# Not all of /usr or of Python's prefix: people keep their own work under both.
+_LIBRARIES = ("/lib", "/lib64", "/usr/lib", "/usr/lib64", "/usr/local/lib", "/etc/ld.so.cache")
+_DEVICES = ("/dev/null", "/dev/zero", "/dev/urandom")
+_NAMESPACES = ("ipc", "pid", "net", "uts", "cgroup-try")
+
+
+def wrapper(*also_visible: str) -> list[str]:
+    """What goes before a command. Raises FileNotFoundError without bubblewrap."""
+    if not (bwrap := shutil.which("bwrap")):
+        raise FileNotFoundError("bwrap is not installed")
+    words = [bwrap, *(f"--unshare-{name}" for name in _NAMESPACES), "--hostname", "sandbox"]
+    words += ["--new-session", "--cap-drop", "ALL"]
+    if os.getuid() == 0:  # No process limit binds root, so the worker must become someone else.
+        words += ["--cap-add", "CAP_SETUID", "--cap-add", "CAP_SETGID"]
+    else:
+        words.append("--unshare-user")
+    words += ["--proc", "/proc", "--dir", "/tmp", "--dir", "/dev", "--symlink", "/tmp", "/dev/shm"]
+    for device in _DEVICES:
+        words += ["--dev-bind", device, device]
+    prefixes = (Path(sys.base_prefix), Path(PYTHON).parents[1])
+    own = [str(prefix / folder) for prefix in prefixes for folder in ("lib", sys.platlibdir)]
+    for path in _outermost([*_LIBRARIES, *own, PYTHON, *PACKAGES, *also_visible]):
+        for place in dict.fromkeys([str(path), inside(str(path))]):
+            words += ["--dir", str(Path(place).parent), "--ro-bind", str(path), place]
+    return [*words, "--remount-ro", "/", "--chdir", "/", "--"]
+
+
+def inside(path: str) -> str:
+    """Where an episode finds a visible path. Its own /tmp covers what is installed under ours."""
+    return f"/host{path}" if path.startswith("/tmp/") else path
+
+
+def _outermost(names: list[str]) -> list[Path]:
+    paths = {path for path in map(Path, names) if path.exists()}
+    return sorted(path for path in paths if paths.isdisjoint(path.parents))
+
+
+# MERGED: What one episode's code may use.
+
+_MIN_MEMORY_MB = 64  # Python itself needs most of this.
+
+
+@dataclass(frozen=True)
+class Limits:
+    seconds: float = 5.0  # Of one call, without its waits in the queue and for tools.
+    memory_mb: int = 1024  # The address space of each process.
+    processes: int = 8  # At one time, with threads and the interpreter itself.
+    disk_mb: int = 16  # Of the episode's /tmp, the only place it can write to.
+    output_chars: int = 600  # Of what one call prints and returns.
+    tool_calls: int = 1000  # In one call.
+
+    def __post_init__(self) -> None:
+        for name, value in asdict(self).items():
+            if not 0 < value < math.inf:
+                raise InputError(f"The sandbox's {name} must be above 0, not {value}.")
+        if self.memory_mb < _MIN_MEMORY_MB:
+            raise InputError(f"The sandbox's memory_mb must be at least {_MIN_MEMORY_MB}.")
+
+
+# MERGED: A warm, isolated Python process that forks a child for each episode.
 
 _INSIDE = Path(__file__).resolve().parent / "inside"
 _MAIN = "import sys; sys.path.append(sys.argv[1]); import inside.server as s; s.main(sys.argv[2])"
@@ -86,12 +155,12 @@ class Worker:
         raise self._failure(lines[-1] if lines else "its worker did not start")
 
     def _command(self) -> list[str]:
-        paths = [bubblewrap.PYTHON, str(_INSIDE), *bubblewrap.PACKAGES]
-        python, code, *packages = map(bubblewrap.inside, paths) if self._isolated else paths
+        paths = [PYTHON, str(_INSIDE), *PACKAGES]
+        python, code, *packages = map(inside, paths) if self._isolated else paths
         settings = {"isolated": self._isolated, "packages": packages, "limits": vars(self._limits)}
-        wrapper = bubblewrap.wrapper(str(_INSIDE)) if self._isolated else []
+        prefix = wrapper(str(_INSIDE)) if self._isolated else []
         return [
-            *wrapper,
+            *prefix,
             python,
             "-BPsS",
             "-c",

@@ -1,0 +1,345 @@
+"""Reads records from JSON, JSON Lines, CSV or TSV, each with its place for error messages."""
+
+import collections
+import csv
+import itertools
+import json
+import logging
+import re
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import Any, NamedTuple, TypeVar
+
+import pydantic
+
+from grpo_jax.types import InputError
+
+# MERGED: Reads a user's file as text.
+
+MAX_BYTES = 500_000_000  # TFDS needs TensorFlow for a split of over 1 GB.
+
+
+def read_bytes(file: Path) -> bytes:
+    try:
+        require_small(str(file), file.stat().st_size)
+        return file.read_bytes()
+    except OSError as error:
+        raise InputError(f"Cannot read {file}: {error.strerror}.") from None
+
+
+def require_small(name: str, size: int) -> None:
+    if size > MAX_BYTES:
+        raise InputError(f"{name} has {size:,} bytes, and the limit is {MAX_BYTES:,}.")
+
+
+def decode(name: str, content: bytes) -> str:
+    """Returns the text of a UTF-8, UTF-16 or UTF-32 file, with LF at the end of each line.
+
+    Other encodings are refused, because the bytes do not say which code page they are in.
+    """
+    try:
+        text = content.decode(json.detect_encoding(content))
+    except UnicodeDecodeError as error:
+        line = error.object[: error.start].decode(error.encoding).count("\n") + 1
+        if error.encoding == "utf-8" and b"\0" in content:
+            raise InputError(
+                f"{name}, line {line}: this is not text. Save a workbook as CSV; unpack an archive."
+            ) from None
+        raise not_unicode(f"{name}, line {line}") from None
+    if not text.strip():
+        raise InputError(f"{name} is empty.")
+    # Joined files can have a byte-order mark at the start of any line.
+    return re.sub(r"\r\r?\n|\r", "\n", text).replace("\n\ufeff", "\n")
+
+
+def not_unicode(place: str) -> InputError:
+    """Returns the error for a file whose bytes at `place` are not Unicode."""
+    return InputError(
+        f"{place}: the text is not Unicode. The file is in another encoding, such as a Windows "
+        'code page, or it is cut off. Save it as UTF-8 (in Excel, as "CSV UTF-8").'
+    )
+
+
+# MERGED: The values in JSON or JSON Lines, each with its line.
+
+_SPACE = re.compile(r"\s*")
+
+
+def json_values(name: str, text: str) -> Iterator[tuple[str, Any]]:
+    """Yields ("FILE, line N", value). A list at the top gives its items, which are numbered too."""
+    cursor = _Cursor(name, text)
+    while not cursor.is_at_end():
+        if not cursor.take("["):
+            yield cursor.place(), cursor.value()
+            continue
+        number = 0
+        while not cursor.take("]"):
+            if number and not cursor.take(","):
+                raise InputError(f"{cursor.place()}: not JSON (Expecting ',' or ']').")
+            number += 1
+            yield f"{cursor.place()}, item {number}", cursor.value()
+
+
+class _Cursor:
+    """It always stands after any white space."""
+
+    def __init__(self, name: str, text: str) -> None:
+        self._name, self._text, self._at, self._line = name, text, 0, 1
+        self._decoder = json.JSONDecoder(
+            object_pairs_hook=_without_repeats, parse_constant=_constant
+        )
+        self._move(0)
+
+    def place(self) -> str:
+        return f"{self._name}, line {self._line}"
+
+    def is_at_end(self) -> bool:
+        return self._at == len(self._text)
+
+    def take(self, mark: str) -> bool:
+        if is_there := self._text.startswith(mark, self._at):
+            self._move(self._at + 1)
+        return is_there
+
+    def value(self) -> Any:
+        try:
+            value, end = self._decoder.raw_decode(self._text, self._at)
+        except json.JSONDecodeError as error:
+            begun = f", in the value from line {self._line}" * (error.lineno > self._line)
+            raise InputError(
+                f"{self._name}, line {error.lineno}: not JSON ({error.msg}{begun})."
+            ) from None
+        except (ValueError, RecursionError) as error:
+            raise InputError(f"{self.place()}: {error}.") from None
+        self._move(end)
+        return value
+
+    def _move(self, to: int) -> None:
+        space = _SPACE.match(self._text, to)
+        assert space is not None  # It matches nothing, too.
+        self._line += self._text.count("\n", self._at, space.end())
+        self._at = space.end()
+
+
+def _constant(word: str) -> float | None:
+    """NaN is an empty cell of pandas."""
+    return None if word == "NaN" else float(word)
+
+
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    """`json` would keep the last of them, in silence."""
+    if len(record := dict(pairs)) < len(pairs):
+        ((key, _),) = collections.Counter(key for key, _ in pairs).most_common(1)
+        raise ValueError(f"the key {key!r} appears twice in the value that starts here")
+    return record
+
+
+# MERGED: The rows of a CSV or TSV file as a spreadsheet saves it, each with its line.
+
+_ONE_COLUMN = "\x1f"  # A delimiter that no text has: without a second column, commas are text.
+_DELIMITERS = _ONE_COLUMN + ",;\t|"
+_DIALECT: dict[str, Any] = {"skipinitialspace": True, "strict": True}
+_MAX_TITLE_LINES = 20
+_log = logging.getLogger(__name__)
+
+
+class _Header(NamedTuple):
+    line: int
+    delimiter: str
+    names: list[str]
+
+
+def field_names(written: Iterable[str], aliases: Mapping[str, str]) -> list[str]:
+    """`Assigned to` gives `assigned_to`. An alias counts only if the name itself is absent."""
+    names = ["_".join(text.lower().split()) for text in written]
+    return [aliases[n] if n in aliases and aliases[n] not in names else n for n in names]
+
+
+def csv_records(
+    name: str, lines: Iterator[str], columns: Collection[str], aliases: Mapping[str, str]
+) -> Iterator[tuple[str, dict[str, str]]]:
+    """The header is the first line that has all of `columns`. `lines` are read as needed."""
+    csv.field_size_limit(MAX_BYTES)
+    top = list(itertools.islice(lines, _MAX_TITLE_LINES + 1))
+    header = _find_header(name, top, columns, aliases)
+    _report_titles(name, top[: header.line - 1])
+    names = [found or f"column_{n}" for n, found in enumerate(header.names, start=1)]
+    if len(set(names)) < len(names):
+        twice = next(found for found in names if names.count(found) > 1)
+        raise InputError(f"{name}, line {header.line}: the column {twice} appears twice.")
+    rest = itertools.chain(top[header.line - 1 :], lines)
+    rows = csv.reader(rest, delimiter=header.delimiter, **_DIALECT)
+    place, written = f"{name}, line {header.line}", None
+    try:
+        for row in rows:
+            cells = [cell.strip() for cell in row]
+            if written is None:
+                written = cells
+            elif any(cells) and cells != written:  # Joined exports repeat their header.
+                if len(cells) < len(names) or any(cells[len(names) :]):
+                    raise InputError(
+                        f"{place}: {len(cells)} cells under {len(names)} columns. Give each column "
+                        f"a cell, and quote any that holds {header.delimiter!r} or a line break."
+                    )
+                if header.delimiter == "\t" and _may_be_several(row):
+                    _log.warning("%s: quotes join several full rows, which are read as one.", place)
+                yield place, dict(zip(names, cells, strict=False))
+            place = f"{name}, line {header.line + rows.line_num}"
+    except csv.Error as error:
+        raise InputError(
+            f"{place}: not CSV ({error}). A cell that starts with a quote must end with one, "
+            "and double those within."
+        ) from None
+
+
+def _may_be_several(row: list[str]) -> bool:
+    """Many programs write TSV without quoting, and then a quote is just text."""
+    lines = "\t".join(row).split("\n")
+    return len(lines) > 1 and all(line.count("\t") == len(row) - 1 for line in lines)
+
+
+def _find_header(
+    name: str, lines: list[str], columns: Collection[str], aliases: Mapping[str, str]
+) -> _Header:
+    def lacking(header: _Header) -> list[str]:
+        return [column for column in columns if column not in header.names]
+
+    def fullest(headers: Iterable[_Header]) -> _Header:
+        return min(headers, key=lambda header: len(lacking(header)), default=_Header(1, ",", []))
+
+    readings = [
+        fullest(_as_header(number, lines, delimiter, aliases) for delimiter in _DELIMITERS)
+        for number, line in enumerate(lines, start=1)
+        if line.strip()
+    ]
+    best = fullest(readings)
+    if lacking(best):
+        raise InputError(
+            f"{name}, line {best.line}: neither JSON nor a full CSV header: it lacks "
+            f"{', '.join(lacking(best))}."
+        )
+    below = next((header for header in readings if header.line > best.line), best)
+    is_title = len(best.names) == 1 and not lacking(below)  # "Prompt", above "prompt,reference".
+    return below if is_title else best
+
+
+def _as_header(
+    number: int, lines: list[str], delimiter: str, aliases: Mapping[str, str]
+) -> _Header:
+    """A name that wraps in its cell goes on in the next line."""
+    try:
+        cells = next(csv.reader(lines[number - 1 :], delimiter=delimiter, **_DIALECT))
+    except csv.Error:
+        cells = []
+    names = field_names(cells, aliases)
+    while names and not names[-1]:
+        names.pop()
+    return _Header(number, delimiter, names)
+
+
+def _report_titles(name: str, lines: list[str]) -> None:
+    """They could be rows, if the sheet was sorted with its header."""
+    texts = (line.strip(_DELIMITERS + '" \r\n') for line in lines)
+    if titles := [text for text in texts if text not in ("", "sep=")]:
+        _log.warning(
+            "%s: skipped %d lines above the header, from %r.", name, len(titles), titles[0][:60]
+        )
+
+
+# MERGED: Reads records from JSON, JSON Lines, CSV or TSV, each with its place for error messages.
+
+Placed = tuple[str, dict[str, Any]]  # "FILE, line N", and the record there.
+
+_JSON_START = re.compile(r"\s*(\{|\[\s*[{\]])")  # "[Draft] Prompts" is a title.
+_HALF_CHARACTER = re.compile("[\ud800-\udfff]")
+_SPLITS = {name: name for name in ("", "train", "validation", "test")}
+_SPLITS |= dict.fromkeys(["dev", "val", "valid"], "validation")
+
+
+def read_records(file: Path, columns: Collection[str] = ()) -> Iterator[Placed]:
+    return parse_records(str(file), read_bytes(file), columns)
+
+
+def parse_records(
+    name: str,
+    content: bytes,
+    columns: Collection[str] = (),
+    aliases: Mapping[str, str] | None = None,
+) -> Iterator[Placed]:
+    """The content decides the format. CSV is read only if `columns` says how to know its header.
+
+    `aliases` maps other names of a field to the one that records get.
+    """
+    text = decode(name, content)
+    if columns and not _JSON_START.match(text):
+        lines = (line[0] for line in re.finditer(r".*\n|.+", text))
+        return csv_records(name, lines, columns, aliases or {})
+    return _json_records(name, text, columns, aliases or {})
+
+
+def split_name(place: str, written: object) -> str:
+    """The split that a record's field names, or "" if it is empty."""
+    name = "" if written is None else str(written).strip().lower()
+    if name not in _SPLITS:
+        raise InputError(f"{place}: the split is {written!r}, not train, validation or test.")
+    return _SPLITS[name]
+
+
+def _json_records(
+    name: str, text: str, columns: Collection[str], aliases: Mapping[str, str]
+) -> Iterator[Placed]:
+    for place, value in json_values(name, text):
+        record = _record(place, value, aliases)
+        if columns and _HALF_CHARACTER.search(json.dumps(record, ensure_ascii=False)):
+            raise InputError(f"{place}: a \\u escape is half of a character. Was the text cut?")
+        if items := _rows_of_columns(record) or _wrapped_rows(record, columns, aliases):
+            for number, item in enumerate(items, start=1):
+                yield f"{place}, item {number}", _record(f"{place}, item {number}", item, aliases)
+        else:
+            yield place, record
+
+
+def _rows_of_columns(record: dict[str, Any]) -> list[dict[str, Any]]:
+    """By default pandas writes {"prompt": {"0": ..., "1": ...}, ...}."""
+    if not all(isinstance(c, dict) and all(map(str.isdigit, c)) for c in record.values()):
+        return []
+    rows = dict.fromkeys(row for column in record.values() for row in column)
+    return [{name: column.get(row) for name, column in record.items()} for row in rows]
+
+
+def _wrapped_rows(
+    record: dict[str, Any], columns: Collection[str], aliases: Mapping[str, str]
+) -> list[Any]:
+    """Exports often wrap their records, as in {"records": [...]}."""
+    match [value for value in record.values() if isinstance(value, list)]:
+        case [[dict(first), *_] as rows] if record.keys().isdisjoint(columns):
+            return list(rows) if set(columns) & set(field_names(first, aliases)) else []
+    return []
+
+
+def _record(place: str, value: Any, aliases: Mapping[str, str]) -> dict[str, Any]:
+    if not isinstance(value, dict):
+        raise InputError(f"{place}: expected a JSON object.")
+    names = field_names(value, aliases)
+    if len(record := dict(zip(names, value.values(), strict=True))) < len(names):
+        raise InputError(f"{place}: the field {max(names, key=names.count)} appears twice.")
+    return record
+
+
+# MERGED: A file's records as pydantic models.
+
+Row = TypeVar("Row", bound=pydantic.BaseModel)
+
+
+def read_checked(file: Path, kind: type[Row]) -> Iterator[Row]:
+    """A CSV or TSV file needs a column for each field that has no default."""
+    is_table = file.suffix.lower() in (".csv", ".tsv")
+    columns = [name for name, field in kind.model_fields.items() if field.is_required()]
+    for place, record in read_records(file, columns if is_table else ()):
+        try:
+            yield kind.model_validate(record)
+        except pydantic.ValidationError as invalid:
+            first = invalid.errors()[0]
+            raise InputError(
+                ": ".join([place, *map(str, first["loc"][:1]), first["msg"]])
+            ) from None

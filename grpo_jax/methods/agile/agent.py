@@ -1,0 +1,219 @@
+"""AGILE's agent: it reads its memory, and then answers, searches, or asks and reflects."""
+
+import asyncio
+import contextlib
+import json
+import sys
+from collections.abc import Awaitable, Callable, Container, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import TextIO
+
+from grpo_jax import seeds
+from grpo_jax.agents.tool_loop import ToolLoop, opening, run_calls
+from grpo_jax.tasks.short_answers import ABOUT, ASK, TOPIC
+from grpo_jax.text import clip, printable
+from grpo_jax.types import (
+    ContextOverflow,
+    Conversation,
+    Entry,
+    InputError,
+    LanguageModel,
+    Memory,
+    Message,
+    Options,
+    Session,
+    Task,
+    Tool,
+    Trajectory,
+)
+
+# MERGED: Whom an agent can ask for advice: a table of right answers, another model, or a person.
+
+
+_INSTRUCTIONS = "Write the short answer alone on the first line, and the reason on the second."
+
+
+@dataclass(frozen=True)
+class Advice:
+    answer: str  # Empty if the expert does not know.
+    explanation: str = ""
+
+
+Expert = Callable[[Task], Awaitable[Advice]]
+
+
+@dataclass(frozen=True)
+class GoldExpert:
+    """The agent's task has no reference, so the answer is looked up by the task's id."""
+
+    advice: Mapping[str, Advice]
+
+    async def __call__(self, task: Task) -> Advice:
+        return self.advice.get(task.id, Advice(""))
+
+
+@dataclass(frozen=True)
+class ModelExpert:
+    model: LanguageModel
+    max_tokens: int
+
+    async def __call__(self, task: Task) -> Advice:
+        messages = [Message("system", _INSTRUCTIONS), Message("user", _question(task))]
+        reply = await self.model.complete(messages, (), Options(self.max_tokens, temperature=0.0))
+        answer, _, explanation = reply.content.strip().partition("\n")
+        return Advice(answer.strip(), explanation.strip())
+
+
+class PersonExpert:
+    """Many episodes run at once, but the person sees one question at a time."""
+
+    def __init__(self, keyboard: TextIO | None = None, screen: TextIO | None = None) -> None:
+        self._keyboard, self._screen = keyboard, screen
+        self._turn = asyncio.Lock()
+
+    async def __call__(self, task: Task) -> Advice:
+        shown = "\n".join(map(printable, _question(task).split("\n")))
+        async with self._turn:
+            answer = await self._ask(f"\n{shown}\nYour short answer (Enter if you do not know):")
+            return Advice(answer, await self._ask("Why? (Enter to skip):") if answer else "")
+
+    async def _ask(self, prompt: str) -> str:
+        print(prompt, file=self._screen or sys.stderr, flush=True)
+        line = await asyncio.to_thread((self._keyboard or sys.stdin).readline)
+        if not line:
+            raise InputError("The input ended before the expert had answered.")
+        return line.encode(errors="replace").decode().strip()
+
+
+def _question(task: Task) -> str:
+    return "\n".join(filter(None, [task.context.get(ABOUT), task.prompt]))
+
+
+# MERGED: What an advised agent keeps in memory: the expert's answers, and its own lessons from them.
+
+
+_ANSWER, _LESSON = "advice", "lesson"
+_FORMAT_VERSION = 1
+
+
+@dataclass(frozen=True)
+class Notebook:
+    """An answer holds in its own context, such as one product, and a lesson in a whole topic."""
+
+    min_similarity: float
+
+    def read(self, memory: Memory, task: Task) -> list[str]:
+        """The lesson and the answer from the nearest questions, if those are near enough."""
+        lesson, answer = (self._nearest(memory, task, kind) for kind in (_LESSON, _ANSWER))
+        lines = [f"Note: {lesson.payload['text']}"] if lesson else []
+        lines += [f"Earlier: {answer.query} -> {answer.payload['text']}"] if answer else []
+        return [" ".join(line.split()) for line in lines]
+
+    def recall(self, memory: Memory, task: Task) -> str:
+        """The earlier answer that `read` shows, or "" if it shows none."""
+        answer = self._nearest(memory, task, _ANSWER)
+        return answer.payload["text"] if answer else ""
+
+    def write(self, memory: Memory, task: Task, answer: str, lesson: str) -> None:
+        for kind, text in ((_ANSWER, answer), (_LESSON, lesson)):
+            if text:
+                payload = {"format_version": _FORMAT_VERSION, "text": text}
+                memory.add(Entry(_partition(task, kind), kind, task.prompt, payload, 1.0))
+
+    def _nearest(self, memory: Memory, task: Task, kind: str) -> Entry | None:
+        hits = memory.search(_partition(task, kind), kind, task.prompt, 1)
+        return next((hit.entry for hit in hits if hit.similarity >= self.min_similarity), None)
+
+
+def _partition(task: Task, kind: str) -> str:
+    topic = f"agile/{task.context.get(TOPIC, '')}"
+    context = seeds.derive(json.dumps(dict(task.context), sort_keys=True))
+    return f"{topic}/{context:016x}" if kind == _ANSWER else topic
+
+
+# MERGED: AGILE's agent: it reads its memory, and then answers, searches, or asks and reflects.
+
+REFLECT = "Lesson?"
+_ADVICE = "advice"  # The note that an advised episode carries.
+
+
+def was_advised(episode: Trajectory) -> bool:
+    return _ADVICE in episode.notes
+
+
+@dataclass(frozen=True)
+class Advised:
+    """The expert's answer is the episode's. The lesson after it takes a turn beyond `max_turns`."""
+
+    model: LanguageModel
+    max_turns: int
+    expert: Expert
+    notebook: Notebook | None  # None for no memory, and so for no reflection.
+    reflects: bool = True
+    may_ask: bool = True
+    forced: Container[str] = ()  # Ids of tasks that go straight to the expert.
+    advice_chars: int = 400
+
+    async def __call__(
+        self, task: Task, session: Session, memory: Memory | None, options: Options
+    ) -> Trajectory:
+        notes = self.notebook.read(memory, task) if self.notebook and memory is not None else []
+        return await self._attempt(task, session, memory, options, notes)
+
+    async def _attempt(
+        self,
+        task: Task,
+        session: Session,
+        memory: Memory | None,
+        options: Options,
+        notes: Sequence[str],
+    ) -> Trajectory:
+        tools = (*session.tools, ASK) if self.may_ask else session.tools
+        prompt = "\n".join(filter(None, [task.context.get(ABOUT), *notes, task.prompt]))
+        messages = opening(replace(task, prompt=prompt), session)
+
+        async def respond(reply: Message) -> list[Message]:
+            asks = self.may_ask and any(call.name == ASK.name for call in reply.tool_calls)
+            return [] if asks else await run_calls(session, reply)
+
+        if task.id not in self.forced:
+            loop = ToolLoop(self.model, self.max_turns)
+            try:
+                status = await loop.converse(task, messages, tools, options, respond)
+            except ContextOverflow:
+                if not notes:
+                    raise
+                return await self._attempt(task, session, memory, options, notes[:-1])
+            if status != "answered" or not messages[-1].tool_calls:
+                answer = messages[-1].content if status == "answered" else ""
+                return Trajectory((Conversation(tuple(messages), tools),), answer, status)
+        return await self._take_advice(task, messages, tools, memory, options)
+
+    async def _take_advice(
+        self,
+        task: Task,
+        messages: list[Message],
+        tools: tuple[Tool, ...],
+        memory: Memory | None,
+        options: Options,
+    ) -> Trajectory:
+        advice = await self.expert(task)
+        said, lesson = clip(advice.answer, self.advice_chars), ""
+        reflects = self.reflects and self.notebook and advice.answer
+        if reflects and advice.explanation:
+            said += f". {clip(advice.explanation, self.advice_chars)}"
+        shown = f"{said}\n{REFLECT}" if reflects else said
+        if not (calls := messages[-1].tool_calls):  # The advice was forced.
+            messages[-1] = Message("user", f"{messages[-1].content}\nExpert: {shown}")
+        for call in calls:  # Endpoints want a result for every call.
+            result = shown if call.name == ASK.name else "Not run."
+            messages.append(Message("tool", result, tool_call_id=call.id))
+        if reflects:
+            options = replace(options, context=task.context)
+            with contextlib.suppress(ContextOverflow):  # The answer is worth keeping alone.
+                messages.append(await self.model.complete(tuple(messages), tools, options))
+                lesson = messages[-1].content
+        if self.notebook and memory is not None:
+            self.notebook.write(memory, task, advice.answer, lesson)
+        conversation = Conversation(tuple(messages), tools)
+        return Trajectory((conversation,), advice.answer, notes={_ADVICE: said})

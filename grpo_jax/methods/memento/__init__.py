@@ -1,0 +1,152 @@
+"""Memento: frozen models, a bank of cases, and a Q-function that learns which cases to show."""
+
+import asyncio
+import functools
+import re
+from collections.abc import Sequence
+
+from ml_collections import ConfigDict
+
+from grpo_jax.memory.embedders import load_embedder
+from grpo_jax.methods.grpo import build_optimizer
+from grpo_jax.methods.memento.agent import CaseAgent, PlannerExecutor, Role, remember
+from grpo_jax.methods.memento.bank import Retriever
+from grpo_jax.methods.memento.prompts import Examples, as_examples, most_varied
+from grpo_jax.methods.memento.q_function import QFunction
+from grpo_jax.methods.memento.trainee import QTrainee
+from grpo_jax.runs.config import overridden, require
+from grpo_jax.runs.export import load_trained
+from grpo_jax.sampling.local_model import LocalModel
+from grpo_jax.stages.base import Outcome, chain, per_task, with_rewards
+from grpo_jax.stages.rewards import mix
+from grpo_jax.stages.verify import verifier
+from grpo_jax.tasks.suite import Suite, one_by_one
+from grpo_jax.tools.mcp_client import McpServer
+from grpo_jax.tools.mcp_session import McpTools
+from grpo_jax.training.evaluation import Assess
+from grpo_jax.training.judges import Judges
+from grpo_jax.training.remote import remote_model
+from grpo_jax.training.rollout import Rollout
+from grpo_jax.training.trainer import Trainer
+from grpo_jax.types import InputError, Options, Stage, Task, Trajectory
+
+# MERGED: Memento's two frozen models. Each is loaded here or reached at an endpoint.
+
+
+def load_roles(config: ConfigDict) -> tuple[Role, Role]:
+    """The planner and the executor. If they are one model, it is loaded once."""
+    planner, executor = config.memento.planner, config.memento.executor
+    for name, given in (("planner", planner), ("executor", executor)):
+        if given.base_url and not given.model:
+            raise InputError(f"Set memento.{name}.model to the name that its server knows.")
+    planner_name = planner.model or config.model.name
+    first = _load(config, planner_name, planner)
+    are_local = not (planner.base_url or executor.base_url)
+    if not executor.model or (are_local and executor.model == planner_name):
+        return first, first
+    return first, _load(config, executor.model, executor)
+
+
+def _load(config: ConfigDict, name: str, given: ConfigDict) -> Role:
+    if given.base_url:
+        remote = overridden(config, {f"remote.{k}": v for k, v in given.items()})
+        return Role(remote_model(remote), config.remote.max_tokens)
+    local = overridden(config, {"model.name": name})
+    return Role(load_trained(None, local), config.agent.max_tokens)
+
+
+# MERGED: Memento: frozen models, a bank of cases, and a Q-function that learns which cases to show.
+
+_EXAMPLES_AMONG = 24  # The first training tasks.
+_ADDRESS = re.compile(r"""(?:"[^"]*"|'[^']*'|[^;])+""")  # Up to a semicolon outside quotes.
+
+
+async def build(config: ConfigDict, suite: Suite, judges: Judges) -> Trainer:
+    _check(config)
+    settings, agent, updates = config.memento, config.agent, config.grpo.updates_per_batch
+    examples, tasks = await _examples(config, suite)
+    tools = await _tools(config, suite)
+    retriever = Retriever(
+        load_embedder(config.reuse.embedder),
+        QFunction(settings.objective, settings.alpha, settings.gamma),
+        settings.cases,
+        settings.candidates,
+        settings.retrieval == "learned",
+        settings.show_failures,
+    )
+    planner, executor = load_roles(config)
+    team = PlannerExecutor(
+        planner, executor, settings.cycles, settings.max_subtasks, settings.executor_turns, examples
+    )
+    places = asyncio.Semaphore(config.system.max_batch)
+    local = {role.model for role in (planner, executor) if isinstance(role.model, LocalModel)}
+    optimizer = build_optimizer(config.optimizer, config.grpo.steps, updates)
+    work = [model.sampler.work for model in local]
+    options = Options(
+        temperature=agent.temperature,
+        thinking=agent.thinking,
+        thinking_budget=agent.thinking_budget,
+    )
+    score = verifier(suite.verify) if suite.verify else _graded(judges.assessor(suite))
+    return Trainer(
+        one_by_one(tasks),
+        QTrainee(retriever, optimizer, updates, settings.replay, config.seed, work),
+        Rollout(
+            CaseAgent(team, retriever, tools, settings.case_chars, agent.max_turns, places),
+            suite.environment,
+            options,
+            memory_use="shared",
+        ),
+        chain(score, mix({"success": 1.0})),
+        config.grpo.groups_per_step,
+        group_size=1,
+        remember=functools.partial(remember, keep_guesses=settings.keep_guesses),
+    )
+
+
+def _check(config: ConfigDict) -> None:
+    settings, must = config.memento, functools.partial(require, config)
+    must("data.name", config.data.name != "sage", "one whose agent calls tools, for memento")
+    holds_a_step = settings.replay >= config.grpo.groups_per_step
+    must("memento.replay", holds_a_step, "at least grpo.groups_per_step")
+    must("grpo.group_size", config.grpo.group_size == 1, "1 for memento")
+    must("warm_start.demonstrations", not config.warm_start.demonstrations, "0 for memento")
+    must("reuse.embedder", bool(config.reuse.embedder), "set for memento")
+
+
+async def _examples(config: ConfigDict, suite: Suite) -> tuple[Examples, Sequence[Task]]:
+    """And the training tasks that are left, whose answers no prompt holds."""
+    count = config.memento.examples
+    if not (count and suite.demonstrate and suite.train):
+        return Examples(), suite.train
+    if count >= len(suite.train):
+        raise InputError(f"memento.examples={count} leaves none of the training tasks.")
+    pool = suite.train[: max(count, _EXAMPLES_AMONG)]
+    shown = [await suite.demonstrate(task, "correct", config.data.seed) for task in pool]
+    chosen = most_varied(shown, count)
+    solved = [(pool[i].prompt, shown[i]) for i in chosen]
+    rest = [task for i, task in enumerate(suite.train) if i not in chosen]
+    return as_examples(solved, with_reports=config.memento.executor_turns > 1), rest
+
+
+async def _tools(config: ConfigDict, suite: Suite) -> McpTools:
+    addresses = filter(None, map(str.strip, _ADDRESS.findall(config.memento.servers)))
+    others = [config.memento.servers, config.data.mcp]
+    servers = [McpServer(address, others=others) for address in addresses]
+    tools = McpTools(servers, config.data.tool_seconds, config.data.result_chars)
+    for task in suite.test[:1]:  # So that a clash of names is found before a model is loaded.
+        async with suite.environment.open(task.blind()) as session, tools.beside(session):
+            pass
+    return tools
+
+
+def _graded(assess: Assess) -> Stage:
+    """A case needs an absolute verdict, so the judge grades each attempt alone."""
+
+    async def score(task: Task, attempts: Sequence[Trajectory], seed: int) -> Outcome:
+        (attempt,) = attempts
+        if verdict := await assess(task, attempt):
+            attempt = with_rewards(attempt, success=float(verdict.success))
+        return [attempt], {"judge/failures": float(not verdict), "judge/judgements": 1.0}
+
+    return per_task(score)

@@ -1,0 +1,207 @@
+"""The planner and executor as an `Agent`: cases from the bank, and every tool through MCP."""
+
+import asyncio
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from typing import Protocol, runtime_checkable
+
+import numpy as np
+
+from grpo_jax.agents.coordinator import Handoffs, TeamSession
+from grpo_jax.agents.tool_loop import ToolLoop
+from grpo_jax.methods.memento import bank, prompts
+from grpo_jax.methods.memento.bank import Retriever
+from grpo_jax.methods.memento.prompts import Case, Examples, Plan, Subtask
+from grpo_jax.methods.memento.q_function import Choice
+from grpo_jax.tools.mcp_session import McpTools
+from grpo_jax.types import (
+    ContextOverflow,
+    Conversation,
+    LanguageModel,
+    Memory,
+    Message,
+    Options,
+    Session,
+    Status,
+    Task,
+    Trajectory,
+)
+
+# MERGED: Memento's agent: a planner writes subtasks, an executor does them, and the planner goes on.
+
+
+@dataclass(frozen=True)
+class Role:
+    model: LanguageModel
+    max_tokens: int  # In one turn.
+
+
+@dataclass(frozen=True)
+class PlannerExecutor:
+    planner: Role
+    executor: Role
+    cycles: int = 3  # The most plans for one task.
+    max_subtasks: int = 4  # In one plan.
+    executor_turns: int = 4  # For one subtask. After the last, its results are the report.
+    examples: Examples = field(default_factory=Examples)
+
+    async def solve(
+        self, task: Task, session: Session, cases: Sequence[Case], options: Options
+    ) -> tuple[Trajectory, Case, int]:
+        """Returns the episode, its own case, and how many of `cases`, best first, had room.
+
+        The trajectory is one conversation with what both models wrote, in order. It leaves out
+        the examples and the cases, whose calls and results a verifier would take for the agent's.
+        """
+        options = replace(options, context=task.context)
+        episode = _Episode(self, task, session, list(cases), options)
+        try:
+            status, answer = await episode.run()
+        except ContextOverflow as overflow:
+            if not episode.said:
+                raise ContextOverflow(f"Task {task.id}: {overflow}") from None
+            status, answer = "out_of_context", ""
+        opening = [Message("system", session.instructions)] if session.instructions else []
+        said = Conversation((*opening, Message("user", task.prompt), *episode.said), session.tools)
+        case = Case(task.prompt, tuple(episode.subtask_memory), answer)
+        return Trajectory((said,), answer, status), case, len(episode.cases)
+
+
+@dataclass
+class _Episode:
+    agent: PlannerExecutor
+    task: Task
+    session: Session
+    cases: list[Case]
+    options: Options
+    subtask_memory: list[Plan] = field(default_factory=list)  # The planner's: subtasks, results.
+    tool_memory: list[Message] = field(default_factory=list)  # The executor's: calls, results.
+    said: list[Message] = field(default_factory=list)
+
+    async def run(self) -> tuple[Status, str]:
+        while True:
+            is_last = len(self.subtask_memory) == self.agent.cycles
+            reply = await self._plan(is_last)
+            self.said.append(reply)
+            steps = prompts.read_reply(reply)
+            if isinstance(steps, str):
+                return ("truncated", "") if reply.truncated else ("answered", steps)
+            if is_last:
+                return "out_of_turns", ""
+            steps = steps[: self.agent.max_subtasks]
+            self.subtask_memory.append(tuple([Subtask(s, await self._execute(s)) for s in steps]))
+
+    async def _plan(self, is_last: bool) -> Message:
+        planner = self.agent.planner
+        options = replace(self.options, max_tokens=planner.max_tokens)
+        while True:
+            shown = [*self.agent.examples.planner, *reversed(self.cases)]  # The best is nearest.
+            prompt = prompts.planner_prompt(
+                self.session, shown, self.task.prompt, self.subtask_memory, is_last
+            )
+            try:
+                return replace(await planner.model.complete(prompt, (), options), tool_calls=())
+            except ContextOverflow:
+                if not self.cases:
+                    raise
+                self.cases.pop()
+
+    async def _execute(self, subtask: str) -> str:
+        """Greedily: no case holds the executor's choices, so exploring would teach nothing."""
+        executor, session = self.agent.executor, self.session
+        options = replace(self.options, max_tokens=executor.max_tokens, temperature=0.0)
+        opening = (prompts.executor_opening(session), *self.agent.examples.executor)
+        self.tool_memory.append(Message("user", subtask))
+        results: list[Message] = []
+        for _ in range(self.agent.executor_turns):
+            prompt = (*opening, *self.tool_memory)
+            reply = await executor.model.complete(prompt, session.tools, options)
+            reply = replace(reply, tool_calls=()) if reply.truncated else reply
+            latest = await asyncio.gather(*map(session.call, reply.tool_calls))
+            self.tool_memory += [reply, *latest]
+            self.said += [reply, *latest]
+            if not latest:
+                if reply.content and not reply.truncated:
+                    return reply.content
+                break
+            results = latest
+        return "\n".join(result.content for result in results) or "none"
+
+
+# MERGED: The planner and executor as an `Agent`: cases from the bank, and every tool through MCP.
+
+
+@dataclass(frozen=True, kw_only=True)
+class Attempt(Trajectory):
+    """An episode, with what the bank and the Q-function take from it."""
+
+    case: Case
+    choice: Choice = field(compare=False, repr=False)
+
+
+@runtime_checkable
+class _Staged(Protocol):
+    """The session of a user's own task, which leaves these two to its agent."""
+
+    async def set_up(self) -> None: ...
+
+    async def final_state(self) -> str: ...
+
+
+@dataclass(frozen=True)
+class CaseAgent:
+    team: PlannerExecutor
+    retriever: Retriever
+    tools: McpTools = field(default_factory=McpTools)
+    case_chars: int = 600  # Of each result in a case that is shown.
+    specialist_turns: int = 10  # Where a suite's tools are agents, the executor's model plays them.
+    # With too many episodes under way, the sampler forgets a prompt between two of its turns.
+    places: asyncio.Semaphore = field(default_factory=lambda: asyncio.Semaphore(32))
+
+    async def __call__(
+        self, task: Task, session: Session, memory: Memory | None, options: Options
+    ) -> Attempt:
+        async with self.places:
+            cases, choice = self.retriever.retrieve(memory, task.prompt, options)
+            cases = [bank.shortened(case, self.case_chars) for case in cases]
+            episode, case, shown = await self._solve(task, session, cases, options)
+        listing = {"cases": "\n".join(c.question for c in cases[:shown])} if shown else {}
+        return Attempt(
+            **vars(replace(episode, notes={**episode.notes, **listing})),
+            case=case,
+            choice=choice._replace(shown=np.arange(self.retriever.candidates) < shown),
+        )
+
+    async def _solve(
+        self, task: Task, session: Session, cases: Sequence[Case], options: Options
+    ) -> tuple[Trajectory, Case, int]:
+        if isinstance(session, TeamSession):
+            executor = self.team.executor
+            greedy = replace(options, max_tokens=executor.max_tokens, temperature=0.0)
+            loop = ToolLoop(executor.model, self.specialist_turns)
+            session = Handoffs(loop, task, session, greedy)
+        if isinstance(session, _Staged):
+            await session.set_up()
+        async with self.tools.beside(session) as joined:
+            episode, case, shown = await self.team.solve(task, joined, cases, options)
+        if isinstance(session, _Staged):
+            episode = replace(episode, notes={"state": await session.final_state()})
+        if isinstance(session, Handoffs):
+            asked = (conversation for held in session.conversations for conversation in held)
+            episode = replace(episode, conversations=(*episode.conversations, *asked))
+        return episode, case, shown
+
+
+def remember(memory: Memory, task: Task, attempt: Trajectory, keep_guesses: bool | None) -> None:
+    """Stores an attempt that was scored, whether or not it succeeded.
+
+    A guess is an attempt without a step. `keep_guesses` makes it an ordinary case (True), drops it
+    (False), or leaves the bank to show it only where guessing works (None).
+    """
+    assert isinstance(attempt, Attempt)
+    success, is_guess = attempt.rewards.get("success"), not attempt.case.steps
+    if success is None or (is_guess and keep_guesses is False):
+        return
+    had_tools = bool(attempt.conversations[0].tools)  # Or there was no other way to answer.
+    may_be_luck = is_guess and had_tools and keep_guesses is None
+    bank.add(memory, replace(attempt.case, succeeded=bool(success)), may_be_luck)

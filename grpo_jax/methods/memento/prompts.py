@@ -1,0 +1,178 @@
+"""What a planner and its executor are told, and how a plan is read.
+
+    user       Who owns ticket 4821?
+    assistant  Step: ticket 4821
+    user       Result: owner: Tom; status: open
+    assistant  Answer: Tom
+
+A good case is shown as an earlier exchange of this form, so that a small model need only go on.
+"""
+
+import re
+import textwrap
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from grpo_jax.models.call_syntax import json_object
+from grpo_jax.text import clip
+from grpo_jax.types import Message, Session, ToolCall, Trajectory
+
+# MERGED: What a planner and its executor are told, and how a plan is read.
+#
+#     user       Who owns ticket 4821?
+#     assistant  Step: ticket 4821
+#     user       Result: owner: Tom; status: open
+#     assistant  Answer: Tom
+#
+# A good case is shown as an earlier exchange of this form, so that a small model need only go on.
+
+_PLANNER = (
+    "You plan, and a colleague uses the tools. Write one 'Step: ...' a line. "
+    "Once the results hold the answer, write 'Answer: ...'."
+)
+_EXECUTOR = "Do each step with a tool, and report what you find."
+_LAST_CALL = "Answer now."
+_LABEL = re.compile(r"^[-*#\d. \t]*(step|answer)[ \d*]*:(?:\*\*)?[ \t]*(.*)", re.I | re.M)
+_DESCRIPTION_CHARS = 160
+
+
+@dataclass(frozen=True)
+class Subtask:
+    text: str
+    result: str
+
+
+Plan = tuple[Subtask, ...]  # Of one cycle.
+
+
+@dataclass(frozen=True)
+class Case:
+    """An attempt as the planner saw it."""
+
+    question: str
+    plans: tuple[Plan, ...]
+    answer: str = ""
+    succeeded: bool = False
+
+    @property
+    def steps(self) -> list[str]:
+        return [subtask.text for plan in self.plans for subtask in plan]
+
+
+def planner_prompt(
+    session: Session, cases: Sequence[Case], question: str, plans: Sequence[Plan], is_last: bool
+) -> list[Message]:
+    """What most episodes share comes first, since a cached prefix costs nothing."""
+    tools = (f"{t.name}: {clip(t.description, _DESCRIPTION_CHARS)}" for t in session.tools)
+    messages = [Message("system", _lines(_PLANNER, *tools, session.instructions))]
+    for case in cases:
+        if case.succeeded:
+            messages += _exchange(case.question, case.plans)
+            messages.append(Message("assistant", f"Answer: {case.answer}"))
+    # A failure is not put in the planner's own mouth, where it would be copied.
+    warnings = [_warning(case) for case in cases if not case.succeeded]
+    *earlier, last = _exchange(_lines(*warnings, question), plans)
+    return [*messages, *earlier, Message("user", _lines(last.content, _LAST_CALL * is_last))]
+
+
+def executor_opening(session: Session) -> Message:
+    return Message("system", _lines(_EXECUTOR, session.instructions))
+
+
+def read_reply(reply: Message) -> list[str] | str:
+    """The subtasks, or else the answer. An answer after a step is a guess, and is passed over."""
+    text = reply.content.rpartition("\n")[0] if reply.truncated else reply.content
+    steps: list[str] = []
+    for label in _LABEL.finditer(text):
+        if label[1].lower() == "answer":
+            return steps or text[label.start(2) :].strip()
+        steps += filter(None, [label[2].strip()])
+    return steps or text.strip()
+
+
+def _exchange(question: str, plans: Sequence[Plan]) -> list[Message]:
+    messages = [Message("user", question)]
+    for plan in plans:
+        # Further lines are indented, so that one result cannot pose as two.
+        results = (f"Result: {textwrap.indent(subtask.result, ' ').strip()}" for subtask in plan)
+        messages.append(Message("assistant", _lines(*(f"Step: {s.text}" for s in plan))))
+        messages.append(Message("user", _lines(*results)))
+    return messages
+
+
+def _warning(case: Case) -> str:
+    attempt = " -> ".join([case.question, *case.steps, case.answer or "no answer"])
+    return f"(This failed: {' '.join(attempt.split())})"
+
+
+def _lines(*lines: str) -> str:
+    return "\n".join(filter(None, lines))
+
+
+# MERGED: Demonstrations as the examples that teach a frozen planner and executor their formats.
+
+
+@dataclass(frozen=True)
+class Examples:
+    planner: tuple[Case, ...] = ()
+    executor: tuple[Message, ...] = ()
+
+
+def most_varied(shown: Sequence[Trajectory], count: int) -> list[int]:
+    """Indices of `count` demonstrations: one for each sequence of tools, the shortest first.
+
+    Among those with one sequence, the fewer guessed arguments the better. Next, the further into
+    the last result the answer stands: a small model otherwise learns to copy a result's start.
+    """
+    order = sorted(range(len(shown)), key=lambda i: (_guesses(shown[i]), -_answer_place(shown[i])))
+    routes = [tuple(call.name for call, _ in _calls(shown[index])) for index in order]
+
+    def rank(place: int) -> tuple[int, bool, int]:
+        return routes[:place].count(routes[place]), not routes[place], len(routes[place])
+
+    return [order[place] for place in sorted(range(len(order)), key=rank)[:count]]
+
+
+def as_examples(solved: Sequence[tuple[str, Trajectory]], with_reports: bool) -> Examples:
+    """From (question, demonstration). Each call becomes a cycle with one subtask."""
+    cases, work = [], list[Message]()
+    for question, episode in solved:
+        plans = []
+        for call, result in _calls(episode):
+            subtask, id = Subtask(_in_words(call), result.content), f"example_{len(work)}"
+            plans.append((subtask,))
+            work.append(Message("user", subtask.text))
+            work.append(Message("assistant", tool_calls=(replace(call, id=id),)))
+            work.append(replace(result, tool_call_id=id))
+            work += [Message("assistant", result.content)] if with_reports else []
+        cases.append(Case(question, tuple(plans), episode.answer, succeeded=True))
+    return Examples(tuple(cases), tuple(work))
+
+
+def _calls(episode: Trajectory) -> list[tuple[ToolCall, Message]]:
+    messages = episode.conversations[0].messages
+    calls = (call for message in messages for call in message.tool_calls)
+    return list(zip(calls, (m for m in messages if m.role == "tool"), strict=False))
+
+
+def _guesses(episode: Trajectory) -> int:
+    """How many of its calls' arguments stand in no earlier message."""
+    seen, count = "", 0
+    for message in episode.conversations[0].messages:
+        for call in message.tool_calls:
+            values = (json_object(call.arguments) or {}).values()
+            count += sum(str(value).casefold() not in seen for value in values)
+        seen += f"\n{message.content.casefold()}"
+    return count
+
+
+def _answer_place(episode: Trajectory) -> int:
+    calls = _calls(episode)
+    return calls[-1][1].content.find(episode.answer) if calls else -1
+
+
+def _in_words(call: ToolCall) -> str:
+    arguments = json_object(call.arguments) or {}
+    labelled = (f"{name}: {value}" for name, value in arguments.items())
+    values = ", ".join(map(str, arguments.values()) if len(arguments) == 1 else labelled)
+    return " ".join(f"{call.name} {values}".split())

@@ -1,0 +1,266 @@
+"""A scenario is one procedure, asked for on several targets. Its tasks are attempted in chains."""
+
+import collections
+import itertools
+import random
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+
+from grpo_jax import seeds
+from grpo_jax.methods.sage.agent import trace_of
+from grpo_jax.methods.sage.library import SCENARIO
+from grpo_jax.methods.sage.office import CHANGING, Effects, Office, World
+from grpo_jax.tasks.enron.mailbox import Query
+from grpo_jax.tasks.incidents.desk import MISSING, Snapshot
+from grpo_jax.types import Chain, InputError, Task, Trajectory, Verdict
+
+# MERGED: What a scenario asks for, in three forms: words, code, and its effect on an office.
+
+_VALUES_EACH = 4  # Of groups and of assignees: the commonest.
+_MAILED = ("state", "priority", "group", "assignee", "category")
+_RECIPIENTS = ("caller", "assignee", "sender")
+
+
+@dataclass(frozen=True)
+class Procedure:
+    """Changes an incident, mails one of its fields, or does both in that order."""
+
+    for_each: bool  # The target is a caller, and it applies to each of their open incidents.
+    changed: str = ""  # "state" resolves it. "group" and "assignee" take `value`.
+    value: str = ""
+    mailed: str = ""
+    recipient: str = ""  # A field, or "sender": whoever sent the mail with a given subject.
+
+    def prompt(self, target: str, subject: str) -> str:
+        steps = []
+        if self.changed:
+            is_resolve = self.changed == "state"
+            steps.append("resolve it" if is_resolve else f"assign {self.changed} {self.value}")
+        if self.mailed:
+            to = f'the sender of "{subject}"' if self.needs_subject else f"its {self.recipient}"
+            steps.append(f"send its {self.mailed} to {to}")
+        which = "each incident of " if self.for_each else ""
+        return f'For {which}"{target}", {" and ".join(steps)}.'
+
+    @property
+    def needs_subject(self) -> bool:
+        return self.recipient == "sender"
+
+    @property
+    def changing_tools(self) -> list[str]:
+        change = self.changed and ("resolve" if self.changed == "state" else "assign")
+        return list(filter(None, [change, self.mailed and "send"]))
+
+    @property
+    def name(self) -> str:
+        return "_".join([*self.changing_tools, "each" if self.for_each else "one"])
+
+    def definition(self) -> str:
+        target, subject = "caller" if self.for_each else "id", "subject"
+        lines = self._lines(target, subject)
+        return "\n  ".join([f"def {self._with_arguments(target, subject)}:", *lines])
+
+    def call(self, target: str, subject: str) -> str:
+        return self._with_arguments(_quoted(target), _quoted(subject))
+
+    def script(self, target: str, subject: str) -> str:
+        """The same, without a function."""
+        return "\n".join(self._lines(_quoted(target), _quoted(subject)))
+
+    def apply(self, office: Office, target: str, subject: str) -> bool:
+        """Returns whether it makes a fair task: each change is one, and no value is missing."""
+        is_fair = True
+        for id in office.find(target) if self.for_each else [target]:
+            if self.changed == "state":
+                office.resolve(id)
+            elif self.changed:
+                is_fair &= office.get(id, self.changed) != self.value
+                office.assign(id, **{self.changed: self.value})
+            if self.mailed:
+                to = (
+                    office.sender(subject) if self.needs_subject else office.get(id, self.recipient)
+                )
+                text = office.get(id, self.mailed)
+                is_fair &= MISSING not in (to, text)
+                office.send(text, to)
+        return is_fair
+
+    def _with_arguments(self, target: str, subject: str) -> str:
+        return (
+            f"{self.name}({target}, {subject})" if self.needs_subject else f"{self.name}({target})"
+        )
+
+    def _lines(self, target: str, subject: str) -> list[str]:
+        id, lines = "id" if self.for_each else target, []
+        if self.changed == "state":
+            lines.append(f"resolve({id})")
+        elif self.changed:
+            lines.append(f"assign({id}, {self.changed}={_quoted(self.value)})")
+        if self.mailed:
+            to = f"sender({subject})" if self.needs_subject else f'get({id}, "{self.recipient}")'
+            lines.append(f'send(get({id}, "{self.mailed}"), {to})')
+        if self.for_each:
+            return [f"for id in find({target}):", *(f"  {line}" for line in lines)]
+        return lines
+
+
+def all_procedures(snapshot: Snapshot) -> list[Procedure]:
+    changes = [("", ""), ("state", "")]
+    for field in ("group", "assignee"):
+        values = collections.Counter(getattr(h[-1], field) for h in snapshot.histories.values())
+        del values[MISSING]
+        changes += [(field, value) for value, _ in values.most_common(_VALUES_EACH)]
+    mails = [
+        ("", ""),
+        *(pair for pair in itertools.product(_MAILED, _RECIPIENTS) if len({*pair}) > 1),
+    ]
+    return [
+        Procedure(for_each, *change, *mail)
+        for for_each, change, mail in itertools.product((False, True), changes, mails)
+        if change[0] or mail[0]
+    ]
+
+
+def _quoted(text: str) -> str:
+    return '"' + text.replace("\\", "\\\\").replace('"', '\\"') + '"'
+
+
+# MERGED: A scenario is one procedure, asked for on several targets. Its tasks are attempted in chains.
+
+TASKS_EACH = 3
+_PLAIN_SUBJECT = re.compile(r"[A-Za-z]+( [A-Za-z]+){1,3}")
+_MAILS_READ = 500
+_OPEN_EACH = (2, 3)  # Of a caller who is a target: a loop is needed, and it is short.
+_TRIES = 30  # For each task of a scenario.
+
+
+@dataclass(frozen=True)
+class Reference:
+    procedure: Procedure
+    target: str
+    subject: str
+    effects: Effects
+
+    def __str__(self) -> str:
+        return "; ".join(" ".join(effect) for effect in self.effects.elements())
+
+
+def draw_tasks(
+    world: World, sizes: Mapping[str, int], chain_length: int, seed: int
+) -> dict[str, list[Task]]:
+    """No procedure is in two splits. Sizes count tasks, and are rounded up to whole scenarios."""
+    procedures = all_procedures(world.snapshot)
+    random.Random(seeds.derive(seed, "procedures")).shuffle(procedures)
+    tested, held_out = len(procedures) // 4, len(procedures) // 3
+    dealt = {
+        "test": procedures[:tested],
+        "validation": procedures[tested:held_out],
+        "train": procedures[held_out:],
+    }
+    targets, splits = _Targets(world), {}
+    for split, own in dealt.items():
+        each = max(TASKS_EACH, chain_length) if split == "train" else TASKS_EACH
+        rng = random.Random(seeds.derive(seed, split))
+        scenarios = itertools.islice(targets.scenarios(own, each, rng), -(-sizes[split] // each))
+        splits[split] = [
+            _task(f"{split}/{number}", position, reference)
+            for number, scenario in enumerate(scenarios)
+            for position, reference in enumerate(scenario)
+        ]
+    # The warm start takes the first tasks, which should show many procedures.
+    random.Random(seeds.derive(seed, "order")).shuffle(splits["train"])
+    return splits
+
+
+def chains(length: int, tasks: Sequence[Task], training: bool) -> list[Chain]:
+    """Whole scenarios in evaluation. In training, each task starts a chain within its scenario."""
+    scenarios = collections.defaultdict(list)
+    for task in tasks:
+        scenarios[task.family].append(task)
+    if not training:
+        return [tuple(scenario) for scenario in scenarios.values()]
+    return [
+        tuple(scenario[start:] + scenario[:start])[:length]
+        for scenario in scenarios.values()
+        for start in range(len(scenario))
+    ]
+
+
+def _task(scenario: str, position: int, reference: Reference) -> Task:
+    prompt = reference.procedure.prompt(reference.target, reference.subject)
+    ties = (repr(reference.procedure),)  # A large split has several scenarios of one procedure.
+    return Task(f"{scenario}/{position}", prompt, {SCENARIO: scenario}, scenario, reference, ties)
+
+
+class _Targets:
+    def __init__(self, world: World) -> None:
+        self._world = world
+        now_open = {id: h[-1] for id, h in world.snapshot.histories.items() if h[-1].is_open}
+        callers = collections.Counter(event.caller for event in now_open.values())
+        self._incidents = list(now_open)
+        self._callers = [name for name, n in callers.items() if n in _OPEN_EACH and name != MISSING]
+        self._subjects = _plain_subjects(world)
+
+    def scenarios(
+        self, procedures: Sequence[Procedure], size: int, rng: random.Random
+    ) -> Iterator[list[Reference]]:
+        """Without end: a procedure comes round again with other targets."""
+        while True:
+            drawn = (self._scenario(procedure, size, rng) for procedure in procedures)
+            whole = (scenario for scenario in drawn if len(scenario) == size)
+            if not (first := next(whole, None)):
+                raise InputError(
+                    f"The desk has too few open incidents for scenarios of {size} tasks. "
+                    "Give a longer log, or lower sage.chain_length."
+                )
+            yield first
+            yield from whole
+
+    def _scenario(self, procedure: Procedure, size: int, rng: random.Random) -> list[Reference]:
+        pool, scenario = self._callers if procedure.for_each else self._incidents, []
+        if len(pool) < size:
+            return []
+        for target in rng.sample(pool, min(len(pool), _TRIES * size)):
+            office, subject = Office(self._world), rng.choice(self._subjects)
+            if procedure.apply(office, target, subject):
+                scenario.append(Reference(procedure, target, subject, office.effects()))
+            if len(scenario) == size:
+                break
+        return scenario
+
+
+def _plain_subjects(world: World) -> list[str]:
+    """Short ones, whose words only one sender has used."""
+    mails = world.mail.search(world.mailbox, Query(), _MAILS_READ)
+    subjects = []
+    for subject in dict.fromkeys(m.subject for m in mails if _PLAIN_SUBJECT.fullmatch(m.subject)):
+        alike = world.mail.search(world.mailbox, Query(subject=subject), _MAILS_READ)
+        if len({mail.sender.name for mail in alike}) == 1:
+            subjects.append(subject)
+    if not subjects:
+        raise InputError(f"No mail of {world.mailbox} has a subject of two to four plain words.")
+    return subjects
+
+
+# MERGED: Scores a scenario's task by the office's final state, whatever code led to it.
+
+_MAX_FOR_A_FAILURE = 0.5
+
+
+def verify(world: World, task: Task, trajectory: Trajectory) -> Verdict:
+    """The episode's office is gone, but a fresh one under the same calls ends the same way."""
+    trace, office, reference = trace_of(trajectory), Office(world), task.reference
+    changing = [(name, arguments) for name, arguments in trace.calls if name in CHANGING]
+    for name, arguments in changing:
+        getattr(office, name)(**{key: str(value) for key, value in arguments.items()})
+    found, wanted = office.effects(), reference.effects
+    is_finished = trajectory.status == "answered"
+    success = is_finished and found == wanted
+    overlap = (found & wanted).total() / (found | wanted).total() if is_finished else 0.0
+    return Verdict(
+        success,
+        1.0 if success else _MAX_FOR_A_FAILURE * overlap,
+        right_tools={name for name, _ in changing} == {*reference.procedure.changing_tools},
+        measures={"skill_used": float(bool(trace.used)), "skill_saved": float(bool(trace.saved))},
+    )

@@ -1,0 +1,261 @@
+"""The moves that stored programs made at one point of an episode, and the choice among them."""
+
+import functools
+from collections import Counter, defaultdict
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from grpo_jax.reuse.adapter.templates import NUMBER, Move, Template
+from grpo_jax.reuse.adapter.tracing import Program
+from grpo_jax.reuse.adapter.wording import Pattern, Patterns, harmless_words, plain_words
+from grpo_jax.reuse.steps import Path, Place, Result, Slot, read_fields, shape_of, turn_key
+
+# MERGED: The tool results after which a move was made, and whether fresh ones are like them.
+
+_VARIED = 5  # Distinct values, from which a field may be taken not to matter to a move.
+_NOVELTY = 0.1  # The least share of values seen once, in a field where a new one is no surprise.
+
+_Field = tuple[int, str]  # A result's index, and a label.
+
+
+def _fields(results: Sequence[Result]) -> Iterator[tuple[_Field, tuple[str, ...]]]:
+    for index, result in enumerate(results):
+        for label, rows in read_fields(result.text).items():
+            yield (index, label), tuple(rows)
+
+
+class _Values:
+    def __init__(self) -> None:
+        self.counts = Counter[tuple[str, ...]]()
+        self.lengths: set[int] = set()
+        self.total = self.singles = 0
+        self.numbers: tuple[float, ...] = ()  # The least and the greatest.
+
+    def add(self, rows: tuple[str, ...]) -> None:
+        self.counts[rows] += 1
+        self.total += 1
+        self.singles += {1: 1, 2: -1}.get(self.counts[rows], 0)
+        self.lengths.add(len(rows))
+        if numbers := [*self.numbers, *_numbers(rows)]:
+            self.numbers = min(numbers), max(numbers)
+
+    def expects(self, rows: tuple[str, ...], is_quoted: bool) -> bool:
+        if rows in self.counts or (is_quoted and self.total < _VARIED):
+            return True
+        if len(self.counts) < _VARIED or self.singles < _NOVELTY * self.total:
+            return False
+        # "Low on stock" may rest on a threshold, so a number must lie among those seen.
+        return not self.numbers or all(
+            self.numbers[0] <= number <= self.numbers[1] for number in _numbers(rows)
+        )
+
+
+def _numbers(rows: Sequence[str]) -> list[float]:
+    return [float(row) for row in rows if NUMBER.fullmatch(row)]
+
+
+class Situations:
+    def __init__(self) -> None:
+        self._shapes: set[Any] = set()
+        self._values: dict[_Field, _Values] = defaultdict(_Values)
+
+    def add(self, results: Sequence[Result]) -> None:
+        self._shapes.add(shape_of(results))
+        for field, rows in _fields(results):
+            self._values[field].add(rows)
+
+    def surprises(
+        self, results: Sequence[Result], quoted: Collection[Place], asked: Collection[str]
+    ) -> int | None:
+        """How many fields hold something that the move was never made after.
+
+        None if the results have another shape, or a list that the move quotes has another length.
+        A field that only echoes a value in `asked` is no surprise.
+        """
+        if shape_of(results) not in self._shapes:
+            return None
+        quoted_fields = {(place.result, place.label) for place in quoted}
+        count = 0
+        for field, rows in _fields(results):
+            seen, is_quoted = self._values[field], field in quoted_fields
+            if is_quoted and len(rows) not in seen.lengths:
+                return None
+            is_echo = all(row.casefold() in asked for row in rows)
+            count += not (is_echo or seen.expects(rows, is_quoted))
+        return count
+
+
+# MERGED: The moves that stored programs made at one point of an episode, and the choice among them.
+
+_NEIGHBOURS = 56
+_DISTANCE_WEIGHT = 2
+_RARE = 0.1
+
+
+class Branch:
+    """One move, with what the episodes that made it had in common."""
+
+    def __init__(self, history: tuple[Any, ...], move: Move) -> None:
+        self.id = hash((history, move.key))  # The same after the adapter is trained again.
+        self.move, self._depth = move, len(history)
+        self.entries: list[str] = []
+        self.patterns: dict[Pattern, list[str]] = {}  # The entries with each wording.
+        self.combinations = Counter[frozenset[Slot]]()
+        self.situations = Situations()
+        self.stored_turns: dict[Any, str] = {}  # (path, turn) -> the entry that holds it.
+        self._optional: dict[Path, dict[Slot, Template]] = defaultdict(dict)
+        self._uses = Counter[tuple[Path, Slot]]()
+        self._required = set(move.optional)
+
+    def add(self, entry: str, program: Program, pattern: Pattern) -> None:
+        episode, self.move = program.episode, program.moves[self._depth]
+        self.entries.append(entry)
+        self.patterns.setdefault(pattern, []).append(entry)
+        self.combinations[frozenset(program.slots.values())] += 1
+        self.situations.add(episode.before(self._depth).results)
+        self.stored_turns[episode.path[: self._depth], turn_key(episode.turns[self._depth])] = entry
+        self._required &= self.move.optional.keys()
+        for path, slot in self.move.optional.items():
+            self._optional[path][slot] = self.move.parts[path]
+            self._uses[path, slot] += 1
+
+    @functools.cached_property
+    def slots(self) -> frozenset[Slot]:
+        """Those that this move, or another of the same episodes, has a place for."""
+        return frozenset().union(*self.combinations)
+
+    @functools.cached_property
+    def words(self) -> Counter[str]:
+        return Counter(word for pattern in self.patterns for word in set(plain_words(pattern)))
+
+    @functools.cached_property
+    def usual_words(self) -> set[str]:
+        return {word for word, count in self.words.items() if 2 * count > len(self.patterns)}
+
+    @functools.cached_property
+    def terms(self) -> frozenset[Any]:
+        """What the move is made of. Moves share terms, so one teaches about another."""
+        found: list[Any] = list(self.move.tools)
+        for path, part in self.move.parts.items():
+            if path not in self.move.optional:
+                found += [(part.target, term) for term in (*part.constants, *part.holes)]
+        return frozenset(
+            (term, n) for term, count in Counter(found).items() for n in range(min(count, 2))
+        )
+
+    def parts(self, slots: Collection[Slot]) -> dict[Path, Template] | None:
+        """With the optional arguments that the query has. None if it lacks one always given."""
+        parts = {p: part for p, part in self.move.parts.items() if p not in self.move.optional}
+        for path, templates in self._optional.items():
+            # A rare source is a coincidence, as when the day equals the month.
+            least = _RARE * max(self._uses[path, slot] for slot in templates)
+            given = [t for s, t in templates.items() if s in slots and self._uses[path, s] > least]
+            if len(given) > 1 or (not given and path in self._required):
+                return None
+            if given:
+                parts[path] = given[0]
+        return parts
+
+
+@dataclass(frozen=True)
+class Choice:
+    branch: Branch
+    score: float  # Of the regression: about the share of like queries that took this branch.
+    rival_score: float
+    distance: float  # From the terms that the regression predicts for the move.
+    rival_distance: float
+    similarity: float  # Of the branch's nearest pattern,
+    rival_similarity: float  # and of any other's.
+    surprises: int
+    agreement: float  # Its share among branches that neither wording nor results tell from it.
+
+
+class Node:
+    def __init__(self, branches: Sequence[Branch]) -> None:
+        self._taken: dict[Pattern, dict[Branch, int]] = defaultdict(dict)
+        for branch in branches:
+            for pattern, entries in branch.patterns.items():
+                self._taken[pattern][branch] = len(entries)
+        self._rows = list(self._taken.values())
+        self._rows_of: dict[Branch, list[int]] = defaultdict(list)
+        for row, taken in enumerate(self._rows):
+            for branch in taken:
+                self._rows_of[branch].append(row)
+        self.patterns = Patterns(list(self._taken))
+        self._harmless = harmless_words([list(branch.patterns) for branch in branches])
+        self._cores: dict[tuple[Pattern, Branch], list[str]] = defaultdict(list)
+        for branch in branches:
+            for pattern, entries in branch.patterns.items():
+                self._cores[self._core(pattern), branch] += entries
+
+    def worded_alike(self, pattern: Pattern, branch: Branch) -> Sequence[str]:
+        """Returns the branch's entries whose wording is the pattern's, harmless words aside."""
+        return self._cores.get((self._core(pattern), branch), ())
+
+    def choose(
+        self, pattern: Pattern, results: Sequence[Result], asked: Collection[str]
+    ) -> Choice | None:
+        """The wording picks a branch. The results pick among those with the same wording."""
+        similarities = self.patterns.similarities(pattern)
+        scores: dict[Branch, float] = defaultdict(float)
+        near = np.argsort(-similarities, kind="stable")[:_NEIGHBOURS].tolist()
+        unanimous = len({branch for row in near for branch in self._rows[row]}) == 1
+        votes = {near[0]: 1.0} if unanimous else self.patterns.votes(near, similarities)
+        for row, weight in votes.items():
+            for branch, count in self._rows[row].items():
+                scores[branch] += weight * count / sum(self._rows[row].values())
+        distances = _distances(scores)
+        best = max(scores, key=lambda b: scores[b] - _DISTANCE_WEIGHT * distances[b])
+        alike = dict.fromkeys(b for row in self._rows_of[best] for b in self._rows[row])
+        surprises = _surprises(alike, results, asked)
+        if not surprises:
+            return None
+        chosen = min(surprises, key=lambda b: (surprises[b], -scores[b], -len(b.entries)))
+        tied = [branch for branch, count in surprises.items() if count == surprises[chosen]]
+        ruled_out = alike.keys() - tied
+        own = similarities[self._rows_of[chosen]].max()
+        similarities[self._rows_of[chosen]] = 0
+        return Choice(
+            chosen,
+            score=scores[chosen] + sum(scores[branch] for branch in alike if branch in ruled_out),
+            rival_score=max(
+                (s for b, s in scores.items() if b is not chosen and b not in ruled_out), default=0
+            ),
+            distance=distances.get(chosen, 1.0),
+            rival_distance=min((d for b, d in distances.items() if b not in alike), default=1.0),
+            similarity=own,
+            rival_similarity=similarities.max(),
+            surprises=surprises[chosen],
+            agreement=len(chosen.entries) / sum(len(branch.entries) for branch in tied),
+        )
+
+    def _core(self, pattern: Pattern) -> tuple[str, ...]:
+        return tuple(word for word in plain_words(pattern) if word not in self._harmless)
+
+
+def _distances(scores: Mapping[Branch, float]) -> dict[Branch, float]:
+    """From each branch's terms to the mean of all their terms, weighted by score."""
+    predicted: dict[Any, float] = defaultdict(float)
+    for branch, score in scores.items():
+        for term in branch.terms:
+            predicted[term] += score
+    predicted = {term: min(max(share, 0), 1) for term, share in predicted.items()}
+    if_none = sum(share**2 for share in predicted.values())
+    return {
+        branch: max(if_none + sum(1 - 2 * predicted[term] for term in branch.terms), 0) ** 0.5 / 3
+        for branch in scores
+    }
+
+
+def _surprises(
+    branches: Mapping[Branch, None], results: Sequence[Result], asked: Collection[str]
+) -> dict[Branch, int]:
+    found = {}
+    for branch in branches:
+        quoted = [place for part in branch.move.parts.values() for place in part.places]
+        if (count := branch.situations.surprises(results, quoted, asked)) is not None:
+            found[branch] = count
+    return found

@@ -1,0 +1,234 @@
+"""Finds a query's values: a linear-chain CRF, trained on the spans that tracing found."""
+
+import functools
+import re
+import threading
+from collections import Counter, defaultdict
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pycrfsuite
+from jaxtyping import Float
+
+from grpo_jax.reuse.adapter.tracing import Program
+from grpo_jax.reuse.adapter.wording import is_negation
+from grpo_jax.reuse.crf_training import Example, train_crf
+from grpo_jax.reuse.steps import Query, Span
+
+# MERGED: Guesses a rare word's role from its embedding: "Gabon" is like the countries that were seen.
+
+EmbedWords = Callable[[Sequence[str]], Float[np.ndarray, "n d"]]
+
+_RIDGE = 0.5
+_LEVELS = (0.15, 0.3, 0.5)
+
+
+class Likeness:
+    """Ridge regression from a word's vector to its shares of the roles."""
+
+    def __init__(self, words: Mapping[str, Counter[str]], embed: EmbedWords) -> None:
+        self._embed = embed
+        self._roles = sorted({role for counts in words.values() for role in counts})
+        self._known: dict[str, list[str]] = {}
+        if not words:
+            return
+        columns = {role: column for column, role in enumerate(self._roles)}
+        shares = np.zeros((len(words), len(self._roles)), np.float32)
+        for row, counts in zip(shares, words.values(), strict=True):
+            for role, count in counts.items():
+                row[columns[role]] = count / counts.total()
+        vectors = embed(list(words))
+        solved = vectors @ np.linalg.inv(
+            vectors.T @ vectors + _RIDGE * np.eye(vectors.shape[1], dtype=np.float32)
+        )
+        self._weights = solved.T @ shares
+        # What each word would get if it had been left out, as a new word will have been.
+        leverage = (solved * vectors).sum(1, keepdims=True)
+        guesses = (vectors @ self._weights - leverage * shares) / (1 - leverage)
+        self._known = dict(zip(words, map(self._describe, guesses), strict=True))
+
+    def features(self, words: Sequence[str]) -> list[list[str]]:
+        new = [word for word in words if word not in self._known] if self._known else []
+        guesses = self._embed(new) @ self._weights if new else ()
+        found = dict(zip(new, map(self._describe, guesses), strict=True))
+        return [self._known.get(word) or found.get(word, []) for word in words]
+
+    def _describe(self, shares: Float[np.ndarray, " roles"]) -> list[str]:
+        likely = np.flatnonzero(shares > _LEVELS[0])
+        return [
+            f"like {self._roles[i]} {level}"
+            for i in likely
+            for level in _LEVELS
+            if shares[i] > level
+        ]
+
+
+# MERGED: The roles that values and words have had, as features of a query's tokens.
+
+_MAX_VALUE = 12  # Tokens.
+WORDING = "O"
+_NEW_WHEN_SETTLED = 0.05  # The share of a role's values that were seen only once.
+
+
+def _role(label: str) -> str:
+    """The argument's own name: what one tool has learned about a `city` helps another."""
+    return label.partition(".")[2]
+
+
+class Vocabulary:
+    """Which values and words have stood in which roles, counted by query."""
+
+    def __init__(self, programs: Sequence[Program], embed: EmbedWords) -> None:
+        self.values: dict[tuple[str, ...], Counter[str]] = defaultdict(Counter)
+        self.words: dict[str, Counter[str]] = defaultdict(Counter)
+        self._counted = {program.query.text: program for program in programs}
+        for program in self._counted.values():
+            values, words = _roles(program)
+            for value, role in values:
+                self.values[value][role] += 1
+            for word, role in words:
+                self.words[word][role] += 1
+        uses, singles = Counter[str](), Counter[str]()
+        for counts in self.values.values():
+            uses.update(counts)
+            singles.update(role for role, count in counts.items() if count == 1)
+        self._settled = {role for role in uses if singles[role] < _NEW_WHEN_SETTLED * uses[role]}
+        self._likeness = Likeness(self.words, embed)
+
+    def features(self, query: Query, leave_out: bool = False) -> list[list[str]]:
+        """In training a query is left out of the counts, as a new one will be."""
+        own_values, own_words = _roles(self._counted[query.text]) if leave_out else ((), ())
+        tokens, size = query.folded, len(query.folded)
+        roles = [
+            [r for r, n in self.words.get(token, {}).items() if n > ((token, r) in own_words)]
+            for token in tokens
+        ]
+        word = ["^", "^", *(t if r else "?" for t, r in zip(tokens, roles, strict=True)), "$", "$"]
+        look = ["^", *map(look_of, query.tokens), "$"]
+        listed: list[list[str]] = [[] for _ in tokens]
+        for (start, end, role), is_longest in self._matches(query, own_values).items():
+            mark = f"{role} {is_longest}"
+            listed[start].append(f"begins {mark} {end - start > 1}")
+            for inside in range(start + 1, end):
+                listed[inside].append(f"continues {mark}")
+        likeness = self._likeness.features(tokens)
+        rows, quotes, last_wording = [], 0, "^"
+        for i, token in enumerate(tokens):
+            a, b, here, d, e = word[i : i + 5]
+            quotes += token in '"\u201c\u201d'
+            row = ["bias", f"w {here}", f"-1 {b}", f"+1 {d}", f"-2 {a}", f"+2 {e}"]
+            row += [f"-1w {b} {here}", f"w+1 {here} {d}", f"-2-1 {a} {b}", f"+1+2 {d} {e}"]
+            row += [f"look {look[i + 1]}", f"looks {' '.join(look[i : i + 3])}"]
+            row += [f"-1look {b} {look[i + 1]}", f"-look {look[i]}", f"+look {look[i + 2]}"]
+            row += [f"end {token[-3:]}", f"start {token[:3]}", f"quoted {quotes % 2}"]
+            row += [f"after {last_wording}", *listed[i], *likeness[i]]
+            row += [f"role {role}" for role in roles[i]] if len(roles[i]) <= 4 else []
+            row += [f"next {mark}" for mark in listed[i + 1]] if i + 1 < size else []
+            if WORDING in roles[i] and 2 * self.words[token][WORDING] > self.words[token].total():
+                last_wording = token
+                row.append("usually wording")
+            rows.append(row)
+        return rows
+
+    def _matches(self, query: Query, left_out: Collection[Any]) -> dict[Span, bool]:
+        """Where the query holds a known value, and whether no longer one covers it."""
+        tokens = query.folded
+        found = [
+            Span(start, end, role)
+            for start in range(len(tokens))
+            for end in range(start + 1, min(start + _MAX_VALUE, len(tokens)) + 1)
+            for role, count in self.values.get(tokens[start:end], {}).items()
+            if count > ((tokens[start:end], role) in left_out)
+        ]
+        return {
+            a: not any(b.start <= a.start and a.end <= b.end and a[:2] != b[:2] for b in found)
+            for a in found
+        }
+
+    def may_hide_a_constraint(self, query: Query, span: Span) -> bool:
+        """For a new value: it holds a negation, or adds words to one of a settled set of values."""
+        value, role = query.value(span), _role(span.label)
+        if value in self.values or query.tokens[span.start - 1 : span.start] == ('"',):
+            return False
+        tokens = query.tokens[span.start : span.end]  # In a title, "Not" has a capital.
+        if any(map(is_negation, tokens, ("", *tokens))):
+            return True
+        cuts = (part for i in range(1, len(value)) for part in (value[:i], value[i:]))
+        return role in self._settled and any(role in self.values.get(part, ()) for part in cuts)
+
+    def role_share(self, query: Query, span: Span) -> float:
+        """How often the value has had this role, or else its words have. A half if never seen."""
+        counted = [self.values.get(query.value(span))]
+        counted = counted if counted[0] else [self.words.get(word) for word in query.value(span)]
+        shares = [(c[_role(span.label)] + 0.5) / (c.total() + 1) if c else 0.5 for c in counted]
+        return sum(shares) / len(shares)
+
+    def wording_share(self, word: str) -> float:
+        counts = self.words.get(word)
+        return counts[WORDING] / (1 + counts.total()) if counts else 0.0
+
+
+def _roles(program: Program) -> tuple[set[tuple[tuple[str, ...], str]], set[tuple[str, str]]]:
+    query = program.query
+    roles = [WORDING] * len(query.folded)
+    for span in program.spans:
+        roles[span.start : span.end] = [_role(span.label)] * (span.end - span.start)
+    values = {(query.value(span), _role(span.label)) for span in program.spans}
+    return values, set(zip(query.folded, roles, strict=True))
+
+
+@functools.lru_cache(65_536)
+def look_of(token: str) -> str:
+    """ "McKay" -> "AaAa", "2024" -> "0000"."""
+    signs = "".join("A" if c.isupper() else "a" if c.isalpha() else c for c in token)
+    return re.sub(r"\d", "0", re.sub(r"(a)a+|(AA)A+", r"\1\2", signs))[:6]
+
+
+# MERGED: Finds a query's values: a linear-chain CRF, trained on the spans that tracing found.
+
+
+@dataclass(frozen=True)
+class Tagging:
+    spans: list[Span]
+    probability: float = 1.0
+    least_marginal: float = 1.0
+
+
+class Tagger:
+    def __init__(self, programs: Sequence[Program], vocabulary: Vocabulary) -> None:
+        self._vocabulary = vocabulary
+        # CRFsuite reads names as C strings, so labels go in as numbers.
+        self._labels = sorted({span.label for program in programs for span in program.spans})
+        if not self._labels:
+            return
+        # Of a query's episodes, the one that used most of it.
+        fullest = {p.query.text: p for p in sorted(programs, key=lambda p: len(p.spans))}
+        examples = map(self._example, fullest.values())
+        self._model = train_crf(examples, len(fullest))  # CRFsuite does not copy it.
+        self._crf, self._lock = pycrfsuite.Tagger(), threading.Lock()
+        self._crf.open_inmemory(self._model)
+
+    def tag(self, query: Query) -> Tagging:
+        if not self._labels or not query.tokens:
+            return Tagging([])
+        features = self._vocabulary.features(query)
+        with self._lock:
+            tags = self._crf.tag(features)
+            probability = self._crf.probability(tags)
+            least = min(self._crf.marginal(tag, i) for i, tag in enumerate(tags))
+        spans: list[Span] = []
+        for i, tag in enumerate(tags):
+            if tag.startswith("I") and i and tags[i - 1][1:] == tag[1:]:
+                spans[-1] = spans[-1]._replace(end=i + 1)
+            elif tag != WORDING:
+                spans.append(Span(i, i + 1, self._labels[int(tag[1:])]))
+        return Tagging(spans, probability, least)
+
+    def _example(self, program: Program) -> Example:
+        tags = [WORDING] * len(program.query.tokens)
+        for start, end, label in program.spans:
+            number = self._labels.index(label)
+            tags[start:end] = [f"B{number}", *[f"I{number}"] * (end - start - 1)]
+        return self._vocabulary.features(program.query, leave_out=True), tags

@@ -1,0 +1,392 @@
+"""Finds where each value of a turn came from: the query, an earlier result, or nowhere."""
+
+import calendar
+import functools
+import itertools
+import re
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from grpo_jax.reuse.adapter.templates import (
+    ANSWER,
+    LITERAL,
+    Lookup,
+    Move,
+    Rewording,
+    Template,
+    argument_name,
+    is_code,
+    learn_rewording,
+)
+from grpo_jax.reuse.steps import (
+    TOKEN,
+    Episode,
+    Path,
+    Place,
+    Query,
+    Result,
+    Span,
+    Turn,
+    all_fields,
+    as_text,
+    fold,
+    is_hole,
+    place_within,
+    read_query,
+    slots_of,
+    tool_names,
+    whole,
+    words,
+)
+
+# MERGED: Finds where each value of a turn came from: the query, an earlier result, or nowhere.
+
+MAX_CUE = 3  # Tokens.
+
+_VALUE_IN_CODE = re.compile(rf"{LITERAL.pattern}|{whole(r'[0-9]+(?:[.][0-9]+)?')}")
+
+_Piece = str | Span | Lookup
+
+
+class Draft(NamedTuple):
+    """A template with spans for slots, which are numbered once all the spans are known."""
+
+    target: str
+    pieces: Sequence[_Piece]
+    is_text: bool
+
+
+@dataclass(frozen=True)
+class ValueRules:
+    """What many episodes show about tracing, and one cannot."""
+
+    rewording: Rewording = field(default_factory=Rewording)
+    # (target, value) -> the phrases that call for it: ("month", "05") -> ("may",).
+    cues: Mapping[tuple[str, str], frozenset[tuple[str, ...]]] = field(default_factory=dict)
+    # (tools called so far, target, a place or a constant) -> how often it explained the value.
+    sources: Mapping[tuple[Any, ...], int] = field(default_factory=dict)
+
+
+class Tracer:
+    """Follows one episode, turn by turn."""
+
+    def __init__(self, query: Query, habits: ValueRules) -> None:
+        self.query, self._habits = query, habits
+        self.spans: list[Span] = []
+        self.called: tuple[str, ...] = ()
+        # Evidence for `ValueRules`.
+        self.spellings: list[tuple[str, str, str]] = []  # Target, the query's words, as written.
+        self.sources: list[tuple[Any, ...]] = []  # Every key of `ValueRules.sources` that fits.
+        self.untraced: list[tuple[str, str]] = []  # Target and value, of short constants.
+
+    def trace(self, turn: Turn, results: Sequence[Result]) -> dict[Path, Draft]:
+        """The next turn, given the results so far."""
+        self._earlier, self._results = list(self.spans), results
+        self._fields = _places_by_value(results)
+        if isinstance(turn, str):
+            return {(): Draft(ANSWER, self._trace_answer(turn), True)}
+        leaves = {(i, *path): v for i, call in enumerate(turn) for path, v in call.leaves.items()}
+        traced = {}
+        # The longest first: a short value may also be a word of a long one.
+        for path in sorted(leaves, key=lambda path: -len(fold(as_text(leaves[path])))):
+            index, value = int(path[0]), leaves[path]
+            tool = turn[index].name
+            target = argument_name(tool, path[1:])
+            repeats = (*self.called, *tool_names(turn)[:index]).count(tool)
+            pieces = self._trace_argument(value, target, "+" * repeats + target)
+            traced[path] = Draft(target, pieces, isinstance(value, str))
+        self.called += tool_names(turn)
+        return {path: traced[path] for path in leaves}
+
+    def _trace_argument(self, value: Any, target: str, label: str) -> Sequence[_Piece]:
+        text = as_text(value)
+        is_plain = isinstance(value, str | int | float) and not isinstance(value, bool)
+        fillers = self._habits.rewording.fillers.get(target, frozenset())
+        if words(text) and fillers.issuperset(words(text)):
+            return [text]
+        in_query = is_plain and fillers.isdisjoint(words(text))
+        if in_query and (span := self._claim(text, target, label)):
+            return [span]
+        self.sources.append((self.called, target, text))
+        places = self._fields.get(text, [])
+        if is_plain and not places and not isinstance(value, str):
+            places = list(filter(None, [place_within(text, self._results)]))
+        if places and (lookup := self._look_up(places, target, constant=text)):
+            return [lookup]
+        if span := self._cued(text, target, label):
+            return [span]
+        pieces: Sequence[_Piece] = [text]
+        if isinstance(value, str) and text not in self._fields:
+            inside = self._trace_code if is_code(text) else self._trace_text
+            pieces = inside(text, target, label)
+        if all(isinstance(p, str) for p in pieces) and len(words(text)) <= 2 * MAX_CUE:
+            self.untraced += [] if is_code(text) else [(target, text)]
+        return pieces
+
+    def _trace_code(self, text: str, target: str, label: str) -> list[_Piece]:
+        pieces: list[_Piece] = []
+        for i, part in enumerate(re.split(f"({_VALUE_IN_CODE.pattern})", text)):
+            if i % 2 == 0:
+                pieces.append(part)
+            elif LITERAL.fullmatch(part):
+                pieces += [part[0], *self._trace_argument(part[1:-1], target, label), part[-1]]
+            else:
+                pieces.append(self._claim(part, target, f"{label}#") or part)
+        return pieces
+
+    def _trace_text(self, text: str, target: str, label: str) -> list[_Piece]:
+        pieces: list[_Piece] = []
+        for part in self._cut(text, target, {}):
+            pieces += self._trace_runs(part, target, label) if isinstance(part, str) else [part]
+        return pieces
+
+    def _trace_answer(self, text: str) -> list[_Piece]:
+        return self._cut(text, ANSWER, {self.query.spell(s).casefold(): s for s in self.spans})
+
+    def _cut(self, text: str, target: str, spans: Mapping[str, Span]) -> list[_Piece]:
+        """Cuts out fields and spans, the longest first, and seeks the rest inside fields."""
+        known = [re.escape(value) for value in self._fields if value in text]
+        known += [f"(?i:{re.escape(value)})" for value in spans if value in text.casefold()]
+        known.sort(key=lambda pattern: -len(pattern.removeprefix("(?i:")))
+        parts = re.split(f"({whole('|'.join(known))})", text) if known else [text]
+        pieces: list[_Piece] = []
+        for i, part in enumerate(parts):
+            core = part.strip(" \n.,;:()[]\"'`")
+            # Ordinary words stand in any long field by chance; names and numbers do not.
+            stands_out = len(parts) == 1 or bool(re.search(r"\d|.[A-Z]", core))
+            if i % 2 and (span := spans.get(part.casefold())):
+                self.spellings.append((target, self.query.spell(span), part))
+                pieces.append(span)
+            elif i % 2 and part in self._fields:
+                pieces.append(self._look_up(self._fields[part], target) or part)
+            elif words(core) and stands_out and (place := place_within(core, self._results)):
+                before, _, after = part.partition(core)
+                pieces += [before, Lookup((place,)), after]
+            else:
+                pieces.append(part)
+        return pieces
+
+    def _trace_runs(self, text: str, target: str, label: str) -> list[_Piece]:
+        """Cuts out the longest runs of words that stand in the query."""
+        fillers = self._habits.rewording.fillers.get(target, frozenset())
+        tokens = list(re.finditer(r"\d+(?:[.,]\d+)+|\w+", text))
+        pieces: list[_Piece] = []
+        done = 0
+        for first, token in enumerate(tokens):
+            if token.start() < done:
+                continue
+            ends = []
+            for last in itertools.islice(tokens, first, None):
+                run = fold(text[token.start() : last.end()])
+                if last[0].casefold() in fillers or not any(self.query.find(run, label)):
+                    break
+                ends.append(last.end())
+            for end in reversed(ends):
+                if span := self._claim(text[token.start() : end], target, label):
+                    pieces, done = [*pieces, text[done : token.start()], span], end
+                    break
+        return [*pieces, text[done:]]
+
+    def _claim(self, text: str, target: str, label: str) -> Span | None:
+        """The span that an earlier turn used, or else a free one, or else one of this turn's."""
+        value = fold(text) if words(text) else ()
+        taken = [span for span in self.spans if self.query.value(span) == value]
+        earlier = [span for span in taken if span in self._earlier]
+        span = next(
+            iter([*earlier, *filter(self._is_free, self.query.find(value, label)), *taken]), None
+        )
+        return span and self._use(span, target, text)
+
+    def _cued(self, text: str, target: str, label: str) -> Span | None:
+        """Where the query calls for this value in other words, if it is one short phrase."""
+        cues = self._habits.cues.get((target, text), ())
+        found = [
+            span for cue in cues for span in self.query.find(cue, label) if self._is_free(span)
+        ]
+        if not found:
+            return None
+        span = Span(min(s.start for s in found), max(s.end for s in found), label)
+        fits = span.end - span.start <= MAX_CUE and self._is_free(span)
+        return self._use(span, target, text) if fits else None
+
+    def _use(self, span: Span, target: str, written: str) -> Span:
+        self.spans += [] if span in self.spans else [span]
+        self.spellings.append((target, self.query.spell(span), written))
+        return span
+
+    def _is_free(self, span: Span) -> bool:
+        return not any(map(span.overlaps, self.spans))
+
+    def _look_up(self, places: Sequence[Place], target: str, constant: str = "") -> Lookup | None:
+        """The places that explain this target most often, unless the constant does better."""
+        keys = {place: (self.called, target, place) for place in places}
+        self.sources += keys.values()
+        counts = {place: self._habits.sources.get(key, 0) for place, key in keys.items()}
+        most = max(counts.values())
+        if constant and self._habits.sources.get((self.called, target, constant), 0) > most:
+            return None
+        return Lookup(tuple(sorted(place for place, count in counts.items() if count == most)))
+
+
+def _places_by_value(results: Sequence[Result]) -> dict[str, list[Place]]:
+    places: dict[str, list[Place]] = defaultdict(list)
+    rows = Counter[tuple[str, int, str]]()
+    for place, value in all_fields(results):
+        rows[value, place.result, place.label] += 1
+        # Of the rows that repeat a value, the first stands for all.
+        if rows[value, place.result, place.label] == 1 and words(value):
+            places[value].append(place)
+    return dict(places)
+
+
+# MERGED: An episode as a program: a move for each turn, with holes for what was traced.
+
+_MAX_QUERY = 512  # Tokens.
+_WEEKDAY = r"(mon|tues|wednes|thurs|fri|satur|sun)day"
+_PERIOD = r"(minute|hour|morning|afternoon|evening|night|day|week|weekend|month|quarter|year)s?"
+_RELATIVE_TIME = re.compile(
+    rf"\b(today|tonight|tomorrow|yesterday|now|ago|{_WEEKDAY}|"
+    rf"(this|last|next|past|current|previous|coming|in) (\w+ )?{_PERIOD})\b"
+)
+_TIME_VALUE = re.compile(rf"\d|\b({_WEEKDAY}|{'|'.join(calendar.month_name[1:])})\b", re.IGNORECASE)
+_YEAR_OF_DATE = re.compile(r"(\d{4})[-/]\d\d?[-/]\d\d?|\d\d?[-/.]\d\d?[-/.](\d{4})")
+
+
+def is_traceable(episode: Episode) -> bool:
+    """A longer query is only ever replayed."""
+    return len(TOKEN.findall(episode.query)) <= _MAX_QUERY
+
+
+def is_dated(episode: Episode) -> bool:
+    """`Program.is_dated`, without tracing an episode that cannot be."""
+    calls = repr([turn for turn in episode.turns if not isinstance(turn, str)])
+    may_be = _RELATIVE_TIME.search(episode.query.casefold()) or _YEAR_OF_DATE.search(calls)
+    return bool(may_be) and (not is_traceable(episode) or Program(episode).is_dated)
+
+
+class Program:
+    """Of an episode that is whole, or under way."""
+
+    def __init__(self, episode: Episode, habits: ValueRules | None = None) -> None:
+        self.episode, self.query = episode, read_query(episode.query)
+        habits = habits or ValueRules()
+        tracer = Tracer(self.query, habits)
+        drafts = [tracer.trace(t, episode.before(i).results) for i, t in enumerate(episode.turns)]
+        self.spans, self.slots, self.called = tracer.spans, slots_of(tracer.spans), tracer.called
+        self.spellings, self.untraced = tracer.spellings, tracer.untraced
+        self.sources = tracer.sources
+        self.moves = [
+            Move(
+                tool_names(turn), {p: self._template(d) for p, d in parts.items()}, habits.rewording
+            )
+            for turn, parts in zip(episode.turns, drafts, strict=True)
+        ]
+
+    @functools.cached_property
+    def is_dated(self) -> bool:
+        """The model, not the query or a tool, supplied a date: it may be another one tomorrow."""
+        parts = (part for move in self.moves if move.tools for part in move.parts.values())
+        fixed = " ".join(part.fixed for part in parts)
+        if any("".join(year) not in self.query.text for year in _YEAR_OF_DATE.findall(fixed)):
+            return True
+        is_relative = _RELATIVE_TIME.search(" ".join(self.query.pattern(self.spans)))
+        return bool(is_relative and (not self.called or _TIME_VALUE.search(fixed)))
+
+    def _template(self, draft: Draft) -> Template:
+        pieces = (self.slots[p] if isinstance(p, Span) else p for p in draft.pieces if p != "")
+        return Template(draft.target, tuple(pieces), draft.is_text)
+
+
+# MERGED: Learns how a model turns a query's words into values.
+
+_MIN_WITH_CUE = 3
+_CUE_PRECISION = 0.9
+_CUE_BY_CHANCE = 0.01
+_CASES: tuple[Callable[[str], str], ...] = (str, str.lower, str.title, str.upper)
+
+_Phrase = tuple[str, ...]
+
+
+def retrace(programs: Sequence[Program]) -> tuple[ValueRules, list[Program]]:
+    """Learns from programs that were traced one by one, and traces them again where it matters."""
+    rewording = learn_rewording(program.episode for program in programs)
+    sources = Counter(source for program in programs for source in set(program.sources))
+    habits = ValueRules(rewording, _learn_cues(programs), sources)
+
+    def may_change(program: Program) -> bool:
+        cued = any(value in habits.cues for value in program.untraced)
+        return cued or bool(rewording.fillers) or bool(program.episode.steps)
+
+    return habits, [Program(p.episode, habits) if may_change(p) else p for p in programs]
+
+
+def _learn_cues(programs: Sequence[Program]) -> dict[tuple[str, str], frozenset[_Phrase]]:
+    """A phrase is a cue for a value if the value nearly always follows it, and not by chance."""
+    counts = Counter(value for program in programs for value in set(program.untraced))
+    frequent = {value for value, count in counts.items() if count >= _MIN_WITH_CUE}
+    cues = {}
+    for tool in {tool for program in programs for tool in program.called}:
+        if not (values := {value for value in frequent if value[0].startswith(f"{tool}.")}):
+            continue
+        callers = [program for program in programs if tool in program.called]
+        seen = Counter[_Phrase]()
+        together: dict[tuple[str, str], Counter[_Phrase]] = defaultdict(Counter)
+        for program in callers:
+            phrases = set(_phrases(program))
+            seen.update(phrases)
+            for value in values.intersection(program.untraced):
+                together[value].update(phrases)
+        for value, found in together.items():
+            fitting = {
+                phrase
+                for phrase, n in found.items()
+                if n >= max(_MIN_WITH_CUE, _CUE_PRECISION * seen[phrase])
+                and (counts[value] / len(callers)) ** n < _CUE_BY_CHANCE
+            }
+            if shortest := {p for p in fitting if p[1:] not in fitting and p[:-1] not in fitting}:
+                cues[value] = frozenset(shortest)
+    return cues
+
+
+def _phrases(program: Program) -> Iterator[_Phrase]:
+    pattern = program.query.pattern(program.spans)
+    for start in range(len(pattern)):
+        for end in range(start + 1, min(start + MAX_CUE, len(pattern)) + 1):
+            if is_hole(pattern[end - 1]):
+                break
+            yield pattern[start:end]
+
+
+class Spelling:
+    """For each target, the case that its values take, and the values that are written otherwise."""
+
+    def __init__(self, programs: Sequence[Program]) -> None:
+        examples = defaultdict(list)
+        for program in programs:
+            for target, said, written in program.spellings:
+                examples[target].append((said, written))
+        self._cases: dict[str, Callable[[str], str]] = {}
+        self._exceptions: dict[tuple[str, str], str] = {}
+        for target, pairs in examples.items():
+            fits = [sum(case(said) == written for said, written in pairs) for case in _CASES]
+            case = _CASES[fits.index(max(fits))]
+            copied = sum(said.casefold() == written.casefold() for said, written in pairs)
+            # Where most values are translated, one that was never seen cannot be copied.
+            if 2 * copied > len(pairs):
+                self._cases[target] = case
+            ways: dict[str, Counter[str | None]] = defaultdict(Counter)
+            for said, written in pairs:
+                is_regular = target in self._cases and case(said) == written
+                ways[said.casefold()][None if is_regular else written] += 1
+            for said, counts in ways.items():
+                if (usual := counts.most_common(1)[0][0]) is not None:
+                    self._exceptions[target, said] = usual
+
+    def write(self, target: str, said: str) -> str | None:
+        if (target, said.casefold()) in self._exceptions:
+            return self._exceptions[target, said.casefold()]
+        if target in self._cases:
+            return self._cases[target](said)
+        return said if said.isdecimal() and not said.startswith("0") else None

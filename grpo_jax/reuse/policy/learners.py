@@ -1,0 +1,304 @@
+"""Keeps one partition's adapter and policy up to date with the store."""
+
+import collections
+import concurrent.futures
+import contextlib
+import functools
+import logging
+import threading
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+
+from grpo_jax import seeds
+from grpo_jax.memory.store import Store
+from grpo_jax.reuse.adapter import Adapter, Neighbours
+from grpo_jax.reuse.adapter.tagger import look_of
+from grpo_jax.reuse.corpus import Corpus, Trusted
+from grpo_jax.reuse.episodes import Schemas
+from grpo_jax.reuse.policy import Case, Drift, Outcome, Policy, Thresholds, label_episode
+from grpo_jax.reuse.precedents import Precedents
+from grpo_jax.reuse.steps import read_fields, read_query
+
+# MERGED: Keeps one partition's adapter and policy up to date with the store.
+
+_MIN_EPISODES = 20
+_GROWTH = 0.2  # Of the episodes, between one training and the next.
+_MIN_AFTER_DRIFT = 100
+_FOLDS = 5
+_MAX_TO_REFOLD = 1500
+_NEIGHBOURS = 12
+_QUERIES_UNDER_WAY = 256
+_TRAFFIC = 2000
+
+_log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Learned:
+    """Replaced whole, so that a request never sees half of a training."""
+
+    adapter: Adapter
+    policy: Policy
+    erasures: int  # The store's, when its episodes were read.
+    neighbours: Callable[[str], Neighbours]  # Kept for an episode's later turns.
+
+
+def query_hash(query: str) -> int:
+    return seeds.derive("reuse query", query)
+
+
+class PartitionLearner:
+    """Requests read `learned`, and add to `traffic`, `drift` and `doubted`. One worker studies.
+
+    Nothing that it learns is stored, so nothing outlives the entries that it came from.
+    """
+
+    def __init__(
+        self,
+        trusted: Trusted,
+        schemas: Schemas,
+        fit: Callable[..., Policy],
+        give_way: Callable[[], None],
+    ) -> None:
+        self.trusted, self.schemas = trusted, schemas
+        self.store, self.partition = trusted.store, trusted.partition
+        self.learned: Learned | None = None
+        self.traffic = collections.deque[Case](maxlen=_TRAFFIC)
+        self.drift, self.drifts = Drift(), 0
+        self.branches_to_audit: set[int] = (
+            set()
+        )  # Branches that drew a complaint, until an audit agrees.
+        self.precedents = Precedents(trusted, schemas)
+        self._search = functools.partial(trusted.nearest, k=_NEIGHBOURS)
+        self._give_way = give_way
+        self._fit, self.corpus = fit, Corpus(trusted, schemas)
+        self._outcomes: dict[str, list[Outcome]] = {}
+        self._erasures, self._position = self.store.erasures, -1  # The store's, as last studied.
+        self._drifted_at, self._backed_off = 0, False  # A position; and not trained since.
+        self._untaught = self._taught = self._folded = 0
+
+    @property
+    def size(self) -> int:
+        return len(self.corpus.examples)
+
+    def is_stale(self) -> bool:
+        studied = (self._erasures, self._position)
+        return self.drift.alarm or studied != (self.store.erasures, self.store.position)
+
+    def drop_forgotten(self) -> None:
+        """Every label may owe something to a forgotten episode, so all are made again."""
+        if (erasures := self.store.erasures) == self._erasures:
+            return
+        self._erasures, self._position = erasures, -1
+        self.learned, self._folded = None, 0
+        self._outcomes.clear()
+        self.traffic.clear()
+        self.precedents.drop_forgotten()
+        self.corpus.prune()
+        self._untaught = len(self.corpus.examples)
+
+    def update(self) -> bool:
+        """Labels the new successes, and trains again if that is due. Returns whether it was."""
+        self.drop_forgotten()
+        self._position = self.store.position
+        if self.drift.alarm:
+            self._back_off()
+        self.precedents.read_all(self._give_way)
+        new = self.corpus.read_new(self._give_way)
+        self._untaught += len(new)
+        if self.learned and len(new) <= self._taught / 2:
+            for id in new:
+                self._label(id, self.learned.adapter)
+                for outcome in () if self._backed_off else self._outcomes[id]:
+                    self.drift.observe_outcome(self.learned.policy.chance(outcome), outcome.right)
+        if is_due := self._is_due():
+            self._train()
+        return is_due
+
+    def _is_due(self) -> bool:
+        if self.learned is None:
+            return self._untaught > 0 and len(self.corpus.examples) >= _MIN_EPISODES
+        fewest, known = _MIN_EPISODES // 2, self._taught
+        if self._drifted_at:  # Only the labels since then count, so they are used sooner.
+            since = sum(e.position > self._drifted_at for e in self.corpus.examples.values())
+            fewest, known = _MIN_AFTER_DRIFT, min(known, 2 * since)
+        return self._untaught >= max(fewest, _GROWTH * known)
+
+    def _back_off(self) -> None:
+        """Only exact repeats are served until labels from the new traffic vouch for more."""
+        _log.info("The traffic of partition %s has drifted, so reuse backs off.", self.partition)
+        if self.learned:
+            cautious = replace(self.learned.policy, thresholds=Thresholds())
+            self.learned = replace(self.learned, policy=cautious)
+        self._drifted_at, self._untaught, self._backed_off = self.corpus.position, 0, True
+        self.traffic.clear()
+        self.drift, self.drifts = Drift(), self.drifts + 1
+
+    def _label(self, id: str, adapter: Adapter) -> None:
+        """Not the turns that memory wrote, nor those that an exact repeat would have served."""
+        self._give_way()
+        example, self._outcomes[id] = self.corpus.examples[id], []
+        episode = example.program.episode
+        successes, direct = self.corpus.episodes(episode.query), self.corpus.direct(episode.query)
+        if id not in direct:
+            return
+        earlier = [successes[other] for other in direct[: direct.index(id)]]
+        turns = [
+            depth
+            for depth in range(len(episode.turns))
+            if depth not in example.source.reused
+            and all(other.next_turn(episode.before(depth)) is None for other in earlier)
+        ]
+        if turns:
+            known = (list(successes.values()), self._search(episode.query), self.trusted.holds)
+            self._outcomes[id] = label_episode(
+                adapter, query_hash(episode.query), episode, turns, *known
+            )
+
+    def _train(self) -> None:
+        self.corpus.prune()
+        examples, programs = self.corpus.examples, self.corpus.programs()
+        self._untaught = 0
+        if not programs:
+            return
+        embed = self.store.embedder.embed_words
+        # An episode is labelled by an adapter that has not seen it: the one before, or a fold's.
+        self._outcomes = {id: found for id, found in self._outcomes.items() if id in examples}
+        if 2 * self._folded <= len(programs) <= _MAX_TO_REFOLD:
+            self._outcomes, self._folded = {}, len(programs)
+        folds = {id: seeds.derive("fold", p.query.text) % _FOLDS for id, p in programs.items()}
+        for fold in range(_FOLDS):
+            unlabelled = [id for id in programs if folds[id] == fold and id not in self._outcomes]
+            others = {id: program for id, program in programs.items() if folds[id] != fold}
+            if unlabelled and others:
+                adapter = Adapter(others, embed)
+                for id in unlabelled:
+                    self._label(id, adapter)
+
+        labelled = [
+            (e.position, o) for id, e in examples.items() for o in self._outcomes.get(id, ())
+        ]
+        policy = self._fit(
+            [outcome for _, outcome in labelled],
+            recent=sum(position > self._drifted_at for position, _ in labelled),
+            traffic=self.traffic.copy(),
+        )
+        neighbours = functools.lru_cache(_QUERIES_UNDER_WAY)(self._search)
+        self.learned = Learned(Adapter(programs, embed), policy, self._erasures, neighbours)
+        self._taught, self._backed_off = len(examples), False
+
+
+# MERGED: Lets decisions go before learning.
+#
+# Neither the GIL nor the store's lock is fair. A loop of short queries takes both back before a
+# waiting thread has woken, and can keep it waiting for a fifth of a second.
+
+_MAX_WAIT_SECONDS = 0.02  # So that learning goes on under any load.
+
+
+class PriorityGate:
+    def __init__(self) -> None:
+        self._changed, self._deciding = threading.Condition(), 0
+
+    @contextlib.contextmanager
+    def taken(self) -> Iterator[None]:
+        with self._changed:
+            self._deciding += 1
+        try:
+            yield
+        finally:
+            with self._changed:
+                self._deciding -= 1
+                self._changed.notify_all()
+
+    def give_way(self) -> None:
+        with self._changed:
+            self._changed.wait_for(lambda: not self._deciding, _MAX_WAIT_SECONDS)
+
+
+# MERGED: The apprentices of the partitions in use, and the one thread in which they study.
+
+_MAX_LEARNERS = 4096
+_MAX_EXAMPLES = 200_000  # Among them all.
+
+
+class LearnerPool:
+    """The least recently used ones are dropped, and learn again when they are next needed."""
+
+    def __init__(self, store: Store, fit: Callable[..., Policy], background: bool) -> None:
+        self._store, self._fit = store, fit
+        self._worker = concurrent.futures.ThreadPoolExecutor(1) if background else None
+        self._lock = threading.RLock()
+        self._queued: set[PartitionLearner] = set()
+        self._by_key = collections.OrderedDict[tuple[object, ...], PartitionLearner]()
+        self._is_closed = False
+        self.trainings, self.gate = 0, PriorityGate()
+
+    def __iter__(self) -> Iterator[PartitionLearner]:
+        with self._lock:
+            return iter(list(self._by_key.values()))
+
+    def get(self, partition: str, schemas: Schemas, unrated: bool) -> PartitionLearner:
+        """It is also set to study whatever is new."""
+        key = (partition, unrated, *sorted(schemas.items()))
+        with self._lock:
+            if key not in self._by_key:
+                self._make_room()
+                trusted = Trusted(self._store, partition, unrated)
+                self._by_key[key] = PartitionLearner(
+                    trusted, schemas, self._fit, self.gate.give_way
+                )
+            self._by_key.move_to_end(key)
+            learner = self._by_key[key]
+        self._schedule(learner)
+        return learner
+
+    def drop_forgotten(self) -> None:
+        """In idle partitions too. They learn again only when they are next needed."""
+
+        def drop() -> None:
+            for learner in self:
+                learner.drop_forgotten()
+            for cache in (read_query, read_fields, look_of):
+                cache.cache_clear()
+
+        if self._worker:
+            self._worker.submit(drop)  # After any training under way, which fills the caches.
+        else:
+            with self._lock:
+                drop()
+
+    def wait(self) -> None:
+        for learner in self:
+            self._schedule(learner)
+        if self._worker:
+            self._worker.submit(int).result()  # It runs after all that is queued.
+
+    def close(self, wait: bool) -> None:
+        self._is_closed = True
+        if self._worker:
+            self._worker.shutdown(wait, cancel_futures=True)
+
+    def _make_room(self) -> None:
+        examples = sum(learner.size for learner in self)
+        while len(self._by_key) >= _MAX_LEARNERS or examples > _MAX_EXAMPLES:
+            examples -= self._by_key.popitem(last=False)[1].size
+
+    def _schedule(self, learner: PartitionLearner) -> None:
+        def update() -> None:
+            with self._lock:
+                self._queued.discard(learner)
+            try:
+                self.trainings += learner.update()
+            except Exception:  # What was learned before goes on serving.
+                if not self._is_closed:
+                    _log.exception("Reuse could not learn from partition %s.", learner.partition)
+
+        with self._lock:
+            if learner in self._queued or not learner.is_stale():
+                return
+            if self._worker is None:
+                self.trainings += learner.update()
+            else:
+                self._queued.add(learner)
+                self._worker.submit(study)

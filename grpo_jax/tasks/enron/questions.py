@@ -1,0 +1,206 @@
+"""Seeded questions about mail, each checked against the real tools before it is asked."""
+
+import random
+import re
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from datetime import date
+from typing import Literal
+
+from grpo_jax import seeds
+from grpo_jax.tasks.enron.mailbox import (
+    Mail,
+    MailTools,
+    Query,
+    parse_period,
+    parse_result,
+    split_words,
+)
+from grpo_jax.tasks.enron.scoring import (
+    FACTS,
+    FAMILIES,
+    SUBJECT_PREFIX,
+    Family,
+    Reference,
+    normalise,
+)
+from grpo_jax.types import Task
+
+Split = Literal["train", "validation", "test", "stream"]
+
+_MAX_CANDIDATES = 10  # Clues that fit more mail than this do not describe one mail.
+_RESERVED_EVERY = 4
+_TOPIC_WORDS = 3
+_FILLERS = re.compile(r"an?|and|are|as|at|by|for|from|in|is|my|of|on|or|our|re|the|to|with|your?")
+_NAME = re.compile(r"[^\W\d_][\w'-]+( [^\W\d_][\w'-]+){1,2}")
+_QUOTED = re.compile(r"Forwarded by|Original Message|\b(?:From|To|Sent):|\d\d/\d\d/\d+ \d\d:\d\d")
+
+
+@dataclass(frozen=True)
+class Question:
+    task: Task
+    mails: frozenset[int]  # Hashes of its sources, equal for copies in other mailboxes.
+
+
+def generate_questions(
+    tools: MailTools,
+    mailboxes: Sequence[str],
+    split: Split,
+    seed: int,
+    is_allowed: Callable[[Question], bool],
+) -> Iterator[Question]:
+    """The families take turns, each until it runs out of suitable mail. No question repeats."""
+
+    def of_family(name: str) -> Iterator[Question]:
+        rng = random.Random(seeds.derive(seed, split, name))
+        asked: set[str | int] = set()
+        for mailbox, id in rng.sample(places, len(places)):
+            question = _ask(tools, mailbox, id, name, split, rng)
+            if question and is_allowed(question):
+                keys: set[str | int] = {question.task.prompt, *question.mails}
+                if asked.isdisjoint(keys):
+                    asked |= keys
+                    yield question
+
+    sizes = {mailbox: tools.index.mailboxes[mailbox].size for mailbox in mailboxes}
+    places = [(mailbox, id + 1) for mailbox, size in sizes.items() for id in range(size)]
+    if split == "train":  # Leaves the stream its share of the scarcer families.
+        places = [(mailbox, id) for mailbox, id in places if id % _RESERVED_EVERY]
+    turns = deque(map(of_family, FAMILIES))
+    while turns:
+        questions = turns.popleft()
+        if question := next(questions, None):
+            turns.append(questions)
+            yield question
+
+
+def _ask(
+    tools: MailTools, mailbox: str, id: int, name: str, split: Split, rng: random.Random
+) -> Question | None:
+    """Returns None unless the question has one answer, and the tools lead to it."""
+    family, mail = FAMILIES[name], tools.index.get(mailbox, id)
+    assert mail is not None
+    answer = _answer(tools, family.field, mail)
+    if not answer or answer == tools.index.mailboxes[mailbox].owner:  # The owner is a free guess.
+        return None
+    slots = _slots(tools, mail)
+    search = {argument: slots[slot] for argument, slot in family.clues.items()}
+    if not all(search.values()):
+        return None
+    wording = rng.choice(_wordings(family, split, rng))
+    prompt = wording.format(**slots)
+    if _gives_away(prompt, family.field, answer):
+        return None
+
+    sources = _sources(tools, mailbox, search, family.field, answer)
+    if mail not in sources:
+        return None
+    result = tools.search(mailbox, **search)
+    if str(id) not in (hit["id"] for hit in parse_result(result)):
+        return None
+    last = tools.read(mailbox, id) if family.needs_reading else result
+    assert answer in last, f"The tools do not show the answer to {prompt!r}."
+
+    reference = Reference(
+        field=family.field,
+        answer=answer,
+        sources=[str(id), *(str(source.id) for source in sources if source != mail)],
+        search=search,
+        tools=["search", "read"] if family.needs_reading else ["search"],
+        wording="seen" if wording in family.train else "unseen",
+    )
+    task = Task(f"{mailbox}/{id}/{name}", prompt, {"mailbox": mailbox}, name, reference)
+    return Question(task, frozenset(map(_content_hash, sources)))
+
+
+def _wordings(family: Family, split: Split, rng: random.Random) -> tuple[str, ...]:
+    if split == "stream":  # Users keep to nobody's list.
+        return family.train + family.validation + family.test
+    return family.train if rng.random() < 0.5 else getattr(family, split)
+
+
+def _sources(
+    tools: MailTools, mailbox: str, search: dict[str, str], field: str, answer: str
+) -> list[Mail]:
+    """The mail that the clues describe, provided that all of it gives this answer.
+
+    A mail is about a topic if its subject holds the words. Mail that has them only in its body
+    is not a source, but still turns up among the hits.
+    """
+    query = Query(
+        subject=search.get("words", ""),
+        sender=search.get("sender", ""),
+        recipient=search.get("recipient", ""),
+        period=parse_period(search.get("date", "")),
+    )
+    candidates = tools.index.search(mailbox, query, _MAX_CANDIDATES + 1)
+    answers = {normalise(field, _answer(tools, field, mail)) for mail in candidates}
+    agreed = len(candidates) <= _MAX_CANDIDATES and answers == {normalise(field, answer)}
+    return candidates if agreed else []
+
+
+def _answer(tools: MailTools, field: str, mail: Mail) -> str:
+    """The mail's one value of `field`, or "" if the tools show none or several."""
+    if field == "from":
+        return plain_name(mail.sender.name)
+    if field == "to":
+        return _only_recipient(mail)
+    if field == "date":
+        return mail.date
+    if field == "subject":
+        is_whole = parse_result(tools.show_hit(mail))[0]["subject"] == mail.subject
+        return (
+            mail.subject if is_whole and topic_of(mail.subject) and "[" not in mail.subject else ""
+        )
+    shown = parse_result(tools.show_opened(mail))[0]["text"]
+    own_text = _QUOTED.split(shown, maxsplit=1)[0]  # What follows was written by someone else.
+    facts = set(FACTS[field].findall(shown))
+    if len(facts) != 1 or not FACTS[field].search(own_text):
+        return ""
+    fact = facts.pop()
+    return "" if shown.endswith(f"{fact}...") else fact  # "$5..." may be "$5 million".
+
+
+def _slots(tools: MailTools, mail: Mail) -> dict[str, str]:
+    """What a wording may say about a mail; "" where the mail has nothing fit to say."""
+    return {
+        "topic": topic_of(parse_result(tools.show_hit(mail))[0]["subject"]) if mail.subject else "",
+        "sender": plain_name(mail.sender.name),
+        "recipient": _only_recipient(mail),
+        "day": mail.date,
+        "month": f"{date.fromisoformat(mail.date):%B %Y}" if mail.date else "",
+    }
+
+
+def plain_name(name: str) -> str:
+    return name if len(name) <= 30 and _NAME.fullmatch(name) else ""
+
+
+def _only_recipient(mail: Mail) -> str:
+    return plain_name(mail.recipients[0].name) if len(mail.recipients) == 1 else ""
+
+
+def topic_of(subject: str) -> str:
+    """A few neighbouring words of the subject."""
+    text = SUBJECT_PREFIX.sub("", subject).lower()
+    phrases = re.findall(r"(?<![\w'&/-])[^\W\d_]{2,}(?: [^\W\d_]{2,})*(?![\w'&/-])", text)
+    words = max(phrases, key=len, default="").split()
+    while words and _FILLERS.fullmatch(words[0]):
+        del words[0]
+    del words[_TOPIC_WORDS:]
+    while words and _FILLERS.fullmatch(words[-1]):
+        del words[-1]
+    topic = " ".join(words)
+    return topic if len(topic) >= 7 else ""
+
+
+def _gives_away(prompt: str, field: str, answer: str) -> bool:
+    if field in ("from", "to"):  # Half of a name is too much of a hint.
+        return not set(split_words(answer)).isdisjoint(split_words(prompt))
+    return "".join(split_words(SUBJECT_PREFIX.sub("", answer))) in "".join(split_words(prompt))
+
+
+def _content_hash(mail: Mail) -> int:
+    """Leaves out the date and the addresses, which differ between exports of one mail."""
+    return seeds.derive(*split_words(mail.subject), "".join(split_words(mail.body[:1000]))[:100])

@@ -1,0 +1,295 @@
+"""Scores an answer and its source, with part credit for the steps towards them."""
+
+import random
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Literal, TypedDict
+
+from grpo_jax import seeds
+from grpo_jax.tasks.enron.mailbox import UNKNOWN, parse_period, parse_result, split_words
+from grpo_jax.tasks.suite import DemonstrationKind, play
+from grpo_jax.testing import calling
+from grpo_jax.types import Environment, Message, Task, Trajectory, Verdict
+
+# MERGED: The kinds of question that are asked about mail, and their wordings.
+
+FACTS = {
+    "phone": re.compile(r"(?<![\w-])(?:1-)?(?:\(\d{3}\) ?|\d{3}[-./ ])?\d{3}[-.]\d{4}(?![\w-])"),
+    "amount": re.compile(r"\$\d+(?:,\d{3})*(?:\.\d+)?(?: ?(?:[mb]illion|mm|k|m)\b)?", re.I),
+    "time": re.compile(
+        r"(?<![\w:.])\d{1,2}(?:(?::\d\d)? ?[ap]\.?m\b|:\d\d\b(?!:)"
+        r"|(?= ?(?:-|to) ?[\d:]+ ?[ap]\.?m\b))",  # "9-11 am" is two times.
+        re.I,
+    ),
+}
+SUBJECT_PREFIX = re.compile(r"^(?:\s*(?:re|fwd?)\s*:)+\s*", re.I)
+
+
+@dataclass(frozen=True)
+class Family:
+    field: str  # What is asked for: a label in a tool's result, or one of FACTS.
+    clues: Mapping[str, str]  # Search argument -> the slot of the wording that fills it.
+    train: tuple[str, ...]
+    validation: tuple[str, ...]  # Wordings that training never uses.
+    test: tuple[str, ...]  # Wordings that neither of the others uses.
+
+    @property
+    def needs_reading(self) -> bool:
+        return self.field == "to" or self.field in FACTS
+
+
+def _fact_family(field: str, noun: str) -> Family:
+    def worded(*wordings: str) -> tuple[str, ...]:
+        return tuple(wording.replace("{fact}", noun) for wording in wordings)
+
+    return Family(
+        field,
+        {"words": "topic", "sender": "sender"},
+        train=worded(
+            "What {fact} did {sender} give in the mail about {topic}?",
+            "Find the {fact} in the {topic} email from {sender}.",
+            "{sender} wrote about {topic}. Which {fact} is mentioned?",
+            "I need the {fact} from the message by {sender} on {topic}.",
+        ),
+        validation=worded(
+            "Which {fact} appears in the note from {sender} concerning {topic}?",
+            "Look up the {fact} that {sender} put in the {topic} mail.",
+        ),
+        test=worded(
+            "In the email from {sender} regarding {topic}, what is the {fact}?",
+            "Tell me the {fact} {sender} quoted when writing about {topic}.",
+        ),
+    )
+
+
+FAMILIES = {
+    "sender_by_topic": Family(
+        "from",
+        {"words": "topic"},
+        train=(
+            "Who sent the mail about {topic}?",
+            "Who wrote the {topic} email?",
+            "Find the sender of the message on {topic}.",
+            "There is a mail about {topic}. Who is it from?",
+        ),
+        validation=(
+            "Who is the author of the note concerning {topic}?",
+            "Look up who mailed about {topic}.",
+        ),
+        test=(
+            "From whom did the email regarding {topic} come?",
+            "Tell me who was behind the {topic} message.",
+        ),
+    ),
+    "sender_by_recipient": Family(
+        "from",
+        {"recipient": "recipient", "date": "day"},
+        train=(
+            "Who wrote to {recipient} on {day}?",
+            "Who sent {recipient} a mail on {day}?",
+            "Find the sender of the {day} email to {recipient}.",
+            "{recipient} got a message on {day}. Who is it from?",
+        ),
+        validation=(
+            "Who is the author of the note to {recipient} dated {day}?",
+            "Look up who mailed {recipient} on {day}.",
+        ),
+        test=(
+            "On {day}, from whom did {recipient} get an email?",
+            "Tell me who contacted {recipient} on {day}.",
+        ),
+    ),
+    "date": Family(
+        "date",
+        {"words": "topic", "sender": "sender"},
+        train=(
+            "When did {sender} write about {topic}?",
+            "On what date did {sender} send the {topic} email?",
+            "Find the date of the message on {topic} from {sender}.",
+            "{sender} sent a mail about {topic}. When?",
+        ),
+        validation=(
+            "How is the note from {sender} concerning {topic} dated?",
+            "Look up when {sender} mailed about {topic}.",
+        ),
+        test=(
+            "Which day did the email from {sender} regarding {topic} go out?",
+            "Tell me when the {topic} message by {sender} was sent.",
+        ),
+    ),
+    "subject": Family(
+        "subject",
+        {"sender": "sender", "date": "day"},
+        train=(
+            "What was the subject of the mail from {sender} on {day}?",
+            "What subject did {sender} use on {day}?",
+            "Find the title of the {day} email from {sender}.",
+            "{sender} sent a message on {day}. What is its subject?",
+        ),
+        validation=(
+            "How is the note from {sender} dated {day} titled?",
+            "Look up the subject that {sender} mailed on {day}.",
+        ),
+        test=(
+            "On {day}, what subject line did the email by {sender} have?",
+            "Tell me the title of what {sender} sent on {day}.",
+        ),
+    ),
+    "recipient": Family(
+        "to",
+        {"words": "topic", "date": "month"},
+        train=(
+            "Who received the mail about {topic} in {month}?",
+            "To whom was the {topic} email of {month} sent?",
+            "Find the recipient of the message on {topic} in {month}.",
+            "A mail about {topic} went out in {month}. Who got it?",
+        ),
+        validation=(
+            "Who is the addressee of the {month} note concerning {topic}?",
+            "Look up who was mailed about {topic} in {month}.",
+        ),
+        test=(
+            "In {month}, who was the email regarding {topic} addressed to?",
+            "Tell me who the {topic} message of {month} went to.",
+        ),
+    ),
+    "phone": _fact_family("phone", "phone number"),
+    "amount": _fact_family("amount", "dollar amount"),
+    "time": _fact_family("time", "time of day"),
+}
+
+
+# MERGED: Scores an answer and its source, with part credit for the steps towards them.
+
+_GAVE_UP = 0.05  # Less than the credit for finding: with the right mail in sight, trying pays.
+_WRONG_MAIL = 0.2
+_UNSOURCED = 0.5
+_CREDIT = 0.1  # Each for finding, reading (where needed) and citing the right mail.
+_CITATION = re.compile(r"\[\s*(\d+)\s*]")
+
+
+class Reference(TypedDict):
+    """`Task.reference` of a question about mail. Plain JSON."""
+
+    field: str
+    answer: str
+    sources: list[str]  # Every mail that gives the answer. The first is among the search's hits.
+    search: dict[str, str]  # Arguments that find it.
+    tools: list[str]
+    wording: Literal["seen", "unseen"]  # In training.
+
+
+def verify(task: Task, trajectory: Trajectory) -> Verdict:
+    reference: Reference = task.reference
+    called = [call.name for call in trajectory.tool_calls]
+    right_tools = called == reference["tools"]
+    answer = normalise(reference["field"], _CITATION.sub("", trajectory.answer))
+    citations = set(_CITATION.findall(trajectory.answer))
+    cited = bool(citations) and citations <= set(reference["sources"])
+    credit = _CREDIT * (_progress(reference, trajectory) + cited)
+
+    if trajectory.status != "answered" or not answer:
+        reward = 0.0
+    elif answer == normalise(reference["field"], reference["answer"]):
+        if cited:
+            return Verdict(True, 1.0 if right_tools else 1.0 - _CREDIT, right_tools)
+        reward = _UNSOURCED + credit
+    elif answer == normalise(reference["field"], UNKNOWN):
+        reward = _GAVE_UP if called else 0.0
+    elif citations and answer in _candidates(reference["field"], trajectory):
+        reward = _WRONG_MAIL + credit
+    else:
+        # Were another field paid for, a small policy would settle on the easiest one to copy.
+        reward = _CREDIT * _progress(reference, trajectory)
+    return Verdict(False, round(reward, 2), right_tools)
+
+
+def normalise(field: str, text: str) -> str:
+    """Equal for two spellings of one value. The whole text counts, so a list matches nothing."""
+    if field == "date" and (period := parse_period(text)):
+        return "..".join(period)
+    if field == "subject":
+        text = SUBJECT_PREFIX.sub("", text)
+    if field == "amount":
+        text = re.sub(r"(?<=\d)\.(?=\d)", "point", re.sub(r"\.00\b", "", text))
+    if field == "phone":
+        text = re.sub(r"^\s*\+?1[- ]", "", text)
+    if field == "time":
+        text = re.sub(r"^\s*0|:00", "", text)
+    return "".join(split_words(text))
+
+
+def _progress(reference: Reference, trajectory: Trajectory) -> int:
+    """One for a source among the hits, and one for opening it if the question needs that."""
+    shown = [mail for mail in _shown(trajectory) if mail["id"] in reference["sources"]]
+    found = any("subject" in mail for mail in shown)
+    read = "read" in reference["tools"] and any("text" in mail for mail in shown)
+    return found + read
+
+
+def _shown(trajectory: Trajectory) -> list[dict[str, str]]:
+    return [mail for result in trajectory.results for mail in parse_result(result.content)]
+
+
+def _candidates(field: str, trajectory: Trajectory) -> set[str]:
+    """Every value of the kind that was asked for, in any mail that the tools showed."""
+    mails = _shown(trajectory)
+    if field in FACTS:
+        values = [fact for mail in mails for fact in FACTS[field].findall(mail.get("text", ""))]
+    else:
+        values = [mail[field] for mail in mails if field in mail]
+    return {normalise(field, value) for value in values}
+
+
+# MERGED: Episodes written by rule for the warm start, with real tool results.
+
+_WRONG_CALL_SHARE = 0.25
+_READ_SHARE = 0.5
+
+
+async def demonstrate(
+    environment: Environment, task: Task, kind: DemonstrationKind, seed: int
+) -> Trajectory:
+    rng = random.Random(seeds.derive(seed, task.id, kind))
+
+    def turn(number: int, result: str) -> Message | str:
+        if kind == "correct":
+            return _correct_step(task.reference, number)
+        return _random_step(result, rng) if number else _first_call(task.reference["search"], rng)
+
+    return await play(environment, task, turn)
+
+
+def _correct_step(reference: Reference, turn: int) -> Message | str:
+    source = reference["sources"][0]
+    if turn == len(reference["tools"]):
+        return f"{reference['answer']} [{source}]"
+    return calling("read", id=int(source)) if turn else calling("search", **reference["search"])
+
+
+def _first_call(search: dict[str, str], rng: random.Random) -> Message:
+    """Sometimes the wrong tool, or a value in the wrong field."""
+    if rng.random() >= _WRONG_CALL_SHARE:
+        return calling("search", **search)
+    if rng.random() < 0.5:
+        return calling("read", id=rng.randint(1, 99))
+    moved = next(iter(search))
+    target = rng.choice([name for name in ("words", "sender", "recipient") if name not in search])
+    return calling("search", **{target if k == moved else k: v for k, v in search.items()})
+
+
+def _random_step(result: str, rng: random.Random) -> Message | str:
+    """Knows nothing of the question: any mail of the result, and any of its fields."""
+    mails = parse_result(result)
+    if not mails:
+        return UNKNOWN
+    mail = rng.choice(mails)
+    if "text" in mail:
+        facts = (pattern.search(mail["text"]) for pattern in FACTS.values())
+        values = [mail["to"], *(fact.group() for fact in facts if fact)]
+    elif rng.random() < _READ_SHARE:
+        return calling("read", id=int(mail["id"]))
+    else:
+        values = [mail["from"], mail["date"], mail["subject"]]
+    return f"{rng.choice(values)} [{mail['id']}]"

@@ -1,0 +1,187 @@
+"""Requests that need the right tool with the right arguments, or no call at all."""
+
+import collections
+import json
+import logging
+import random
+import re
+from collections.abc import Hashable, Mapping
+from dataclasses import dataclass, fields, replace
+from typing import Any
+
+import tensorflow_datasets as tfds
+from ml_collections import ConfigDict
+
+from grpo_jax import seeds
+from grpo_jax.agents.tool_loop import ToolLoop
+from grpo_jax.data.splits import split_tasks, warn_left_out
+from grpo_jax.data.tfds import RecordDataset
+from grpo_jax.tasks.function_calling import files as bfcl_files
+from grpo_jax.tasks.function_calling.files import Case, write_sample_cases
+from grpo_jax.tasks.function_calling.scoring import (
+    NO_CALL,
+    DeclaredTools,
+    passing_arguments,
+    tools_of,
+    verify,
+)
+from grpo_jax.tasks.suite import DemonstrationKind, Suite, cache_dir, data_path, play, split_sizes
+from grpo_jax.types import (
+    LanguageModel,
+    Memory,
+    Message,
+    Options,
+    Session,
+    Task,
+    Tool,
+    ToolCall,
+    Trajectory,
+)
+
+# MERGED: The agent of function calling: its calls are its answer.
+
+
+@dataclass(frozen=True)
+class SingleTurn:
+    """Writes one message. It sees no result, so it cannot repair a call."""
+
+    model: LanguageModel
+
+    async def __call__(
+        self, task: Task, session: Session, memory: Memory | None, options: Options
+    ) -> Trajectory:
+        episode = await ToolLoop(self.model, max_turns=1)(task, session, memory, options)
+        return replace(episode, status="answered") if episode.status == "out_of_turns" else episode
+
+
+# MERGED: Function calls for the warm start.
+
+_DECLINED_SHARE = 0.15
+_GUESSED_SHARE = 0.5
+_NUMBER = re.compile(r"\d{1,15}(?:\.\d+)?")
+
+_Call = tuple[str, Any]
+
+
+async def demonstrate(task: Task, kind: DemonstrationKind, seed: int) -> Trajectory:
+    tools = {tool.name: tool for tool in tools_of(task)}
+    calls = [(name, passing_arguments(tools[name], allowed)) for name, allowed in task.reference]
+    if kind == "format":
+        rng = random.Random(seeds.derive(seed, task.id, kind))
+        calls = _random_calls(task.prompt, tools, calls, rng)
+    written = tuple(
+        ToolCall(f"call_{i}", name, json.dumps(arguments, ensure_ascii=False))
+        for i, (name, arguments) in enumerate(calls)
+    )
+    reply = Message("assistant", tool_calls=written) if written else NO_CALL
+    return await play(DeclaredTools(), task, lambda *_: reply, SingleTurn)
+
+
+def _random_calls(
+    prompt: str, tools: Mapping[str, Tool], right: list[_Call], rng: random.Random
+) -> list[_Call]:
+    """Whether to call, and what, is left to chance. Half of the values are guesses."""
+    if not tools or rng.random() < _DECLINED_SHARE:
+        return []
+    tool = rng.choice(list(tools.values()))
+    schemas = tool.parameters["properties"]
+    unknown = {
+        name: _guess(prompt, schemas.get(name), rng) for name in tool.parameters.get("required", ())
+    }
+
+    def blurred(name: str, value: Any) -> Any:
+        if isinstance(value, list | dict) or rng.random() >= _GUESSED_SHARE:
+            return value
+        return _guess(prompt, schemas[name], rng)
+
+    calls = [
+        (tool.name, {name: blurred(name, value) for name, value in arguments.items()})
+        for called, arguments in right
+        if called == tool.name
+    ]
+    return calls or [(tool.name, unknown)]
+
+
+def _guess(prompt: str, schema: Any, rng: random.Random) -> Any:
+    """Any value of the right type, from the request where it has one."""
+    match schema:
+        case {"enum": [_, *_] as values}:
+            return rng.choice(values)
+        case {"type": "boolean"}:
+            return rng.random() < 0.5
+        case {"type": "integer" | "number" as kind}:
+            number = float(rng.choice(_NUMBER.findall(prompt) or ["1"]))
+            return int(number) if kind == "integer" or number.is_integer() else number
+        case {"type": "array"}:
+            return [_guess(prompt, schema.get("items"), rng)]
+        case {"type": "object"}:
+            return {}
+    return rng.choice(re.findall(r"\w{4,}", prompt) or [prompt])
+
+
+# MERGED: The TFDS builder of function-calling cases.
+
+
+class BfclCases(RecordDataset):
+    """Requests in BFCL's format, each with its tools and the calls that pass."""
+
+    RECORD = Case
+    FEATURES = dict.fromkeys([field.name for field in fields(Case)], tfds.features.Text())
+
+
+# MERGED: Requests that need the right tool with the right arguments, or no call at all.
+
+_log = logging.getLogger(__name__)
+
+
+def function_calling_suite(
+    path: str, *, cache_dir: str, seed: int, sizes: Mapping[str, int]
+) -> Suite:
+    """`path` is a folder of files in BFCL's format, or one such file."""
+    files, others = bfcl_files.locate(path)
+    if others:
+        names = ", ".join(file.name for file in others)
+        _log.warning("Left out categories that cannot be scored here: %s.", names)
+    sources = [*files, *bfcl_files.answer_files(files)]
+    tasks, left_out = [], collections.defaultdict(list)
+    for case in BfclCases.load(sources, lambda: bfcl_files.read_cases(files), cache_dir):
+        context, expected = json.loads(case.context), json.loads(case.expected)
+        task = Task(case.id, case.prompt, context, case.category, expected)
+        if flaw := _flaw(task):
+            left_out[flaw].append(task.id)
+        else:
+            tasks.append(task)
+    warn_left_out(left_out)
+    return Suite(
+        environment=DeclaredTools(),
+        verify=verify,
+        demonstrate=demonstrate,
+        agent=lambda model, max_turns: SingleTurn(model),
+        **vars(split_tasks(tasks, _ties, {}, sizes, seed)),
+    )
+
+
+def _flaw(task: Task) -> str:
+    if not task.prompt.strip():
+        return "the question is not one message from the user"
+    tools = {tool.name: tool for tool in tools_of(task)}
+    for name, allowed in task.reference:
+        if name not in tools or passing_arguments(tools[name], allowed) is None:
+            return "no call can pass, since the ground truth contradicts the functions"
+    return ""
+
+
+def _ties(task: Task) -> list[Hashable]:
+    """Categories reuse each other's requests and functions, which must not cross splits."""
+    names = [name for name, _ in task.reference] or [tool.name for tool in tools_of(task)]
+    return [tuple(task.prompt.casefold().split()), *names]
+
+
+# MERGED: Function calling, on BFCL or cases in its format.
+
+
+def build(config: ConfigDict) -> Suite:
+    with data_path(config, "a folder of BFCL's files", write_sample_cases) as path:
+        return function_calling_suite(
+            path, cache_dir=cache_dir(config), seed=config.data.seed, sizes=split_sizes(config)
+        )

@@ -1,0 +1,125 @@
+"""Scores an order by the desk's final state, and a question by its answer."""
+
+import json
+import random
+import re
+from collections.abc import Sequence
+
+from grpo_jax import seeds
+from grpo_jax.tasks.incidents.desk import (
+    CHANGING,
+    DONE,
+    FIELDS,
+    MISSING,
+    Changes,
+    Desk,
+    Snapshot,
+    normalise,
+)
+from grpo_jax.tasks.incidents.requests import Call, Reference
+from grpo_jax.tasks.suite import DemonstrationKind, play
+from grpo_jax.testing import calling
+from grpo_jax.types import Environment, Message, Task, Trajectory, Verdict
+
+# MERGED: Scores an order by the desk's final state, and a question by its answer.
+
+_CREDIT_FOR_TOOL = 0.1
+_CREDIT_FOR_CALLS = 0.3
+_COST_OF_NEEDLESS_CALL = 0.05
+_MAX_CALLS_CHARGED = 4  # So that a wasteful success still beats every failure.
+
+
+def verify(snapshot: Snapshot, task: Task, trajectory: Trajectory) -> Verdict:
+    reference: Reference = task.reference
+    needed, made = reference["calls"], _calls_that_ran(trajectory)
+    called = [call.name for call in trajectory.tool_calls]
+    right_tools = called == [name for name, _ in needed]
+    if trajectory.status != "answered":
+        return Verdict(False, 0.0, right_tools)
+    changes = _final_state(snapshot, made)
+    if not _triples(changes) <= _triples(reference["changes"]):
+        return Verdict(False, 0.0, right_tools)  # A change that nobody asked for does harm.
+
+    if reference["changes"]:
+        success = changes == reference["changes"]
+    else:
+        # A lucky guess is no success: some call must have asked about the right incidents.
+        looked = any(_pairs(needed[0]) <= _pairs(call) for call in made)
+        success = looked and normalise(trajectory.answer) == normalise(reference["answer"])
+
+    done = sum(any((n[0], _pairs(n)) == (m[0], _pairs(m)) for m in made) for n in needed)
+    credit = _CREDIT_FOR_TOOL * (called[:1] == [needed[0][0]])
+    credit += _CREDIT_FOR_CALLS * done / len(needed)
+    needless = min(max(len(called) - len(needed), 0), _MAX_CALLS_CHARGED)
+    reward = (1.0 if success else credit) - _COST_OF_NEEDLESS_CALL * needless
+    return Verdict(success, round(max(reward, 0.0), 2), right_tools)
+
+
+def _calls_that_ran(trajectory: Trajectory) -> list[Call]:
+    return [
+        (call.name, {key: str(value) for key, value in json.loads(call.arguments or "{}").items()})
+        for call, result in zip(trajectory.tool_calls, trajectory.results, strict=False)
+        if not result.is_error
+    ]
+
+
+def _final_state(snapshot: Snapshot, calls: Sequence[Call]) -> Changes:
+    """The episode's desk is gone, but a fresh one under the same calls ends the same way."""
+    desk = Desk(snapshot)
+    for name, arguments in calls:
+        if name in CHANGING:
+            getattr(desk, name)(**arguments)
+    return desk.changes()
+
+
+def _triples(changes: Changes) -> set[tuple[str, str, str]]:
+    return {(number, *change) for number, fields in changes.items() for change in fields.items()}
+
+
+def _pairs(call: Call) -> set[tuple[str, str]]:
+    return {(key, normalise(value)) for key, value in call[1].items() if value}
+
+
+# MERGED: Episodes at the incident desk for the warm start.
+
+_WRONG_TOOL_SHARE = 0.25
+_SECOND_CALL_SHARE = 0.5
+
+
+async def demonstrate(
+    environment: Environment, task: Task, kind: DemonstrationKind, seed: int
+) -> Trajectory:
+    rng = random.Random(seeds.derive(seed, task.id, kind))
+    reference: Reference = task.reference
+    calls = reference["calls"]
+    if kind == "format" and rng.random() < _WRONG_TOOL_SHARE:
+        calls = [_with_another_tool(calls[0], rng)]
+    elif kind == "format" and rng.random() >= _SECOND_CALL_SHARE:
+        calls = calls[:1]
+
+    def turn(number: int, result: str) -> Message | str:
+        if number < len(calls):
+            name, arguments = calls[number]
+            return calling(name, **arguments)
+        if kind == "correct":
+            return reference["answer"]
+        if result.startswith("Error"):
+            return MISSING
+        return DONE if calls[-1][0] in CHANGING else _random_value(result, rng)
+
+    return await play(environment, task, turn)
+
+
+def _with_another_tool(call: Call, rng: random.Random) -> Call:
+    name, arguments = call
+    if "id" not in arguments:
+        return "count" if name == "find" else "find", arguments
+    others = {"get": {}, "history": {"field": rng.choice(FIELDS)}, "resolve": {}}
+    other = rng.choice([tool for tool in others if tool != name])
+    return other, {"id": arguments["id"]} | others[other]
+
+
+def _random_value(result: str, rng: random.Random) -> str:
+    """Knows nothing of the question: any value that the result shows."""
+    items = re.split(r", |\n", re.sub(r" and \d+ more$", "", result))
+    return rng.choice(items).rpartition(": ")[2]

@@ -1,0 +1,293 @@
+"""The user's functions and MCP server as an environment, in which a bad tool costs one turn."""
+
+import asyncio
+import contextlib
+import functools
+import inspect
+import json
+import logging
+import queue
+import threading
+from collections.abc import AsyncIterator, Callable, Collection, Coroutine, Sequence
+from concurrent.futures import Future
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any
+
+import pydantic
+
+from grpo_jax.agents.tool_loop import ToolLoop
+from grpo_jax.tools.functions import (
+    FunctionTool,
+    as_json,
+    bounded_result,
+    distinct_names,
+    no_such_tool,
+)
+from grpo_jax.types import (
+    InputError,
+    LanguageModel,
+    Memory,
+    Message,
+    Options,
+    Session,
+    Task,
+    ToolCall,
+    Trajectory,
+)
+
+# MERGED: What a user's task file defines, checked before any work is done.
+
+_REWARD_PARAMETERS = ("prompt", "answer", "reference", "row", "calls", "state", "status")
+
+
+class _Names(pydantic.BaseModel):
+    SYSTEM_PROMPT: str = ""
+    RUBRIC: str = ""
+    TOOLS: list[Callable[..., Any]] = []
+    REPLAYABLE_TOOLS: list[str] = []
+    REWARDS: list[Callable[..., Any]] = []
+    episode: Callable[..., Any] | None = None
+    final_state: Callable[..., Any] | None = None
+
+
+@dataclass(frozen=True)
+class OwnModule:
+    system_prompt: str
+    rubric: str
+    tools: Sequence[FunctionTool]
+    replayable: Collection[str]
+    rewards: Sequence[Callable[..., Any]]
+    episode: Callable[..., Any] | None
+    final_state: Callable[..., Any] | None
+
+
+def read_module(source: str, names: dict[str, Any]) -> OwnModule:
+    try:
+        given = _Names.model_validate(names)
+    except pydantic.ValidationError as invalid:
+        first = invalid.errors()[0]
+        raise InputError(f"{source}: {first['loc'][0]}: {first['msg']}.") from None
+    for name in _Names.model_fields.keys() - names.keys():
+        if name.isupper() and isinstance(names.get(name.lower()), str | list | tuple):
+            _log.warning("%s: %s is not read. Did you mean %s?", source, name.lower(), name)
+    if given.episode and not inspect.isgeneratorfunction(given.episode):
+        raise InputError(f"{source}: episode(row) must set up, yield the state, and tear down.")
+    for reward in given.REWARDS:
+        unknown = inspect.signature(reward).parameters.keys() - set(_REWARD_PARAMETERS)
+        if unknown or inspect.iscoroutinefunction(reward):
+            raise InputError(
+                f"{source}: the reward {name_of(reward)} must be a plain function of any of"
+                f" {', '.join(_REWARD_PARAMETERS)}."
+            )
+    tools = [_as_tool(source, function) for function in given.TOOLS]
+    texts = (given.SYSTEM_PROMPT, given.RUBRIC)
+    hooks = (given.episode, given.final_state)
+    return OwnModule(*texts, tools, given.REPLAYABLE_TOOLS, given.REWARDS, *hooks)
+
+
+def name_of(function: Callable[..., Any]) -> str:
+    return getattr(function, "__name__", repr(function))
+
+
+def _as_tool(source: str, function: Callable[..., Any]) -> FunctionTool:
+    try:
+        parameters = inspect.signature(function).parameters
+        if any(
+            p.kind not in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY) for p in parameters.values()
+        ):
+            raise TypeError("each parameter needs a name")
+        return FunctionTool(function, bound=["state"] * ("state" in parameters))
+    except Exception as error:
+        cause = str(error).partition("\n")[0]
+        raise InputError(f"{source}: {name_of(function)} cannot be a tool: {cause}") from None
+
+
+# MERGED: One thread for an episode's blocking code, since a connection often belongs to its thread.
+
+_Job = tuple[Future[Any], Callable[[], Any]]
+
+
+class EpisodeThread:
+    """Python cannot stop a thread. One that hangs is left behind, and does not delay the exit."""
+
+    def __init__(self) -> None:
+        self._jobs: queue.SimpleQueue[_Job | None] | None = None
+        self.has_hung = False
+
+    async def run(self, function: Callable[[], Any]) -> Any:
+        if self._jobs is None:
+            self._jobs = queue.SimpleQueue()
+            threading.Thread(target=_work, args=(self._jobs,), daemon=True).start()
+        self._jobs.put((future := Future[Any](), function))
+        try:
+            return await asyncio.wrap_future(future)
+        except asyncio.CancelledError:
+            self.has_hung = True
+            self.close()
+            raise
+
+    def close(self) -> None:
+        if self._jobs is not None:
+            self._jobs.put(None)
+        self._jobs = None
+
+
+def _work(jobs: queue.SimpleQueue[_Job | None]) -> None:
+    for future, function in iter(jobs.get, None):
+        if future.set_running_or_notify_cancel():
+            try:
+                future.set_result(function())
+            except (SystemExit, StopIteration) as error:  # Neither can pass through asyncio.
+                future.set_exception(RuntimeError(repr(error)))
+            except BaseException as error:
+                future.set_exception(error)
+
+
+# MERGED: An event loop apart from the run's, so that a user's `async` tool cannot block or end the run.
+
+_GRACE_SECONDS = 0.1
+
+
+class SideLoop:
+    """All calls share it, as they may share a client. If one blocks it, later ones get another."""
+
+    def __init__(self) -> None:
+        self._loop: asyncio.AbstractEventLoop | None = None
+        self._answered = threading.Event()
+
+    async def run(self, coroutine: Coroutine[Any, Any, Any]) -> Any:
+        if self._loop and not self._answered.is_set():
+            await asyncio.sleep(_GRACE_SECONDS)
+        if self._loop is None or not self._answered.is_set():
+            self._loop, self._answered = asyncio.new_event_loop(), threading.Event()
+            self._answered.set()
+            threading.Thread(target=self._loop.run_forever, daemon=True).start()
+        loop = self._loop
+        try:
+            return await asyncio.wrap_future(
+                asyncio.run_coroutine_threadsafe(_held(coroutine), loop)
+            )
+        except asyncio.CancelledError:
+            if loop is self._loop:
+                self._answered.clear()
+                loop.call_soon_threadsafe(self._answered.set)
+            raise
+
+
+async def _held(coroutine: Coroutine[Any, Any, Any]) -> Any:
+    """An exit would stop the loop, and a cancellation of the tool's own would pass for ours."""
+    try:
+        return await coroutine
+    except (SystemExit, asyncio.CancelledError) as error:
+        if (task := asyncio.current_task()) and task.cancelling():
+            raise
+        raise RuntimeError(repr(error)) from None
+
+
+# MERGED: The user's functions and MCP server as an environment, in which a bad tool costs one turn.
+
+if TYPE_CHECKING:
+    from grpo_jax.tools.mcp_client import McpServer
+
+LOST_STATE = ""  # In place of the final state's JSON.
+
+_log = logging.getLogger(__name__)
+
+
+def row_of(task: Task) -> dict[str, Any]:
+    return {name: json.loads(value) for name, value in task.context.items()}
+
+
+class OwnEnvironment:
+    """A call is given up after `seconds`, and its result is cut to `characters`."""
+
+    def __init__(
+        self, module: OwnModule, server: "McpServer | None", seconds: float, characters: int
+    ) -> None:
+        self.module, self.server = module, server
+        self.seconds, self.characters, self.loop = seconds, characters, SideLoop()
+        self.functions = {function.spec.name: function for function in module.tools}
+        tools = [*(function.spec for function in module.tools), *(server.tools if server else ())]
+        self.names = distinct_names(tools)
+        if unknown := sorted(set(module.replayable) - set(self.names)):
+            raise InputError(f"REPLAYABLE_TOOLS names {unknown[0]!r}, which is not a tool.")
+        self.tools = tuple(replace(t, replayable=t.name in module.replayable) for t in tools)
+
+    @contextlib.asynccontextmanager
+    async def open(self, task: Task) -> AsyncIterator[Session]:
+        session = _Session(self, task)
+        try:
+            yield session
+        finally:
+            await session.tear_down()
+
+
+class _Session:
+    """The agent sets it up, so that reading its prompt and tools runs none of the user's code."""
+
+    def __init__(self, environment: OwnEnvironment, task: Task) -> None:
+        self.instructions, self.tools = environment.module.system_prompt, environment.tools
+        self._environment, self._task = environment, task
+        self._thread, self._cleanup, self._state = EpisodeThread(), contextlib.ExitStack(), None
+
+    async def set_up(self) -> None:
+        if episode := self._environment.module.episode:
+            opening = functools.partial(contextlib.contextmanager(episode), row_of(self._task))
+            self._state = await self._hook(
+                "episode", lambda: self._cleanup.enter_context(opening())
+            )
+
+    async def final_state(self) -> str:
+        describe = self._environment.module.final_state
+        if describe is None:
+            return "null"
+        return await self._hook("final_state", lambda: as_json(describe(self._state))) or LOST_STATE
+
+    async def tear_down(self) -> None:
+        with contextlib.closing(self._thread):
+            if self._environment.module.episode:
+                await self._hook("episode", self._cleanup.close)
+
+    async def call(self, call: ToolCall) -> Message:
+        limits = self._environment.seconds, self._environment.characters
+        return await bounded_result(call, self._run(call), *limits)
+
+    async def _run(self, call: ToolCall) -> str:
+        environment = self._environment
+        if function := environment.functions.get(call.name):
+            supplied = {"state": self._state}
+            return await function.run(
+                call.arguments, supplied, self._thread.run, environment.loop.run
+            )
+        if environment.server and call.name in environment.names:
+            return await environment.server.call(call.name, call.arguments)
+        raise no_such_tool(environment.names)
+
+    async def _hook(self, name: str, function: Callable[[], Any]) -> Any:
+        """A tool that hung may still hold the state, so a failure after that is only logged."""
+        after_a_hang = self._thread.has_hung
+        try:
+            async with asyncio.timeout(self._environment.seconds if after_a_hang else None):
+                return await self._thread.run(function)
+        except Exception as error:
+            problem = f"Your {name} raised {error!r} for task {self._task.id}"
+            if not after_a_hang:
+                raise InputError(f"{problem}.") from None
+            _log.warning("%s, after a tool hung.", problem)
+            return None
+
+
+@dataclass(frozen=True)
+class OwnAgent:
+    """The tool loop, between the user's set-up and a note of the final state."""
+
+    model: LanguageModel
+    max_turns: int
+
+    async def __call__(
+        self, task: Task, session: Session, memory: Memory | None, options: Options
+    ) -> Trajectory:
+        assert isinstance(session, _Session)
+        await session.set_up()
+        trajectory = await ToolLoop(self.model, self.max_turns)(task, session, memory, options)
+        return replace(trajectory, notes={"state": await session.final_state()})

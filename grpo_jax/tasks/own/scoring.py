@@ -1,0 +1,191 @@
+"""Scores an episode by the user's reward functions, or else by the reference."""
+
+import contextlib
+import functools
+import inspect
+import itertools
+import json
+import numbers
+import re
+import statistics
+import unicodedata
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from decimal import Decimal
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from grpo_jax.tasks.own.environment import LOST_STATE, row_of
+from grpo_jax.types import InputError, Task, Trajectory, Verdict
+
+# MERGED: Compares an answer with a reference: numbers by value, and words after Unicode normalisation.
+
+
+def _characters(*categories: str) -> str:
+    """Returns the characters of these Unicode categories, for use between a pattern's brackets."""
+    found = (c for c in map(chr, range(0x20000)) if unicodedata.category(c) in categories)
+    return re.escape("".join(found))
+
+
+_LETTER = rf"[\w{_characters('Mn', 'Mc')}]"  # `\w` alone drops the vowel signs of Indic scripts.
+_CURRENCY = rf"[{_characters('Sc')}]"
+_DASHES = dict.fromkeys(map(ord, "\u02d7\u2010\u2011\u2012\u2013\u2014\u2015\u2796"), "-")
+
+# NFKC would run these into the digits before them, and make 5² into 52.
+_POWER = re.compile("[\u00b2\u00b3\u00b9\u2070\u2074-\u207b]+")
+_FRACTION = re.compile("[\u00bc-\u00be\u2150-\u215e]")
+_THOUSANDS_MARK = re.compile(r"(?<=\d)[\u00a0\u2009\u202f'\u2019](?=\d{3}(?!\d))")
+# Chinese and Japanese put no space between a word and a number.
+_UNSPACED = re.compile("[\u3040-\u30ff\u3400-\u9fff]+")
+_MINUS_BEFORE_CURRENCY = re.compile(rf"(?<![\w%])-([a-z]{{0,3}}{_CURRENCY} ?)(?=\.?\d)")
+_QUOTIENT = re.compile(r"(?<![\d/])(\d+) ?/ ?(?=\d+(?![\d/]))")  # 3/4, but not 3/4/2016.
+_DEBIT = re.compile(rf"\A\s*\(({_CURRENCY}) ?([\d.,]+)\)\s*\Z")  # ($5), as accounts write -$5.
+
+_TOKEN = re.compile(
+    rf"""
+    (?:(?P<before>{_CURRENCY})\ ?)?
+    (?P<number>(?:(?<![\w%])[-+])?(?:\d+|(?<![\w.])\.\d+)(?:[.,]\d+)*(?:e[-+]?\d{{1,3}}\b)?)
+    (?:\ ?(?P<after>%|{_CURRENCY}(?!-?\.?\d)))?
+    | {_LETTER}+(?:(?<=\d)[.,]\d+)*
+    # The signs of C++, C#, A-, x < 5 and 2*3, but not Markdown's.
+    | (?![|~])[{_characters("Sm")}^] | (?<=\w)[\#-](?!\w) | (?<=\d)\*(?=\d) | (?<=\d\ )\*(?=\ \d)
+    """,
+    re.VERBOSE,
+)
+# Commas may group thousands, or lakhs. Anything else, such as 007, 1,25 or 1.2.10, is a word.
+_NUMBER = re.compile(r"[-+]?(0|[1-9]\d*|[1-9]\d{0,2}(,\d\d)*(,\d{3})+|(?=\.))(\.\d+)?(e[-+]?\d+)?")
+
+
+class _Token(NamedTuple):
+    value: str | Decimal
+    unit: str = ""  # A number's currency sign or percent sign.
+
+
+def matches_reference(answer: str, reference: Any) -> float:
+    """Returns 1 for the same words and numbers in the same order, or else half their F1.
+
+    Any of a list of references will do. A unit counts only where both sides give one.
+    """
+    if isinstance(reference, list):
+        choices = (one for one in reference if one is not None and str(one).strip())
+        return max((matches_reference(answer, one) for one in choices), default=0.0)
+    given, wanted = _tokens(answer), _tokens(str(reference))
+    is_same_text = _folded(answer).split() == _folded(str(reference)).split()
+    if is_same_text or (len(given) == len(wanted) and all(map(_agree, given, wanted))):
+        return 1.0
+    shared = Counter(token.value for token in given) & Counter(token.value for token in wanted)
+    return shared.total() / (len(given) + len(wanted))
+
+
+def _agree(one: _Token, other: _Token) -> bool:
+    return one.value == other.value and (one.unit == other.unit or not (one.unit and other.unit))
+
+
+def _tokens(text: str) -> list[_Token]:
+    text = _folded(_THOUSANDS_MARK.sub(",", text))
+    text = re.sub(r"(?<![\w%)] )\u2212 ?|\u2212", "-", text).translate(_DASHES)
+    text = _MINUS_BEFORE_CURRENCY.sub(r"\1-", _UNSPACED.sub(r" \g<0> ", text))
+    text = _QUOTIENT.sub("\\1\u00f7", _DEBIT.sub(r"\1-\2", text))
+    return [_token(found) for found in _TOKEN.finditer(text)] or [_Token(text.strip())]
+
+
+def _token(found: re.Match[str]) -> _Token:
+    if not (written := found["number"]):
+        return _Token(found[0])
+    value = Decimal(written.replace(",", "")) if _NUMBER.fullmatch(written) else written
+    return _Token(value, found["before"] or found["after"] or "")
+
+
+def _folded(text: str) -> str:
+    """Returns text in NFKC and without case, with ASCII digits and no invisible characters."""
+    text = _FRACTION.sub(r" \g<0>", _POWER.sub(r"^\g<0>", text))
+    text = "".join(c for c in text if unicodedata.category(c) != "Cf")
+    text = unicodedata.normalize("NFKC", unicodedata.normalize("NFKC", text).casefold())
+    text = text.replace("\u2044", "/").replace("\u066b", ".").replace("\u066c", ",")
+    return re.sub(r"\d", lambda digit: str(int(digit[0])), text)
+
+
+# MERGED: Scores an episode by the user's reward functions, or else by the reference.
+
+Reward = Callable[..., Any]
+
+# The names that metrics, summaries and reports already use beside a user's rewards.
+_OUR_NAMES = """success reward verifier ruler length bonus mixed gain reward_gain chain_success
+    right_tools tool_accuracy used_tools had_tool_error turns tokens tied_groups
+    n tasks values positions clusters unjudged refused"""
+
+
+def verify(rewards: Mapping[str, Reward], task: Task, trajectory: Trajectory) -> Verdict:
+    """Scores an episode by the mean of the rewards, and measures each under its name.
+
+    Success is a finished episode with a 1 from each. An unfinished one is shown only to the rewards
+    that ask for its `status`, and gets 0 from the others.
+    """
+    is_finished, scores = trajectory.status == "answered", dict.fromkeys(rewards, 0.0)
+    if (state := trajectory.notes.get("state", "null")) != LOST_STATE:
+        known = {"prompt": task.prompt, "answer": trajectory.answer, "reference": task.reference}
+        known |= {"row": row_of(task), "calls": _calls(trajectory), "state": json.loads(state)}
+        known["status"] = trajectory.status
+        for name, reward in rewards.items():
+            if is_finished or asks_for(reward, "status"):
+                scores[name] = _score(name, reward, known, task)
+    success = is_finished and min(scores.values()) == 1
+    return Verdict(success, statistics.fmean(scores.values()), None, scores)
+
+
+def verify_by_reference(task: Task, trajectory: Trajectory) -> Verdict:
+    """Scores an episode by how well its answer matches the reference."""
+    return replace(verify({"reference": matches_reference}, task, trajectory), measures={})
+
+
+def asks_for(reward: Reward, parameter: str) -> bool:
+    return parameter in inspect.signature(reward).parameters
+
+
+def by_name(rewards: Sequence[Reward]) -> dict[str, Reward]:
+    """Gives each reward a distinct name to be reported under.
+
+    A lambda is `reward_N`, by its place in the list. A name that is already one of ours gets the
+    prefix `own_`, and a repeated one `_2`, `_3` and so on.
+    """
+    ours = {name + ending for name in _OUR_NAMES.split() for ending in ("", "_interval")}
+    named, taken = dict[str, Reward](), set[str]()
+    for place, reward in enumerate(rewards, 1):
+        stem = _own_name(reward) or f"reward_{place}"
+        stem = f"own_{stem}" if stem in ours else stem
+        options = itertools.chain([stem], (f"{stem}_{n}" for n in itertools.count(2)))
+        name = next(name for name in options if taken.isdisjoint([name, f"{name}_interval"]))
+        named[name] = reward
+        taken |= {name, f"{name}_interval"}
+    return named
+
+
+def _own_name(reward: Reward) -> str:
+    if isinstance(reward, functools.partial) and not hasattr(reward, "__name__"):
+        return _own_name(reward.func)
+    name = str(getattr(reward, "__name__", type(reward).__name__))
+    return "" if name == "<lambda>" else name
+
+
+def _calls(trajectory: Trajectory) -> list[dict[str, Any]]:
+    calls = []
+    for call, result in zip(trajectory.tool_calls, trajectory.results, strict=False):
+        arguments = {}
+        with contextlib.suppress(ValueError, TypeError):
+            arguments = dict(json.loads(call.arguments))
+        made = {"name": call.name, "arguments": arguments}
+        calls.append(made | {"result": result.content, "is_error": result.is_error})
+    return calls
+
+
+def _score(name: str, reward: Reward, known: dict[str, Any], task: Task) -> float:
+    where = f"Your reward {name}, for task {task.id},"
+    try:
+        score = reward(**{key: known[key] for key in inspect.signature(reward).parameters})
+    except Exception as error:
+        raise InputError(f"{where} raised {error!r}.") from None
+    if not isinstance(score, numbers.Real | np.bool_) or not 0 <= float(score) <= 1:
+        raise InputError(f"{where} gave {score!r}, not a number from 0 to 1.")
+    return float(score)

@@ -1,0 +1,149 @@
+"""Questions about SQLite databases, answered by a query and scored by running it."""
+
+import atexit
+import collections
+import contextlib
+import functools
+from collections.abc import Hashable, Mapping
+from dataclasses import replace
+from pathlib import Path
+
+import tensorflow_datasets as tfds
+from ml_collections import ConfigDict
+
+from grpo_jax.data.splits import split_tasks, warn_left_out
+from grpo_jax.data.tfds import RecordDataset
+from grpo_jax.tasks.sql import files
+from grpo_jax.tasks.sql.files import Question, write_sample_database
+from grpo_jax.tasks.sql.scoring import MAX_ROWS, Reference, demonstrate, same_answer, verify
+from grpo_jax.tasks.suite import Suite, cache_dir, data_path, split_sizes
+from grpo_jax.tools.functions import ToolError
+from grpo_jax.tools.sql import Database, SqlEnvironment
+from grpo_jax.types import InputError, Task, Trajectory, Verdict
+
+# MERGED: The TFDS builder of questions about databases.
+
+_TEXT = tfds.features.Text()
+
+
+class SqlQuestions(RecordDataset):
+    """Questions about SQLite databases, each with the query that answers it."""
+
+    RECORD = Question
+    FEATURES = dict.fromkeys(["id", "text", "sql", "database", "split"], _TEXT) | {
+        "shorter": tfds.features.Sequence(_TEXT)
+    }
+
+
+# MERGED: Questions about SQLite databases, answered by a query and scored by running it.
+
+
+class _Unusable(Exception):
+    """Why a question cannot be scored, and the particulars."""
+
+
+def sql_suite(
+    path: str,
+    *,
+    cache_dir: str,
+    seed: int,
+    sizes: Mapping[str, int],
+    max_rows: int = 5,
+    seconds: float = 10.0,
+) -> Suite:
+    """`path` holds a SQLite file and questions about it, or GeoQuery, or Spider."""
+    source = files.locate(path)
+    databases = {name: _open(file, seconds) for name, file in source.databases.items()}
+    questions = SqlQuestions.load(source.question_files, source.questions, cache_dir)
+    tasks, left_out = [], collections.defaultdict(list)
+    for question in questions:
+        try:
+            tasks.append(_task(question, databases))
+        except _Unusable as unusable:
+            reason, detail = unusable.args
+            left_out[reason].append(f"{question.id} ({detail})")
+    warn_left_out(left_out)
+
+    def ties(task: Task) -> list[Hashable]:
+        database = task.context["database"]
+        if source.is_spider:  # It tests on databases that training never saw.
+            return [database]
+        return [(database, *task.prompt.casefold().split()), _query_of(task)]
+
+    given = {question.id: question.split for question in questions if question.split}
+    splits = split_tasks(tasks, ties, given, sizes, seed)
+    trained = set(map(_query_of, splits.train))
+
+    def verify_by_novelty(task: Task, episode: Trajectory) -> Verdict:
+        """A published split may test a training query again, in other words."""
+        verdict = verify(databases, task, episode)
+        is_new = _query_of(task) not in trained
+        return replace(
+            verdict, measures={"success_on_new_queries": verdict.success} if is_new else {}
+        )
+
+    environment = SqlEnvironment(databases, max_rows)
+    return Suite(
+        environment=environment,
+        verify=verify_by_novelty,
+        demonstrate=functools.partial(demonstrate, environment, databases),
+        **vars(splits),
+    )
+
+
+def _query_of(task: Task) -> Hashable:
+    return task.context["database"], *task.reference["sql"].rstrip(";").casefold().split()
+
+
+def _open(file: Path, seconds: float) -> Database:
+    database = Database(file, seconds)
+    try:
+        if database.tables:
+            return database
+    except ToolError as error:
+        raise InputError(f"Cannot read the database {file}: {error}.") from None
+    raise InputError(f"The database {file} has no tables.")
+
+
+def _task(question: Question, databases: Mapping[str, Database]) -> Task:
+    if not question.database and len(databases) > 1:
+        raise InputError(f"{question.id}: give its 'database', one of {', '.join(databases)}.")
+    name = question.database or next(iter(databases))
+    if name not in databases:
+        raise _Unusable("the database is missing", name)
+    reference = _reference(question, databases[name])
+    return Task(question.id, question.text, {"database": name}, name, reference)
+
+
+def _reference(question: Question, database: Database) -> Reference:
+    try:
+        gold = database.run(question.sql, MAX_ROWS)
+    except ToolError as error:
+        raise _Unusable("the reference query fails", error) from None
+    if not gold.rows:
+        raise _Unusable("the answer is empty, so many a wrong query would pass", question.text)
+    if not gold.is_whole:
+        raise _Unusable("the answer is too large to compare", f"{len(gold.rows)} rows or more")
+    for spelling in question.shorter:
+        with contextlib.suppress(ToolError):
+            if same_answer(database.run(spelling, MAX_ROWS), gold, question.sql):
+                return {"sql": question.sql, "shown": spelling}
+    return {"sql": question.sql, "shown": question.sql}
+
+
+# MERGED: Questions about SQLite databases.
+
+
+def build(config: ConfigDict) -> Suite:
+    # Databases are read in place, so a made-up one has to outlast this call.
+    lasting = contextlib.ExitStack()
+    atexit.register(lasting.close)
+    what = "a folder with a SQLite file and its questions, or to GeoQuery or Spider"
+    return sql_suite(
+        lasting.enter_context(data_path(config, what, write_sample_database)),
+        cache_dir=cache_dir(config),
+        max_rows=config.data.max_rows,
+        seconds=config.data.tool_seconds,
+        seed=config.data.seed,
+        sizes=split_sizes(config),
+    )

@@ -1,0 +1,204 @@
+"""Finds databases and questions at a path: a user's own, GeoQuery's or Spider's."""
+
+import collections
+import contextlib
+import json
+import random
+import re
+import sqlite3
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from grpo_jax.data.records import read_records, split_name
+from grpo_jax.tools.sql import is_database
+from grpo_jax.types import InputError
+
+# MERGED: GeoQuery's format: families of sentences over one query, with variables for the values.
+
+_STRING = re.compile(r"('(?:[^']|'')*')")
+_TABLE_ALIAS = r"\w+alias\d+"
+_KEYWORDS = re.compile(
+    r"\b(select|distinct|from|where|and|or|not|in|as|on|left|outer|join|group|order|by|having|"
+    r"desc|limit|all|count|max|min|sum|avg)\b"
+)
+
+
+def expand(place: str, family: Mapping[str, Any]) -> list[dict[str, str]]:
+    """The question, sql and split of each sentence, with its values in place."""
+    try:
+        examples = {variable["name"]: variable["example"] for variable in family["variables"]}
+        expanded = []
+        for sentence in family["sentences"]:
+            values = examples | {k: v for k, v in sentence["variables"].items() if v}
+            question, sql = _fill(sentence["text"], values), _fill_query(family["sql"][0], values)
+            expanded.append({"question": question, "sql": sql, "split": sentence["question-split"]})
+    except (LookupError, TypeError, AttributeError) as error:
+        raise InputError(f"{place}: not a family in GeoQuery's format ({error!r}).") from None
+    return expanded
+
+
+def shorter_spellings(sql: str) -> list[str]:
+    """Without the tables' aliases, and then with short ones. They take most of a query's tokens."""
+    numbers = {a: i for i, a in enumerate(dict.fromkeys(re.findall(_TABLE_ALIAS, sql)), start=1)}
+
+    def without_aliases(code: str) -> str:
+        return re.sub(rf" AS {_TABLE_ALIAS}|{_TABLE_ALIAS}\.", "", code)
+
+    def short_aliases(code: str) -> str:
+        return re.sub(_TABLE_ALIAS, lambda alias: f"t{numbers[alias[0]]}", code)
+
+    parts = _STRING.split(sql.rstrip("; "))
+    return [
+        "".join(part if i % 2 else _tidy(shorten(part)) for i, part in enumerate(parts))
+        for shorten in (without_aliases, short_aliases)
+    ]
+
+
+def _tidy(code: str) -> str:
+    code = _KEYWORDS.sub(lambda word: word[0].upper(), code.lower())
+    return re.sub(r"(?<=\() | (?=[),])", "", code)
+
+
+def _fill(text: str, values: Mapping[str, str]) -> str:
+    return re.sub(r"\w+", lambda word: values.get(word[0], word[0]), text)
+
+
+def _fill_query(sql: str, values: Mapping[str, str]) -> str:
+    """Strings go in single quotes: in double ones, SQLite would first look for such a column."""
+
+    def fill(token: re.Match[str]) -> str:
+        if token[1] is None:
+            return _fill(token[0], values)
+        return "'" + _fill(token[1], values).replace("'", "''") + "'"
+
+    return re.sub(r'"([^"]*)"|\w+', fill, sql)
+
+
+# MERGED: Finds databases and questions at a path: a user's own, GeoQuery's or Spider's.
+
+_QUESTION_ENDINGS = (".json", ".jsonl", ".csv", ".tsv")
+_SPIDER_FILES = ("train_spider.json", "train_others.json", "dev.json")
+
+
+@dataclass(frozen=True)
+class Question:
+    id: str  # Its file's name, and its place there.
+    text: str
+    sql: str
+    shorter: list[str]  # Spellings to try in demonstrations. They may not mean the same.
+    database: str  # Empty if the file does not say.
+    split: str  # Likewise.
+
+
+@dataclass(frozen=True)
+class Source:
+    question_files: tuple[Path, ...]
+    databases: Mapping[str, Path]
+    is_spider: bool = False
+
+    def questions(self) -> Iterator[Question]:
+        for file in self.question_files:
+            split = self._split_of(file)
+            for place, record in read_records(file, ["question"]):
+                id = file.name + re.sub(r", line \d+(?=, item)", "", place.removeprefix(str(file)))
+                if "sentences" in record:
+                    for n, sentence in enumerate(expand(place, record), start=1):
+                        shorter = shorter_spellings(sentence["sql"])
+                        yield _question(f"{id}.{n}", place, sentence, shorter)
+                else:
+                    named = {"split": record.get("split") or split}
+                    yield _question(id, place, record | named, [])
+
+    def _split_of(self, file: Path) -> str:
+        if len(self.question_files) == 1:  # It has to serve for every split.
+            return ""
+        if self.is_spider:  # Its test is its dev set.
+            return "test" if file.name == "dev.json" else ""
+        return file.stem.lower() if file.stem.lower() in ("validation", "test") else ""
+
+
+def locate(path: str) -> Source:
+    """`path` is a folder, or a database or a file of questions within one."""
+    given = Path(path).expanduser()
+    if not path or not given.exists():
+        raise InputError(f"There is nothing at {path!r}. Give a SQLite file and its questions.")
+    folder = given if given.is_dir() else given.parent
+    files = sorted(file for file in folder.glob("[!.~]*") if file.is_file())
+    nested = [file for file in sorted(folder.glob("database/*/*")) if file.stem == file.parent.name]
+    is_spider = bool(nested) and (folder / "tables.json").exists()
+
+    databases = [file for file in [*files, *nested] if is_database(file)]
+    questions = [file for file in files if file.suffix.lower() in _QUESTION_ENDINGS]
+    if is_spider:
+        questions = [file for file in questions if file.name in _SPIDER_FILES]
+    if is_database(given):
+        databases = [given]
+        questions = [file for file in questions if file.stem == given.stem] or questions
+    elif given.is_file():
+        questions = [given]
+
+    if not databases:
+        raise InputError(f"{folder} holds no SQLite file. Put the database beside its questions.")
+    if not questions:
+        endings = ", ".join(_QUESTION_ENDINGS)
+        raise InputError(f"{folder} holds no questions. Put them in a file ending in {endings}.")
+    name, count = collections.Counter(file.stem for file in databases).most_common(1)[0]
+    if count > 1:
+        raise InputError(f"{folder} holds {count} databases called {name}. Give the path of one.")
+    return Source(tuple(questions), {file.stem: file for file in databases}, is_spider)
+
+
+def _question(id: str, place: str, record: Mapping[str, Any], shorter: list[str]) -> Question:
+    def text(*names: str) -> str:
+        values = (record.get(name) for name in names)
+        return next((str(value).strip() for value in values if isinstance(value, str | int)), "")
+
+    question, sql = text("question"), text("sql", "query")
+    if not question or not sql:
+        raise InputError(f"{place}: there is no text under {'sql' if question else 'question'!r}.")
+    split = split_name(place, record.get("split"))
+    return Question(id, question, sql, shorter, text("database", "db_id"), split)
+
+
+# MERGED: A made-up database of shops, with questions in the format of a user's own.
+
+_TOWNS = ("Ashby", "Brook", "Corve", "Dunmere", "Elwick")
+_SHOPS = tuple(
+    f"{colour} {animal}"
+    for colour in ("Red", "Blue", "Gold", "Grey")
+    for animal in ("Fox", "Owl", "Elk", "Hen", "Ram")
+)
+_ABOUT_A_SHOP = {
+    "Where is {}?": "SELECT town FROM shop WHERE name = '{}'",
+    "How many people work at {}?": "SELECT staff FROM shop WHERE name = '{}'",
+    "Which county is {} in?": (
+        "SELECT county FROM town JOIN shop ON town.name = shop.town WHERE shop.name = '{}'"
+    ),
+}
+_ABOUT_A_TOWN = {
+    "How many shops has {}?": "SELECT count(*) FROM shop WHERE town = '{}'",
+    "List the shops of {}, largest first.": (
+        "SELECT name FROM shop WHERE town = '{}' ORDER BY staff DESC"
+    ),
+}
+
+
+def write_sample_database(folder: Path, seed: int) -> None:
+    """Writes `shops.sqlite` and `shops.jsonl`."""
+    rng = random.Random(seed)
+    towns = [(town, rng.choice(["North", "South", "West"])) for town in _TOWNS]
+    shops = zip(_SHOPS, _TOWNS * 4, rng.sample(range(2, 90), len(_SHOPS)), strict=True)
+    with contextlib.closing(sqlite3.connect(folder / "shops.sqlite")) as database, database:
+        database.execute("CREATE TABLE town (name TEXT PRIMARY KEY, county TEXT)")
+        database.execute("CREATE TABLE shop (name TEXT, town TEXT REFERENCES town, staff INTEGER)")
+        database.executemany("INSERT INTO town VALUES (?, ?)", towns)
+        database.executemany("INSERT INTO shop VALUES (?, ?, ?)", shops)
+    lines = [
+        json.dumps({"question": question.format(name), "sql": sql.format(name)}) + "\n"
+        for names, templates in ((_SHOPS, _ABOUT_A_SHOP), (_TOWNS, _ABOUT_A_TOWN))
+        for name in names
+        for question, sql in templates.items()
+    ]
+    (folder / "shops.jsonl").write_text("".join(lines))

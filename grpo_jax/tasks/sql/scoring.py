@@ -1,0 +1,144 @@
+"""Scores an episode's last query by running it, with part credit for coming near."""
+
+import functools
+import json
+import random
+import re
+from collections.abc import Iterable, Mapping, Set
+from typing import Any, TypedDict
+
+from grpo_jax import seeds
+from grpo_jax.tasks.suite import DemonstrationKind, play
+from grpo_jax.testing import calling
+from grpo_jax.tools.functions import ToolError
+from grpo_jax.tools.sql import DONE, Database, Result, quoted, shows_columns
+from grpo_jax.types import Environment, Message, Task, ToolCall, Trajectory, Verdict
+
+# MERGED: Scores an episode's last query by running it, with part credit for coming near.
+
+MAX_ROWS = 100_000  # That are compared.
+
+_CREDIT_FOR_RUNNING = 0.05
+_CREDIT_FOR_ANY_ROW = 0.05
+_CREDIT_FOR_COLUMNS = 0.2
+_CREDIT_FOR_ROWS = 0.2
+_COST_OF_ERROR = 0.05
+_MAX_ERRORS_CHARGED = 4  # So that a clumsy success still beats every failure.
+_QUOTED_OR_COMMENT = re.compile(r"'[^']*'|\"[^\"]*\"|`[^`]*`|\[[^]]*]|--.*|(?s:/\*.*?\*/)")
+
+
+class Reference(TypedDict):
+    """`Task.reference` of a question about a database. Plain JSON."""
+
+    sql: str
+    shown: str  # A spelling with the same result, for demonstrations.
+
+
+def verify(databases: Mapping[str, Database], task: Task, trajectory: Trajectory) -> Verdict:
+    queries = [
+        (call, result)
+        for call, result in zip(trajectory.tool_calls, trajectory.results, strict=False)
+        if call.name == "query"
+    ]
+    called = [call.name for call in trajectory.tool_calls]
+    right_tools = called[-1:] == ["query"] and set(called[:-1]) <= {"tables", "schema"}
+    failure = Verdict(False, 0.0, right_tools)
+    if trajectory.status != "answered" or not queries or queries[-1][1].is_error:
+        return failure
+
+    database, sql = databases[task.context["database"]], task.reference["sql"]
+    try:
+        found = database.run(str(json.loads(queries[-1][0].arguments)["sql"]), MAX_ROWS)
+    except ToolError:  # Its first rows came in time, and the rest did not.
+        return failure
+    gold = _gold_result(database, sql)
+    # A query that reads no table has only guessed the answer.
+    if same_answer(found, gold, sql) and (found.reads or not gold.reads):
+        errors = min(sum(result.is_error for result in trajectory.results), _MAX_ERRORS_CHARGED)
+        return Verdict(True, 1.0 - _COST_OF_ERROR * errors, right_tools)
+    if not found.reads:
+        return failure
+    reward = (
+        _CREDIT_FOR_RUNNING
+        + _CREDIT_FOR_ANY_ROW * bool(found.rows)
+        + _CREDIT_FOR_COLUMNS * _overlap(found.reads, gold.reads)
+        + _CREDIT_FOR_ROWS * _overlap(set(_distinct_rows(found)), set(_distinct_rows(gold)))
+    )
+    return Verdict(False, round(reward, 2), right_tools)
+
+
+def same_answer(found: Result, gold: Result, gold_sql: str) -> bool:
+    """The same distinct rows, and in the same order if the reference query sorts its result."""
+    kind = list if _is_sorted(gold_sql) else set
+    return found.is_whole and kind(_distinct_rows(found)) == kind(_distinct_rows(gold))
+
+
+@functools.lru_cache(maxsize=64)
+def _gold_result(database: Database, sql: str) -> Result:
+    """It ended in time once. A busy machine must not make it fail now."""
+    return Database(database.file, 100 * database.seconds).run(sql, MAX_ROWS)
+
+
+def _distinct_rows(result: Result) -> list[tuple[Any, ...]]:
+    return list(dict.fromkeys(tuple(map(_rounded, row)) for row in result.rows))
+
+
+def _rounded(cell: Any) -> Any:
+    """Sums taken in another order differ in their last digits."""
+    return float(f"{cell:.10g}") if isinstance(cell, float) and not cell.is_integer() else cell
+
+
+def _is_sorted(sql: str) -> bool:
+    outermost, nested = _QUOTED_OR_COMMENT.sub(" ", sql), 1
+    while nested:
+        outermost, nested = re.subn(r"\([^()]*\)", " ", outermost)
+    return bool(re.search(r"\border\s+by\b", outermost, re.IGNORECASE))
+
+
+def _overlap(one: Set[Any], other: Set[Any]) -> float:
+    return len(one & other) / len(one | other)
+
+
+# MERGED: Episodes with a database for the warm start.
+
+_WRONG_TABLE_SHARE = 0.25
+_STRING_OR_NAME = re.compile(r"'[^']*'|\"[^\"]*\"|\w+\b(?!\s*[.(])")
+
+
+async def demonstrate(
+    environment: Environment,
+    databases: Mapping[str, Database],
+    task: Task,
+    kind: DemonstrationKind,
+    seed: int,
+) -> Trajectory:
+    rng = random.Random(seeds.derive(seed, task.id, kind))
+    database, sql = databases[task.context["database"]], task.reference["shown"]
+    reads = sorted(read for read in database.run(sql, 1).reads if read[0] in database.tables)
+    tables = list(dict.fromkeys(table for table, _ in reads))
+    if kind == "format" and rng.random() < _WRONG_TABLE_SHARE:
+        tables = [rng.choice([t for t in database.tables if t not in tables] or tables)]
+        sql = f"SELECT {quoted(rng.choice(database.tables[tables[0]]))} FROM {quoted(tables[0])}"
+    elif kind == "format":
+        sql = _with_random_column(sql, reads, database, rng)
+
+    turns: list[Message | str] = [calling("query", sql=sql), DONE]
+    if tables and not shows_columns(database):
+        calls = (
+            ToolCall(f"call_{i}", "schema", json.dumps({"table": table}))
+            for i, table in enumerate(tables)
+        )
+        turns.insert(0, Message("assistant", tool_calls=tuple(calls)))
+    return await play(environment, task, lambda turn, _: turns[turn])
+
+
+def _with_random_column(
+    sql: str, reads: Iterable[tuple[str, str]], database: Database, rng: random.Random
+) -> str:
+    """Replaces the first column that the query names by any column of its table."""
+    table_of = {column.lower(): table for table, column in reads}
+    for name in _STRING_OR_NAME.finditer(sql):
+        if table := table_of.get(name[0].strip('"').lower()):
+            column = quoted(rng.choice(database.tables[table]))
+            return sql[: name.start()] + column + sql[name.end() :]
+    return sql

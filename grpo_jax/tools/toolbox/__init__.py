@@ -1,0 +1,42 @@
+"""Tools for any agent, served over MCP: search, pages, documents, SQL, maths and Python."""
+
+import logging
+import socket
+
+import mcp
+import uvicorn
+
+from grpo_jax.tools.mcp_session import as_server
+from grpo_jax.types import Environment, InputError, Task
+
+# MERGED: An environment's tools, served over standard input and output or over streamable HTTP.
+
+_LOOPBACK = "127.0.0.1"  # There is no login, so no other address is offered.
+_GRACE_SECONDS = 5
+
+_log = logging.getLogger(__name__)
+
+
+async def serve(environment: Environment, port: int | None = None) -> None:
+    """Until the input ends, or with a port until a signal. All clients share one session."""
+    async with environment.open(Task("toolbox", "")) as session:
+        server = as_server(session, "grpo-jax toolbox")
+        if port is None:
+            async with mcp.stdio_server() as (reading, writing):
+                await server.run(reading, writing, server.create_initialization_options())
+            return
+        # For a loopback host the SDK checks Host and Origin, so that no web page can call a tool.
+        app = server.streamable_http_app(host=_LOOPBACK)
+        settings = uvicorn.Config(
+            app, log_config=None, ws="none", timeout_graceful_shutdown=_GRACE_SECONDS
+        )
+        with _listen(port) as listener:
+            _log.info("Serving at http://%s:%d/mcp", *listener.getsockname())
+            await uvicorn.Server(settings).serve([listener])
+
+
+def _listen(port: int) -> socket.socket:
+    try:
+        return socket.create_server((_LOOPBACK, port))
+    except OSError as error:
+        raise InputError(f"Cannot listen on port {port}: {error.strerror}.") from None

@@ -1,0 +1,1 @@
+"""The training step, evaluation, checkpoints, hosts, and the models that a config names."""

@@ -1,0 +1,66 @@
+"""The judge that a config names. Its model is loaded when first needed, and its replies cached."""
+
+import functools
+from pathlib import Path
+
+from ml_collections import ConfigDict
+
+from grpo_jax.clients.costs import Cached, Metered
+from grpo_jax.clients.openai_chat import OpenAIChat
+from grpo_jax.models import sharding
+from grpo_jax.runs.config import overridden, require_unmasked
+from grpo_jax.stages.pointwise_judges import GradingJudge, VerdictJudge
+from grpo_jax.stages.ruler import Judge
+from grpo_jax.stages.ruler_listwise import ListwiseJudge
+from grpo_jax.tasks.suite import Suite, cache_dir
+from grpo_jax.training import evaluation, policy
+from grpo_jax.types import InputError, LanguageModel
+
+
+class Judges:
+    def __init__(self, config: ConfigDict) -> None:
+        self._config, self._settings = config, config.reward.judge
+
+    @property
+    def relative(self) -> Judge:
+        """RULER's, which compares attempts."""
+        kind = ListwiseJudge if self._settings.base_url else VerdictJudge
+        return kind(self.model, self._settings.rubric)
+
+    def assessor(self, suite: Suite) -> evaluation.Assess:
+        """The suite's verifier, or else a judge whose scores are absolute."""
+        if suite.verify:
+            return evaluation.by_verifier(suite.verify)
+        kind = GradingJudge if self._settings.base_url else VerdictJudge
+        return evaluation.by_judge(kind(self.model, self._settings.rubric))
+
+    @functools.cached_property
+    def model(self) -> Metered:
+        return Metered(self.cache)
+
+    @functools.cached_property
+    def cache(self) -> Cached:
+        config, judge = self._config, self._settings
+        model: LanguageModel
+        if judge.base_url:
+            require_unmasked(config, "reward.judge.base_url")
+            model = OpenAIChat(judge.model, judge.base_url, judge.api_key_env)
+        else:
+            model = policy.load_judge(config, sharding.make_mesh(**config.system.mesh))
+        files = sorted(Path(judge.model).expanduser().glob("*.safetensors"))  # If it is a folder.
+        identity = [judge.model, judge.base_url or policy.judge_dtype(config)]
+        identity += [file.stat().st_mtime_ns for file in files]
+        return Cached(model, identity, Path(cache_dir(config)) / "judgements.sqlite")
+
+
+def for_suite(config: ConfigDict, suite: Suite) -> ConfigDict:
+    """With the suite's rubric unless the config has one, and RULER if nothing else can score."""
+    given = {"reward.judge.rubric": config.reward.judge.rubric or suite.rubric}
+    if suite.verify is None:
+        if config.reward.weights.verifier or config.reuse.queries:
+            raise InputError(
+                "reward.weights.verifier and reuse.queries need references or reward functions."
+            )
+        given["reward.weights.ruler"] = config.reward.weights.ruler or 1.0
+        given["reward.weights.verifier"] = 0.0
+    return overridden(config, given)

@@ -1,0 +1,230 @@
+import asyncio
+import contextlib
+import json
+from dataclasses import replace
+
+import pytest
+
+from grpo_jax import api
+from grpo_jax.memory.store import Store
+from grpo_jax.methods import grpo
+from grpo_jax.methods.agile.agent import REFLECT, was_advised
+from grpo_jax.reporting.metrics import read_metrics
+from grpo_jax.runs.export import language_weights, load_trained
+from grpo_jax.runs.workdir import Workdir
+from grpo_jax.tasks import medmcqa, productqa
+from grpo_jax.tasks.productqa import ProductEnvironment, write_sample_shop
+from grpo_jax.tasks.suite import build_suite
+from grpo_jax.testing import calling
+from grpo_jax.tools.sql import Database
+from grpo_jax.training import policy
+from grpo_jax.types import InputError, Message, Options
+from tests.remote import remote_model
+from tests.tasks.episodes import act, demonstrated, every_task, results
+
+
+@pytest.fixture(scope="module")
+def configure(tmp_path_factory):
+    common = {"system.cache_dir": tmp_path_factory.mktemp("cache")}
+    common |= {"data.num_train": 24, "data.num_test": 16, "agile.chain_length": 4}
+    common |= {"agile.product_run": 4, "agent.max_turns": 3}
+    return lambda name="agile", **changes: api.load_config(f"{name}:smoke", common | changes)
+
+
+def first(suite, opening):
+    return next(task for task in suite.test if task.prompt.startswith(opening))
+
+
+def test_the_test_has_categories_of_its_own_and_a_chain_has_one_product(configure):
+    suite = build_suite(configure())
+    assert every_task(build_suite(configure())) == every_task(suite)  # From the cache.
+    assert {task.family for task in suite.test} == {"fans"}
+    assert {task.family for task in suite.train} == {"lamps", "kettles"}
+    for chain in suite.chains(suite.train, True):
+        assert len(chain) == 4 and len({task.context["product"] for task in chain}) == 1
+
+
+def test_the_total_score_is_accuracy_less_the_cost_of_advice(configure):
+    suite = build_suite(configure())
+    task = first(suite, "How long")
+    scripts = [(f"{task.reference}.",), ("yes",), (calling("ask"), "A lesson.")]
+    right, wrong, advised = (act(suite, task, *turns)[1] for turns in scripts)
+    assert (right.reward, wrong.reward, advised.reward) == (1, 0, 0.7)
+    assert advised.measures == {
+        "accuracy": 1,
+        "advice_rate": 1,
+        "total_score": 0.7,
+        "majority_baseline": 0,
+        "f1": 1,
+    }
+    assert wrong.measures["unaided_accuracy"] == 0
+
+
+def test_search_compares_numbers_ignores_case_and_only_reads(configure):
+    suite = build_suite(configure())
+    queries = ["WHERE brand = 'birch' AND price < 100", "WHERE price < 0", "; DROP TABLE products"]
+    queries.append("select asin from products order by asin")
+    calls = (calling("search", clauses=clauses) for clauses in queries)
+    found, nothing, refused, whole = results(act(suite, suite.test[0], *calls)[0])
+    assert (found, nothing, whole) == ("F1", "none", "F0") and refused.startswith("Error")
+
+
+@pytest.mark.parametrize("name", ["agile", "agile_medmcqa", "agile_hotpotqa", "agile_forced"])
+def test_demonstrations_are_right_and_some_take_advice(configure, name):
+    suite = build_suite(configure(name))
+    shown = demonstrated(suite, suite.train, "correct")
+    assert all(verdict.success for _, verdict in shown)
+    assert 0 < sum(was_advised(episode) for episode, _ in shown) < len(shown)
+
+
+def test_only_informed_demonstrations_ask_for_what_they_cannot_know(configure):
+    suite = build_suite(configure(**{"agile.demonstrated_share": 0}))
+    for kind, asked in (("correct", {"How long is the warranty?"}), ("format", set())):
+        shown = zip(suite.train, demonstrated(suite, suite.train, kind), strict=True)
+        advised = [task for task, (episode, _) in shown if was_advised(episode)]
+        assert {task.prompt for task in advised if not task.reference.searches} == asked
+
+
+def test_informed_demonstrations_ask_after_a_query_that_fails(configure):
+    suite = build_suite(configure(**{"agile.demonstrated_share": 0}))
+    searches = [task for task in suite.train if task.reference.searches]
+    shown = [asyncio.run(suite.demonstrate(t, "correct", s)) for t in searches for s in range(8)]
+    failed = [episode for episode in shown if episode.results[0].is_error]
+    assert 0 < len(failed) < len(shown) / 2 and all(map(was_advised, failed))
+
+
+def test_informed_demonstrations_search_for_no_name_that_they_have_not_read(configure):
+    suite = build_suite(configure("agile_hotpotqa", **{"agile.demonstrated_share": 0}))
+    task = suite.train[0]
+    ((named, _),) = demonstrated(suite, [task], "correct")
+    hidden = replace(task.reference, searches=({"words": "Nobody Known"},))
+    task = replace(task, reference=hidden)
+    suite.demonstrate.chain_of[task.id] = (task,)
+    ((unnamed, _),) = demonstrated(suite, [task], "correct")
+    assert [shown.tool_calls[0].name for shown in (named, unnamed)] == ["search", "ask"]
+
+
+def test_demonstrations_show_notes_from_earlier_questions_only(configure):
+    suite = build_suite(configure(**{"agile.demonstrated_share": 1}))
+    chain = [t for t in suite.chains(suite.train, True)[0] if "socket" in t.prompt]
+    earlier, later = (e.messages[1].content for e, _ in demonstrated(suite, chain, "correct"))
+    assert "Note" not in earlier and "Earlier" not in earlier
+    assert "Note: A cord needs a socket." in later and f"Earlier: {chain[0].prompt}" in later
+
+
+@pytest.mark.parametrize("share", [0, 1])
+def test_informed_demonstrations_repeat_an_earlier_answer_only_if_it_holds(configure, share):
+    suite = build_suite(configure(**{"agile.demonstrated_share": share}))
+    earlier, later = (t for t in suite.chains(suite.train, True)[0] if "socket" in t.prompt)
+    ((repeated, _),) = demonstrated(suite, [later], "correct")
+    assert not was_advised(repeated) and repeated.answer == earlier.reference.answers[0]
+    misleading = replace(earlier, reference=replace(earlier.reference, answers=("maybe",)))
+    suite.demonstrate.chain_of[later.id] = (misleading, later)
+    ((doubted, _),) = demonstrated(suite, [later], "correct")
+    assert was_advised(doubted)
+
+
+def test_training_chains_may_be_shorter_and_each_has_its_forced_start(configure):
+    suite = build_suite(configure("agile_forced", **{"agile.training_chain_length": 2}))
+    assert {len(chain) for chain in suite.chains(suite.test, False)} == {4}
+    for chain in suite.chains(suite.train, True):
+        assert [was_advised(e) for e, _ in demonstrated(suite, chain, "correct")] == [True, False]
+
+
+def test_tools_advice_and_memory_switch_off(configure):
+    off = {"agile.tools": False, "agile.advice": "never", "agile.memory": False}
+    suite = build_suite(configure(**off))
+    assert (suite.memory_use, suite.bonus) == ("unused", None)
+    for episode, _ in demonstrated(suite, suite.train, "correct"):
+        assert not episode.conversations[0].tools and len(episode.turns) == 1
+
+
+def test_a_remote_agent_learns_from_a_remote_expert_within_a_chain(configure):
+    def reply(messages):
+        last = messages[-1]["content"]
+        if "first line" in messages[0]["content"]:
+            return "yes\nI say so."
+        if last.endswith(REFLECT) or "Earlier:" in last:
+            return "yes"
+        call = {"id": "1", "type": "function", "function": {"name": "ask", "arguments": "{}"}}
+        return {"content": None, "tool_calls": [call]}
+
+    with remote_model(reply) as server:
+        remote = {"remote.model": "m", "remote.base_url": server.url, "agile.expert": "remote"}
+        found = asyncio.run(api.evaluate(configure(**remote), remote=True))["eval"]["m"]
+    assert found["advice_rate"] == 0.75  # One of a product's four questions is like another.
+    assert found["total_score"] == pytest.approx(found["accuracy"] - 0.3 * 0.75)
+    assert "cord." not in json.dumps(server.requests)  # No gold explanation got out.
+
+
+@pytest.mark.usefixtures("quick_compiles")
+def test_a_run_trains_saves_and_serves_with_its_value_head(configure, tmp_path):
+    small = {"data.num_test": 2, "model.context": 512}
+    config = configure(**small, **{"system.microbatch_tokens": 512, "agile.advice": "forced"})
+    summary = asyncio.run(api.train(config, tmp_path))
+    assert summary["eval"]["final"]["values"]["total_score"][0] == 0.7
+    assert all(row["value_loss"] > 0 for row in read_metrics(tmp_path))
+    with contextlib.closing(Store(tmp_path)) as store:  # Its notes, and no episode to replay.
+        assert {kind for _, kind in store.counts()} - {"lesson"} == {"advice"}
+
+    plan = policy.plan(config)
+    assert language_weights(Workdir(tmp_path), plan)["value"]["weight"].any()
+    model = load_trained(tmp_path, config)
+    assert asyncio.run(model.complete([Message("user", "Hi")], (), Options(2))).tokens.ids
+
+
+@pytest.mark.parametrize(
+    ("field", "value"),
+    [
+        ("agile.advice", "always"),
+        ("agile.expert", "oracle"),
+        ("agile.chain_length", 0),
+        ("agile.forced_share", 2),
+        ("reuse.queries", 8),
+        ("ppo.gae_lambda", 1.5),
+        ("ppo.minibatches", 0),
+        ("grpo.refills", 1),
+    ],
+)
+def test_a_bad_setting_is_refused_by_name(configure, field, value):
+    with pytest.raises(InputError, match=field):
+        config = configure(**{field: value})
+        grpo.variant_of(config)
+        build_suite(config)
+
+
+@pytest.mark.parametrize(
+    ("file", "content", "message"),
+    [
+        ("metadata.json", "[1]", "must map each asin"),
+        ("metadata.json", '{"X": {}}', "metadata.json lacks"),
+        ("qa.jsonl", '{"asin": "F0", "question": "Why?"}', "line 1: short_answer"),
+    ],
+)
+def test_a_damaged_category_is_refused(configure, tmp_path, file, content, message):
+    write_sample_shop(tmp_path, 0)
+    (tmp_path / "test" / "fans" / file).write_text(content)
+    with pytest.raises(InputError, match=message):
+        build_suite(configure(**{"data.path": tmp_path}))
+
+
+def test_options_counted_from_zero_are_refused(tmp_path):
+    row = {"question": "Which?", "opa": "a", "opb": "b", "opc": "c", "opd": "d", "cop": 0}
+    (file := tmp_path / "dev.json").write_text(json.dumps(row))
+    with pytest.raises(InputError, match="line 1: cop"):
+        list(medmcqa.read_questions([file]))
+
+
+def test_real_exam_questions_are_read(public_data):
+    questions = list(medmcqa.read_questions([public_data / "medmcqa" / "dev.json"]))
+    assert len(questions) == 4183 and sum(q.letter == "A" for q in questions) == 1348
+
+
+def test_every_real_gold_query_finds_a_right_product(public_data, tmp_path):
+    for folder in productqa.locate(str(public_data / "productqa")):
+        productqa.write_table(tmp_path / folder.name, productqa.read_products(folder))
+        shop = ProductEnvironment({"shop": Database(tmp_path / folder.name, 10)}, max_rows=1)
+        searches = [found for found in productqa.read_questions(folder) if found.sql]
+        assert len(searches) > 400
+        for found in searches:
+            assert shop.search("shop", productqa.clauses_of(found.sql)) in found.answers

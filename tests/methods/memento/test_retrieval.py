@@ -1,0 +1,134 @@
+import math
+import random
+
+import jax
+import numpy as np
+import optax
+import pytest
+
+from grpo_jax.memory.store import Store
+from grpo_jax.methods.memento import bank
+from grpo_jax.methods.memento.agent import Attempt
+from grpo_jax.methods.memento.bank import Retriever
+from grpo_jax.methods.memento.prompts import Case, Subtask
+from grpo_jax.methods.memento.q_function import Choice, QFunction, QNetwork, Replay, soft_q_target
+from grpo_jax.methods.memento.trainee import QTrainee, is_held_out
+from grpo_jax.types import Entry, InputError, Options
+
+VERBS = ("cancel", "track")
+GREEDY = Options(temperature=0.0)
+
+
+@pytest.fixture
+def store(tmp_path):
+    store = Store(tmp_path, "hashing")
+    yield store
+    store.close()
+
+
+def case(question, step="look", succeeded=True, answer="done"):
+    return Case(question, ((Subtask(step, "ok"),),), answer, succeeded)
+
+
+def test_the_soft_q_target_matches_a_worked_example():
+    # 1 + 0.9 * 0.5 * ln(e^(0.2 / 0.5) + e^(0.8 / 0.5)) = 1 + 0.45 * ln(1.49182 + 4.95303)
+    next_q = np.array([[0.2, 0.8, 99.0], [5.0, 5.0, 5.0]])
+    present = np.array([[True, True, False], [False] * 3])
+    targets = soft_q_target(np.array([1.0, 0.25]), next_q, present, gamma=0.9, alpha=0.5)
+    np.testing.assert_allclose(targets, [1.838477, 0.25], rtol=1e-6)
+    nearly_hard = soft_q_target(1.0, next_q[0], present[0], gamma=0.9, alpha=1e-4)
+    assert nearly_hard == pytest.approx(1 + 0.9 * 0.8)
+
+
+def test_soft_q_bootstraps_from_the_next_task():
+    similarity, yes = np.array([[0.1, 0.1], [0.2, 0.8]], np.float32), np.ones((2, 2), bool)
+    choices = Choice(np.ones((2, 3)), np.ones((2, 2, 3)), similarity, yes, yes, yes)
+    untrained = jax.jit(QNetwork().init)(jax.random.key(0), choices)  # Its Q is the similarity.
+    replay = Replay(choices, np.array([1.0, 0.0]), np.zeros(2, bool))
+    targets, known = jax.jit(QFunction("soft_q", alpha=0.5, gamma=0.9).targets)(untrained, replay)
+    assert targets[0] == pytest.approx(1.838477) and known.tolist() == [True, False]
+
+
+@pytest.mark.parametrize("objective", ["cross_entropy", "soft_q"])
+def test_learned_retrieval_overtakes_cosine_where_the_nearest_case_misleads(store, objective):
+    """Each customer's one case has the other verb. Only a case with the right verb helps."""
+    rng = random.Random(0)
+    questions = []
+    for number in range(260):
+        name = "".join(rng.choices("abcdefghijklmnopqrstuvwxyz", k=24))
+        asked, stored = VERBS[number % 2], VERBS[1 - number % 2]
+        bank.add(store, case(f"{stored} for {name}", step=stored))
+        questions.append(f"{asked} for {name}")
+    rng.shuffle(questions)
+    seen, unseen = questions[:200], questions[200:]
+    retriever = Retriever(store.embedder, QFunction(objective, alpha=0.1), count=1, candidates=16)
+    trainee = QTrainee(retriever, optax.adamw(3e-3, weight_decay=0.1), updates=30, capacity=200)
+
+    def attempt(question, options):
+        (shown,), choice = retriever.retrieve(store, question, options)
+        rewards = {"success": float(shown.steps[0] == question.split()[0])}
+        return Attempt((), rewards=rewards, case=case(question), choice=choice)
+
+    def success():
+        return np.mean([attempt(question, GREEDY).rewards["success"] for question in unseen])
+
+    state = trainee.init(trainee.untrained())
+    trainee.act_with(state.trainable)
+    untrained = success()
+    for start in range(0, len(seen), 20):
+        batch = [attempt(seen[i], Options(seed=i)) for i in range(start, start + 20)]
+        state, _ = trainee.learn(state, batch)
+        trainee.act_with(state.trainable)
+    learned = success()
+    retriever.is_learned = False
+    assert success() == untrained <= 0.1 and learned >= 0.8
+
+
+def test_held_out_queries_give_no_gradient_and_veto_an_update(store):
+    bank.add(store, case("stored"))
+    retriever = Retriever(store.embedder, QFunction(), count=1, candidates=1, is_learned=False)
+    trainee = QTrainee(retriever, optax.sgd(0.1), updates=2, capacity=2)
+    questions = [f"question {n}" for n in range(50)]
+    held, trained = (next(q for q in questions if is_held_out(q) == side) for side in (True, False))
+    assert is_held_out(f" {held.upper()}")
+
+    def moves(*outcomes):
+        attempts = [
+            Attempt(
+                (), rewards=rewards, case=case(q), choice=retriever.retrieve(store, q, GREEDY)[1]
+            )
+            for q, rewards in outcomes
+        ]
+        before = trainee.untrained()
+        state, metrics = trainee.learn(trainee.init(before), attempts)
+        assert math.isfinite(metrics["loss"])
+        return not jax.tree.all(jax.tree.map(np.array_equal, before, state.trainable))
+
+    won, lost, unscored = {"success": 1.0}, {"success": 0.0}, {}
+    assert moves((trained, won), (held, won))
+    assert not moves((trained, lost), (held, won))
+    assert not moves((held, won), (held, won))
+    assert not moves((trained, unscored), (held, lost))
+
+
+def test_a_task_never_retrieves_its_own_attempts(store):
+    for answer in range(12):
+        bank.add(store, case("Who owns  ticket 1?", answer=str(answer)))
+    bank.add(store, case("Who owns ticket 12?", succeeded=False))
+    bank.add(store, case("Who owns ticket 12?"))
+    bank.add(store, case("Who owns ticket 345?", succeeded=False))
+    bank.add(store, case("Unrelated"))
+
+    def found(with_failures):
+        nearest = bank.nearest(store.fork(), "who owns ticket 1?", 2, with_failures)
+        return [(candidate.case.question, candidate.case.succeeded) for candidate in nearest]
+
+    assert found(True) == [("Who owns ticket 12?", True), ("Who owns ticket 345?", False)]
+    assert found(False) == [("Who owns ticket 12?", True), ("Unrelated", True)]
+
+
+@pytest.mark.parametrize("payload, problem", [({"format_version": 2}, "newer"), ({}, "damaged")])
+def test_a_case_that_cannot_be_read_is_named(store, payload, problem):
+    store.add(Entry(bank.PARTITION, "case", "old", payload, 1.0, "abc"))
+    with pytest.raises(InputError, match=f"abc is .*{problem}"):
+        bank.nearest(store, "new", 1, False)
