@@ -24,6 +24,7 @@ _COMMANDS = {
 
 
 def main() -> None:
+    """Runs the command that the first argument names, or prints the list of commands."""
     command = sys.argv[1] if len(sys.argv) > 1 else "--help"
     if command in _COMMANDS:
         sys.argv[:2] = [f"grpo-jax {command}"]

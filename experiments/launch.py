@@ -1,4 +1,4 @@
-"""What every binary does around its own `main`: config flags, logging, and errors in one line."""
+"""Starts a command: parses its flags, sets up logging, and prints a user's error in one line."""
 
 import json
 import logging
@@ -21,7 +21,7 @@ Main = Callable[[list[str], dict[str, str]], None]
 
 
 def launch(main: Main, usage: str | None, words: int | None = 0) -> NoReturn:
-    """`words` is the most that may follow the command, or None for any number."""
+    """Runs `main` and exits. `words` limits the positional arguments; None allows any number."""
     overrides: dict[str, str] = {}
 
     def parse(argv: list[str]) -> list[str]:
@@ -57,6 +57,7 @@ def launch(main: Main, usage: str | None, words: int | None = 0) -> NoReturn:
 
 
 def write_json(path: str | None, content: Any) -> None:
+    """Writes a command's results to `path`, if the user gave one."""
     if path:
         try:
             Path(path).parent.mkdir(parents=True, exist_ok=True)

@@ -1,4 +1,4 @@
-"""The records of `types` as JSON data and back, and the check of a stored format's version."""
+"""Converts records to and from JSON data, and checks a stored format's version."""
 
 import contextlib
 import functools
@@ -19,11 +19,15 @@ def _adapter(kind: Any) -> pydantic.TypeAdapter[Any]:
 
 
 def to_data(record: Any) -> dict[str, Any]:
-    """Leaves out fields at their defaults, so a default is part of every stored format."""
+    """Returns a record as JSON data.
+
+    Fields at their defaults are left out, so each default is part of every stored format.
+    """
     return _adapter(record.__class__).dump_python(record, mode="json", exclude_defaults=True)
 
 
 def from_data(kind: type[Record], data: Any) -> Record:
+    """Returns the record that `to_data` wrote, or raises `ValueError`."""
     return _adapter(kind).validate_python(data)  # type: ignore[arg-type]
 
 

@@ -5,6 +5,6 @@ import json
 
 
 def derive(*parts: int | str) -> int:
-    """A 63-bit seed that depends on `parts` alone, in every process and on every platform."""
+    """Returns a 63-bit seed that depends on `parts` alone, in any process and on any platform."""
     digest = hashlib.blake2b(json.dumps(parts).encode(), digest_size=8).digest()
     return int.from_bytes(digest, "big") >> 1

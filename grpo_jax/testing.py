@@ -1,4 +1,4 @@
-"""Fakes for tests of plumbing, ours and yours."""
+"""Provides scripted models and turns, for tests and for demonstrations written by rule."""
 
 import json
 from collections.abc import Callable, Sequence
@@ -8,12 +8,12 @@ from grpo_jax.types import Message, Options, Tool, ToolCall
 
 
 def calling(name: str, /, **arguments: Any) -> Message:
-    """An assistant message that calls one tool."""
+    """Returns an assistant message that calls one tool."""
     return Message("assistant", tool_calls=(ToolCall("call_0", name, json.dumps(arguments)),))
 
 
 class ScriptedModel:
-    """A `LanguageModel` whose reply is a function of the conversation. It keeps its requests."""
+    """Replies by a function of the conversation, as a `LanguageModel`, and keeps its requests."""
 
     def __init__(self, reply: Callable[[Sequence[Message]], Message | str]) -> None:
         self._reply = reply
@@ -22,6 +22,7 @@ class ScriptedModel:
     async def complete(
         self, messages: Sequence[Message], tools: Sequence[Tool], options: Options
     ) -> Message:
+        """Returns the function's reply to the messages."""
         self.requests.append(messages)
         reply = self._reply(messages)
         return Message("assistant", reply) if isinstance(reply, str) else reply

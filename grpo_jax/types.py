@@ -1,4 +1,4 @@
-"""The records and protocols that every other module speaks."""
+"""Defines the records and protocols that all other modules share."""
 
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager
@@ -14,7 +14,7 @@ ReuseAction = Literal["replay", "adapt", "regenerate"]
 
 
 class InputError(ValueError):
-    """A mistake that the user can fix. Commands print its message, without a traceback."""
+    """Reports a mistake that the user can fix. Commands print it without a traceback."""
 
 
 class ContextOverflow(InputError):
@@ -35,7 +35,7 @@ class ModelError(RuntimeError):
 
 @dataclass(frozen=True)
 class Task:
-    """One question. `context` (a mailbox, a database) is part of the reuse key."""
+    """Holds one question. Its `context`, such as a mailbox, also scopes reuse."""
 
     id: str
     prompt: str
@@ -45,7 +45,7 @@ class Task:
     ties: tuple[str, ...] = field(default=(), compare=False)  # Tasks that share one fail together.
 
     def blind(self) -> Self:
-        """The task as agents, judges and the reuse policy may see it."""
+        """Returns the task without what agents, judges and the reuse policy must not see."""
         return replace(self, family="", reference=None, ties=())
 
 
@@ -54,7 +54,7 @@ Chain = tuple[Task, ...]  # Attempted in turn, on one fork of the memory.
 
 @dataclass(frozen=True)
 class Tool:
-    """What a model is told about a tool. `parameters` is a JSON Schema of type object.
+    """Describes a tool to a model. `parameters` is a JSON Schema of type object.
 
     Memory calls only a `replayable` tool: one that has no side effects, and that any of the
     tenant's users may call. A tool that leaves permission to the prompt is not replayable.
@@ -68,7 +68,7 @@ class Tool:
 
 @dataclass(frozen=True)
 class ToolCall:
-    """`arguments` is JSON text as the model wrote it, so it may be invalid."""
+    """Holds one call. `arguments` is JSON text as the model wrote it, so it may be invalid."""
 
     id: str
     name: str
@@ -77,7 +77,7 @@ class ToolCall:
 
 @dataclass(frozen=True)
 class Tokens:
-    """Exactly what a local model saw and wrote for one message."""
+    """Records exactly what a local model saw and wrote for one message."""
 
     prompt: tuple[int, ...]
     ids: tuple[int, ...]  # With the stop token, if one was sampled.
@@ -88,12 +88,16 @@ class Tokens:
 
 @dataclass(frozen=True)
 class Usage:
+    """Counts the tokens that a model read and wrote for one message."""
+
     prompt_tokens: int = 0
     completion_tokens: int = 0
 
 
 @dataclass(frozen=True)
 class Message:
+    """Holds one message of a conversation, in any role."""
+
     role: Role
     content: str = ""
     # Assistant messages.
@@ -114,13 +118,15 @@ class Message:
 
 @dataclass(frozen=True)
 class Conversation:
+    """Holds the messages of one agent, and the tools that it was offered."""
+
     messages: tuple[Message, ...]
     tools: tuple[Tool, ...] = ()
 
 
 @dataclass(frozen=True)
 class Trajectory:
-    """One episode. A reward that could not be had is absent or None, never 0."""
+    """Records one episode. A reward that could not be computed is absent or None, never 0."""
 
     conversations: tuple[Conversation, ...]
     answer: str = ""
@@ -132,29 +138,33 @@ class Trajectory:
 
     @property
     def messages(self) -> tuple[Message, ...]:
+        """Returns the messages of all its conversations."""
         return tuple(m for conversation in self.conversations for m in conversation.messages)
 
     @property
     def turns(self) -> tuple[Message, ...]:
+        """Returns the assistant's messages."""
         return tuple(m for m in self.messages if m.role == "assistant")
 
     @property
     def tool_calls(self) -> tuple[ToolCall, ...]:
+        """Returns the calls of all its turns."""
         return tuple(call for turn in self.turns for call in turn.tool_calls)
 
     @property
     def results(self) -> tuple[Message, ...]:
-        """Of the calls that ran. Those of a turn that was cut off have none."""
+        """Returns the tools' results. The calls of a turn that was cut off have none."""
         return tuple(m for m in self.messages if m.role == "tool")
 
     @property
     def generated_tokens(self) -> int:
+        """Returns how many tokens the model wrote."""
         return sum(turn.usage.completion_tokens for turn in self.turns)
 
 
 @dataclass(frozen=True)
 class Group:
-    """G chains over the same K tasks: `chains[g][k]` is member g's attempt at `tasks[k]`."""
+    """Holds G chains over the same K tasks: `chains[g][k]` is member g's attempt at `tasks[k]`."""
 
     tasks: Chain
     chains: tuple[tuple[Trajectory, ...], ...]
@@ -164,6 +174,7 @@ class Group:
 
     @property
     def trajectories(self) -> tuple[Trajectory, ...]:
+        """Returns the trajectories of all its chains, one chain after another."""
         return tuple(trajectory for chain in self.chains for trajectory in chain)
 
 
@@ -172,7 +183,7 @@ Stage = Callable[[Group], Awaitable[Group]]
 
 @dataclass(frozen=True)
 class Verdict:
-    """A verifier's absolute judgement of one trajectory."""
+    """Holds a verifier's judgement of one trajectory, which does not depend on its group."""
 
     success: bool
     reward: float  # From 0 to 1, with part credit.
@@ -185,7 +196,7 @@ Verifier = Callable[[Task, Trajectory], Verdict]
 
 @dataclass(frozen=True)
 class Options:
-    """How to write one message."""
+    """Holds the settings for sampling one message."""
 
     max_tokens: int = 256
     temperature: float = 1.0  # 0 is greedy.
@@ -196,6 +207,8 @@ class Options:
 
 
 class LanguageModel(Protocol):
+    """Writes the next message of a conversation."""
+
     async def complete(
         self, messages: Sequence[Message], tools: Sequence[Tool], options: Options
     ) -> Message:
@@ -204,31 +217,37 @@ class LanguageModel(Protocol):
 
 @runtime_checkable
 class ScoringModel(LanguageModel, Protocol):
+    """Also gives the log-probabilities of given texts, as a local model can."""
+
     async def score(self, messages: Sequence[Message], continuations: Sequence[str]) -> list[float]:
         """Returns the log-probability that the next assistant message starts with each text."""
 
 
 class Session(Protocol):
-    """An environment as one episode sees it."""
+    """Gives one episode its instructions and runs its tool calls."""
 
     @property
     def instructions(self) -> str:
-        """The system prompt."""
+        """Returns the system prompt."""
 
     @property
-    def tools(self) -> tuple[Tool, ...]: ...
+    def tools(self) -> tuple[Tool, ...]:
+        """Returns the tools that the agent may call."""
 
     async def call(self, call: ToolCall) -> Message:
         """Returns the tool's result. A failure is a result with `is_error`, not an exception."""
 
 
 class Environment(Protocol):
-    def open(self, task: Task) -> AbstractAsyncContextManager[Session]: ...
+    """Provides the tools for a set of tasks."""
+
+    def open(self, task: Task) -> AbstractAsyncContextManager[Session]:
+        """Starts a session for one episode of the task."""
 
 
 @dataclass(frozen=True)
 class Entry:
-    """One remembered thing, found by its `query` within its `partition` and `kind`."""
+    """Holds one item of a memory, which is found by `query` within its `partition` and `kind`."""
 
     partition: str
     kind: str
@@ -240,15 +259,20 @@ class Entry:
 
 @dataclass(frozen=True)
 class Hit:
+    """Holds an entry that a search found, and its cosine similarity to the query."""
+
     entry: Entry
     similarity: float
 
 
 class Memory(Protocol):
+    """Stores entries, and finds those whose queries are nearest to a new one."""
+
     def search(self, partition: str, kind: str, query: str, k: int) -> list[Hit]:
         """Returns up to k entries, nearest first."""
 
-    def add(self, entry: Entry) -> None: ...
+    def add(self, entry: Entry) -> None:
+        """Stores an entry, unless one with its id is already there."""
 
     def fork(self, empty: bool = False) -> "Memory":
         """Returns an overlay that sees this memory, unless `empty`, and keeps its own additions."""
@@ -258,6 +282,9 @@ class Memory(Protocol):
 
 
 class Agent(Protocol):
+    """Attempts a task with a session's tools."""
+
     async def __call__(
         self, task: Task, session: Session, memory: Memory | None, options: Options
-    ) -> Trajectory: ...
+    ) -> Trajectory:
+        """Runs one episode and returns its trajectory."""
