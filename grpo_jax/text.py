@@ -1,4 +1,4 @@
-"""Makes text safe to show: without control characters, at a bounded length, and without secrets."""
+"""Makes text safe to encode and show: no lone surrogates, control characters or secrets."""
 
 import logging
 import re
@@ -6,6 +6,7 @@ import textwrap
 
 MASK = "***"
 
+_SURROGATE = re.compile(r"[\ud800-\udfff]")
 _URL = re.compile(
     r"""
     # A password that was not escaped may hold a space or a quote. Digits there are a port.
@@ -41,6 +42,20 @@ _PATH_TOKEN = re.compile(
 )
 
 
+def replace_surrogates(text: str) -> str:
+    """Returns `text` with "?" in place of each lone surrogate, so that it encodes as UTF-8.
+
+    A lone surrogate is half of a character. It comes from JSON that was cut inside an emoji, or
+    from badly decoded bytes, and makes tokenizers, SQLite and file writes raise.
+    """
+    return text.encode(errors="replace").decode()
+
+
+def has_surrogates(text: str) -> bool:
+    """Returns whether `replace_surrogates` would change `text`."""
+    return bool(_SURROGATE.search(text))
+
+
 def masked(text: str) -> str:
     """Returns `text` with the secrets of every URL in it replaced by `MASK`.
 
@@ -71,12 +86,15 @@ def _mask_record(record: logging.LogRecord) -> bool:
 
 
 def printable(text: str) -> str:
-    """One line, with control characters spelled out, so that none can steer a terminal."""
+    """Returns `text` as one line, with control characters escaped so that a terminal shows them."""
     return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
 
 
 def clip(text: str, limit: int) -> str:
-    """One line, so that no text can pose as another result."""
+    """Returns `text` as one line, cut at a word near `limit` characters, or "none" if it is empty.
+
+    Line breaks are removed so that text in a list of results cannot pose as another result.
+    """
     line = " ".join(text.split(maxsplit=limit)[:limit])
     if len(line) > limit:
         line = textwrap.wrap(line[: limit + 1], limit, break_on_hyphens=False)[0] + "..."

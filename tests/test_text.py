@@ -1,6 +1,6 @@
 import pytest
 
-from grpo_jax.text import masked
+from grpo_jax.text import has_surrogates, masked, replace_surrogates
 
 
 @pytest.mark.parametrize(
@@ -50,3 +50,10 @@ def test_secrets_in_urls_are_masked(text, expected):
 )
 def test_other_text_is_unchanged(text):
     assert masked(text) == text
+
+
+def test_only_lone_surrogates_are_replaced():
+    cut = "caf\u00e9 \U0001f600 \ud83d and \udc80"
+    assert has_surrogates(cut)
+    assert replace_surrogates(cut) == "caf\u00e9 \U0001f600 ? and ?"
+    assert not has_surrogates(replace_surrogates(cut))

@@ -301,4 +301,4 @@ class LearnerPool:
                 self.trainings += learner.update()
             else:
                 self._queued.add(learner)
-                self._worker.submit(study)
+                self._worker.submit(update)
