@@ -1,0 +1,218 @@
+"""From memory back to weights: SFT on stored successes, and a gate before the result is used."""
+
+import asyncio
+import contextlib
+import random
+import statistics
+from collections.abc import Collection, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from ml_collections import ConfigDict
+
+from grpo_jax.data.splits import TrainedTasks
+from grpo_jax.memory.database import existing_store_file
+from grpo_jax.memory.store import Store
+from grpo_jax.models.decoder import Weights
+from grpo_jax.reporting import intervals
+from grpo_jax.reuse.adapter.templates import learn_rewording
+from grpo_jax.runs import inputs
+from grpo_jax.runs.distill_data import (
+    Attempt,
+    Lesson,
+    attempt,
+    choose_lessons,
+    judge_answers,
+    read_lessons,
+    tenant_key,
+    tenants_in_weights,
+)
+from grpo_jax.runs.export import language_weights
+from grpo_jax.runs.warm_start import fits, imitate, tokenized
+from grpo_jax.runs.workdir import Workdir, locked
+from grpo_jax.training import builders, policy
+from grpo_jax.training.checkpoint import Checkpoints, Progress
+from grpo_jax.training.judges import Judges
+from grpo_jax.types import InputError, ModelError, Options, Task
+
+# MERGED: A folder of a model's versions, each a run's folder, with a link to the one in use.
+
+class Versions:
+    def __init__(self, path: str | Path) -> None:
+        if "://" in str(path):
+            raise InputError(f"Versions need a folder that can hold a link, unlike {path}.")
+        self.path = Path(Workdir(path).path)
+        self._link = self.path / "current"
+        if self._link.exists() and not self._link.is_symlink():
+            raise InputError(f"{self._link} is not a link to a version. Use another workdir.")
+
+    def locked(self) -> AbstractContextManager[None]:
+        folder = Workdir(self.path)
+        folder.create()
+        return locked(folder.path)
+
+    @property
+    def current(self) -> int | None:
+        return int(self._link.readlink().name) if self._link.is_symlink() else None
+
+    def folder(self, version: int) -> Workdir:
+        return Workdir(self.path / "versions" / str(version))
+
+    def unused(self) -> int:
+        names = (folder.name for folder in self.path.glob("versions/*"))
+        return max(map(int, filter(str.isdigit, names)), default=-1) + 1
+
+    def promote(self, version: int) -> None:
+        """In one rename, so a reader finds the old version or the new."""
+        draft = self.path / "current.tmp"
+        draft.unlink(missing_ok=True)
+        draft.symlink_to(Path("versions") / str(version))
+        draft.replace(self._link)
+
+    def roll_back(self) -> int:
+        if self.current is None:
+            raise InputError(f"{self.path} holds no versions.")
+        with self.locked():
+            parent = (self.folder(self.current).read("promotion") or {}).get("parent")
+            if parent is None:
+                raise InputError(f"Version {self.current} is the first.")
+            self.promote(parent)
+        return parent
+
+
+# MERGED: From memory back to weights: SFT on stored successes, and a gate before the result is used.
+
+_MIN_HELD_OUT = 10
+
+
+async def distill(
+    config: ConfigDict,
+    store: str | Path,
+    workdir: str | Path,
+    start: str | Path | None = None,
+    *,
+    partition: str | None = None,
+    tenants: Collection[str] = (),
+    mix_tenants: bool = False,
+) -> dict[str, Any]:
+    """Trains on from the current version: at first the run in `start`, or the untrained model.
+
+    A model may repeat what it learned to anyone. So it learns from one tenant only, over all
+    rounds, unless `tenants` names several or `mix_tenants` is set.
+    """
+    if config.system.distributed:
+        raise InputError("Distilling runs on one host. Set system.distributed=false.")
+    with contextlib.closing(Store(existing_store_file(store))) as opened:
+        stored = read_lessons(opened)
+    versions = Versions(workdir)
+    parent = versions.current
+    if start and parent is not None:
+        raise InputError(f"{workdir} already has a current version. Leave out --start.")
+    source = Workdir(start) if start else None
+    if parent is not None:
+        source = versions.folder(parent)
+    earlier = tenants_in_weights(source, stored) if source else set()
+    lessons = choose_lessons(stored, earlier, partition, tenants, mix_tenants)
+    random.Random(config.seed).shuffle(lessons)
+
+    models = inputs.models_for(source, config) if source else inputs.models_of(config, {}, workdir)
+    loading = inputs.pinned(config, models)  # A Hub model keeps its revision.
+    inherited = inputs.trained_tasks(source, loading)
+    given = inputs.Inputs(models=models, inherited=inherited, trained=inherited)
+    held_out = _held_out(lessons, inherited, config.data.num_test)
+    training = [lesson for lesson in lessons if not lesson.is_held_out]
+
+    policy.start_jax(config.system)
+    plan = policy.plan(loading)
+    chat = policy.chat_format(loading.model.name, config.model.call_syntax)
+    shown = [tokenized(chat, x.trajectory) for x in training]
+    fitting = [x for x in shown if fits(x, config.model.context)]
+    if not fitting:
+        raise InputError(f"No stored episode fits model.context={config.model.context}.")
+    judge = Judges(loading).relative
+    model, learner = builders.build_model(loading, chat, plan), builders.build_learner(loading, plan)
+    rewording = learn_rewording(lesson.episode for lesson in lessons)
+    options = Options(config.agent.max_tokens, 0.0, thinking=config.agent.thinking)
+
+    async def test(trainable: Weights) -> list[Attempt]:
+        model.load(learner.frozen | trainable, 0)
+        attempts = await asyncio.gather(*(attempt(model, x, options, rewording) for x in held_out))
+        model.sampler.release()
+        return attempts
+
+    with versions.locked():
+        if versions.current != parent:
+            raise InputError(f"The current version in {workdir} has just changed. Run this again.")
+        old = language_weights(source, plan) if source else policy.load_untrained(loading, plan)
+        if versions.current is None:
+            versions.promote(_save(versions, config, given, old, {"tenants": sorted(earlier)}))
+        before = await test(old)
+        taught = fitting[: config.data.num_train]
+        new = imitate(config, learner, taught, old, "SFT on the memory")
+        after = await test(new)
+        try:
+            scores = await judge_answers(judge, held_out, before, after)
+        except ModelError as error:
+            raise InputError(f"{error} Nothing was promoted.") from None
+        successes = [
+            (lesson.episode.query, a.success, b.success)
+            for lesson, a, b in zip(held_out, before, after, strict=True)
+        ]
+        result: dict[str, Any] = {"success": _compare(successes)}
+        if scores:  # Episodes that end at their calls have no answer to judge.
+            result["answer_quality"] = _compare(scores)
+        promoted = all(found["new"] >= found["old"] for found in result.values())
+        result |= {"parent": versions.current, "promoted": promoted, "trained_on": len(taught)}
+        result["too_long"] = len(shown) - len(fitting)
+        learned = earlier | {tenant_key(lesson.tenant) for lesson in lessons}
+        given = replace(given, trained=inherited | TrainedTasks.of(_as_tasks(training)))
+        version = _save(versions, config, given, new, result | {"tenants": sorted(learned)})
+        if promoted:
+            versions.promote(version)
+    return result | {"version": version, "current": versions.current}
+
+
+def _as_tasks(lessons: Sequence[Lesson]) -> list[Task]:
+    return [Task("", lesson.episode.query) for lesson in lessons]
+
+
+def _held_out(lessons: Sequence[Lesson], trained: TrainedTasks, count: int) -> list[Lesson]:
+    """Returns the lessons to test on, without those that the starting weights were trained on."""
+    known = trained.among(_as_tasks(lessons))
+    fresh = [x for x, is_known in zip(lessons, known, strict=True) if not is_known]
+    held_out = [lesson for lesson in fresh if lesson.is_held_out][:count]
+    if len(held_out) < min(_MIN_HELD_OUT, count):
+        message = f"The memory has too few queries that succeeded to test on: {len(lessons)}."
+        if any(known):
+            message += (
+                f" The starting weights were trained on {sum(known)} of them. Collect more, or"
+                " begin in another --workdir without --start."
+            )
+        raise InputError(message)
+    return held_out
+
+
+def _compare(pairs: Sequence[tuple[str, float, float]]) -> dict[str, Any]:
+    """Compares old and new scores. A query that is in several partitions is one cluster."""
+    queries, old, new = zip(*pairs, strict=True)
+    _, *interval = intervals.paired_difference(new, old, clusters=queries)
+    means = {"old": statistics.fmean(old), "new": statistics.fmean(new)}
+    return {"n": len(pairs), **means, "difference_interval": interval}
+
+
+def _save(
+    versions: Versions,
+    config: ConfigDict,
+    given: inputs.Inputs,
+    trainable: Weights,
+    result: dict[str, Any],
+) -> int:
+    folder = versions.folder(version := versions.unused())
+    folder.path.mkdir(parents=True)
+    folder.write("config", {"config": config.to_dict()})
+    given.write(folder)
+    Checkpoints(folder.checkpoints).save(Progress(config.seed), trainable=trainable)
+    folder.write("promotion", result)
+    return version

@@ -1,0 +1,132 @@
+"""Evaluating a run's checkpoint, a model before any training, or a remote one."""
+
+import contextlib
+import logging
+from pathlib import Path
+from typing import Any, Literal
+
+from ml_collections import ConfigDict
+
+from grpo_jax.training import evaluation
+from grpo_jax.training.checkpoint import Checkpoints
+from grpo_jax.runs import inputs
+from grpo_jax import methods
+from grpo_jax.training import policy
+from grpo_jax.runs import memory as reuse_stage
+from grpo_jax.runs.config import overridden
+from grpo_jax.runs.config import require_servers
+from grpo_jax.runs.config import require_unmasked
+from grpo_jax.training.judges import Judges
+from grpo_jax.training.judges import for_suite
+from grpo_jax.training.remote import remote_rollout
+from grpo_jax.tasks.suite import build_suite
+from grpo_jax.runs.export import restore
+from grpo_jax.runs.export import step_of
+from grpo_jax.runs.workdir import Workdir
+from grpo_jax.training.rollout import Rollout
+from grpo_jax.tasks.suite import Suite
+from grpo_jax.data.splits import NO_TASKS
+from grpo_jax.types import Group
+from grpo_jax.types import InputError
+
+_NO_JUDGE = {"reward.weights.ruler": 0.0, "reward.weights.verifier": 1.0}
+
+_log = logging.getLogger(__name__)
+
+
+async def evaluate(
+    config: ConfigDict,
+    workdir: str | Path | None = None,
+    *,
+    checkpoint: str | int = "best",
+    split: Literal["test", "validation"] = "test",
+    reuse: bool = False,
+    remote: bool = False,
+) -> dict[str, Any]:
+    """Tests the run in `workdir`, or without one the untrained model. It changes no run.
+
+    No task that the weights were trained on is tested, whatever data `config` names.
+    With `reuse`, the run's memory also serves a stream of `config.reuse.queries` queries.
+    With `remote`, the model in `config.remote` is tested instead.
+    """
+    config = overridden(config, {})
+    run = None if workdir is None else Workdir(workdir)
+    folder = None if remote else run
+    if remote:
+        require_unmasked(config, "remote.base_url")
+    if reuse and not (folder and folder.memory.exists() and config.reuse.queries):
+        raise InputError("Reuse needs a run with a memory, and reuse.queries above 0.")
+    policy.start_jax(config.system)
+    suite = held_out_suite(config, run, remote)
+    config = overridden(config, _NO_JUDGE) if suite.verify else for_suite(config, suite)
+    require_servers(config)
+    loading = inputs.config_for(folder, config) if folder else config
+    given = inputs.of_suite(config, suite)
+    summary: dict[str, Any] = {"inputs": given.digests()}
+    record = inputs.recorded(folder) if folder else None
+    if record and record.tasks and (changes := given.changes_from(record)):
+        warning = f"These figures do not compare with the run's own: {' and '.join(changes)}."
+        warning += " They include no task that the weights were trained on."
+        _log.warning("%s", warning)
+        summary["warnings"] = [warning]
+    judges, tasks = Judges(loading), suite.test if split == "test" else suite.validation
+    if not tasks:
+        raise InputError(f"The {config.data.name} tasks have no {split} split.")
+
+    async def attempt(name: str, rollout: Rollout) -> list[Group]:
+        reuse_stage.check(config, rollout)
+        with contextlib.ExitStack() as cleanup:
+            memory = None
+            if rollout.memory_use != "unused":
+                copy = reuse_stage.scratch_store(config, folder.memory if folder else None)
+                memory = cleanup.enter_context(copy)
+                if folder and (position := _earlier_memory(folder, checkpoint)) is not None:
+                    memory.rewind(position)
+            assess, chains = judges.assessor(suite), suite.chains(tasks, False)
+            return await evaluation.attempt(
+                name, rollout, assess, chains, memory, config.eval.temperature
+            )
+
+    if remote:
+        rollout = remote_rollout(config, suite)
+        groups = await attempt(split, rollout)
+        rollout.refusals.report()
+        return summary | {"eval": {config.remote.model: evaluation.summarise(groups)}}
+
+    trainer = await methods.build_trainer(loading, suite, judges)
+    trainee = trainer.trainee
+    if folder:
+        step, trainable = restore(folder, trainee.shapes, checkpoint)
+        name = f"step_{step}"
+        trainee.act_with(trainable)
+    else:
+        name = "untrained"
+        trainee.act_with(trainee.untrained())
+    groups = await attempt(split, trainer.rollout)
+    summary["eval"] = {name: evaluation.summarise(groups)}
+    if reuse and folder:
+        summary["reuse"] = await reuse_stage.serve(config, trainer, suite, folder.memory)
+    if folder and suite.verify is None:
+        trainee.act_with(trainee.untrained())
+        before = await attempt("untrained", trainer.rollout)
+        summary["win_rate"] = await evaluation.win_rate(judges.relative, groups, before)
+    return summary
+
+
+def held_out_suite(config: ConfigDict, run: Workdir | None, remote: bool = False) -> Suite:
+    """Returns the suite for testing the run's weights. A remote model gets the run's test too."""
+    if remote:
+        is_run = run is not None and run.holds_run()
+        return build_suite(config, inputs.trained_tasks(run, config) if is_run else NO_TASKS)
+    loading = inputs.config_for(run, config) if run else config
+    return build_suite(config, inputs.trained_tasks(run, loading))
+
+
+def _earlier_memory(run: Workdir, checkpoint: str | int) -> int | None:
+    """Returns where the memory stood, if `checkpoint` is a step of an earlier finished result."""
+    if checkpoint not in ("best", "latest"):
+        step, checkpoints = step_of(run, checkpoint), Checkpoints(run.checkpoints)
+        for last, best in run.earlier_results():
+            if step in (last, best) and last in checkpoints.steps():
+                return checkpoints.progress(last).memory_position
+    return None

@@ -1,0 +1,123 @@
+"""A run's weights, as folders that transformers and PEFT load."""
+
+import json
+import tempfile
+from pathlib import Path
+from typing import Literal
+
+import jax
+import transformers
+from ml_collections import ConfigDict
+
+from grpo_jax.models import weights
+from grpo_jax.models.chat_template import with_compact_tools
+from grpo_jax.models.decoder import Weights
+from grpo_jax.runs import inputs
+from grpo_jax.runs.config import CHECKPOINTS
+from grpo_jax.runs.workdir import Workdir, local_path
+from grpo_jax.sampling.local_model import LocalModel
+from grpo_jax.training import builders, policy
+from grpo_jax.training.checkpoint import Checkpoints
+from grpo_jax.types import InputError
+
+# MERGED: A run's weights, as a language model on this machine.
+
+def step_of(run: Workdir, checkpoint: str | int = "best") -> int:
+    """Returns the step of a run's "best" or "latest" checkpoint, or checks that a step is kept."""
+    checkpoints = Checkpoints(run.checkpoints)
+    at = checkpoints.latest()
+    assert at, "`run.config()` refuses a folder without a checkpoint."
+    if checkpoint in ("best", "latest"):
+        return at.best_step if checkpoint == "best" else at.step
+    if not str(checkpoint).isdecimal():
+        raise InputError(f"The checkpoint is {CHECKPOINTS}, not {checkpoint!r}.")
+    if int(checkpoint) not in checkpoints.steps():
+        kept = ", ".join(map(str, checkpoints.steps()))
+        raise InputError(f"{run.path} has no checkpoint of step {checkpoint}, only of {kept}.")
+    return int(checkpoint)
+
+
+def restore(run: Workdir, shapes: Weights, checkpoint: str | int = "best") -> tuple[int, Weights]:
+    """Returns the step and the trainable weights of one of a run's checkpoints."""
+    step = step_of(run, checkpoint)
+    return step, Checkpoints(run.checkpoints).restore(step, trainable=shapes)["trainable"]
+
+
+def language_weights(run: Workdir, plan: policy.Plan, checkpoint: str | int = "best") -> Weights:
+    if (method := run.config().method) != "grpo":
+        raise InputError(f"{run.path} is a run of {method}, which trains no language model.")
+    return restore(run, plan.trainable, checkpoint)[1]
+
+
+def load_trained(workdir: str | Path | None, config: ConfigDict) -> LocalModel:
+    """Loads a run's best weights on the base that it recorded, or else the untrained model."""
+    if run := Workdir(workdir) if workdir else None:
+        config = inputs.config_for(run, config)
+    policy.start_jax(config.system)
+    plan = policy.plan(config)
+    chat = policy.chat_format(config.model.name, config.model.call_syntax)
+    model = builders.build_model(config, chat, plan)
+    trainable = language_weights(run, plan) if run else policy.load_untrained(config, plan)
+    model.load(policy.load_frozen(config, plan) | trainable)
+    return model
+
+
+# MERGED: A run's weights, as folders that transformers and PEFT load.
+
+_ANY_MEMORY = 2**50  # Nothing is sampled or trained, so the plan need leave no room for that.
+
+
+def export(
+    workdir: str | Path,
+    out: str | Path,
+    *,
+    checkpoint: str | int = "best",
+    dtype: Literal["float32", "bfloat16"] = "float32",
+) -> list[Path]:
+    """Writes `out/merged`, and under LoRA `out/adapter`. Returns those folders."""
+    run, out = Workdir(workdir), local_path(out).resolve()
+    config = run.config_here({"model.dtype": "float32", "reward.weights.ruler": 0})
+    model = config.model
+    if model.name.startswith(weights.RANDOM):
+        raise InputError(f"{model.name} has no tokenizer or config that transformers could load.")
+    if out.exists() and (not out.is_dir() or any(out.iterdir())):
+        raise InputError(f"{out} is in use. Give a new or empty folder.")
+    name, config = model.name, inputs.config_for(run, config)
+    model, trained_tasks = config.model, inputs.trained_tasks(run, config)
+    policy.start_jax(config.system)
+    plan = policy.plan(config, memory=_ANY_MEMORY)
+    trained = language_weights(run, plan, checkpoint)
+    merged = weights.merge_lora(policy.load_frozen(config, plan) | trained, plan.decoder.lora_scale)
+    params = jax.tree.map(lambda weight: weight.astype(dtype), merged["params"])
+    try:
+        out.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=out.parent) as scratch:  # All of it, or nothing.
+            draft = Path(scratch) / "draft"
+            weights.save_params(params, model.name, draft / "merged")
+            inputs.export_tasks(trained_tasks, draft / "merged")
+            if "lora" in trained:
+                base = Path(name).expanduser()  # PEFT must find a folder from anywhere.
+                found_at = str(base.absolute()) if base.is_dir() else model.name
+                weights.save_adapter(trained["lora"], found_at, model.lora_alpha, draft / "adapter")
+                if not base.is_dir():
+                    _name_revision(draft / "adapter", model.name)
+            if policy.chat_format(model.name, model.call_syntax).syntax == "compact":
+                for folder in draft.iterdir():
+                    _teach_tools(folder)
+            draft.replace(out)
+    except OSError as error:
+        raise InputError(f"Cannot write {out}: {error.strerror}.") from None
+    return sorted(out.iterdir(), reverse=True)
+
+
+def _name_revision(folder: Path, model: str) -> None:
+    """Writes `NAME@REVISION` as the two fields from which PEFT loads an adapter's base."""
+    file, (name, _, revision) = folder / "adapter_config.json", model.partition("@")
+    base = {"base_model_name_or_path": name, "revision": revision or None}
+    file.write_text(json.dumps(json.loads(file.read_text()) | base, indent=1))
+
+
+def _teach_tools(folder: Path) -> None:
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+    tokenizer.chat_template = with_compact_tools(tokenizer.get_chat_template())
+    tokenizer.save_pretrained(folder)

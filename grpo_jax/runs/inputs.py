@@ -1,0 +1,352 @@
+"""What a run's config only names: its models, its tasks and its task file.
+
+Each can change under one name, so a run records them in `inputs.json`. Whatever uses the run later
+loads the recorded models, and compares the rest.
+"""
+
+import itertools
+import logging
+import math
+import sys
+from collections.abc import Iterator
+from ml_collections import ConfigDict
+from grpo_jax.training.checkpoint import Checkpoints
+from grpo_jax.training.checkpoint import Progress
+from grpo_jax.training.evaluation import tasks_digest
+from grpo_jax.runs.config import overridden
+from grpo_jax.tasks.suite import build_suite
+from grpo_jax.runs.workdir import Workdir
+from grpo_jax.runs.workdir import listing
+from grpo_jax.reporting.trajectories import load_groups
+from grpo_jax.tasks.suite import Suite
+from grpo_jax.data.splits import TrainedTasks
+from grpo_jax.types import Group
+from grpo_jax.types import InputError
+import ast
+import dataclasses
+import hashlib
+import json
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+from ml_collections import ConfigDict
+from grpo_jax.memory.records import digest
+from grpo_jax.models import hub
+from grpo_jax.models import weights
+from grpo_jax.runs.config import overridden
+from grpo_jax.runs.workdir import Workdir
+from grpo_jax.records import from_data
+from grpo_jax.records import reading
+from grpo_jax.records import to_data
+from grpo_jax.tasks.suite import Suite
+from grpo_jax.data.splits import NO_TASKS
+from grpo_jax.data.splits import TrainedTasks
+from grpo_jax.types import InputError
+from grpo_jax.types import Task
+
+
+# MERGED: Works out from its trajectories what a run of format 1 was given, since it recorded no inputs.
+
+_HELD_OUT = ("test_", "validation")
+
+_log = logging.getLogger(__name__)
+
+
+def trained_tasks_unrecorded(run: Workdir, config: ConfigDict, knows_start: bool) -> TrainedTasks:
+    """Returns the tasks that the run trained on, erring towards too many.
+
+    Its steps' trajectories name most. A warm start left none, so its tasks come from the run's
+    data, if that is unchanged. Failing that, only the tasks that the run held out are safe. The
+    same holds without `knows_start`: for a branch whose parent is gone.
+    """
+    at, stored = _progress(run), run.config({"system.cache_dir": config.system.cache_dir})
+    steps = list(_groups(run, "step_"))
+    trained = TrainedTasks.of(task for group in steps for task in group.tasks)
+    # A version that `distill` saved has no evaluations, and made no warm start.
+    demonstrated = at.evaluations and stored.warm_start.demonstrations and not stored.warm_start.run
+    was_shown = demonstrated or (stored.method == "memento" and stored.memento.examples)
+    if knows_start and not was_shown and len(steps) >= at.tasks_drawn:
+        return trained
+    if suite := _original_suite(stored, at):
+        trained |= TrainedTasks.of(suite.train)
+        if knows_start:
+            return trained
+        return trained | TrainedTasks.all_but([*suite.validation, *suite.test])
+    _log.warning(
+        "%s left no full list of its training tasks, and its data has changed or gone. Of that "
+        "data, only the tasks in its stored tests count as held out.",
+        run.path,
+    )
+    return trained | TrainedTasks.all_but(t for g in _groups(run, *_HELD_OUT) for t in g.tasks)
+
+
+def changes(run: Workdir, suite: Suite, check_scores: bool) -> list[str]:
+    """Returns, in words, how `suite` differs from what the run's checkpoint and trajectories show.
+
+    With `check_scores`, the stored answers are scored again, and must get the scores they got.
+    """
+    if not _has_same_test(_progress(run), suite):
+        return ["the test tasks have changed, or hold some that the run's start was trained on"]
+    tasks = {task.id: task for task in (*suite.train, *suite.validation, *suite.test)}
+    for group in _groups(run, "step_", *_HELD_OUT):
+        for index, old in enumerate(group.tasks):
+            new = tasks.get(old.id)
+            if not new or (new.prompt, new.context) != (old.prompt, old.context):
+                return [f"the task {old.id} has changed"]
+            if old.reference != (None if new.reference is None else str(new.reference)):
+                return [f"the reference of {old.id} has changed"]
+            episodes = [chain[index] for chain in group.chains] if check_scores else []
+            # The rule for episodes that were cut off has changed, so they say nothing of the file.
+            for episode in (e for e in episodes if e.status == "answered" and suite.verify):
+                assert suite.verify
+                now, then = suite.verify(new, episode), episode.rewards
+                if now.success != then.get("success", now.success) or not math.isclose(
+                    now.reward, then.get("verifier", now.reward)
+                ):
+                    return [f"a stored answer to {old.id} now gets another score"]
+    return []
+
+
+def _original_suite(stored: ConfigDict, at: Progress) -> Suite | None:
+    """Returns the run's suite, if its data is still there and still gives the run's test."""
+    try:
+        # The tasks do not depend on the servers, which may have gone.
+        suite = build_suite(overridden(stored, {"data.mcp": "", "data.search_url": ""}))
+    except InputError:
+        return None
+    return suite if _has_same_test(at, suite) else None
+
+
+def _has_same_test(at: Progress, suite: Suite) -> bool:
+    before = at.evaluations.get("warm_start", {}).get("tasks")
+    return before in (None, tasks_digest(itertools.chain(*suite.chains(suite.test, False))))
+
+
+def _progress(run: Workdir) -> Progress:
+    at = Checkpoints(run.checkpoints).latest()
+    assert at, "`run.config()` refuses a folder without a checkpoint."
+    return at
+
+
+def _groups(run: Workdir, *prefixes: str) -> Iterator[Group]:
+    for file in listing(run.path / "trajectories"):
+        if file.name.startswith(prefixes) and file.suffix == ".jsonl":
+            yield from load_groups(file, sys.maxsize)
+
+
+# MERGED: What a run's config only names: its models, its tasks and its task file.
+#
+# Each can change under one name, so a run records them in `inputs.json`. Whatever uses the run later
+# loads the recorded models, and compares the rest.
+
+# By a model's name: its commit on the Hub, or the digests of its folder's files.
+Models = Mapping[str, str | dict[str, str]]
+
+EXPORTED_TASKS = "trained_tasks.json"  # In an export, which may be another run's `model.name`.
+
+
+@dataclass(frozen=True)
+class Inputs:
+    """The content of `inputs.json`."""
+
+    models: Models = field(default_factory=dict)
+    tasks: Mapping[str, str] = field(default_factory=dict)  # A digest of each split.
+    task_files: Mapping[str, str] = field(default_factory=dict)  # Digests, by file name.
+    start: str = ""  # Identifies the checkpoint that a branch began with.
+    inherited: TrainedTasks = NO_TASKS  # What the weights were trained on before this run.
+    trained: TrainedTasks = NO_TASKS  # Those, and this run's own.
+
+    def write(self, run: Workdir) -> None:
+        run.write("inputs", to_data(self))
+
+    def digests(self) -> dict[str, str]:
+        """Returns what a summary says of its inputs, for telling whether two runs compare."""
+        parts = {"models": self.models, "task_file": self.task_files}
+        return {name: digest(dict(part)) for name, part in parts.items()} | dict(self.tasks)
+
+    def changes_from(self, before: "Inputs") -> list[str]:
+        """Returns the differences in the task file and the tasks, in words."""
+        changes = [f"{name} has changed" for name in _changed(before.task_files, self.task_files)]
+        if splits := _changed(before.tasks, self.tasks):
+            changes.append(f"the tasks have changed ({', '.join(splits)})")
+        return changes
+
+
+def recorded(run: Workdir) -> Inputs | None:
+    """Returns the run's record. A run of format 1 has none."""
+    if (stored := run.read("inputs")) is None:
+        return None
+    with reading(run.path / "inputs.json", stored | {"format_version": 1}, 1) as fields:
+        return from_data(Inputs, fields)
+
+
+def of_suite(config: ConfigDict, suite: Suite) -> Inputs:
+    """Returns the digests of the suite's tasks and of its task file."""
+    splits = {"train": suite.train, "validation": suite.validation, "test": suite.test}
+    source = config.data.task_file if config.data.name == "own" else ""
+    return Inputs(
+        tasks={name: digest(list(map(_content, tasks))) for name, tasks in splits.items()},
+        task_files=_code_digests(Path(source)) if source else {},
+    )
+
+
+def models_of(config: ConfigDict, kept: Models, owner: object) -> Models:
+    """Returns the version of each model that `config` loads here.
+
+    A Hub model that `kept` names keeps that revision. A folder that it names must be unchanged.
+    `owner` is the run that recorded `kept`, for the error.
+    """
+    versions: dict[str, str | dict[str, str]] = {}
+    for name in (config[setting] for setting in _model_settings(config)):
+        before, is_folder = kept.get(name), Path(name).expanduser().is_dir()
+        if isinstance(before, dict) and not is_folder:
+            raise InputError(
+                f"{owner} was made with the model in the folder {name}, which is not here. Put it "
+                "back or, if that path is relative, change to the directory that holds it."
+            )
+        is_kept = isinstance(before, str) and not is_folder
+        versions[name] = now = before if before and is_kept else hub.model_version(name)
+        if before is not None and now != before:
+            files = "a folder now has that name"
+            if isinstance(before, dict) and isinstance(now, dict):
+                files = ", ".join(_changed(before, now))
+            raise InputError(
+                f"The model {name} has changed since {owner} was made with it ({files}). "
+                "Restore it, or train anew in another workdir."
+            )
+    return versions
+
+
+def pinned(config: ConfigDict, models: Models) -> ConfigDict:
+    """Returns the config to load models by, in which each Hub name carries its revision."""
+    revisions = {
+        setting: hub.at_revision(config[setting], version)
+        for setting in _model_settings(config)
+        if isinstance(version := models.get(config[setting]), str)
+    }
+    return overridden(config, revisions)
+
+
+def models_for(run: Workdir, config: ConfigDict) -> Models:
+    """Returns the models with which to load the run's weights. Refuses any other base."""
+    trained, kept = run.config(), dict((recorded(run) or Inputs()).models)
+    name, version = config.model.name, kept.get(trained.model.name)
+    if isinstance(version, str) and name == hub.at_revision(trained.model.name, version):
+        kept[name] = version
+    elif isinstance(version, dict) and Path(name).expanduser().is_dir():
+        kept[name] = version  # The folder may have been moved.
+    elif trained.method == "grpo" and name != trained.model.name:
+        raise InputError(f"{run.path} was trained with model.name={trained.model.name}.")
+    run.require_same_shapes(config)
+    judge = config.reward.judge.model
+    if judge != name and isinstance(kept.get(judge), dict):
+        del kept[judge]  # A new judge leaves the weights as valid as they were.
+    return models_of(config, kept, run.path)
+
+
+def config_for(run: Workdir, config: ConfigDict) -> ConfigDict:
+    """Returns `config`, pinned to the base that the run's weights were trained on."""
+    return pinned(config, models_for(run, config))
+
+
+def trained_tasks(run: Workdir | None, config: ConfigDict, depth: int = 0) -> TrainedTasks:
+    """Returns all that the run's weights were trained on, or without a run, `config`'s model."""
+    if run is None:
+        return _exported_tasks(config)
+    if record := recorded(run):
+        return record.trained
+    inherited = inherited_by_unrecorded(run, config, depth)
+    own = trained_tasks_unrecorded(run, config, knows_start=inherited is not None)
+    return own | (inherited or NO_TASKS)
+
+
+def inherited_by_unrecorded(
+    run: Workdir, config: ConfigDict, depth: int = 0
+) -> TrainedTasks | None:
+    """Returns what a run of format 1 took over from its parent, or None if that is gone."""
+    if not (source := run.config().warm_start.run):
+        return _exported_tasks(config)
+    parent = Workdir(source)
+    is_loop = depth > 100  # A branch was moved to where its parent had been.
+    return None if is_loop or not parent.holds_run() else trained_tasks(parent, config, depth + 1)
+
+
+def export_tasks(trained: TrainedTasks, folder: Path) -> None:
+    (folder / EXPORTED_TASKS).write_text(json.dumps({"format_version": 1} | to_data(trained)))
+
+
+def _exported_tasks(config: ConfigDict) -> TrainedTasks:
+    if "model.name" not in _model_settings(config):
+        return NO_TASKS
+    if not (file := hub.model_folder(config.model.name, weights=False) / EXPORTED_TASKS).exists():
+        return NO_TASKS
+    with reading(file, file.read_bytes(), 1) as fields:
+        return from_data(TrainedTasks, fields)
+
+
+def _model_settings(config: ConfigDict) -> list[str]:
+    """Returns the fields that name a model which is loaded here and has files."""
+    if config.method == "memento":
+        roles = {role: config.memento[role] for role in ("planner", "executor")}
+        settings = [f"memento.{r}.model" for r, x in roles.items() if x.model and not x.base_url]
+        settings += [] if roles["planner"].model else ["model.name"]
+    else:
+        settings = ["model.name"]
+    if config.reward.weights.ruler and not config.reward.judge.base_url:
+        settings.append("reward.judge.model")
+    return [setting for setting in settings if not config[setting].startswith(weights.RANDOM)]
+
+
+def _changed(before: Mapping[str, str], now: Mapping[str, str]) -> list[str]:
+    return [name for name in {**before, **now} if before.get(name) != now.get(name)]
+
+
+def _content(task: Task) -> str:
+    return json.dumps([task.prompt, dict(task.context), _plain(task.reference)], sort_keys=True)
+
+
+def _plain(value: Any) -> Any:
+    """Returns a reference as JSON data that is the same in every process."""
+    if dataclasses.is_dataclass(value):
+        return [_plain(getattr(value, part.name)) for part in dataclasses.fields(value)]
+    if isinstance(value, Mapping):
+        return {str(key): _plain(inner) for key, inner in value.items()}
+    if isinstance(value, set | frozenset):
+        return sorted(map(str, value))
+    if isinstance(value, list | tuple):
+        return list(map(_plain, value))
+    if isinstance(value, str | int | float | None):
+        return value
+    return None if callable(value) else str(value)
+
+
+def _code_digests(task_file: Path) -> dict[str, str]:
+    """Returns a digest of the task file, and of each neighbour that it imports at any depth."""
+    root, waiting, digests = task_file.parent, [task_file], dict[str, str]()
+    while waiting:
+        file = waiting.pop()
+        if (name := file.relative_to(root).as_posix()) not in digests and file.is_file():
+            code = file.read_bytes()
+            digests[name] = hashlib.sha256(code.replace(b"\r\n", b"\n")).hexdigest()
+            for module in _imports(code, file.relative_to(root).parent.parts):
+                path = root.joinpath(*module)
+                waiting += [path.with_suffix(".py"), path / "__init__.py"]
+    return digests
+
+
+def _imports(code: bytes, package: tuple[str, ...]) -> Iterator[tuple[str, ...]]:
+    """Yields each module that `code` may import, with the packages above it, as a path's parts."""
+    try:
+        nodes = list(ast.walk(ast.parse(code)))
+    except SyntaxError:  # Python will say so, if the file is ever imported.
+        return
+    for node in nodes:
+        if isinstance(node, ast.Import | ast.ImportFrom):
+            above: list[str] = []
+            if isinstance(node, ast.ImportFrom):
+                above += package[: len(package) - node.level + 1] if node.level else ()
+                above += node.module.split(".") if node.module else ()
+            for alias in node.names:
+                parts = (*above, *alias.name.split("."))
+                yield from (parts[:length] for length in range(1, len(parts) + 1))

@@ -1,0 +1,157 @@
+"""Finds runs, sorts them into variants, and writes the report on them."""
+
+import collections
+import itertools
+import logging
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from grpo_jax.runs.config import fields
+from grpo_jax.runs.workdir import Workdir
+from grpo_jax.runs.workdir import listing
+from grpo_jax.runs.workdir import local_path
+from grpo_jax.reporting import page
+from grpo_jax.reporting import comparison
+from grpo_jax.reporting.comparison import Run
+from grpo_jax.reporting.comparison import Variant
+from grpo_jax.reporting.comparison import are_comparable
+from grpo_jax.reporting.comparison import compare
+from grpo_jax.reporting.trajectories import load_groups
+from grpo_jax.reporting.metrics import read_metrics
+from grpo_jax.reporting.scores import upgraded
+from grpo_jax.text import printable
+from grpo_jax.types import Group
+from grpo_jax.types import InputError
+
+_MAX_DEPTH = 3  # Folders below the one given.
+_GROUPS_OF_A_STEP, _GROUPS_OF_THE_TEST = 4, 24
+
+_log = logging.getLogger(__name__)
+
+
+def report(
+    folders: str | Path | Sequence[str | Path], out: str | Path, *, baseline: str | None = None
+) -> Path:
+    """Writes the page `out`, with a .csv and a .md beside it. A folder is a run, or holds runs."""
+    out = local_path(out)
+    if out.suffix != ".html":
+        raise InputError(f"The report's name must end in .html, unlike {out}.")
+    runs, unsaved = _find([folders] if isinstance(folders, str | Path) else folders)
+    variants = _variants(runs)
+    gaps = [
+        f"{variant.name}, seed {run.settings['seed']}, has not ended, and is not in the table."
+        for variant in variants
+        for run in variant.runs
+        if not run.summary
+    ]
+    gaps += [
+        f"{variant.name}, seed {seed}: the judge gave no verdict on {found['unjudged']} of "
+        f"{found['n']} tasks, which count as no success."
+        for variant in variants
+        for seed, found in variant.tested().items()
+        if found.get("unjudged")
+    ]
+    gaps += [f"{_shown(run)} has failed or only begun, and is left out." for run in unsaved]
+    by_name = {variant.name: variant for variant in variants}
+    if baseline is not None and baseline not in by_name:
+        raise InputError(f"The baseline must be one of {', '.join(by_name)}, not {baseline!r}.")
+    compared_with = by_name[baseline] if baseline else variants[0]
+    gaps += [
+        f"{variant.name} and {compared_with.name} differ in their test or in their task file's "
+        "version, so no difference is given."
+        for variant in variants
+        if not are_comparable(variant, compared_with)
+    ]
+    for gap in gaps:
+        _log.warning("%s", printable(gap))
+    rows = compare(variants, compared_with)
+    texts = {".csv": comparison.as_csv(rows), ".md": comparison.as_markdown(rows)}
+    texts[".html"] = page.render(variants, compared_with, rows, gaps)
+    try:
+        for ending in (".csv", ".md"):  # Nobody named these, so they may be someone's own.
+            file, headings = out.with_suffix(ending), texts[ending].splitlines()[0].encode()
+            if file.exists() and headings not in file.read_bytes()[:1000]:
+                raise InputError(f"{file} is not a report's table. Give the page another name.")
+        out.parent.mkdir(parents=True, exist_ok=True)
+        for ending, text in texts.items():
+            out.with_suffix(ending).write_text(text, encoding="utf-8", newline="")
+    except OSError as error:
+        raise InputError(f"Cannot write {out}: {error.strerror}.") from None
+    return out
+
+
+def _find(folders: Sequence[str | Path]) -> tuple[list[Workdir], list[Workdir]]:
+    """The runs, and the cells that have saved nothing."""
+    found: dict[str, Workdir] = {}
+    for given in folders:
+        if not (runs := list(_runs_in(Workdir(given), _MAX_DEPTH))):
+            raise InputError(f"{given} holds no run.")
+        found |= {str(run.path.resolve()): run for run in runs}
+    if not (saved := list(filter(_has_saved, found.values()))):
+        raise InputError("A report needs at least one run that has saved something.")
+    return saved, [run for run in found.values() if run not in saved]
+
+
+def _variants(folders: Sequence[Workdir]) -> list[Variant]:
+    """Runs are one variant if their configs differ only by seed and layout, and test alike."""
+    alike: dict[str, list[Run]] = collections.defaultdict(list)
+    names: dict[str, str] = {}
+    for folder in folders:
+        settings = {
+            k: v for k, v in fields(folder.stored_config()).items() if not k.startswith("system.")
+        }
+        summary, is_cell = folder.read("summary"), folder.path.name.startswith("seed_")
+        summary = summary and upgraded(summary, settings["data.name"])
+        name = folder.without_secrets(
+            (folder.path.parent if is_cell else folder.path).resolve().name
+        )
+        # A sweep's variants stay apart, even if they differ only by layout.
+        keys = (repr([settings | {"seed": None}, is_cell and name, n]) for n in itertools.count())
+        key = next(
+            k for k in keys if not any(_clashes(x, settings["seed"], summary) for x in alike[k])
+        )
+        if key not in names:
+            names[key] = _shown(folder) if name in names.values() else name
+        groups = {} if alike[key] else _sample(folder)
+        alike[key].append(Run(settings, summary, read_metrics(folder.path), groups))
+    return [Variant(names[key], runs) for key, runs in alike.items()]
+
+
+def _clashes(run: Run, seed: int, summary: dict | None) -> bool:
+    """Says whether two runs of one config must stay apart.
+
+    A seed counts once, and tasks, code or weights can change under one path.
+    """
+    ended = [s for s in (run.summary, summary) if s]
+    tasks = {s["eval"]["final"].get("tasks") for s in ended}
+    inputs = [s["inputs"] for s in ended if "inputs" in s]
+    return run.settings["seed"] == seed or len(tasks) > 1 or inputs[1:] not in ([], inputs[:1])
+
+
+def _shown(folder: Workdir) -> str:
+    return folder.without_secrets(str(folder.path))
+
+
+def _has_saved(folder: Workdir) -> bool:
+    has_any = folder.holds_run() or (folder.path / "summary.json").exists()
+    return has_any and (folder.path / "config.json").exists()
+
+
+def _runs_in(folder: Workdir, depth: int) -> Iterator[Workdir]:
+    has_begun = any((folder.path / name).exists() for name in ("config.json", "error.txt"))
+    if _has_saved(folder) or (has_begun and folder.path.name.startswith("seed_")):
+        yield folder
+    elif depth and folder.path.exists():
+        order = (folder.read("sweep") or {}).get("variants", [])
+        inside = sorted(p for p in folder.path.iterdir() if p.is_dir() and p.name[0] != ".")
+        for path in sorted(inside, key=lambda p: [*order, p.name].index(p.name)):
+            yield from _runs_in(Workdir(path), depth - 1)
+
+
+def _sample(folder: Workdir) -> dict[str, list[Group]]:
+    steps = sorted(f for f in listing(folder.path / "trajectories") if f.match("step_*.jsonl"))
+    chosen = sorted({steps[i] for i in (0, len(steps) // 2, -1)}) if steps else []
+    sample = {f"Step {int(f.stem[5:])}": load_groups(f, _GROUPS_OF_A_STEP) for f in chosen}
+    if (test := folder.path / "trajectories" / "test_final.jsonl").exists():
+        sample["The final test"] = load_groups(test, _GROUPS_OF_THE_TEST)
+    return sample

@@ -1,0 +1,303 @@
+"""What a run starts from: its tasks, its first weights, and how those do on the test."""
+
+import logging
+import random
+from collections.abc import Sequence
+from dataclasses import replace
+import optax
+from ml_collections import ConfigDict
+from grpo_jax import seeds
+from grpo_jax.training.evaluation import Assess
+from grpo_jax.learning.learner import Learner
+from grpo_jax.learning.losses import SFT
+from grpo_jax.models.chat import ChatFormat
+from grpo_jax.models.decoder import Weights
+from grpo_jax.training.remote import remote_demonstrations
+from grpo_jax.reporting.progress import progress
+from grpo_jax.tasks.suite import DemonstrationKind
+from grpo_jax.tasks.suite import Suite
+from grpo_jax.training.trainer import LanguageTrainee
+from grpo_jax.training.trainer import Trainee
+from grpo_jax.training.trainer import learn
+from grpo_jax.types import InputError
+from grpo_jax.types import Trajectory
+import contextlib
+import functools
+from collections.abc import Awaitable, Callable, Sequence
+from dataclasses import asdict, replace
+from typing import Any
+from ml_collections import ConfigDict
+from grpo_jax.training.checkpoint import Checkpoints
+from grpo_jax.training.checkpoint import Progress
+from grpo_jax.training.evaluation import Assess
+from grpo_jax.memory.records import digest
+from grpo_jax.models.decoder import Weights
+from grpo_jax.runs import inputs
+from grpo_jax.runs import inputs as unrecorded
+from grpo_jax.runs.config import fields
+from grpo_jax.runs.config import require_servers
+from grpo_jax.runs.config import require_unmasked
+from grpo_jax.runs.inputs import Inputs
+from grpo_jax.training.judges import for_suite
+from grpo_jax.runs.workdir import Busy
+from grpo_jax.runs.workdir import locked
+from grpo_jax.tasks.suite import build_suite
+from grpo_jax.runs.export import restore
+from grpo_jax.runs.export import step_of
+from grpo_jax.runs.workdir import Workdir
+from grpo_jax.runs.workdir import listing
+from grpo_jax.tasks.suite import Suite
+from grpo_jax.data.splits import NO_TASKS
+from grpo_jax.data.splits import TrainedTasks
+from grpo_jax.training.trainer import Trainee
+from grpo_jax.types import InputError
+
+
+# MERGED: Supervised fine-tuning on demonstrations, with the learner that GRPO uses.
+
+_log = logging.getLogger(__name__)
+
+
+async def fine_tune(
+    config: ConfigDict,
+    trainee: Trainee,
+    suite: Suite,
+    assess: Assess,
+    kind: str,
+    trainable: Weights,
+) -> Weights:
+    if not isinstance(trainee, LanguageTrainee):
+        raise InputError(f"{config.method} trains no model. Set warm_start.demonstrations=0.")
+    if kind == "remote":
+        shown = await remote_demonstrations(config, suite, assess)
+    else:
+        shown = await _written_by_rule(config, suite, "correct" if kind == "correct" else "format")
+    if not (shown := [episode for episode in shown if episode.turns]):
+        raise InputError("The model writes in no demonstration. Set warm_start.demonstrations=0.")
+    demonstrations = [tokenized(trainee.model.chat, episode) for episode in shown]
+    fitting = [episode for episode in demonstrations if fits(episode, config.model.context)]
+    if not fitting:
+        raise InputError(f"No demonstration fits model.context={config.model.context}.")
+    if len(fitting) < len(shown):
+        _log.warning("%d demonstrations are longer than the context.", len(shown) - len(fitting))
+    trainee.stop_acting()
+    return imitate(config, trainee.learner, fitting, trainable, f"SFT on {kind} demonstrations")
+
+
+async def _written_by_rule(
+    config: ConfigDict, suite: Suite, kind: DemonstrationKind
+) -> list[Trajectory]:
+    if suite.demonstrate is None:
+        raise InputError(
+            "No rule can demonstrate these tasks. Set warm_start.kind=remote, or"
+            " warm_start.demonstrations=0."
+        )
+    seed = seeds.derive(config.seed, "warm start")
+    return [
+        await suite.demonstrate(suite.train[i % len(suite.train)], kind, seed + i)
+        for i in range(config.warm_start.demonstrations)
+    ]
+
+
+def fits(shown: Trajectory, context: int) -> bool:
+    return all(len(m.tokens.prompt + m.tokens.ids) <= context for m in shown.turns if m.tokens)
+
+
+def tokenized(chat: ChatFormat, shown: Trajectory) -> Trajectory:
+    conversations = tuple(map(chat.tokenize, shown.conversations))
+    return replace(shown, conversations=conversations, advantage=1.0)
+
+
+def imitate(
+    config: ConfigDict,
+    learner: Learner,
+    demonstrations: Sequence[Trajectory],
+    trainable: Weights,
+    name: str,
+) -> Weights:
+    settings = config.warm_start
+    rng, size = random.Random(seeds.derive(config.seed, "warm start")), settings.batch_size
+    epochs = [rng.sample(demonstrations, len(demonstrations)) for _ in range(settings.epochs)]
+    batches = [epoch[i : i + size] for epoch in epochs for i in range(0, len(epoch), size)]
+
+    schedule = optax.linear_schedule(settings.learning_rate, 0, len(batches))
+    optimizer = optax.chain(optax.clip_by_global_norm(1.0), optax.adam(schedule))
+    learner = replace(
+        learner, optimizer=optimizer, objective=SFT, updates_per_batch=1, minibatches=1
+    )
+    state = learner.init(trainable)
+    with progress(name, len(batches)) as advance:
+        for batch in batches:
+            state, metrics = learn(learner, state, batch)
+            advance(note=f"loss {metrics['loss']:.3f}")
+            if metrics["skipped_updates"]:
+                _log.warning("An SFT update was not finite, and was skipped.")
+    return state.trainable
+
+
+# MERGED: What a run starts from: its tasks, its first weights, and how those do on the test.
+
+Start = tuple[Weights, dict[str, Any]]  # And each evaluation's summary, by name.
+Test = Callable[[str, Weights], Awaitable[dict[str, Any]]]
+
+# These act only after the warm start and its tests.
+_LATER: tuple[str, ...] = (
+    "grpo.",
+    "ppo.",
+    "optimizer.",
+    "curriculum.",
+    "reward.weights.",
+    "system.",
+)
+_LATER += ("eval.every", "agent.temperature", "reuse.queries", "reuse.error_budget")
+# Runs in which these are equal should have the same tasks.
+_CHOOSE_TASKS = ("data.", "sage.", "agile.", "warm_start.run", "model.name")
+
+
+def begin(config: ConfigDict, sweep: Workdir | None) -> tuple[Suite, Inputs]:
+    """Returns a new run's suite and inputs, which must agree with its parent's and its sweep's."""
+    settings, cells = config.warm_start, _cells(sweep) if sweep else []
+    parent = Workdir(settings.run) if settings.run else None
+    if settings.kind == "remote" and settings.demonstrations and not parent:
+        require_unmasked(config, "remote.base_url")
+    inherited = inputs.trained_tasks(
+        parent, inputs.config_for(parent, config) if parent else config
+    )
+    suite = build_suite(config, inherited)
+    if not suite.train:
+        raise InputError(f"The {config.data.name} tasks are for evaluation only.")
+    scored = for_suite(config, suite)
+    require_servers(scored)
+    kept = {name: version for _, cell in cells for name, version in cell.models.items()}
+    start = ""
+    if parent:
+        kept |= inputs.models_for(parent, scored)
+        step = step_of(parent, settings.checkpoint)
+        made = asdict(Checkpoints(parent.checkpoints).progress(step))
+        start = digest([made, (inputs.recorded(parent) or Inputs()).digests()])
+    found = replace(
+        inputs.of_suite(config, suite),
+        models=inputs.models_of(scored, kept, sweep.path if sweep else settings.run),
+        start=start,
+        inherited=inherited,
+        trained=inherited | TrainedTasks.of(suite.train),
+    )
+    _require_comparable(config, found, cells)
+    return suite, found
+
+
+def go_on(config: ConfigDict, run: Workdir, is_finished: bool) -> tuple[Suite, Inputs]:
+    """Returns the suite and the inputs of an existing run. Refuses any that have changed."""
+    record = inputs.recorded(run)
+    inherited = record.inherited if record else inputs.inherited_by_unrecorded(run, config)
+    suite = build_suite(config, inherited or NO_TASKS)
+    found, scored = inputs.of_suite(config, suite), for_suite(config, suite)
+    if record:
+        changes = found.changes_from(record)
+    else:
+        is_retested = is_untrained(config) and not is_finished
+        changes = unrecorded.changes(run, suite, bool(found.task_files) and not is_retested)
+    if changes:
+        raise InputError(
+            f"Since the run in {run.path} began, {' and '.join(changes)}. Restore what it had, "
+            f"or branch from it in another workdir with --config.warm_start.run={run.path}."
+        )
+    if not is_finished:
+        require_servers(scored)
+    if record:
+        inputs.models_of(scored, record.models, run.path)
+        return suite, record
+    if is_finished:
+        return suite, found
+    return suite, replace(
+        found,
+        models=inputs.models_of(scored, {}, run.path),
+        inherited=inherited or NO_TASKS,
+        trained=inputs.trained_tasks(run, config) | TrainedTasks.of(suite.train),
+    )
+
+
+def is_untrained(config: ConfigDict) -> bool:
+    """Says whether a run starts from the base model, so that its start can be tested again."""
+    return not (config.warm_start.run or config.warm_start.demonstrations)
+
+
+def _cells(sweep: Workdir) -> list[tuple[Workdir, Inputs]]:
+    """Returns each cell of a sweep that has saved something, with its inputs."""
+    cells = (Workdir(x) for variant in listing(sweep.path) for x in listing(variant) if x.is_dir())
+    started = (cell for cell in cells if cell.path.name.startswith("seed_") and cell.holds_run())
+    return [(cell, inputs.recorded(cell) or Inputs()) for cell in started]
+
+
+def _require_comparable(
+    config: ConfigDict, found: Inputs, cells: Sequence[tuple[Workdir, Inputs]]
+) -> None:
+    """Refuses a cell if a name in its config means something else than it did for another cell."""
+    ours = fields(config)
+    for cell, record in cells:
+        theirs = fields(cell.stored_config())
+        differing = {name for name in ours if ours[name] != theirs[name]}
+        expected = found
+        if record.tasks and not differing & {"data.name", "data.task_file"}:
+            expected = replace(expected, task_files=record.task_files)
+        differing -= {"data.mcp", "data.search_url", "data.task_file"}
+        if record.tasks and not any(name.startswith(_CHOOSE_TASKS) for name in differing):
+            expected = replace(expected, tasks=record.tasks)
+        changes = found.changes_from(expected)
+        is_same_start = not differing & {"warm_start.run", "warm_start.checkpoint"}
+        if is_same_start and record.start not in ("", found.start):
+            changes.append(f"the checkpoint of {config.warm_start.run} has changed")
+        if changes:
+            raise InputError(
+                f"Since {cell.path} began, {' and '.join(changes)}, so the cells would not "
+                "compare. Restore what it had, or run the sweep in another workdir."
+            )
+
+
+async def make(
+    config: ConfigDict, trainee: Trainee, suite: Suite, assess: Assess, test: Test
+) -> Start:
+    settings, tested = config.warm_start, {}
+    if settings.run:
+        _, start = restore(Workdir(settings.run), trainee.shapes, settings.checkpoint)
+    else:
+        start = trainee.untrained()
+    if settings.demonstrations and not settings.run:
+        taught = functools.partial(fine_tune, config, trainee, suite, assess)
+        if config.eval.baselines:
+            tested["untrained"] = await test("untrained", start)
+        if config.eval.baselines and settings.kind != "correct" and suite.demonstrate:
+            tested["sft_correct"] = await test("sft_correct", await taught("correct", start))
+        start = await taught(settings.kind, start)
+    return start, tested | {"warm_start": await test("warm_start", start)}
+
+
+async def shared(
+    folder: Workdir,
+    config: ConfigDict,
+    suite: Suite,
+    given: Inputs,
+    shapes: Weights,
+    make: Callable[[], Awaitable[Start]],
+) -> Start:
+    """Runs that would make the same start keep it under `folder`, and make it once."""
+    deciding = {name: x for name, x in fields(config).items() if not name.startswith(_LATER)}
+    judge = config.reward.judge.model if suite.verify else ""  # It then has no part in a test.
+    models = {
+        name: x for name, x in given.models.items() if name != judge or name == config.model.name
+    }
+    data = [replace(given, models=models).digests(), given.start]
+    kept = Workdir(folder.path / digest([deciding, data, config.grpo.variant == "ppo"]))
+    with contextlib.ExitStack() as held:
+        if not kept.holds_run():
+            kept.create()
+            try:
+                held.enter_context(locked(kept.path))
+            except Busy:  # Making it too is no slower than waiting for it.
+                return await make()
+        checkpoints = Checkpoints(kept.checkpoints)
+        if at := checkpoints.latest():
+            return checkpoints.restore(0, trainable=shapes)["trainable"], at.evaluations
+        start, tested = await make()
+        checkpoints.save(Progress(config.seed, evaluations=tested), trainable=start)
+        return start, tested

@@ -1,0 +1,388 @@
+"""A run's folder: where its parts lie, and its JSON files."""
+
+import shutil
+import tempfile
+from collections.abc import Iterable
+from pathlib import Path
+import psutil
+from etils import epath
+from grpo_jax.memory.database import copy_store
+from grpo_jax.memory.database import create_private
+import functools
+import itertools
+import json
+import re
+import uuid
+from pathlib import Path
+from typing import Any
+from etils import epath
+from ml_collections import ConfigDict
+from grpo_jax.memory.database import FILE_IN_FOLDER
+from grpo_jax.runs.config import fields
+from grpo_jax.runs.config import from_fields
+from grpo_jax.runs.config import load_config
+from grpo_jax.runs.config import overridden
+from grpo_jax.runs.sweep_cells import folder_name
+from grpo_jax.records import reading
+from grpo_jax.text import masked
+from grpo_jax.types import InputError
+import contextlib
+import json
+import logging
+import os
+import socket
+import threading
+import time
+from collections.abc import Iterator
+from typing import Any
+import filelock
+import psutil
+from etils import epath
+from grpo_jax.types import InputError
+
+
+# MERGED: A local stand-in for a folder in a bucket or on a mounted drive, where SQLite cannot work.
+
+_MOUNTED = ("fuse", "nfs", "cifs", "smb", "lustre", "gpfs", "ceph")
+_LOCAL_FUSE = ("fuseblk", "fuse.fuse-overlayfs")
+
+
+def is_remote(path: epath.Path) -> bool:
+    if "://" in str(path):
+        return True
+    real = Path(path).resolve()
+    mounts = [m for m in psutil.disk_partitions(all=True) if real.is_relative_to(m.mountpoint)]
+    kind = max(mounts, key=lambda mount: len(mount.mountpoint)).fstype if mounts else ""
+    return kind.startswith(_MOUNTED) and kind not in _LOCAL_FUSE
+
+
+class Mirror:
+    """It starts with the named files, and lasts as long as this object."""
+
+    def __init__(self, remote: epath.Path, names: Iterable[str]) -> None:
+        self._remote, self._folder = remote, tempfile.TemporaryDirectory(prefix="grpo_jax_")
+        self.path = Path(self._folder.name)
+        self._published: dict[Path, tuple[int, int]] = {}
+        for name in names:
+            if (remote / name).exists():
+                _copy(remote / name, epath.Path(self.path / name))
+
+    def publish(self) -> None:
+        """Copies what has changed. Each file arrives whole, or not at all."""
+        for file in filter(Path.is_file, sorted(self.path.rglob("*"))):
+            target, status = self._remote / file.relative_to(self.path), file.stat()
+            if file.suffix == ".sqlite":  # Its latest writes may lie in the files beside it.
+                with tempfile.TemporaryDirectory() as folder:
+                    copy_store(file, Path(folder) / file.name)
+                    _copy(epath.Path(folder) / file.name, target)
+            elif not file.suffix.startswith(".sqlite-"):
+                if self._published.get(file) != (status.st_mtime_ns, status.st_size):
+                    _copy(epath.Path(file), target)
+                self._published[file] = (status.st_mtime_ns, status.st_size)
+
+
+def _copy(source: epath.Path, target: epath.Path) -> None:
+    target.parent.mkdir(parents=True, exist_ok=True)
+    draft = target.parent / f"{target.name}.tmp"
+    if target.suffix == ".sqlite" and "://" not in str(target):
+        draft.unlink(missing_ok=True)
+        create_private(Path(draft))
+    with source.open("rb") as read, draft.open("wb") as written:
+        shutil.copyfileobj(read, written)
+    draft.replace(target)
+
+
+# MERGED: A run's folder: where its parts lie, and its JSON files.
+
+_FORMAT_VERSION = 2
+_UNCHANGED_FORMATS = {"sweep": 1}
+_FIX_THE_WEIGHTS = {  # By method.
+    "grpo": ("model.lora_rank", "model.lora_alpha"),
+    "memento": ("reuse.embedder",),
+}
+_FREE_ON_RESUME = re.compile(
+    r"(system|remote)\..*|.*\.(base_url|api_key_env)|data\.(search_url|mcp)|memento\.servers"
+    r"|sandbox\.(concurrency|max_open|allow_unisolated)"
+)
+# Such an address may move. But to have one or not decides which model or tools a run has.
+_SERVERS = re.compile(r"(reward|memento)\..*\.base_url|data\.mcp|memento\.servers")
+_EARLIER_SUMMARY = re.compile(r"(summary_step_(\d+)(_\d+)?)\.json")
+
+
+class Workdir:
+    """`path` may be in a bucket or on a mounted drive. `local` is then a copy, until `publish`."""
+
+    def __init__(self, path: epath.PathLike) -> None:
+        scheme, is_url, _ = str(path).partition("://")
+        if is_url and scheme != "gs":
+            raise InputError(
+                f"A workdir is a folder or starts with gs://, unlike {masked(str(path))}."
+            )
+        self.path = epath.Path(path if is_url else Path(path).expanduser())
+        try:
+            is_file = self.path.exists() and not self.path.is_dir()
+        except Exception as error:  # A bucket's failures share no base class.
+            raise InputError(f"Cannot reach the workdir {self.path}: {error}") from None
+        if is_file:
+            raise InputError(f"The workdir {self.path} is a file, not a folder.")
+        self.checkpoints = self.path / "checkpoints"
+
+    @functools.cached_property
+    def _mirror(self) -> Mirror | None:
+        is_copied = is_remote(self.path)
+        return Mirror(self.path, (FILE_IN_FOLDER, "metrics.jsonl")) if is_copied else None
+
+    @property
+    def local(self) -> Path:
+        return self._mirror.path if self._mirror else Path(self.path)
+
+    @property
+    def memory(self) -> Path:
+        return self.local / FILE_IN_FOLDER
+
+    def publish(self) -> None:
+        if self._mirror:
+            self._mirror.publish()
+
+    def create(self) -> None:
+        try:
+            self.path.mkdir(parents=True, exist_ok=True)
+        except OSError as error:
+            raise InputError(f"Cannot make the workdir {self.path}: {error.strerror}.") from None
+
+    def require_unused(self) -> None:
+        """For a new run, which must overwrite neither a stranger's files nor an old result."""
+        self.read("config")
+        if self.read("sweep"):
+            raise InputError(f"{self.path} holds a sweep. Use another workdir.")
+        if self.read("summary"):
+            raise InputError(
+                f"{self.path} holds the results of a run whose checkpoints are gone. "
+                "Use another workdir."
+            )
+
+    def holds_run(self) -> bool:
+        """Whether there is anything to lose: a start that saved no checkpoint does not count."""
+        steps = (step for step in listing(self.checkpoints) if step.name.isdigit())
+        if "://" in str(self.path):  # A bucket cannot rename a folder, so Orbax marks a whole one.
+            return any((step / "commit_success.txt").exists() for step in steps)
+        return any(steps)
+
+    def config(self, overrides: dict[str, Any] | None = None) -> ConfigDict:
+        if not self.holds_run():
+            raise InputError(f"{self.path} holds no run: it needs config.json and a checkpoint.")
+        return from_fields(self._stored_fields() | (overrides or {}))
+
+    def stored_config(self) -> ConfigDict:
+        """Returns the config for showing, masked even where format 1 stored a secret."""
+        return from_fields(all_masked(self._stored_fields()))
+
+    def _stored_fields(self) -> dict[str, Any]:
+        file = self.path / "config.json"
+        if (stored := self.read("config")) is None:
+            raise InputError(f"{self.path} holds no run: it has no config.json.")
+        values = fields(ConfigDict(stored["config"]))
+        if json.loads(file.read_bytes())["format_version"] == 1:
+            # It stored the default name, which would now count as the user's choice of that key.
+            keys = [name for name in values if name.endswith(".api_key_env")]
+            values |= {name: "" for name in keys if values[name] == "OPENAI_API_KEY"}
+        return values
+
+    def without_secrets(self, text: str) -> str:
+        """Masks the URLs that format 1 spelled out in the name of this sweep cell's folder."""
+        values = self._stored_fields().values() if (self.path / "config.json").exists() else ()
+        for value in (value for value in values if isinstance(value, str)):
+            text = text.replace(folder_name(value), folder_name(masked(value)))
+        return text
+
+    def config_here(self, overrides: dict[str, Any]) -> ConfigDict:
+        """For this machine's devices, whatever hosts and mesh the run had."""
+        mesh = {"system.mesh.data": -1, "system.mesh.fsdp": 1, "system.mesh.tensor": 1}
+        return self.config(mesh | {"system.distributed": False} | overrides)
+
+    def carried_over(self, config: ConfigDict) -> ConfigDict:
+        """Returns a checked copy of `config`, in which an unset `keep_guesses` is the run's own.
+
+        Its default was true in format 1, and the same command must resume such a run as it began.
+        """
+        name = "memento.keep_guesses"
+        is_kept = config[name] is None and (self.path / "config.json").exists()
+        is_kept = is_kept and (self.holds_run() or self.read("summary") is not None)
+        return overridden(config, {name: self.stored_config()[name]} if is_kept else {})
+
+    def require_same(self, config: ConfigDict) -> None:
+        """Refuses settings that would change a run's results. More steps only extend it."""
+        before = fields(self.stored_config())
+        before["grpo.steps"] = max(before["grpo.steps"], config.grpo.steps)
+        changes = [
+            f"{name} was {before[name]!r}, and is now {value!r}"
+            for name, value in all_masked(fields(config)).items()
+            if (value != before[name] and not _FREE_ON_RESUME.fullmatch(name))
+            or (bool(value) != bool(before[name]) and _SERVERS.fullmatch(name))
+        ]
+        if changes:
+            raise InputError(
+                f"{self.path} holds a run with another config: {'; '.join(changes)}. "
+                "Use the same config to resume it, or another workdir. To branch from its weights, "
+                "add --config.warm_start.run."
+            )
+
+    def require_same_shapes(self, config: ConfigDict) -> None:
+        """Refuses settings under which the run's trainable weights would mean something else."""
+        trained = self.config()
+        for name in ("method", *_FIX_THE_WEIGHTS[trained.method]):
+            if config[name] != trained[name]:
+                raise InputError(f"{self.path} was trained with {name}={trained[name]}.")
+        if (config.grpo.variant == "ppo") != (trained.grpo.variant == "ppo"):  # The value head.
+            raise InputError(f"{self.path} was trained with grpo.variant={trained.grpo.variant}.")
+
+    def read(self, name: str) -> dict[str, Any] | None:
+        file = self.path / f"{name}.json"
+        if not file.exists():
+            return None
+        with reading(file, file.read_bytes(), _FORMAT_VERSION) as stored:
+            return stored
+
+    def write(self, name: str, content: dict[str, Any]) -> None:
+        """Writes `NAME.json` whole or not at all, with the secrets of any URL in it masked."""
+        stored = {"format_version": _UNCHANGED_FORMATS.get(name, _FORMAT_VERSION), **content}
+        draft = self.path / f"{name}.{uuid.uuid4().hex}.tmp"  # An array job's cells write at once.
+        try:
+            draft.write_text(json.dumps(all_masked(stored)) + "\n")
+            draft.replace(self.path / f"{name}.json")
+        except OSError as error:
+            raise InputError(f"Cannot write in {self.path}: {error.strerror}.") from None
+
+    def reopen(self) -> None:
+        """Sets a finished result aside, under the step at which it ended, before the run goes on.
+
+        The summary moves last, so a crash leaves a finished run.
+        """
+        step = self.stored_config().grpo.steps
+        labels = (f"step_{step}" + (f"_{n}" if n > 1 else "") for n in itertools.count(1))
+        label = next(x for x in labels if not (self.path / f"summary_{x}.json").exists())
+        trajectories = self.path / "trajectories"
+        for file in listing(trajectories):
+            if file.name.startswith("test_") and file.suffix in (".txt", ".jsonl"):
+                (trajectories / f"finished_{label}").mkdir(exist_ok=True)
+                file.copy(trajectories / f"finished_{label}" / file.name, overwrite=True)
+        if (plot := self.path / "summary.png").exists():
+            plot.copy(self.path / f"summary_{label}.png", overwrite=True)
+        (self.path / "summary.json").replace(self.path / f"summary_{label}.json")
+
+    def earlier_results(self) -> list[tuple[int, int]]:
+        """Returns the last step and the best step of each result that was set aside, in order."""
+        names = filter(None, (_EARLIER_SUMMARY.fullmatch(file.name) for file in listing(self.path)))
+        summaries = ((int(name[2]), self.read(name[1]) or {}) for name in names)
+        return sorted((last, summary.get("best_step", last)) for last, summary in summaries)
+
+
+def all_masked(data: Any) -> Any:
+    """Returns JSON data with the secrets of every URL in it masked."""
+    if isinstance(data, dict):
+        return {key: all_masked(value) for key, value in data.items()}
+    if isinstance(data, list):
+        return list(map(all_masked, data))
+    return masked(data) if isinstance(data, str) else data
+
+
+def local_path(path: str | Path) -> Path:
+    """`Path` would take gs://bucket for a folder here, named gs:."""
+    if "://" in str(path):
+        raise InputError(f"Give a path on this machine, not {masked(str(path))}.")
+    return Path(path).expanduser()
+
+
+def choose_config(name: str | None, workdir: str | None, overrides: dict[str, Any]) -> ConfigDict:
+    """The named config, or else the run's."""
+    if name:
+        return load_config(name, overrides)
+    if workdir:
+        return Workdir(workdir).config_here(overrides)
+    raise InputError("Give --workdir, --config, or both.")
+
+
+def listing(folder: epath.Path) -> list[epath.Path]:
+    """Returns what is in `folder`, if it exists. `glob` would read brackets in its name."""
+    return sorted(folder.iterdir()) if folder.is_dir() else []
+
+
+# MERGED: One process at a time in a folder. A dead one's claim clears itself.
+
+_RENEWAL_SECONDS = 20
+_LEASE_SECONDS = 120
+_SETTLING_SECONDS = 1.0  # For a rival that also found no lease to write its own.
+
+_log = logging.getLogger(__name__)
+
+
+class Busy(InputError):
+    pass
+
+
+@contextlib.contextmanager
+def locked(folder: epath.Path) -> Iterator[None]:
+    try:
+        claim = _leased(folder) if is_remote(folder) else filelock.FileLock(folder / ".lock", 0)
+        stack = contextlib.ExitStack()
+        stack.enter_context(claim)
+    except filelock.Timeout:
+        raise Busy(f"Another process is working in {folder}.") from None
+    except OSError as error:
+        raise InputError(f"Cannot write in {folder}: {error.strerror}.") from None
+    with stack:
+        yield
+
+
+def require_free(folder: epath.Path) -> None:
+    if any((folder / name).exists() for name in (".lock", ".lease")):
+        with locked(folder):
+            pass
+
+
+@contextlib.contextmanager
+def _leased(folder: epath.Path) -> Iterator[None]:
+    """A bucket has no locks, so the holder writes its name there, and keeps renewing it."""
+    file, ended = folder / ".lease", threading.Event()
+    me = {"host": socket.gethostname(), "pid": os.getpid()}
+
+    def write() -> None:
+        draft = folder / f".lease.{os.urandom(4).hex()}"
+        draft.write_text(json.dumps(me | {"time": time.time()}))
+        draft.replace(file)
+
+    def renew() -> None:
+        while not ended.wait(_RENEWAL_SECONDS):
+            try:
+                write()
+            except OSError as error:
+                _log.warning("The lease on %s could not be renewed: %s", folder, error)
+
+    holder = _holder(file)
+    if holder is None:
+        write()
+        time.sleep(_SETTLING_SECONDS)
+        holder = _holder(file)  # Of two that started together, the later one's name stands.
+        holder = None if holder == me else holder
+    if holder:
+        raise Busy(
+            f"Another process is working in {folder}: {holder['pid']} on {holder['host']}."
+            f" If it has died, its lease ends within {_LEASE_SECONDS} seconds."
+        )
+    renewing = threading.Thread(target=renew, daemon=True)
+    renewing.start()
+    try:
+        yield
+    finally:
+        ended.set()
+        renewing.join()
+        file.unlink(missing_ok=True)
+
+
+def _holder(file: epath.Path) -> dict[str, Any] | None:
+    try:
+        lease = json.loads(file.read_text())
+        is_dead = lease["host"] == socket.gethostname() and not psutil.pid_exists(lease["pid"])
+        return None if is_dead or time.time() > lease.pop("time") + _LEASE_SECONDS else lease
+    except (FileNotFoundError, ValueError, KeyError, TypeError):
+        return None
