@@ -10,12 +10,11 @@ from ml_collections import ConfigDict
 
 from grpo_jax.learning import packing
 from grpo_jax.learning.learner import Learner
-from grpo_jax.methods import grpo
 from grpo_jax.models import sharding
 from grpo_jax.models.decoder import Weights
 from grpo_jax.sampling import steps
 from grpo_jax.sampling.sampler import Sampler
-from grpo_jax.training import policy
+from grpo_jax.training import builders, policy
 from grpo_jax.training import policy as sizing
 
 
@@ -78,8 +77,8 @@ def _in_float32(plan: policy.Plan) -> policy.Plan:
 
 
 def _learner(config: ConfigDict, plan: policy.Plan) -> Learner:
-    optimizer = grpo.build_optimizer(config.optimizer, config.grpo.steps)
-    objective = grpo.variant_of(config).objective
+    optimizer = builders.build_optimizer(config.optimizer, config.grpo.steps)
+    objective = builders.variant_of(config).objective
     return Learner(
         plan.decoder, plan.mesh, plan.frozen, optimizer, objective, plan.microbatch_sizes
     )

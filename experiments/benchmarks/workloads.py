@@ -8,13 +8,13 @@ from typing import Any
 import numpy as np
 from ml_collections import ConfigDict
 
-from grpo_jax.methods.grpo import build_trainer
 from grpo_jax.models.decoder import Weights
 from grpo_jax.runs.config import from_fields, load_config, overridden
 from grpo_jax.runs.warm_start import fine_tune
 from grpo_jax.tasks.suite import build_suite
 from grpo_jax.tools.functions import FunctionEnvironment
 from grpo_jax.training import policy
+from grpo_jax.training.builders import build_trainer
 from grpo_jax.training.evaluation import by_verifier
 from grpo_jax.training.trainer import LanguageTrainee, Trainer
 from grpo_jax.types import Conversation, Message, Task, Tokens, Tool, Trajectory, Verdict

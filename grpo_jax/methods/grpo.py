@@ -1,179 +1,28 @@
 """GRPO, its variants and PPO, scored by a verifier or by RULER: config in, `Trainer` out."""
 
-import functools
-from dataclasses import dataclass, fields, replace
-
-import optax
 from ml_collections import ConfigDict
 
-from grpo_jax.learning.learner import Learner
-from grpo_jax.learning.losses import Critic, Objective
 from grpo_jax.methods.rstar2 import resample_on_correct
-from grpo_jax.models.chat import ChatFormat
-from grpo_jax.sampling.local_model import LocalModel
-from grpo_jax.sampling.sampler import Sampler
-from grpo_jax.stages import rewards
-from grpo_jax.stages.advantages import advantages
-from grpo_jax.stages.base import chain
-from grpo_jax.stages.ruler import ruler
-from grpo_jax.stages.verify import verifier
 from grpo_jax.tasks.suite import Suite, check_prompts
-from grpo_jax.training import hosts, policy
+from grpo_jax.training import builders, policy
 from grpo_jax.training.judges import Judges
-from grpo_jax.training.rollout import Rollout
-from grpo_jax.training.trainer import LanguageTrainee, Trainer
-from grpo_jax.types import InputError, LanguageModel, Options, Stage
-
-_FINAL_LEARNING_RATE = 0.1  # Of the peak, under a decaying schedule.
-
-
-@dataclass(frozen=True)
-class Variant:
-    objective: Objective
-    divide_by_std: bool = True
-    refills: int = 0
-    length_weight: float = 0.0
-
-
-VARIANTS = {
-    "grpo": Variant(Objective()),
-    "dr_grpo": Variant(Objective(average="constant"), divide_by_std=False),
-    "dapo": Variant(Objective(clip_high=0.28, average="token"), refills=3, length_weight=1.0),
-    "gspo": Variant(Objective(ratio="sequence", clip_low=3e-4, clip_high=4e-4)),
-    "cispo": Variant(Objective("cispo", clip_low=1.0, clip_high=4.0, average="token")),
-    "ppo": Variant(Objective(average="token", critic=Critic())),
-}
+from grpo_jax.training.trainer import Trainer
 
 
 async def build(config: ConfigDict, suite: Suite, judges: Judges) -> Trainer:
+    """Returns the trainer of the config's model on the suite."""
     plan = policy.plan(config)
     chat = policy.chat_format(config.model.name, config.model.call_syntax)
     await check_prompts(config, suite, chat)
-    return build_trainer(config, suite, chat, plan, judges)
-
-
-def build_trainer(
-    config: ConfigDict,
-    suite: Suite,
-    chat: ChatFormat,
-    plan: policy.Plan,
-    judges: Judges | None = None,
-) -> Trainer:
-    variant = variant_of(config)
-    stage = _stages(config, variant, suite, judges or Judges(config))
-    model = build_model(config, chat, plan)
-    untrained = functools.partial(policy.load_untrained, config, plan)
-    return Trainer(
-        suite.chains(suite.train, True),
-        LanguageTrainee(model, build_learner(config, plan), plan.trainable, untrained),
-        build_rollout(config, suite, model),
-        stage,
-        config.grpo.groups_per_step,
-        config.grpo.group_size * (2 if config.grpo.selection else 1),
-        variant.refills,
+    rule = config.grpo.selection
+    return builders.build_trainer(
+        config,
+        suite,
+        chat,
+        plan,
+        judges,
+        chains=suite.chains(suite.train, True),
+        memory_use=suite.memory_use,
+        bonus=suite.bonus,
+        selection=resample_on_correct(rule, config.grpo.success_threshold) if rule else None,
     )
-
-
-def build_rollout(config: ConfigDict, suite: Suite, model: LanguageModel) -> Rollout:
-    agent = config.agent
-    options = Options(
-        agent.max_tokens,
-        agent.temperature,
-        thinking=agent.thinking,
-        thinking_budget=agent.thinking_budget,
-    )
-    return Rollout(
-        suite.agent(model, agent.max_turns), suite.environment, options, suite.memory_use
-    )
-
-
-def build_model(config: ConfigDict, chat: ChatFormat, plan: policy.Plan) -> LocalModel:
-    sampler = Sampler(plan.decoder, hosts.local_mesh(plan.mesh), plan.sampler_sizes, chat.stop_ids)
-    return LocalModel(sampler, chat, config.model.context)
-
-
-def build_learner(config: ConfigDict, plan: policy.Plan) -> Learner:
-    objective, passes = variant_of(config).objective, config.grpo.updates_per_batch
-    minibatches = config.ppo.minibatches if objective.critic else 1
-    return Learner(
-        plan.decoder,
-        plan.mesh,
-        policy.load_frozen(config, plan),
-        build_optimizer(config.optimizer, config.grpo.steps, passes * minibatches),
-        objective,
-        plan.microbatch_sizes,
-        passes,
-        minibatches,
-    )
-
-
-def variant_of(config: ConfigDict) -> Variant:
-    """The named variant, with whichever of its settings the config gives a value."""
-    given = {name: value for name, value in config.grpo.items() if value is not None}
-    given["temperature"] = config.agent.temperature
-    given["constant_length"] = config.agent.max_turns * config.agent.max_tokens
-    if config.reward.weights.length is not None:
-        given["length_weight"] = config.reward.weights.length
-    variant = VARIANTS[config.grpo.variant]
-    if variant.objective.critic:
-        given["critic"] = _critic(config)
-
-    def given_for(kind: type) -> dict:
-        return {field.name: given[field.name] for field in fields(kind) if field.name in given}
-
-    objective = replace(variant.objective, **given_for(Objective))
-    return replace(variant, objective=objective, **given_for(Variant))
-
-
-def _critic(config: ConfigDict) -> Critic:
-    ppo = config.ppo
-    if config.grpo.refills:
-        raise InputError("PPO has no tied groups to replace. Set grpo.refills=0.")
-    if config.reward.weights.ruler and config.grpo.group_size < 2:
-        raise InputError("RULER compares attempts, so grpo.group_size must be at least 2.")
-    return Critic(
-        ppo.discount, ppo.gae_lambda, ppo.value_weight, ppo.value_clip, config.grpo.min_std
-    )
-
-
-def build_optimizer(
-    settings: ConfigDict, steps: int, updates_per_step: int = 1
-) -> optax.GradientTransformation:
-    peak, warmup = settings.learning_rate, settings.warmup_steps * updates_per_step
-    rest = max(steps * updates_per_step - warmup, 1)
-    after_warmup = {
-        "constant": optax.constant_schedule(peak),
-        "linear": optax.linear_schedule(peak, peak * _FINAL_LEARNING_RATE, rest),
-        "cosine": optax.cosine_decay_schedule(peak, rest, _FINAL_LEARNING_RATE),
-    }[settings.schedule]
-    rising = optax.linear_schedule(peak / (warmup + 1), peak, max(warmup, 1))
-    schedule = optax.join_schedules([rising, after_warmup], [warmup])
-    return optax.chain(
-        optax.clip_by_global_norm(settings.max_gradient_norm),
-        optax.adamw(schedule, settings.b1, settings.b2, weight_decay=settings.weight_decay),
-    )
-
-
-def _stages(config: ConfigDict, variant: Variant, suite: Suite, judges: Judges) -> Stage:
-    given, limit = config.reward.weights, config.agent.max_tokens
-    weights = {
-        "verifier": max(1 - given.ruler, 0) if given.verifier is None else given.verifier,
-        "ruler": given.ruler,
-        "length": variant.length_weight,
-        "bonus": given.bonus if suite.bonus else 0.0,
-    }
-    # Even at weight 0: it measures success, and the judge's agreement.
-    stages = [verifier(suite.verify)] if suite.verify else []
-    stages += [suite.bonus] if suite.bonus else []
-    if weights["ruler"]:
-        stages += [ruler(judges.relative), rewards.agreement()]
-        # Before anything succeeds, part credit is all that there is to agree with.
-        stages.append(rewards.agreement(truth="verifier", count="judge/credit_pairs"))
-    if weights["length"]:
-        stages.append(rewards.overlong_penalty(limit, buffer=max(limit // 5, 1)))
-    stages += [rewards.mix(weights), rewards.unfinished_last()]
-    if rule := config.grpo.selection:
-        stages.append(resample_on_correct(rule, config.grpo.success_threshold))
-    if not variant.objective.critic:
-        stages.append(advantages(variant.divide_by_std, min_std=config.grpo.min_std))
-    return chain(*stages)

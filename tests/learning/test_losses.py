@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from grpo_jax.learning import losses
-from grpo_jax.methods.grpo import VARIANTS
+from grpo_jax.training.builders import VARIANTS
 
 # Two sequences: three tokens with advantage 1, and one with advantage -2.
 RATIOS = np.array([1.25, 0.5, 8.0, 0.5])

@@ -5,8 +5,8 @@ import jax.numpy as jnp
 import pytest
 
 from grpo_jax import api
-from grpo_jax.methods import grpo
 from grpo_jax.runs import shipped
+from grpo_jax.training import builders
 
 
 @pytest.mark.parametrize("name", shipped("configs"))
@@ -26,7 +26,7 @@ def test_a_file_of_the_users_own_takes_a_variant_and_overrides(tmp_path):
         "    return config\n"
     )
     config = api.load_config(f"{tmp_path}/mine.py:dapo", {"grpo.clip_low": "0.1"})
-    variant = grpo.variant_of(config)
+    variant = builders.variant_of(config)
     assert (variant.objective.clip_low, variant.objective.clip_high) == (0.1, 0.28)
     assert variant.refills and variant.length_weight
 
@@ -60,7 +60,7 @@ def test_a_mistake_gets_one_message_before_anything_is_written(name, overrides, 
 def test_the_schedule_warms_up_and_decays_to_a_tenth():
     settings = api.load_config("quickstart").optimizer
     settings.update(learning_rate=1.0, schedule="cosine", warmup_steps=3)
-    optimizer = grpo.build_optimizer(settings, steps=10)
+    optimizer = builders.build_optimizer(settings, steps=10)
     state, rates = optimizer.init(jnp.zeros(())), []
     for _ in range(11):
         update, state = optimizer.update(jnp.ones(()), state, jnp.zeros(()))

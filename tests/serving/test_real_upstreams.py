@@ -12,12 +12,11 @@ import openai
 import pytest
 
 from grpo_jax import api
-from grpo_jax.methods import grpo
 from grpo_jax.models.hub import model_folder
 from grpo_jax.runs.warm_start import imitate, tokenized
 from grpo_jax.runs.workdir import Workdir
 from grpo_jax.testing import calling
-from grpo_jax.training import policy
+from grpo_jax.training import builders, policy
 from grpo_jax.training.checkpoint import Checkpoints, Progress
 from grpo_jax.types import Conversation, Message, Tool, Trajectory
 from tests.serving import stack
@@ -75,7 +74,7 @@ def teach(folder):
             (*said, Message("assistant", f"U{id}x")), (Tool("ticket", "", stack.SCHEMA),)
         )
         shown.append(tokenized(chat, Trajectory((conversation,))))
-    learner, untrained = grpo.build_learner(config, plan), policy.load_untrained(config, plan)
+    learner, untrained = builders.build_learner(config, plan), policy.load_untrained(config, plan)
     trained, run = imitate(config, learner, shown, untrained, "SFT"), Workdir(folder)
     run.create()
     run.write("config", {"config": config.to_dict()})

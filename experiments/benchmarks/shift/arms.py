@@ -25,7 +25,7 @@ from grpo_jax.runs import memory
 from grpo_jax.runs.config import overridden
 from grpo_jax.runs.warm_start import fine_tune
 from grpo_jax.tasks.suite import Suite, build_suite, one_by_one
-from grpo_jax.training import evaluation, policy
+from grpo_jax.training import builders, evaluation, policy
 from grpo_jax.training.checkpoint import Progress
 from grpo_jax.training.judges import Judges
 from grpo_jax.training.trainer import LanguageTrainee, Trainer
@@ -120,7 +120,7 @@ class _Arms:
             self.served[remembering] += found
 
     async def _attempt(self, model: LanguageModel, block: Sequence[Task]) -> list[Served]:
-        rollout = grpo.build_rollout(self._config, self._suite, model).at_temperature(0.0)
+        rollout = builders.build_rollout(self._config, self._suite, model).at_temperature(0.0)
         verify = self._suite.verify
         assert verify
         episodes = await asyncio.gather(*(rollout.episode(task, None) for task in block))

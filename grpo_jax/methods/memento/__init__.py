@@ -8,7 +8,6 @@ from collections.abc import Sequence
 from ml_collections import ConfigDict
 
 from grpo_jax.memory.embedders import load_embedder
-from grpo_jax.methods.grpo import build_optimizer
 from grpo_jax.methods.memento.agent import CaseAgent, PlannerExecutor, Role, remember
 from grpo_jax.methods.memento.bank import Retriever
 from grpo_jax.methods.memento.prompts import Examples, as_examples, most_varied
@@ -23,6 +22,7 @@ from grpo_jax.stages.verify import verifier
 from grpo_jax.tasks.suite import Suite, one_by_one
 from grpo_jax.tools.mcp_client import McpServer
 from grpo_jax.tools.mcp_session import McpTools
+from grpo_jax.training.builders import build_optimizer
 from grpo_jax.training.evaluation import Assess
 from grpo_jax.training.judges import Judges
 from grpo_jax.training.remote import remote_model

@@ -7,7 +7,6 @@ import pytest
 
 from grpo_jax import api
 from grpo_jax.memory.store import Store
-from grpo_jax.methods import grpo
 from grpo_jax.methods.agile.agent import REFLECT, was_advised
 from grpo_jax.reporting.metrics import read_metrics
 from grpo_jax.runs.export import language_weights, load_trained
@@ -17,7 +16,7 @@ from grpo_jax.tasks.productqa import ProductEnvironment, write_sample_shop
 from grpo_jax.tasks.suite import build_suite
 from grpo_jax.testing import calling
 from grpo_jax.tools.sql import Database
-from grpo_jax.training import policy
+from grpo_jax.training import builders, policy
 from grpo_jax.types import InputError, Message, Options
 from tests.remote import remote_model
 from tests.tasks.episodes import act, demonstrated, every_task, results
@@ -189,7 +188,7 @@ def test_a_run_trains_saves_and_serves_with_its_value_head(configure, tmp_path):
 def test_a_bad_setting_is_refused_by_name(configure, field, value):
     with pytest.raises(InputError, match=field):
         config = configure(**{field: value})
-        grpo.variant_of(config)
+        builders.variant_of(config)
         build_suite(config)
 
 
