@@ -53,7 +53,7 @@ def _functions(overrides: dict[str, str]) -> list[Callable[..., Any]]:
     from grpo_jax.tools.toolbox import pages as addresses
 
     seconds = _SECONDS.value
-    limits = conversion.Limits(seconds, round(_MEGABYTES.value * 1e6), _PART.value)
+    limits = conversion.ReadLimits(seconds, round(_MEGABYTES.value * 1e6), _PART.value)
     functions: list[Callable[..., Any]] = [maths.calculate]
     if _SEARCH.value:
         functions.append(pages.Search(SearxNG(_SEARCH.value, seconds=seconds)).search_web)

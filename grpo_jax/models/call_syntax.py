@@ -11,12 +11,12 @@ from grpo_jax.types import Tool
 # MERGED: How a model is told about tools and writes calls: the interface, and the two JSON dialects.
 
 
-class Turn(NamedTuple):
+class ChatTurn(NamedTuple):
     role: str
     content: str
 
 
-class Call(NamedTuple):
+class CallText(NamedTuple):
     """A call that cannot be read keeps its text as `arguments`, which a session then rejects."""
 
     name: str
@@ -25,14 +25,14 @@ class Call(NamedTuple):
 
 class CallSyntax(Protocol):
     def frame(
-        self, turns: Sequence[Turn], tools: Sequence[Tool]
-    ) -> tuple[Sequence[Turn], Sequence[Tool]]:
+        self, turns: Sequence[ChatTurn], tools: Sequence[Tool]
+    ) -> tuple[Sequence[ChatTurn], Sequence[Tool]]:
         """Returns the turns and tools to hand to the chat template."""
 
-    def write(self, content: str, calls: Sequence[Call], tools: Sequence[Tool]) -> str:
+    def write(self, content: str, calls: Sequence[CallText], tools: Sequence[Tool]) -> str:
         """Returns the text of an assistant message."""
 
-    def read(self, text: str, tools: Sequence[Tool]) -> tuple[str, list[Call]]:
+    def read(self, text: str, tools: Sequence[Tool]) -> tuple[str, list[CallText]]:
         """Undoes `write`, and accepts any text."""
 
 
@@ -54,23 +54,23 @@ def to_json(value: Any) -> str:
     return json.dumps(value, ensure_ascii=False)
 
 
-def _write_call(call: Call, arguments_key: str) -> str:
+def _write_call(call: CallText, arguments_key: str) -> str:
     return f'{{"name": {to_json(call.name)}, "{arguments_key}": {call.arguments or "{}"}}}'
 
 
-def _read_call(text: str) -> Call:
+def _read_call(text: str) -> CallText:
     call = json_object(text)
     if call is None or not isinstance(call.get("name"), str):
         name = re.search(r'"name"\s*:\s*"([^"]*)"', text)
-        return Call(name[1] if name else "", text.strip())
+        return CallText(name[1] if name else "", text.strip())
     arguments = call.get("arguments", call.get("parameters", {}))
-    return Call(call["name"], arguments if isinstance(arguments, str) else to_json(arguments))
+    return CallText(call["name"], arguments if isinstance(arguments, str) else to_json(arguments))
 
 
 class _NativeSyntax:
     def frame(
-        self, turns: Sequence[Turn], tools: Sequence[Tool]
-    ) -> tuple[Sequence[Turn], Sequence[Tool]]:
+        self, turns: Sequence[ChatTurn], tools: Sequence[Tool]
+    ) -> tuple[Sequence[ChatTurn], Sequence[Tool]]:
         return turns, tools
 
 
@@ -80,11 +80,11 @@ class QwenSyntax(_NativeSyntax):
     _WHOLE = r'(?:"(?:[^"\\\n]|\\.)*+"|[^"<])*+(?=</tool_call>|\Z)'  # A tag in a string is text.
     _BLOCK = re.compile(rf"<tool_call>({_WHOLE}|.*?)(?:</tool_call>|(?=<tool_call>)|\Z)", re.DOTALL)
 
-    def write(self, content: str, calls: Sequence[Call], tools: Sequence[Tool]) -> str:
+    def write(self, content: str, calls: Sequence[CallText], tools: Sequence[Tool]) -> str:
         blocks = [f"<tool_call>\n{_write_call(call, 'arguments')}\n</tool_call>" for call in calls]
         return "\n".join(filter(None, [content, *blocks]))
 
-    def read(self, text: str, tools: Sequence[Tool]) -> tuple[str, list[Call]]:
+    def read(self, text: str, tools: Sequence[Tool]) -> tuple[str, list[CallText]]:
         return self._BLOCK.sub("", text), [_read_call(body) for body in self._BLOCK.findall(text)]
 
 
@@ -100,11 +100,11 @@ class LlamaSyntax(_NativeSyntax):
     _SEPARATOR = re.compile(r"(<\|python_tag\|>|[\s;,\[\]])*")
     _AFTER_CALLS = re.compile(r"\A[\s;,\]}]*")
 
-    def write(self, content: str, calls: Sequence[Call], tools: Sequence[Tool]) -> str:
+    def write(self, content: str, calls: Sequence[CallText], tools: Sequence[Tool]) -> str:
         objects = [_write_call(call, "parameters") for call in calls]
         return "\n".join(filter(None, [content, *objects]))
 
-    def read(self, text: str, tools: Sequence[Tool]) -> tuple[str, list[Call]]:
+    def read(self, text: str, tools: Sequence[Tool]) -> tuple[str, list[CallText]]:
         prose, calls = [], []
         while first := self._FIRST_CALL.search(text):
             prose.append(text[: first.start()].removesuffix("\n"))
@@ -260,25 +260,25 @@ _INVENTED_CALL = re.compile(r"[a-z_][\w.]*\(.*\)|\w+\(\w+(: |=).*\)")
 
 class CompactSyntax:
     def frame(
-        self, turns: Sequence[Turn], tools: Sequence[Tool]
-    ) -> tuple[Sequence[Turn], Sequence[Tool]]:
-        framed: list[Turn] = []
+        self, turns: Sequence[ChatTurn], tools: Sequence[Tool]
+    ) -> tuple[Sequence[ChatTurn], Sequence[Tool]]:
+        framed: list[ChatTurn] = []
         for role, run in itertools.groupby(turns, lambda turn: turn.role):
             if role == "tool":
-                framed.append(Turn("user", "\n".join(turn.content for turn in run)))
+                framed.append(ChatTurn("user", "\n".join(turn.content for turn in run)))
             else:
                 framed += run
         if tools:
             instructions = [framed.pop(0).content] if framed[0].role == "system" else []
-            framed.insert(0, Turn("system", "\n".join([*instructions, *map(_describe, tools)])))
+            framed.insert(0, ChatTurn("system", "\n".join([*instructions, *map(_describe, tools)])))
         return framed, ()
 
-    def write(self, content: str, calls: Sequence[Call], tools: Sequence[Tool]) -> str:
+    def write(self, content: str, calls: Sequence[CallText], tools: Sequence[Tool]) -> str:
         known = {tool.name: _parameters(tool) for tool in tools}
         lines = [f"{c.name}({_write_arguments(c.arguments, known.get(c.name, {}))})" for c in calls]
         return "\n".join(filter(None, [content, *lines]))
 
-    def read(self, text: str, tools: Sequence[Tool]) -> tuple[str, list[Call]]:
+    def read(self, text: str, tools: Sequence[Tool]) -> tuple[str, list[CallText]]:
         known = {tool.name: _parameters(tool) for tool in tools}
         lines = [line.strip() for line in text.split("\n")]
         openings = tuple(f"{name}(" for name in known)
@@ -321,10 +321,10 @@ def _write_arguments(arguments: str, parameters: _Parameters) -> str:
     return ", ".join(written)
 
 
-def _read_call_compact_syntax(line: str, known: Mapping[str, _Parameters]) -> Call:
+def _read_call_compact_syntax(line: str, known: Mapping[str, _Parameters]) -> CallText:
     name, _, rest = line.partition("(")
     values = _read_arguments(rest[:-1], known.get(name, {})) if rest.endswith(")") else None
-    return Call(name, line if values is None else to_json(values))
+    return CallText(name, line if values is None else to_json(values))
 
 
 def _read_arguments(text: str, parameters: _Parameters) -> dict[str, Any] | None:

@@ -10,12 +10,12 @@ import transformers
 
 from grpo_jax import seeds
 from grpo_jax.models.call_syntax import (
-    Call,
     CallSyntax,
+    CallText,
+    ChatTurn,
     CompactSyntax,
     LlamaSyntax,
     QwenSyntax,
-    Turn,
     json_object,
     to_json,
 )
@@ -48,14 +48,14 @@ class ChatFormat:
         self._markup = Markup(tokenizer.backend_tokenizer)
         controls = self._markup.controls
 
-        after_reply = self._template.bridge([Turn("user", "?")], (), False).lstrip()
+        after_reply = self._template.bridge([ChatTurn("user", "?")], (), False).lstrip()
         self._end_of_turn = next(iter(self._markup.encode(after_reply)), -1)
         if self._end_of_turn not in controls.values():
             raise InputError(f"{tokenizer.name_or_path} has no token that ends a turn.")
         stops = [self._end_of_turn, tokenizer.eos_token_id, controls.get(_AWAIT_RESULT), *stop_ids]
         self.stop_ids: tuple[int, ...] = tuple(dict.fromkeys(i for i in stops if i is not None))
 
-        cues = {on: self._template.opening([Turn("user", "?")], (), on) for on in (False, True)}
+        cues = {on: self._template.opening([ChatTurn("user", "?")], (), on) for on in (False, True)}
         thinks = {_THINK, _END_THINK} <= controls.keys() and _THINK in "".join(cues.values())
         self.thinking_end = self._markup.encode(_THINKING_END, is_start=False) if thinks else ()
         # Some templates write the opening tag themselves, so that it is never sampled.
@@ -81,7 +81,7 @@ class ChatFormat:
         tools = self._escape_tools(tools)
         last_sampled = max((i for i, m in enumerate(messages) if m.tokens), default=0)
         ids: tuple[int, ...] = ()
-        turns: list[Turn] = []
+        turns: list[ChatTurn] = []
         for message in messages[last_sampled:]:
             if message.tokens:
                 ids = message.tokens.prompt + message.tokens.ids
@@ -90,7 +90,7 @@ class ChatFormat:
                 ids += self._write(message, tools, thinking)
                 turns = []
             else:
-                turns.append(Turn(message.role, self._markup.escape(message.content)))
+                turns.append(ChatTurn(message.role, self._markup.escape(message.content)))
         return self._extend(ids, turns, tools, thinking)
 
     def parse(self, ids: Sequence[int], tools: Sequence[Tool], thinking: bool = False) -> Message:
@@ -99,7 +99,7 @@ class ChatFormat:
         text, reasoning = self._markup.decode(ids if truncated else ids[:-1]), ""
         if self.thinking_end and (self._starts_thinking[thinking] or _THINK in text):
             reasoning, _, text = text.replace(_THINK, "", 1).partition(_END_THINK)
-        calls: list[Call] = []
+        calls: list[CallText] = []
         if tools and not truncated:
             text, calls = self._syntax.read(text, tools)
         unescape = self._markup.unescape
@@ -136,7 +136,7 @@ class ChatFormat:
         return replace(conversation, messages=tuple(messages))
 
     def _extend(
-        self, ids: tuple[int, ...], turns: Sequence[Turn], tools: Sequence[Tool], thinking: bool
+        self, ids: tuple[int, ...], turns: Sequence[ChatTurn], tools: Sequence[Tool], thinking: bool
     ) -> tuple[int, ...]:
         if not ids:
             return self._markup.encode(self._template.opening(turns, tools, thinking))
@@ -145,7 +145,9 @@ class ChatFormat:
 
     def _write(self, message: Message, tools: Sequence[Tool], thinking: bool) -> tuple[int, ...]:
         escape = self._markup.escape
-        calls = [Call(escape(c.name), escape(_respaced(c.arguments))) for c in message.tool_calls]
+        calls = [
+            CallText(escape(c.name), escape(_respaced(c.arguments))) for c in message.tool_calls
+        ]
         text = self._syntax.write(escape(message.content), calls, tools)
         if self.thinking_end and self._starts_thinking[thinking]:
             text = escape(message.reasoning) + _THINKING_END + text

@@ -12,7 +12,7 @@ from typing import Any
 import jinja2
 import tokenizers
 
-from grpo_jax.models.call_syntax import Call, CallSyntax, Turn, to_json
+from grpo_jax.models.call_syntax import CallSyntax, CallText, ChatTurn, to_json
 from grpo_jax.types import InputError, Tool
 
 # MERGED: A tokenizer's chat template, and what can be learned about it by rendering examples.
@@ -20,7 +20,7 @@ from grpo_jax.types import InputError, Tool
 # Llama 3.2 would stamp today's date, and a run resumed tomorrow would see other tokens.
 _DATE = "26 Jul 2024"
 _REPLY = "ReplyOfTheModel7f3a"
-_EXCHANGE = (Turn("user", "?"), Turn("assistant", _REPLY))
+_EXCHANGE = (ChatTurn("user", "?"), ChatTurn("assistant", _REPLY))
 
 
 class ChatTemplate:
@@ -29,12 +29,12 @@ class ChatTemplate:
         self._syntax = syntax
         self._render_once = functools.lru_cache(maxsize=1024)(self._render)
 
-    def opening(self, turns: Sequence[Turn], tools: Sequence[Tool], thinking: bool) -> str:
+    def opening(self, turns: Sequence[ChatTurn], tools: Sequence[Tool], thinking: bool) -> str:
         """The text up to where the model writes its first message."""
         turns, tools = self._syntax.frame(turns, tools)
         return self._render_once(tuple(turns), to_json([_spec(tool) for tool in tools]), thinking)
 
-    def bridge(self, turns: Sequence[Turn], tools: Sequence[Tool], thinking: bool) -> str:
+    def bridge(self, turns: Sequence[ChatTurn], tools: Sequence[Tool], thinking: bool) -> str:
         """The text from the end of one assistant message, over `turns`, to the start of the next.
 
         The template sees a stand-in for the history, so it has nothing to rewrite or refuse.
@@ -48,7 +48,7 @@ class ChatTemplate:
         lead = before.removeprefix(cue)
         return lead if lead.isspace() else "", after.removesuffix(after.lstrip())
 
-    def _render(self, turns: tuple[Turn, ...], tools: str, thinking: bool) -> str:
+    def _render(self, turns: tuple[ChatTurn, ...], tools: str, thinking: bool) -> str:
         try:
             return self._tokenizer.apply_chat_template(
                 [turn._asdict() for turn in turns],
@@ -74,7 +74,7 @@ def speaks(tokenizer: Any, syntax: CallSyntax) -> bool:
         text = tokenizer.apply_chat_template(messages, tools=[_spec(tool)], tokenize=False)
     except (jinja2.TemplateError, TypeError):
         return False
-    written = syntax.write("", [Call(tool.name, '{"x": 1}')], [tool])
+    written = syntax.write("", [CallText(tool.name, '{"x": 1}')], [tool])
     return tool.description in text and written in text
 
 

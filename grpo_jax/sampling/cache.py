@@ -79,7 +79,7 @@ class CacheAttention(struct.PyTreeNode):
 
 # MERGED: The host's record of which token, after which prefix, each cache slot holds.
 
-Path = list[int]  # The slots of a sequence's tokens, in order.
+SlotPath = list[int]  # The slots of a sequence's tokens, in order.
 
 _ROOT = -1
 
@@ -93,7 +93,7 @@ class PrefixIndex:
         self._last_used = np.zeros(capacity, np.int64)  # 0 marks a free slot.
         self._now = 1
 
-    def match(self, tokens: Sequence[int]) -> Path:
+    def match(self, tokens: Sequence[int]) -> SlotPath:
         """The slots of the longest cached prefix."""
         path, slot = [], _ROOT
         for token in tokens:
@@ -102,7 +102,7 @@ class PrefixIndex:
             path.append(slot)
         return path
 
-    def extend(self, path: Path, token: int, slot: int) -> None:
+    def extend(self, path: SlotPath, token: int, slot: int) -> None:
         """Appends the token's slot to `path`: the one that it has already, or else `slot`."""
         edge = (path[-1] if path else _ROOT, token)
         slot = self._slot_of.setdefault(edge, slot)
@@ -110,15 +110,15 @@ class PrefixIndex:
         self._last_used[slot] = self._now
         path.append(slot)
 
-    def hold_only(self, paths: Iterable[Path]) -> None:
+    def hold_only(self, paths: Iterable[SlotPath]) -> None:
         self._now += 1
         for path in paths:
             self.hold(path)
 
-    def hold(self, path: Path) -> None:
+    def hold(self, path: SlotPath) -> None:
         self._last_used[path] = self._now
 
-    def room(self, beside: Path) -> int:
+    def room(self, beside: SlotPath) -> int:
         """How many slots could be had if `beside` were held too."""
         loose = self._last_used < self._now
         return int(loose.sum() - loose[beside].sum())

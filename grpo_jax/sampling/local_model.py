@@ -8,7 +8,7 @@ from dataclasses import replace
 
 from grpo_jax.models.chat import ChatFormat
 from grpo_jax.models.decoder import Weights
-from grpo_jax.sampling.sampler import Request, Sampler
+from grpo_jax.sampling.sampler import Sampler, SamplingRequest
 from grpo_jax.types import ContextOverflow, Message, Options, Tokens, Tool, Usage
 
 # MERGED: Batches the requests of concurrent episodes onto one sampler.
@@ -16,16 +16,16 @@ from grpo_jax.types import ContextOverflow, Message, Options, Tokens, Tool, Usag
 _LINGER_SECONDS = 0.002
 
 
-class Engine:
+class Batcher:
     """The sampler runs in a thread, so that tools and judges go on while it decodes."""
 
     def __init__(self, sampler: Sampler) -> None:
         self.sampler = sampler
-        self._pending: dict[Request, asyncio.Future[None]] = {}
+        self._pending: dict[SamplingRequest, asyncio.Future[None]] = {}
         self._driver: asyncio.Task[None] | None = None
         self._thread = ThreadPoolExecutor(1)  # Its own, since slow tools can fill asyncio's.
 
-    async def run(self, request: Request) -> Request:
+    async def run(self, request: SamplingRequest) -> SamplingRequest:
         """Returns the request with its `ids` and `logprobs` filled in."""
         needed, slots = len(request.prompt) + request.max_tokens, self.sampler.sizes.cache_slots
         if needed > slots:
@@ -38,7 +38,7 @@ class Engine:
         return request
 
     async def _drive(self) -> None:
-        active: list[Request] = []
+        active: list[SamplingRequest] = []
         try:
             while True:
                 await self._linger()
@@ -81,7 +81,7 @@ _TAG_TOKENS = 32
 class LocalModel:
     def __init__(self, sampler: Sampler, chat: ChatFormat, context: int) -> None:
         self.sampler, self.chat, self.context = sampler, chat, context
-        self._engine = Engine(sampler)
+        self._batcher = Batcher(sampler)
         self._version = 0
 
     def load(self, weights: Weights, version: int = 0) -> None:
@@ -98,8 +98,10 @@ class LocalModel:
         forced: tuple[int, ...] = ()
 
         async def sample(up_to: int) -> bool:
-            request = Request((*prompt, *ids), up_to - len(ids), options.temperature, options.seed)
-            await self._engine.run(request)
+            request = SamplingRequest(
+                (*prompt, *ids), up_to - len(ids), options.temperature, options.seed
+            )
+            await self._batcher.run(request)
             ids.extend(request.ids)
             logprobs.extend(request.logprobs)
             return request.stopped
@@ -130,8 +132,8 @@ class LocalModel:
             prompt += self.chat.encode(f"\n{closing}\n\n")
         endings = [self.chat.encode(text) for text in continuations]
         self._room_after(prompt, max(map(len, endings), default=0))
-        requests = [Request(prompt, len(ids), forced=ids) for ids in endings]
-        return [sum(r.logprobs) for r in await asyncio.gather(*map(self._engine.run, requests))]
+        requests = [SamplingRequest(prompt, len(ids), forced=ids) for ids in endings]
+        return [sum(r.logprobs) for r in await asyncio.gather(*map(self._batcher.run, requests))]
 
     def _room_after(self, prompt: tuple[int, ...], needed: int) -> int:
         if (room := self.context - len(prompt)) < needed:

@@ -17,7 +17,7 @@ from jax.sharding import Mesh
 from grpo_jax.models import sharding
 from grpo_jax.models.decoder import Decoder, Weights
 from grpo_jax.sampling import steps
-from grpo_jax.sampling.cache import Path, PrefixIndex, abstract_cache
+from grpo_jax.sampling.cache import PrefixIndex, SlotPath, abstract_cache
 
 _BURST = 32  # The most tokens decoded between two visits to the host.
 
@@ -41,7 +41,7 @@ class Sizes:
 
 
 @dataclass(eq=False)
-class Request:
+class SamplingRequest:
     prompt: tuple[int, ...]
     max_tokens: int
     temperature: float = 1.0
@@ -49,7 +49,7 @@ class Request:
     forced: tuple[int, ...] = ()  # Tokens to score rather than draw.
     ids: list[int] = field(default_factory=list)
     logprobs: list[float] = field(default_factory=list)
-    path: Path = field(default_factory=list)  # The slots of every token but the last.
+    path: SlotPath = field(default_factory=list)  # The slots of every token but the last.
     stopped: bool = False
 
     @property
@@ -112,7 +112,7 @@ class Sampler:
         for width in self.sizes.rows:
             _, self._cache = self.decode(self._weights, self._cache, *self.decode_inputs([], width))
 
-    def advance(self, active: list[Request], waiting: list[Request]) -> None:
+    def advance(self, active: list[SamplingRequest], waiting: list[SamplingRequest]) -> None:
         """Moves what fits from `waiting` to `active`, and extends every active request."""
         started = time.perf_counter()
         self._allocate()
@@ -130,7 +130,9 @@ class Sampler:
                 lambda s: jnp.zeros(s.shape, s.dtype, device=s.sharding), self.cache_shapes
             )
 
-    def _admit(self, active: list[Request], waiting: list[Request]) -> list[tuple[Request, int]]:
+    def _admit(
+        self, active: list[SamplingRequest], waiting: list[SamplingRequest]
+    ) -> list[tuple[SamplingRequest, int]]:
         """Returns the tokens that the newcomers lack in the cache, as (request, position)."""
         index, missing = self._index, []
         index.hold_only(request.path for request in active)
@@ -152,7 +154,7 @@ class Sampler:
             active.append(request)
         return missing
 
-    def _prefill(self, missing: list[tuple[Request, int]]) -> None:
+    def _prefill(self, missing: list[tuple[SamplingRequest, int]]) -> None:
         small, large = self.sizes.chunks
         self.work["tokens/prefill"] += len(missing)
         while missing:
@@ -163,7 +165,9 @@ class Sampler:
             missing = missing[size:]
         jax.block_until_ready(self._cache)
 
-    def prefill_inputs(self, chunk: list[tuple[Request, int]], size: int) -> tuple[Any, ...]:
+    def prefill_inputs(
+        self, chunk: list[tuple[SamplingRequest, int]], size: int
+    ) -> tuple[Any, ...]:
         tokens, positions = np.zeros((2, size), np.int32)
         slots = np.full(size, self.sizes.cache_slots, np.int32)
         visible = np.zeros((size, self.sizes.cache_slots), bool)
@@ -173,7 +177,7 @@ class Sampler:
             visible[t, path_of(request)[: i + 1]] = True
         return tokens, positions, slots, visible
 
-    def _decode(self, active: list[Request]) -> None:
+    def _decode(self, active: list[SamplingRequest]) -> None:
         distinct = len({_state(request) for request in active})
         width = min(size for size in self.sizes.rows if size >= distinct)
         decoded, self._cache = self.decode(
@@ -189,7 +193,7 @@ class Sampler:
         self.work["tokens/decode"] += len(np.unique(slots[tokens >= 0]))
         self.work["tokens/decode_padded"] += width * int((tokens >= 0).any(1).sum())
 
-    def decode_inputs(self, active: list[Request], width: int) -> tuple[Any, ...]:
+    def decode_inputs(self, active: list[SamplingRequest], width: int) -> tuple[Any, ...]:
         count, pool = self.sizes.max_batch, self.sizes.cache_slots
         ints = functools.partial(np.zeros, dtype=np.int32)
         token, position, temperature = ints(width), ints(width), np.ones(width, np.float32)
@@ -206,15 +210,15 @@ class Sampler:
         free = self._index.free_slots(min(_BURST * width, np.minimum(budget, _BURST).sum()))
         free = np.pad(free, (0, _BURST * width - len(free)), constant_values=pool)
         # Once a narrower shape would do, return: finished members leave, and others come in.
-        fewest = 1 + max((size for size in self.sizes.rows if size < width), default=0)
+        min_rows = 1 + max((size for size in self.sizes.rows if size < width), default=0)
         return (
             steps.Rows(token, position, temperature, visible),  # type: ignore[arg-type]
             steps.Members(row, key, budget, forced),  # type: ignore[arg-type]
             free.astype(np.int32),
-            np.int32(fewest),
+            np.int32(min_rows),
         )
 
 
-def _state(request: Request) -> tuple[Any, ...]:
+def _state(request: SamplingRequest) -> tuple[Any, ...]:
     """Requests that agree in this share a row."""
     return *request.path[-1:], request.last_token, request.temperature

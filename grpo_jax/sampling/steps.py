@@ -128,14 +128,14 @@ def decode(
     rows: Rows,
     members: Members,
     free_slots: Int[Array, " L*R"],
-    fewest_rows: Int[Array, ""],
+    min_rows: Int[Array, ""],
 ) -> tuple[Decoded, Cache]:
-    """Decodes up to L steps, for as long as the rows in use number from `fewest_rows` to R."""
+    """Decodes up to L steps, for as long as the rows in use number from `min_rows` to R."""
     steps, _ = members.forced.shape
     width, pool = rows.visible.shape
 
     def keep_going(loop: _Loop) -> Array:
-        return (loop.step < steps) & (fewest_rows <= loop.live) & (loop.live <= width)
+        return (loop.step < steps) & (min_rows <= loop.live) & (loop.live <= width)
 
     def step(loop: _Loop) -> _Loop:
         rows, members = loop.rows, loop.members

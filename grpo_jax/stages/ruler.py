@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple, Protocol
 
 from grpo_jax import seeds
-from grpo_jax.models.call_syntax import Call, CompactSyntax
+from grpo_jax.models.call_syntax import CallText, CompactSyntax
 from grpo_jax.stages.base import Outcome, per_task
 from grpo_jax.types import (
     ContextOverflow,
@@ -42,7 +42,7 @@ def transcribe(task: Task, trajectory: Trajectory) -> Transcript:
             elif message.role == "assistant":
                 steps += [Step("agent", message.content)] if message.content else []
                 for call in message.tool_calls:
-                    calls = [Call(call.name, call.arguments)]
+                    calls = [CallText(call.name, call.arguments)]
                     steps.append(Step("call", CompactSyntax().write("", calls, conversation.tools)))
             elif message.content != task.prompt:
                 steps.append(Step(message.role, message.content))

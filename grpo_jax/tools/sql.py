@@ -24,7 +24,7 @@ _INTERNAL = ((sqlite3.SQLITE_UPDATE, "sqlite_master"), (sqlite3.SQLITE_PRAGMA, "
 
 
 @dataclass(frozen=True)
-class Result:
+class QueryResult:
     rows: tuple[tuple[Any, ...], ...]
     is_whole: bool  # No row was left unfetched.
     reads: frozenset[tuple[str, str]]  # (table, column). The column is empty for `count(*)`.
@@ -58,7 +58,7 @@ class Database:
             keys = connection.execute(query, [table])
             return {column: ".".join(filter(None, target)) for column, *target in keys}
 
-    def run(self, sql: str, max_rows: int) -> Result:
+    def run(self, sql: str, max_rows: int) -> QueryResult:
         """Raises `ToolError` for anything but one query that ends in time."""
         reads: set[tuple[str, str]] = set()
 
@@ -78,10 +78,10 @@ class Database:
             size = 0
             for row in cursor:
                 if len(rows) == max_rows or size > _MAX_RESULT_BYTES:
-                    return Result(tuple(rows), False, frozenset(reads))
+                    return QueryResult(tuple(rows), False, frozenset(reads))
                 rows.append(row)
                 size += sum(len(cell) for cell in row if isinstance(cell, str | bytes))
-            return Result(tuple(rows), True, frozenset(reads))
+            return QueryResult(tuple(rows), True, frozenset(reads))
 
     @contextlib.contextmanager
     def _connect(self) -> Iterator[sqlite3.Connection]:

@@ -3,7 +3,7 @@ import random
 
 import pytest
 
-from grpo_jax.models.call_syntax import Call, CompactSyntax, Turn
+from grpo_jax.models.call_syntax import CallText, ChatTurn, CompactSyntax
 from grpo_jax.types import Tool
 
 TEXT = {"type": "string"}
@@ -39,7 +39,7 @@ SYNTAX = CompactSyntax()
     ],
 )
 def test_the_usual_form_is_written_and_read(text, arguments):
-    call = Call(text.partition("(")[0], json.dumps(arguments))
+    call = CallText(text.partition("(")[0], json.dumps(arguments))
     assert SYNTAX.write("", [call], TOOLS) == text
     assert SYNTAX.read(text, TOOLS) == ("", [call])
 
@@ -62,7 +62,7 @@ def test_other_forms_are_read(text, arguments):
 
 @pytest.mark.parametrize("text", ["search(words: gas", "search(words: a, words: b)", "now(3)"])
 def test_a_broken_call_keeps_its_text(text):
-    assert SYNTAX.read(text, TOOLS) == ("", [Call(text.partition("(")[0], text)])
+    assert SYNTAX.read(text, TOOLS) == ("", [CallText(text.partition("(")[0], text)])
 
 
 @pytest.mark.parametrize(
@@ -81,7 +81,7 @@ def test_random_calls_round_trip():
 
     def call():
         if rng.random() < 0.3:
-            return Call("read", json.dumps({"id": text()}, ensure_ascii=False))
+            return CallText("read", json.dumps({"id": text()}, ensure_ascii=False))
         values = {
             "words": text(),
             "sender": rng.choice([None, text()]),
@@ -91,7 +91,7 @@ def test_random_calls_round_trip():
             "extra": rng.choice([text(), 2.5, {text(): text()}]),
         }
         chosen = rng.sample(list(values.items()), rng.randrange(len(values) + 1))
-        return Call("search", json.dumps(dict(chosen), ensure_ascii=False))
+        return CallText("search", json.dumps(dict(chosen), ensure_ascii=False))
 
     for _ in range(2000):
         content, calls = rng.choice(["", "Let me look."]), [call(), call()]
@@ -107,7 +107,7 @@ def test_the_listing_shows_choices_lists_and_objects():
         "area": {"type": "object", "properties": {"width": {}, "height": {}}},
     }
     tool = Tool("weather", "Get the\nforecast.", {"properties": parameters})
-    (system, _), _ = SYNTAX.frame([Turn("user", "Rain?")], [tool])
+    (system, _), _ = SYNTAX.frame([ChatTurn("user", "Rain?")], [tool])
     assert system.content == (
         "weather(town, unit: metric|imperial, days: [1|7], tags: [], area: {width, height}):"
         " Get the forecast."

@@ -4,7 +4,7 @@ import pytest
 from hypothesis import example, given
 from hypothesis import strategies as st
 
-from grpo_jax.models.call_syntax import Call, CompactSyntax, LlamaSyntax, QwenSyntax, to_json
+from grpo_jax.models.call_syntax import CallText, CompactSyntax, LlamaSyntax, QwenSyntax, to_json
 from grpo_jax.types import Tool
 from tests.properties import made_of, seeded
 
@@ -39,13 +39,13 @@ every_syntax = pytest.mark.parametrize(
 @st.composite
 def calls(draw):
     name = draw(st.sampled_from(list(ARGUMENTS)))
-    return Call(name, to_json(draw(st.fixed_dictionaries({}, optional=ARGUMENTS[name]))))
+    return CallText(name, to_json(draw(st.fixed_dictionaries({}, optional=ARGUMENTS[name]))))
 
 
 @every_syntax
 @seeded
 @given(st.sampled_from(["", "Let me look."]), st.lists(calls(), max_size=3))
-@example("", [Call("read", '{"id": "<tool_call></tool_call>"}')])
+@example("", [CallText("read", '{"id": "<tool_call></tool_call>"}')])
 def test_what_is_written_is_read_back(syntax, content, written):
     prose, found = syntax.read(syntax.write(content, written, TOOLS), TOOLS)
     assert (prose.strip(), found) == (content, written)

@@ -8,8 +8,8 @@ from scipy import stats
 
 from grpo_jax.models import sharding, weights
 from grpo_jax.sampling import steps
-from grpo_jax.sampling.local_model import Engine
-from grpo_jax.sampling.sampler import Request
+from grpo_jax.sampling.local_model import Batcher
+from grpo_jax.sampling.sampler import SamplingRequest
 from grpo_jax.types import ContextOverflow
 from tests import tiny
 
@@ -19,7 +19,7 @@ STOPS = tuple(range(0, 320, 12))
 
 def run(sampler, requests):
     async def together():
-        engine = Engine(sampler)
+        engine = Batcher(sampler)
         return await asyncio.gather(*map(engine.run, requests))
 
     return asyncio.run(together())
@@ -36,7 +36,7 @@ def test_cached_multi_turn_decoding_equals_a_full_pass():
     sampler = tiny.tiny_sampler()
     prompts = [PROMPT] * 4
     for turn in range(3):
-        requests = [Request(p, 5 + i, 0.7 + 0.3 * i, seed=i) for i, p in enumerate(prompts)]
+        requests = [SamplingRequest(p, 5 + i, 0.7 + 0.3 * i, seed=i) for i, p in enumerate(prompts)]
         for request in run(sampler, requests):
             assert len(request.ids) == request.max_tokens
             assert_exact(request)
@@ -47,14 +47,14 @@ def test_cached_multi_turn_decoding_equals_a_full_pass():
 
 def test_members_that_sample_alike_share_their_computation():
     sampler = tiny.tiny_sampler()
-    requests = run(sampler, [Request(PROMPT, 12, 0.1, seed=i) for i in range(8)])
+    requests = run(sampler, [SamplingRequest(PROMPT, 12, 0.1, seed=i) for i in range(8)])
     prefixes = {tuple(r.ids[:n]) for r in requests for n in range(12)}
     assert 12 < sampler.work["tokens/decode"] == len(prefixes) < 8 * 12
 
 
 def test_tokens_depend_on_the_seed_and_not_on_the_company():
     def requests(seeds):
-        return [Request(PROMPT[: 20 + seed % 3], 40, seed=seed) for seed in seeds]
+        return [SamplingRequest(PROMPT[: 20 + seed % 3], 40, seed=seed) for seed in seeds]
 
     crowd = run(tiny.tiny_sampler(STOPS), requests(range(30)))  # More than fit at once.
     assert len({tuple(request.ids) for request in crowd}) > 25
@@ -74,7 +74,7 @@ def test_episodes_wait_their_turn_and_survive_eviction():
         (*PROMPT[: rng.integers(30)], *rng.integers(320, size=40).tolist()) for _ in range(12)
     ]
     for _ in range(3):
-        requests = run(sampler, [Request(p, 12, seed=i) for i, p in enumerate(prompts)])
+        requests = run(sampler, [SamplingRequest(p, 12, seed=i) for i, p in enumerate(prompts)])
         for request in requests:
             assert_exact(request)
         prompts = [(*r.prompt, *r.ids, 5) for r in requests]
@@ -84,7 +84,7 @@ def test_episodes_wait_their_turn_and_survive_eviction():
 def test_the_distribution_is_exact_while_rows_merge_and_split():
     n, temperature = 3000, 0.3
     sampler = tiny.tiny_sampler(max_batch=64)
-    requests = run(sampler, [Request(PROMPT, 2, temperature, seed=i) for i in range(n)])
+    requests = run(sampler, [SamplingRequest(PROMPT, 2, temperature, seed=i) for i in range(n)])
     pairs, counts = np.unique([r.ids for r in requests], axis=0, return_counts=True)
     common = counts >= 15
     chances = [
@@ -109,7 +109,8 @@ def test_drawing_is_exact_across_bands_of_the_vocabulary():
 def test_greedy_takes_the_likeliest_and_forced_tokens_are_scored():
     forced = (STOPS[1], *range(40))  # A stop id does not end it, and it outlasts a burst.
     greedy, scored = run(
-        tiny.tiny_sampler(STOPS), [Request(PROMPT, 6, 0.0), Request(PROMPT, 41, forced=forced)]
+        tiny.tiny_sampler(STOPS),
+        [SamplingRequest(PROMPT, 6, 0.0), SamplingRequest(PROMPT, 41, forced=forced)],
     )
     tokens = np.array([[*PROMPT, *greedy.ids]])
     likeliest = tiny.plain_logits(tiny.DECODER, tiny.tiny_weights(), tokens)[0].argmax(-1)
@@ -121,18 +122,18 @@ def test_greedy_takes_the_likeliest_and_forced_tokens_are_scored():
 @pytest.mark.parametrize("trained", ["lora", "params"])
 def test_no_cached_prefix_outlives_its_weights_and_donation_is_harmless(trained):
     sampler = tiny.tiny_sampler()
-    run(sampler, [Request(PROMPT, 4)])
+    run(sampler, [SamplingRequest(PROMPT, 4)])
     new = tiny.tiny_weights(seed=1)
     if trained == "params":
         new = weights.merge_lora(new, tiny.DECODER.lora_scale)
     sampler.load(new)
     jax.tree.map(lambda array: array.delete(), new[trained])
-    assert_exact(run(sampler, [Request(PROMPT, 4)])[0], tiny.tiny_weights(seed=1))
+    assert_exact(run(sampler, [SamplingRequest(PROMPT, 4)])[0], tiny.tiny_weights(seed=1))
 
 
 def test_eight_devices_sample_what_one_does():
     def sample(sampler):
-        return run(sampler, [Request(PROMPT, 6, seed=i) for i in range(2)])
+        return run(sampler, [SamplingRequest(PROMPT, 6, seed=i) for i in range(2)])
 
     split = sample(tiny.tiny_sampler(mesh=sharding.make_mesh(2, 2, 2)))
     assert [r.ids for r in split] == [r.ids for r in sample(tiny.tiny_sampler())]
@@ -140,14 +141,14 @@ def test_eight_devices_sample_what_one_does():
 
 
 def test_bfloat16_keeps_the_adapter():
-    (request,) = run(tiny.tiny_sampler(dtype=jnp.bfloat16), [Request(PROMPT, 6)])
+    (request,) = run(tiny.tiny_sampler(dtype=jnp.bfloat16), [SamplingRequest(PROMPT, 6)])
     assert_exact(request, atol=0.1)
 
 
 def test_failures_reach_the_caller():
     sampler = tiny.tiny_sampler()
     with pytest.raises(ContextOverflow, match="cache of 256"):
-        run(sampler, [Request(PROMPT, 250)])
+        run(sampler, [SamplingRequest(PROMPT, 250)])
     sampler.release()
     with pytest.raises(RuntimeError, match="no weights"):
-        run(sampler, [Request(PROMPT, 2)])
+        run(sampler, [SamplingRequest(PROMPT, 2)])

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import pytest
 
-from grpo_jax.models.call_syntax import Call, CompactSyntax
+from grpo_jax.models.call_syntax import CallText, CompactSyntax
 from grpo_jax.runs.config import load_config
 from grpo_jax.tasks.function_calling import function_calling_suite
 from grpo_jax.tasks.function_calling.scoring import declare, tools_of
@@ -165,6 +165,9 @@ def test_bfcl_is_split_by_function_and_the_compact_syntax_can_write_it(build, pu
     )
     assert trained.isdisjoint(tested)
     for episode, verdict in demonstrated(suite, suite.test, "correct"):
-        made, tools = [Call(c.name, c.arguments) for c in episode.tool_calls], episode.conversations
+        made, tools = (
+            [CallText(c.name, c.arguments) for c in episode.tool_calls],
+            episode.conversations,
+        )
         text = syntax.write(episode.answer, made, tools[0].tools)
         assert verdict.success and syntax.read(text, tools[0].tools) == (episode.answer, made)

@@ -11,7 +11,7 @@ from grpo_jax import seeds
 from grpo_jax.tasks.suite import DemonstrationKind, play
 from grpo_jax.testing import calling
 from grpo_jax.tools.functions import ToolError
-from grpo_jax.tools.sql import DONE, Database, Result, quoted, shows_columns
+from grpo_jax.tools.sql import DONE, Database, QueryResult, quoted, shows_columns
 from grpo_jax.types import Environment, Message, Task, ToolCall, Trajectory, Verdict
 
 # MERGED: Scores an episode's last query by running it, with part credit for coming near.
@@ -67,19 +67,19 @@ def verify(databases: Mapping[str, Database], task: Task, trajectory: Trajectory
     return Verdict(False, round(reward, 2), right_tools)
 
 
-def same_answer(found: Result, gold: Result, gold_sql: str) -> bool:
+def same_answer(found: QueryResult, gold: QueryResult, gold_sql: str) -> bool:
     """The same distinct rows, and in the same order if the reference query sorts its result."""
     kind = list if _is_sorted(gold_sql) else set
     return found.is_whole and kind(_distinct_rows(found)) == kind(_distinct_rows(gold))
 
 
 @functools.lru_cache(maxsize=64)
-def _gold_result(database: Database, sql: str) -> Result:
+def _gold_result(database: Database, sql: str) -> QueryResult:
     """It ended in time once. A busy machine must not make it fail now."""
     return Database(database.file, 100 * database.seconds).run(sql, MAX_ROWS)
 
 
-def _distinct_rows(result: Result) -> list[tuple[Any, ...]]:
+def _distinct_rows(result: QueryResult) -> list[tuple[Any, ...]]:
     return list(dict.fromkeys(tuple(map(_rounded, row)) for row in result.rows))
 
 

@@ -6,7 +6,7 @@ import itertools
 import os
 from collections.abc import AsyncIterator
 
-from grpo_jax.tools.sandbox.interpreter import Episode, Interpreter, Queue, Result
+from grpo_jax.tools.sandbox.interpreter import EpisodeProcess, Interpreter, Queue, Result
 from grpo_jax.tools.sandbox.worker import IsolationUnavailable, Limits, Worker
 from grpo_jax.types import InputError, Session
 
@@ -63,8 +63,8 @@ class Sandbox:
         for worker in self._workers:
             worker.stop()
 
-    def _fork(self) -> Episode:
-        return Episode(*next(self._turns).fork(), self.limits.output_chars)
+    def _fork(self) -> EpisodeProcess:
+        return EpisodeProcess(*next(self._turns).fork(), self.limits.output_chars)
 
     def _queue(self) -> Queue:
         """A semaphore belongs to one loop."""

@@ -19,11 +19,11 @@ _MAX_MESSAGE = 1 << 22
 _TICK, _SHORT_TICK = 0.05, 0.001
 
 
-class Died(Exception):
+class _ProcessDied(Exception):
     """The process is gone, or no longer speaks the protocol."""
 
 
-class Episode:
+class EpisodeProcess:
     def __init__(self, messages: socket.socket, output: socket.socket, output_chars: int) -> None:
         self._messages, self._output = messages, output
         self._received, self._printed = bytearray(), bytearray()
@@ -44,7 +44,7 @@ class Episode:
             except BlockingIOError:
                 await self._wait(writing=True)
             except OSError:
-                raise Died from None
+                raise _ProcessDied from None
 
     async def receive(self) -> Any:
         while (end := self._received.find(b"\n")) < 0:
@@ -54,15 +54,15 @@ class Episode:
             except BlockingIOError:
                 continue
             except OSError:
-                raise Died from None
+                raise _ProcessDied from None
             if not chunk or len(self._received) > _MAX_MESSAGE:
-                raise Died
+                raise _ProcessDied
             self._received += chunk
         line, self._received = self._received[:end], self._received[end + 1 :]
         try:
             return json.loads(line)
         except (ValueError, RecursionError):
-            raise Died from None
+            raise _ProcessDied from None
 
     def take_output(self) -> str:
         """The start of what was printed since the last time."""
@@ -141,10 +141,14 @@ class Queue:
 
 class Interpreter:
     def __init__(
-        self, fork: Callable[[], Episode], queue: Queue, limits: Limits, tools: Session | None
+        self,
+        fork: Callable[[], EpisodeProcess],
+        queue: Queue,
+        limits: Limits,
+        tools: Session | None,
     ) -> None:
         self._fork, self._queue, self._limits, self._tools = fork, queue, limits, tools
-        self._episode: Episode | None = None
+        self._episode: EpisodeProcess | None = None
         self._one_at_a_time = asyncio.Lock()
         self._call_ids = itertools.count()
         self._has_place = self._is_closed = False
@@ -190,13 +194,13 @@ class Interpreter:
             return await self._serve(episode)
         except TimeoutError:
             error = f"Timeout after {self._limits.seconds:g} s."
-        except Died:
+        except _ProcessDied:
             error = "Python crashed."
         output = _clip(episode.take_output(), self._limits.output_chars)
         self._kill()
         return Result(output, f"{error} Its variables are lost.", is_state_lost=True)
 
-    async def _start(self, request: dict[str, Any]) -> Episode:
+    async def _start(self, request: dict[str, Any]) -> EpisodeProcess:
         """A process says that it is ready before it runs anything, so until then we may retry."""
         for _ in range(_FORK_ATTEMPTS):
             self._episode = self._fork()
@@ -205,12 +209,12 @@ class Interpreter:
                 await self._episode.send(request)
                 await self._episode.receive()
                 return self._episode
-            except (Died, TimeoutError):
+            except (_ProcessDied, TimeoutError):
                 reason = self._episode.take_output().strip() or "its worker died"
                 self._kill()
         raise RuntimeError(f"The sandbox cannot start an interpreter: {reason}")
 
-    async def _serve(self, episode: Episode) -> Result:
+    async def _serve(self, episode: EpisodeProcess) -> Result:
         """Answers the code's tool calls until it ends."""
         for count in itertools.count(1):
             match await episode.receive():
@@ -226,7 +230,7 @@ class Interpreter:
                     return Result(output, _clip(error, _ERROR_CHARS), _pairs(called))
                 case _:
                     break
-        raise Died
+        raise _ProcessDied
 
     def _kill(self) -> None:
         if self._episode is not None:
@@ -236,7 +240,7 @@ class Interpreter:
 
 def _pairs(called: list[Any]) -> frozenset[tuple[str, str]]:
     if not all(isinstance(pair, list) and len(pair) == 2 for pair in called):
-        raise Died
+        raise _ProcessDied
     return frozenset((str(origin), str(name)) for origin, name in called)
 
 

@@ -24,17 +24,19 @@ _UNREADABLE = "[\ufffd marks unreadable characters. The file may need saving as 
 
 
 @dataclass(frozen=True)
-class Limits:
+class ReadLimits:
     seconds: float = 20.0  # For a download, and again for a conversion.
-    most_bytes: int = 20_000_000
+    max_bytes: int = 20_000_000
     part_chars: int = 4000
 
     def require_fits(self, size: int) -> None:
-        if size > self.most_bytes:
-            raise ToolError(f"it is larger than {self.most_bytes:,} bytes")
+        if size > self.max_bytes:
+            raise ToolError(f"it is larger than {self.max_bytes:,} bytes")
 
 
-async def read_part(data: bytes, kind: str, part: int, limits: Limits, charset: str = "") -> str:
+async def read_part(
+    data: bytes, kind: str, part: int, limits: ReadLimits, charset: str = ""
+) -> str:
     """`kind` is `TEXT` or one of `formats.READERS`. Parts count from 1."""
     if kind != TEXT:
         text = await _convert(data, kind, charset, limits.seconds)
@@ -78,7 +80,7 @@ IMAGES = {"png": "png", "jpg": "jpeg", "jpeg": "jpeg", "gif": "gif", "webp": "we
 
 
 class Documents:
-    def __init__(self, folders: Sequence[str | Path], limits: Limits) -> None:
+    def __init__(self, folders: Sequence[str | Path], limits: ReadLimits) -> None:
         self._folders = [Path(folder).expanduser().resolve() for folder in folders]
         self._limits = limits
         for given, folder in zip(folders, self._folders, strict=True):
@@ -118,7 +120,7 @@ class Documents:
         if not stat.S_ISREG(file.lstat().st_mode):  # A pipe would never end.
             raise ToolError("that is not a file")
         with os.fdopen(os.open(file, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK), "rb") as opened:
-            return opened.read(self._limits.most_bytes + 1)
+            return opened.read(self._limits.max_bytes + 1)
 
     def _find(self, path: str) -> Path:
         for folder in self._folders:

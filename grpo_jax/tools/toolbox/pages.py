@@ -14,7 +14,7 @@ import httpx
 
 from grpo_jax.text import clip
 from grpo_jax.tools.functions import ToolError
-from grpo_jax.tools.toolbox.documents import TEXT, Limits, read_part
+from grpo_jax.tools.toolbox.documents import TEXT, ReadLimits, read_part
 from grpo_jax.tools.web import SearchEngine, SearchOutage, show_title
 from grpo_jax.types import InputError
 
@@ -107,7 +107,7 @@ class PageReader:
     """It sends no cookie and no credential, and uses no proxy, which would resolve names itself."""
 
     guard: AddressGuard = field(default_factory=AddressGuard)
-    limits: Limits = field(default_factory=Limits)
+    limits: ReadLimits = field(default_factory=ReadLimits)
     transport: httpx.AsyncBaseTransport | None = None  # For tests.
 
     async def read_page(self, url: str, part: int = 1) -> str:
@@ -168,7 +168,7 @@ class PageReader:
             return bytes(body)
         if encoding != "gzip":
             raise ToolError("the page is packed in an unknown way")
-        unpacked = zlib.decompressobj(wbits=31).decompress(body, self.limits.most_bytes + 1)
+        unpacked = zlib.decompressobj(wbits=31).decompress(body, self.limits.max_bytes + 1)
         self.limits.require_fits(len(unpacked))
         return unpacked
 

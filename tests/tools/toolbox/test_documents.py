@@ -10,7 +10,7 @@ import pytest
 from pypdf.generic import DictionaryObject, NameObject, StreamObject
 
 from grpo_jax.tools.functions import ToolError
-from grpo_jax.tools.toolbox.documents import Documents, Limits, Vision
+from grpo_jax.tools.toolbox.documents import Documents, ReadLimits, Vision
 from grpo_jax.types import InputError
 from tests.remote import remote_model
 
@@ -53,7 +53,7 @@ def write_pptx(file):
 
 
 def read(folder, path, **limits):
-    return asyncio.run(Documents([folder], Limits(**limits)).read_document(str(path)))
+    return asyncio.run(Documents([folder], ReadLimits(**limits)).read_document(str(path)))
 
 
 @pytest.mark.parametrize(
@@ -96,14 +96,14 @@ def test_only_plain_files_in_the_folders_are_seen(tmp_path):
     for path in ("pipe", "sub"):
         with pytest.raises(ToolError, match="not a file"):
             read(inside, path)
-    assert asyncio.run(Documents([inside], Limits()).list_files()) == "a.txt\npipe\nsub/"
+    assert asyncio.run(Documents([inside], ReadLimits()).list_files()) == "a.txt\npipe\nsub/"
     with pytest.raises(InputError, match="not a folder"):
-        Documents([""], Limits())
+        Documents([""], ReadLimits())
 
 
 @pytest.mark.parametrize(
     "limits, problem",
-    [({"seconds": 120}, "damaged"), ({"most_bytes": 5}, "larger"), ({"seconds": 1e-6}, "within")],
+    [({"seconds": 120}, "damaged"), ({"max_bytes": 5}, "larger"), ({"seconds": 1e-6}, "within")],
 )
 def test_a_bad_file_is_an_error(tmp_path, limits, problem):
     (tmp_path / "a.docx").write_text("not a zip")
@@ -115,7 +115,7 @@ def test_an_image_goes_to_the_vision_model(tmp_path, monkeypatch):
     monkeypatch.setenv("no_proxy", "127.0.0.1")
     (tmp_path / "a.jpg").write_bytes(b"pixels")
     with remote_model(lambda said: "A cat.") as server:
-        vision = Vision(Documents([tmp_path], Limits()), "eye", server.url, "NO_KEY", 60)
+        vision = Vision(Documents([tmp_path], ReadLimits()), "eye", server.url, "NO_KEY", 60)
         assert asyncio.run(vision.look_at_image("a.jpg", "What?")) == "A cat."
         with pytest.raises(ToolError, match="no such file"):
             asyncio.run(vision.look_at_image("../a.jpg"))

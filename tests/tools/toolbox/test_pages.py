@@ -8,7 +8,7 @@ import httpx
 import pytest
 
 from grpo_jax.tools.functions import ToolError
-from grpo_jax.tools.toolbox.documents import Limits
+from grpo_jax.tools.toolbox.documents import ReadLimits
 from grpo_jax.tools.toolbox.pages import AddressGuard, PageReader, Search, is_public, read_networks
 from grpo_jax.tools.web import Page, SearchOutage
 from grpo_jax.types import InputError
@@ -37,7 +37,7 @@ def read(url, answer, *, names=NAMES.get, allowed=(), requests=None, part=1, **l
         return answer(request)
 
     guard = AddressGuard(read_networks(allowed), look_up)
-    reader = PageReader(guard, Limits(**limits), httpx.MockTransport(handle))
+    reader = PageReader(guard, ReadLimits(**limits), httpx.MockTransport(handle))
     return asyncio.run(reader.read_page(url, part))
 
 
@@ -130,7 +130,7 @@ async def stall(_):
 )
 def test_limits_and_failures(answer, problem):
     with pytest.raises(ToolError, match=problem):
-        read("http://open.test", answer, most_bytes=1000, seconds=0.05 if answer is stall else 60)
+        read("http://open.test", answer, max_bytes=1000, seconds=0.05 if answer is stall else 60)
 
 
 def test_a_search_shows_addresses_and_an_outage_is_an_error():
