@@ -6,7 +6,7 @@ The other configs start from this one.
 from ml_collections import ConfigDict
 from ml_collections.config_dict import placeholder
 
-from grpo_jax.configs.methods import agile, memento, sage, sandbox
+from grpo_jax import registry
 from grpo_jax.memory.embedders import DEFAULT_EMBEDDER
 from grpo_jax.reuse import AUDIT_RATE, ERROR_BUDGET
 from grpo_jax.types import InputError
@@ -71,9 +71,6 @@ def get_config() -> ConfigDict:
     grpo.updates_per_batch = 1
     grpo.kl = 0.0  # The weight of the KL from the warm-started policy.
     grpo.min_std = 0.1  # Keeps a tiny gap in reward from becoming a full advantage.
-    # GRPO-RoC rolls out twice `group_size`, and keeps half: by "sample", or the "lowest" penalties.
-    grpo.selection = ""
-    grpo.success_threshold = placeholder(float)  # The least reward. None asks the verifier.
     # The variant sets each of these that is left at None.
     grpo.clip_low = placeholder(float)
     grpo.clip_high = placeholder(float)
@@ -81,13 +78,12 @@ def get_config() -> ConfigDict:
     grpo.divide_by_std = placeholder(bool)
     grpo.refills = placeholder(int)  # Rounds of replacing tied groups with fresh ones.
 
-    # Early stages of training, with limits below the agent's own. Evaluation has the agent's.
-    config.curriculum = curriculum = ConfigDict()
-    curriculum.until = ()  # The step at which each ends.
-    curriculum.max_tokens = ()
-    curriculum.max_turns = ()
-    curriculum.hard_from = 0  # The step that drops tasks always solved, and resets the optimiser.
-    curriculum.probes = 8  # The attempts that decide it.
+    config.ppo = ppo = ConfigDict()  # Under `grpo.variant="ppo"`. Its clip and KL are in `grpo`.
+    ppo.discount = 1.0  # The discount for each sampled token.
+    ppo.gae_lambda = 0.95  # GAE's lambda. 1 uses the whole return, and 0 only the next value.
+    ppo.value_weight = 0.5  # The weight of the value loss.
+    ppo.value_clip = 0.2  # How far a value may move from its estimate before the update.
+    ppo.minibatches = 4  # Updates in each of the `grpo.updates_per_batch` passes over a batch.
 
     config.optimizer = optimizer = ConfigDict()  # AdamW.
     optimizer.learning_rate = 2e-4
@@ -132,11 +128,20 @@ def get_config() -> ConfigDict:
     reuse.audit_rate = AUDIT_RATE
     reuse.embedder = DEFAULT_EMBEDDER  # Or "hashing", or "" for no memory.
 
-    config.sandbox = sandbox.defaults()
-    config.sage = sage.defaults()
-    config.agile = agile.defaults()
-    config.ppo = agile.ppo_defaults()
-    config.memento = memento.defaults()
+    config.sandbox = sandbox = ConfigDict()  # The limits on Python that a model wrote.
+    sandbox.seconds = 5.0  # The time for one call, without its waits in the queue and for tools.
+    sandbox.memory_mb = 1024  # The address space of each process.
+    sandbox.processes = 8  # The most processes and threads that an episode has at one time.
+    sandbox.disk_mb = 16  # The size of an episode's /tmp.
+    sandbox.output_chars = 600  # How much of a call's output the model is shown.
+    sandbox.tool_calls = 1000  # The most tool calls that one call's code may make.
+    sandbox.concurrency = 0  # Calls that run at once. 0 is three for each core.
+    sandbox.max_open = 256  # Episodes that hold a process at once. Later ones wait.
+    # Where isolation is unavailable, run the code anyway, with your files and your network.
+    sandbox.allow_unisolated = False
+
+    for method in registry.declared().values():  # Those in `configs/methods`.
+        method.add_fields(config)
 
     # How the work is laid out. These change no result beyond rounding, so a resume may change them.
     config.system = system = ConfigDict()

@@ -1,1 +1,1 @@
-"""The settings that only one recipe reads. `base` holds them as sections."""
+"""Each method's fields and their checks, in a `DECLARATION` that `grpo_jax.registry` finds."""

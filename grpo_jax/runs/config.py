@@ -12,6 +12,7 @@ from typing import Any
 
 from ml_collections import ConfigDict
 
+from grpo_jax import registry
 from grpo_jax.runs import definitions
 from grpo_jax.runs import split_variant
 from grpo_jax.text import MASK
@@ -21,36 +22,26 @@ from grpo_jax.types import InputError
 CHECKPOINTS = '"best", "latest" or the number of a step'
 
 _CHOICES = {
-    "method": ("grpo", "memento"),
-    "grpo.selection": ("", "sample", "lowest"),
     "model.dtype": ("float32", "bfloat16"),
     "warm_start.kind": ("format", "correct", "remote"),
     "grpo.variant": ("grpo", "dr_grpo", "dapo", "gspo", "cispo", "ppo"),
     "grpo.average": (None, "sequence", "token", "constant"),
     "optimizer.schedule": ("constant", "linear", "cosine"),
     "reward.judge.dtype": (None, "float32", "bfloat16"),
-    "sage.library": ("private", "shared"),
-    "agile.advice": ("learned", "never", "forced"),
-    "agile.expert": ("gold", "remote", "person"),
-    "memento.retrieval": ("cosine", "learned"),
-    "memento.objective": ("cross_entropy", "soft_q"),
     "system.attention": ("auto", "blocks", "fused"),
     "system.remat": ("elementwise", "full"),
 }
 _POSITIVE = """model.context model.lora_alpha
     data.num_train data.max_hits data.read_chars data.result_chars data.max_rows data.tool_seconds
     agent.max_turns agent.max_tokens agent.temperature warm_start.epochs warm_start.batch_size
-    grpo.groups_per_step grpo.updates_per_batch curriculum.probes optimizer.max_gradient_norm
-    reward.judge.context remote.max_tokens reuse.concurrency sage.chain_length
-    agile.chain_length agile.advice_chars agile.lesson_chars agile.product_run agile.product_chars
-    ppo.minibatches ppo.value_clip memento.cycles memento.max_subtasks memento.executor_turns
-    memento.candidates memento.case_chars memento.alpha system.microbatch_tokens system.buckets
+    grpo.groups_per_step grpo.updates_per_batch optimizer.max_gradient_norm
+    reward.judge.context remote.max_tokens reuse.concurrency
+    ppo.minibatches ppo.value_clip system.microbatch_tokens system.buckets
     system.max_batch system.prefill_tokens system.cache_block system.checkpoint_every"""
-_AT_MOST_ONE = """agile.forced_share agile.demonstrated_share agile.min_similarity
-    ppo.discount ppo.gae_lambda"""
+_AT_MOST_ONE = "ppo.discount ppo.gae_lambda"
 _PATHS = ("data.path", "data.web_path", "data.mail_path", "data.task_file", "warm_start.run")
 _AT_LEAST = {"grpo.group_size": 1, "data.num_test": 2, "data.num_validation": 2}
-_BELOW_ONE = "optimizer.b1 optimizer.b2 reuse.error_budget reuse.audit_rate memento.gamma"
+_BELOW_ONE = "optimizer.b1 optimizer.b2 reuse.error_budget reuse.audit_rate"
 
 
 def load_config(name: str, overrides: Mapping[str, Any] | None = None) -> ConfigDict:
@@ -119,10 +110,7 @@ def require_unmasked(config: ConfigDict, *names: str) -> None:
 def require_servers(config: ConfigDict) -> None:
     """Checks the addresses that the config's agent and judge use, as `require_unmasked` does."""
     names = ["reward.judge.base_url", "reward.judge.rubric"] if config.reward.weights.ruler else []
-    if config.method == "memento":
-        names += ["memento.planner.base_url", "memento.executor.base_url", "memento.servers"]
-    if config.data.name.startswith("agile") and config.agile.expert == "remote":
-        names.append("remote.base_url")
+    names += [name for method in registry.declared().values() for name in method.servers(config)]
     require_unmasked(config, *names)
 
 
@@ -157,21 +145,10 @@ def _check(config: ConfigDict) -> None:
         must(name, values[name] < 1, "below 1")
     for name in _AT_MOST_ONE.split():
         must(name, values[name] <= 1, "at most 1")
-    if config.method == "grpo" and config.grpo.variant != "ppo":
+    is_grpo = config.method in registry.method_names() and registry.method_of(config).trains_model
+    if is_grpo and config.grpo.variant != "ppo":
         must("grpo.group_size", config.grpo.group_size >= 2, "at least 2")
-    if config.grpo.selection and config.reward.weights.ruler:
-        is_set = config.grpo.success_threshold is not None
-        must("grpo.success_threshold", is_set, "set, to select by a judge's scores")
-    must(
-        "memento.cases",
-        config.memento.cases <= config.memento.candidates,
-        "at most memento.candidates",
-    )
-    until = config.curriculum.until
-    must("curriculum.until", list(until) == sorted(set(until)), "a rising list of steps")
-    for name in ("max_tokens", "max_turns"):
-        limits, last = config.curriculum[name], config.agent[name]
-        holds = len(limits) == len(until) and all(0 < limit <= last for limit in limits)
-        must(f"curriculum.{name}", holds, f"a limit from 1 to {last} for each of curriculum.until")
+    for method in registry.declared().values():
+        method.check(config)
     if config.reuse.queries:
         must("reuse.embedder", bool(config.reuse.embedder), "set to serve reuse.queries")

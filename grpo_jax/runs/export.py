@@ -9,6 +9,7 @@ import jax
 import transformers
 from ml_collections import ConfigDict
 
+from grpo_jax import registry
 from grpo_jax.models import weights
 from grpo_jax.models.chat_template import with_compact_tools
 from grpo_jax.models.decoder import Weights
@@ -44,8 +45,8 @@ def restore(run: Workdir, shapes: Weights, checkpoint: str | int = "best") -> tu
 
 
 def language_weights(run: Workdir, plan: policy.Plan, checkpoint: str | int = "best") -> Weights:
-    if (method := run.config().method) != "grpo":
-        raise InputError(f"{run.path} is a run of {method}, which trains no language model.")
+    if not registry.method_of(config := run.config()).trains_model:
+        raise InputError(f"{run.path} is a run of {config.method}, which trains no language model.")
     return restore(run, plan.trainable, checkpoint)[1]
 
 

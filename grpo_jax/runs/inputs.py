@@ -31,6 +31,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 from ml_collections import ConfigDict
+from grpo_jax import registry
 from grpo_jax.memory.records import digest
 from grpo_jax.models import hub
 from grpo_jax.models import weights
@@ -65,7 +66,7 @@ def trained_tasks_unrecorded(run: Workdir, config: ConfigDict, knows_start: bool
     trained = TrainedTasks.of(task for group in steps for task in group.tasks)
     # A version that `distill` saved has no evaluations, and made no warm start.
     demonstrated = at.evaluations and stored.warm_start.demonstrations and not stored.warm_start.run
-    was_shown = demonstrated or (stored.method == "memento" and stored.memento.examples)
+    was_shown = demonstrated or registry.method_of(stored).shows_examples(stored)
     if knows_start and not was_shown and len(steps) >= at.tasks_drawn:
         return trained
     if suite := _original_suite(stored, at):
@@ -236,7 +237,7 @@ def models_for(run: Workdir, config: ConfigDict) -> Models:
         kept[name] = version
     elif isinstance(version, dict) and Path(name).expanduser().is_dir():
         kept[name] = version  # The folder may have been moved.
-    elif trained.method == "grpo" and name != trained.model.name:
+    elif registry.method_of(trained).trains_model and name != trained.model.name:
         raise InputError(f"{run.path} was trained with model.name={trained.model.name}.")
     run.require_same_shapes(config)
     judge = config.reward.judge.model
@@ -287,12 +288,7 @@ def _exported_tasks(config: ConfigDict) -> TrainedTasks:
 
 def _model_settings(config: ConfigDict) -> list[str]:
     """Returns the fields that name a model which is loaded here and has files."""
-    if config.method == "memento":
-        roles = {role: config.memento[role] for role in ("planner", "executor")}
-        settings = [f"memento.{r}.model" for r, x in roles.items() if x.model and not x.base_url]
-        settings += [] if roles["planner"].model else ["model.name"]
-    else:
-        settings = ["model.name"]
+    settings = list(registry.method_of(config).model_fields(config))
     if config.reward.weights.ruler and not config.reward.judge.base_url:
         settings.append("reward.judge.model")
     return [setting for setting in settings if not config[setting].startswith(weights.RANDOM)]

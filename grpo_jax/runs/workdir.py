@@ -23,6 +23,7 @@ from grpo_jax.runs.config import from_fields
 from grpo_jax.runs.config import load_config
 from grpo_jax.runs.config import overridden
 from grpo_jax.runs.sweep_cells import folder_name
+from grpo_jax import registry
 from grpo_jax.records import reading
 from grpo_jax.text import masked
 from grpo_jax.types import InputError
@@ -96,10 +97,6 @@ def _copy(source: epath.Path, target: epath.Path) -> None:
 
 _FORMAT_VERSION = 2
 _UNCHANGED_FORMATS = {"sweep": 1}
-_FIX_THE_WEIGHTS = {  # By method.
-    "grpo": ("model.lora_rank", "model.lora_alpha"),
-    "memento": ("reuse.embedder",),
-}
 _FREE_ON_RESUME = re.compile(
     r"(system|remote)\..*|.*\.(base_url|api_key_env)|data\.(search_url|mcp)|memento\.servers"
     r"|sandbox\.(concurrency|max_open|allow_unisolated)"
@@ -181,7 +178,10 @@ class Workdir:
         file = self.path / "config.json"
         if (stored := self.read("config")) is None:
             raise InputError(f"{self.path} holds no run: it has no config.json.")
+        # A stored config has the fields of every method, and one may have been removed since.
+        known = fields(from_fields({}))
         values = fields(ConfigDict(stored["config"]))
+        values = {k: v for k, v in values.items() if k in known or k.startswith("extra.")}
         if json.loads(file.read_bytes())["format_version"] == 1:
             # It stored the default name, which would now count as the user's choice of that key.
             keys = [name for name in values if name.endswith(".api_key_env")]
@@ -201,14 +201,12 @@ class Workdir:
         return self.config(mesh | {"system.distributed": False} | overrides)
 
     def carried_over(self, config: ConfigDict) -> ConfigDict:
-        """Returns a checked copy of `config`, in which an unset `keep_guesses` is the run's own.
-
-        Its default was true in format 1, and the same command must resume such a run as it began.
-        """
-        name = "memento.keep_guesses"
-        is_kept = config[name] is None and (self.path / "config.json").exists()
+        """Returns a checked copy of `config`, in which an unset sticky field is the run's own."""
+        names = [name for name in registry.listed("sticky_fields") if config[name] is None]
+        is_kept = names and (self.path / "config.json").exists()
         is_kept = is_kept and (self.holds_run() or self.read("summary") is not None)
-        return overridden(config, {name: self.stored_config()[name]} if is_kept else {})
+        kept = {name: self.stored_config()[name] for name in names if is_kept}
+        return overridden(config, kept)
 
     def require_same(self, config: ConfigDict) -> None:
         """Refuses settings that would change a run's results. More steps only extend it."""
@@ -230,7 +228,7 @@ class Workdir:
     def require_same_shapes(self, config: ConfigDict) -> None:
         """Refuses settings under which the run's trainable weights would mean something else."""
         trained = self.config()
-        for name in ("method", *_FIX_THE_WEIGHTS[trained.method]):
+        for name in ("method", *registry.method_of(trained).weight_fields):
             if config[name] != trained[name]:
                 raise InputError(f"{self.path} was trained with {name}={trained[name]}.")
         if (config.grpo.variant == "ppo") != (trained.grpo.variant == "ppo"):  # The value head.

@@ -10,6 +10,7 @@ from typing import Any
 
 from ml_collections import ConfigDict
 
+from grpo_jax import registry
 from grpo_jax.data.records import read_records, split_name
 from grpo_jax.data.splits import split_tasks
 from grpo_jax.examples import stockroom
@@ -115,7 +116,8 @@ def build(config: ConfigDict) -> Suite:
         if data.mcp:
             from grpo_jax.tools.mcp_client import McpServer  # The SDK takes a second to import.
 
-            server = McpServer(data.mcp, others=[config.memento.servers])
+            others = [config[name] for name in registry.listed("mcp_fields")]
+            server = McpServer(data.mcp, others=others)
         environment = OwnEnvironment(module, server, data.tool_seconds, data.result_chars)
         file = Path(path) if data.path else Path(path) / _SAMPLE
         return own_suite(file, environment, split_sizes(config), data.seed)
