@@ -99,3 +99,8 @@ def clip(text: str, limit: int) -> str:
     if len(line) > limit:
         line = textwrap.wrap(line[: limit + 1], limit, break_on_hyphens=False)[0] + "..."
     return line or "none"
+
+
+def split_words(text: str) -> list[str]:
+    """Returns the lower-case runs of letters and digits, none of which FTS5 reads as syntax."""
+    return re.findall(r"[^\W_]+", text.lower())
