@@ -3,7 +3,7 @@
 grpo-jax toolbox --folder=reports --database=shop.sqlite --sandbox [--config.sandbox.FIELD=VALUE]
 grpo-jax toolbox --port=8100 --search_url=http://localhost:8888 --pages
 
-Maths is always served, and every other tool only if its flag is given. See docs/toolbox.md.
+Maths is always served, and every other tool only if its flag is given. See docs/environments.md.
 """
 
 import asyncio

@@ -1,4 +1,4 @@
-"""A task file, as in docs/your-own-task.md. Run it to print some prompts."""
+"""A task file, as in docs/train.md. Run it to print some prompts."""
 
 import json
 from collections.abc import Iterator

@@ -199,7 +199,7 @@ class Reuse:
         return erasures
 
     def stats(self) -> dict[str, int]:
-        """Counts since it was opened. See docs/memory.md."""
+        """Counts since it was opened. See docs/remember.md."""
         names = ("replay", "adapt", "regenerate", "audit", "audits_wrong", "audited_repeats")
         counts = {name: self._counts[name] for name in (*names, "model_disagreed")}
         return counts | {"drifts": sum(learner.drifts for learner in self._learners)}

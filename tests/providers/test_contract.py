@@ -1,6 +1,6 @@
 """One conversation with two calls, against every row of the table and through every client.
 
-To run it against a real server too, set GRPO_JAX_TEST_URL as docs/providers.md shows.
+To run it against a real server too, set GRPO_JAX_TEST_URL as docs/proxy.md shows.
 """
 
 import asyncio

@@ -26,7 +26,7 @@ from grpo_jax.types import ModelError
 from grpo_jax.types import Options
 from tests.remote import remote_model
 
-TUTORIAL = Path(__file__).parents[2] / "docs" / "your-own-task.md"
+TUTORIAL = Path(__file__).parents[2] / "docs" / "train.md"
 
 
 @pytest.fixture(autouse=True)
@@ -52,7 +52,7 @@ def judge(score):
 
 
 def test_the_tutorial_runs(tmp_path):
-    (commands,) = re.findall(r"```sh\n(.*?)```", TUTORIAL.read_text(), re.DOTALL)
+    commands, *_ = re.findall(r"```sh\n(.*?)```", TUTORIAL.read_text(), re.DOTALL)
     path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
     subprocess.run(
         ["sh", "-ec", commands], cwd=tmp_path, env=os.environ | {"PATH": path}, check=True
