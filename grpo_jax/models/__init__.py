@@ -1,1 +1,1 @@
-"""Networks, their weights and their chat formats."""
+"""Defines the networks, their weights and their chat formats."""

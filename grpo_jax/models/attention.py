@@ -1,9 +1,21 @@
-"""Attention over a prefix tree laid out depth first.
+"""Computes attention over a prefix tree, which holds each shared prefix of a batch only once.
 
-Token i sees token j when `j <= i < ends[j]`: j is i or an ancestor of it. The mask is made one
-block at a time, and blocks that it empties are skipped, forward and backward.
+The tree is laid out depth first, so the descendants of token j are the tokens from j up to ends[j].
+Token i sees itself and its ancestors, exactly as it would in its own sequence:
 
-Axes beside the decoder's: N blocks, S tokens in a block, Q = S x (query heads for each K).
+    visible[i, j] = j <= i < ends[j]
+    out[i] = sum_j softmax_j(q[i] . k[j] / sqrt(E), over the visible j) v[j]
+
+For example, the sequences "a b c" and "a b d e" become:
+
+    tokens     a b c d e
+    positions  0 1 2 2 3
+    ends       5 5 3 5 5
+
+`TreeAttention` runs anywhere, and `FusedAttention` calls a GPU's or a TPU's kernel. The sampler's
+cache shares `attend_by_blocks` with the first.
+
+Axes beside the decoder's: N blocks, S tokens in a block, Q = S x H / K queries in a block.
 """
 
 import functools
@@ -20,23 +32,29 @@ from jaxtyping import Array, Bool, Float, Int
 
 from grpo_jax.models import sharding
 
-# MERGED: Attention one block of keys at a time, so that no whole score matrix is ever held.
+_HIDDEN = -1e30  # Finite, so that a padding row that sees nothing gives no NaN.
+_SPLASH_BLOCK = 512
 
+_Queries = Float[Array, "B T H E"]
+_Keys = Float[Array, "B T K E"]
+_Mask = Bool[Array, "B 1 T T"]
+_QueryBlocks = Float[Array, "N B K Q E"]
+_KeyBlocks = Float[Array, "N B K S E"]
+_EndBlocks = Int[Array, "N B S"]
 # Keys, values, and which of them each query sees.
 KeyBlock = tuple[Float[Array, "*B S E"], Float[Array, "*B S E"], Bool[Array, "*#B Q S"]]
 
-_HIDDEN = -1e30  # Finite, so that a padding row that sees nothing gives no NaN.
 
-
-def scores(
+def _scores(
     q: Float[Array, "*B Q E"], k: Float[Array, "*B S E"], visible: Bool[Array, "*#B Q S"]
 ) -> Float[Array, "*B Q S"]:
+    """Returns q . k / sqrt(E) in float32, with a large negative number where a key is hidden."""
     products = jnp.einsum("...qe,...se->...qs", q, k, preferred_element_type=jnp.float32)
     return jnp.where(visible, products * q.shape[-1] ** -0.5, _HIDDEN)
 
 
 def wanted_first(wanted: Bool[Array, "*B N"]) -> tuple[Int[Array, "*B N"], Int[Array, "*B"]]:
-    """All the indices, with the wanted ones in front, and how many those are."""
+    """Returns a stable permutation that puts the wanted indices first, and how many those are."""
     count, before = wanted.sum(-1), jnp.cumsum(wanted, -1) - wanted
     index = jnp.broadcast_to(jnp.arange(wanted.shape[-1]), wanted.shape)
     place = jnp.where(wanted, before, count[..., None] + index - before)  # Faster than a sort.
@@ -46,15 +64,29 @@ def wanted_first(wanted: Bool[Array, "*B N"]) -> tuple[Int[Array, "*B N"], Int[A
 def attend_by_blocks(
     q: Float[Array, "*B Q E"], count: Int[Array, ""], block: Callable[[Array], KeyBlock]
 ) -> tuple[Float[Array, "*B Q E"], Float[Array, "*B Q 1"]]:
-    """Attends to `block(0)` ... `block(count - 1)`. Also returns the log of the normaliser.
+    """Attends to the keys in `block(0)` ... `block(count - 1)`, with an online softmax.
 
-    `count` is a value, not a shape: the work follows the used length without recompiling.
+    The whole score matrix is never held. Each block's scores s [Q, S] update a running maximum m,
+    normaliser z and weighted sum o:
+
+        m' = max(m, max_j s[j])
+        z' = z exp(m - m') + sum_j exp(s[j] - m')
+        o' = o exp(m - m') + sum_j exp(s[j] - m') v[j]
+
+    Args:
+      q: [..., Q, E], the queries.
+      count: the number of blocks. It is a value and not a shape, so the work follows the used
+        length without recompiling.
+      block: returns a block's keys [..., S, E], values [..., S, E] and mask [..., Q, S].
+
+    Returns:
+      The output o / z, [..., Q, E], and the log of the normaliser, m + log z, [..., Q, 1].
     """
 
     def add_block(i: Array, running: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
         old_peak, total, weighted = running
         k, v, visible = block(i)
-        s = scores(q, k, visible)
+        s = _scores(q, k, visible)
         peak = jnp.maximum(old_peak, s.max(-1, keepdims=True))
         p, decay = jnp.exp(s - peak), jnp.exp(old_peak - peak)
         added = jnp.matmul(p.astype(v.dtype), v, preferred_element_type=jnp.float32)
@@ -67,23 +99,22 @@ def attend_by_blocks(
     return (weighted / total).astype(q.dtype), peak + jnp.log(total)
 
 
-# MERGED: Attention over a prefix tree laid out depth first.
-#
-# Token i sees token j when `j <= i < ends[j]`: j is i or an ancestor of it. The mask is made one
-# block at a time, and blocks that it empties are skipped, forward and backward.
-#
-# Axes beside the decoder's: N blocks, S tokens in a block, Q = S x (query heads for each K).
-
-Queries = Float[Array, "N B K Q E"]
-Keys = Float[Array, "N B K S E"]
-Ends = Int[Array, "N B S"]
-
-
 class TreeAttention(struct.PyTreeNode):
-    ends: Int[Array, "B T"]  # One past the last descendant of each token.
+    """Attends over a prefix tree one block at a time, in memory that is linear in T.
+
+    The mask is made for each pair of blocks as it is needed. Pairs that it hides entirely are
+    skipped, in the forward and the backward pass.
+
+    Attributes:
+      ends: [B, T], one past the last descendant of each token.
+      block: S, which must divide T unless T is smaller.
+    """
+
+    ends: Int[Array, "B T"]
     block: int = struct.field(pytree_node=False, default=64)
 
     def __call__(self, q: Array, k: Array, v: Array, cache: Any) -> tuple[Array, Any]:
+        """Returns the output [B, T, H, E] for q [B, T, H, E] and k, v [B, T, K, E], and `cache`."""
         rows, length, kv_heads, head_size = k.shape
         size = min(self.block, length)
 
@@ -97,14 +128,17 @@ class TreeAttention(struct.PyTreeNode):
         return out.reshape(q.shape), cache
 
 
-def _schedule(ends: Ends) -> tuple[Int[Array, " N"], Int[Array, "N N"], Int[Array, " N"]]:
-    """For each block of queries: its index, the blocks of keys that it sees, and their number."""
+def _schedule(ends: _EndBlocks) -> tuple[Int[Array, " N"], Int[Array, "N N"], Int[Array, " N"]]:
+    """Returns each query block's index, the key blocks that it sees, and their number."""
     index = jnp.arange(len(ends))
     reaches = ends.max((1, 2)) > index[:, None] * ends.shape[-1]
     return index, *wanted_first(reaches & (index <= index[:, None]))
 
 
-def _visible(ends: Ends, queries: int, query_block: Array, key_block: Array) -> Bool[Array, "..."]:
+def _visible(
+    ends: _EndBlocks, queries: int, query_block: Array, key_block: Array
+) -> Bool[Array, "..."]:
+    """Returns the mask [B, 1, Q, S] between one block of queries and one of keys."""
     size = ends.shape[-1]
     i = (query_block * size + jnp.arange(queries) % size)[:, None]
     j = key_block * size + jnp.arange(size)
@@ -112,11 +146,13 @@ def _visible(ends: Ends, queries: int, query_block: Array, key_block: Array) -> 
 
 
 @jax.custom_vjp
-def _attention(q: Queries, k: Keys, v: Keys, ends: Ends) -> Queries:
+def _attention(q: _QueryBlocks, k: _KeyBlocks, v: _KeyBlocks, ends: _EndBlocks) -> _QueryBlocks:
     return _forward(q, k, v, ends)[0]
 
 
-def _forward(q: Queries, k: Keys, v: Keys, ends: Ends) -> tuple[Queries, tuple[Array, ...]]:
+def _forward(
+    q: _QueryBlocks, k: _KeyBlocks, v: _KeyBlocks, ends: _EndBlocks
+) -> tuple[_QueryBlocks, tuple[Array, ...]]:
     def one_block(inputs: tuple[Array, ...]) -> tuple[Array, Array]:
         queries, index, order, count = inputs
         visible = functools.partial(_visible, ends, q.shape[-2], index)
@@ -129,8 +165,16 @@ def _forward(q: Queries, k: Keys, v: Keys, ends: Ends) -> tuple[Queries, tuple[A
     return out, (q, k, v, ends, out, log_total)
 
 
-def _backward(saved: tuple[Array, ...], d_out: Queries) -> tuple[Queries, Keys, Keys, None]:
-    """With P = softmax(S): dV = P' dO and dS = P (dO V' - sum(dO O)), P being computed again."""
+def _backward(
+    saved: tuple[Array, ...], d_out: _QueryBlocks
+) -> tuple[_QueryBlocks, _KeyBlocks, _KeyBlocks, None]:
+    """Returns dQ, dK and dV, computing the probabilities P again from the saved normaliser.
+
+    dV = P^T dO
+    dS = P * (dO V^T - sum_e(dO * O)) / sqrt(E)
+    dQ = dS K
+    dK = dS^T Q
+    """
     q, k, v, ends, out, log_total = saved
     dot = functools.partial(jnp.einsum, preferred_element_type=jnp.float32)
 
@@ -142,7 +186,7 @@ def _backward(saved: tuple[Array, ...], d_out: Queries) -> tuple[Queries, Keys, 
             d_q, d_k, d_v = sums
             j = order[n]
             visible = _visible(ends, q.shape[-2], index, j)
-            p = jnp.exp(scores(queries, k[j], visible) - log_sum)
+            p = jnp.exp(_scores(queries, k[j], visible) - log_sum)
             d_s = p * (dot("bkqe,bkse->bkqs", d_o, v[j]) - offset) * q.shape[-1] ** -0.5
             p, d_s = p.astype(q.dtype), d_s.astype(q.dtype)
             d_k_j = d_k[j] + dot("bkeq,bkqs->bkes", queries_t, d_s)
@@ -167,32 +211,28 @@ def _backward(saved: tuple[Array, ...], d_out: Queries) -> tuple[Queries, Keys, 
 _attention.defvjp(_forward, _backward)
 
 
-# MERGED: Attention over a prefix tree in one kernel: cuDNN's on a GPU, and Splash on a TPU.
-#
-# Both kernels take the mask whole, so unlike `TreeAttention` this needs memory for T x T flags.
-
-_SPLASH_BLOCK = 512
-
-Mask = Bool[Array, "B 1 T T"]
-QueriesFusedAttention = Float[Array, "B T H E"]
-KeysFusedAttention = Float[Array, "B T K E"]
-
-
 class FusedAttention(struct.PyTreeNode):
-    mask: Mask
+    """Attends over a prefix tree in one kernel: cuDNN's on a GPU, and Splash on a TPU.
+
+    Both kernels take the whole mask, so unlike `TreeAttention` this needs memory for T x T flags.
+    So the learner uses it only up to 16,384 tokens, and on a GPU only in bfloat16. The sampler
+    never uses it.
+    """
+
+    mask: _Mask
     mesh: Mesh = struct.field(pytree_node=False)
     platform: str = struct.field(pytree_node=False)
 
     @classmethod
     def over(cls, ends: Int[Array, "B T"], mesh: Mesh, platform: str) -> "FusedAttention":
+        """Returns the attention over the tree that `ends` describes."""
         j = jnp.arange(ends.shape[1])
         i = j[:, None]
         # A padding token sees itself, since an empty row would be NaN.
         return cls(((j <= i) & (i < ends[:, None, None, :])) | (i == j), mesh, platform)
 
-    def __call__(
-        self, q: QueriesFusedAttention, k: KeysFusedAttention, v: KeysFusedAttention, cache: Any
-    ) -> tuple[QueriesFusedAttention, Any]:
+    def __call__(self, q: _Queries, k: _Keys, v: _Keys, cache: Any) -> tuple[_Queries, Any]:
+        """Returns the output and `cache`. Each device computes its own rows and heads."""
         heads = sharding.place(self.mesh, k.shape, (sharding.ROWS, None, "tensor", None)).spec
         rows = sharding.place(self.mesh, self.mask.shape, (sharding.ROWS, None, None, None)).spec
         on_each_device = jax.shard_map(
@@ -204,10 +244,8 @@ class FusedAttention(struct.PyTreeNode):
         )
         return checkpoint_name(on_each_device(q, k, v, self.mask), "attention"), cache
 
-    def _splash(
-        self, q: QueriesFusedAttention, k: KeysFusedAttention, v: KeysFusedAttention, mask: Mask
-    ) -> QueriesFusedAttention:
-        """Anywhere but on a TPU the kernel is interpreted, which serves only to test it."""
+    def _splash(self, q: _Queries, k: _Keys, v: _Keys, mask: _Mask) -> _Queries:
+        """Runs the Splash kernel. Off a TPU it is interpreted, which serves only to test it."""
         from jax.experimental.pallas.ops.tpu import splash_attention as splash
 
         size = math.gcd(q.shape[1], _SPLASH_BLOCK)
@@ -226,8 +264,6 @@ class FusedAttention(struct.PyTreeNode):
         return jnp.stack([one_row(*row) for row in zip(q, k, v, mask, strict=True)])
 
 
-def _cudnn(
-    q: QueriesFusedAttention, k: KeysFusedAttention, v: KeysFusedAttention, mask: Mask
-) -> QueriesFusedAttention:
+def _cudnn(q: _Queries, k: _Keys, v: _Keys, mask: _Mask) -> _Queries:
     # The mask is within the causal one; saying so lets the kernel skip half of the blocks.
     return jax.nn.dot_product_attention(q, k, v, mask=mask, is_causal=True, implementation="cudnn")

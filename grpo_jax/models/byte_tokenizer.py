@@ -1,4 +1,4 @@
-"""A tokenizer with one id for each byte, for tiny models that need no download."""
+"""Builds a tokenizer with one id for each byte, for tiny models that need no download."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -18,7 +18,7 @@ _SPECIAL_TOKENS = ("<|end|>", "<|system|>", "<|user|>", "<|assistant|>")
 def byte_tokenizer(
     template: str = _TEMPLATE, special_tokens: Sequence[str] = _SPECIAL_TOKENS
 ) -> Any:
-    """A transformers tokenizer: 256 bytes, then the special tokens, of which the first is eos."""
+    """Returns a transformers tokenizer: 256 bytes, then the special tokens, starting with eos."""
     byte_level = tokenizers.pre_tokenizers.ByteLevel
     vocabulary = {symbol: i for i, symbol in enumerate(sorted(byte_level.alphabet()))}
     backend = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, merges=[]))
@@ -31,5 +31,5 @@ def byte_tokenizer(
 
 
 def byte_chat_format() -> ChatFormat:
-    """The compact format over bytes."""
+    """Returns the chat format of the byte tokenizer, with the compact call syntax."""
     return ChatFormat(byte_tokenizer(), "compact")

@@ -1,4 +1,12 @@
-"""How a model is told about tools and writes calls: the interface, and the two JSON dialects."""
+"""Describes tools to a model, and writes and reads its calls, in one of three syntaxes.
+
+Qwen's and Llama's are dialects of JSON, and the model's own chat template lists the tools. The
+compact syntax is for models with no format of their own, and lists each tool from its JSON Schema.
+`compact_syntax.jinja` writes the same listing for an exported model.
+
+A message may hold several calls, and the text around them is its content. Broken arguments or an
+unknown tool still make a call, which the environment answers with an error.
+"""
 
 import itertools
 import json
@@ -8,22 +16,45 @@ from typing import Any, NamedTuple, Protocol
 
 from grpo_jax.types import Tool
 
-# MERGED: How a model is told about tools and writes calls: the interface, and the two JSON dialects.
+Schema = Mapping[str, Any]
+_Parameters = Mapping[str, set[str]]  # Each parameter's JSON types, by name.
+
+_JSON_TYPES = {
+    type(None): {"null"},
+    bool: {"boolean"},
+    int: {"integer", "number"},
+    float: {"number"},
+    str: {"string"},
+    list: {"array"},
+    dict: {"object"},
+}
+_ANY_VALUE = {kind: f"<{kind}>" for kind in ("string", "integer", "number", "boolean")}
+_MAX_HOPS = 6  # A schema may refer to itself.
+_MAX_NESTING = 1  # The fields of objects that lie deeper are listed by name alone.
+# A call of an unknown tool. Narrow on purpose: "Smith (sales)" and "Smith(sales)" are answers.
+_INVENTED_CALL = re.compile(r"[a-z_][\w.]*\(.*\)|\w+\(\w+(: |=).*\)")
 
 
 class ChatTurn(NamedTuple):
+    """Holds a message as a chat template sees it: a role and plain text."""
+
     role: str
     content: str
 
 
 class CallText(NamedTuple):
-    """A call that cannot be read keeps its text as `arguments`, which a session then rejects."""
+    """Holds a call's name and arguments as text.
+
+    A call that cannot be parsed keeps its whole text as `arguments`, which a session then rejects.
+    """
 
     name: str
     arguments: str
 
 
 class CallSyntax(Protocol):
+    """Defines how a model is told about tools, and how it writes calls."""
+
     def frame(
         self, turns: Sequence[ChatTurn], tools: Sequence[Tool]
     ) -> tuple[Sequence[ChatTurn], Sequence[Tool]]:
@@ -33,11 +64,11 @@ class CallSyntax(Protocol):
         """Returns the text of an assistant message."""
 
     def read(self, text: str, tools: Sequence[Tool]) -> tuple[str, list[CallText]]:
-        """Undoes `write`, and accepts any text."""
+        """Returns the prose and the calls in `text`. It undoes `write`, and accepts any text."""
 
 
-def json_at(text: str, start: int = 0) -> tuple[Any, int] | None:
-    """The JSON value that begins at `start`, and where it ends."""
+def _json_at(text: str, start: int = 0) -> tuple[Any, int] | None:
+    """Returns the JSON value that begins at `start` and where it ends, or None."""
     try:
         return json.JSONDecoder().raw_decode(text, start)
     except (ValueError, RecursionError):
@@ -45,20 +76,31 @@ def json_at(text: str, start: int = 0) -> tuple[Any, int] | None:
 
 
 def json_object(text: str) -> dict[str, Any] | None:
+    """Returns the JSON object that makes up all of `text`, or None."""
     text = text.strip()
-    value, end = json_at(text) or (None, 0)
+    value, end = _json_at(text) or (None, 0)
     return value if isinstance(value, dict) and end == len(text) else None
 
 
 def to_json(value: Any) -> str:
+    """Returns `value` as JSON, with non-ASCII characters left as they are."""
     return json.dumps(value, ensure_ascii=False)
 
 
-def _write_call(call: CallText, arguments_key: str) -> str:
+def last_json(text: str, opening: str) -> Any:
+    """Returns the last JSON value in `text` whose start matches the pattern `opening`, or None."""
+    found, position = None, 0
+    for start in re.finditer(opening, text):
+        if start.start() >= position and (decoded := _json_at(text, start.start())):
+            found, position = decoded
+    return found
+
+
+def _write_json_call(call: CallText, arguments_key: str) -> str:
     return f'{{"name": {to_json(call.name)}, "{arguments_key}": {call.arguments or "{}"}}}'
 
 
-def _read_call(text: str) -> CallText:
+def _read_json_call(text: str) -> CallText:
     call = json_object(text)
     if call is None or not isinstance(call.get("name"), str):
         name = re.search(r'"name"\s*:\s*"([^"]*)"', text)
@@ -75,23 +117,29 @@ class _NativeSyntax:
 
 
 class QwenSyntax(_NativeSyntax):
-    """Qwen2.5 and Qwen3: one JSON object in each pair of `<tool_call>` tags."""
+    """Writes calls as Qwen2.5 and Qwen3 do: a JSON object in each pair of `<tool_call>` tags."""
 
     _WHOLE = r'(?:"(?:[^"\\\n]|\\.)*+"|[^"<])*+(?=</tool_call>|\Z)'  # A tag in a string is text.
     _BLOCK = re.compile(rf"<tool_call>({_WHOLE}|.*?)(?:</tool_call>|(?=<tool_call>)|\Z)", re.DOTALL)
 
     def write(self, content: str, calls: Sequence[CallText], tools: Sequence[Tool]) -> str:
-        blocks = [f"<tool_call>\n{_write_call(call, 'arguments')}\n</tool_call>" for call in calls]
+        """Returns the content, followed by a tagged block for each call."""
+        blocks = [
+            f"<tool_call>\n{_write_json_call(call, 'arguments')}\n</tool_call>" for call in calls
+        ]
         return "\n".join(filter(None, [content, *blocks]))
 
     def read(self, text: str, tools: Sequence[Tool]) -> tuple[str, list[CallText]]:
-        return self._BLOCK.sub("", text), [_read_call(body) for body in self._BLOCK.findall(text)]
+        """Returns the text outside the tags, and the call in each block, closed or not."""
+        return self._BLOCK.sub("", text), [
+            _read_json_call(body) for body in self._BLOCK.findall(text)
+        ]
 
 
 class LlamaSyntax(_NativeSyntax):
-    """Llama 3: bare JSON objects, perhaps after `<|python_tag|>`."""
+    """Writes calls as Llama 3 does: bare JSON objects, perhaps after `<|python_tag|>`."""
 
-    # Asking for both keys leaves an answer such as {"name": "Ada"} an answer.
+    # A call needs both keys, so that an answer such as {"name": "Ada"} is not taken for one.
     _FIRST_CALL = re.compile(
         r"<\|python_tag\|>"
         r'|^[ \[]*\{\s*("type":\s*"function",\s*)?"name":\s*"[^"]*",\s*"(parameters|arguments)"',
@@ -101,18 +149,20 @@ class LlamaSyntax(_NativeSyntax):
     _AFTER_CALLS = re.compile(r"\A[\s;,\]}]*")
 
     def write(self, content: str, calls: Sequence[CallText], tools: Sequence[Tool]) -> str:
-        objects = [_write_call(call, "parameters") for call in calls]
+        """Returns the content, followed by a line of JSON for each call."""
+        objects = [_write_json_call(call, "parameters") for call in calls]
         return "\n".join(filter(None, [content, *objects]))
 
     def read(self, text: str, tools: Sequence[Tool]) -> tuple[str, list[CallText]]:
+        """Returns the prose, and the calls of every run of JSON objects in it."""
         prose, calls = [], []
         while first := self._FIRST_CALL.search(text):
             prose.append(text[: first.start()].removesuffix("\n"))
             text = text[first.start() :]
             while True:
                 text = self._SEPARATOR.sub("", text, count=1)
-                _, end = json_at(text) or (None, len(text))
-                calls += [_read_call(text[:end])] if text else []
+                _, end = _json_at(text) or (None, len(text))
+                calls += [_read_json_call(text[:end])] if text else []
                 text = text[end:]
                 if not self._is_another_call(text, tools):
                     break
@@ -122,7 +172,7 @@ class LlamaSyntax(_NativeSyntax):
     def _is_another_call(self, text: str, tools: Sequence[Tool]) -> bool:
         """Returns whether the text after a call starts with a call, and not with prose or data."""
         rest = self._SEPARATOR.sub("", text, count=1)
-        match json_at(rest):
+        match _json_at(rest):
             case {"name": str(name)} as value, _:
                 has_arguments = "parameters" in value or "arguments" in value
                 return has_arguments or any(tool.name == name for tool in tools)
@@ -131,47 +181,150 @@ class LlamaSyntax(_NativeSyntax):
         return False
 
 
-def last_json(text: str, opening: str) -> Any:
-    """The last JSON value that starts as `opening` does, whatever fence or prose surrounds it."""
-    found, position = None, 0
-    for start in re.finditer(opening, text):
-        if start.start() >= position and (decoded := json_at(text, start.start())):
-            found, position = decoded
-    return found
+class CompactSyntax:
+    """Writes calls in few tokens, one to a line.
+
+        search(words: budget review, sender: ada)
+        read(17)
+
+    A bare value follows a space, so it splits into the same tokens as it did in the question.
+
+    A tool with one parameter takes its value without the key. Values are typed by the tool's
+    schema, and are JSON only where bare text would be ambiguous. `key=value`, and values in the
+    parameters' order, are read too. The listing of tools leaves out the parameters' descriptions
+    and plain types, so what the model must know belongs in the tool's description.
+    """
+
+    def frame(
+        self, turns: Sequence[ChatTurn], tools: Sequence[Tool]
+    ) -> tuple[Sequence[ChatTurn], Sequence[Tool]]:
+        """Returns turns with the tools listed in the system prompt and results as user turns."""
+        framed: list[ChatTurn] = []
+        for role, run in itertools.groupby(turns, lambda turn: turn.role):
+            if role == "tool":
+                framed.append(ChatTurn("user", "\n".join(turn.content for turn in run)))
+            else:
+                framed += run
+        if tools:
+            instructions = [framed.pop(0).content] if framed[0].role == "system" else []
+            framed.insert(0, ChatTurn("system", "\n".join([*instructions, *map(_describe, tools)])))
+        return framed, ()
+
+    def write(self, content: str, calls: Sequence[CallText], tools: Sequence[Tool]) -> str:
+        """Returns the content, followed by a line for each call."""
+        known = {tool.name: _parameters(tool) for tool in tools}
+        lines = [f"{c.name}({_write_arguments(c.arguments, known.get(c.name, {}))})" for c in calls]
+        return "\n".join(filter(None, [content, *lines]))
+
+    def read(self, text: str, tools: Sequence[Tool]) -> tuple[str, list[CallText]]:
+        """Returns the lines that are prose, and the calls on the other lines."""
+        known = {tool.name: _parameters(tool) for tool in tools}
+        lines = [line.strip() for line in text.split("\n")]
+        openings = tuple(f"{name}(" for name in known)
+        # Amid prose or code, `print(x)` is not an attempt at a call.
+        only_calls = all(x.startswith(openings) or _INVENTED_CALL.fullmatch(x) for x in lines if x)
+        prose, calls = [], []
+        for raw, line in zip(text.split("\n"), lines, strict=True):
+            if line.startswith(openings) or (line and only_calls):
+                calls.append(_read_compact_call(line, known))
+            else:
+                prose.append(raw)
+        return "\n".join(prose), calls
 
 
-# MERGED: Reads from a tool's JSON Schema what the compact syntax needs: types, choices and shapes.
-#
-# Both may lie behind `$ref`, `anyOf`, `oneOf` or `allOf`, as pydantic and zod write enums, models
-# and optional values. `compact_syntax.jinja` writes the same listing for an exported model.
+def _parameters(tool: Tool) -> _Parameters:
+    properties = parameter_schemas(tool.parameters)
+    return {name: _json_types(schema, tool.parameters) for name, schema in properties.items()}
 
-Schema = Mapping[str, Any]
 
-JSON_TYPES = {
-    type(None): {"null"},
-    bool: {"boolean"},
-    int: {"integer", "number"},
-    float: {"number"},
-    str: {"string"},
-    list: {"array"},
-    dict: {"object"},
-}
-_ANY_VALUE = {kind: f"<{kind}>" for kind in ("string", "integer", "number", "boolean")}
-_MAX_HOPS = 6  # A schema may refer to itself.
-_MAX_NESTING = 1  # The fields of objects that lie deeper are listed by name alone.
+def _describe(tool: Tool) -> str:
+    signature = f"{tool.name}({list_parameters(tool.parameters)})"
+    return " ".join(": ".join(filter(None, [signature, tool.description.strip()])).split())
+
+
+def _write_arguments(arguments: str, parameters: _Parameters) -> str:
+    values = json_object(arguments)
+    if values is None:
+        return arguments
+    positional = len(parameters) == 1 and values.keys() == parameters.keys()
+    written = []
+    for key, value in values.items():
+        label = "" if positional else f"{key}: "
+        bare = (
+            isinstance(value, str)
+            and value.isprintable()
+            and not value.startswith(('"', "[", "{"))  # It could pair up with a later value.
+            and _read_arguments(label + value, parameters) == {key: value}
+        )
+        written.append(label + (value if bare else to_json(value)))
+    return ", ".join(written)
+
+
+def _read_compact_call(line: str, known: Mapping[str, _Parameters]) -> CallText:
+    name, _, rest = line.partition("(")
+    values = _read_arguments(rest[:-1], known.get(name, {})) if rest.endswith(")") else None
+    return CallText(name, line if values is None else to_json(values))
+
+
+def _read_arguments(text: str, parameters: _Parameters) -> dict[str, Any] | None:
+    """Parses a call's arguments. Returns None for a repeated parameter or too many values."""
+    names = "|".join(map(re.escape, parameters)) or "(?!)"
+    known_key = rf"({names})\s*[:=]"
+    any_key = rf"{known_key}|([A-Za-z_]\w*)(?:: |:$|=)"
+    values: dict[str, Any] = {}
+    while text := text.strip():
+        # All that stands in the brackets of a one-parameter tool is its value, as in `Re: a, b`.
+        is_whole = len(parameters) == 1 and not values
+        if labelled := re.match(known_key if is_whole else any_key, text):
+            key, text = labelled[1] or labelled[2], text[labelled.end() :].lstrip()
+            ending = rf",\s*(?={any_key})|\Z"
+        elif len(values) < len(parameters):
+            key, ending = list(parameters)[len(values)], r"\Z" if is_whole else r",|\Z"
+        else:
+            return None
+        if key in values:
+            return None
+        values[key], text = _read_value(text, re.compile(ending), parameters.get(key, set()))
+    return values
+
+
+def _read_value(text: str, ending: re.Pattern[str], types: set[str]) -> tuple[Any, str]:
+    """Returns the value at the start of `text`, and what follows its ending."""
+    if decoded := _json_at(text):
+        value, end = decoded
+        fits = isinstance(value, str) or "string" not in types or types & _JSON_TYPES[type(value)]
+        rest = text[end:].lstrip()
+        if fits and (after := ending.match(rest)):
+            return value, rest[after.end() :]
+    after = ending.search(text)
+    assert after is not None  # Every ending matches at the end of the text.
+    bare = text[: after.start()].strip()
+    return bare[1:-1] if re.fullmatch("'[^']*'", bare) else bare, text[after.end() :]
 
 
 def list_parameters(root: Schema) -> str:
     """Returns the parameters' names, each with its choices or shape: `id, unit: c|k, tags: []`."""
-    return _fields(root, root, nesting=0)
+    return _fields({"properties": parameter_schemas(root)}, root, nesting=0)
 
 
-def json_types(schema: Any, root: Schema, hops: int = 0) -> set[str]:
-    """Returns the JSON types that a value may have, or none if the schema does not say."""
+def parameter_schemas(root: Schema) -> Mapping[str, Any]:
+    """Returns each parameter's schema, by name.
+
+    The root may be only a `$ref` to the object that has them, as for a recursive pydantic model.
+    """
+    schema: Any = root
+    for _ in range(_MAX_HOPS):
+        if _is_reference(schema) and "properties" not in schema:
+            schema = _referred(schema["$ref"], root)
+    return schema.get("properties", {}) if isinstance(schema, Mapping) else {}
+
+
+def _json_types(schema: Any, root: Schema, hops: int = 0) -> set[str]:
+    """Returns the JSON types that a value may have, or an empty set if the schema does not say."""
     if not isinstance(schema, Mapping) or hops > _MAX_HOPS:
         return set()
-    of_choices = (JSON_TYPES.get(type(choice), set()) for choice in _choices(schema))
-    of_parts = (json_types(part, root, hops + 1) for part in _parts(schema, root))
+    of_choices = (_JSON_TYPES.get(type(choice), set()) for choice in _choices(schema))
+    of_parts = (_json_types(part, root, hops + 1) for part in _parts(schema, root))
     return set(_declared_types(schema)).union(*of_choices, *of_parts)
 
 
@@ -184,12 +337,17 @@ def _fields(schema: Schema, root: Schema, nesting: int) -> str:
 
 
 def _hint(schema: Any, root: Schema, nesting: int, hops: int) -> str:
-    """Returns what a name cannot tell. A plain type is shown only beside choices or shapes."""
+    """Returns a field's choices or shape. A plain type is shown only beside one of those."""
     options = dict.fromkeys(_options(schema, root, nesting, hops))
     return "" if options.keys() <= set(_ANY_VALUE.values()) else "|".join(options)
 
 
 def _options(schema: Any, root: Schema, nesting: int, hops: int) -> list[str]:
+    """Returns the forms that a value may take.
+
+    They may lie behind `$ref`, `anyOf`, `oneOf` or `allOf`, which is how pydantic and zod write
+    enums, models and optional values.
+    """
     if not isinstance(schema, Mapping) or hops > _MAX_HOPS:
         return []
     if choices := _choices(schema):
@@ -243,121 +401,3 @@ def _referred(reference: str, root: Schema) -> Any:
         key = step.replace("~1", "/").replace("~0", "~")
         found = found.get(key) if isinstance(found, Mapping) else None
     return found
-
-
-# MERGED: Tool calls in few tokens, for models with no format of their own.
-#
-#     search(words: budget review, sender: ada)
-#     read(17)
-#
-# A bare value follows a space, so it splits into the same tokens as it did in the question.
-
-_Parameters = Mapping[str, set[str]]  # Each parameter's JSON types, by name.
-
-# Narrow on purpose: "Smith (sales)" and "Smith(sales)" are answers.
-_INVENTED_CALL = re.compile(r"[a-z_][\w.]*\(.*\)|\w+\(\w+(: |=).*\)")
-
-
-class CompactSyntax:
-    def frame(
-        self, turns: Sequence[ChatTurn], tools: Sequence[Tool]
-    ) -> tuple[Sequence[ChatTurn], Sequence[Tool]]:
-        framed: list[ChatTurn] = []
-        for role, run in itertools.groupby(turns, lambda turn: turn.role):
-            if role == "tool":
-                framed.append(ChatTurn("user", "\n".join(turn.content for turn in run)))
-            else:
-                framed += run
-        if tools:
-            instructions = [framed.pop(0).content] if framed[0].role == "system" else []
-            framed.insert(0, ChatTurn("system", "\n".join([*instructions, *map(_describe, tools)])))
-        return framed, ()
-
-    def write(self, content: str, calls: Sequence[CallText], tools: Sequence[Tool]) -> str:
-        known = {tool.name: _parameters(tool) for tool in tools}
-        lines = [f"{c.name}({_write_arguments(c.arguments, known.get(c.name, {}))})" for c in calls]
-        return "\n".join(filter(None, [content, *lines]))
-
-    def read(self, text: str, tools: Sequence[Tool]) -> tuple[str, list[CallText]]:
-        known = {tool.name: _parameters(tool) for tool in tools}
-        lines = [line.strip() for line in text.split("\n")]
-        openings = tuple(f"{name}(" for name in known)
-        # Amid prose or code, `print(x)` is not an attempt at a call.
-        only_calls = all(x.startswith(openings) or _INVENTED_CALL.fullmatch(x) for x in lines if x)
-        prose, calls = [], []
-        for raw, line in zip(text.split("\n"), lines, strict=True):
-            if line.startswith(openings) or (line and only_calls):
-                calls.append(_read_call_compact_syntax(line, known))
-            else:
-                prose.append(raw)
-        return "\n".join(prose), calls
-
-
-def _parameters(tool: Tool) -> _Parameters:
-    properties = tool.parameters.get("properties", {})
-    return {name: json_types(schema, tool.parameters) for name, schema in properties.items()}
-
-
-def _describe(tool: Tool) -> str:
-    signature = f"{tool.name}({list_parameters(tool.parameters)})"
-    return " ".join(": ".join(filter(None, [signature, tool.description.strip()])).split())
-
-
-def _write_arguments(arguments: str, parameters: _Parameters) -> str:
-    values = json_object(arguments)
-    if values is None:
-        return arguments
-    positional = len(parameters) == 1 and values.keys() == parameters.keys()
-    written = []
-    for key, value in values.items():
-        label = "" if positional else f"{key}: "
-        bare = (
-            isinstance(value, str)
-            and value.isprintable()
-            and not value.startswith(('"', "[", "{"))  # It could pair up with a later value.
-            and _read_arguments(label + value, parameters) == {key: value}
-        )
-        written.append(label + (value if bare else to_json(value)))
-    return ", ".join(written)
-
-
-def _read_call_compact_syntax(line: str, known: Mapping[str, _Parameters]) -> CallText:
-    name, _, rest = line.partition("(")
-    values = _read_arguments(rest[:-1], known.get(name, {})) if rest.endswith(")") else None
-    return CallText(name, line if values is None else to_json(values))
-
-
-def _read_arguments(text: str, parameters: _Parameters) -> dict[str, Any] | None:
-    """Returns None if a parameter is given twice, or there are too many values."""
-    names = "|".join(map(re.escape, parameters)) or "(?!)"
-    known_key = rf"({names})\s*[:=]"
-    any_key = rf"{known_key}|([A-Za-z_]\w*)(?:: |:$|=)"
-    values: dict[str, Any] = {}
-    while text := text.strip():
-        # All that stands in the brackets of a one-parameter tool is its value, as in `Re: a, b`.
-        is_whole = len(parameters) == 1 and not values
-        if labelled := re.match(known_key if is_whole else any_key, text):
-            key, text = labelled[1] or labelled[2], text[labelled.end() :].lstrip()
-            ending = rf",\s*(?={any_key})|\Z"
-        elif len(values) < len(parameters):
-            key, ending = list(parameters)[len(values)], r"\Z" if is_whole else r",|\Z"
-        else:
-            return None
-        if key in values:
-            return None
-        values[key], text = _read_value(text, re.compile(ending), parameters.get(key, set()))
-    return values
-
-
-def _read_value(text: str, ending: re.Pattern[str], types: set[str]) -> tuple[Any, str]:
-    """Returns the value at the start of `text`, and what follows its ending."""
-    if decoded := json_at(text):
-        value, end = decoded
-        fits = isinstance(value, str) or "string" not in types or types & JSON_TYPES[type(value)]
-        rest = text[end:].lstrip()
-        if fits and (after := ending.match(rest)):
-            return value, rest[after.end() :]
-    after = ending.search(text)
-    assert after is not None  # Every ending matches at the end of the text.
-    bare = text[: after.start()].strip()
-    return bare[1:-1] if re.fullmatch("'[^']*'", bare) else bare, text[after.end() :]

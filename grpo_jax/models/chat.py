@@ -1,4 +1,12 @@
-"""Messages to token ids and back. A conversation's ids only ever grow at the end."""
+"""Turns messages into token ids and back. A conversation's ids only ever grow at the end.
+
+The next prompt is the last prompt, the ids sampled from it, and the template's text for the
+messages since. That departs from the models' templates in three ways:
+
+  - Qwen3's earlier thinking stays in the context, as does the empty thought that turns it off.
+  - Llama 3's history may hold parallel calls.
+  - Llama 3's date is fixed at 26 Jul 2024, so a task that needs today's must state it.
+"""
 
 import json
 from collections.abc import Sequence
@@ -19,7 +27,7 @@ from grpo_jax.models.call_syntax import (
     json_object,
     to_json,
 )
-from grpo_jax.models.chat_template import ChatTemplate, Markup, speaks
+from grpo_jax.models.chat_template import ChatTemplate, Markup, supports_syntax
 from grpo_jax.models.hub import model_folder
 from grpo_jax.types import Conversation, InputError, Message, Tokens, Tool, ToolCall
 
@@ -30,7 +38,7 @@ _AWAIT_RESULT = "<|eom_id|>"  # Llama 3 may end a call with this, and not with i
 
 
 class ChatFormat:
-    """One model's way of writing conversations.
+    """Writes and reads conversations in one model's chat template and call syntax.
 
     Attributes:
       syntax: how calls are written: "qwen", "llama3" or "compact".
@@ -70,12 +78,17 @@ class ChatFormat:
         return self._markup.encode(text, is_start=False)
 
     def decode(self, ids: Sequence[int]) -> str:
+        """Returns the text of `ids`, with control tokens spelled out."""
         return self._markup.unescape(self._markup.decode(ids))
 
     def prompt(
         self, messages: Sequence[Message], tools: Sequence[Tool], thinking: bool = False
     ) -> tuple[int, ...]:
-        """The ids to sample the next assistant message from. Sampled ids are kept as they are."""
+        """Returns the ids to sample the next assistant message from.
+
+        Sampled ids are kept as they are and never tokenized again, so the learner sees what the
+        sampler saw.
+        """
         if not messages or messages[0].role == "assistant":
             raise InputError("A conversation must open with a system or user message.")
         tools = self._escape_tools(tools)
@@ -94,7 +107,11 @@ class ChatFormat:
         return self._extend(ids, turns, tools, thinking)
 
     def parse(self, ids: Sequence[int], tools: Sequence[Tool], thinking: bool = False) -> Message:
-        """Reads any sampled ids as an assistant message. One that was cut off makes no calls."""
+        """Reads any sampled ids as an assistant message.
+
+        One that does not end in a stop token is `truncated`, and makes no calls. The text between
+        `<think>` and `</think>` becomes its `reasoning`, and is never a call or an answer.
+        """
         truncated = len(ids) == 0 or ids[-1] not in self.stop_ids
         text, reasoning = self._markup.decode(ids if truncated else ids[:-1]), ""
         if self.thinking_end and (self._starts_thinking[thinking] or _THINK in text):
@@ -113,7 +130,7 @@ class ChatFormat:
         )
 
     def is_thinking(self, ids: Sequence[int]) -> bool:
-        """Whether the ids sampled so far, with thinking on, are still inside the thinking."""
+        """Returns whether the ids sampled so far, with thinking on, end inside the thinking."""
         if not self.thinking_end:
             return False
         controls = self._markup.controls
@@ -138,12 +155,14 @@ class ChatFormat:
     def _extend(
         self, ids: tuple[int, ...], turns: Sequence[ChatTurn], tools: Sequence[Tool], thinking: bool
     ) -> tuple[int, ...]:
+        """Returns `ids`, followed by `turns` and the cue for the next assistant message."""
         if not ids:
             return self._markup.encode(self._template.opening(turns, tools, thinking))
         bridge = self._markup.encode(self._template.bridge(turns, tools, thinking).lstrip())
         return ids + (bridge[1:] if ids[-1] in self.stop_ids else bridge)
 
     def _write(self, message: Message, tools: Sequence[Tool], thinking: bool) -> tuple[int, ...]:
+        """Returns the ids that sampling this assistant message would have produced."""
         escape = self._markup.escape
         calls = [
             CallText(escape(c.name), escape(_respaced(c.arguments))) for c in message.tool_calls
@@ -163,7 +182,7 @@ class ChatFormat:
 
 
 def load_chat_format(name_or_folder: str, syntax: str = "auto") -> ChatFormat:
-    """Loads from a Hugging Face name or folder. "auto" prefers the model's own tool format."""
+    """Loads the format of a Hugging Face name or folder. "auto" prefers the model's own syntax."""
     folder = Path(name_or_folder)
     if not folder.is_dir():
         folder = model_folder(name_or_folder, weights=False)
@@ -178,7 +197,9 @@ def load_chat_format(name_or_folder: str, syntax: str = "auto") -> ChatFormat:
 
 
 def _choose_syntax(tokenizer: Any, wanted: str) -> str:
-    native = [name for name, syntax in _NATIVE_SYNTAXES.items() if speaks(tokenizer, syntax)]
+    native = [
+        name for name, syntax in _NATIVE_SYNTAXES.items() if supports_syntax(tokenizer, syntax)
+    ]
     choices = ["auto", *native, "compact"]
     if wanted not in choices:
         raise InputError(f"This model has no call syntax {wanted!r}; choose from {choices}.")
@@ -186,6 +207,6 @@ def _choose_syntax(tokenizer: Any, wanted: str) -> str:
 
 
 def _respaced(arguments: str) -> str:
-    """JSON as chat templates print it. No `\\u003c` is left to hide a control token's spelling."""
+    """Returns JSON as chat templates print it, with no escape that could hide a control token."""
     values = json_object(arguments)
     return arguments if values is None else to_json(values)

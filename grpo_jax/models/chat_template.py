@@ -1,4 +1,7 @@
-"""A tokenizer's chat template, and what can be learned about it by rendering examples."""
+"""Renders a tokenizer's chat template, and tokenizes the result so that no text can forge a turn.
+
+What a template writes around a message is found by rendering small examples.
+"""
 
 import functools
 import importlib.resources
@@ -13,29 +16,32 @@ import jinja2
 import tokenizers
 
 from grpo_jax.models.call_syntax import CallSyntax, CallText, ChatTurn, to_json
+from grpo_jax.text import replace_surrogates
 from grpo_jax.types import InputError, Tool
-
-# MERGED: A tokenizer's chat template, and what can be learned about it by rendering examples.
 
 # Llama 3.2 would stamp today's date, and a run resumed tomorrow would see other tokens.
 _DATE = "26 Jul 2024"
 _REPLY = "ReplyOfTheModel7f3a"
 _EXCHANGE = (ChatTurn("user", "?"), ChatTurn("assistant", _REPLY))
+_MARK = "\ufdd0"  # A Unicode noncharacter. Templates pass it through `trim` and `tojson`.
+_MARKED = re.compile(f"{_MARK}(.)", re.DOTALL)
 
 
 class ChatTemplate:
+    """Renders the parts of a conversation that lie around the model's own messages."""
+
     def __init__(self, tokenizer: Any, syntax: CallSyntax) -> None:
         self._tokenizer = tokenizer
         self._syntax = syntax
         self._render_once = functools.lru_cache(maxsize=1024)(self._render)
 
     def opening(self, turns: Sequence[ChatTurn], tools: Sequence[Tool], thinking: bool) -> str:
-        """The text up to where the model writes its first message."""
+        """Returns the text up to where the model writes its first message."""
         turns, tools = self._syntax.frame(turns, tools)
         return self._render_once(tuple(turns), to_json([_spec(tool) for tool in tools]), thinking)
 
     def bridge(self, turns: Sequence[ChatTurn], tools: Sequence[Tool], thinking: bool) -> str:
-        """The text from the end of one assistant message, over `turns`, to the start of the next.
+        """Returns the text from the end of one assistant message, over `turns`, to the next.
 
         The template sees a stand-in for the history, so it has nothing to rewrite or refuse.
         """
@@ -62,8 +68,8 @@ class ChatTemplate:
             raise InputError(f"The chat template refuses this conversation: {refusal}") from None
 
 
-def speaks(tokenizer: Any, syntax: CallSyntax) -> bool:
-    """Whether the template lists tools, and writes a call just as `syntax` does."""
+def supports_syntax(tokenizer: Any, syntax: CallSyntax) -> bool:
+    """Returns whether the template lists tools, and writes a call just as `syntax` does."""
     tool = Tool("probe", "DescriptionOfTheTool", {"type": "object", "properties": {}})
     call = {"type": "function", "function": {"name": tool.name, "arguments": {"x": 1}}}
     messages = [
@@ -79,7 +85,7 @@ def speaks(tokenizer: Any, syntax: CallSyntax) -> bool:
 
 
 def with_compact_tools(template: str) -> str:
-    """A template that also writes tools and calls, in the compact syntax, for use elsewhere."""
+    """Returns `template` extended to write tools and calls in the compact syntax, for export."""
     rewrite = importlib.resources.files(__package__) / "compact_syntax.jinja"
     return rewrite.read_text("utf-8").strip() + template
 
@@ -89,16 +95,13 @@ def _spec(tool: Tool) -> dict[str, Any]:
     return {"type": "function", "function": function}
 
 
-# MERGED: Keeps a tokenizer's control tokens apart from text that merely spells them.
-#
-# In *markup*, `<|im_end|>` is the control token. `escape` turns text into markup by breaking each
-# such spelling with a mark, which `encode` removes again, so that no text can forge a turn.
-
-_MARK = "\ufdd0"  # A Unicode noncharacter. Templates pass it through `trim` and `tojson`.
-_MARKED = re.compile(f"{_MARK}(.)", re.DOTALL)
-
-
 class Markup:
+    """Keeps a tokenizer's control tokens apart from text that merely spells them.
+
+    In markup, `<|im_end|>` is the control token. `escape` turns text into markup by breaking each
+    such spelling with a mark, which `encode` removes again.
+    """
+
     def __init__(self, tokenizer: tokenizers.Tokenizer) -> None:
         added = tokenizer.get_added_tokens_decoder()
         self._spellings = {i: token.content for i, token in added.items() if len(token.content) > 1}
@@ -121,14 +124,16 @@ class Markup:
         self._encode_text = functools.lru_cache(maxsize=4096)(self._encode_uncached)
 
     def escape(self, text: str) -> str:
+        """Returns the markup of plain text, which holds no control token."""
         return self._first_character.sub(rf"\1{_MARK}", text.replace(_MARK, 2 * _MARK))
 
     def unescape(self, markup: str) -> str:
+        """Returns the plain text of markup, which undoes `escape`."""
         return _MARKED.sub(r"\1", markup)
 
     def encode(self, markup: str, is_start: bool = True) -> tuple[int, ...]:
         """Returns the ids of markup that starts the input, or else follows a control token."""
-        pieces = self._control.split(markup)  # Text and control tokens take turns.
+        pieces = self._control.split(markup)  # Text and control tokens alternate.
         ids: list[int] = []
         for i, piece in enumerate(pieces):
             if i % 2:
@@ -151,6 +156,7 @@ class Markup:
         return whole[len(start) :] if is_extended else self.encode(markup, is_start=False)
 
     def decode(self, ids: Sequence[int]) -> str:
+        """Returns the markup of `ids`."""
         pieces: list[str] = []
         for is_control, run in itertools.groupby(map(int, ids), self._spellings.__contains__):
             if is_control:
@@ -162,8 +168,7 @@ class Markup:
         return "".join(pieces)
 
     def _encode_uncached(self, markup: str, is_start: bool) -> tuple[int, ...]:
-        # A lone surrogate, as badly decoded mail can hold, would make the tokenizer raise.
-        text = self.unescape(markup).encode(errors="replace").decode()
+        text = replace_surrogates(self.unescape(markup))
         text = text if is_start else self._stand_in + text
         ids = self._plain.encode(text, add_special_tokens=False).ids
         return tuple(ids if is_start else ids[1:])

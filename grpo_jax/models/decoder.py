@@ -1,4 +1,4 @@
-"""One decoder for the Llama, Qwen2 and Qwen3 families.
+"""Defines one decoder for the Llama, Qwen2 and Qwen3 families, and reads their configs.
 
 Axes: B rows, T tokens, D width, H query heads, K key-value heads, E head size, V vocabulary.
 """
@@ -19,14 +19,20 @@ from jaxtyping import Array, Float, Int
 from grpo_jax.models.sharding import ROWS, place
 from grpo_jax.types import InputError
 
-# MERGED: What tells one decoder from another, and how to read it from a Hugging Face config.
+Weights = dict[str, Any]  # The Flax collections "params" and, if there is an adapter, "lora".
+_Rotation = tuple[Float[Array, "B T 1 E/2"], Float[Array, "B T 1 E/2"]]
 
 _FAMILIES = ("llama", "qwen2", "qwen3")
+# What the backward pass keeps; the rest it computes again.
+_REMAT_POLICIES = {
+    "elementwise": jax.checkpoint_policies.save_only_these_names("projection", "attention"),
+    "full": jax.checkpoint_policies.nothing_saveable,
+}
 
 
 @dataclass(frozen=True)
 class RopeScaling:
-    """Llama 3 slows the rotations whose wavelength is long beside its first context."""
+    """Holds Llama 3's RoPE scaling, which slows the rotations that have long wavelengths."""
 
     factor: float
     low_freq_factor: float
@@ -36,6 +42,8 @@ class RopeScaling:
 
 @dataclass(frozen=True)
 class Architecture:
+    """Holds the sizes and options that tell one decoder from another."""
+
     vocab_size: int
     width: int
     mlp_width: int
@@ -52,6 +60,7 @@ class Architecture:
     biased: tuple[str, ...] = ()  # The projections that have a bias.
 
     def rope_frequencies(self) -> np.ndarray:
+        """Returns the angle per position, [E / 2]. Before any scaling it is theta^(-2i / E)."""
         frequencies = self.rope_theta ** -(np.arange(0, self.head_size, 2) / self.head_size)
         if scaling := self.rope_scaling:
             turns = scaling.original_max_position_embeddings * frequencies / (2 * np.pi)
@@ -60,7 +69,7 @@ class Architecture:
         return frequencies.astype(np.float32)
 
 
-# For random weights, which need no download.
+# The architectures of "random:SHAPE" models, which need no download.
 SHAPES = {
     "tiny": Architecture(320, 64, 128, 2, 4, 2, 16, context=2048, rope_theta=1e4),
     "smollm2-135m": Architecture(49152, 576, 1536, 30, 9, 3, 64, context=8192, rope_theta=1e5),
@@ -73,7 +82,11 @@ SHAPES = {
 
 
 def read_architecture(folder: Path) -> Architecture:
-    """Refuses, by name, whatever the decoder would compute differently from transformers."""
+    """Returns the architecture in a Hugging Face folder's config.
+
+    Raises `InputError`, naming the feature, if the decoder would compute anything differently from
+    transformers.
+    """
     import transformers  # Slow to import, and random weights do without it.
 
     def refuse(what: str) -> InputError:
@@ -122,22 +135,8 @@ def read_architecture(folder: Path) -> Architecture:
     )
 
 
-# MERGED: One decoder for the Llama, Qwen2 and Qwen3 families.
-#
-# Axes: B rows, T tokens, D width, H query heads, K key-value heads, E head size, V vocabulary.
-
-Weights = dict[str, Any]  # The Flax collections "params" and, if there is an adapter, "lora".
-Rotation = tuple[Float[Array, "B T 1 E/2"], Float[Array, "B T 1 E/2"]]
-
-# What the backward pass keeps; the rest it computes again.
-REMAT_POLICIES = {
-    "elementwise": jax.checkpoint_policies.save_only_these_names("projection", "attention"),
-    "full": jax.checkpoint_policies.nothing_saveable,
-}
-
-
 class Attend(Protocol):
-    """A pytree that decides which tokens see which: a tree to learn from, or a cache to extend."""
+    """Decides which tokens see which. It is a pytree, over a prefix tree or over a cache."""
 
     def __call__(
         self,
@@ -145,11 +144,12 @@ class Attend(Protocol):
         k: Float[Array, "B T K E"],
         v: Float[Array, "B T K E"],
         cache: Any,
-    ) -> tuple[Float[Array, "B T H E"], Any]: ...
+    ) -> tuple[Float[Array, "B T H E"], Any]:
+        """Returns the attention's output, and this layer's updated cache."""
 
 
-class Linear(nn.Module):
-    """x W + b, plus `lora_scale` x A B where the "lora" collection has an A and a B."""
+class _Linear(nn.Module):
+    """Computes x W + b, plus `lora_scale` x A B where the "lora" collection has an A and a B."""
 
     features: int
     use_bias: bool
@@ -168,13 +168,13 @@ class Linear(nn.Module):
 
 
 def _matmul(x: Array, w: Array) -> Array:
-    """A CPU has a fast bfloat16 product only with a float32 result."""
+    """Returns x @ w, summed in float32, which is the only fast bfloat16 product on a CPU."""
     return jnp.matmul(x, w, preferred_element_type=jnp.float32).astype(x.dtype)
 
 
 @jax.custom_vjp
 def _product(x: Float[Array, "B T I"], w: Float[Array, "I O"]) -> Float[Array, "B T O"]:
-    """`x @ w`. JAX's own gradient would mix the types, and transpose an adapter's wide side."""
+    """Returns x @ w, with a gradient that neither mixes types nor transposes the wide side."""
     return _matmul(x, w)
 
 
@@ -187,7 +187,9 @@ def _product_backward(saved: tuple[Array, Array], d_out: Array) -> tuple[Array, 
 _product.defvjp(lambda x, w: (_matmul(x, w), (x, w)), _product_backward)
 
 
-class Block(nn.Module):
+class _Block(nn.Module):
+    """Applies one pre-norm layer: grouped-query attention with RoPE, and then a SwiGLU MLP."""
+
     architecture: Architecture
     dtype: Any
     lora_scale: float
@@ -195,12 +197,12 @@ class Block(nn.Module):
 
     @nn.compact
     def __call__(
-        self, x: Float[Array, "B T D"], rotation: Rotation, attend: Attend, cache: Any
+        self, x: Float[Array, "B T D"], rotation: _Rotation, attend: Attend, cache: Any
     ) -> tuple[Float[Array, "B T D"], Any]:
         arch = self.architecture
 
         def linear(name: str, features: int, h: Array) -> Array:
-            return Linear(features, name in arch.biased, self.lora_scale, name=name)(h)
+            return _Linear(features, name in arch.biased, self.lora_scale, name=name)(h)
 
         def norm(name: str, h: Array) -> Array:
             flat = h.reshape(-1, h.shape[-1])  # On a CPU, an axis of 1 slows the sums tenfold.
@@ -224,22 +226,22 @@ class Block(nn.Module):
         return x + linear("down", arch.width, h), cache
 
 
-_apply_block = jax.jit(Block.apply, static_argnums=0)  # Traced once for all the layers.
+_apply_block = jax.jit(_Block.apply, static_argnums=0)  # Traced once for all the layers.
 
 
 class Decoder(nn.Module):
-    """Tokens to final hidden states; `logits` projects only those that are wanted.
+    """Maps tokens to final hidden states. `logits` then projects only those that are needed.
 
-    Without a cache the layers are stacked under "layers" and scanned, which compiles fast. With
-    one they are "layer_0", "layer_1", ...: slicing a stack would copy the weights for each token.
+    Without a cache the layers are stacked under "layers" and scanned, which compiles fast. With one
+    they are "layer_0", "layer_1", ...: slicing a stack would copy the weights for each token.
     """
 
     architecture: Architecture
     dtype: Any = jnp.float32
     lora_scale: float = 1.0
     remat: str = "elementwise"
-    mesh: Mesh | None = None  # The learner's, over which rows are split.
-    fused_attention: bool = False  # For the learner's trees.
+    mesh: Mesh | None = None  # The learner's mesh, over which rows are split.
+    fused_attention: bool = False  # Whether the learner uses `FusedAttention`.
 
     @nn.compact
     def __call__(
@@ -249,6 +251,7 @@ class Decoder(nn.Module):
         attend: Attend,
         cache: tuple[Any, ...] | None = None,
     ) -> tuple[Float[Array, "B T D"], tuple[Any, ...] | None]:
+        """Returns the hidden states after the final norm, and the updated cache if there is one."""
         arch = self.architecture
         init = nn.initializers.normal(arch.width**-0.5)
         embedding = self.param("embedding", init, (arch.vocab_size, arch.width))
@@ -261,7 +264,7 @@ class Decoder(nn.Module):
         x = embedding[tokens].astype(jnp.float32)  # The residual stream stays in float32.
         if cache is None:
             stack = nn.scan(
-                nn.remat(Block, policy=REMAT_POLICIES[self.remat], prevent_cse=False),
+                nn.remat(_Block, policy=_REMAT_POLICIES[self.remat], prevent_cse=False),
                 variable_axes={"params": 0, "lora": 0},
                 split_rngs={"params": True},
                 in_axes=nn.broadcast,
@@ -269,7 +272,7 @@ class Decoder(nn.Module):
             )
             x, _ = stack(*settings, name="layers")(x, rotation, attend, None)
         else:
-            block, layers = Block(*settings, parent=None), list(cache)
+            block, layers = _Block(*settings, parent=None), list(cache)
             for i in range(arch.layers):
                 own = {name: tree[f"layer_{i}"] for name, tree in self.variables.items()}
                 x, layers[i] = _apply_block(block, own, x, rotation, attend, layers[i])
@@ -278,16 +281,19 @@ class Decoder(nn.Module):
 
 
 def unembedding(weights: Weights) -> Float[Array, "V D"]:
+    """Returns the output table, which is the embedding if the two are tied."""
     params = weights["params"]
     return params.get("unembedding", params["embedding"])
 
 
 def logits(table: Float[Array, "V D"], hidden: Float[Array, "*T D"]) -> Float[Array, "*T V"]:
+    """Returns the logits, hidden @ table^T, in float32."""
     table = table.astype(hidden.dtype)
     return jnp.einsum("...d,vd->...v", hidden, table, preferred_element_type=jnp.float32)
 
 
-def _rotate(x: Float[Array, "B T H E"], rotation: Rotation) -> Float[Array, "B T H E"]:
+def _rotate(x: Float[Array, "B T H E"], rotation: _Rotation) -> Float[Array, "B T H E"]:
+    """Applies RoPE, pairing each feature in a head's first half with one in its second."""
     cos, sin = rotation
     first, second = jnp.split(x, 2, axis=-1)
     rotated = [first * cos - second * sin, second * cos + first * sin]

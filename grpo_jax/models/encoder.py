@@ -1,4 +1,4 @@
-"""A BERT sentence encoder, such as MiniLM: mean-pooled token states, of unit length."""
+"""Embeds sentences with a BERT, such as MiniLM, as mean-pooled token states of unit length."""
 
 import json
 import threading
@@ -100,7 +100,7 @@ def _import_weights(stored: Mapping[str, np.ndarray], layers: int) -> dict[str, 
 
 
 class SentenceEncoder:
-    """Loads a Hugging Face name or folder. A text is embedded by its first 256 tokens."""
+    """Embeds texts with the BERT that a Hugging Face name or folder holds."""
 
     def __init__(self, name: str) -> None:
         self.name = name
@@ -123,13 +123,14 @@ class SentenceEncoder:
         self._apply = jax.jit(_Bert(self._config).apply)
 
     def embed(self, texts: Sequence[str]) -> Float[np.ndarray, "n d"]:
+        """Returns a unit vector for each text, from its first 256 tokens."""
         vectors = np.empty((len(texts), self._config.hidden_size), np.float32)
         for start in range(0, len(texts), _ROWS):
             vectors[start : start + _ROWS] = self._embed_rows(texts[start : start + _ROWS])
         return vectors
 
     def embed_words(self, words: Sequence[str]) -> Float[np.ndarray, "n d"]:
-        """From the input table alone: the sum over each word's pieces, at unit length."""
+        """Returns a unit vector for each word: the sum of its pieces' input embeddings."""
         table = np.asarray(self._variables["params"]["words"]["embedding"])
         pieces = self._tokenize(words, add_special_tokens=False)
         sums = np.stack([table[ids].sum(0) for ids in pieces])

@@ -1,4 +1,4 @@
-"""Finds a model's files, and says which version of the model they are."""
+"""Finds a model's files and its tensors, by the rules of transformers, and says its version."""
 
 import fnmatch
 import functools
@@ -13,8 +13,9 @@ import safetensors
 
 from grpo_jax.types import InputError
 
-# MERGED: Finds a model's files, and says which version of the model they are.
-
+EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
+_USUAL_NAMES = ("model.safetensors", "model.safetensors.index.json")  # In order of preference.
+_COMPARED_ROWS = 4096  # At a time.
 # The files of a folder that decide what a model computes and how its text is tokenized.
 _MODEL_FILES = """*.safetensors *.safetensors.index.json config.json generation_config.json
     tokenizer*.json tokenizer.model vocab.json vocab.txt merges.txt special_tokens_map.json
@@ -68,6 +69,7 @@ def model_version(name_or_folder: str) -> str | dict[str, str]:
 
 
 def at_revision(name: str, revision: str) -> str:
+    """Returns `NAME@REVISION`, in place of any revision that `name` has."""
     return f"{name.partition('@')[0]}@{revision}"
 
 
@@ -87,21 +89,14 @@ def _sha256(file: Path, state: tuple[int, ...]) -> str:
         return hashlib.file_digest(content, "sha256").hexdigest()
 
 
-# MERGED: Finds a model's tensors in its folder, by the rules of transformers.
-
-EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
-_USUAL_NAMES = ("model.safetensors", "model.safetensors.index.json")  # In order of preference.
-_COMPARED_ROWS = 4096  # At a time.
-
-
 class Stored(NamedTuple):
-    """A tensor is stored in `file` under `name`."""
+    """Says where a tensor is stored: in `file`, under `name`."""
 
     file: Path
     name: str
 
 
-def entry_file(folder: Path) -> Path | None:
+def _entry_file(folder: Path) -> Path | None:
     """Returns the file of weights, or the index of their shards, if the folder has one."""
     named = json.loads((folder / "config.json").read_bytes()).get("transformers_weights")
     files = (folder / name for name in ([named] if named else _USUAL_NAMES))
@@ -114,7 +109,7 @@ def find_tensors(folder: Path, prefix: str = "model.") -> dict[str, Stored]:
     A model can be saved with or without its head, which adds `prefix` to its other names or
     leaves it off. Each tensor is found under both names.
     """
-    entry = entry_file(folder)
+    entry = _entry_file(folder)
     if entry is None:
         raise InputError(
             f"{folder} has neither {' nor '.join(_USUAL_NAMES)}. Load the model with transformers "
@@ -132,7 +127,7 @@ def find_tensors(folder: Path, prefix: str = "model.") -> dict[str, Stored]:
 
 def has_own_head(folder: Path) -> bool:
     """Returns whether the folder stores an output layer that differs from its embedding."""
-    tensors = find_tensors(folder) if entry_file(folder) else {}
+    tensors = find_tensors(folder) if _entry_file(folder) else {}
     if EMBEDDING not in tensors or HEAD not in tensors:
         return False
     pair = tensors[EMBEDDING], tensors[HEAD]

@@ -1,4 +1,4 @@
-"""The device mesh, and the rules that say where each array lives on it."""
+"""Builds the device mesh, and holds the rules that say where each array lives on it."""
 
 import math
 from collections.abc import Sequence
@@ -18,7 +18,10 @@ Axis = str | tuple[str, ...] | None
 def make_mesh(
     data: int = -1, fsdp: int = 1, tensor: int = 1, devices: Sequence[Any] | None = None
 ) -> Mesh:
-    """One axis may be -1, to take the devices that are left. Hosts vary slowest."""
+    """Returns a (data, fsdp, tensor) mesh, along which hosts vary slowest.
+
+    One axis may be -1, to take the devices that are left.
+    """
     devices = sorted(devices or jax.devices(), key=lambda d: (d.process_index, d.id))
     try:
         grid = np.array(devices).reshape(data, fsdp, tensor)
@@ -31,13 +34,13 @@ def make_mesh(
 
 
 def count(mesh: Mesh, axis: Axis) -> int:
-    """Into how many parts `axis` splits an array."""
+    """Returns the number of parts into which `axis` splits an array."""
     names = (axis,) if isinstance(axis, str) else axis or ()
     return math.prod(mesh.shape[name] for name in names)
 
 
 def place(mesh: Mesh, shape: Sequence[int] = (), axes: Sequence[Axis] = ()) -> NamedSharding:
-    """Splits the last dimensions of `shape` over `axes`, wherever they divide evenly."""
+    """Returns the sharding of `shape`'s last dimensions over `axes`, where they divide evenly."""
     padded = [*[None] * len(shape), *axes][len(axes) :]
     even = [
         axis if count(mesh, axis) > 1 and size % count(mesh, axis) == 0 else None
@@ -47,7 +50,7 @@ def place(mesh: Mesh, shape: Sequence[int] = (), axes: Sequence[Axis] = ()) -> N
 
 
 def shardings(mesh: Mesh, tree: Any) -> Any:
-    """For weights, or anything that holds trees shaped like them, such as an optimiser's state."""
+    """Returns a sharding for each leaf of the weights, or of an optimiser's state for them."""
 
     def rule(path: tuple[Any, ...], leaf: Any) -> NamedSharding:
         *_, module, name = None, None, *(getattr(key, "key", None) for key in path)
@@ -65,7 +68,7 @@ def shardings(mesh: Mesh, tree: Any) -> Any:
 
 
 def abstract(mesh: Mesh, tree: Any) -> Any:
-    """The shapes of `tree`, each with its sharding."""
+    """Returns the shapes of `tree`, each with its sharding."""
     return jax.tree.map(
         lambda leaf, sharding: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=sharding),
         tree,

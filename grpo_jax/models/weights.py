@@ -1,4 +1,4 @@
-"""Making a decoder's weights: shapes, then shardings, then values straight into them."""
+"""Loads, draws and saves a decoder's weights: shapes, then shardings, then values into them."""
 
 import functools
 import json
@@ -49,11 +49,13 @@ def architecture_of(model: str) -> Architecture:
 
 
 def abstract_params(architecture: Architecture, mesh: Mesh, dtype: Any) -> Any:
+    """Returns the parameters' shapes and shardings, without allocating them."""
     shapes = jax.eval_shape(functools.partial(_random_params, architecture, dtype))
     return sharding.abstract(mesh, shapes)
 
 
 def load_params(model: str, mesh: Mesh, dtype: Any = jnp.float32) -> Any:
+    """Returns the parameters of a Hugging Face name, a folder or "random:SHAPE", on `mesh`."""
     architecture = architecture_of(model)
     shapes = abstract_params(architecture, mesh, dtype)
     if model.startswith(RANDOM):
@@ -83,7 +85,7 @@ def save_params(params: Any, model: str, folder: Path) -> None:
 
 
 def save_adapter(lora: Any, model: str, alpha: float, folder: Path) -> None:
-    """Writes a folder for PEFT."""
+    """Writes the adapter as a folder that PEFT loads, with the tokenizer of `model`."""
     tensors = {}
     for name, pair in jax.device_get(lora)["layers"].items():
         for side, stacked in pair.items():
@@ -99,13 +101,13 @@ def save_adapter(lora: Any, model: str, alpha: float, folder: Path) -> None:
         "lora_alpha": alpha,
         "target_modules": [f"{name}_proj" for name in lora["layers"]],
     }
-    _copy_all_but_weights(model, folder, "config.json")  # With that, it would pass for a model.
+    _copy_all_but_weights(model, folder, "config.json")  # Or it would load as a whole model.
     (folder / "adapter_config.json").write_text(json.dumps(described, indent=1))
     safetensors.numpy.save_file(tensors, folder / "adapter_model.safetensors", {"format": "pt"})
 
 
 def init_lora(params: Any, rank: int, key: jax.Array) -> Any:
-    """An adapter for each projection in the blocks. B is zero, so it starts with no effect."""
+    """Returns an adapter for each projection in the blocks. B is zero, so it has no effect yet."""
     kernels = {name: p["kernel"].shape for name, p in params["layers"].items() if "kernel" in p}
     adapters = {}
     for i, (name, (layers, into, out)) in enumerate(sorted(kernels.items())):
@@ -115,7 +117,7 @@ def init_lora(params: Any, rank: int, key: jax.Array) -> Any:
 
 
 def merge_lora(weights: Weights, lora_scale: float) -> Weights:
-    """The same function without an adapter: W + scale A B."""
+    """Returns weights that compute the same function without an adapter: W + scale A B."""
     layers = dict(weights["params"]["layers"])
     for name, lora in weights.get("lora", {}).get("layers", {}).items():
         change = jnp.matmul(lora["a"] * lora_scale, lora["b"], precision="highest")
@@ -138,7 +140,7 @@ def _random_params(architecture: Architecture, dtype: Any) -> Any:
 
 
 def _stored_as(path: tuple[Any, ...]) -> tuple[str, bool, int]:
-    """A weight's name in Hugging Face's files, whether each layer has one, and its axes' order."""
+    """Returns a weight's Hugging Face name, whether each layer has one, and -1 if transposed."""
     keys = [key.key for key in path]
     stacked = keys[0] == "layers"
     name = _HUGGING_FACE_NAMES[keys[stacked]] + (".bias" if keys[-1] == "bias" else ".weight")

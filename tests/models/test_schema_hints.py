@@ -8,6 +8,7 @@ import pytest
 from grpo_jax.models.byte_tokenizer import byte_chat_format, byte_tokenizer
 from grpo_jax.models.call_syntax import CompactSyntax, list_parameters
 from grpo_jax.models.chat_template import with_compact_tools
+from grpo_jax.tools.python import signature
 from grpo_jax.types import Message, Tool
 
 Floor = enum.Enum("Floor", {"first": "1", "second": "2"}, type=str)
@@ -53,6 +54,10 @@ def written(schema, **rest):
         (written({"$ref": "#/properties/x"}), "x"),
         (written({"$ref": "#/absent/a"}), "x"),
         (written({"$ref": "other.json#/a"}), "x"),
+        (Room.model_json_schema(), "floor: 1|2, inside: [{floor: 1|2, inside: [{floor, inside}]}]"),
+        ({"$ref": "#/a", "a": {"$ref": "#/b"}, "b": written({})}, "x"),
+        ({"$ref": "#/absent"}, ""),
+        ({"$ref": "#"}, ""),
     ],
 )
 def test_choices_and_shapes_are_listed_here_and_by_an_exported_template(schema, listing):
@@ -74,3 +79,15 @@ def test_choices_and_shapes_are_listed_here_and_by_an_exported_template(schema, 
 def test_a_listed_choice_is_read_with_its_own_type(schema, value):
     _, (call,) = CompactSyntax().read("f(1)", [Tool("f", "", schema)])
     assert json.loads(call.arguments) == {"x": value}
+
+
+def test_a_schema_that_is_only_a_reference_keeps_its_parameters():
+    tool = Tool("f", "", {"$ref": "#/$defs/F", "$defs": {"F": written({"type": "string"})}})
+    _, (call,) = CompactSyntax().read("f(1)", [tool])
+    assert json.loads(call.arguments) == {"x": "1"}
+    assert CompactSyntax().write("", [call], [tool]) == "f(1)"
+    tokenizer = byte_tokenizer(with_compact_tools(byte_tokenizer().chat_template))
+    reply = {"role": "assistant", "tool_calls": [{"name": "f", "arguments": {"x": "1"}}]}
+    listed = [{"name": "f", "parameters": tool.parameters}]
+    assert "f(1)" in tokenizer.apply_chat_template([reply], tools=listed, tokenize=False)
+    assert signature(tool) == "f(x)"
