@@ -1,8 +1,14 @@
-"""The KV cache: one pool of slots for all episodes, with one slot for each distinct token.
+"""Holds the KV cache: one pool of slots for all episodes, with one slot for each distinct token.
 
-A token sees the slots of its ancestors, wherever they lie, so nothing is copied when episodes share
-a prefix or part ways. Neighbouring tokens form a tile, which reads the slots that any of them sees:
-a shared prefix is read once for the tile, and other tiles' slots not at all.
+Each layer has keys and values of shape [K, P, E], so the pool takes 2 x layers x K x P x E numbers.
+A token sees its own slot and its ancestors', wherever they lie, so nothing is copied when episodes
+share a prefix or diverge:
+
+    keys[slots[t]], values[slots[t]] = k[t], v[t]
+    out[t] = sum_p softmax_p(q[t] . keys[p] / sqrt(E), over p with visible[t, p]) values[p]
+
+`CacheAttention` computes this on the device. `PrefixIndex` records on the host what each slot
+holds.
 
 Axes beside the decoder's: P slots in the pool, G tiles, Q tokens in a tile, N blocks of S slots.
 """
@@ -21,34 +27,44 @@ from jaxtyping import Array, Bool, Float, Int
 from grpo_jax.models import attention, sharding
 from grpo_jax.models.decoder import Architecture
 
-# MERGED: The KV cache: one pool of slots for all episodes, with one slot for each distinct token.
-#
-# A token sees the slots of its ancestors, wherever they lie, so nothing is copied when episodes share
-# a prefix or part ways. Neighbouring tokens form a tile, which reads the slots that any of them sees:
-# a shared prefix is read once for the tile, and other tiles' slots not at all.
-#
-# Axes beside the decoder's: P slots in the pool, G tiles, Q tokens in a tile, N blocks of S slots.
-
 LayerCache = tuple[Float[Array, "K P E"], Float[Array, "K P E"]]
 Cache = tuple[LayerCache, ...]
+SlotPath = list[int]  # The slots of a sequence's tokens, in order.
+
+_ROOT = -1
 
 
 def abstract_cache(arch: Architecture, mesh: Mesh, dtype: Any, slots: int) -> Any:
+    """Returns the shapes and shardings of each layer's keys and values, both [K, P, E]."""
     shape = (arch.kv_heads, slots, arch.head_size)
     placed = sharding.place(mesh, shape, ("tensor", sharding.ROWS, None))
     return ((jax.ShapeDtypeStruct(shape, dtype, sharding=placed),) * 2,) * arch.layers
 
 
 class CacheAttention(struct.PyTreeNode):
-    slots: Int[Array, " T"]  # Where each token goes. P, past the end, discards a padding token.
-    read: Int[Array, "N G S"]  # Each tile's slots, in front.
+    """Writes T = G x Q new tokens into the pool, and attends from them to the slots that they see.
+
+    Neighbouring tokens form a tile, which reads the slots that any of them sees. So a shared prefix
+    is read once for the tile, and other tiles' slots are not read at all. Tokens that share nothing
+    still score and mask each other's slots, which is up to Q times the arithmetic.
+
+    Attributes:
+      slots: [T], where each token goes. P, which is past the end, discards a padding token.
+      read: [N, G, S], each tile's slots, with those that it sees first.
+      visible: [N, G, Q, S], which of those slots each token of the tile sees.
+      count: how many of the N blocks hold a slot that some tile sees.
+    """
+
+    slots: Int[Array, " T"]
+    read: Int[Array, "N G S"]
     visible: Bool[Array, "N G Q S"]
-    count: Int[Array, ""]  # The blocks that hold any of them.
+    count: Int[Array, ""]
 
     @classmethod
     def over(
         cls, slots: Array, visible: Bool[Array, "T P"], tile: int, block: int
     ) -> "CacheAttention":
+        """Returns the attention for a mask, with Q = gcd(T, `tile`) and S = `block`."""
         tiles = visible.reshape(-1, math.gcd(len(slots), tile), visible.shape[1])
         read, counts = attention.wanted_first(tiles.any(1))
         seen = jnp.take_along_axis(tiles, read[:, None], axis=-1)
@@ -59,6 +75,7 @@ class CacheAttention(struct.PyTreeNode):
         return cls(slots, in_blocks(read), in_blocks(seen), -(-counts.max() // block))
 
     def __call__(self, q: Array, k: Array, v: Array, cache: LayerCache) -> tuple[Array, LayerCache]:
+        """Returns the output [1, T, H, E] and the layer's new cache, for k, v [1, T, K, E]."""
         _, tiles, tile, _ = self.visible.shape
         *_, kv_heads, head_size = k.shape
         keys, values = (
@@ -77,15 +94,11 @@ class CacheAttention(struct.PyTreeNode):
         return jnp.moveaxis(out.reshape(queries.shape), 0, 2).reshape(q.shape), (keys, values)
 
 
-# MERGED: The host's record of which token, after which prefix, each cache slot holds.
-
-SlotPath = list[int]  # The slots of a sequence's tokens, in order.
-
-_ROOT = -1
-
-
 class PrefixIndex:
-    """A trie over slots. Those used longest ago are evicted first, and held ones never."""
+    """Records which token, after which prefix, each slot holds. It is a trie over slots.
+
+    The least recently used slots are evicted first, and held ones never.
+    """
 
     def __init__(self, capacity: int) -> None:
         self._slot_of: dict[tuple[int, int], int] = {}  # (parent's slot, token) -> slot
@@ -94,7 +107,7 @@ class PrefixIndex:
         self._now = 1
 
     def match(self, tokens: Sequence[int]) -> SlotPath:
-        """The slots of the longest cached prefix."""
+        """Returns the slots of the longest cached prefix of `tokens`."""
         path, slot = [], _ROOT
         for token in tokens:
             if (slot := self._slot_of.get((slot, token), _ROOT)) == _ROOT:
@@ -111,20 +124,22 @@ class PrefixIndex:
         path.append(slot)
 
     def hold_only(self, paths: Iterable[SlotPath]) -> None:
+        """Protects these paths from eviction, and releases all others."""
         self._now += 1
         for path in paths:
             self.hold(path)
 
     def hold(self, path: SlotPath) -> None:
+        """Protects a path from eviction until the next `hold_only`."""
         self._last_used[path] = self._now
 
     def room(self, beside: SlotPath) -> int:
-        """How many slots could be had if `beside` were held too."""
+        """Returns how many slots would be free or evictable if `beside` were held too."""
         loose = self._last_used < self._now
         return int(loose.sum() - loose[beside].sum())
 
     def free_slots(self, count: int) -> np.ndarray:
-        """Evicts what it must to return `count` slots; there has to be `room` for them."""
+        """Returns `count` free slots, evicting if it must. There has to be `room` for them."""
         if count > len(self._last_used) - len(self._edge_of):
             # No token was used later than its parent, so this leaves no orphan.
             cutoff = np.partition(self._last_used, count - 1)[count - 1]

@@ -1,4 +1,4 @@
-"""A decoder on this host's devices, as a `LanguageModel`."""
+"""Runs a decoder on this host's devices as a `LanguageModel`, batching concurrent episodes."""
 
 import asyncio
 import re
@@ -11,19 +11,25 @@ from grpo_jax.models.decoder import Weights
 from grpo_jax.sampling.sampler import Sampler, SamplingRequest
 from grpo_jax.types import ContextOverflow, Message, Options, Tokens, Tool, Usage
 
-# MERGED: Batches the requests of concurrent episodes onto one sampler.
-
 _LINGER_SECONDS = 0.002
+# The end of a prompt whose template opens a thought, even with thinking off.
+_OPEN_THOUGHT = re.compile(
+    r"([<\[◁]\|?)([\w:]*(?:think|thought|reason)\w*\|?[>\]▷])\s*\Z", re.IGNORECASE
+)
+_TAG_TOKENS = 32
 
 
 class Batcher:
-    """The sampler runs in a thread, so that tools and judges go on while it decodes."""
+    """Batches the requests of concurrent episodes onto one sampler.
+
+    The sampler runs in a thread, so that tools and judges go on while it decodes.
+    """
 
     def __init__(self, sampler: Sampler) -> None:
         self.sampler = sampler
         self._pending: dict[SamplingRequest, asyncio.Future[None]] = {}
         self._driver: asyncio.Task[None] | None = None
-        self._thread = ThreadPoolExecutor(1)  # Its own, since slow tools can fill asyncio's.
+        self._thread = ThreadPoolExecutor(1)  # Slow tools can fill asyncio's own pool.
 
     async def run(self, request: SamplingRequest) -> SamplingRequest:
         """Returns the request with its `ids` and `logprobs` filled in."""
@@ -38,6 +44,7 @@ class Batcher:
         return request
 
     async def _drive(self) -> None:
+        """Advances the sampler until no request is pending. An error fails every pending one."""
         active: list[SamplingRequest] = []
         try:
             while True:
@@ -69,28 +76,27 @@ class Batcher:
                 return
 
 
-# MERGED: A decoder on this host's devices, as a `LanguageModel`.
-
-# The end of a prompt whose template opens a thought, even with thinking off.
-_OPEN_THOUGHT = re.compile(
-    r"([<\[◁]\|?)([\w:]*(?:think|thought|reason)\w*\|?[>\]▷])\s*\Z", re.IGNORECASE
-)
-_TAG_TOKENS = 32
-
-
 class LocalModel:
+    """Completes and scores conversations with a local sampler, within `context` tokens."""
+
     def __init__(self, sampler: Sampler, chat: ChatFormat, context: int) -> None:
         self.sampler, self.chat, self.context = sampler, chat, context
         self._batcher = Batcher(sampler)
         self._version = 0
 
     def load(self, weights: Weights, version: int = 0) -> None:
+        """Samples from `weights` from now on, and marks the sampled tokens with `version`."""
         self.sampler.load(weights)
         self._version = version
 
     async def complete(
         self, messages: Sequence[Message], tools: Sequence[Tool], options: Options
     ) -> Message:
+        """Returns the next assistant message, with its token ids and log-probabilities.
+
+        If the thinking outlasts its budget, the closing tokens are inserted and marked as forced.
+        Raises `ContextOverflow` if the prompt leaves no room for a reply.
+        """
         prompt = self.chat.prompt(messages, tools, options.thinking)
         limit = min(options.max_tokens, self._room_after(prompt, 1))
         ids: list[int] = []

@@ -1,4 +1,15 @@
-"""Advances a set of requests together: lays them out as arrays, and reads the results back."""
+"""Advances a set of requests together: lays them out as arrays, and reads the results back.
+
+Each call of `Sampler.advance` does three things:
+
+  1. It admits waiting requests, while fewer than `max_batch` are active and
+     uncached prompt tokens + the sum of all budgets <= free and evictable slots.
+     So an admitted request never runs out of cache.
+  2. It prefills the prompt tokens that the cache lacks, each distinct one once.
+  3. It decodes up to L = 32 tokens for every active request, without leaving the device.
+
+The axes are those of `steps`.
+"""
 
 import collections
 import ctypes
@@ -24,7 +35,14 @@ _BURST = 32  # The most tokens decoded between two visits to the host.
 
 @dataclass(frozen=True)
 class Sizes:
-    """Every shape that the sampler compiles follows from these."""
+    """Holds the sizes from which every shape that the sampler compiles follows.
+
+    Attributes:
+      cache_slots: P, the distinct tokens that the cache holds. It is a multiple of `block`.
+      max_batch: M, the most requests that are decoded together.
+      prefill_tokens: the most tokens in one prefill.
+      block: the slots that attention reads at a time.
+    """
 
     cache_slots: int
     max_batch: int = 32
@@ -33,15 +51,19 @@ class Sizes:
 
     @property
     def rows(self) -> list[int]:
+        """Returns the row counts R that decoding is compiled for: M and three halvings of it."""
         return sorted({max(self.max_batch >> halvings, 2) for halvings in range(4)})
 
     @property
     def chunks(self) -> list[int]:
+        """Returns the two token counts T that prefill is compiled for."""
         return [max(self.prefill_tokens // 4, 1), self.prefill_tokens]
 
 
 @dataclass(eq=False)
 class SamplingRequest:
+    """Holds a prompt to continue, and the `ids` and `logprobs` that the sampler has added."""
+
     prompt: tuple[int, ...]
     max_tokens: int
     temperature: float = 1.0
@@ -54,17 +76,26 @@ class SamplingRequest:
 
     @property
     def budget(self) -> int:
+        """Returns how many more tokens may be sampled."""
         return 0 if self.stopped else self.max_tokens - len(self.ids)
 
     @property
     def last_token(self) -> int:
+        """Returns the next input to the decoder, which is not yet in the cache."""
         return (self.ids or self.prompt)[-1]
 
 
 class Sampler:
+    """Owns the cache, a copy of the weights, and the compiled prefill and decode functions.
+
+    Attributes:
+      work: running totals of seconds and tokens, by metric name.
+      cache_shapes: the cache's shapes and shardings. It is allocated on first use.
+    """
+
     def __init__(self, decoder: Decoder, mesh: Mesh, sizes: Sizes, stop_ids: Sequence[int]) -> None:
         self.decoder, self.mesh, self.sizes, self.stop_ids = decoder, mesh, sizes, tuple(stop_ids)
-        self.work: dict[str, float] = collections.defaultdict(float)  # Running totals.
+        self.work: dict[str, float] = collections.defaultdict(float)
         self.cache_shapes = abstract_cache(
             decoder.architecture, mesh, decoder.dtype, sizes.cache_slots
         )
@@ -93,6 +124,7 @@ class Sampler:
         self.work["seconds/load"] += time.perf_counter() - started
 
     def forget(self) -> None:
+        """Empties the cache."""
         self._index = PrefixIndex(self.sizes.cache_slots)
         self._cache = None
 
@@ -105,7 +137,7 @@ class Sampler:
             ctypes.CDLL(None).malloc_trim(0)
 
     def warm_up(self) -> None:
-        """Compiles every shape, by running it on nothing."""
+        """Compiles every shape, by running it on padding alone."""
         self._allocate()
         for size in self.sizes.chunks:
             self._cache = self.prefill(self._weights, self._cache, *self.prefill_inputs([], size))
@@ -133,7 +165,7 @@ class Sampler:
     def _admit(
         self, active: list[SamplingRequest], waiting: list[SamplingRequest]
     ) -> list[tuple[SamplingRequest, int]]:
-        """Returns the tokens that the newcomers lack in the cache, as (request, position)."""
+        """Admits what fits, and returns the prompt tokens to prefill, as (request, position)."""
         index, missing = self._index, []
         index.hold_only(request.path for request in active)
         # Episodes under way go first, so that their cache is not evicted for a new one.
@@ -168,6 +200,7 @@ class Sampler:
     def prefill_inputs(
         self, chunk: list[tuple[SamplingRequest, int]], size: int
     ) -> tuple[Any, ...]:
+        """Returns tokens [T], positions [T], slots [T] and visible [T, P], padded to T = `size`."""
         tokens, positions = np.zeros((2, size), np.int32)
         slots = np.full(size, self.sizes.cache_slots, np.int32)
         visible = np.zeros((size, self.sizes.cache_slots), bool)
@@ -178,7 +211,7 @@ class Sampler:
         return tokens, positions, slots, visible
 
     def _decode(self, active: list[SamplingRequest]) -> None:
-        distinct = len({_state(request) for request in active})
+        distinct = len({_row_key(request) for request in active})
         width = min(size for size in self.sizes.rows if size >= distinct)
         decoded, self._cache = self.decode(
             self._weights, self._cache, *self.decode_inputs(active, width)
@@ -194,6 +227,7 @@ class Sampler:
         self.work["tokens/decode_padded"] += width * int((tokens >= 0).any(1).sum())
 
     def decode_inputs(self, active: list[SamplingRequest], width: int) -> tuple[Any, ...]:
+        """Returns the arguments of `steps.decode` that follow the cache, for R = `width` rows."""
         count, pool = self.sizes.max_batch, self.sizes.cache_slots
         ints = functools.partial(np.zeros, dtype=np.int32)
         token, position, temperature = ints(width), ints(width), np.ones(width, np.float32)
@@ -201,7 +235,7 @@ class Sampler:
         visible, key = np.zeros((width, pool), bool), np.zeros((count, 2), np.uint32)
         row_of: dict[Any, int] = {}
         for m, request in enumerate(active):
-            r = row[m] = row_of.setdefault(_state(request), len(row_of))
+            r = row[m] = row_of.setdefault(_row_key(request), len(row_of))
             token[r], position[r] = request.last_token, len(request.path)
             temperature[r], visible[r, request.path] = request.temperature, True
             key[m], budget[m] = divmod(request.seed % 2**64, 2**32), request.budget
@@ -219,6 +253,6 @@ class Sampler:
         )
 
 
-def _state(request: SamplingRequest) -> tuple[Any, ...]:
-    """Requests that agree in this share a row."""
+def _row_key(request: SamplingRequest) -> tuple[Any, ...]:
+    """Returns the key of a request's row: requests with equal keys have the same next logits."""
     return *request.path[-1:], request.last_token, request.temperature

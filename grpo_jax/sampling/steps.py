@@ -1,9 +1,13 @@
-"""The sampler's pure functions: prefill, and a decode loop that stays on the device.
+"""Defines the sampler's pure functions: prefill, and a decode loop that stays on the device.
 
-A member is one request. A row is one distinct prefix: members share a row, and its computation,
-for as long as they have sampled the same tokens, though each draws with a key of its own.
+A member is one request, and a row is one distinct prefix. Members share a row, and its forward
+pass, for as long as they have sampled the same tokens. Each still draws with a key of its own:
 
-Axes: M members, R rows, P cache slots, L steps, V vocabulary.
+    token[m] ~ softmax(logits[row[m]] / temperature), with fold_in(key[m], position)
+
+So a request's random numbers depend on its seed and position alone, and not on the batch.
+
+Axes: M members, R rows, T tokens in a prefill, P cache slots, L steps, V vocabulary.
 """
 
 import functools
@@ -25,6 +29,8 @@ _BAND = 256  # Tokens in one band of the vocabulary; see `draw`.
 
 
 class Rows(NamedTuple):
+    """Holds the state of each distinct prefix."""
+
     token: Int[Array, " R"]  # The next input, not yet in the cache.
     position: Int[Array, " R"]
     temperature: Float[Array, " R"]
@@ -32,6 +38,8 @@ class Rows(NamedTuple):
 
 
 class Members(NamedTuple):
+    """Holds the state of each request."""
+
     row: Int[Array, " M"]
     key: UInt32[Array, "M 2"]
     budget: Int[Array, " M"]  # Tokens that it may still write; 0 once it is done.
@@ -39,13 +47,15 @@ class Members(NamedTuple):
 
 
 class Decoded(NamedTuple):
+    """Holds what each member wrote at each step."""
+
     tokens: Int[Array, "L M"]  # -1 where the member wrote nothing.
     logprobs: Float[Array, "L M"]
     slots: Int[Array, "L M"]  # Where that step's input went.
 
 
 def sampling_weights(decoder: Decoder, mesh: Mesh, weights: Weights) -> Weights:
-    """A copy with one subtree for each layer, which stays valid when the learner's is donated."""
+    """Returns a copy with one subtree for each layer, which outlives the learner's donation."""
     stacked = {
         name: {"layers": tree["layers"]} for name, tree in weights.items() if "layers" in tree
     }
@@ -77,6 +87,10 @@ def prefill(
     slots: Int[Array, " T"],
     visible: Bool[Array, "T P"],
 ) -> Cache:
+    """Returns the cache with the keys and values of `tokens` written to `slots`.
+
+    `visible[t]` marks the slots of token t and of its ancestors, which may be in the same call.
+    """
     attend = CacheAttention.over(slots, visible, _PREFILL_TILE, block)
     return decoder.apply(weights, tokens[None], positions[None], attend, cache)[1]  # type: ignore[return-value]
 
@@ -88,10 +102,25 @@ def draw(
     keys: Array,
     forced: Int[Array, " M"],
 ) -> tuple[Int[Array, " M"], Float[Array, " M"]]:
-    """Draws exactly from softmax(logits / temperature), and returns tokens and log-probs.
+    """Draws a token for each member, exactly from softmax(z), where z = logits / temperature.
 
-    It draws a band of the vocabulary and then a token within it, which takes a few hundred random
-    numbers instead of V. At temperature 0 it takes the likeliest, and scores it at temperature 1.
+    It splits the vocabulary into bands, and uses the Gumbel-max trick twice. That takes a few
+    hundred random numbers g in place of V:
+
+        mass[b] = logsumexp(z[v] for v in band b)
+        band    = argmax_b(mass[b] + g[b])
+        token   = argmax_v(z[v] + g'[v] for v in that band)
+        logprob = z[token] - logsumexp(mass)
+
+    Args:
+      row_logits: [R, V].
+      temperature: [R]. At 0 the likeliest token is taken, and scored at temperature 1.
+      row: [M], each member's row.
+      keys: [M], each member's random key.
+      forced: [M], a token to score in place of a drawn one, or -1.
+
+    Returns:
+      The tokens [M] and their log-probabilities [M].
     """
     scaled = row_logits / jnp.where(temperature > 0, temperature, 1)[:, None]
     padded = jnp.pad(scaled, ((0, 0), (0, -scaled.shape[1] % _BAND)), constant_values=-jnp.inf)
@@ -130,7 +159,25 @@ def decode(
     free_slots: Int[Array, " L*R"],
     min_rows: Int[Array, ""],
 ) -> tuple[Decoded, Cache]:
-    """Decodes up to L steps, for as long as the rows in use number from `min_rows` to R."""
+    """Decodes up to L steps, for as long as the number of live rows is from `min_rows` to R.
+
+    Each step runs the decoder once for each row, draws a token for each member, and gives a row to
+    each distinct (row, token). Rows split as members diverge, and end as members stop.
+
+    Args:
+      decoder: the network.
+      block: the slots that attention reads at a time.
+      stop_ids: the tokens that end a member's reply.
+      weights: as `sampling_weights` returns them.
+      cache: each layer's keys and values, [K, P, E].
+      rows: the R prefixes, with the live ones first.
+      members: the M requests.
+      free_slots: [L x R], the slots to write to, in order.
+      min_rows: with fewer live rows than this, it returns so that a narrower shape can go on.
+
+    Returns:
+      What was decoded, each field [L, M], and the updated cache.
+    """
     steps, _ = members.forced.shape
     width, pool = rows.visible.shape
 
@@ -182,7 +229,10 @@ def _key_at(key: UInt32[Array, " 2"], position: Array) -> Array:
 def _regroup(
     row: Int[Array, " M"], token: Int[Array, " M"], active: Bool[Array, " M"], width: int
 ) -> tuple[Int[Array, " M"], Int[Array, " R"], Int[Array, ""]]:
-    """Gives a row to each distinct (row, token): members' rows, a member of each, their number."""
+    """Gives a row to each distinct (row, token).
+
+    Returns each member's new row, one member of each row, and the number of rows.
+    """
     same = (row[:, None] == row) & (token[:, None] == token) & active
     first = jnp.argmax(same, axis=1)
     leads = active & (first == jnp.arange(len(row)))
