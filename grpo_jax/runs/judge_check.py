@@ -25,12 +25,64 @@ from grpo_jax.training.builders import build_rollout
 from grpo_jax.training.judges import Judges, for_suite
 from grpo_jax.types import Group, InputError, Stage, Usage, Verifier
 
-# MERGED: Whether a judge is worth training on: its agreement, its sensitivity to order, its failures.
 
-async def check_judge(
+async def check(
+    config: ConfigDict, workdir: str | Path | None, count: int, price: Price | None
+) -> dict[str, Any]:
+    """Returns the judge's agreement, sensitivity to order, failures and cost, on `count` groups."""
+    policy.start_jax(config.system)
+    suite = build_suite(config)
+    config = for_suite(config, suite)
+    source, groups = await _groups(config, suite, workdir, count)
+    judges = Judges(config)
+    judge, started = judges.relative, time.perf_counter()
+    found = await _measure(judge, suite.verify, groups, config.grpo.groups_per_step)
+    seconds, usages = time.perf_counter() - started, judges.model.usages
+
+    # Each group was judged twice.
+    scale = config.grpo.steps * config.grpo.groups_per_step / (2 * len(groups))
+    calls, paid = scale * judges.model.calls, judges.model.calls - judges.cache.hits
+    usage = Usage(
+        round(scale * sum(usage.prompt_tokens for usage in usages)),
+        round(scale * sum(usage.completion_tokens for usage in usages)),
+    )
+    cost = {"calls": round(calls), **vars(usage), "money": price.of(usage) if price else None}
+    cost["minutes"] = calls * seconds / paid / 60 if paid else None
+    if suite.verify is None:  # Evaluation then uses the judge too, with another prompt.
+        assess = judges.assessor(suite)
+        graded = await asyncio.gather(*(assess(g.tasks[0], g.trajectories[0]) for g in groups))
+        found["grading_failure_rate"] = graded.count(None) / len(graded)
+    return {"attempts_from": source, **found, "calls_paid_now": paid, "cost_of_the_run": cost}
+
+
+async def _groups(
+    config: ConfigDict, suite: Suite, workdir: str | Path | None, count: int
+) -> tuple[str, list[Group]]:
+    """Returns where the attempts come from, and the groups to judge.
+
+    Without a run, demonstrations of the format serve: they are right or wrong by chance, and need
+    no model.
+    """
+    tasks, size = suite.train[:count], config.grpo.group_size
+    if not tasks:
+        raise InputError(f"The {config.data.name} tasks are for evaluation only.")
+    drawn = [(task, seeds.derive(config.seed, "judge check", task.id)) for task in tasks]
+    if workdir is None and (demonstrate := suite.demonstrate):
+        groups = []
+        for task, seed in drawn:
+            shown = [(await demonstrate(task, "format", seed + i),) for i in range(size)]
+            groups.append(Group((task,), tuple(shown), seed))
+        return "demonstrations of the format", groups
+    rollout = build_rollout(config, suite, load_trained(workdir, config))
+    sampling = (rollout.group([task], [None] * size, seed) for task, seed in drawn)
+    source = "the run's best weights" if workdir else "the untrained model"
+    return source, await asyncio.gather(*sampling)
+
+
+async def _measure(
     judge: Judge, verify: Verifier | None, groups: Sequence[Group], at_once: int
 ) -> dict[str, Any]:
-    """Each group is judged twice, in two orders. Intervals are over groups, not pairs."""
+    """Judges each group twice, in two orders. The intervals are over groups, not pairs."""
     stages = [ruler(judge)]
     if verify:
         credit = rewards.agreement(truth="verifier", count="judge/credit_pairs")
@@ -60,7 +112,7 @@ async def check_judge(
 
 
 async def _in_steps(stage: Stage, groups: Sequence[Group], size: int) -> list[Group]:
-    """As few at once as in a run, so that the time is a run's."""
+    """Runs the stage on `size` groups at a time, as a run does, so that the timing is a run's."""
     judged: list[Group] = []
     for start in range(0, len(groups), size):
         judged += await asyncio.gather(*map(stage, groups[start : start + size]))
@@ -68,7 +120,7 @@ async def _in_steps(stage: Stage, groups: Sequence[Group], size: int) -> list[Gr
 
 
 def _changes(first: Group, second: Group) -> list[bool]:
-    """For each pair of attempts that either judgement separates, whether the two disagree."""
+    """Returns, for each pair of attempts that either judgement ranks, whether the two disagree."""
     both = zip(first.trajectories, second.trajectories, strict=True)
     scores = [
         (a.rewards["ruler"], b.rewards["ruler"])
@@ -87,54 +139,3 @@ def _over_groups(shares: Sequence[float]) -> dict[str, Any] | None:
         return None
     mean, *interval = intervals.share(shares)
     return {"groups": len(shares), "mean": mean, "interval": interval}
-
-
-# MERGED: Tries a config's judge on a few groups, and works out what a run would cost.
-
-async def check(
-    config: ConfigDict, workdir: str | Path | None, count: int, price: Price | None
-) -> dict[str, Any]:
-    policy.start_jax(config.system)
-    suite = build_suite(config)
-    config = for_suite(config, suite)
-    source, groups = await _groups(config, suite, workdir, count)
-    judges = Judges(config)
-    judge, started = judges.relative, time.perf_counter()
-    found = await check_judge(judge, suite.verify, groups, config.grpo.groups_per_step)
-    seconds, usages = time.perf_counter() - started, judges.model.usages
-
-    # Each group was judged twice.
-    scale = config.grpo.steps * config.grpo.groups_per_step / (2 * len(groups))
-    calls, paid = scale * judges.model.calls, judges.model.calls - judges.cache.hits
-    usage = Usage(
-        round(scale * sum(usage.prompt_tokens for usage in usages)),
-        round(scale * sum(usage.completion_tokens for usage in usages)),
-    )
-    cost = {"calls": round(calls), **vars(usage), "money": price.of(usage) if price else None}
-    cost["minutes"] = calls * seconds / paid / 60 if paid else None
-    if suite.verify is None:  # Evaluation then asks the judge in other words.
-        assess = judges.assessor(suite)
-        graded = await asyncio.gather(*(assess(g.tasks[0], g.trajectories[0]) for g in groups))
-        found["grading_failure_rate"] = graded.count(None) / len(graded)
-    return {"attempts_from": source, **found, "calls_paid_now": paid, "cost_of_the_run": cost}
-
-
-async def _groups(
-    config: ConfigDict, suite: Suite, workdir: str | Path | None, count: int
-) -> tuple[str, list[Group]]:
-    """Demonstrations of the format are right and wrong by chance, and need no model."""
-    tasks, size = suite.train[:count], config.grpo.group_size
-    if not tasks:
-        raise InputError(f"The {config.data.name} tasks are for evaluation only.")
-    drawn = [(task, seeds.derive(config.seed, "judge check", task.id)) for task in tasks]
-    if workdir is None and (demonstrate := suite.demonstrate):
-        groups = []
-        for task, seed in drawn:
-            shown = [(await demonstrate(task, "format", seed + i),) for i in range(size)]
-            groups.append(Group((task,), tuple(shown), seed))
-        return "demonstrations of the format", groups
-    rollout = build_rollout(config, suite, load_trained(workdir, config))
-    sampling = (rollout.group([task], [None] * size, seed) for task, seed in drawn)
-    return "the run's best weights" if workdir else "the untrained model", await asyncio.gather(
-        *sampling
-    )

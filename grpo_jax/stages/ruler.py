@@ -1,30 +1,40 @@
-"""RULER: rewards from a language model that sees the attempts, and no reference answer."""
+"""Scores attempts with a language model that sees no reference answer, as OpenPipe's RULER does.
+
+`ruler(judge)` is the stage. The rest is what all judges share: the transcript that they are shown,
+how it is shortened to fit, and how a failed request is tried again.
+"""
 
 import bisect
-from collections.abc import Callable, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import Literal, NamedTuple, Protocol
+from typing import Any, Literal, NamedTuple, Protocol
 
 from grpo_jax import seeds
-from grpo_jax.models.call_syntax import CallText, CompactSyntax
+from grpo_jax.models.call_syntax import CallText, CompactSyntax, to_json
 from grpo_jax.stages.base import Outcome, per_task
 from grpo_jax.types import (
     ContextOverflow,
     Group,
     LanguageModel,
     Message,
+    ModelError,
     Options,
     Stage,
     Task,
     Trajectory,
 )
 
-# MERGED: What a judge is shown of a trajectory: no rewards, no ids, no private reasoning.
-
-_SHORTEST_CUT = 60  # Less than this of each text leaves nothing to judge.
+_MIN_STEP_CHARS = 60  # Fewer characters of each step would leave nothing to judge.
+_MAX_OVERFLOWS = 16
+_SHRINK = 0.7  # The share of the text that is kept after an overflow.
+_GROWTH = 4  # The factor by which a reply's allowance grows after it has run out.
+_CHARS_PER_TOKEN = 4
+_MIN_CROWDING_CHARS = 4000  # A text with fewer characters is not why a reply had no room.
 
 
 class Step(NamedTuple):
+    """Holds one step of a transcript: what kind it is, and its text."""
+
     kind: Literal["system", "user", "agent", "call", "result", "error", "answer", "unfinished"]
     text: str
 
@@ -33,7 +43,10 @@ Transcript = tuple[Step, ...]
 
 
 def transcribe(task: Task, trajectory: Trajectory) -> Transcript:
-    """Leaves out the task's prompt, and always ends in an "answer" or "unfinished" step."""
+    """Returns what a judge is shown of a trajectory: no rewards, no ids and no reasoning.
+
+    It leaves out the task's prompt, and always ends in an "answer" or "unfinished" step.
+    """
     steps: list[Step] = []
     for conversation in trajectory.conversations:
         for message in conversation.messages:
@@ -66,11 +79,19 @@ def fit(
     def cut_to(length: int) -> str:
         return render([tuple(_cut(step, length) for step in steps) for steps in transcripts])
 
-    lengths = range(_SHORTEST_CUT, limit)
+    lengths = range(_MIN_STEP_CHARS, limit)
     fitting = bisect.bisect_right(lengths, limit, key=lambda length: len(cut_to(length)))
     if not fitting:
         raise ContextOverflow(f"Even shortened, the text to judge exceeds {limit} characters.")
     return cut_to(lengths[fitting - 1]), True
+
+
+def as_evidence(document: Any) -> str:
+    """Returns JSON for a judge to read, in which no text can leave its string.
+
+    Every "<" is escaped, so that no text spells one of the server's control tokens either.
+    """
+    return to_json(document).replace("<", "\\u003c")
 
 
 def _cut(step: Step, length: int) -> Step:
@@ -81,17 +102,18 @@ def _cut(step: Step, length: int) -> Step:
     return Step(step.kind, step.text[:half] + gap + step.text[-half:])
 
 
-# MERGED: RULER: rewards from a language model that sees the attempts, and no reference answer.
-
-
 @dataclass(frozen=True)
 class Judgement:
+    """Holds a judge's score for one transcript, and its reason."""
+
     score: float | None  # From 0 to 1; None if the judge failed.
     reason: str
     shortened: bool = False  # The judge saw the transcript with long texts cut.
 
 
 class Judge(Protocol):
+    """Scores the transcripts of one task's attempts. The task has no reference."""
+
     async def __call__(
         self, task: Task, transcripts: Sequence[Transcript], seed: int
     ) -> Sequence[Judgement]:
@@ -99,10 +121,11 @@ class Judge(Protocol):
 
 
 def ruler(judge: Judge) -> Stage:
-    """Sets the reward and the note "ruler". A failed judgement leaves a note and no reward.
+    """Returns a stage that sets the reward and the note "ruler". Equal attempts are judged once.
 
-    Beside a finished attempt, an unfinished one scores 0, however the judge likes it. Where none
-    finished, the judge's scores stand: they are relative, and the only sign of progress.
+    A failed judgement leaves a note and no reward. If any attempt finished, the unfinished ones
+    score 0 whatever the judge says. If none did, the judge's scores stand, since they are the only
+    sign of progress.
     """
 
     async def score(task: Task, attempts: Sequence[Trajectory], seed: int) -> Outcome:
@@ -140,25 +163,51 @@ def _record(attempt: Trajectory, judgement: Judgement, any_finished: bool) -> Tr
     return replace(attempt, rewards=rewards, notes={**attempt.notes, "ruler": judgement.reason})
 
 
-# MERGED: Sizes a request to a judge that writes its verdict, so that it fits the judge's context.
+class BadReply(Exception):
+    """Says what was wrong with a judge's reply. It quotes none of it, as the judge may be told."""
 
-_MAX_OVERFLOWS = 16
-_SHRINK = 0.7  # What is kept of the text after an overflow.
-_GROWTH = 4  # Of the reply's tokens, after it ran out of them.
-_CHARS_PER_TOKEN = 4
-_MIN_TO_CROWD = 4000  # Fewer characters than this are not why a reply had no room.
+
+class TruncatedReply(BadReply):
+    """Says that a judge's reply ran out of tokens."""
+
+
+async def ask_judge(
+    ask: Callable[[Sequence[Exception]], Awaitable[list[Judgement]]],
+    tries: int,
+    retry_on: tuple[type[Exception], ...],
+    count: int = 1,
+) -> list[Judgement]:
+    """Returns the judgements of the first try that succeeds, or else `count` failed ones.
+
+    An error that every later request would meet too, such as a refused key, is raised.
+
+    Args:
+      ask: makes one try, given the failures of the earlier ones.
+      tries: the most tries that are made.
+      retry_on: the failures after which another try is worth making.
+      count: how many transcripts `ask` judges.
+    """
+    failures: list[Exception] = []
+    for _ in range(tries):
+        try:
+            return await ask(failures)
+        except (BadReply, ContextOverflow, ModelError) as failure:
+            failures.append(failure)
+            if not isinstance(failure, retry_on):
+                break
+    return [Judgement(None, f"The judge failed. {failures[-1]}")] * count
 
 
 @dataclass
 class ThinkingTokens:
-    """How many tokens a judge has turned out to need beyond its verdict, as reasoning models do."""
+    """Counts the tokens that a judge has needed beyond its verdict, as reasoning models do."""
 
     count: int = 0
 
 
 @dataclass
 class JudgeRequest:
-    """One judgement's request. It starts small, and keeps its size from one try to the next.
+    """Sizes a request to fit the judge's context, and keeps that size from one try to the next.
 
     Attributes:
       render: writes the transcripts as the user's message.
@@ -179,13 +228,16 @@ class JudgeRequest:
 
     def __post_init__(self) -> None:
         self._tokens = min(self.needed + self.thinking.count, self.max_tokens)
-        self._least = min(self.needed, self.max_tokens)  # A smaller reply is known to be no use.
+        self._min_tokens = min(
+            self.needed, self.max_tokens
+        )  # A smaller reply is known to be no use.
 
     async def send(
         self, instructions: str, transcripts: Sequence[Transcript], options: Options
-    ) -> Message:
-        """Returns the reply. If it is cut off, the next request leaves it more room.
+    ) -> str:
+        """Returns the text of the reply.
 
+        Raises `TruncatedReply` if it is cut off, and then the next request leaves it more room.
         Raises `ContextOverflow` if the transcripts do not fit even when they are shortened.
         """
         overflows = 0
@@ -202,13 +254,13 @@ class JudgeRequest:
                 self._shrink(len(text))
         if reply.truncated:
             self._grow(len(text), reply.usage.completion_tokens)
-        else:
-            self.thinking.count = max(self.thinking.count, self._tokens - self.needed)
-        return reply
+            raise TruncatedReply("The reply ran out of tokens.")
+        self.thinking.count = max(self.thinking.count, self._tokens - self.needed)
+        return reply.content
 
     def _shrink(self, characters: int) -> None:
-        """Takes from the reply's spare tokens or from the text, whichever gives back more."""
-        spare = (self._tokens - self._least) // 2
+        """Reduces the reply's spare tokens or the text, whichever frees more of the context."""
+        spare = (self._tokens - self._min_tokens) // 2
         if spare * _CHARS_PER_TOKEN > (1 - _SHRINK) * characters:
             self._tokens -= spare
         else:
@@ -219,6 +271,6 @@ class JudgeRequest:
 
         Some servers take any prompt that fits, and end the reply where the context ends.
         """
-        if 0 < written < self._tokens and characters > _MIN_TO_CROWD:
+        if 0 < written < self._tokens and characters > _MIN_CROWDING_CHARS:
             self.characters = int(_SHRINK * characters)
-        self._least, self._tokens = self._tokens, min(_GROWTH * self._tokens, self.max_tokens)
+        self._min_tokens, self._tokens = self._tokens, min(_GROWTH * self._tokens, self.max_tokens)

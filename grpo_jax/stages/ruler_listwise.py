@@ -1,4 +1,4 @@
-"""A judge that compares all the attempts at a task in one request."""
+"""Defines the judge that compares all the attempts at a task in one request."""
 
 import functools
 import itertools
@@ -9,17 +9,17 @@ from dataclasses import dataclass, field
 import pydantic
 
 from grpo_jax import seeds
-from grpo_jax.models.call_syntax import last_json, to_json
-from grpo_jax.stages.ruler import Judgement, JudgeRequest, ThinkingTokens, Transcript
-from grpo_jax.types import (
-    ContextOverflow,
-    InputError,
-    LanguageModel,
-    Message,
-    ModelError,
-    Options,
-    Task,
+from grpo_jax.models.call_syntax import last_json
+from grpo_jax.stages.ruler import (
+    BadReply,
+    Judgement,
+    JudgeRequest,
+    ThinkingTokens,
+    Transcript,
+    as_evidence,
+    ask_judge,
 )
+from grpo_jax.types import InputError, LanguageModel, ModelError, Options, Task
 
 _RUBRIC = """\
 - An attempt that achieves the task scores well above any that does not.
@@ -46,6 +46,9 @@ _TOKENS_PER_REPLY, _TOKENS_PER_ATTEMPT = 192, 64
 class ListwiseJudge:
     """Scores attempts relative to their group, which makes advantages and says nothing absolute.
 
+    The attempts are shown in a seeded shuffle. A group that is too long is shortened and never
+    split, because scores from separate requests cannot be compared.
+
     Attributes:
       rubric: what makes an attempt good. Empty gives a general one.
       retries: further requests after a bad reply, each in a new order.
@@ -68,34 +71,29 @@ class ListwiseJudge:
     async def __call__(
         self, task: Task, transcripts: Sequence[Transcript], seed: int
     ) -> list[Judgement]:
+        """Returns a judgement for each transcript. If the request fails, they all fail."""
         instructions = _INSTRUCTIONS.format(rubric=self.rubric or _RUBRIC)
         needed = _TOKENS_PER_REPLY + _TOKENS_PER_ATTEMPT * len(transcripts)
         render = functools.partial(_render, task)
         request = JudgeRequest(
             self.model, render, self.max_characters, needed, self.max_tokens, self.thinking
         )
-        reminder, problem = "", ""
-        for attempt in range(self.retries + 1):
-            options = Options(temperature=0.0, seed=seeds.derive(seed, attempt))
+
+        async def ask(failures: Sequence[Exception]) -> list[Judgement]:
+            options = Options(temperature=0.0, seed=seeds.derive(seed, len(failures)))
             shown = random.Random(options.seed).sample(transcripts, len(transcripts))
-            try:
-                reply = await request.send(instructions + reminder, shown, options)
-                entries = _read_scores(reply, len(shown))
-            except ContextOverflow as overflow:
-                problem = str(overflow)
-                break
-            except ModelError as error:
-                problem = str(error)
-            except _BadReply as bad:
-                problem, reminder = str(bad), f"\n\nAn earlier reply was refused. {bad}"
-            else:
-                found = {shown[entry.id - 1]: entry for entry in entries}
-                in_order = (found[transcript] for transcript in transcripts)
-                return [Judgement(e.score, e.explanation, request.shortened) for e in in_order]
-        return [Judgement(None, f"The judge failed. {problem}")] * len(transcripts)
+            refused = [failure for failure in failures if isinstance(failure, BadReply)]
+            reminder = f"\n\nAn earlier reply was refused. {refused[-1]}" if refused else ""
+            reply = await request.send(instructions + reminder, shown, options)
+            found = {shown[entry.id - 1]: entry for entry in _read_scores(reply, len(shown))}
+            in_order = (found[transcript] for transcript in transcripts)
+            return [Judgement(e.score, e.explanation, request.shortened) for e in in_order]
+
+        return await ask_judge(ask, self.retries + 1, (BadReply, ModelError), len(transcripts))
 
 
 def _render(task: Task, transcripts: Sequence[Transcript]) -> str:
+    """Returns the group as JSON, with the opening that all attempts share written once."""
     columns = zip(*transcripts, strict=False)
     shared = itertools.takewhile(
         lambda steps: len(set(steps)) == 1 and steps[0].kind in ("system", "user"), columns
@@ -110,12 +108,7 @@ def _render(task: Task, transcripts: Sequence[Transcript]) -> str:
         "opening": [{kind: text} for kind, text in opening],
         "attempts": attempts,
     }
-    # No text can leave a JSON string. Without "<", none spells the server's control tokens either.
-    return to_json(document).replace("<", "\\u003c")
-
-
-class _BadReply(Exception):
-    """Says what was wrong without quoting the reply, since it goes into the next instructions."""
+    return as_evidence(document)
 
 
 class _Entry(pydantic.BaseModel):
@@ -124,14 +117,13 @@ class _Entry(pydantic.BaseModel):
     score: float = pydantic.Field(ge=0, le=1)
 
 
-def _read_scores(reply: Message, count: int) -> list[_Entry]:
-    if reply.truncated:
-        raise _BadReply("The reply ran out of tokens.")
+def _read_scores(reply: str, count: int) -> list[_Entry]:
+    """Returns the reply's entries, or raises `BadReply` unless it scores each id once."""
     try:
-        listed = last_json(reply.content, r"\[\s*\{") or ()
+        listed = last_json(reply, r"\[\s*\{") or ()
         entries = [_Entry.model_validate(entry) for entry in listed]
     except pydantic.ValidationError:
-        raise _BadReply("Every entry needs an id, and a score from 0 to 1.") from None
+        raise BadReply("Every entry needs an id, and a score from 0 to 1.") from None
     if sorted(entry.id for entry in entries) != list(range(1, count + 1)):
-        raise _BadReply(f"The JSON must score each id from 1 to {count} exactly once.")
+        raise BadReply(f"The JSON must score each id from 1 to {count} exactly once.")
     return entries

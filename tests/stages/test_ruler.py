@@ -164,6 +164,26 @@ def test_a_judge_that_thinks_gets_more_tokens_and_keeps_them(kind, thinks):
     assert len(model.allowances) == 1
 
 
+def test_a_grader_is_asked_again_and_samples_only_after_a_whole_reply():
+    class Grader:
+        def __init__(self, *replies):
+            self.replies, self.options = list(replies), []
+
+        async def complete(self, messages, tools, options):
+            self.options.append(options)
+            if isinstance(reply := self.replies.pop(0), Exception):
+                raise reply
+            return Message("assistant", reply or "", truncated=reply is None)
+
+    model = Grader(None, "Fine.", '{"passes": true}')
+    assert scores(run(ruler(GradingJudge(model)), [attempt("Ada")])) == [1]
+    assert [options.temperature for options in model.options] == [0, 0, 0.5]
+    assert len({options.seed for options in model.options}) == 3
+    for replies, cause in [(["Fine."] * 3, "no verdict"), ([ModelError("down")], "down")]:
+        (failed,) = run(ruler(GradingJudge(Grader(*replies))), [attempt("Ada")]).trajectories
+        assert "ruler" not in failed.rewards and cause in failed.notes["ruler"]
+
+
 def test_the_verdict_is_yes_against_no():
     verdicts = {"Ada": [math.log(0.3), math.log(0.1)], "Bo": [-2000, 0], "Cy": [math.nan, 0]}
     scorer = Scorer(lambda text: verdicts[text.split("Answer: ")[1].split()[0]])
