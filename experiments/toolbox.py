@@ -3,7 +3,16 @@
 grpo-jax toolbox --folder=reports --database=shop.sqlite --sandbox [--config.sandbox.FIELD=VALUE]
 grpo-jax toolbox --port=8100 --search_url=http://localhost:8888 --pages
 
-Maths is always served, and every other tool only if its flag is given. See docs/environments.md.
+  calculate                    always          arithmetic, exact where it can be
+  search_web                   --search_url    five hits, each with a title, address and snippet
+  read_page                    --pages         a web page or an online document, as text
+  list_files, read_document    --folder        text, HTML, PDF, CSV, .docx, .xlsx and .pptx
+  look_at_image                --vision_model  a PNG, JPEG, GIF or WebP file in the folders
+  describe_sql, query_sql      --database      one SELECT: 50 rows, and 40 characters of each cell
+  run_python                   --sandbox       Python, in a new sandboxed interpreter for each call
+
+A page's text can instruct the model, and a URL can carry data out. So do not give one agent both
+--pages and files or a database that must stay private.
 """
 
 import asyncio
@@ -15,22 +24,27 @@ from absl import flags
 from grpo_jax.experiments.launch import launch
 from grpo_jax.types import InputError
 
-_PORT = flags.DEFINE_integer("port", None, "For streamable HTTP. 0 takes a free one.", 0, 65535)
-_SEARCH = flags.DEFINE_string("search_url", None, "A SearXNG server.")
+_PORT = flags.DEFINE_integer("port", None, "Serve HTTP on this port. 0 takes a free one.", 0, 65535)
+_SEARCH = flags.DEFINE_string("search_url", None, "The URL of a SearXNG server to search with.")
 _PAGES = flags.DEFINE_bool("pages", False, "Read web pages at public addresses.")
-_PRIVATE = flags.DEFINE_list("allow_private", [], "And in these networks, such as 10.1.0.0/16.")
-_FOLDERS = flags.DEFINE_multi_string("folder", [], "Read the documents in it. It may be repeated.")
-_VISION = flags.DEFINE_string("vision_model", "", "Answers questions about the folders' images.")
-_VISION_URL = flags.DEFINE_string("vision_url", "", "Its OpenAI-compatible API.")
-_VISION_KEY = flags.DEFINE_string("vision_key_env", "", "The environment variable with its key.")
+_PRIVATE = flags.DEFINE_list("allow_private", [], "Also read these networks, such as 10.1.0.0/16.")
+_FOLDERS = flags.DEFINE_multi_string("folder", [], "Read this folder's documents. May be repeated.")
+_VISION = flags.DEFINE_string("vision_model", "", "The model that looks at the folders' images.")
+_VISION_URL = flags.DEFINE_string("vision_url", "", "The vision model's OpenAI-compatible API.")
+_VISION_KEY = flags.DEFINE_string("vision_key_env", "", "The variable with the vision model's key.")
 _DATABASE = flags.DEFINE_string("database", None, "A SQLite file, which is only read.")
 _SANDBOX = flags.DEFINE_bool("sandbox", False, "Run Python in the sandbox.")
-_SECONDS = flags.DEFINE_float("seconds", 20, "For a search, download, parse or query.", 0.001, 3600)
-_MEGABYTES = flags.DEFINE_float("max_mb", 20, "A larger page or file is refused.", 0.001, 1000)
-_PART = flags.DEFINE_integer("part_chars", 4000, "Of a page or document, in one result.", 1)
+_SECONDS = flags.DEFINE_float(
+    "seconds", 20, "The time limit of each search, download, parse or query.", 0.001, 3600
+)
+_MEGABYTES = flags.DEFINE_float(
+    "max_mb", 20, "Refuse a page or file larger than this.", 0.001, 1000
+)
+_PART = flags.DEFINE_integer("part_chars", 4000, "Split a longer text into parts of this size.", 1)
 
 
 def main(words: list[str], overrides: dict[str, str]) -> None:
+    """Checks the flags, and serves the tools that they ask for."""
     if _PRIVATE.value and not _PAGES.value:
         raise InputError("--allow_private is for --pages.")
     if (_VISION.value or _VISION_URL.value) and not _FOLDERS.value:
@@ -48,26 +62,21 @@ def main(words: list[str], overrides: dict[str, str]) -> None:
 def _functions(overrides: dict[str, str]) -> list[Callable[..., Any]]:
     from grpo_jax.tools.searxng import SearxNG
     from grpo_jax.tools.toolbox import computing, documents, pages
-    from grpo_jax.tools.toolbox import computing as maths
-    from grpo_jax.tools.toolbox import documents as conversion
-    from grpo_jax.tools.toolbox import pages as addresses
 
     seconds = _SECONDS.value
-    limits = conversion.ReadLimits(seconds, round(_MEGABYTES.value * 1e6), _PART.value)
-    functions: list[Callable[..., Any]] = [maths.calculate]
+    limits = documents.ReadLimits(seconds, round(_MEGABYTES.value * 1e6), _PART.value)
+    functions: list[Callable[..., Any]] = [computing.calculate]
     if _SEARCH.value:
         functions.append(pages.Search(SearxNG(_SEARCH.value, seconds=seconds)).search_web)
     if _PAGES.value:
-        guard = addresses.AddressGuard(addresses.read_networks(_PRIVATE.value))
+        guard = pages.AddressGuard(pages.read_networks(_PRIVATE.value))
         functions.append(pages.PageReader(guard, limits).read_page)
     if _FOLDERS.value:
         files = documents.Documents(_FOLDERS.value, limits)
         functions += [files.list_files, files.read_document]
     if _VISION.value or _VISION_URL.value:
-        from grpo_jax.tools.toolbox.documents import Vision
-
-        vision = Vision(files, _VISION.value, _VISION_URL.value, _VISION_KEY.value, seconds)
-        functions.append(vision.look_at_image)
+        endpoint = _VISION.value, _VISION_URL.value, _VISION_KEY.value
+        functions.append(documents.Vision(files, *endpoint, seconds).look_at_image)
     if _DATABASE.value:
         sql = computing.Sql(_DATABASE.value, seconds)
         functions += [sql.describe_sql, sql.query_sql]
@@ -80,6 +89,7 @@ def _functions(overrides: dict[str, str]) -> list[Callable[..., Any]]:
 
 
 def run() -> None:
+    """Runs the command with the process's arguments."""
     launch(main, __doc__)
 
 

@@ -1,1 +1,1 @@
-"""Tools and the environments that offer them."""
+"""Provides general tools, and the environments that offer them."""

@@ -1,4 +1,4 @@
-"""Typed Python functions as tools, and as an environment."""
+"""Turns typed Python functions into tools, and any tool's outcome into a message for the model."""
 
 import asyncio
 import contextlib
@@ -12,20 +12,21 @@ from typing import Any
 import pydantic
 import pydantic_core
 
+from grpo_jax.text import replace_surrogates
 from grpo_jax.types import InputError, Message, Session, Task, Tool, ToolCall
-
-# MERGED: What every session does around a call: it names failures, and bounds time and size.
 
 
 class ToolError(Exception):
-    """A failure whose message is meant for the model."""
+    """Reports a tool's failure, in a message that is meant for the model."""
 
 
 def no_such_tool(names: Iterable[str]) -> ToolError:
+    """Returns the error for a call of an unknown tool, which lists the known ones."""
     return ToolError(f"no such tool; use {', '.join(names)}")
 
 
 def distinct_names(tools: Iterable[Tool]) -> list[str]:
+    """Returns the tools' names, or raises `InputError` if two are the same."""
     names = [tool.name for tool in tools]
     if len(set(names)) < len(names):
         raise InputError(f"Tools need distinct names, but they are called {names}.")
@@ -33,18 +34,18 @@ def distinct_names(tools: Iterable[Tool]) -> list[str]:
 
 
 async def tool_result(call: ToolCall, running: Awaitable[str]) -> Message:
+    """Awaits a running call, and returns its result or its error as a tool message."""
     try:
         content, is_error = await running, False
     except Exception as error:  # Whatever a tool raises costs the turn, not the run.
         content, is_error = f"Error: {error if isinstance(error, ToolError) else repr(error)}", True
-    content = content.encode(errors="replace").decode()  # A tokenizer takes no half character.
-    return Message("tool", content, tool_call_id=call.id, is_error=is_error)
+    return Message("tool", replace_surrogates(content), tool_call_id=call.id, is_error=is_error)
 
 
 async def bounded_result(
     call: ToolCall, running: Awaitable[str], seconds: float, characters: int
 ) -> Message:
-    """For other people's tools, which may hang or return megabytes."""
+    """Returns `tool_result` under limits of time and length, for tools that others wrote."""
     result = await tool_result(call, _within(seconds, running))
     if (length := len(result.content)) <= characters:
         return result
@@ -56,19 +57,16 @@ async def _within(seconds: float, running: Awaitable[str]) -> str:
         async with asyncio.timeout(seconds) as limit:
             return await running
     except TimeoutError:
-        if not limit.expired():  # The tool's own.
+        if not limit.expired():  # The tool raised it itself.
             raise
         raise ToolError(f"no result after {seconds:g} s") from None
 
 
-# MERGED: Typed Python functions as tools, and as an environment.
-
-
 class FunctionTool:
-    """A function's name, docstring and type hints make the tool that the model is shown.
+    """Makes a tool from a function's name, docstring and type hints.
 
-    Arguments listed in `bound` are not shown: the session supplies them from the task's context,
-    so the model cannot choose, say, another mailbox.
+    Arguments listed in `bound` are not shown: the session supplies them from the task's context, so
+    the model cannot choose, say, another mailbox.
     """
 
     def __init__(
@@ -106,6 +104,14 @@ class FunctionTool:
         in_thread: Callable[[Callable[[], Any]], Awaitable[Any]] = asyncio.to_thread,
         on_loop: Callable[[Any], Awaitable[Any]] = lambda coroutine: coroutine,
     ) -> str:
+        """Checks the arguments, calls the function, and returns its result as text.
+
+        Args:
+          arguments: the model's arguments, as JSON. Invalid ones raise `ToolError`.
+          supplied: the values of the bound arguments.
+          in_thread: runs a plain function.
+          on_loop: runs the coroutine of an async function.
+        """
         try:
             checked = self._arguments.model_validate_json(arguments or "{}")
         except pydantic.ValidationError as invalid:
@@ -124,11 +130,14 @@ class FunctionTool:
 
 
 def as_json(value: Any) -> str:
+    """Returns `value` as JSON, with any dataclasses, dates and sets as pydantic writes them."""
     return json.dumps(value, ensure_ascii=False, default=pydantic_core.to_jsonable_python)
 
 
 @dataclass(frozen=True)
 class FunctionEnvironment:
+    """Offers the same functions, and the same instructions, to every task."""
+
     functions: Sequence[FunctionTool]
     instructions: str = ""
 
@@ -137,6 +146,7 @@ class FunctionEnvironment:
 
     @contextlib.asynccontextmanager
     async def open(self, task: Task) -> AsyncIterator[Session]:
+        """Opens a session whose bound arguments come from the task's context."""
         yield _FunctionSession(self, task)
 
 

@@ -26,7 +26,7 @@ class McpServer:
     The connection has a thread and an event loop of its own, so it outlasts any caller's loop.
 
     Args:
-      address: a command line, or a URL and its credentials, as `mcp_address` describes.
+      address: a command line, or a URL and its credentials, as `mcp_connection` describes.
       others: the run's other addresses, whose credentials a command must not inherit.
     """
 
@@ -78,11 +78,11 @@ def read_result(result: wire.CallToolResult) -> str:
     """Returns all that a result carries as text, with a note for each part that is not text."""
     texts = [_as_text(block) for block in result.content]
     structured = result.structured_content
-    if structured is not None and not _already_say(texts, structured):
+    if structured is not None and not _repeats(texts, structured):
         texts = [*filter(None, texts), to_json(structured)]
     text = "\n".join(texts)
     if result.is_error:
-        raise ToolError(text.removeprefix("Error: "))  # The session says so once.
+        raise ToolError(text.removeprefix("Error: "))  # The session adds this prefix.
     return text
 
 
@@ -100,13 +100,13 @@ def _as_text(block: wire.ContentBlock) -> str:
     return f"[left out: {block.type} of type {block.mime_type}]"
 
 
-def _already_say(texts: list[str], structured: Any) -> bool:
+def _repeats(texts: list[str], structured: Any) -> bool:
     """Returns whether the text blocks repeat the structured content, as servers are advised to.
 
     The Python SDKs wrap a value that is no object in {"result": ...}, and give a list one block
     for each item.
     """
-    values = list(map(_as_json, texts))
+    values = list(map(_parsed, texts))
     if isinstance(structured, dict) and structured.keys() == {"result"} and texts:
         inner = structured["result"]
         if inner in (texts, values, *texts, *values):
@@ -114,7 +114,7 @@ def _already_say(texts: list[str], structured: Any) -> bool:
     return structured in values
 
 
-def _as_json(text: str) -> Any:
+def _parsed(text: str) -> Any:
     try:
         return json.loads(text)
     except (ValueError, RecursionError):

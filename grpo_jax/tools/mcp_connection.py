@@ -1,6 +1,18 @@
-"""Keeps a session with an MCP server, and starts another when that one is lost.
+"""Reads an MCP server's address, keeps a session with it, and starts another when that is lost.
 
-Everything here runs on one event loop.
+An address is a command line, or a URL with its credentials:
+
+    grpo-jax toolbox --folder=reports
+    https://tools.example/mcp --token_env=TOOLS_TOKEN --header_env=X-Team:TOOLS_TEAM
+
+It names environment variables and never holds their values, so a config can store it. Each
+credential is written beside the one URL that receives it. There is no OAuth login.
+
+A connection runs on one event loop, and recovers as follows:
+
+  - If the server has forgotten the session, a new one starts and refused calls are sent again.
+  - If a call fails or misses its output schema, the session stays and the call is not repeated.
+  - If the server's process ends or is stuck, that call fails and the next one starts it again.
 """
 
 import asyncio
@@ -25,26 +37,26 @@ from grpo_jax.text import MASK, mask_urls_in_log, masked
 from grpo_jax.tools.functions import ToolError
 from grpo_jax.types import InputError, Tool
 
-# MERGED: Reads an MCP server's address, with the credentials that it names.
-#
-#     grpo-jax toolbox --folder=reports
-#     https://tools.example/mcp --token_env=TOOLS_TOKEN --header_env=X-Team:TOOLS_TEAM
-#
-# An address names environment variables and never holds their values, so a config can store it.
-# Each credential is written beside the one URL that receives it.
-
-HOW_TO_SEND_CREDENTIALS = (
+_HOW_TO_SEND_CREDENTIALS = (
     "Put its token in an environment variable, and name that after the URL, as in "
     '"URL --token_env=VARIABLE". For another header, write --header_env=HEADER:VARIABLE.'
 )
 _CREDENTIAL = re.compile(
     r"\s--(?:token_env[= ]|header_env[= ](?P<header>[\w-]+):)(?P<variable>\w+)(?![^\s;])", re.ASCII
 )
+_START_SECONDS = 120.0
+_CALL_SECONDS = 1e6  # The caller sets the real limit.
+_MAX_EVENT_BYTES = 64_000_000
+_UNAUTHORISED = (401, 403)
+
+# The SDK's errors leave out the HTTP status, so each task notes those of its own requests.
+_statuses: contextvars.ContextVar[list[int]] = contextvars.ContextVar("statuses")
+_log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
 class Address:
-    """An address is a URL with its headers, or a command line with its environment."""
+    """Holds a URL with its headers, or a command line with its environment."""
 
     target: str
     is_url: bool
@@ -74,7 +86,7 @@ def read_address(address: str, others: Iterable[str] = ()) -> Address:
     if rest:  # It may be a secret, so it is not quoted.
         raise InputError(
             f"The MCP server {masked(url)} has unknown text after its URL. "
-            + HOW_TO_SEND_CREDENTIALS
+            + _HOW_TO_SEND_CREDENTIALS
         )
     headers = {}
     for found in _CREDENTIAL.finditer(address):
@@ -90,26 +102,12 @@ def _variable(name: str, url: str) -> str:
     value = os.environ.get(name, "").strip()
     if value and value.isascii() and value.isprintable():
         return value
-    shown = f"{name} " if re.fullmatch(r"[A-Z_]+\d?", name) else ""  # Not a token given by mistake.
+    shown = f"{name} " if re.fullmatch(r"[A-Z_]+\d?", name) else ""  # Else it may be a token.
     fault = "holds characters that a header cannot" if value else "is not set"
     raise InputError(
         f"The environment variable {shown}for the MCP server {masked(url)} {fault}. "
-        + HOW_TO_SEND_CREDENTIALS
+        + _HOW_TO_SEND_CREDENTIALS
     )
-
-
-# MERGED: Keeps a session with an MCP server, and starts another when that one is lost.
-#
-# Everything here runs on one event loop.
-
-_START_SECONDS = 120.0
-_CALL_SECONDS = 1e6  # The caller sets the real limit.
-_MAX_EVENT_BYTES = 64_000_000
-_UNAUTHORISED = (401, 403)
-
-# The SDK's errors leave out the HTTP status, so each task notes those of its own requests.
-_statuses: contextvars.ContextVar[list[int]] = contextvars.ContextVar("statuses")
-_log = logging.getLogger(__name__)
 
 
 async def list_tools(client: mcp.Client) -> tuple[Tool, ...]:
@@ -196,7 +194,7 @@ class Connection:
 
 
 class _Session:
-    """A session is held open by a task of its own, so that no caller's timeout can end it."""
+    """Holds a session open in a task of its own, so that no caller's timeout can end it."""
 
     def __init__(self, address: Address, after: list["_Session"]) -> None:
         self.client: mcp.Client | None = None
@@ -243,7 +241,7 @@ class _Session:
             self.failure = _cause(error, status)
             if status in _UNAUTHORISED:
                 advice = "Check its token and headers."
-                self.failure += f". {advice if self._address.headers else HOW_TO_SEND_CREDENTIALS}"
+                self.failure += f". {advice if self._address.headers else _HOW_TO_SEND_CREDENTIALS}"
         finally:
             self.is_lost = True
             self.started.set()

@@ -1,4 +1,4 @@
-"""A session's tools as an MCP server, and MCP servers as a session."""
+"""Serves a session's tools over MCP, and adds the tools of MCP servers to a session."""
 
 import contextlib
 import json
@@ -16,6 +16,8 @@ from grpo_jax.types import Message, Session, Tool, ToolCall
 
 
 def as_server(session: Session, name: str = "grpo-jax") -> mcp.server.Server:
+    """Returns an MCP server that lists and calls the session's tools."""
+
     async def list_tools(*_: Any) -> wire.ListToolsResult:
         return wire.ListToolsResult(tools=list(map(_listed, session.tools)))
 
@@ -34,7 +36,7 @@ def _listed(tool: Tool) -> wire.Tool:
 
 @dataclass(frozen=True)
 class McpTools:
-    """Servers that all episodes share. A call to one has `seconds`, and `characters` of result."""
+    """Holds the servers that all episodes share, and a call's limits of time and length."""
 
     servers: Sequence[mcp_client.McpServer] = ()
     seconds: float = 10.0
@@ -42,7 +44,7 @@ class McpTools:
 
     @contextlib.asynccontextmanager
     async def beside(self, session: Session) -> AsyncIterator[Session]:
-        """The servers' tools and the session's, which a server in this process serves meanwhile."""
+        """Opens a session with the servers' tools, and with those of `session` served over MCP."""
         raised: list[Exception] = []  # The SDK would wrap it in a group, or make it a result.
 
         async def guarded(call: ToolCall) -> Message:

@@ -1,4 +1,4 @@
-"""An environment with one tool, `python(code)`, whose state lasts for the episode."""
+"""Offers the sandbox as an environment with the tool `python`, and builds it from a config."""
 
 import contextlib
 import dataclasses
@@ -10,18 +10,22 @@ from dataclasses import dataclass
 
 from ml_collections import ConfigDict
 
+from grpo_jax.models.call_syntax import parameter_schemas
 from grpo_jax.tools.functions import FunctionTool, ToolError, no_such_tool
 from grpo_jax.tools.sandbox import Interpreter, IsolationUnavailable, Limits, Result, Sandbox
 from grpo_jax.types import Environment, Message, Session, Task, Tool, ToolCall
 
-# MERGED: An environment with one tool, `python(code)`, whose state lasts for the episode.
-
 NO_OUTPUT = "No output."
+
+_log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
 class PythonEnvironment:
-    """The code can call the tools of `inner` as functions. They are listed after `instructions`."""
+    """Offers the tool `python(code)`, whose state lasts for the episode.
+
+    The code can call the tools of `inner` as functions. They are listed after `instructions`.
+    """
 
     sandbox: Sandbox
     instructions: str
@@ -29,6 +33,7 @@ class PythonEnvironment:
 
     @contextlib.asynccontextmanager
     async def open(self, task: Task) -> AsyncIterator[Session]:
+        """Opens a session with an interpreter of its own."""
         async with contextlib.AsyncExitStack() as stack:
             inner = await stack.enter_async_context(self.inner.open(task)) if self.inner else None
             interpreter = await stack.enter_async_context(self.sandbox.interpreter(inner))
@@ -37,9 +42,9 @@ class PythonEnvironment:
 
 
 def signature(tool: Tool) -> str:
-    """A tool as the function that code sees."""
+    """Returns a line that describes a tool as the function that code can call."""
     name = re.sub(r"\W", "_", tool.name)
-    call = f"{name}({', '.join(tool.parameters.get('properties', ()))})"
+    call = f"{name}({', '.join(parameter_schemas(tool.parameters))})"
     return ": ".join(filter(None, [call, " ".join(tool.description.split())]))
 
 
@@ -71,13 +76,11 @@ async def _code(call: ToolCall) -> str:
     return await _PYTHON.run(call.arguments, {})
 
 
-# MERGED: The Python sandbox that a config asks for.
-
-_log = logging.getLogger(__name__)
-
-
 def build_sandbox(config: ConfigDict) -> Sandbox:
-    """Isolated wherever that is possible. Elsewhere it refuses, unless the config accepts that."""
+    """Returns the config's sandbox, which is isolated wherever that is possible.
+
+    Elsewhere it raises `IsolationUnavailable`, unless `sandbox.allow_unisolated` is set.
+    """
     settings = config.sandbox
     limits = Limits(**{field.name: settings[field.name] for field in dataclasses.fields(Limits)})
     build = functools.partial(

@@ -1,4 +1,4 @@
-"""A client of SearXNG's JSON API, which its ancestor searx shares."""
+"""Searches through SearXNG's JSON API, which its ancestor searx shares."""
 
 import logging
 import re
@@ -79,12 +79,12 @@ def _text(record: Any, key: str) -> str:
     return str(value) if isinstance(value, str | int | float) else ""
 
 
-class _Passing(SearchOutage):
-    """A failure that another try may not meet."""
+class _TransientOutage(SearchOutage):
+    """Reports a failure that another try may not meet."""
 
 
 class SearxNG:
-    """A `SearchEngine`. It blocks, so that it belongs to no event loop; threads may share it.
+    """Searches a SearXNG server. It blocks, so it needs no event loop and threads may share it.
 
     Args:
       url: the server's address. It is reached directly, through no proxy.
@@ -113,6 +113,11 @@ class SearxNG:
         mask_urls_in_log("httpx")
 
     def search(self, words: str, count: int, skip: int = 0) -> list[Page]:
+        """Returns up to `count` pages after the best `skip`, with answers and infoboxes first.
+
+        SearXNG's own syntax is removed from the words. Raises `SearchOutage` once the retries are
+        spent, or at once for a refusal, a redirect or a reply that is not its JSON.
+        """
         query = " ".join(_SYNTAX.sub("", "".join(map(_printable, words))).split())
         if not query:
             return []
@@ -128,7 +133,7 @@ class SearxNG:
         return pages
 
     def _collect(self, query: str, count: int, skip: int) -> list[Page]:
-        """The server's pages have no fixed size, and may repeat a result."""
+        """Reads the server's pages of results, which have no fixed size and may repeat one."""
         deadline = time.monotonic() + self._seconds
         found: dict[str, Page] = {}
         for number in range(1, _MAX_SERVER_PAGES + 1):
@@ -148,7 +153,7 @@ class SearxNG:
         for pause in self._pauses:
             try:
                 return self._fetch(query, number, deadline)
-            except _Passing:
+            except _TransientOutage:
                 if time.monotonic() + pause >= deadline:
                     raise
                 time.sleep(pause)
@@ -159,14 +164,16 @@ class SearxNG:
             body = self._get(query, number, min(deadline, time.monotonic() + self._seconds / 2))
             reply = _Reply.model_validate_json(body)
         except httpx.TimeoutException:
-            raise _Passing("It did not answer in time.") from None
+            raise _TransientOutage("It did not answer in time.") from None
         except httpx.RequestError as error:
-            raise _Passing(f"It cannot be reached: {error}.") from None
+            raise _TransientOutage(f"It cannot be reached: {error}.") from None
         except pydantic.ValidationError:
             raise SearchOutage("Its reply is not SearXNG's JSON.") from None
         pages = reply.pages()
         if reply.unresponsive_engines and not pages:  # The status is 200 all the same.
-            raise _Passing(f"Its engines failed: {ascii(reply.unresponsive_engines)[:200]}.")
+            raise _TransientOutage(
+                f"Its engines failed: {ascii(reply.unresponsive_engines)[:200]}."
+            )
         return pages
 
     def _get(self, query: str, number: int, deadline: float) -> bytes:
@@ -189,7 +196,7 @@ def _require_success(response: httpx.Response) -> None:
     if response.is_redirect:
         raise SearchOutage(f"It redirects ({status}), which is not followed. Give the final URL.")
     if not response.is_success:
-        kind = _Passing if response.is_server_error or status == 408 else SearchOutage
+        kind = _TransientOutage if response.is_server_error or status == 408 else SearchOutage
         raise kind(_REFUSALS.get(status, f"It answered with status {status}."))
 
 

@@ -1,4 +1,4 @@
-"""The `tables`, `schema` and `query` tools, over the database that a task's context names."""
+"""Offers the `tables`, `schema` and `query` tools over SQLite files, which are only read."""
 
 import contextlib
 import functools
@@ -12,7 +12,10 @@ from typing import Any
 from grpo_jax.tools.functions import FunctionEnvironment, FunctionTool, ToolError
 from grpo_jax.types import Session, Task
 
-# MERGED: A SQLite file that untrusted queries can only read, under limits of time and size.
+DONE = "done"
+_INSTRUCTIONS = f"Answer with a SQLite query. Reply {DONE} when the last result is the answer."
+_SCHEMA_CHARS = 600
+_CELL_CHARS = 40
 
 _HEADER = b"SQLite format 3\0"
 _MAX_VALUE_BYTES = 2**24
@@ -25,6 +28,8 @@ _INTERNAL = ((sqlite3.SQLITE_UPDATE, "sqlite_master"), (sqlite3.SQLITE_PRAGMA, "
 
 @dataclass(frozen=True)
 class QueryResult:
+    """Holds a query's rows, and which columns it read."""
+
     rows: tuple[tuple[Any, ...], ...]
     is_whole: bool  # No row was left unfetched.
     reads: frozenset[tuple[str, str]]  # (table, column). The column is empty for `count(*)`.
@@ -32,14 +37,17 @@ class QueryResult:
 
 @dataclass(frozen=True)
 class Database:
-    """Each query has a connection of its own, so episodes share no state and wait for no lock."""
+    """Runs untrusted queries on a SQLite file, under limits of time and size.
+
+    Each query has a connection of its own, so episodes share no state and wait for no lock.
+    """
 
     file: Path
     seconds: float
 
     @functools.cached_property
     def tables(self) -> Mapping[str, tuple[str, ...]]:
-        """The columns of each table and view."""
+        """Returns the columns of each table and view."""
         listing = """SELECT name FROM sqlite_master
             WHERE type IN ('table', 'view') AND name NOT GLOB 'sqlite_*'"""
         tables = {}
@@ -52,14 +60,14 @@ class Database:
         return tables
 
     def foreign_keys(self, table: str) -> dict[str, str]:
-        """What each column of `table` refers to: `other.column`, or `other` for its primary key."""
+        """Returns what each column refers to: `other.column`, or `other` for its primary key."""
         query = 'SELECT "from", "table", "to" FROM pragma_foreign_key_list(?)'
         with self._connect() as connection:
             keys = connection.execute(query, [table])
             return {column: ".".join(filter(None, target)) for column, *target in keys}
 
     def run(self, sql: str, max_rows: int) -> QueryResult:
-        """Raises `ToolError` for anything but one query that ends in time."""
+        """Returns a query's rows, or raises `ToolError` unless it is a SELECT that ends in time."""
         reads: set[tuple[str, str]] = set()
 
         def authorize(action: int, subject: str | None, column: str | None, *_: Any) -> int:
@@ -94,10 +102,7 @@ class Database:
                     lambda: time.monotonic() > deadline, _STEPS_BETWEEN_CLOCKS
                 )
                 yield connection
-        except (
-            sqlite3.Error,
-            ValueError,
-        ) as error:  # A ValueError is text that SQLite cannot take.
+        except (sqlite3.Error, ValueError) as error:  # The second is for text that it cannot take.
             causes = {
                 sqlite3.SQLITE_INTERRUPT: f"no result within {self.seconds:g} s",
                 sqlite3.SQLITE_AUTH: "only SELECT is allowed",
@@ -106,7 +111,7 @@ class Database:
 
 
 def is_database(file: Path) -> bool:
-    """By its content, since SQLite files have no fixed ending."""
+    """Returns whether a file's header is SQLite's, since such files have no fixed ending."""
     try:
         with file.open("rb") as content:
             return content.read(len(_HEADER)) == _HEADER
@@ -115,20 +120,15 @@ def is_database(file: Path) -> bool:
 
 
 def quoted(name: str) -> str:
-    """A table's or column's name as a query would spell it."""
+    """Returns a table's or column's name as a query would spell it."""
     return name if name.isidentifier() else '"' + name.replace('"', '""') + '"'
 
 
-# MERGED: The `tables`, `schema` and `query` tools, over the database that a task's context names.
-
-DONE = "done"
-_INSTRUCTIONS = f"Answer with a SQLite query. Reply {DONE} when the last result is the answer."
-_SCHEMA_CHARS = 600
-_CELL_CHARS = 40
-
-
 class SqlEnvironment:
-    """The docstrings of the three tools are what the model is told."""
+    """Offers three tools over the database that a task's context names.
+
+    The docstrings of `tables`, `schema` and `query` are what the model is told.
+    """
 
     def __init__(self, databases: Mapping[str, Database], max_rows: int) -> None:
         self._databases, self._max_rows = databases, max_rows
@@ -139,6 +139,7 @@ class SqlEnvironment:
 
     @contextlib.asynccontextmanager
     async def open(self, task: Task) -> AsyncIterator[Session]:
+        """Opens a session whose instructions describe the task's database."""
         overview = _overview(self._databases[task.context["database"]])
         environment = FunctionEnvironment(self._tools, f"{_INSTRUCTIONS}\n{overview}".strip())
         async with environment.open(task) as session:
@@ -166,12 +167,12 @@ class SqlEnvironment:
 
 
 def shows_columns(database: Database) -> bool:
-    """Whether the system prompt has every column, so that `schema` need not be called."""
+    """Returns whether the system prompt lists every column, so that `schema` is not needed."""
     return len(_columns(database)) <= _SCHEMA_CHARS
 
 
 def _overview(database: Database) -> str:
-    """The fullest description that is short. Tasks of one database share it, so it costs little."""
+    """Returns the fullest description that is short enough: all columns, the tables, or nothing."""
     if shows_columns(database):
         return _columns(database)
     names = _table_names(database)
@@ -190,7 +191,7 @@ def _table_names(database: Database) -> str:
 
 
 def _show(cell: Any) -> str:
-    """On one line, so that a cell cannot pose as another row."""
+    """Returns a cell on one line, so that it cannot pose as another row."""
     if isinstance(cell, bytes):
         return f"<{len(cell)} bytes>"
     if isinstance(cell, float):

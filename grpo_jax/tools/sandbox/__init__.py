@@ -1,4 +1,16 @@
-"""Runs Python that a model wrote, away from the network, the user's files and other episodes."""
+"""Runs Python that a model wrote, away from the network, the user's files and other episodes.
+
+There are two layers of isolation:
+
+  - Bubblewrap separates a worker from the machine. It has no network, an empty environment, and
+    read-only views of Python, its packages and the system's libraries. See `worker`.
+  - The worker forks each episode into process, mount and user namespaces of its own, with no
+    capabilities, no /proc and a seccomp filter. See `inside.walls`.
+
+A worker never sees code, so no episode inherits anything from an earlier one. A worker that dies is
+replaced, and only its open episodes lose their variables. Everything shares the machine's kernel
+and cores, so code from an adversary needs a virtual machine.
+"""
 
 import asyncio
 import contextlib
@@ -10,14 +22,14 @@ from grpo_jax.tools.sandbox.interpreter import EpisodeProcess, Interpreter, Queu
 from grpo_jax.tools.sandbox.worker import IsolationUnavailable, Limits, Worker
 from grpo_jax.types import InputError, Session
 
-# MERGED: The workers, and the queue in front of them.
+__all__ = ["Interpreter", "IsolationUnavailable", "Limits", "Result", "Sandbox"]
 
 _CALLS_PER_CORE = 3  # A short call spends much of its time waiting for its turn on a socket.
 _CORES_PER_WORKER = 4
 
 
 class Sandbox:
-    """It needs no closing, and any number of event loops may use it.
+    """Hands out interpreters from a pool of workers. It needs no closing, and serves any loop.
 
     Args:
       concurrency: calls that run at once. 0 is three for each core.
@@ -45,7 +57,11 @@ class Sandbox:
 
     @contextlib.asynccontextmanager
     async def interpreter(self, tools: Session | None = None) -> AsyncIterator[Interpreter]:
-        """The code can call `tools` as functions. Its process starts with its first call."""
+        """Opens one episode's interpreter, whose process starts with its first call.
+
+        The code can call `tools` as functions. A result that is JSON is decoded, and a failure
+        raises `ToolError`. The tools run outside the sandbox, so the code can do whatever they can.
+        """
         interpreter = Interpreter(self._fork, self._queue(), self.limits, tools)
         try:
             yield interpreter
@@ -53,7 +69,7 @@ class Sandbox:
             await interpreter.close()
 
     def check(self) -> None:
-        """Raises now the `IsolationUnavailable` that the first call would."""
+        """Raises `IsolationUnavailable` now if the first call would."""
         worker = Worker(self.limits, self.isolated)
         worker.start()
         worker.stop()
@@ -67,7 +83,7 @@ class Sandbox:
         return EpisodeProcess(*next(self._turns).fork(), self.limits.output_chars)
 
     def _queue(self) -> Queue:
-        """A semaphore belongs to one loop."""
+        """Returns the running event loop's queue, since a semaphore belongs to one loop."""
         loop = asyncio.get_running_loop()
         if loop not in self._queues:
             for ended in [other for other in list(self._queues) if other.is_closed()]:
@@ -77,9 +93,5 @@ class Sandbox:
 
 
 def cores() -> int:
+    """Returns the number of cores that this process may use."""
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-
-
-# MERGED: Runs Python that a model wrote, away from the network, the user's files and other episodes.
-
-__all__ = ["Interpreter", "IsolationUnavailable", "Limits", "Result", "Sandbox"]

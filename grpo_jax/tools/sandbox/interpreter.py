@@ -1,4 +1,4 @@
-"""One episode's Python: it starts clean, and keeps its state from call to call."""
+"""Runs one episode's Python, which starts clean and keeps its state from call to call."""
 
 import asyncio
 import contextlib
@@ -9,21 +9,27 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+from grpo_jax.models.call_syntax import parameter_schemas
+from grpo_jax.text import replace_surrogates
 from grpo_jax.tools.sandbox.worker import Limits
 from grpo_jax.types import Session, ToolCall
-
-# MERGED: This side's end of one episode's process. Nothing that comes from it is trusted.
 
 _CHUNK = 1 << 16
 _MAX_MESSAGE = 1 << 22
 _TICK, _SHORT_TICK = 0.05, 0.001
+_GRACE_SECONDS = 1.0  # For the code's own alarm, which ends the call and keeps the state.
+_FORK_SECONDS = 60.0
+_FORK_ATTEMPTS = 4
+_ERROR_CHARS = 200
 
 
 class _ProcessDied(Exception):
-    """The process is gone, or no longer speaks the protocol."""
+    """Reports that the process is gone, or no longer follows the protocol."""
 
 
 class EpisodeProcess:
+    """Talks to one episode's process over its sockets, and trusts nothing that it sends."""
+
     def __init__(self, messages: socket.socket, output: socket.socket, output_chars: int) -> None:
         self._messages, self._output = messages, output
         self._received, self._printed = bytearray(), bytearray()
@@ -33,10 +39,11 @@ class EpisodeProcess:
         output.setblocking(False)
 
     def allow(self, seconds: float) -> None:
-        """After this much waiting, `send` and `receive` raise TimeoutError."""
+        """Sets how long `send` and `receive` may wait in all before they raise `TimeoutError`."""
         self._seconds_left = seconds
 
     async def send(self, message: Any) -> None:
+        """Sends a message as a line of JSON."""
         unsent = memoryview(json.dumps(message).encode() + b"\n")
         while unsent:
             try:
@@ -47,6 +54,7 @@ class EpisodeProcess:
                 raise _ProcessDied from None
 
     async def receive(self) -> Any:
+        """Returns the process's next message."""
         while (end := self._received.find(b"\n")) < 0:
             await self._wait(writing=False)
             try:
@@ -65,19 +73,21 @@ class EpisodeProcess:
             raise _ProcessDied from None
 
     def take_output(self) -> str:
-        """The start of what was printed since the last time."""
+        """Returns the start of what was printed since the last call of this method."""
         self._read_output()
         printed, self._printed = self._printed, bytearray()
         return printed.decode(errors="replace")
 
     def kill(self) -> None:
+        """Closes the sockets, upon which the worker kills the process."""
         self._output.close()
         self._messages.close()
 
     async def _wait(self, writing: bool) -> None:
-        """For a tick at most, and no more is charged: a stall of our loop is not the code's.
+        """Waits for the socket for at most a tick, and charges the code no more than that.
 
-        Output does not end a wait, which would cost every short call another turn of the loop.
+        So a stall of our event loop does not count against the code. Output does not end a wait,
+        since that would cost every short call another turn of the loop.
         """
         if self._seconds_left <= 0:
             raise TimeoutError
@@ -95,7 +105,7 @@ class EpisodeProcess:
         self._seconds_left -= min(loop.time() - started, _TICK)
 
     def _read_output(self) -> bool:
-        """Returns whether there was any."""
+        """Reads what has been printed, and returns whether there was anything."""
         chunk = b""
         with contextlib.suppress(OSError):
             for _ in range(8):  # More than a socket holds, but no endless writer keeps us here.
@@ -106,16 +116,10 @@ class EpisodeProcess:
         return bool(chunk)
 
 
-# MERGED: One episode's Python: it starts clean, and keeps its state from call to call.
-
-_GRACE_SECONDS = 1.0  # For the code's own alarm, which ends the call and keeps the state.
-_FORK_SECONDS = 60.0
-_FORK_ATTEMPTS = 4
-_ERROR_CHARS = 200
-
-
 @dataclass(frozen=True)
 class Result:
+    """Holds what one piece of code printed and raised. An error or a timeout keeps the state."""
+
     output: str = ""  # What it printed, and the value of its last expression.
     error: str = ""
     called: frozenset[tuple[str, str]] = frozenset()  # The (origin, name) of each function run.
@@ -123,23 +127,26 @@ class Result:
 
     @property
     def text(self) -> str:
-        """What a model is shown."""
+        """Returns what a model is shown: the output, and then the error."""
         return "\n".join(filter(None, [self.output, self.error]))
 
     @property
     def is_error(self) -> bool:
+        """Returns whether the code raised, timed out or crashed."""
         return bool(self.error)
 
 
 @dataclass(frozen=True)
 class Queue:
-    """Calls wait here, in the order that they came."""
+    """Holds the semaphores at which calls wait, in the order in which they came."""
 
     open: asyncio.Semaphore  # Held from an episode's first call to its end.
     running: asyncio.Semaphore  # Held during a call.
 
 
 class Interpreter:
+    """Runs an episode's pieces of code one at a time, in one namespace."""
+
     def __init__(
         self,
         fork: Callable[[], EpisodeProcess],
@@ -154,7 +161,7 @@ class Interpreter:
         self._has_place = self._is_closed = False
 
     async def run(self, code: str, *, origin: str = "") -> Result:
-        """Whatever the code does, there is a result.
+        """Runs `code` and returns its result, even if it raises, hangs or crashes.
 
         With an `origin`, the functions that this code defines are marked with it, and
         `Result.called` lists the marked functions that ran. That makes the code slower.
@@ -173,6 +180,7 @@ class Interpreter:
                     raise
 
     async def close(self) -> None:
+        """Ends the episode's process, and frees its place for another episode."""
         self._is_closed = True
         async with self._one_at_a_time:
             self._kill()
@@ -184,7 +192,7 @@ class Interpreter:
         request: dict[str, Any] = {"code": code, "origin": origin}
         if self._episode is None and self._tools:
             tools = self._tools.tools
-            request["tools"] = {t.name: list(t.parameters.get("properties", ())) for t in tools}
+            request["tools"] = {t.name: list(parameter_schemas(t.parameters)) for t in tools}
         is_new = self._episode is None
         episode = self._episode or await self._start(request)
         episode.allow(self._limits.seconds + _GRACE_SECONDS)
@@ -201,7 +209,10 @@ class Interpreter:
         return Result(output, f"{error} Its variables are lost.", is_state_lost=True)
 
     async def _start(self, request: dict[str, Any]) -> EpisodeProcess:
-        """A process says that it is ready before it runs anything, so until then we may retry."""
+        """Forks a process and sends it the first request.
+
+        A process says that it is ready before it runs anything, so until then a retry is safe.
+        """
         for _ in range(_FORK_ATTEMPTS):
             self._episode = self._fork()
             self._episode.allow(_FORK_SECONDS)
@@ -245,5 +256,5 @@ def _pairs(called: list[Any]) -> frozenset[tuple[str, str]]:
 
 
 def _clip(text: str, limit: int) -> str:
-    text = text.encode(errors="replace").decode()  # A tokenizer takes no half character.
+    text = replace_surrogates(text)
     return text.rstrip() if len(text.removesuffix("\n")) <= limit else text[:limit] + "..."

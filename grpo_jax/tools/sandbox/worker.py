@@ -1,4 +1,4 @@
-"""A warm, isolated Python process that forks a child for each episode."""
+"""Starts a warm Python process under bubblewrap, which forks a child for each episode."""
 
 import json
 import math
@@ -16,18 +16,31 @@ from pathlib import Path
 
 from grpo_jax.types import InputError
 
-# MERGED: The outer wall: a command line that gives Python no network, and no files but its own.
-
 PYTHON = os.path.realpath(getattr(sys, "_base_executable", sys.executable))
 PACKAGES = sorted({sysconfig.get_path("purelib"), sysconfig.get_path("platlib")})
-# Not all of /usr or of Python's prefix: people keep their own work under both.
+# Only these parts of /usr and of Python's prefix are visible, since people keep their work there.
 _LIBRARIES = ("/lib", "/lib64", "/usr/lib", "/usr/lib64", "/usr/local/lib", "/etc/ld.so.cache")
 _DEVICES = ("/dev/null", "/dev/zero", "/dev/urandom")
 _NAMESPACES = ("ipc", "pid", "net", "uts", "cgroup-try")
 
+_INSIDE = Path(__file__).resolve().parent / "inside"
+_MAIN = "import sys; sys.path.append(sys.argv[1]); import inside.server as s; s.main(sys.argv[2])"
+_ENVIRONMENT = {
+    "HOME": "/tmp",
+    "PYTHONHASHSEED": "0",  # So that a rerun prints a set in the same order.
+    "PYTHONUTF8": "1",
+    "OMP_NUM_THREADS": "1",
+    "OPENBLAS_NUM_THREADS": "1",
+}
+_START_SECONDS = 60
+_MIN_MEMORY_MB = 64  # Python itself needs most of this.
+
 
 def wrapper(*also_visible: str) -> list[str]:
-    """What goes before a command. Raises FileNotFoundError without bubblewrap."""
+    """Returns the bubblewrap prefix that leaves a command no network, and only Python's files.
+
+    Raises `FileNotFoundError` if bubblewrap is not installed.
+    """
     if not (bwrap := shutil.which("bwrap")):
         raise FileNotFoundError("bwrap is not installed")
     words = [bwrap, *(f"--unshare-{name}" for name in _NAMESPACES), "--hostname", "sandbox"]
@@ -42,13 +55,13 @@ def wrapper(*also_visible: str) -> list[str]:
     prefixes = (Path(sys.base_prefix), Path(PYTHON).parents[1])
     own = [str(prefix / folder) for prefix in prefixes for folder in ("lib", sys.platlibdir)]
     for path in _outermost([*_LIBRARIES, *own, PYTHON, *PACKAGES, *also_visible]):
-        for place in dict.fromkeys([str(path), inside(str(path))]):
+        for place in dict.fromkeys([str(path), _path_inside(str(path))]):
             words += ["--dir", str(Path(place).parent), "--ro-bind", str(path), place]
     return [*words, "--remount-ro", "/", "--chdir", "/", "--"]
 
 
-def inside(path: str) -> str:
-    """Where an episode finds a visible path. Its own /tmp covers what is installed under ours."""
+def _path_inside(path: str) -> str:
+    """Returns where an episode finds a visible path. Its own /tmp hides what is under ours."""
     return f"/host{path}" if path.startswith("/tmp/") else path
 
 
@@ -57,13 +70,10 @@ def _outermost(names: list[str]) -> list[Path]:
     return sorted(path for path in paths if paths.isdisjoint(path.parents))
 
 
-# MERGED: What one episode's code may use.
-
-_MIN_MEMORY_MB = 64  # Python itself needs most of this.
-
-
 @dataclass(frozen=True)
 class Limits:
+    """Holds the limits on what one episode's code may use."""
+
     seconds: float = 5.0  # Of one call, without its waits in the queue and for tools.
     memory_mb: int = 1024  # The address space of each process.
     processes: int = 8  # At one time, with threads and the interpreter itself.
@@ -79,26 +89,12 @@ class Limits:
             raise InputError(f"The sandbox's memory_mb must be at least {_MIN_MEMORY_MB}.")
 
 
-# MERGED: A warm, isolated Python process that forks a child for each episode.
-
-_INSIDE = Path(__file__).resolve().parent / "inside"
-_MAIN = "import sys; sys.path.append(sys.argv[1]); import inside.server as s; s.main(sys.argv[2])"
-_ENVIRONMENT = {
-    "HOME": "/tmp",
-    "PYTHONHASHSEED": "0",  # So that a rerun prints a set in the same order.
-    "PYTHONUTF8": "1",
-    "OMP_NUM_THREADS": "1",
-    "OPENBLAS_NUM_THREADS": "1",
-}
-_START_SECONDS = 60
-
-
 class IsolationUnavailable(InputError):
-    """This machine cannot keep a model's code away from the user's things."""
+    """Reports that this machine cannot keep a model's code from the user's files and network."""
 
 
 class Worker:
-    """It starts on first use, and ends when its socket closes, as it does with this process."""
+    """Owns one worker process, which starts on first use and ends when its socket closes."""
 
     def __init__(self, limits: Limits, isolated: bool) -> None:
         self._limits, self._isolated = limits, isolated
@@ -106,6 +102,7 @@ class Worker:
         self._control: socket.socket | None = None
 
     def start(self) -> socket.socket:
+        """Starts the process unless it is running, and returns its control socket."""
         with self._lock:
             if self._control is None:
                 self._control, process = self._launch()
@@ -113,13 +110,14 @@ class Worker:
             return self._control
 
     def stop(self) -> None:
+        """Ends the process and all of its episodes."""
         with self._lock:
             if self._control is not None:
                 self._control = None
                 self._end()
 
     def fork(self) -> tuple[socket.socket, socket.socket]:
-        """A new episode's messages, and its output. Closing the second kills the episode."""
+        """Returns a new episode's sockets for messages and output. Closing the second kills it."""
         (messages, their_messages), (output, their_output) = (socket.socketpair() for _ in range(2))
         with self._lock, their_messages, their_output:
             theirs = [their_messages.fileno(), their_output.fileno()]
@@ -156,18 +154,11 @@ class Worker:
 
     def _command(self) -> list[str]:
         paths = [PYTHON, str(_INSIDE), *PACKAGES]
-        python, code, *packages = map(inside, paths) if self._isolated else paths
+        python, code, *packages = map(_path_inside, paths) if self._isolated else paths
         settings = {"isolated": self._isolated, "packages": packages, "limits": vars(self._limits)}
         prefix = wrapper(str(_INSIDE)) if self._isolated else []
-        return [
-            *prefix,
-            python,
-            "-BPsS",
-            "-c",
-            _MAIN,
-            str(Path(code).parent),
-            json.dumps(settings),
-        ]
+        arguments = [str(Path(code).parent), json.dumps(settings)]
+        return [*prefix, python, "-BPsS", "-c", _MAIN, *arguments]
 
     def _failure(self, reason: str) -> InputError:
         if not self._isolated:

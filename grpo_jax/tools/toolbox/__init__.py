@@ -1,4 +1,7 @@
-"""Tools for any agent, served over MCP: search, pages, documents, SQL, maths and Python."""
+"""Serves tools for any agent over MCP: search, pages, documents, SQL, maths and Python.
+
+The docstring of each tool's function is what the model is told.
+"""
 
 import logging
 import socket
@@ -9,8 +12,6 @@ import uvicorn
 from grpo_jax.tools.mcp_session import as_server
 from grpo_jax.types import Environment, InputError, Task
 
-# MERGED: An environment's tools, served over standard input and output or over streamable HTTP.
-
 _LOOPBACK = "127.0.0.1"  # There is no login, so no other address is offered.
 _GRACE_SECONDS = 5
 
@@ -18,7 +19,10 @@ _log = logging.getLogger(__name__)
 
 
 async def serve(environment: Environment, port: int | None = None) -> None:
-    """Until the input ends, or with a port until a signal. All clients share one session."""
+    """Serves the tools on standard input and output until the input ends, or else at `port`.
+
+    All clients share one session. HTTP has no login, so every user of the machine can call it.
+    """
     async with environment.open(Task("toolbox", "")) as session:
         server = as_server(session, "grpo-jax toolbox")
         if port is None:

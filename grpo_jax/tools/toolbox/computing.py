@@ -1,4 +1,7 @@
-"""The `describe_sql`, `query_sql` and `run_python` tools."""
+"""Defines the `describe_sql`, `query_sql`, `run_python` and `calculate` tools.
+
+`calculate` walks the parsed expression, so no code runs, and no number grows past a fixed size.
+"""
 
 import ast
 import math
@@ -14,12 +17,19 @@ from grpo_jax.tools.sandbox import Sandbox
 from grpo_jax.tools.sql import Database, SqlEnvironment, is_database
 from grpo_jax.types import InputError
 
-# MERGED: The `describe_sql`, `query_sql` and `run_python` tools.
+_Number = Fraction | float  # Exact for as long as it can be.
 
 _MAX_ROWS = 50
+_MAX_CHARS = 1000
+_MAX_BITS = 10_000
+_MAX_COUNTED = 1000  # The argument of a factorial, and the digits that are rounded to.
+_CONSTANTS = {"pi": math.pi, "e": math.e}
+_SIGNS: dict[type, Callable[..., Any]] = {ast.UAdd: operator.pos, ast.USub: operator.neg}
 
 
 class Sql:
+    """Offers read-only tools over one SQLite file."""
+
     def __init__(self, file: str | Path, seconds: float) -> None:
         if not is_database(file := Path(file).expanduser()):
             raise InputError(f"{file} is not a SQLite database.")
@@ -36,7 +46,7 @@ class Sql:
 
 @dataclass(frozen=True)
 class Python:
-    """Each call has a new interpreter, since the callers may be different episodes."""
+    """Runs each call in a new interpreter, since the callers may be different episodes."""
 
     sandbox: Sandbox
 
@@ -47,17 +57,6 @@ class Python:
         if result.is_error:
             raise ToolError(result.text)
         return result.text
-
-
-# MERGED: Arithmetic on a parsed expression. No code runs, and no number grows past a fixed size.
-
-Number = Fraction | float  # Exact for as long as it can be.
-
-_MAX_CHARS = 1000
-_MAX_BITS = 10_000
-_MAX_COUNTED = 1000  # The argument of a factorial, and the digits that are rounded to.
-_CONSTANTS = {"pi": math.pi, "e": math.e}
-_SIGNS: dict[type, Callable[..., Any]] = {ast.UAdd: operator.pos, ast.USub: operator.neg}
 
 
 def calculate(expression: str) -> str:
@@ -78,7 +77,7 @@ def calculate(expression: str) -> str:
         raise ToolError(str(error)) from None
 
 
-def _value(node: ast.expr) -> Number:
+def _value(node: ast.expr) -> _Number:
     match node:
         case ast.Constant(int() | float() as number) if not isinstance(number, bool):
             return _bounded(Fraction(str(_bounded(number))))  # So that 0.1 is a tenth.
@@ -93,7 +92,7 @@ def _value(node: ast.expr) -> Number:
     raise ToolError(f"use only numbers, + - * / // % **, pi, e and {', '.join(_FUNCTIONS)}")
 
 
-def _bounded(value: Any) -> Number:
+def _bounded(value: Any) -> _Number:
     if isinstance(value, complex):
         raise ValueError("the result is not real")
     value = Fraction(value) if isinstance(value, int) else value
@@ -106,21 +105,21 @@ def _bits(value: Fraction) -> int:
     return max(value.numerator.bit_length(), value.denominator.bit_length())
 
 
-def _plain(value: Number) -> Number | int:
+def _plain(value: _Number) -> _Number | int:
     return int(value) if isinstance(value, Fraction) and value.denominator == 1 else value
 
 
-def _power(base: Number, exponent: Number) -> Any:
-    """In floating point where the exact result would be long, which is known beforehand."""
+def _power(base: _Number, exponent: _Number) -> Any:
+    """Returns base ** exponent, in floating point where the exact result would be too long."""
     if isinstance(base, Fraction) and _bits(base) * math.fabs(exponent) <= _MAX_BITS:
         return base**exponent
     return float(base) ** float(exponent)
 
 
 def _counting(function: Callable[..., Any], free: int = 0) -> Callable[..., Any]:
-    """For a function whose work grows with its arguments, after the first `free`."""
+    """Returns `function` with a limit on each argument after the first `free`."""
 
-    def limited(*arguments: Number) -> Any:
+    def limited(*arguments: _Number) -> Any:
         if any(math.fabs(argument) > _MAX_COUNTED for argument in arguments[free:]):
             raise OverflowError
         return function(*arguments)

@@ -1,4 +1,4 @@
-"""The `list_files` and `read_document` tools, within the operator's folders."""
+"""Defines the `list_files`, `read_document` and `look_at_image` tools, within given folders."""
 
 import asyncio
 import base64
@@ -17,19 +17,22 @@ from grpo_jax.tools.functions import ToolError
 from grpo_jax.tools.toolbox import formats
 from grpo_jax.types import InputError, ModelError
 
-# MERGED: Bytes as text, a part at a time.
-
 TEXT = "text"
 _UNREADABLE = "[\ufffd marks unreadable characters. The file may need saving as UTF-8.]\n"
+_OTHER_ENDINGS = {"htm": "html", "xhtml": "html", "tsv": "csv", "xlsm": "xlsx"}
+_IMAGES = {"png": "png", "jpg": "jpeg", "jpeg": "jpeg", "gif": "gif", "webp": "webp"}
 
 
 @dataclass(frozen=True)
 class ReadLimits:
+    """Holds the limits on reading a page or a file."""
+
     seconds: float = 20.0  # For a download, and again for a conversion.
     max_bytes: int = 20_000_000
     part_chars: int = 4000
 
     def require_fits(self, size: int) -> None:
+        """Raises `ToolError` if `size` bytes are too many."""
         if size > self.max_bytes:
             raise ToolError(f"it is larger than {self.max_bytes:,} bytes")
 
@@ -37,7 +40,7 @@ class ReadLimits:
 async def read_part(
     data: bytes, kind: str, part: int, limits: ReadLimits, charset: str = ""
 ) -> str:
-    """`kind` is `TEXT` or one of `formats.READERS`. Parts count from 1."""
+    """Returns one part of a file's text, counting from 1. `kind` is `TEXT` or a reader's name."""
     if kind != TEXT:
         text = await _convert(data, kind, charset, limits.seconds)
     elif "\0" in (text := formats.decode(data, charset)):
@@ -52,7 +55,7 @@ async def read_part(
 
 
 async def _convert(data: bytes, kind: str, charset: str, seconds: float) -> str:
-    """In a process of its own, since a small file can cost a parser any time and memory."""
+    """Returns a file's text, parsed in another process, since a parser can cost any resources."""
     process = await asyncio.create_subprocess_exec(
         *(sys.executable, "-P", formats.__file__, kind, charset),
         stdin=PIPE,
@@ -73,13 +76,13 @@ async def _convert(data: bytes, kind: str, charset: str, seconds: float) -> str:
     return text.decode(errors="replace")
 
 
-# MERGED: The `list_files` and `read_document` tools, within the operator's folders.
-
-_OTHER_ENDINGS = {"htm": "html", "xhtml": "html", "tsv": "csv", "xlsm": "xlsx"}
-IMAGES = {"png": "png", "jpg": "jpeg", "jpeg": "jpeg", "gif": "gif", "webp": "webp"}
-
-
 class Documents:
+    """Lists and reads the files in `folders`, and nothing outside them.
+
+    Do not serve a folder that an untrusted program writes to, since it could swap a link in between
+    the check and the read.
+    """
+
     def __init__(self, folders: Sequence[str | Path], limits: ReadLimits) -> None:
         self._folders = [Path(folder).expanduser().resolve() for folder in folders]
         self._limits = limits
@@ -102,13 +105,14 @@ class Documents:
 
     async def read_document(self, path: str, part: int = 1) -> str:
         """Read a text, HTML, PDF, CSV, Word, Excel or PowerPoint file."""
-        ending = ending_of(path)
-        if ending in IMAGES:
+        ending = _ending(path)
+        if ending in _IMAGES:
             raise ToolError("that is an image")
         kind = ending if ending in formats.READERS else _OTHER_ENDINGS.get(ending, TEXT)
         return await read_part(await self.load(path), kind, part, self._limits)
 
     async def load(self, path: str) -> bytes:
+        """Returns the bytes of an allowed file, or raises `ToolError`."""
         try:
             data = await asyncio.to_thread(self._read, self._find(path))
         except OSError as error:
@@ -126,10 +130,10 @@ class Documents:
         for folder in self._folders:
             if self._allows(folder / path):
                 return (folder / path).resolve()
-        raise ToolError("no such file")  # The same outside, so that nothing is told of it.
+        raise ToolError("no such file")  # Also for a file outside, so as not to reveal it.
 
     def _allows(self, path: Path) -> bool:
-        """Links are followed first. Hidden files, such as `.env`, are not documents."""
+        """Returns whether `path`, with its links followed, is in a folder and is not hidden."""
         try:
             real = path.resolve(strict=True)
         except (OSError, ValueError, RuntimeError):
@@ -138,15 +142,12 @@ class Documents:
         return any(not any(name.startswith(".") for name in way.parts) for way in within)
 
 
-def ending_of(path: str) -> str:
+def _ending(path: str) -> str:
     return Path(path).suffix.lower().removeprefix(".")
 
 
-# MERGED: The `look_at_image` tool: a model that sees, behind an OpenAI-compatible endpoint.
-
-
 class Vision:
-    """Answers questions about the images among `documents`."""
+    """Answers questions about the images among `documents`, with an OpenAI-compatible model."""
 
     def __init__(
         self, documents: Documents, model: str, base_url: str, api_key_env: str, seconds: float
@@ -158,10 +159,10 @@ class Vision:
 
     async def look_at_image(self, path: str, question: str = "Describe this image.") -> str:
         """Ask about an image file."""
-        if (ending := ending_of(path)) not in IMAGES:
-            raise ToolError(f"give a file that ends in {', '.join(IMAGES)}")
+        if (ending := _ending(path)) not in _IMAGES:
+            raise ToolError(f"give a file that ends in {', '.join(_IMAGES)}")
         encoded = base64.b64encode(await self._documents.load(path)).decode()
-        image = {"url": f"data:image/{IMAGES[ending]};base64,{encoded}"}
+        image = {"url": f"data:image/{_IMAGES[ending]};base64,{encoded}"}
         parts: list[Mapping[str, Any]] = [{"type": "text", "text": question}]
         parts.append({"type": "image_url", "image_url": image})
         try:

@@ -1,4 +1,8 @@
-"""The text of each kind of file. As a program, it converts standard input: see `conversion`."""
+"""Extracts the text of each kind of file. `documents` runs it as a program, on standard input.
+
+A scanned PDF gives no text, HTML is read without JavaScript, and a spreadsheet's formulas give the
+values last saved with them. It imports nothing from this package, so that it starts quickly.
+"""
 
 import csv
 import io
@@ -9,7 +13,7 @@ from typing import Any
 
 import webencodings
 
-MAX_CHARS = 2_000_000
+_MAX_CHARS = 2_000_000
 _MAX_MEMORY = 2 * 2**30
 _BLOCKS = "p div br li tr h1 h2 h3 h4 h5 h6 title pre blockquote section article dt dd"
 
@@ -108,9 +112,9 @@ READERS: dict[str, Callable[[bytes, str], Iterator[str]]] = {
 def _main(kind: str, charset: str) -> None:
     if sys.platform == "linux":
         _, ceiling = resource.getrlimit(resource.RLIMIT_DATA)
-        most = _MAX_MEMORY if ceiling == resource.RLIM_INFINITY else min(ceiling, _MAX_MEMORY)
-        resource.setrlimit(resource.RLIMIT_DATA, (most, ceiling))
-    room = MAX_CHARS
+        limit = _MAX_MEMORY if ceiling == resource.RLIM_INFINITY else min(ceiling, _MAX_MEMORY)
+        resource.setrlimit(resource.RLIMIT_DATA, (limit, ceiling))
+    room = _MAX_CHARS
     for line in READERS[kind](sys.stdin.buffer.read(), charset):
         sys.stdout.buffer.write(f"{line[:room]}\n".encode(errors="replace"))
         if (room := room - len(line) - 1) <= 0:

@@ -1,4 +1,4 @@
-"""The `search_web` and `read_page` tools."""
+"""Defines the `search_web` and `read_page` tools, and which addresses the reader may connect to."""
 
 import asyncio
 import contextlib
@@ -18,56 +18,14 @@ from grpo_jax.tools.toolbox.documents import TEXT, ReadLimits, read_part
 from grpo_jax.tools.web import SearchEngine, SearchOutage, show_title
 from grpo_jax.types import InputError
 
-# MERGED: Which addresses the page reader may connect to.
-
-Address = ipaddress.IPv4Address | ipaddress.IPv6Address
-Network = ipaddress.IPv4Network | ipaddress.IPv6Network
+_IpAddress = ipaddress.IPv4Address | ipaddress.IPv6Address
+_IpNetwork = ipaddress.IPv4Network | ipaddress.IPv6Network
 
 _UNICAST_V6 = ipaddress.ip_network("2000::/3")
 # An IPv4 address in the last four bytes: mapped, or behind NAT64.
 _WRAPPERS = tuple(map(ipaddress.ip_network, ("::ffff:0:0/96", "64:ff9b::/96")))
 # Tunnels and protocol assignments, which some versions of Python call global.
 _SPECIAL = tuple(map(ipaddress.ip_network, ("192.0.0.0/24", "2001::/23", "2002::/16")))
-
-
-def is_public(address: Address) -> bool:
-    if any(address in wrapper for wrapper in _WRAPPERS):
-        address = ipaddress.IPv4Address(address.packed[-4:])
-    is_unicast = not address.is_multicast if address.version == 4 else address in _UNICAST_V6
-    return address.is_global and is_unicast and not any(address in net for net in _SPECIAL)
-
-
-def read_networks(names: Sequence[str]) -> tuple[Network, ...]:
-    try:
-        return tuple(map(ipaddress.ip_network, names))
-    except ValueError as error:
-        raise InputError(f"Give networks such as 10.1.0.0/16: {error}.") from None
-
-
-async def _look_up(host: str) -> list[str]:
-    found = await asyncio.get_running_loop().getaddrinfo(host, None, type=socket.SOCK_STREAM)
-    return [str(address[0]) for *_, address in found]
-
-
-@dataclass(frozen=True)
-class AddressGuard:
-    allowed: Sequence[Network] = ()  # Private ones that may be read all the same.
-    look_up: Callable[[str], Awaitable[Sequence[str]]] = _look_up
-
-    async def addresses(self, host: str) -> list[Address]:
-        """Connect to these, and not to the name, which a second look-up could send elsewhere."""
-        try:
-            found = list(map(ipaddress.ip_address, dict.fromkeys(await self.look_up(host))))
-        except (OSError, ValueError):
-            found = []
-        if not found:
-            raise ToolError("no such host")
-        if not all(is_public(a) or any(a in network for network in self.allowed) for a in found):
-            raise ToolError("that address is private")
-        return found
-
-
-# MERGED: The `search_web` and `read_page` tools.
 
 _HITS = 5
 _SNIPPET_CHARS = 240
@@ -85,8 +43,54 @@ _KINDS = {
 }
 
 
+def is_public(address: _IpAddress) -> bool:
+    """Returns whether an address is a unicast one on the public internet."""
+    if any(address in wrapper for wrapper in _WRAPPERS):
+        address = ipaddress.IPv4Address(address.packed[-4:])
+    is_unicast = not address.is_multicast if address.version == 4 else address in _UNICAST_V6
+    return address.is_global and is_unicast and not any(address in net for net in _SPECIAL)
+
+
+def read_networks(names: Sequence[str]) -> tuple[_IpNetwork, ...]:
+    """Parses networks such as 10.1.0.0/16, or raises `InputError`."""
+    try:
+        return tuple(map(ipaddress.ip_network, names))
+    except ValueError as error:
+        raise InputError(f"Give networks such as 10.1.0.0/16: {error}.") from None
+
+
+async def _look_up(host: str) -> list[str]:
+    found = await asyncio.get_running_loop().getaddrinfo(host, None, type=socket.SOCK_STREAM)
+    return [str(address[0]) for *_, address in found]
+
+
+@dataclass(frozen=True)
+class AddressGuard:
+    """Refuses every host that has an address which is neither public nor `allowed`."""
+
+    allowed: Sequence[_IpNetwork] = ()  # Private ones that may be read all the same.
+    look_up: Callable[[str], Awaitable[Sequence[str]]] = _look_up
+
+    async def addresses(self, host: str) -> list[_IpAddress]:
+        """Returns a host's addresses once all are checked, or raises `ToolError`.
+
+        Connect to these and not to the name, which a second look-up could resolve differently.
+        """
+        try:
+            found = list(map(ipaddress.ip_address, dict.fromkeys(await self.look_up(host))))
+        except (OSError, ValueError):
+            found = []
+        if not found:
+            raise ToolError("no such host")
+        if not all(is_public(a) or any(a in network for network in self.allowed) for a in found):
+            raise ToolError("that address is private")
+        return found
+
+
 @dataclass(frozen=True)
 class Search:
+    """Offers a search engine as a tool whose results include their addresses."""
+
     engine: SearchEngine
 
     def search_web(self, words: str) -> str:
@@ -104,7 +108,10 @@ class Search:
 
 @dataclass(frozen=True)
 class PageReader:
-    """It sends no cookie and no credential, and uses no proxy, which would resolve names itself."""
+    """Reads pages at the addresses that `guard` allows, and checks each redirect in the same way.
+
+    It sends no cookie and no credential, and uses no proxy, which would resolve names itself.
+    """
 
     guard: AddressGuard = field(default_factory=AddressGuard)
     limits: ReadLimits = field(default_factory=ReadLimits)
@@ -158,7 +165,7 @@ class PageReader:
                 yield response
 
     async def _body(self, response: httpx.Response) -> bytes:
-        """Unpacked here, since httpx would unpack a chunk whatever its size."""
+        """Returns the body, unpacked within the size limit. httpx would unpack without a limit."""
         body = bytearray()
         async for chunk in response.aiter_raw():
             body += chunk

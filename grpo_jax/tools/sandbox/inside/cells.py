@@ -1,4 +1,4 @@
-"""An episode's process: runs each piece of code in one namespace, as a notebook would."""
+"""Runs an episode's pieces of code in one namespace, as a notebook would."""
 
 import _ast
 import _thread
@@ -17,15 +17,15 @@ _FILE = "<code>"  # The origin follows it.
 
 
 class ToolError(Exception):
-    pass
+    """Reports a tool's failure to the code that called it."""
 
 
 class _Timeout(BaseException):
-    """Not an Exception, so that `except Exception` lets it through."""
+    """Ends a call that ran too long. It is no `Exception`, so `except Exception` misses it."""
 
 
 def warm_up() -> None:
-    """Python sets much up on first use. Done in the worker, no episode pays for it."""
+    """Triggers Python's first-use setup in the worker, so that no episode pays for it."""
     for _ in range(50):  # Until it has specialised the bytecode too.
         json.loads(json.dumps(_run("def f(x): [x]\nf(1)", "", {}, 0, 0)))
     signal.signal(signal.SIGALRM, _raise_timeout)
@@ -34,6 +34,7 @@ def warm_up() -> None:
 
 
 def serve(seconds: float, output_chars: int) -> None:
+    """Runs each piece of code that arrives on the channel, and sends back its outcome."""
     main = sys.modules["__main__"] = ModuleType("__main__")
     _send("ready")
     while request := _receive():
@@ -90,7 +91,7 @@ def _execute(code: str, file: str, names: dict) -> object:
 
 
 def _describe(error: BaseException) -> str:
-    """A traceback in one line: the error, and the innermost place in the model's own code."""
+    """Returns a traceback in one line: the error, and the innermost place in the model's code."""
     place, trace = "", error.__traceback__
     while trace:
         code = trace.tb_frame.f_code
@@ -124,7 +125,7 @@ def _functions(tools: dict[str, list[str]]) -> dict[str, Callable[..., object]]:
 
 
 def _call_tool(name: str, arguments: str) -> object:
-    """The clock stops meanwhile."""
+    """Has the host call a tool, with the code's timer stopped, and returns the result."""
     left, _ = signal.setitimer(signal.ITIMER_REAL, 0)
     _send({"tool": name, "arguments": arguments})
     reply = _receive()

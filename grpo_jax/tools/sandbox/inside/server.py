@@ -1,4 +1,4 @@
-"""The worker: forks an episode for each pair of sockets that it is sent. It never sees code."""
+"""Runs in the worker, and forks an episode for each pair of sockets that it is sent."""
 
 import _socket
 import array
@@ -20,6 +20,7 @@ _OPEN_FILES = 64
 
 
 def main(given: str) -> None:
+    """Serves until the control socket closes. `given` is the settings, as JSON."""
     settings = json.loads(given)
     sys.argv, sys.path[-1:] = [""], settings["packages"]
     site.setquit()
@@ -82,7 +83,7 @@ class _Server:
         os.kill(child, signal.SIGKILL)
         self._killed.append(child)
         if not self._walls:
-            unisolated.clear_up(os.getpid(), child)
+            unisolated.clean_up(os.getpid(), child)
 
     def _become_episode(self, messages: int, output: int) -> None:
         try:
@@ -110,6 +111,6 @@ class _Server:
             resource.RLIMIT_NOFILE: _OPEN_FILES,
             resource.RLIMIT_CORE: 0,
         }
-        for kind, most in wanted.items():
+        for kind, limit in wanted.items():
             with contextlib.suppress(ValueError):  # The user's own limit is lower still.
-                resource.setrlimit(kind, (most, most))
+                resource.setrlimit(kind, (limit, limit))

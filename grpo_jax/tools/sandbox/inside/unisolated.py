@@ -1,4 +1,4 @@
-"""What is left without walls: a working folder for each episode, and a group to kill.
+"""Gives each episode a working folder and a process group, where there is no isolation.
 
 The imports are late, so that an isolated worker does not carry them.
 """
@@ -9,12 +9,14 @@ import signal
 
 
 def enter_folder(worker: int, episode: int) -> None:
+    """Creates the episode's working folder, and changes to it."""
     import tempfile
 
     os.chdir(tempfile.mkdtemp(prefix=_prefix(worker, episode)))
 
 
-def clear_up(worker: int, episode: int) -> None:
+def clean_up(worker: int, episode: int) -> None:
+    """Kills the episode's process group, and deletes its working folder."""
     import pathlib
     import shutil
     import tempfile

@@ -1,4 +1,4 @@
-"""The inner walls, between episodes. Bubblewrap has built the outer one."""
+"""Isolates episodes from each other, within the worker that bubblewrap has isolated."""
 
 import ctypes
 import errno
@@ -19,9 +19,9 @@ _libc = ctypes.CDLL(None, use_errno=True)
 
 
 class Walls:
-    """Made once, by the worker, which goes on as the first process of its own PID namespace.
+    """Confines the worker, which goes on as the first process of its own PID namespace.
 
-    So the worker's death ends every episode, as an episode's ends whatever it started.
+    So the worker's death ends every episode, and an episode's death ends whatever it started.
     """
 
     def __init__(self, disk_mb: int) -> None:
@@ -39,6 +39,7 @@ class Walls:
         self._no_capabilities = (ctypes.c_uint32 * 2)(_CAPABILITIES_V3), (ctypes.c_uint32 * 6)()
 
     def fork(self) -> int:
+        """Forks a child into a new PID namespace, and returns what `os.fork` does."""
         _check(_libc.unshare(_NEWPID), "unshare")
         child = -1
         try:
@@ -49,7 +50,10 @@ class Walls:
         return child
 
     def enclose(self, processes: int) -> None:
-        """For the child. The kernel counts processes by user namespace, so it needs its own."""
+        """Gives the child an empty /tmp, no capabilities and a limit on processes.
+
+        The kernel counts processes by user namespace, so the child also gets one of its own.
+        """
         _check(_libc.unshare(_NEWNS), "unshare")
         _mount_empty(b"/tmp", _NO_SUID_OR_DEVICES, self._disk)
         os.chdir("/tmp")
