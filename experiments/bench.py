@@ -13,6 +13,11 @@ grpo-jax bench sandbox [--calls=45000]                              isolated Pyt
 
 Each takes --json=FILE and --config.FIELD=VALUE. With --config.model.name=random:SHAPE and
 --config.reuse.embedder=hashing no model is downloaded, but trl and tunix need a pretrained one.
+The shapes are tiny, smollm2-135m, qwen3-0.6b, qwen3-4b and qwen2.5-7b. The workloads of step are:
+
+  shared_prompt    2 prompts of 384 tokens, 320 of them in common; 8 completions of 48 for each
+  long_completion  2 prompts of 32 tokens; 8 completions of 192 for each
+  agent            the quickstart's groups of multi-turn episodes, from its warm start, with no KL
 """
 
 import asyncio
@@ -29,9 +34,12 @@ from grpo_jax.types import InputError
 _BENCHMARKS = ("step", "gradient", "length", "fit", "reuse", "recall", "serve", "shift", "sandbox")
 
 _WORKLOAD: Any = flags.DEFINE_enum(
-    "workload", "shared_prompt", ["shared_prompt", "long_completion", "agent"], "For step."
+    "workload",
+    "shared_prompt",
+    ["shared_prompt", "long_completion", "agent"],
+    "For step: the work to time.",
 )
-_STEPS = flags.DEFINE_integer("steps", 3, "For step: how many to time, after one more.", 1)
+_STEPS = flags.DEFINE_integer("steps", 3, "For step: how many to time, after one to warm up.", 1)
 _BESIDE = flags.DEFINE_list(
     "beside",
     [],
@@ -45,16 +53,21 @@ _DEVICES = flags.DEFINE_integer("devices", 1, "For fit: how many devices to simu
 _STREAM = flags.DEFINE_string("stream", "shop", "For reuse: see docs/results.md.")
 _DATA = flags.DEFINE_string("data", None, "For reuse: the stream's data set. For shift: incidents.")
 _BUDGETS = flags.DEFINE_list("budgets", ["0.02"], "For reuse: error budgets.")
-_ORDERS = flags.DEFINE_integer("orders", 1, "For reuse: how many, from --config.seed on.", 1)
-_BESIDE_ORDERS = flags.DEFINE_integer("beside_orders", None, "For reuse: fewer, for baselines.", 1)
-_PLOT = flags.DEFINE_string("plot", None, "For reuse and shift: the figure; else in NAME.png.")
+_ORDERS = flags.DEFINE_integer(
+    "orders", 1, "For reuse: how many orders of the stream, seeded from --config.seed on.", 1
+)
+_BESIDE_ORDERS = flags.DEFINE_integer(
+    "beside_orders", None, "For reuse: how many of those orders the baselines get.", 1
+)
+_PLOT = flags.DEFINE_string("plot", None, "For reuse and shift: the figure's file, or NAME.png.")
 _ENTRIES = flags.DEFINE_integer("entries", 100_000, "For recall and serve: the store's size.", 100)
 _SECONDS = flags.DEFINE_float("seconds", 300, "For serve: how long the load lasts.", 1)
 _CALLS = flags.DEFINE_integer("calls", 45_000, "For sandbox: how many to submit at once.", 1)
-_JSON = flags.DEFINE_string("json", None, "A file for the results.")
+_JSON = flags.DEFINE_string("json", None, "Also write the results to this file.")
 
 
 def main(words: list[str], overrides: dict[str, str]) -> None:
+    """Runs the benchmark that the first word names, and prints its results."""
     if not words or words[0] not in _BENCHMARKS:
         raise InputError(f"Choose a benchmark: {', '.join(_BENCHMARKS)}.")
     if (words == ["fit"]) != bool(_CONFIG.value):
@@ -107,6 +120,7 @@ def _budgets() -> list[float]:
 
 
 def run() -> None:
+    """Runs the command with the process's arguments."""
     launch(main, __doc__, words=1)
 
 

@@ -1,1 +1,1 @@
-"""What `grpo-jax bench` measures."""
+"""Holds the benchmarks that `grpo-jax bench` runs."""

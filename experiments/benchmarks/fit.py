@@ -1,4 +1,4 @@
-"""Whether a config fits one host's devices, by compiling for shapes alone: no weight is loaded."""
+"""Checks whether a config fits one host's devices, by compiling for shapes without any weights."""
 
 import functools
 from dataclasses import replace
@@ -15,11 +15,13 @@ from grpo_jax.models.decoder import Weights
 from grpo_jax.sampling import steps
 from grpo_jax.sampling.sampler import Sampler
 from grpo_jax.training import builders, policy
-from grpo_jax.training import policy as sizing
 
 
 def check(config: ConfigDict, devices: int, device_gb: float) -> dict[str, Any]:
-    """Compiles for the devices here, which on a CPU are simulated."""
+    """Returns the memory that each device needs, by part, and whether it fits in `device_gb`.
+
+    It compiles for the devices here, which on a CPU are simulated.
+    """
     if jax.config.values["jax_num_cpu_devices"] < devices:
         jax.config.update("jax_num_cpu_devices", devices)
     mesh = sharding.make_mesh(**config.system.mesh, devices=jax.devices()[:devices])
@@ -32,7 +34,7 @@ def check(config: ConfigDict, devices: int, device_gb: float) -> dict[str, Any]:
         "sampler_weights": _sampler_weights(plan),
         "cache": _sampler(plan).cache_shapes,
     }
-    gb = {name: sizing.bytes_per_device(tree) / 1e9 for name, tree in held.items()}
+    gb = {name: policy.bytes_per_device(tree) / 1e9 for name, tree in held.items()}
     # A CPU would copy every bfloat16 array to float32. Compiling in float32 gives an upper bound.
     gb |= _working_gb(config, _in_float32(plan) if jax.default_backend() == "cpu" else plan)
 
@@ -55,7 +57,7 @@ def check(config: ConfigDict, devices: int, device_gb: float) -> dict[str, Any]:
 
 
 def _working_gb(config: ConfigDict, plan: policy.Plan) -> dict[str, float]:
-    """The temporaries of each program, at its largest shape."""
+    """Returns the memory of each program's temporaries, at its largest shape."""
     sampler, learner, sizes = _sampler(plan), _learner(config, plan), plan.sampler_sizes
     held = _sampler_weights(plan), sampler.cache_shapes
     prefill = sampler.prefill.lower(*held, *sampler.prefill_inputs([], sizes.chunks[-1]))

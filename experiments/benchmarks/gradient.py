@@ -1,4 +1,4 @@
-"""Our loss and gradient beside TRL's on one fixed batch: is the speed for the same work?"""
+"""Compares our loss and gradient with TRL's on one batch, to show that both do the same work."""
 
 import tempfile
 from pathlib import Path
@@ -22,7 +22,11 @@ _ROWS, _PROMPT, _COMPLETION = 8, 40, 16
 
 
 def compare(config: ConfigDict) -> dict[str, Any]:
-    """Two groups that share a prefix, of unequal lengths, with ratios on both sides of the clip."""
+    """Returns both losses, both gradients' norms, and the gradients' relative difference.
+
+    The batch has two groups that share a prefix, unequal lengths, and ratios on both sides of the
+    clip.
+    """
     peers.check(["trl"], config)
     if not config.model.lora_rank:
         raise InputError("The comparison is of LoRA gradients: model.lora_rank must be above 0.")

@@ -17,12 +17,12 @@ from grpo_jax.types import Message, Options, Task, Tokens, Tool
 
 
 class _NeedsTurn(Exception):
-    """The episode goes on past the peer's turns. Its argument is the ids to append."""
+    """Signals that the episode goes on past the peer's turns. Its argument is the ids to append."""
 
 
 @dataclass
 class _Playback:
-    """A `LanguageModel` that says what the peer sampled."""
+    """Acts as a `LanguageModel` that repeats what the peer sampled."""
 
     chat: ChatFormat
     turns: list[list[int]]

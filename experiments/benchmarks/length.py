@@ -1,4 +1,4 @@
-"""How the update's memory grows with the tokens in a group."""
+"""Measures how the update's memory grows with the tokens in a group."""
 
 import time
 from collections.abc import Sequence
@@ -14,12 +14,14 @@ from grpo_jax.experiments.benchmarks.workloads import one_turn
 from grpo_jax.learning.learner import Learner
 from grpo_jax.learning.losses import Objective
 from grpo_jax.training import policy
-from grpo_jax.training import policy as sizing
 from grpo_jax.types import InputError
 
 
 def measure(config: ConfigDict, lengths: Sequence[str]) -> dict[str, Any]:
-    """Each group is one microbatch: a fifth of it the prompt, and the rest 8 completions."""
+    """Returns the time and memory of one update for a group of each length.
+
+    Each group is one microbatch: a fifth of it is the prompt, and the rest is 8 completions.
+    """
     if not all(length.isdecimal() and int(length) >= 10 for length in lengths):
         raise InputError("--tokens takes whole numbers from 10 up.")
     policy.start_jax(config.system)
@@ -27,7 +29,7 @@ def measure(config: ConfigDict, lengths: Sequence[str]) -> dict[str, Any]:
     frozen, trainable = policy.load_frozen(config, plan), policy.load_untrained(config, plan)
     groups = []
     for length in sorted(map(int, lengths)):  # Rising, because a peak cannot be reset.
-        sizes = sizing.buckets(length, 1)
+        sizes = policy.buckets(length, 1)
         learner = Learner(plan.decoder, plan.mesh, frozen, optax.identity(), Objective(), sizes)
         state = learner.init(trainable)
         tokens = rng.integers(plan.decoder.architecture.vocab_size, size=(10, length // 10))

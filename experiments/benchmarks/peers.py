@@ -28,7 +28,7 @@ _log = logging.getLogger(__name__)
 
 
 def check(beside: Sequence[str], config: ConfigDict) -> None:
-    """Each of `beside` is a peer's name, with an optional `:MICROBATCH` in sequences."""
+    """Raises `InputError` unless each of `beside` is `PEER[:MICROBATCH]` and can run the model."""
     for peer in beside:
         name, _, microbatch = peer.partition(":")
         if name not in ("trl", "tunix") or not (microbatch or "1").isdigit() or microbatch == "0":
@@ -54,6 +54,7 @@ def install(peer: str, config: ConfigDict) -> Path:
 
 
 def run(peer: str, config: ConfigDict, script: str, *arguments: Any) -> None:
+    """Runs one of the drivers in third_party/peers, in the peer's environment."""
     python = install(peer, config)
     _log.info("Running %s.", script)
     _call(python, _DRIVERS / script, *arguments)
@@ -67,6 +68,7 @@ def time_steps(
     start: Weights,
     steps: int,
 ) -> dict[str, dict[str, Any]]:
+    """Returns each peer's step times, or its error, on the trainer's tasks and from `start`."""
     trainee = workloads.trainee(trainer)
     tasks = [trainer.chain(config.seed, i)[0] for i in range((1 + steps) * trainer.groups_per_step)]
     spec: dict[str, Any] = {

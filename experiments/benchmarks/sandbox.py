@@ -1,4 +1,4 @@
-"""The sandbox's rate on short calls, beside a fresh isolated interpreter for each call."""
+"""Measures the sandbox's rate on short calls, beside a fresh isolated interpreter for each call."""
 
 import asyncio
 import contextlib
@@ -14,12 +14,16 @@ from grpo_jax.tools.python import build_sandbox
 from grpo_jax.tools.sandbox import Sandbox, cores, worker
 
 _Run = Callable[[str], Awaitable[str]]
-_FRESH_SHARE = 45  # Each slower way gets one call in so many.
-_FRESH_AT_LEAST = 20
+_FRESH_SHARE = 45  # Each fresh way is timed on 1 / 45 as many calls.
+_MIN_FRESH_CALLS = 20
 
 
 async def measure(config: ConfigDict, calls: int) -> dict[str, Any]:
-    """Each call is an episode of its own, which is the sandbox's worst case."""
+    """Returns the calls a second of a warm worker, and of two ways to start afresh.
+
+    Each call is an episode of its own, which is the sandbox's worst case. Run it on an idle
+    machine: under load, each fresh interpreter gets a share of the cores, and a worker only one.
+    """
     sandbox = build_sandbox(config)
     wrapper = worker.wrapper() if sandbox.isolated else []
     places = asyncio.Semaphore(sandbox.concurrency)
@@ -30,7 +34,7 @@ async def measure(config: ConfigDict, calls: int) -> dict[str, Any]:
             return asyncio.run(_episode(fresh, code))
 
     async def bare(code: str) -> str:
-        """The quickest start that Python has: no packages, no limits and no inner walls."""
+        """Runs code with Python's quickest start: no packages, limits or inner isolation."""
         command = [*wrapper, worker.PYTHON, "-IS", "-c", code]
         async with places:
             process = await asyncio.create_subprocess_exec(
@@ -46,7 +50,7 @@ async def measure(config: ConfigDict, calls: int) -> dict[str, Any]:
         "fresh_bare": bare,
     }
     for name, run in fresh.items():
-        timed = await _time(run, max(calls // _FRESH_SHARE, _FRESH_AT_LEAST))
+        timed = await _time(run, max(calls // _FRESH_SHARE, _MIN_FRESH_CALLS))
         result[name] = timed | {"speedup": warm["calls_per_second"] / timed["calls_per_second"]}
     return result
 
@@ -57,7 +61,7 @@ async def _episode(sandbox: Sandbox, code: str) -> str:
 
 
 async def _time(run: _Run, calls: int) -> dict[str, float]:
-    """All are submitted at once. Each has its own answer, and would show another's leftovers."""
+    """Submits all calls at once, and checks that each has its own answer and no other's state."""
     code = "seen = 'x' in globals()\nx = {}\nprint(seen, x, sum(range(x % 100)))"
     started = time.perf_counter()
     answers = await asyncio.gather(*(run(code.format(i)) for i in range(calls)))

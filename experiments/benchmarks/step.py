@@ -23,7 +23,7 @@ _PARTS = ("load", "prefill", "decode", "tools_and_stages", "update")
 async def measure(
     workload: str, config: ConfigDict, steps: int, beside: Sequence[str]
 ) -> dict[str, Any]:
-    """One step to warm up, then the mean of `steps`. The peers in `beside` get the same work."""
+    """Returns the mean of `steps` steps after a warm-up, and the peers' times for the same work."""
     peers.check(beside, config)
     policy.start_jax(config.system)
     trainer, start = await workloads.build(workload, config, 1 + steps)
@@ -84,7 +84,7 @@ def _token_counts(groups: Sequence[Group]) -> dict[str, float]:
 
 
 def _flop(trainer: Trainer, metrics: dict[str, float]) -> float:
-    """In the weights' products only, without attention, padding or recomputation."""
+    """Returns a step's FLOPs in the weights' products, without attention, padding or remat."""
     learner = workloads.trainee(trainer).learner
     params = weights.abstract_params(learner.decoder.architecture, learner.mesh, "float32")
     blocks = sum(math.prod(leaf.shape) for leaf in jax.tree.leaves(params["layers"]))

@@ -1,4 +1,4 @@
-"""The step benchmark's workloads, each built into the `Trainer` that `train` uses."""
+"""Builds each of the step benchmark's workloads into the `Trainer` that `train` uses."""
 
 import itertools
 from collections.abc import Mapping, Sequence
@@ -25,6 +25,8 @@ _FIRST_PLAIN_TOKEN = 20  # Control tokens come before it.
 
 @dataclass(frozen=True)
 class Lengths:
+    """Holds the token counts of a workload whose lengths are fixed."""
+
     prompt: int
     shared: int  # How much of the prompt all prompts have in common.
     completion: int
@@ -34,6 +36,7 @@ FIXED_LENGTHS = {"shared_prompt": Lengths(384, 320, 48), "long_completion": Leng
 
 
 def workload_config(workload: str, overrides: Mapping[str, Any]) -> ConfigDict:
+    """Returns a workload's config, with `overrides` applied."""
     if workload not in FIXED_LENGTHS:
         return load_config("quickstart", {"grpo.kl": 0.0, **overrides})  # The peers have no KL.
     lengths = FIXED_LENGTHS[workload]
@@ -53,7 +56,7 @@ def workload_config(workload: str, overrides: Mapping[str, Any]) -> ConfigDict:
 
 
 async def build(workload: str, config: ConfigDict, steps: int) -> tuple[Trainer, Weights]:
-    """The trainer, and the trainable weights that it starts from."""
+    """Returns the workload's trainer, and the trainable weights that it starts from."""
     config = overridden(config, {"grpo.steps": steps})
     suite, plan = build_suite(config), policy.plan(config)
     untrained = policy.load_untrained(config, plan)
@@ -74,24 +77,24 @@ async def build(workload: str, config: ConfigDict, steps: int) -> tuple[Trainer,
     grades, size = itertools.count(), config.grpo.group_size
 
     def grade(task: Task, trajectory: Trajectory) -> Verdict:
-        """Squares, so that no member of a group sits at its mean and is dropped."""
+        """Returns a square, so that no member of a group sits at its mean and is dropped."""
         return Verdict(False, (next(grades) % size / size) ** 2, False)
 
     suite = replace(suite, environment=FunctionEnvironment([]), train=tasks, verify=grade)
-    return build_trainer(config, suite, _SpeltOutTokens(), plan), untrained  # type: ignore[arg-type]
+    return build_trainer(config, suite, _DecimalTokens(), plan), untrained  # type: ignore[arg-type]
 
 
 def one_turn(
     prompt: np.ndarray, ids: np.ndarray, advantage: float, logprobs: np.ndarray | None = None
 ) -> Trajectory:
-    """A made-up trajectory, for the benchmarks that sample nothing."""
+    """Returns a made-up trajectory of one turn, for the benchmarks that sample nothing."""
     arrays = prompt, ids, np.zeros(len(ids)) if logprobs is None else logprobs
     turn = Message("assistant", tokens=Tokens(*(tuple(x.tolist()) for x in arrays)))  # type: ignore[arg-type]
     return Trajectory((Conversation((turn,)),), advantage=advantage)
 
 
-class _SpeltOutTokens:
-    """A chat format whose prompts are token ids in decimal, and whose turns never stop early."""
+class _DecimalTokens:
+    """Acts as a chat format whose prompts are ids in decimal, and whose turns never stop early."""
 
     stop_ids = thinking_end = ()
 
@@ -103,5 +106,6 @@ class _SpeltOutTokens:
 
 
 def trainee(trainer: Trainer) -> LanguageTrainee:
+    """Returns the trainer's trainee, which in every workload is a language model."""
     assert isinstance(trainer.trainee, LanguageTrainee)
     return trainer.trainee

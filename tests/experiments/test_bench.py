@@ -8,13 +8,6 @@ from grpo_jax.experiments.benchmarks import fit, length, peers, step, workloads
 from grpo_jax.experiments.benchmarks.proxy import latency
 from grpo_jax.runs.config import from_fields, load_config
 from grpo_jax.types import InputError
-from tests import tiny
-
-
-@pytest.fixture
-def one_device(monkeypatch):
-    mesh = tiny.one_device()
-    monkeypatch.setattr("grpo_jax.models.sharding.make_mesh", lambda *_, **__: mesh)
 
 
 def test_a_step_computes_each_distinct_token_once():
