@@ -1,7 +1,9 @@
 """Folders of prepared data, which appear whole or not at all."""
 
+import hashlib
+import os
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 
 from grpo_jax.types import InputError
@@ -25,3 +27,26 @@ def built_once(cache_dir: str, name: str, build: Callable[[Path], object]) -> Pa
             if not folder.exists():  # Otherwise another process got there first.
                 raise InputError(f"Cannot write the cache in {cache_dir}: {error}") from None
     return folder
+
+
+def fingerprint(
+    paths: Iterable[Path], list_folder: Callable[[Path], Iterable[str]] = os.listdir
+) -> str:
+    """Returns 16 hex digits that change whenever the data at `paths` does, to name a cache by.
+
+    A file counts by its bytes. A folder may hold half a million files, so it counts by the name,
+    size and time of each one that `list_folder` gives.
+    """
+    digest = hashlib.sha256()
+    for path in paths:
+        try:
+            if path.is_dir():
+                for name in sorted(list_folder(path)):
+                    status = (path / name).stat()
+                    digest.update(ascii((name, status.st_size, status.st_mtime_ns)).encode())
+            else:
+                with path.open("rb") as file:
+                    digest.update(hashlib.file_digest(file, "sha256").digest())
+        except OSError as error:
+            raise InputError(f"Cannot read {path}: {error}") from None
+    return digest.hexdigest()[:16]

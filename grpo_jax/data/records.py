@@ -12,24 +12,17 @@ from typing import Any, NamedTuple, TypeVar
 
 import pydantic
 
+from grpo_jax.text import has_surrogates
 from grpo_jax.types import InputError
 
 # MERGED: Reads a user's file as text.
 
-MAX_BYTES = 500_000_000  # TFDS needs TensorFlow for a split of over 1 GB.
-
 
 def read_bytes(file: Path) -> bytes:
     try:
-        require_small(str(file), file.stat().st_size)
         return file.read_bytes()
     except OSError as error:
         raise InputError(f"Cannot read {file}: {error.strerror}.") from None
-
-
-def require_small(name: str, size: int) -> None:
-    if size > MAX_BYTES:
-        raise InputError(f"{name} has {size:,} bytes, and the limit is {MAX_BYTES:,}.")
 
 
 def decode(name: str, content: bytes) -> str:
@@ -140,6 +133,7 @@ _ONE_COLUMN = "\x1f"  # A delimiter that no text has: without a second column, c
 _DELIMITERS = _ONE_COLUMN + ",;\t|"
 _DIALECT: dict[str, Any] = {"skipinitialspace": True, "strict": True}
 _MAX_TITLE_LINES = 20
+_MAX_CELL_CHARS = 2**31 - 1  # The most that `csv` accepts on every platform.
 _log = logging.getLogger(__name__)
 
 
@@ -159,7 +153,7 @@ def csv_records(
     name: str, lines: Iterator[str], columns: Collection[str], aliases: Mapping[str, str]
 ) -> Iterator[tuple[str, dict[str, str]]]:
     """The header is the first line that has all of `columns`. `lines` are read as needed."""
-    csv.field_size_limit(MAX_BYTES)
+    csv.field_size_limit(_MAX_CELL_CHARS)
     top = list(itertools.islice(lines, _MAX_TITLE_LINES + 1))
     header = _find_header(name, top, columns, aliases)
     _report_titles(name, top[: header.line - 1])
@@ -251,9 +245,8 @@ def _report_titles(name: str, lines: list[str]) -> None:
 Placed = tuple[str, dict[str, Any]]  # "FILE, line N", and the record there.
 
 _JSON_START = re.compile(r"\s*(\{|\[\s*[{\]])")  # "[Draft] Prompts" is a title.
-_HALF_CHARACTER = re.compile("[\ud800-\udfff]")
-_SPLITS = {name: name for name in ("", "train", "validation", "test")}
-_SPLITS |= dict.fromkeys(["dev", "val", "valid"], "validation")
+SPLIT_NAMES = {name: name for name in ("", "train", "validation", "test")}
+SPLIT_NAMES |= dict.fromkeys(["dev", "val", "valid"], "validation")
 
 
 def read_records(file: Path, columns: Collection[str] = ()) -> Iterator[Placed]:
@@ -280,9 +273,9 @@ def parse_records(
 def split_name(place: str, written: object) -> str:
     """The split that a record's field names, or "" if it is empty."""
     name = "" if written is None else str(written).strip().lower()
-    if name not in _SPLITS:
+    if name not in SPLIT_NAMES:
         raise InputError(f"{place}: the split is {written!r}, not train, validation or test.")
-    return _SPLITS[name]
+    return SPLIT_NAMES[name]
 
 
 def _json_records(
@@ -290,7 +283,7 @@ def _json_records(
 ) -> Iterator[Placed]:
     for place, value in json_values(name, text):
         record = _record(place, value, aliases)
-        if columns and _HALF_CHARACTER.search(json.dumps(record, ensure_ascii=False)):
+        if columns and has_surrogates(json.dumps(record, ensure_ascii=False)):
             raise InputError(f"{place}: a \\u escape is half of a character. Was the text cut?")
         if items := _rows_of_columns(record) or _wrapped_rows(record, columns, aliases):
             for number, item in enumerate(items, start=1):
@@ -328,10 +321,11 @@ def _record(place: str, value: Any, aliases: Mapping[str, str]) -> dict[str, Any
 
 # MERGED: A file's records as pydantic models.
 
-Row = TypeVar("Row", bound=pydantic.BaseModel)
+_Row = TypeVar("_Row", bound=pydantic.BaseModel)
+_Item = TypeVar("_Item")
 
 
-def read_checked(file: Path, kind: type[Row]) -> Iterator[Row]:
+def read_checked(file: Path, kind: type[_Row]) -> Iterator[_Row]:
     """A CSV or TSV file needs a column for each field that has no default."""
     is_table = file.suffix.lower() in (".csv", ".tsv")
     columns = [name for name, field in kind.model_fields.items() if field.is_required()]
@@ -343,3 +337,10 @@ def read_checked(file: Path, kind: type[Row]) -> Iterator[Row]:
             raise InputError(
                 ": ".join([place, *map(str, first["loc"][:1]), first["msg"]])
             ) from None
+
+
+def require_records(records: Iterable[_Item], files: Iterable[Path]) -> list[_Item]:
+    """Returns the records that were read from `files` as a list, and refuses an empty one."""
+    if found := list(records):
+        return found
+    raise InputError(f"There are no records in {', '.join(map(str, files))}.")

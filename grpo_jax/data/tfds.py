@@ -1,101 +1,196 @@
-"""The base of TFDS builders whose examples are dataclasses. It needs no TensorFlow."""
+"""Reads a prepared TensorFlow Datasets (TFDS) data set as rows of JSON data, without TensorFlow.
 
-import contextlib
-import hashlib
-import io
+Nothing is downloaded. The files may be TFRecord, ArrayRecord or Parquet. Features are read so:
+
+    Text, bytes         text, as UTF-8; bytes that are not become U+FFFD
+    ClassLabel          the label's name, or None for an unlabelled example
+    Tensor, Sequence    lists
+    FeaturesDict        a dict; as in TFDS, a sequence of dicts is a dict of lists
+    Image, Audio, Video left out, with the column that holds them
+"""
+
+import itertools
 import logging
-from collections.abc import Callable, Iterable, Iterator, Sequence
+import math
+import struct
+from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any
 
-import tensorflow_datasets as tfds
+import numpy as np
 
-from grpo_jax import records
-from grpo_jax.data.cache import built_once
+from grpo_jax.data.records import SPLIT_NAMES, Placed, field_names
 from grpo_jax.types import InputError
 
-_SPLIT = "records"  # The suite deals them out, by the user's seed.
+_PREFIX = "tfds:"
+_INFO_FILE = "dataset_info.json"
+_TFRECORD_HEADER = struct.Struct("<Q4x")  # The record's length, and a checksum of that.
+_TFRECORD_FOOTER_BYTES = 4
+_HOW_TO_PREPARE = (
+    "Prepare it with `tfds build NAME --file_format=array_record`, and set TFDS_DATA_DIR if it is "
+    "not in ~/tensorflow_datasets."
+)
+
+_log = logging.getLogger(__name__)
 
 
-class RecordDataset(tfds.core.GeneratorBasedBuilder):
-    """A subclass names its dataclass, and gives a feature for each of its fields."""
-
-    VERSION = tfds.core.Version("1.0.0")
-    RECORD: ClassVar[type]
-    FEATURES: ClassVar[dict[str, Any]]
-
-    def __init__(self, data_dir: Path, content: Sequence[Any] = ()) -> None:
-        self._content = content
-        super().__init__(data_dir=data_dir, file_format="array_record")
-
-    @classmethod
-    def load(
-        cls,
-        files: Sequence[Path],
-        read: Callable[[], Iterable[Any]],
-        cache_dir: str,
-        settings: str = "",
-    ) -> list[Any]:
-        """Returns the records that `read` finds in `files`.
-
-        They are cached for each state of the files, and for each `settings` that `read` depends on.
-        """
-        content: list[Any] = []
-
-        def build(folder: Path) -> None:
-            content.extend(read())
-            if not content:
-                raise InputError(f"There are no records in {', '.join(map(str, files))}.")
-            with quiet():
-                config = tfds.download.DownloadConfig(try_download_gcs=False)
-                cls(folder, content).download_and_prepare(download_config=config)
-
-        name = f"{cls.name}-{cls.VERSION}-{_fingerprint(files, settings)}"
-        cache = built_once(cache_dir, name, build)
-        if content:
-            return content
-        with quiet():
-            examples = cls(cache).as_data_source(_SPLIT)
-            batch = examples.__getitems__(range(len(examples)))
-        return [records.from_data(cls.RECORD, example) for example in batch]
-
-    def _info(self) -> tfds.core.DatasetInfo:
-        return tfds.core.DatasetInfo(
-            builder=self,
-            description=self.__doc__,
-            features=tfds.features.FeaturesDict(self.FEATURES),
-            disable_shuffling=True,
-        )
-
-    def _split_generators(self, dl_manager: Any) -> dict[str, Any]:
-        return {_SPLIT: self._generate_examples()}
-
-    def _generate_examples(self) -> Iterator[tuple[int, dict[str, Any]]]:
-        return enumerate(map(vars, self._content))
+def is_dataset(path: str) -> bool:
+    """Returns whether `path` names a TFDS data set and not a file: `tfds:NAME`, or any folder."""
+    return path.startswith(_PREFIX) or Path(path).is_dir()
 
 
-@contextlib.contextmanager
-def quiet() -> Iterator[None]:
-    """TFDS prints, logs, and draws a progress bar for each split."""
-    absl = logging.getLogger("absl")
-    level = absl.level
-    absl.setLevel(logging.ERROR)
-    tfds.disable_progress_bar()
+def read_dataset(path: str, splits: Mapping[str, str]) -> Iterator[Placed]:
+    """Yields each example as a row, with its place for error messages.
+
+    A row's field `split` is "train", "validation" or "test". If only one split is read, it is ""
+    instead, since that one has to be divided among all three.
+
+    Args:
+      path: `tfds:NAME[/CONFIG][:VERSION]`, or a folder that holds one prepared data set.
+      splits: for each of our splits, the published one to read, in TFDS's slicing syntax, as in
+        {"train": "train[:5000]", "test": "validation"}. If empty, they are matched by name.
+    """
+    import tensorflow_datasets as tfds  # It takes seconds, and only this reader needs it.
+
     try:
-        with contextlib.redirect_stdout(io.StringIO()):
-            yield
-    finally:
-        tfds.enable_progress_bar()
-        absl.setLevel(level)
+        if path.startswith(_PREFIX):
+            builder = tfds.core.read_only_builder.builder_from_files(path.removeprefix(_PREFIX))
+        else:
+            builder = tfds.builder_from_directory(_prepared_folder(Path(path)))
+        features = _without_media(path, builder.info.features, tfds.features)
+        chosen = _choose_splits(path, splits, list(builder.info.splits))
+        for published, ours in chosen:
+            for number, record in enumerate(_records(builder, published), start=1):
+                example = _as_json(features.deserialize_example_np(record), features, tfds.features)
+                row = dict(zip(field_names(example, {}), example.values(), strict=True))
+                row["split"] = ours if len(chosen) > 1 else ""
+                yield f"{path}, split {published}, example {number}", row
+    except InputError:
+        raise
+    except tfds.core.registered.DatasetNotFoundError:
+        raise InputError(
+            f"{path} is not prepared in {tfds.core.file_utils.get_default_data_dir()}. "
+            f"{_HOW_TO_PREPARE} If it has several configs, name one: tfds:NAME/CONFIG."
+        ) from None
+    except Exception as error:  # TFDS and its readers have no common type of error.
+        cause = " ".join(str(error).split())[:300]
+        raise InputError(
+            f"Cannot read {path} ({type(error).__name__}: {cause}). If its files are damaged or "
+            "missing, prepare it again."
+        ) from None
 
 
-def _fingerprint(files: Sequence[Path], settings: str) -> str:
-    digest = hashlib.sha256(ascii(settings).encode())
-    for file in files:
-        try:
-            with file.open("rb") as content:
-                digest.update(ascii(file.name).encode())
-                digest.update(hashlib.file_digest(content, "sha256").digest())
-        except OSError as error:
-            raise InputError(f"Cannot read {file}: {error.strerror}.") from None
-    return digest.hexdigest()[:16]
+def _prepared_folder(folder: Path) -> Path:
+    """Returns the one prepared data set at or below `folder`, as in NAME/CONFIG/VERSION."""
+    infos = (file for depth in range(4) for file in folder.glob("*/" * depth + _INFO_FILE))
+    # TFDS builds in a folder with "incomplete" in its name, and renames that at the end.
+    found = sorted(f.parent for f in infos if "incomplete" not in str(f.relative_to(folder)))
+    if not found:
+        raise InputError(
+            f"The folder {folder} holds no prepared TFDS data set (no {_INFO_FILE}). Give one, or "
+            "a file of prompts."
+        )
+    if len(found) > 1:
+        raise InputError(
+            f"{folder} holds {len(found)} prepared data sets. Give the folder of one, such as "
+            f"{found[-1]}."
+        )
+    return found[0]
+
+
+def _choose_splits(
+    path: str, given: Mapping[str, str], published: Collection[str]
+) -> list[tuple[str, str]]:
+    """Returns (the published split or slice, our split) for each one to read."""
+    fix = "Say which serve, as in --config.data.splits=train=NAME,test=OTHER."
+    for ours, theirs in given.items():
+        if not SPLIT_NAMES.get(ours):
+            raise InputError(f"data.splits names {ours!r}, not train, validation or test.")
+        if any(part.partition("[")[0].strip() not in published for part in theirs.split("+")):
+            raise InputError(f"{path} has no split {theirs!r}, only {', '.join(published)}.")
+    if given:
+        chosen = [(theirs, SPLIT_NAMES[ours]) for ours, theirs in given.items()]
+    elif len(published) == 1:
+        chosen = [(name, "train") for name in published]
+        if SPLIT_NAMES.get(chosen[0][0], "train") != "train":
+            _log.warning("%s has only the split %s, so part of it is trained on.", path, *published)
+    else:
+        # The first word decides, as in "validation_matched".
+        named = {name: SPLIT_NAMES.get(name.lower().partition("_")[0]) for name in published}
+        chosen = [(name, ours) for name, ours in sorted(named.items()) if ours]
+        if others := [name for name, ours in named.items() if not ours]:
+            _log.warning("%s: left out the splits %s. %s", path, ", ".join(others), fix)
+    if all(ours != "train" for _, ours in chosen):
+        raise InputError(f"None of {path}'s splits ({', '.join(published)}) is to train on. {fix}")
+    return chosen
+
+
+def _records(builder: Any, split: str) -> list[bytes]:
+    """Returns the serialised examples of a split, or of a slice of one."""
+    info = builder.info.splits[split]
+    if not info.num_examples:
+        return []
+    if builder.info.file_format is None or builder.info.file_format.value == "tfrecord":
+        records = [
+            record
+            for part in info.file_instructions
+            for record in itertools.islice(
+                _tfrecords(part.filename), part.skip, part.skip + part.take
+            )
+        ]
+    else:
+        source = builder.as_data_source(split).data_source
+        records = source.__getitems__(range(len(source)))
+    if len(records) != info.num_examples:
+        raise InputError(
+            f"The split {split} of {builder.data_dir} should have {info.num_examples} examples, "
+            f"but gives {len(records)}. Prepare it again, with --file_format=array_record."
+        )
+    return records
+
+
+def _tfrecords(filename: str) -> Iterator[bytes]:
+    """Yields the whole records of a TFRecord file, which TFDS reads only through TensorFlow."""
+    with Path(filename).open("rb") as file:
+        while len(header := file.read(_TFRECORD_HEADER.size)) == _TFRECORD_HEADER.size:
+            (length,) = _TFRECORD_HEADER.unpack(header)
+            record = file.read(length)
+            if len(file.read(_TFRECORD_FOOTER_BYTES)) == _TFRECORD_FOOTER_BYTES:
+                yield record
+
+
+def _without_media(path: str, features: Any, kinds: Any) -> Any:
+    """Returns the columns of `features` that a text model can use. `kinds` is `tfds.features`."""
+
+    def has_media(feature: Any) -> bool:
+        if isinstance(feature, kinds.Image | kinds.Audio | kinds.Video):
+            return True
+        if isinstance(feature, kinds.Sequence):
+            return has_media(feature.feature)
+        return isinstance(feature, kinds.FeaturesDict) and any(map(has_media, feature.values()))
+
+    if media := [name for name in features.keys() if has_media(features[name])]:  # noqa: SIM118
+        _log.warning("%s: left out the images, audio or video in %s.", path, ", ".join(media))
+    return kinds.FeaturesDict({k: feature for k, feature in features.items() if k not in media})
+
+
+def _as_json(value: Any, feature: Any, kinds: Any) -> Any:
+    """Returns a decoded feature as JSON data. `kinds` is `tfds.features`."""
+    while isinstance(feature, kinds.Sequence):
+        feature = feature.feature
+    match value:
+        case np.ndarray() | np.generic():
+            return _as_json(value.tolist(), feature, kinds)
+        case dict():
+            return {key: _as_json(value[key], feature[key], kinds) for key in sorted(value)}
+        case list():
+            return [_as_json(item, feature, kinds) for item in value]
+        case bytes():
+            return value.decode(errors="replace")
+        case int() if isinstance(feature, kinds.ClassLabel):
+            return feature.int2str(value) if value >= 0 else None
+        case float() if math.isnan(value):
+            return None
+        case float() if feature.np_dtype == np.float32:
+            return float(str(np.float32(value)))  # 0.1, and not 0.10000000149.
+    return value

@@ -10,18 +10,16 @@ import random
 import re
 import statistics
 import string
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, fields
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 
-import tensorflow_datasets as tfds
 from ml_collections import ConfigDict
 
 from grpo_jax import seeds
-from grpo_jax.data.records import read_records
+from grpo_jax.data.records import read_records, require_records
 from grpo_jax.data.splits import split_tasks
-from grpo_jax.data.tfds import RecordDataset
-from grpo_jax.tasks.suite import DemonstrationKind, Suite, cache_dir, data_path, play, split_sizes
+from grpo_jax.tasks.suite import DemonstrationKind, Suite, data_path, play, split_sizes
 from grpo_jax.testing import calling
 from grpo_jax.tools.python import PythonEnvironment, build_sandbox
 from grpo_jax.types import Environment, InputError, Message, Task, Trajectory, Verdict
@@ -34,7 +32,7 @@ _NUMBER = re.compile(r"-?(\d{1,30}|\d{1,3}(,\d{3}){1,9})?(\.\d{1,30})?")
 
 
 @dataclass(frozen=True)
-class Problem:
+class _Problem:
     id: str
     split: str  # Empty if its file names none.
     question: str
@@ -42,19 +40,66 @@ class Problem:
     answer: str
 
 
-class WordProblems(RecordDataset):
-    """Arithmetic in words, each with a worked solution and a number."""
+def build(config: ConfigDict) -> Suite:
+    """Returns the problems at `data.path`, with the Python sandbox as their tool.
 
-    RECORD = Problem
-    FEATURES = dict.fromkeys([field.name for field in fields(Problem)], tfds.features.Text())
+    With `data.max_steps`, it keeps only those whose marked steps reach the answer in that many
+    operations on numbers from the question. Counting steps would not do: GSM8K's problems of one
+    step are mostly algebra that was left unmarked.
+    """
+    with data_path(config, "GSM8K: a folder or a file", write_sample_problems) as path:
+        problems = _load_problems(path)
+    environment = PythonEnvironment(build_sandbox(config), INSTRUCTIONS)
+    tasks, given, max_steps = [], {}, config.data.max_steps
+    for problem in problems:
+        steps, answer = _STEP.findall(problem.solution), read_number(problem.answer)
+        if not steps or read_number(steps[-1][1]) != answer:
+            steps = []
+        if not max_steps or 0 < _count_operations(problem.question, steps) <= max_steps:
+            tasks.append(
+                Task(problem.id, problem.question, reference={"answer": answer, "steps": steps})
+            )
+            given[problem.id] = problem.split or "train"
+    if max_steps:
+        _log.info(
+            "%d of %d problems need at most %d operations.", len(tasks), len(problems), max_steps
+        )
+    sizes, seed = split_sizes(config), config.data.seed
+    return Suite(
+        environment=environment,
+        verify=verify,
+        demonstrate=functools.partial(demonstrate, environment),
+        **vars(split_tasks(tasks, lambda task: [task.prompt], given, sizes, seed)),
+    )
 
 
-def load_problems(path: str, cache_dir: str) -> list[Problem]:
+def verify(task: Task, episode: Trajectory) -> Verdict:
+    boxed = _BOXED.findall(episode.answer) if episode.status == "answered" else []
+    given = read_number(boxed[-1]) if boxed else None
+    success = given is not None and math.isclose(given, task.reference["answer"], abs_tol=1e-6)
+    errors = [message.is_error for message in episode.results]
+    measures = {"tool_errors_when_right": statistics.fmean(errors)} if success and errors else {}
+    return Verdict(success, float(success), None, measures)
+
+
+def _count_operations(question: str, steps: Sequence[tuple[str, str]]) -> float:
+    """Infinite if a number comes from nowhere: the work that made it was not written as a step."""
+    known, count = set(map(read_number, _NUMBER_IN_TEXT.findall(question))), 0
+    for expression, value in steps:
+        operands = [read_number(figure) for figure in _NUMBER_IN_TEXT.findall(expression)]
+        if not known.issuperset(operands):
+            return math.inf
+        known.add(read_number(value))
+        count += len(operands) - 1
+    return count
+
+
+def _load_problems(path: str) -> list[_Problem]:
     found = Path(path)
     files = [found] if found.is_file() else sorted(found.glob("*"))
     if not (files := [file for file in files if file.suffix.lower() in _ENDINGS]):
         raise InputError(f"{path} holds no file of problems ({', '.join(_ENDINGS)}).")
-    return WordProblems.load(files, lambda: (p for f in files for p in _read(f)), cache_dir)
+    return require_records((problem for file in files for problem in _read(file)), files)
 
 
 def read_number(text: str) -> float | None:
@@ -65,7 +110,7 @@ def read_number(text: str) -> float | None:
     return None
 
 
-def _read(file: Path) -> Iterator[Problem]:
+def _read(file: Path) -> Iterator[_Problem]:
     split = next((name for name in _SPLITS if file.name.lower().startswith(name)), "")
     for number, (place, record) in enumerate(read_records(file, ("question", "answer"))):
         question = record.get("question")
@@ -78,14 +123,14 @@ def _read(file: Path) -> Iterator[Problem]:
             raise InputError(
                 f"{place}: the comma in {answer} may be decimal. Write it without one."
             )
-        yield Problem(f"{file.name}/{number}", split, question.strip(), solution, answer.strip())
+        yield _Problem(f"{file.name}/{number}", split, question.strip(), solution, answer.strip())
 
 
 # MERGED: Episodes with the Python tool for the warm start.
 
 _RANDOM_OPERATOR_SHARE = 0.5
 _REPAIR_SHARE = 0.25
-_NUMBER_GSM8K_DEMONSTRATIONS = re.compile(r"[\d.]+")
+_OPERAND = re.compile(r"[\d.]+")
 
 
 async def demonstrate(
@@ -102,7 +147,7 @@ async def demonstrate(
 
         calls = [re.sub(r"(?<=[\w)])[-+*/](?=[\w(.])", garble, calls[0])]
         if rng.random() < _REPAIR_SHARE:
-            calls.insert(0, _NUMBER_GSM8K_DEMONSTRATIONS.sub("x", calls[0], count=1))
+            calls.insert(0, _OPERAND.sub("x", calls[0], count=1))
 
     def turn(number: int, result: str) -> Message | str:
         if number < len(calls):
@@ -124,7 +169,7 @@ def _program(steps: Sequence[Sequence[str]]) -> list[str]:
         return names.get(number[0], number[0])
 
     for name, (expression, value) in zip(itertools.cycle(string.ascii_lowercase), steps):
-        lines.append(f"{name} = {_NUMBER_GSM8K_DEMONSTRATIONS.sub(named, expression)}")
+        lines.append(f"{name} = {_OPERAND.sub(named, expression)}")
         names = {known: old for known, old in names.items() if old != name} | {value: name}
     return [*lines[:-1], *(line.partition(" = ")[2] for line in lines[-1:])]
 
@@ -134,68 +179,15 @@ def _program(steps: Sequence[Sequence[str]]) -> list[str]:
 INSTRUCTIONS = r"Use Python. End with \boxed{number}."
 
 _STEP = re.compile(r"<<([\d.+\-*/() ]+)=([^<>=]+)>>")
-_FIGURE = re.compile(r"\d+(?:,\d{3})*(?:\.\d+)?|\.\d+")
+_NUMBER_IN_TEXT = re.compile(r"\d+(?:,\d{3})*(?:\.\d+)?|\.\d+")
 _BOXED = re.compile(r"\\boxed\{([^{}]*)\}")
 
 _log = logging.getLogger(__name__)
 
 
-def gsm8k_suite(
-    path: str,
-    environment: Environment,
-    *,
-    cache_dir: str,
-    max_steps: int,
-    sizes: Mapping[str, int],
-    seed: int,
-) -> Suite:
-    """With `max_steps`, only problems that so many operations on their own numbers solve."""
-    tasks, given, problems = [], {}, load_problems(path, cache_dir)
-    for problem in problems:
-        steps, answer = _STEP.findall(problem.solution), read_number(problem.answer)
-        if not steps or read_number(steps[-1][1]) != answer:
-            steps = []
-        if not max_steps or 0 < _operations(problem.question, steps) <= max_steps:
-            tasks.append(
-                Task(problem.id, problem.question, reference={"answer": answer, "steps": steps})
-            )
-            given[problem.id] = problem.split or "train"
-    if max_steps:
-        _log.info(
-            "%d of %d problems need at most %d operations.", len(tasks), len(problems), max_steps
-        )
-    return Suite(
-        environment=environment,
-        verify=verify,
-        demonstrate=functools.partial(demonstrate, environment),
-        **vars(split_tasks(tasks, lambda task: [task.prompt], given, sizes, seed)),
-    )
-
-
-def _operations(question: str, steps: Sequence[tuple[str, str]]) -> float:
-    """Infinite if a number comes from nowhere: the work that made it was not written as a step."""
-    known, count = set(map(read_number, _FIGURE.findall(question))), 0
-    for expression, value in steps:
-        operands = [read_number(figure) for figure in _FIGURE.findall(expression)]
-        if not known.issuperset(operands):
-            return math.inf
-        known.add(read_number(value))
-        count += len(operands) - 1
-    return count
-
-
-def verify(task: Task, episode: Trajectory) -> Verdict:
-    boxed = _BOXED.findall(episode.answer) if episode.status == "answered" else []
-    given = read_number(boxed[-1]) if boxed else None
-    success = given is not None and math.isclose(given, task.reference["answer"], abs_tol=1e-6)
-    errors = [message.is_error for message in episode.results]
-    measures = {"tool_errors_when_right": statistics.fmean(errors)} if success and errors else {}
-    return Verdict(success, float(success), None, measures)
-
-
 # MERGED: Made-up word problems of one step, which a tiny model can learn from scratch.
 
-_KINDS = (
+_SAMPLE_PROBLEMS = (
     ("Ann has {} pens and gets {}. How many now?", "+", operator.add),
     ("Bob has {} figs and eats {}. How many are left?", "-", operator.sub),
     ("Eve has {} bags of {} nuts. How many nuts?", "*", operator.mul),
@@ -204,7 +196,9 @@ _KINDS = (
 
 def write_sample_problems(folder: Path, seed: int) -> None:
     lines = []
-    for (wording, sign, work), a, b in itertools.product(_KINDS, range(10, 60), range(2, 10)):
+    for (wording, sign, work), a, b in itertools.product(
+        _SAMPLE_PROBLEMS, range(10, 60), range(2, 10)
+    ):
         solution = f"<<{a}{sign}{b}={work(a, b)}>>\n#### {work(a, b)}"
         lines.append(json.dumps({"question": wording.format(a, b), "answer": solution}))
     random.Random(seed).shuffle(lines)
@@ -212,15 +206,3 @@ def write_sample_problems(folder: Path, seed: int) -> None:
 
 
 # MERGED: Word problems, with the Python sandbox.
-
-
-def build(config: ConfigDict) -> Suite:
-    with data_path(config, "GSM8K: a folder or a file", write_sample_problems) as path:
-        return gsm8k_suite(
-            path,
-            PythonEnvironment(build_sandbox(config), INSTRUCTIONS),
-            cache_dir=cache_dir(config),
-            max_steps=config.data.max_steps,
-            sizes=split_sizes(config),
-            seed=config.data.seed,
-        )

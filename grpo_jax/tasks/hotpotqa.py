@@ -1,30 +1,26 @@
 """HotpotQA: questions that take two Wikipedia pages to answer, and a search over those pages."""
 
-import hashlib
 import html
 import itertools
 import json
 import random
 import unicodedata
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from datetime import date, timedelta
 from pathlib import Path
-from typing import Annotated, Any, ClassVar
+from typing import Annotated, Any
 from urllib.parse import quote
 
 import pydantic
-import tensorflow_datasets as tfds
 from ml_collections import ConfigDict
 
 from grpo_jax import seeds
-from grpo_jax.data.cache import built_once
-from grpo_jax.data.records import read_checked
+from grpo_jax.data.cache import built_once, fingerprint
+from grpo_jax.data.records import read_checked, require_records
 from grpo_jax.data.splits import answered_files, split_by_file
-from grpo_jax.data.tfds import RecordDataset
-from grpo_jax.tasks.enron import files as mail_files
 from grpo_jax.tasks.short_answers import Gold, short_answer_suite
 from grpo_jax.tasks.suite import Suite, cache_dir, data_path, split_sizes
+from grpo_jax.text import replace_surrogates
 from grpo_jax.tools.web import Page, PageIndex, WebTools, write_pages
 from grpo_jax.types import InputError, Task
 
@@ -68,6 +64,31 @@ class _AnsweredRow(_Row):
     ]
 
 
+def build(config: ConfigDict) -> Suite:
+    """Returns the questions at `data.path`, with a search over the paragraphs of all of them."""
+    data = config.data
+    with data_path(config, "HotpotQA: a file or a folder", write_sample_questions) as path:
+        files = answered_files(path, "HotpotQA")
+        tasks = [(_task(q), q.file) for q in require_records(read_questions(files), files)]
+        splits = split_by_file(tasks, split_sizes(config), data.seed)
+        folder = built_once(
+            cache_dir(config),
+            f"hotpot_index-{_INDEX_VERSION}-{fingerprint(files)}",
+            lambda draft: write_pages(draft / "pages.sqlite", read_pages(files)),
+        )
+    tools = WebTools(PageIndex(folder / "pages.sqlite"), data.max_hits, data.read_chars)
+    return short_answer_suite(tools.environment(_INSTRUCTIONS), splits)
+
+
+def _task(found: Question) -> Task:
+    names = (title.partition(" (")[0] for title in found.titles)  # No text says "Casey (actor)".
+    # A page that the question names leads to the other, so it is searched for first.
+    searches = tuple({"words": n} for n in sorted(names, key=lambda n: n not in found.question))
+    is_choice = found.answer in ("yes", "no")
+    gold = Gold((found.answer,), found.support, searches, is_choice, searches_names=True)
+    return Task(f"hotpotqa/{seeds.derive(found.question):016x}", found.question, reference=gold)
+
+
 def locate(path: str) -> list[Path]:
     """The file that `path` is, or the JSON files that it holds."""
     source = Path(path).expanduser()
@@ -77,10 +98,6 @@ def locate(path: str) -> list[Path]:
     if files := [file for file in held if file.suffix.lower() in (".json", ".jsonl")]:
         return files
     raise InputError(f"There is no HotpotQA at {path!r}. Give a JSON file, or a folder of them.")
-
-
-def fingerprint(files: Sequence[Path]) -> str:
-    return hashlib.sha256("".join(map(mail_files.fingerprint, files)).encode()).hexdigest()[:16]
 
 
 def read_pages(files: Sequence[Path]) -> list[Page]:
@@ -111,30 +128,10 @@ def read_questions(files: Sequence[Path]) -> Iterator[Question]:
 
 
 def _tidy(text: str) -> str:
-    whole = html.unescape(text).encode(errors="replace").decode()  # No half of a surrogate pair.
-    return " ".join(unicodedata.normalize("NFC", whole).split())
+    return " ".join(unicodedata.normalize("NFC", replace_surrogates(html.unescape(text))).split())
 
 
 # MERGED: HotpotQA's paragraphs and questions as TFDS datasets.
-
-
-class HotpotPages(RecordDataset):
-    """The Wikipedia paragraphs of HotpotQA (Yang et al. 2018, CC BY-SA 4.0), one to a title."""
-
-    RECORD = Page
-    FEATURES: ClassVar[dict[str, Any]] = {
-        name: tfds.features.Text() for name in ("title", "url", "text")
-    }
-
-
-class HotpotQuestions(RecordDataset):
-    """The questions of HotpotQA (Yang et al. 2018, CC BY-SA 4.0), with their supporting facts."""
-
-    RECORD = Question
-    FEATURES: ClassVar[dict[str, Any]] = {
-        **{name: tfds.features.Text() for name in ("file", "question", "answer", "support")},
-        "titles": tfds.features.Sequence(tfds.features.Text()),
-    }
 
 
 # MERGED: HotpotQA: questions that take two Wikipedia pages to answer, and a search over those pages.
@@ -143,45 +140,9 @@ _INDEX_VERSION = 1
 _INSTRUCTIONS = "Search for names. Then reply with the short answer alone."
 
 
-def hotpotqa_suite(
-    path: str,
-    *,
-    cache_dir: str,
-    seed: int,
-    sizes: Mapping[str, int],
-    max_hits: int = 3,
-    read_chars: int = 240,
-) -> Suite:
-    """`path` is a file or a folder. Every question's search sees the paragraphs of all of them."""
-    files = answered_files(path, "HotpotQA")
-    questions = HotpotQuestions.load(files, lambda: read_questions(files), cache_dir)
-    splits = split_by_file([(_task(found), found.file) for found in questions], sizes, seed)
-    tools = WebTools(page_index(path, cache_dir), max_hits, read_chars)
-    return short_answer_suite(tools.environment(_INSTRUCTIONS), splits)
-
-
-def page_index(path: str, cache_dir: str) -> PageIndex:
-    files = answered_files(path, "HotpotQA")
-
-    def build(folder: Path) -> None:
-        pages = HotpotPages.load(files, lambda: read_pages(files), cache_dir)
-        write_pages(folder / "pages.sqlite", pages)
-
-    name = f"hotpot_index-{_INDEX_VERSION}-{fingerprint(files)}"
-    return PageIndex(built_once(cache_dir, name, build) / "pages.sqlite")
-
-
-def _task(found: Question) -> Task:
-    names = (title.partition(" (")[0] for title in found.titles)  # No text says "Casey (actor)".
-    # A page that the question names leads to the other, so it is searched for first.
-    searches = tuple({"words": n} for n in sorted(names, key=lambda n: n not in found.question))
-    is_choice = found.answer in ("yes", "no")
-    gold = Gold((found.answer,), found.support, searches, is_choice, searches_names=True)
-    return Task(f"hotpotqa/{seeds.derive(found.question):016x}", found.question, reference=gold)
-
-
 # MERGED: Made-up two-hop questions in HotpotQA's layout, for tests and for runs that have no data.
 
+# The words of the sample questions.
 _ADJECTIVES = ("Pale", "Iron", "Quiet", "Last", "Salt", "Wild", "Glass", "Slow")
 _NOUNS = ("Harbor", "Orchard", "Bridge", "Meadow", "Signal", "Feather", "Canyon", "Clock")
 _AUTHORS = ("Abel Finch", "Bea Corwin", "Cyril Dunn", "Dora Ellery", "Emil Frost", "Faye Gale")
@@ -211,59 +172,5 @@ def write_sample_questions(folder: str | Path, seed: int) -> None:
 
 # MERGED: Made-up paragraphs in HotpotQA's layout, for tests and for runs that have no data.
 
-_FIRST_NAMES = ("Ines", "Jonas", "Kira", "Lorne", "Mina", "Nils", "Opal", "Piet", "Quinn", "Rosa")
-_LAST_NAMES = ("Garland", "Holloway", "Ingram", "Jessop", "Kendrick", "Lowell", "Marsh", "Norcott")
-_ADJECTIVES_WEB_SAMPLE = (
-    "Silent",
-    "Amber",
-    "Hollow",
-    "Distant",
-    "Velvet",
-    "Frozen",
-    "Crooked",
-    "Golden",
-)
-_NOUNS_WEB_SAMPLE = (
-    "River",
-    "Lantern",
-    "Winter",
-    "Garden",
-    "Mirror",
-    "Voyage",
-    "Tower",
-    "Letter",
-    "Island",
-)
-_DIRECTORS = ("Sven Oakley", "Tilda Pryce", "Ugo Rourke", "Vera Stanhope", "Wim Thorne")
-_PARAGRAPHS_IN_A_ROW = 4
-
-
-def write_sample_hotpot(folder: str | Path, seed: int) -> None:
-    """Writes `folder/hotpot.jsonl`, with people and films."""
-    rng = random.Random(seeds.derive(seed, "sample pages"))
-    context = []
-    for name in map(" ".join, itertools.product(_FIRST_NAMES, _LAST_NAMES)):
-        day = date(1940, 1, 1) + timedelta(days=rng.randrange(20_000))
-        context.append((name, [f"{name} (born {day:%B} {day.day}, {day.year}) is a painter."]))
-    for title in map(" ".join, itertools.product(_ADJECTIVES_WEB_SAMPLE, _NOUNS_WEB_SAMPLE)):
-        made = f"{title} is a {rng.randint(1950, 2015)} film directed by {rng.choice(_DIRECTORS)}."
-        context.append((f"{title} (film)", [made, " It was shot in Norway."]))
-    starts = range(0, len(context), _PARAGRAPHS_IN_A_ROW)
-    rows = (json.dumps({"context": context[i : i + _PARAGRAPHS_IN_A_ROW]}) for i in starts)
-    Path(folder).mkdir(parents=True, exist_ok=True)
-    (Path(folder) / "hotpot.jsonl").write_text("\n".join(rows) + "\n")
-
 
 # MERGED: HotpotQA's questions, with a search over its pages.
-
-
-def build(config: ConfigDict) -> Suite:
-    with data_path(config, "HotpotQA: a file or a folder", write_sample_questions) as path:
-        return hotpotqa_suite(
-            path,
-            cache_dir=cache_dir(config),
-            seed=config.data.seed,
-            sizes=split_sizes(config),
-            max_hits=config.data.max_hits,
-            read_chars=config.data.read_chars,
-        )

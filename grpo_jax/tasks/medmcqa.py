@@ -2,20 +2,18 @@
 
 import json
 import random
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, ClassVar
 
 import pydantic
-import tensorflow_datasets as tfds
+from ml_collections import ConfigDict
 
 from grpo_jax import seeds
-from grpo_jax.data.records import read_checked
+from grpo_jax.data.records import read_checked, require_records
 from grpo_jax.data.splits import answered_files, split_by_file
-from grpo_jax.data.tfds import RecordDataset
 from grpo_jax.tasks.short_answers import Gold, short_answer_suite
-from grpo_jax.tasks.suite import Suite
+from grpo_jax.tasks.suite import Suite, data_path, split_sizes
 from grpo_jax.tools.functions import FunctionEnvironment
 from grpo_jax.types import Task
 
@@ -33,18 +31,6 @@ class Question:
     explanation: str
 
 
-class MedicalQuestions(RecordDataset):
-    """The exam questions of MedMCQA (Pal et al. 2022, MIT)."""
-
-    RECORD = Question
-    FEATURES: ClassVar[dict[str, Any]] = {
-        **dict.fromkeys(
-            ("file", "subject", "question", "letter", "explanation"), tfds.features.Text()
-        ),
-        "options": tfds.features.Sequence(tfds.features.Text()),
-    }
-
-
 class _Row(pydantic.BaseModel, coerce_numbers_to_str=True):
     question: str = pydantic.Field(pattern=r"\S")
     opa: str
@@ -56,12 +42,21 @@ class _Row(pydantic.BaseModel, coerce_numbers_to_str=True):
     subject_name: str | None = None
 
 
-def medmcqa_suite(path: str, *, cache_dir: str, seed: int, sizes: Mapping[str, int]) -> Suite:
-    """`path` is a file or a folder. A task's family is its subject."""
-    files = answered_files(path, "MedMCQA")
-    questions = MedicalQuestions.load(files, lambda: read_questions(files), cache_dir)
-    splits = split_by_file([(_task(found), found.file) for found in questions], sizes, seed)
+def build(config: ConfigDict) -> Suite:
+    """Returns the questions at `data.path`, with no tool. A task's family is its subject."""
+    with data_path(config, "MedMCQA: a file or a folder", write_sample_exam) as path:
+        files = answered_files(path, "MedMCQA")
+        tasks = [(_task(q), q.file) for q in require_records(read_questions(files), files)]
+    splits = split_by_file(tasks, split_sizes(config), config.data.seed)
     return short_answer_suite(FunctionEnvironment([], _INSTRUCTIONS), splits)
+
+
+def _task(found: Question) -> Task:
+    options = dict(zip(_LETTERS, found.options, strict=True))
+    prompt = "\n".join([found.question, *(f"{x}. {option}" for x, option in options.items())])
+    explanation = ". ".join(filter(None, [options[found.letter], found.explanation]))
+    gold = Gold((found.letter,), explanation, is_choice=True)
+    return Task(f"medmcqa/{seeds.derive(prompt):016x}", prompt, {}, found.subject, gold)
 
 
 def read_questions(files: Sequence[Path]) -> Iterator[Question]:
@@ -82,11 +77,3 @@ def write_sample_exam(folder: str | Path, seed: int) -> None:
         asked = {"question": f"Two pills a day for {days} days are:", "subject_name": "Dosage"}
         rows.append(json.dumps(asked | row | {"cop": counts.index(2 * days) + 1}))
     (Path(folder) / "exam.json").write_text("\n".join(rows) + "\n")
-
-
-def _task(found: Question) -> Task:
-    options = dict(zip(_LETTERS, found.options, strict=True))
-    prompt = "\n".join([found.question, *(f"{x}. {option}" for x, option in options.items())])
-    explanation = ". ".join(filter(None, [options[found.letter], found.explanation]))
-    gold = Gold((found.letter,), explanation, is_choice=True)
-    return Task(f"medmcqa/{seeds.derive(prompt):016x}", prompt, {}, found.subject, gold)

@@ -12,18 +12,17 @@ import sqlite3
 from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Any, ClassVar
+from typing import Annotated, Any
 
 import pydantic
-import tensorflow_datasets as tfds
+from ml_collections import ConfigDict
 
 from grpo_jax import seeds
 from grpo_jax.data.cache import built_once
-from grpo_jax.data.records import read_checked
+from grpo_jax.data.records import read_checked, require_records
 from grpo_jax.data.splits import split_tasks
-from grpo_jax.data.tfds import RecordDataset
 from grpo_jax.tasks.short_answers import ABOUT, TOPIC, Gold, short_answer_suite, words
-from grpo_jax.tasks.suite import Suite
+from grpo_jax.tasks.suite import Suite, cache_dir, data_path, split_sizes
 from grpo_jax.text import clip
 from grpo_jax.tools.functions import FunctionEnvironment, FunctionTool
 from grpo_jax.tools.sql import Database, quoted
@@ -31,7 +30,7 @@ from grpo_jax.types import InputError, Session, Task
 
 # MERGED: The `search` tool of a shop: SQL over the products of the category in a task's context.
 
-TABLE, KEY, NOTHING = "products", "asin", "none"
+_TABLE, _KEY, _NOTHING = "products", "asin", "none"
 _KEY_CHARS = 40
 
 
@@ -44,22 +43,22 @@ class ProductEnvironment:
 
     @contextlib.asynccontextmanager
     async def open(self, task: Task) -> AsyncIterator[Session]:
-        columns = self._databases[task.context["topic"]].tables[TABLE]
-        instructions = f"Answer briefly.\n{TABLE}: {', '.join(map(quoted, columns))}"
+        columns = self._databases[task.context["topic"]].tables[_TABLE]
+        instructions = f"Answer briefly.\n{_TABLE}: {', '.join(map(quoted, columns))}"
         async with FunctionEnvironment(self._tools, instructions).open(task) as session:
             yield session
 
     def search(self, topic: str, clauses: str) -> str:
         """SELECT asin FROM products ..."""
         is_whole = clauses.lstrip().upper().startswith("SELECT")
-        query = clauses if is_whole else f"SELECT {KEY} FROM {TABLE} {clauses}"
+        query = clauses if is_whole else f"SELECT {_KEY} FROM {_TABLE} {clauses}"
         rows = self._databases[topic].run(query, self._max_rows).rows
-        return "\n".join(clip(str(key), _KEY_CHARS) for key, *_ in rows) or NOTHING
+        return "\n".join(clip(str(key), _KEY_CHARS) for key, *_ in rows) or _NOTHING
 
 
 # MERGED: Reads ProductQA: a folder for each category, with `metadata.json` and `qa.jsonl`.
 
-QUESTIONS, PRODUCTS = "qa.jsonl", "metadata.json"
+_QUESTIONS, _PRODUCTS = "qa.jsonl", "metadata.json"
 
 Products = Mapping[str, Mapping[str, str]]  # By asin, and then by column.
 
@@ -98,23 +97,25 @@ class _Row(pydantic.BaseModel):
 def locate(path: str) -> list[Path]:
     """The folders of the categories, at or below `path`."""
     root = Path(path).expanduser()
-    files = (file for depth in range(3) for file in root.glob("*/" * depth + QUESTIONS))
+    files = (file for depth in range(3) for file in root.glob("*/" * depth + _QUESTIONS))
     if not (folders := sorted(file.parent for file in files) if path else []):
-        raise InputError(f"There is no ProductQA at {path!r}: no folder there has a {QUESTIONS}.")
+        raise InputError(f"There is no ProductQA at {path!r}: no folder there has a {_QUESTIONS}.")
     if len({folder.name for folder in folders}) < len(folders):
         raise InputError(f"Two categories in {path} have the same name.")
     return folders
 
 
 def read_questions(folder: Path) -> Iterator[Question]:
-    for row in read_checked(folder / QUESTIONS, _Row):
+    for row in read_checked(folder / _QUESTIONS, _Row):
         given, extra = row.short_answer, row.extra_data or _Extra()
-        answers = (given,) if isinstance(given, str) else tuple(m.asin for m in given) or (NOTHING,)
+        answers = (
+            (given,) if isinstance(given, str) else tuple(m.asin for m in given) or (_NOTHING,)
+        )
         yield Question(row.asin, row.question, answers, row.long_answer, extra.knowledge, extra.sql)
 
 
 def read_products(folder: Path) -> Products:
-    file = folder / PRODUCTS
+    file = folder / _PRODUCTS
     try:
         products = _METADATA.validate_json(file.read_bytes())
     except OSError as error:
@@ -131,19 +132,19 @@ def read_products(folder: Path) -> Products:
 def write_table(file: Path, products: Products) -> None:
     """Numbers are published as text, and the gold queries ignore case, as MySQL does."""
     names = list(
-        dict.fromkeys(name for found in products.values() for name in found if name != KEY)
+        dict.fromkeys(name for found in products.values() for name in found if name != _KEY)
     )
-    columns = [f"{KEY} TEXT", *(f'"{name}" NUMERIC COLLATE NOCASE' for name in names)]
+    columns = [f"{_KEY} TEXT", *(f'"{name}" NUMERIC COLLATE NOCASE' for name in names)]
     rows = [(asin, *map(found.get, names)) for asin, found in products.items()]
     with contextlib.closing(sqlite3.connect(file)) as database, database:
-        database.execute(f"CREATE TABLE {TABLE} ({', '.join(columns)})")
-        database.executemany(f"INSERT INTO {TABLE} VALUES ({', '.join('?' * len(columns))})", rows)
+        database.execute(f"CREATE TABLE {_TABLE} ({', '.join(columns)})")
+        database.executemany(f"INSERT INTO {_TABLE} VALUES ({', '.join('?' * len(columns))})", rows)
 
 
 def clauses_of(sql: str) -> str:
     """What `search` takes for a gold query: no SELECT or LIMIT 1, and standard quotes."""
     rest = re.sub(r"(?i)\s*(LIMIT 1)?\s*;?\s*$", "", _SELECT.sub("", sql), count=1)
-    rest = re.sub(r"(?i)\bFROM\s+(`[^`]*`|\w+)", f"FROM {TABLE}", rest)
+    rest = re.sub(r"(?i)\bFROM\s+(`[^`]*`|\w+)", f"FROM {_TABLE}", rest)
     return re.sub(r'"([^"]*)"', lambda text: "'" + text[1].replace("'", "''") + "'", rest)
 
 
@@ -153,73 +154,62 @@ def _column(name: str) -> str:
 
 # MERGED: The TFDS builder of one category of ProductQA.
 
-_TEXT = tfds.features.Text()
-
-
-class ProductQuestions(RecordDataset):
-    """Shoppers' questions about one category of ProductQA (Feng et al. 2024, Apache-2.0)."""
-
-    RECORD = Question
-    FEATURES: ClassVar[dict[str, Any]] = {
-        **dict.fromkeys(("asin", "question", "explanation", "knowledge", "sql"), _TEXT),
-        "answers": tfds.features.Sequence(_TEXT),
-    }
-
 
 # MERGED: ProductQA: shoppers' questions about a product, and their searches of its category.
 
 _TABLE_VERSION = 1
 
 
-def productqa_suite(
-    path: str,
-    *,
-    cache_dir: str,
-    seed: int,
-    sizes: Mapping[str, int],
-    product_run: int = 1,
-    product_chars: int = 600,
-    max_rows: int = 5,
-    seconds: float = 10.0,
-) -> Suite:
-    """Categories in a folder named `test` are the test. Validation has products of the others."""
+def build(config: ConfigDict, product_run: int = 1, product_chars: int = 600) -> Suite:
+    """Returns the questions at `data.path`, with a SQL search over each category's products.
+
+    Categories in a folder named `test` are the test, and validation has products of the others.
+    Each split comes in runs of `product_run` questions about one product, whose description is cut
+    to `product_chars`.
+    """
+    data = config.data
     tasks, given, databases = list[Task](), dict[str, str](), {}
-    for folder in locate(path):
-        products = read_products(folder)
-        databases[folder.name] = Database(_table(products, cache_dir), seconds)
-        found = list(_tasks(folder, products, product_chars, cache_dir))
-        tasks += found
-        given |= {task.id: "test" for task in found if folder.parent.name == "test"}
+    with data_path(config, "ProductQA: the folder with train and test", write_sample_shop) as path:
+        for folder in locate(path):
+            products = read_products(folder)
+            table = _cached_table(products, cache_dir(config))
+            databases[folder.name] = Database(table, data.tool_seconds)
+            found = list(_tasks(folder, products, product_chars))
+            tasks += found
+            given |= {task.id: "test" for task in found if folder.parent.name == "test"}
     given = given if len(given) < len(tasks) else {}
-    arrange = functools.partial(_in_runs, length=product_run, seed=seed)
-    splits = split_tasks(tasks, lambda t: [_product(t)], given, sizes, seed, arrange)
-    return short_answer_suite(ProductEnvironment(databases, max_rows), splits)
+    arrange = functools.partial(_in_runs, length=product_run, seed=data.seed)
+    sizes = split_sizes(config)
+    splits = split_tasks(tasks, lambda t: [_product(t)], given, sizes, data.seed, arrange)
+    return short_answer_suite(ProductEnvironment(databases, data.max_rows), splits)
 
 
-def _table(products: Products, cache_dir: str) -> Path:
+def _cached_table(products: Products, cache_dir: str) -> Path:
     name = f"product_table-{_TABLE_VERSION}-{seeds.derive(json.dumps(products)):016x}"
     file = "products.sqlite"
     return built_once(cache_dir, name, lambda to: write_table(to / file, products)) / file
 
 
-def _tasks(folder: Path, products: Products, chars: int, cache_dir: str) -> Iterator[Task]:
-    source, category = folder / QUESTIONS, folder.name
-    questions = ProductQuestions.load([source], lambda: read_questions(folder), cache_dir)
-    cards = {asin: _card(asin, features, chars) for asin, features in products.items()}
+def _tasks(folder: Path, products: Products, chars: int) -> Iterator[Task]:
+    source, category = folder / _QUESTIONS, folder.name
+    questions = require_records(read_questions(folder), [source])
+    descriptions = {
+        asin: _description(asin, features, chars) for asin, features in products.items()
+    }
     for number, found in enumerate(questions):
-        if found.asin not in cards:
-            raise InputError(f"{source} asks about {found.asin!r}, which {PRODUCTS} lacks.")
+        if found.asin not in descriptions:
+            raise InputError(f"{source} asks about {found.asin!r}, which {_PRODUCTS} lacks.")
         if found.sql:
             clauses = clauses_of(found.sql)
             gold = Gold(found.answers, clauses, ({"clauses": clauses},))
         else:
             is_choice = words(found.answers[0]) in (["yes"], ["no"])
             gold = Gold(found.answers, found.explanation, (), is_choice, found.knowledge)
-        context = {TOPIC: category, ABOUT: cards[found.asin], "product": found.asin}
+        context = {TOPIC: category, ABOUT: descriptions[found.asin], "product": found.asin}
         yield Task(f"{category}/{number}", found.question, context, category, gold)
 
 
-def _card(asin: str, features: Mapping[str, str], chars: int) -> str:
+def _description(asin: str, features: Mapping[str, str], chars: int) -> str:
     listed = (f"{name}: {value}" for name, value in features.items() if name != "title")
     return clip("; ".join([features.get("title", asin), *listed]), chars)
 
@@ -233,13 +223,15 @@ def _in_runs(tasks: Sequence[Task], length: int, seed: int) -> list[Task]:
 
     In a small sample, runs keep the questions about a product as close as in the whole set.
     """
-    shelves: dict[str, dict[str, list[Task]]] = collections.defaultdict(dict)
+    by_category: dict[str, dict[str, list[Task]]] = collections.defaultdict(dict)
     for task in tasks:
-        shelves[task.family].setdefault(task.context["product"], []).append(task)
+        by_category[task.family].setdefault(task.context["product"], []).append(task)
     rng, streams = random.Random(seeds.derive(seed, "runs")), []
-    for _, shelf in sorted(shelves.items()):
+    for _, by_product in sorted(by_category.items()):
         runs = [
-            asked[i : i + length] for asked in shelf.values() for i in range(0, len(asked), length)
+            asked[i : i + length]
+            for asked in by_product.values()
+            for i in range(0, len(asked), length)
         ]
         # A short run would put those after it out of step with the chains.
         streams.append(sorted(rng.sample(runs, len(runs)), key=lambda run: len(run) < length))
@@ -249,13 +241,13 @@ def _in_runs(tasks: Sequence[Task], length: int, seed: int) -> list[Task]:
 
 # MERGED: A made-up shop in ProductQA's layout, for tests and for runs that have no data.
 
-_CATEGORIES = {"lamps": "train", "kettles": "train", "fans": "test"}
-_BRANDS = ("Alder", "Birch", "Cedar", "Damson")
+_SAMPLE_CATEGORIES = {"lamps": "train", "kettles": "train", "fans": "test"}
+_SAMPLE_BRANDS = ("Alder", "Birch", "Cedar", "Damson")
 
 
 def write_sample_shop(folder: str | Path, seed: int) -> None:
     rng = random.Random(seeds.derive(seed, "sample shop"))
-    for category, split in _CATEGORIES.items():
+    for category, split in _SAMPLE_CATEGORIES.items():
         products = {
             f"{category[0].upper()}{number}": {
                 "title": f"{brand} {category[:-1]}",
@@ -263,15 +255,17 @@ def write_sample_shop(folder: str | Path, seed: int) -> None:
                 "brand": brand,
                 "Has Cord": rng.choice(("yes", "no")),
             }
-            for number, brand in enumerate(_BRANDS)
+            for number, brand in enumerate(_SAMPLE_BRANDS)
         }
-        rows = (row for asin in products for row in _questions(category, asin, products, rng))
+        rows = (
+            row for asin in products for row in _sample_questions(category, asin, products, rng)
+        )
         (place := Path(folder) / split / category).mkdir(parents=True)
-        (place / PRODUCTS).write_text(json.dumps(products))
-        (place / QUESTIONS).write_text("".join(json.dumps(row) + "\n" for row in rows))
+        (place / _PRODUCTS).write_text(json.dumps(products))
+        (place / _QUESTIONS).write_text("".join(json.dumps(row) + "\n" for row in rows))
 
 
-def _questions(
+def _sample_questions(
     category: str, asin: str, products: dict[str, dict[str, str]], rng: random.Random
 ) -> Iterator[dict[str, Any]]:
     def row(question: str, short: Any, long: str, **extra: str) -> dict[str, Any]:

@@ -3,8 +3,7 @@ import re
 import pydantic
 import pytest
 
-from grpo_jax.data import records as text_files
-from grpo_jax.data.records import parse_records, read_checked, read_records, split_name
+from grpo_jax.data.records import parse_records, read_checked, split_name
 from grpo_jax.types import InputError
 
 RECORDS = [{"first_name": "Zoë", "note": "a, b\nc"}, {"first_name": "Ben", "note": "d"}]
@@ -115,13 +114,6 @@ def test_one_known_column_is_enough(text, record):
 
 def test_joined_files_keep_their_marks():
     assert len(parse('{"note": 1}\n'.encode("utf-8-sig") * 2)) == 2
-
-
-def test_a_file_past_the_limit_is_refused_unread(tmp_path):
-    with (tmp_path / "big.csv").open("wb") as file:
-        file.truncate(text_files.MAX_BYTES + 1)
-    with pytest.raises(InputError, match="has 500,000,001 bytes, and the limit is"):
-        read_records(tmp_path / "big.csv")
 
 
 def test_a_table_is_checked_like_json(tmp_path):

@@ -19,7 +19,7 @@ from grpo_jax.training.remote import remote_model as configured
 from grpo_jax.tasks.suite import build_suite
 from grpo_jax.clients.costs import Price
 from grpo_jax.tasks.mail_sample import write_sample_maildir
-from grpo_jax.tasks.art_e import write_questions
+from grpo_jax.tasks.enron.question_writer import write_questions
 from grpo_jax.testing import calling
 from grpo_jax.types import Message
 from grpo_jax.types import ModelError

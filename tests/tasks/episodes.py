@@ -2,7 +2,8 @@
 
 import asyncio
 
-from grpo_jax.tasks.suite import play
+from grpo_jax.runs.config import load_config
+from grpo_jax.tasks.suite import build_suite, play
 
 
 def act(suite, task, *turns):
@@ -30,3 +31,11 @@ def demonstrated(suite, tasks, kind):
 
 def every_task(suite):
     return [*suite.train, *suite.validation, *suite.test]
+
+
+def suite_at(name, path, cache_dir="", **data):
+    """The named suite on the data at `path`, with every task unless `data` gives sizes."""
+    data = {"num_train": 999, "num_validation": 999, "num_test": 999} | data
+    fields = {f"data.{key}": value for key, value in (data | {"name": name, "path": path}).items()}
+    cache = {"system.cache_dir": cache_dir} if cache_dir else {}
+    return build_suite(load_config("quickstart", fields | cache))

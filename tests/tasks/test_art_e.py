@@ -69,7 +69,7 @@ def test_the_answer_and_the_source_are_scored_apart(folder, words, answer, score
     suite = build(folder)
     model = ScriptedModel(lambda seen: answer if len(seen) > 2 else calling("search", words=words))
     rollout = Rollout(ToolLoop(model), suite.environment, Options())
-    assess, chains = evaluation.by_verifier(suite.verify), suite.chains(suite.test[1:], False)
+    assess, chains = evaluation.by_verifier(suite.verify), [(task,) for task in suite.test[1:]]
     groups = asyncio.run(evaluation.attempt("", rollout, assess, chains, None))
     summary = evaluation.summarise(groups)
     assert (summary["success"], summary["source_found"]) == scores

@@ -13,16 +13,16 @@ from sklearn.linear_model import LogisticRegression
 from sklearn.model_selection import cross_val_score
 
 from grpo_jax.tasks.enron.mailbox import UNKNOWN, Query
-from grpo_jax.tasks.enron_web import enron_web_suite
+from grpo_jax.tasks.enron_web import write_sample_hotpot
 from grpo_jax.tasks.enron_web.team import COORDINATOR, EMAIL_AGENT, FAMILIES
 from grpo_jax.tasks.enron_web.world import load_world
-from grpo_jax.tasks.hotpotqa import write_sample_hotpot
 from grpo_jax.tasks.mail_sample import write_sample_maildir
 from grpo_jax.testing import ScriptedModel, calling
 from grpo_jax.tools.searxng import SearxNG
 from grpo_jax.tools.web import SearchOutage
 from grpo_jax.training.rollout import Rollout
 from grpo_jax.types import InputError, Options
+from tests.tasks.episodes import suite_at
 
 SERVE_PAGES = Path(__file__).parents[2] / "third_party" / "searxng" / "serve-pages"
 
@@ -41,8 +41,9 @@ def world(data):
 
 
 def build(data, train=60, test=40, **changes):
-    sizes = {"train": train, "validation": 10, "test": test}
-    return enron_web_suite(**data | changes, seed=0, sizes=sizes)
+    given = {"num_train": train, "num_validation": 10, "num_test": test, "max_hits": 2}
+    given |= {"read_chars": 140} | data | changes
+    return suite_at("enron_web", given.pop("mail_path"), **given)
 
 
 @pytest.fixture(scope="module")

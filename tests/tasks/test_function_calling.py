@@ -6,11 +6,10 @@ import pytest
 
 from grpo_jax.models.call_syntax import CallText, CompactSyntax
 from grpo_jax.runs.config import load_config
-from grpo_jax.tasks.function_calling import function_calling_suite
 from grpo_jax.tasks.function_calling.scoring import declare, tools_of
 from grpo_jax.tasks.suite import build_suite
 from grpo_jax.types import InputError, Message, Task, Tool, ToolCall
-from tests.tasks.episodes import act, demonstrated, every_task, results
+from tests.tasks.episodes import act, demonstrated, every_task, results, suite_at
 
 TYPES = {"n": "integer", "x": "number", "city": "string", "on": "boolean", "box": "object"}
 SCHEMA = {"properties": {name: {"type": kind} for name, kind in TYPES.items()}, "required": ["n"]}
@@ -31,11 +30,8 @@ def suite(tmp_path_factory):
 
 
 @pytest.fixture
-def build(tmp_path):
-    sizes = {"train": 999, "validation": 999, "test": 999}
-    return lambda path: function_calling_suite(
-        str(path), cache_dir=f"{tmp_path}/cache", seed=0, sizes=sizes
-    )
+def build():
+    return lambda path: suite_at("function_calling", path)
 
 
 def calls(*made):

@@ -13,8 +13,10 @@ pytestmark = needs_isolation
 
 
 def suite_of(folder, **overrides):
+    sizes = {"data.num_train": 256, "data.num_validation": 48, "data.max_steps": 2}
+    sizes |= {"data.name": "gsm8k", "data.num_test": 300}
     fields = {"data.path": str(folder), "system.cache_dir": str(folder / "cache")}
-    return build_suite(load_config("rstar2", fields | overrides))
+    return build_suite(load_config("quickstart", fields | sizes | overrides))
 
 
 def write(file, numbers, steps=2):

@@ -4,14 +4,12 @@ import pytest
 
 from grpo_jax.runs.config import load_config
 from grpo_jax.tasks import hotpotqa
-from grpo_jax.tasks.hotpotqa import hotpotqa_suite, write_sample_questions
+from grpo_jax.tasks.hotpotqa import write_sample_questions
 from grpo_jax.tasks.short_answers import exact_match, f1
 from grpo_jax.tasks.suite import build_suite
 from grpo_jax.testing import calling
 from grpo_jax.types import InputError
-from tests.tasks.episodes import act, demonstrated, every_task, results
-
-SIZES = {"train": 100, "validation": 100, "test": 100}
+from tests.tasks.episodes import act, demonstrated, every_task, results, suite_at
 
 
 @pytest.fixture(scope="module")
@@ -64,7 +62,7 @@ def test_the_dev_file_is_the_test_and_the_unanswered_file_is_passed_over(tmp_pat
     (data / "hotpot_train_v1.json").write_text("\n".join(lines[10:]))
     (data / "hotpot_dev_v1.json").write_text("\n".join(lines[:10]))
     (data / "hotpot_test_v1.json").write_text('{"question": "Why?"}')
-    suite = hotpotqa_suite(str(data), cache_dir=str(tmp_path), seed=0, sizes=SIZES)
+    suite = suite_at("hotpotqa", data, tmp_path)
     assert {t.prompt for t in suite.test} == {json.loads(x)["question"] for x in lines[:10]}
     assert len({task.id for task in every_task(suite)}) == len(lines)
 

@@ -8,17 +8,18 @@ import pytest
 from grpo_jax.data import cache as cache_folders
 from grpo_jax.data import dates
 from grpo_jax.data.dates import read_date
-from grpo_jax.tasks.incidents import load_incidents
-from grpo_jax.tasks.incidents.desk import is_open_state
-from grpo_jax.tasks.incidents.log import COLUMNS, Incident, locate, read_incidents, read_times
+from grpo_jax.tasks.incidents.desk import Event, is_open_state
+from grpo_jax.tasks.incidents.log import COLUMNS, locate, read_incidents, read_times
 from grpo_jax.types import InputError
 
 LABELS = ["Number", "Updated", "State", "Priority", "Assignment group", "Assigned to", "Caller"]
 UPDATES = [(2, "New"), (13, "Active"), (13, "Closed")]
-CLEAN = Incident(
-    "A1",
-    [f"2016-03-{day:02} 14:05:00\t{state}\tHigh\tDesk\tZoë\tCy\tMail" for day, state in UPDATES],
-)
+CLEAN = {
+    "A1": [
+        Event(f"2016-03-{day:02} 14:05:00", state, "High", "Desk", "Zoë", "Cy", "Mail")
+        for day, state in UPDATES
+    ]
+}
 
 
 def rows(spelling="%Y-%m-%d %H:%M"):
@@ -33,7 +34,7 @@ def table(body, header=COLUMNS):
 
 def read(folder, text, name="log.csv"):
     (folder / name).write_text(text, "utf-8")
-    return list(read_incidents(locate(str(folder))))
+    return read_incidents(locate(str(folder)))
 
 
 @pytest.mark.parametrize(
@@ -54,7 +55,7 @@ def read(folder, text, name="log.csv"):
     ],
 )
 def test_every_spelling_of_a_date_gives_the_same_log(tmp_path, spelling):
-    assert read(tmp_path, table(rows(spelling))) == [CLEAN]
+    assert read(tmp_path, table(rows(spelling))) == CLEAN
 
 
 @pytest.mark.parametrize(
@@ -73,7 +74,7 @@ def test_no_part_of_a_date_is_made_up(text):
 
 
 def test_a_list_export_has_labels_and_the_newest_first(tmp_path):
-    assert read(tmp_path, table(rows()[::-1], [*LABELS, "Category"]), "LOG.CSV") == [CLEAN]
+    assert read(tmp_path, table(rows()[::-1], [*LABELS, "Category"]), "LOG.CSV") == CLEAN
 
 
 def test_an_export_from_the_api_may_be_zipped(tmp_path):
@@ -83,7 +84,7 @@ def test_an_export_from_the_api_may_be_zipped(tmp_path):
     with zipfile.ZipFile(tmp_path / "export.zip", "w") as archive:
         archive.writestr("incident.json", json.dumps({"result": result}))
         archive.writestr("__MACOSX/._incident.json", "")
-    assert list(read_incidents(locate(str(tmp_path)))) == [CLEAN]
+    assert read_incidents(locate(str(tmp_path))) == CLEAN
 
 
 @pytest.mark.parametrize(
@@ -142,19 +143,19 @@ def test_unknown_states_are_named_until_the_user_explains_them(tmp_path):
     text = table(rows()).replace("New", "Neu").replace("Closed", "Zu, erledigt")
     with pytest.raises(InputError, match=r"line 2: .*'Neu' or 'Zu, erledigt'.*data\.states=Neu="):
         read(tmp_path, text)
-    file, cache = tmp_path / "log.csv", str(tmp_path / "cache")
-    assert load_incidents(file, cache, "neu=New, Zu, erledigt=Closed") == [CLEAN]
-    (other,) = load_incidents(file, cache, "neu=New, Zu, erledigt=On Hold")
-    assert "On Hold" in other.events[-1]
+    file = tmp_path / "log.csv"
+    assert read_incidents(file, "neu=New, Zu, erledigt=Closed") == CLEAN
+    other = read_incidents(file, "neu=New, Zu, erledigt=On Hold")
+    assert other["A1"][-1].state == "On Hold"
     for wrong in ("Neu", "Neu=Offen", "Neu=New,Zu"):
         with pytest.raises(InputError, match="Write OLD=NEW"):
-            load_incidents(file, cache, wrong)
+            read_incidents(file, wrong)
 
 
 def test_a_stray_state_is_named_and_left_out(tmp_path, caplog):
     others = [[f"B{n}", *rows()[0][1:]] for n in range(1000)]
-    first, *rest = read(tmp_path, table(rows() + others).replace("Active", "-100"))
-    assert first.events == CLEAN.events[::2] and len(rest) == 1000
+    rest = read(tmp_path, table(rows() + others).replace("Active", "-100"))
+    assert rest.pop("A1") == CLEAN["A1"][::2] and len(rest) == 1000
     assert re.search(r"line 3: .*'-100'.* are left out", caplog.text)
     assert read(tmp_path, table(rows() + others).replace("Closed", "-100")) == rest
 

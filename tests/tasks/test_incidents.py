@@ -38,7 +38,7 @@ def suite(build):
 
 
 def snapshot_of(path):
-    return log.take_snapshot(list(log.read_incidents(log.locate(path))))
+    return log.load_snapshot(path)
 
 
 @pytest.fixture

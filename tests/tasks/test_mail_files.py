@@ -5,7 +5,6 @@ import shutil
 
 import pytest
 
-from grpo_jax.tasks import enron
 from grpo_jax.tasks.art_e import load_questions
 from grpo_jax.tasks.enron import files as mail_files
 from grpo_jax.tasks.enron import load_index
@@ -157,10 +156,11 @@ def test_questions_in_a_table_find_mail_in_a_table_and_strays_are_placed(tmp_pat
     assert re.search(r"Skipped 1 .* 'emails.csv, line 38'", caplog.text)
 
 
-def test_a_mailbox_past_the_limit_is_refused(tmp_path, monkeypatch):
-    monkeypatch.setattr(enron, "_MAX_MAILBOX_BYTES", 300)
-    with pytest.raises(InputError, match="the mailbox 'ada' passes the limit"):
-        load_index(str(write(tmp_path / "mail", LAYOUTS["mbox"])), str(tmp_path / "cache"))
+def test_only_a_single_message_has_a_size_limit(tmp_path, monkeypatch):
+    monkeypatch.setattr(mail_files, "_MAX_MESSAGE_BYTES", 30)
+    assert read(write(tmp_path / "mbox", LAYOUTS["mbox"])) == CLEAN
+    with pytest.raises(InputError, match="bytes, too many for one message"):
+        read(write(tmp_path / "eml", LAYOUTS["eml"]))
 
 
 def test_kaggles_sample_is_read_whole(public_data):

@@ -53,7 +53,7 @@ def test_rewards_are_reported_by_name_in_training_and_in_a_test(tmp_path, capsys
     assert tallies.headline(metrics).startswith("success 0.00, reward 0.50, own_success 0.25")
 
     rollout = Rollout(suite.agent(ScriptedModel(lambda _: "Hi"), 1), suite.environment, Options())
-    assess, chains = evaluation.by_verifier(suite.verify), suite.chains(suite.test, False)
+    assess, chains = evaluation.by_verifier(suite.verify), [(task,) for task in suite.test]
     found = evaluation.summarise(asyncio.run(evaluation.attempt("", rollout, assess, chains, None)))
     assert found.items() >= {**means, "reward": 0.5, "success": 0, "used_tools": 0}.items()
     assert "tool_accuracy" not in found

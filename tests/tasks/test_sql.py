@@ -8,12 +8,11 @@ from dataclasses import replace
 import pytest
 
 from grpo_jax.runs.config import load_config
-from grpo_jax.tasks.sql import sql_suite
 from grpo_jax.tasks.sql.files import write_sample_database
 from grpo_jax.tasks.suite import build_suite
 from grpo_jax.testing import calling
 from grpo_jax.types import InputError
-from tests.tasks.episodes import act, demonstrated, every_task, results
+from tests.tasks.episodes import act, demonstrated, every_task, results, suite_at
 
 TOWN_OF = "SELECT town FROM shop WHERE name = 'Red Fox'"
 SORTED = "SELECT name FROM town ORDER BY name"
@@ -26,11 +25,9 @@ def folder(tmp_path):
     return tmp_path / "data"
 
 
-@pytest.fixture(scope="module")
-def build(tmp_path_factory):
-    sizes = {"train": 999, "validation": 999, "test": 999}
-    cache_dir = str(tmp_path_factory.mktemp("cache"))
-    return lambda path: sql_suite(str(path), cache_dir=cache_dir, seed=0, sizes=sizes)
+@pytest.fixture
+def build():
+    return lambda path: suite_at("sql", path)
 
 
 @pytest.fixture(scope="module")

@@ -9,25 +9,20 @@ import random
 import re
 import tempfile
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import asdict, replace
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
-import numpy as np
-import tensorflow_datasets as tfds
 from ml_collections import ConfigDict
 
 from grpo_jax import records, seeds
-from grpo_jax.data.cache import built_once
+from grpo_jax.data.cache import built_once, fingerprint
 from grpo_jax.data.splits import arrival_order
-from grpo_jax.data.tfds import quiet
-from grpo_jax.tasks.enron import files as mail_files
+from grpo_jax.tasks.enron.files import list_folder, locate, read_files
 from grpo_jax.tasks.enron.mailbox import (
     FORMAT_VERSION,
     Mail,
     MailIndex,
     MailTools,
-    Person,
     split_words,
     write_index,
 )
@@ -40,9 +35,28 @@ from grpo_jax.types import InputError, Task
 
 # MERGED: Questions about the Enron corpus, or about any other mail.
 
-_SIXTHS: dict[Split, tuple[int, ...]] = {"test": (0, 1), "validation": (2,), "train": (3, 4, 5)}
+# Of six buckets that threads are hashed into, those that each split gets.
+_THREAD_BUCKETS: dict[Split, tuple[int, ...]] = {
+    "test": (0, 1),
+    "validation": (2,),
+    "train": (3, 4, 5),
+}
 _THREAD_MARKS = re.compile(r"^(\s*(\w{1,4}(\[\d+])?\s*:|\[[^]]*]))+")  # "AW: [list] Re[2]:"
 _log = logging.getLogger(__name__)
+
+
+def build(config: ConfigDict) -> Suite:
+    """Returns `enron_suite` for the mail at `data.path`, or for sample mail."""
+    data, what = config.data, "the Enron maildir: a folder or an archive"
+    with data_path(config, what, write_sample_maildir) as path:
+        return enron_suite(
+            path,
+            cache_dir=cache_dir(config),
+            seed=data.seed,
+            sizes=split_sizes(config),
+            max_hits=data.max_hits,
+            read_chars=data.read_chars,
+        )
 
 
 def enron_suite(
@@ -98,30 +112,23 @@ def enron_suite(
 
 def load_index(path: str, cache_dir: str) -> MailIndex:
     """Builds the dataset and its search index once for each state of the mail at `path`."""
-    source = mail_files.locate(path)
-    cache = built_once(cache_dir, _cache_name(source), functools.partial(_build, source))
+    source = locate(path)
+    cache = built_once(cache_dir, _cache_name(source), functools.partial(_build_index, source))
     return MailIndex(cache / "index")
 
 
 def _cache_name(source: Path) -> str:
-    return f"mail-v{FORMAT_VERSION}-{mail_files.fingerprint(source)}"
-
-
-def _build(source: Path, cache: Path) -> None:
-    pass  # TFDS takes seconds to import.
-
-    _log.info("Indexing %s.", source)
-    write_index(cache / "index", Maildir(source, cache / "tfds").mailboxes())
+    return f"mail-v{FORMAT_VERSION}-{fingerprint([source], list_folder)}"
 
 
 def _load_splits(path: str, cache_dir: str, seed: int) -> tuple[MailIndex, dict[Split, list[str]]]:
     """Where the mailboxes are too few to deal out, each is divided into one for each split."""
     index = load_index(path, cache_dir)
     names = sorted(index.mailboxes)
-    if len(names) >= len(_SIXTHS):
+    if len(names) >= len(_THREAD_BUCKETS):
         return index, split_mailboxes(names, path, seed)
     _log.info("Dividing %s by thread, for training, validation and test.", " and ".join(names))
-    parts = {split: [f"{name}/{split}" for name in names] for split in _SIXTHS}
+    parts = {split: [f"{name}/{split}" for name in names] for split in _THREAD_BUCKETS}
 
     def divide(cache: Path) -> None:
         divided = (
@@ -131,7 +138,7 @@ def _load_splits(path: str, cache_dir: str, seed: int) -> tuple[MailIndex, dict[
         )
         write_index(cache / "index", divided)
 
-    name = f"{_cache_name(mail_files.locate(path))}-threads-{seed}"
+    name = f"{_cache_name(locate(path))}-threads-{seed}"
     folder = built_once(cache_dir, name, divide)
     return MailIndex(folder / "index"), parts | {"stream": parts["train"]}
 
@@ -143,13 +150,13 @@ def _share_of(index: MailIndex, mailbox: str, split: Split, seed: int) -> Iterat
         mail = index.get(mailbox, id)
         assert mail is not None
         thread = split_words(_THREAD_MARKS.sub("", mail.subject))
-        if seeds.derive(seed, "thread", *thread) % 6 in _SIXTHS[split]:
+        if seeds.derive(seed, "thread", *thread) % 6 in _THREAD_BUCKETS[split]:
             yield replace(mail, id=next(ids))
 
 
 def split_mailboxes(names: list[str], path: str, seed: int) -> dict[Split, list[str]]:
     """A third for testing, a sixth for validation and the rest for training."""
-    if len(names) < len(_SIXTHS):
+    if len(names) < len(_THREAD_BUCKETS):
         raise InputError(
             f"Training, validation and test need a mailbox each, but {path} holds only {names}."
         )
@@ -173,81 +180,33 @@ def _apart_from(others: Sequence[Question]) -> Callable[[Question], bool]:
 
 # MERGED: Mail as a TFDS dataset, built and read without TensorFlow.
 
-_MAX_MAILBOX_BYTES = 900_000_000  # Short of the 1 GB at which TFDS needs TensorFlow.
 
+def _build_index(source: Path, cache: Path) -> None:
+    """Parses the mail and writes its index, with one mailbox in memory at a time."""
+    _log.info("Indexing %s.", source)
+    counts = collections.Counter[str]()
 
-class Maildir(tfds.core.GeneratorBasedBuilder):
-    """Each distinct mail of each mailbox, numbered by date.
-
-    A split is one mailbox. TFDS holds a split in memory and needs TensorFlow past 1 GB, which
-    the whole Enron corpus would reach.
-    """
-
-    VERSION = tfds.core.Version("1.0.0")
-
-    def __init__(self, source: Path, data_dir: Path) -> None:
-        self._source = source
-        self._found = self._distinct = 0
-        super().__init__(data_dir=data_dir, file_format="array_record")
-
-    def mailboxes(self) -> Iterator[tuple[str, Iterator[Mail]]]:
-        """Builds the dataset if need be, and yields each mailbox's name and mail."""
-        with quiet():
-            config = tfds.download.DownloadConfig(try_download_gcs=False)
-            self.download_and_prepare(download_config=config)
-        for split in sorted(self.info.splits):
-            examples = self.as_data_source(split)
-            yield examples[0]["mailbox"].decode(), map(_from_example, examples)
-
-    def _info(self) -> tfds.core.DatasetInfo:
-        text = tfds.features.Text()
-        person = {"name": text, "address": text}
-        features = {
-            "mailbox": text,
-            "id": np.int64,
-            "sender": person,
-            "recipients": tfds.features.Sequence(person),
-            "date": text,
-            "subject": text,
-            "body": text,
-        }
-        return tfds.core.DatasetInfo(
-            builder=self,
-            description="Mail in the layout of CMU's Enron corpus, one split to a mailbox.",
-            features=tfds.features.FeaturesDict(features),
-            disable_shuffling=True,
-        )
-
-    def _download_and_prepare(self, *args: Any, **kwargs: Any) -> None:
-        with tempfile.TemporaryDirectory(dir=self.data_dir) as self._spool:
-            super()._download_and_prepare(*args, **kwargs)
-        _log.info("Read %d mails. Without copies there are %d.", self._found, self._distinct)
-
-    def _split_generators(self, dl_manager: Any) -> dict[str, Any]:
-        files = _sort_into_mailboxes(self._source, Path(self._spool))
-        return {
-            f"mailbox_{number:04}": self._generate_examples(mailbox, file)
-            for number, (mailbox, file) in enumerate(sorted(files.items()))
-        }
-
-    def _generate_examples(self, mailbox: str, file: Path) -> Iterator[tuple[int, dict[str, Any]]]:
-        with file.open() as spooled:
-            copies = collections.Counter(spooled)
-        self._found += copies.total()
+    def distinct_mails(file: Path) -> Iterator[Mail]:
+        with file.open() as lines:
+            copies = collections.Counter(lines)
         # Sorted, so that ids do not depend on the order of an archive's members.
-        mails = [records.from_data(Mail, json.loads(line)) for line in sorted(copies)]
+        mails = (records.from_data(Mail, json.loads(line)) for line in sorted(copies))
         distinct = {identity_of(mail): mail for mail in mails}
-        self._distinct += len(distinct)
+        counts.update(found=copies.total(), distinct=len(distinct))
         for id, identity in enumerate(sorted(distinct), start=1):
-            example = asdict(replace(distinct[identity], id=id))
-            yield id, example | {"mailbox": mailbox, "recipients": list(example["recipients"])}
+            yield replace(distinct[identity], id=id)
+
+    with tempfile.TemporaryDirectory(dir=cache) as spool:
+        files = _sort_into_mailboxes(source, Path(spool))
+        write_index(cache / "index", ((box, distinct_mails(files[box])) for box in sorted(files)))
+    _log.info("Read %d mails. Without copies there are %d.", counts["found"], counts["distinct"])
 
 
 def _sort_into_mailboxes(source: Path, spool: Path) -> dict[str, Path]:
     """One pass, to one JSON Lines file for each mailbox: an archive may come in any order."""
     files: dict[str, Path] = {}
     skipped, undated, damaged = [], [], []
-    for mailbox, name, content in mail_files.read_files(source):
+    for mailbox, name, content in read_files(source):
         mail = parse_mail(content) if mailbox else None
         if mail is None:
             skipped.append(name)
@@ -258,11 +217,6 @@ def _sort_into_mailboxes(source: Path, spool: Path) -> dict[str, Path]:
             damaged.append(name)
         with files.setdefault(mailbox, spool / f"{len(files)}.jsonl").open("a") as lines:
             print(json.dumps(records.to_data(mail)), file=lines)
-            if lines.tell() > _MAX_MAILBOX_BYTES:
-                raise InputError(
-                    f"{name}: the mailbox {mailbox!r} passes the limit of "
-                    f"{_MAX_MAILBOX_BYTES:,} bytes of text. Divide it."
-                )
     if not files:
         raise InputError(
             f"{source} holds no mail: neither mailbox/folder/message, nor mbox or .eml files, "
@@ -270,49 +224,23 @@ def _sort_into_mailboxes(source: Path, spool: Path) -> dict[str, Path]:
         )
     if skipped:
         cause = "files or entries that have no From header or lie in no mailbox"
-        _log.warning("Skipped %d %s, such as %s.", len(skipped), cause, _some(skipped))
+        _log.warning("Skipped %d %s, such as %s.", len(skipped), cause, _first_few(skipped))
     if undated:
-        _log.warning("%d mails have no readable date, such as %s.", len(undated), _some(undated))
+        _log.warning(
+            "%d mails have no readable date, such as %s.", len(undated), _first_few(undated)
+        )
     if damaged:
         _log.warning(
             "%d mails have bytes that are not in their declared character set (UTF-8 if they "
             "declare none), such as %s. Those bytes are read as U+FFFD.",
             len(damaged),
-            _some(damaged),
+            _first_few(damaged),
         )
     return files
 
 
-def _some(places: list[str]) -> str:
+def _first_few(places: list[str]) -> str:
     return ", ".join(map(repr, places[:5]))
 
 
-def _from_example(example: dict[str, Any]) -> Mail:
-    sender, recipients = example["sender"], example["recipients"]
-    return Mail(
-        sender=Person(sender["name"].decode(), sender["address"].decode()),
-        recipients=tuple(
-            Person(name.decode(), address.decode())
-            for name, address in zip(recipients["name"], recipients["address"], strict=True)
-        ),
-        date=example["date"].decode(),
-        subject=example["subject"].decode(),
-        body=example["body"].decode(),
-        id=int(example["id"]),
-    )
-
-
 # MERGED: Questions about real mail.
-
-
-def build(config: ConfigDict) -> Suite:
-    limits = {"max_hits": config.data.max_hits, "read_chars": config.data.read_chars}
-    what = "the Enron maildir: a folder or an archive"
-    with data_path(config, what, write_sample_maildir) as path:
-        return enron_suite(
-            path,
-            cache_dir=cache_dir(config),
-            seed=config.data.seed,
-            sizes=split_sizes(config),
-            **limits,
-        )

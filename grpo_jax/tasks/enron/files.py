@@ -4,7 +4,6 @@ import codecs
 import contextlib
 import functools
 import gzip
-import hashlib
 import io
 import itertools
 import json
@@ -18,8 +17,7 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path, PurePosixPath
 from typing import IO, Any, NamedTuple
 
-from grpo_jax.data import records
-from grpo_jax.data.records import csv_records
+from grpo_jax.data.records import csv_records, not_unicode
 from grpo_jax.types import InputError
 
 # MERGED: Whose mail each file is, from the names of all the files in a folder or archive.
@@ -88,6 +86,7 @@ def _owner(parts: _Parts) -> str:
 
 Found = tuple[str, str, bytes]  # A mailbox, a place, and what may be a message.
 
+_MAX_MESSAGE_BYTES = 500_000_000  # A message is read whole. An mbox or a table may be any size.
 _TOP = 4096  # Characters that show what a file is.
 # Starts a message from a file of Unicode text, whose charset labels no longer hold.
 _UNICODE_MARK = codecs.BOM_UTF8 + b"\n"
@@ -116,7 +115,8 @@ def read_messages(mailbox: str, name: str, file: IO[bytes], size: int) -> Iterat
         for line, message in _mbox_messages(text):
             yield mailbox or path.stem, f"{name}, line {line}", mark + _to_bytes(message)
     else:
-        records.require_small(name, size)
+        if size > _MAX_MESSAGE_BYTES:
+            raise InputError(f"{name} has {size:,} bytes, too many for one message. Move it away.")
         yield mailbox, name, mark + _to_bytes(text.read())
 
 
@@ -133,7 +133,7 @@ def _table_messages(name: str, lines: Iterator[str]) -> Iterator[Found]:
         try:
             content = row["message"].encode()
         except UnicodeEncodeError:
-            raise records.not_unicode(place) from None
+            raise not_unicode(place) from None
         yield parts[0], place, _UNICODE_MARK + content
 
 
@@ -189,21 +189,6 @@ def locate(path: str) -> Path:
     return source
 
 
-def fingerprint(source: Path) -> str:
-    """Hashes a file's bytes, or the names, sizes and times of a folder's files."""
-    try:
-        if source.is_file():
-            with source.open("rb") as archive:
-                return hashlib.file_digest(archive, "sha256").hexdigest()[:16]
-        digest = hashlib.sha256()
-        for name in _list_folder(source):
-            status = (source / name).stat()
-            digest.update(ascii((name, status.st_size, status.st_mtime_ns)).encode())
-        return digest.hexdigest()[:16]
-    except OSError as error:
-        raise InputError(f"Cannot read {source}: {error}") from None
-
-
 def read_files(source: Path) -> Iterator[Found]:
     """Yields (mailbox, place, content). A file outside every mailbox has the mailbox ""."""
     title = source.resolve().name if source.is_dir() else source.name.partition(".")[0]
@@ -218,7 +203,7 @@ def read_files(source: Path) -> Iterator[Found]:
         raise InputError(f"Cannot read {source}: {error}") from None
 
 
-def _list_folder(folder: Path) -> list[str]:
+def list_folder(folder: Path) -> list[str]:
     def fail(error: OSError) -> None:
         raise error
 
@@ -234,7 +219,7 @@ def _list_folder(folder: Path) -> list[str]:
 def _files_in(source: Path) -> Iterator[list[_File]]:
     """Extracts nothing: Windows cannot hold CMU's names, which end in a dot."""
     if source.is_dir():
-        yield [_on_disk(source, name) for name in _list_folder(source)]
+        yield [_on_disk(source, name) for name in list_folder(source)]
     elif tarfile.is_tarfile(source):
         with tarfile.open(source) as tar:
             members = [member for member in tar if member.isfile() or member.islnk()]

@@ -17,9 +17,11 @@ import webencodings
 
 from grpo_jax.data.dates import read_date
 from grpo_jax.tasks.enron.mailbox import Mail, Person
+from grpo_jax.text import replace_surrogates
 
 # MERGED: The text in a message's headers and MIME parts, whatever their encodings.
 
+MESSAGE_ID = re.compile(rb"^Message-ID:\s*<?([^\s>]+)", re.I | re.M)
 _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 _ENCODED_WORDS = re.compile(r"{0}(\s*{0})*".format(r"=\?[^?\s]+\?[BbQq]\?[^?]*\?="))
 _SEVEN_BIT = re.compile(r"2022|utf-7|hz")
@@ -120,7 +122,7 @@ def _encoding(label: str) -> webencodings.Encoding:
 
 
 def _tidy(text: str) -> str:
-    whole = text.replace("\r\n", "\n").encode(errors="replace").decode()  # No lone surrogate.
+    whole = replace_surrogates(text.replace("\r\n", "\n"))
     return _CONTROLS.sub(" ", unicodedata.normalize("NFC", whole))
 
 

@@ -2,11 +2,15 @@
 
 import functools
 import itertools
-from collections.abc import Iterator, Mapping
-from typing import Any
+import json
+import random
+from collections.abc import Iterator
+from datetime import date, timedelta
+from pathlib import Path
 
 from ml_collections import ConfigDict
 
+from grpo_jax import seeds
 from grpo_jax.agents.coordinator import Coordinator
 from grpo_jax.data.splits import stream_from
 from grpo_jax.runs.config import require_unmasked
@@ -14,9 +18,8 @@ from grpo_jax.tasks.enron.mailbox import MailTools, parse_result
 from grpo_jax.tasks.enron.questions import Split
 from grpo_jax.tasks.enron_web.team import RENAMED, Reference, demonstrate, team, verify
 from grpo_jax.tasks.enron_web.world import FACT_CHARS, NAME_CHARS, World, load_world
-from grpo_jax.tasks.hotpotqa import write_sample_hotpot
 from grpo_jax.tasks.mail_sample import write_sample_maildir
-from grpo_jax.tasks.suite import Suite, cache_dir, data_path, split_sizes
+from grpo_jax.tasks.suite import Suite, cache_dir, data_path
 from grpo_jax.tools.searxng import SearxNG
 from grpo_jax.tools.web import SearchOutage, WebTools
 from grpo_jax.types import InputError, Task
@@ -27,31 +30,28 @@ _SUBJECT_CHARS = 2 * NAME_CHARS + len(f" is {RENAMED} ")
 _PROBES = 8
 
 
-def enron_web_suite(
-    mail_path: str,
-    web_path: str,
-    *,
-    cache_dir: str,
-    seed: int,
-    sizes: Mapping[str, int],
-    max_hits: int = 2,
-    read_chars: int = FACT_CHARS,
-    search_url: str = "",
-    tool_seconds: float = 10.0,
-) -> Suite:
-    """`search_url` is a SearXNG that serves the world's pages. Without it they are read here."""
+def build(config: ConfigDict) -> Suite:
+    """Returns questions about the mail at `data.path` and the paragraphs at `data.web_path`.
+
+    `data.search_url` is a SearXNG server that holds those pages. Without it they are searched here.
+    """
+    require_unmasked(config, "data.search_url")
+    data = config.data
+    max_hits, read_chars = data.max_hits, data.read_chars
     if read_chars < FACT_CHARS:
         raise InputError(f"read_chars must be at least {FACT_CHARS}, to show every answer.")
-    server = SearxNG(search_url, seconds=tool_seconds) if search_url else None
-    world = load_world(mail_path, web_path, cache_dir=cache_dir, seed=seed)
+    server = SearxNG(data.search_url, seconds=data.tool_seconds) if data.search_url else None
+    with (
+        data_path(config, "the Enron maildir: a folder or an archive", write_sample_maildir) as box,
+        data_path(config, "HotpotQA: a file or a folder", write_sample_hotpot, "web_path") as web,
+    ):
+        world = load_world(box, web, cache_dir=cache_dir(config), seed=data.seed)
     if server:
         _require_same_pages(server, world)
     mail = MailTools(world.mail, max_hits, read_chars, _SUBJECT_CHARS, is_lenient=False)
     environment = team(mail, WebTools(server or world.pages, max_hits, read_chars))
 
     def draw(split: Split, count: int) -> list[Task]:
-        if count < 0:
-            raise InputError(f"The number of {split} questions cannot be {count}.")
         drawn = list(itertools.islice(_solvable(world.tasks[split], mail, world), count))
         if len(drawn) < count:
             raise InputError(
@@ -65,9 +65,9 @@ def enron_web_suite(
 
     return Suite(
         environment=environment,
-        train=draw("train", sizes["train"]),
-        validation=draw("validation", sizes["validation"]),
-        test=draw("test", sizes["test"]),
+        train=draw("train", data.num_train),
+        validation=draw("validation", data.num_validation),
+        test=draw("test", data.num_test),
         verify=verify,
         demonstrate=functools.partial(demonstrate, environment),
         stream=stream,
@@ -101,17 +101,27 @@ def _require_same_pages(server: SearxNG, world: World) -> None:
 
 # MERGED: Questions for a team that searches the mail, and then the web.
 
-_SETTINGS = ("seed", "max_hits", "read_chars", "search_url", "tool_seconds")
-_MAIL = "the Enron maildir: a folder or an archive"
+
+# The words of the sample pages.
+_FIRST_NAMES = ("Ines", "Jonas", "Kira", "Lorne", "Mina", "Nils", "Opal", "Piet", "Quinn", "Rosa")
+_LAST_NAMES = ("Garland", "Holloway", "Ingram", "Jessop", "Kendrick", "Lowell", "Marsh", "Norcott")
+_DIRECTORS = ("Sven Oakley", "Tilda Pryce", "Ugo Rourke", "Vera Stanhope", "Wim Thorne")
+_PARAGRAPHS_IN_A_ROW = 4
+_ADJECTIVES = ("Silent", "Amber", "Hollow", "Distant", "Velvet", "Frozen", "Crooked", "Golden")
+_NOUNS = ("River", "Lantern", "Winter", "Garden", "Mirror", "Voyage", "Tower", "Letter", "Island")
 
 
-def build(config: ConfigDict) -> Suite:
-    require_unmasked(config, "data.search_url")
-    settings: dict[str, Any] = {name: config.data[name] for name in _SETTINGS}
-    with (
-        data_path(config, _MAIL, write_sample_maildir) as mail,
-        data_path(config, "HotpotQA: a file or a folder", write_sample_hotpot, "web_path") as web,
-    ):
-        return enron_web_suite(
-            mail, web, cache_dir=cache_dir(config), sizes=split_sizes(config), **settings
-        )
+def write_sample_hotpot(folder: str | Path, seed: int) -> None:
+    """Writes `folder/hotpot.jsonl`, with people and films."""
+    rng = random.Random(seeds.derive(seed, "sample pages"))
+    context = []
+    for name in map(" ".join, itertools.product(_FIRST_NAMES, _LAST_NAMES)):
+        day = date(1940, 1, 1) + timedelta(days=rng.randrange(20_000))
+        context.append((name, [f"{name} (born {day:%B} {day.day}, {day.year}) is a painter."]))
+    for title in map(" ".join, itertools.product(_ADJECTIVES, _NOUNS)):
+        made = f"{title} is a {rng.randint(1950, 2015)} film directed by {rng.choice(_DIRECTORS)}."
+        context.append((f"{title} (film)", [made, " It was shot in Norway."]))
+    starts = range(0, len(context), _PARAGRAPHS_IN_A_ROW)
+    rows = (json.dumps({"context": context[i : i + _PARAGRAPHS_IN_A_ROW]}) for i in starts)
+    Path(folder).mkdir(parents=True, exist_ok=True)
+    (Path(folder) / "hotpot.jsonl").write_text("\n".join(rows) + "\n")

@@ -16,10 +16,10 @@ from pathlib import Path
 from urllib.parse import quote
 
 from grpo_jax import records, seeds
-from grpo_jax.data.cache import built_once
+from grpo_jax.data.cache import built_once, fingerprint
 from grpo_jax.tasks import hotpotqa
-from grpo_jax.tasks.enron import files as mail_files
 from grpo_jax.tasks.enron import load_index, split_mailboxes
+from grpo_jax.tasks.enron.files import list_folder, locate
 from grpo_jax.tasks.enron.mailbox import (
     FORMAT_VERSION,
     UNKNOWN,
@@ -179,7 +179,7 @@ class _Placed:
 def load_world(mail_path: str, web_path: str, *, cache_dir: str, seed: int) -> World:
     """Builds it once for each seed and each state of the data."""
     files = hotpotqa.locate(web_path)
-    data = f"{mail_files.fingerprint(mail_files.locate(mail_path))}-{hotpotqa.fingerprint(files)}"
+    data = fingerprint([locate(mail_path), *files], list_folder)
     name = f"enron-web-v{_WORLD_VERSION}.{FORMAT_VERSION}-{data}-{seed}"
     folder = built_once(
         cache_dir, name, functools.partial(_build, mail_path, files, cache_dir, seed)
@@ -193,9 +193,7 @@ def load_world(mail_path: str, web_path: str, *, cache_dir: str, seed: int) -> W
 
 
 def _build(mail_path: str, files: Sequence[Path], cache_dir: str, seed: int, folder: Path) -> None:
-    from grpo_jax.tasks.hotpotqa import HotpotPages  # TFDS takes seconds to import.
-
-    pages = HotpotPages.load(files, lambda: hotpotqa.read_pages(files), cache_dir)
+    pages = hotpotqa.read_pages(files)
     index = load_index(mail_path, cache_dir)
     mailboxes = split_mailboxes(sorted(index.mailboxes), mail_path, seed)
     _log.info("Choosing topics from the mail and from %d pages.", len(pages))

@@ -6,18 +6,16 @@ import logging
 import random
 import re
 from collections.abc import Hashable, Mapping
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, replace
 from typing import Any
 
-import tensorflow_datasets as tfds
 from ml_collections import ConfigDict
 
 from grpo_jax import seeds
 from grpo_jax.agents.tool_loop import ToolLoop
+from grpo_jax.data.records import require_records
 from grpo_jax.data.splits import split_tasks, warn_left_out
-from grpo_jax.data.tfds import RecordDataset
-from grpo_jax.tasks.function_calling import files as bfcl_files
-from grpo_jax.tasks.function_calling.files import Case, write_sample_cases
+from grpo_jax.tasks.function_calling.files import locate, read_cases, write_sample_cases
 from grpo_jax.tasks.function_calling.scoring import (
     NO_CALL,
     DeclaredTools,
@@ -25,7 +23,7 @@ from grpo_jax.tasks.function_calling.scoring import (
     tools_of,
     verify,
 )
-from grpo_jax.tasks.suite import DemonstrationKind, Suite, cache_dir, data_path, play, split_sizes
+from grpo_jax.tasks.suite import DemonstrationKind, Suite, data_path, play, split_sizes
 from grpo_jax.types import (
     LanguageModel,
     Memory,
@@ -39,6 +37,46 @@ from grpo_jax.types import (
 )
 
 # MERGED: The agent of function calling: its calls are its answer.
+
+
+def build(config: ConfigDict) -> Suite:
+    """Returns the cases at `data.path`: a folder of files in BFCL's format, or one such file."""
+    with data_path(config, "a folder of BFCL's files", write_sample_cases) as path:
+        files, others = locate(path)
+        if others:
+            names = ", ".join(file.name for file in others)
+            _log.warning("Left out categories that cannot be scored here: %s.", names)
+        cases = require_records(read_cases(files), files)
+    tasks, left_out = [], collections.defaultdict(list)
+    for task in cases:
+        if flaw := _flaw(task):
+            left_out[flaw].append(task.id)
+        else:
+            tasks.append(task)
+    warn_left_out(left_out)
+    return Suite(
+        environment=DeclaredTools(),
+        verify=verify,
+        demonstrate=demonstrate,
+        agent=lambda model, max_turns: SingleTurn(model),
+        **vars(split_tasks(tasks, _ties, {}, split_sizes(config), config.data.seed)),
+    )
+
+
+def _flaw(task: Task) -> str:
+    if not task.prompt.strip():
+        return "the question is not one message from the user"
+    tools = {tool.name: tool for tool in tools_of(task)}
+    for name, allowed in task.reference:
+        if name not in tools or passing_arguments(tools[name], allowed) is None:
+            return "no call can pass, since the ground truth contradicts the functions"
+    return ""
+
+
+def _ties(task: Task) -> list[Hashable]:
+    """Categories reuse each other's requests and functions, which must not cross splits."""
+    names = [name for name, _ in task.reference] or [tool.name for tool in tools_of(task)]
+    return [tuple(task.prompt.casefold().split()), *names]
 
 
 @dataclass(frozen=True)
@@ -122,66 +160,9 @@ def _guess(prompt: str, schema: Any, rng: random.Random) -> Any:
 # MERGED: The TFDS builder of function-calling cases.
 
 
-class BfclCases(RecordDataset):
-    """Requests in BFCL's format, each with its tools and the calls that pass."""
-
-    RECORD = Case
-    FEATURES = dict.fromkeys([field.name for field in fields(Case)], tfds.features.Text())
-
-
 # MERGED: Requests that need the right tool with the right arguments, or no call at all.
 
 _log = logging.getLogger(__name__)
 
 
-def function_calling_suite(
-    path: str, *, cache_dir: str, seed: int, sizes: Mapping[str, int]
-) -> Suite:
-    """`path` is a folder of files in BFCL's format, or one such file."""
-    files, others = bfcl_files.locate(path)
-    if others:
-        names = ", ".join(file.name for file in others)
-        _log.warning("Left out categories that cannot be scored here: %s.", names)
-    sources = [*files, *bfcl_files.answer_files(files)]
-    tasks, left_out = [], collections.defaultdict(list)
-    for case in BfclCases.load(sources, lambda: bfcl_files.read_cases(files), cache_dir):
-        context, expected = json.loads(case.context), json.loads(case.expected)
-        task = Task(case.id, case.prompt, context, case.category, expected)
-        if flaw := _flaw(task):
-            left_out[flaw].append(task.id)
-        else:
-            tasks.append(task)
-    warn_left_out(left_out)
-    return Suite(
-        environment=DeclaredTools(),
-        verify=verify,
-        demonstrate=demonstrate,
-        agent=lambda model, max_turns: SingleTurn(model),
-        **vars(split_tasks(tasks, _ties, {}, sizes, seed)),
-    )
-
-
-def _flaw(task: Task) -> str:
-    if not task.prompt.strip():
-        return "the question is not one message from the user"
-    tools = {tool.name: tool for tool in tools_of(task)}
-    for name, allowed in task.reference:
-        if name not in tools or passing_arguments(tools[name], allowed) is None:
-            return "no call can pass, since the ground truth contradicts the functions"
-    return ""
-
-
-def _ties(task: Task) -> list[Hashable]:
-    """Categories reuse each other's requests and functions, which must not cross splits."""
-    names = [name for name, _ in task.reference] or [tool.name for tool in tools_of(task)]
-    return [tuple(task.prompt.casefold().split()), *names]
-
-
 # MERGED: Function calling, on BFCL or cases in its format.
-
-
-def build(config: ConfigDict) -> Suite:
-    with data_path(config, "a folder of BFCL's files", write_sample_cases) as path:
-        return function_calling_suite(
-            path, cache_dir=cache_dir(config), seed=config.data.seed, sizes=split_sizes(config)
-        )

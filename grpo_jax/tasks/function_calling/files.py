@@ -5,7 +5,6 @@ import json
 import random
 import re
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
@@ -14,7 +13,7 @@ import pydantic
 
 from grpo_jax.data.records import read_records
 from grpo_jax.tasks.function_calling.scoring import declare
-from grpo_jax.types import InputError, Tool
+from grpo_jax.types import InputError, Task, Tool
 
 # MERGED: Reads cases in the format of the Berkeley Function Calling Leaderboard.
 
@@ -27,16 +26,7 @@ _NO_CALL_FITS = "irrelevance"
 Expected = dict[str, dict[str, list[Any]]]  # {tool: {parameter: the values that pass}}
 
 
-@dataclass(frozen=True)
-class Case:
-    id: str
-    category: str
-    prompt: str  # Empty if the case is a longer conversation.
-    context: str  # JSON, as is `expected`.
-    expected: str
-
-
-class _Turn(pydantic.BaseModel):
+class _CaseMessage(pydantic.BaseModel):
     role: Literal["system", "user", "assistant"]
     content: str
 
@@ -49,7 +39,7 @@ class _Function(pydantic.BaseModel):
 
 class _Question(pydantic.BaseModel, coerce_numbers_to_str=True):
     id: str
-    question: list[list[_Turn]]
+    question: list[list[_CaseMessage]]
     function: list[_Function]
 
 
@@ -72,16 +62,11 @@ def locate(path: str) -> tuple[list[Path], list[Path]]:
     return [file for file in files if file not in others], others
 
 
-def answer_files(files: Sequence[Path]) -> list[Path]:
-    answers = (file.parent / _ANSWERS / file.name for file in files)
-    return [file for file in answers if file.exists()]
-
-
-def read_cases(files: Sequence[Path]) -> Iterator[Case]:
+def read_cases(files: Sequence[Path]) -> Iterator[Task]:
     places: dict[str, str] = {}
     for file in files:
         answers: dict[str, dict[str, Any]] = {}
-        for answer_file in answer_files([file]):
+        if (answer_file := file.parent / _ANSWERS / file.name).exists():
             for place, record in read_records(answer_file):
                 answer = _checked(_Answer, place, record)
                 if answers.setdefault(answer.id, record) is not record:
@@ -101,7 +86,7 @@ def read_cases(files: Sequence[Path]) -> Iterator[Case]:
                     f"{place}: there is no ground_truth for {question.id!r}, here or in "
                     f"{_ANSWERS}/{file.name}. Give [] where no call fits."
                 )
-            yield _case(place, file.stem, question, expected)
+            yield _task(place, file.stem, question, expected)
 
 
 def _checked(kind: type[pydantic.BaseModel], place: str, record: Mapping[str, Any]) -> Any:
@@ -112,7 +97,7 @@ def _checked(kind: type[pydantic.BaseModel], place: str, record: Mapping[str, An
         raise InputError(f"{place}: {'.'.join(map(str, first['loc']))}: {first['msg']}.") from None
 
 
-def _case(place: str, category: str, question: _Question, expected: Sequence[Expected]) -> Case:
+def _task(place: str, category: str, question: _Question, expected: Sequence[Expected]) -> Task:
     tools = [_tool(place, function) for function in question.function]
     if len({tool.name for tool in tools}) < len(tools):
         raise InputError(f"{place}: two functions have one name, once dots become underscores.")
@@ -121,9 +106,7 @@ def _case(place: str, category: str, question: _Question, expected: Sequence[Exp
     spoken = [turn for turn in turns if turn.role != "system"]
     prompt = spoken[0].content if [turn.role for turn in spoken] == ["user"] else ""
     calls = [[_tool_name(name), values] for call in expected for name, values in call.items()]
-    return Case(
-        question.id, category, prompt, json.dumps(declare(tools, system)), json.dumps(calls)
-    )
+    return Task(question.id, prompt, declare(tools, system), category, calls)
 
 
 def _tool(place: str, function: _Function) -> Tool:

@@ -33,6 +33,12 @@ _WRONG_TOOL_SHARE = 0.25
 _SECOND_CALL_SHARE = 0.3  # As among the questions whose first result offers a second call.
 
 
+def build(config: ConfigDict) -> Suite:
+    if config.data.path:
+        raise InputError("The helpdesk is generated, so it has no use for data.path.")
+    return helpdesk_suite(seed=config.data.seed, sizes=split_sizes(config))
+
+
 def helpdesk_suite(*, seed: int, sizes: Mapping[str, int]) -> Suite:
     """A task's reference is {"answer": text, "calls": [[tool, argument], ...]}."""
     world = World(seed)
@@ -136,9 +142,3 @@ async def _demonstrate(world: World, task: Task, kind: DemonstrationKind, seed: 
 
 
 # MERGED: The generated helpdesk.
-
-
-def build(config: ConfigDict) -> Suite:
-    if config.data.path:
-        raise InputError("The helpdesk is generated, so it has no use for data.path.")
-    return helpdesk_suite(seed=config.data.seed, sizes=split_sizes(config))

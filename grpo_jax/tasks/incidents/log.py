@@ -11,29 +11,27 @@ import shlex
 import unicodedata
 import zipfile
 import zlib
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from datetime import datetime, timedelta
 from pathlib import Path, PurePath
 from typing import Any, TypeVar
 
-from grpo_jax.data import records
 from grpo_jax.data.dates import Readings, read_date
-from grpo_jax.data.records import Placed, parse_records
+from grpo_jax.data.records import Placed, parse_records, read_bytes, require_records
 from grpo_jax.tasks.incidents.desk import MISSING, Event, Snapshot, is_open_state, normalise
 from grpo_jax.text import printable
 from grpo_jax.types import InputError
 
 # MERGED: Finds an export of incidents, and reads its rows.
 
-TIME = "sys_updated_at"
-VALUES = ("incident_state", "priority", "assignment_group", "assigned_to", "caller_id", "category")
-COLUMNS = ("number", TIME, *VALUES)  # After the number, in the order of `Event`'s fields.
+_TIME = "sys_updated_at"
+_VALUES = ("incident_state", "priority", "assignment_group", "assigned_to", "caller_id", "category")
+COLUMNS = ("number", _TIME, *_VALUES)  # After the number, in the order of `Event`'s fields.
 
 # ServiceNow's own names, and the labels in a list's export.
 _ALIASES = {
-    "sys_updated_on": TIME,
-    "updated": TIME,
+    "sys_updated_on": _TIME,
+    "updated": _TIME,
     "state": "incident_state",
     "caller": "caller_id",
 }
@@ -44,6 +42,20 @@ _FIX_DATES = "Write dates as YYYY-MM-DD."
 _File = TypeVar("_File", bound=PurePath)
 
 
+def load_snapshot(path: str, states: str = "") -> Snapshot:
+    """Returns the desk's starting state from the log at `path`. See `read_incidents`."""
+    histories = read_incidents(locate(path), states)
+    snapshot = _take_snapshot(histories)
+    _log.info(
+        "The desk stands at %s, with %d of the log's %d incidents, %d of them open.",
+        snapshot.now,
+        len(snapshot.histories),
+        len(histories),
+        sum(history[-1].is_open for history in snapshot.histories.values()),
+    )
+    return snapshot
+
+
 def locate(path: str) -> Path:
     """The file or zip archive that `path` is, or holds."""
     given = Path(path).expanduser()
@@ -52,7 +64,67 @@ def locate(path: str) -> Path:
     return given if given.is_file() else _only_log(given, given.iterdir())
 
 
-def read_rows(file: Path) -> Iterator[tuple[str, list[str]]]:
+def read_incidents(file: Path, states: str = "") -> dict[str, list[Event]]:
+    """Returns each incident's events, oldest first, by its number. Rows may come in any order.
+
+    `states` renames the log's own states, as in "Neu=New,7=Closed". An update that changes none of
+    our fields is folded away.
+    """
+    renamed = _renamed_states(states)
+    spellings: dict[tuple[str, str], str] = {}
+
+    @functools.cache
+    def spelled(column: str, cell: str) -> str:
+        """One spelling for each value, since the tools cannot tell two of them apart."""
+        value = (
+            MISSING if cell in ("", "?") else " ".join(unicodedata.normalize("NFC", cell).split())
+        )
+        value = _RANK.sub("", value) if column == "priority" else value
+        value = renamed.get(normalise(value), value) if column == "incident_state" else value
+        return spellings.setdefault((column, normalise(value)), value)
+
+    updates, written = [], []
+    for place, (number, time, *cells) in _read_rows(file):
+        if spelled("number", number) == MISSING:
+            raise InputError(f"{place}: the incident has no number.")
+        updates.append((spelled("number", number), *map(spelled, _VALUES, cells)))
+        written.append((place, time))
+    _report_unknown_states(updates, [place for place, _ in written])
+    events: dict[str, list[Event]] = collections.defaultdict(list)
+    for (number, *values), moment in zip(updates, read_times(written), strict=True):
+        events[number].append(Event(moment.isoformat(" ", "seconds"), *values))
+    step = -1 if _is_newest_first(events.values()) else 1  # It orders updates of the same moment.
+    histories = {}
+    for number, history in events.items():
+        in_order = sorted(history[::step], key=lambda event: event.time)
+        if is_open_state(in_order[-1].state) is None:
+            continue
+        known = (event for event in in_order if is_open_state(event.state) is not None)
+        runs = itertools.groupby(known, key=lambda event: event[1:])
+        histories[number] = [next(run) for _, run in runs]
+    require_records(histories, [file])
+    return histories
+
+
+def _take_snapshot(histories: Mapping[str, Sequence[Event]]) -> Snapshot:
+    """At the last moment with half as many open incidents as the log ever had.
+
+    A finished log ends with everything closed, which would leave nothing to assign or resolve.
+    """
+    growth: collections.Counter[str] = collections.Counter()
+    for history in histories.values():
+        for was_open, event in zip([False, *(e.is_open for e in history)], history, strict=False):
+            growth[event.time] += event.is_open - was_open
+    times = sorted(growth)
+    backlog = list(itertools.accumulate(growth[time] for time in times))
+    peak = max(backlog)
+    now = max(time for time, size in zip(times, backlog, strict=True) if 2 * size >= peak)
+    newest_first = sorted(histories, key=lambda n: (histories[n][0].time, n), reverse=True)
+    so_far = {n: tuple(e for e in histories[n] if e.time <= now) for n in newest_first}
+    return Snapshot(now, {number: history for number, history in so_far.items() if history})
+
+
+def _read_rows(file: Path) -> Iterator[tuple[str, list[str]]]:
     """Each row's place, and its text under each of `COLUMNS`."""
     for place, record in _records(file):
         yield place, [_text(place, record, column) for column in COLUMNS]
@@ -68,7 +140,7 @@ def read_times(written: Iterable[tuple[str, str]]) -> list[datetime]:
     orders, evidence = list(range(len(_ORDERS))), ""
     for place, text in written:
         rows.append((place, text, readings := read_date(text)))
-        said = f"{place}: {TIME} is {text!r}"
+        said = f"{place}: {_TIME} is {text!r}"
         if not any(readings):
             raise InputError(f"{said}. Write it as 2016-03-31 14:05.")
         fitting = [order for order in orders if readings[order]]
@@ -108,7 +180,7 @@ def _records(file: Path) -> Iterator[Placed]:
     if not zipfile.is_zipfile(file):
         if file.suffix.lower() == ".zip":
             raise InputError(f"{file} is not a whole zip archive.")
-        return parse_records(str(file), records.read_bytes(file), COLUMNS, _ALIASES)
+        return parse_records(str(file), read_bytes(file), COLUMNS, _ALIASES)
     try:
         with zipfile.ZipFile(file) as archive:
             entries = {PurePath(entry.filename): entry for entry in archive.infolist()}
@@ -116,7 +188,6 @@ def _records(file: Path) -> Iterator[Placed]:
                 raise InputError(f"{file} is a workbook. Save it as CSV.")
             entry = entries[_only_log(file, entries)]
             name = f"{file}/{entry.filename}"
-            records.require_small(name, entry.file_size)
             return parse_records(name, archive.read(entry), COLUMNS, _ALIASES)
     except (OSError, RuntimeError, zipfile.BadZipFile, zlib.error) as error:
         raise InputError(f"Cannot read {file}: {error}") from None
@@ -137,77 +208,12 @@ def _text(place: str, record: dict[str, Any], column: str) -> str:
 
 # MERGED: Reads a ServiceNow event log, and stops its clock at a moment when there is work to do.
 
-__all__ = ["COLUMNS", "Incident", "locate", "read_incidents", "take_snapshot"]
 
 _RANK = re.compile(r"^\d+ [-\u2013\u2014] ")  # As in "3 - Moderate".
 _MAX_UNKNOWN_SHARE = 0.001  # Of the incidents.
 _MAX_NAMED_STATES = 20
 
 _log = logging.getLogger(__name__)
-
-
-@dataclass(frozen=True)
-class Incident:
-    number: str
-    events: list[str]  # Oldest first. Each is the fields of an `Event`, joined by tabs.
-
-
-def read_incidents(file: Path, states: str = "") -> Iterator[Incident]:
-    """Yields the incidents of a log, whose rows may come in any order.
-
-    `states` renames the log's own states, as in "Neu=New,7=Closed". An update that changes none of
-    our fields is folded away.
-    """
-    renamed = _renamed_states(states)
-    spellings: dict[tuple[str, str], str] = {}
-
-    @functools.cache
-    def spelled(column: str, cell: str) -> str:
-        """One spelling for each value, since the tools cannot tell two of them apart."""
-        value = (
-            MISSING if cell in ("", "?") else " ".join(unicodedata.normalize("NFC", cell).split())
-        )
-        value = _RANK.sub("", value) if column == "priority" else value
-        value = renamed.get(normalise(value), value) if column == "incident_state" else value
-        return spellings.setdefault((column, normalise(value)), value)
-
-    updates, written = [], []
-    for place, (number, time, *cells) in read_rows(file):
-        if spelled("number", number) == MISSING:
-            raise InputError(f"{place}: the incident has no number.")
-        updates.append((spelled("number", number), *map(spelled, VALUES, cells)))
-        written.append((place, time))
-    _report_unknown_states(updates, [place for place, _ in written])
-    events: dict[str, list[Event]] = collections.defaultdict(list)
-    for (number, *values), moment in zip(updates, read_times(written), strict=True):
-        events[number].append(Event(moment.isoformat(" ", "seconds"), *values))
-    step = -1 if _is_newest_first(events.values()) else 1  # It orders updates of the same moment.
-    for number, history in events.items():
-        in_order = sorted(history[::step], key=lambda event: event.time)
-        if is_open_state(in_order[-1].state) is None:
-            continue
-        known = (event for event in in_order if is_open_state(event.state) is not None)
-        runs = itertools.groupby(known, key=lambda event: event[1:])
-        yield Incident(number, ["\t".join(next(run)) for _, run in runs])
-
-
-def take_snapshot(incidents: Sequence[Incident]) -> Snapshot:
-    """At the last moment with half as many open incidents as the log ever had.
-
-    A finished log ends with everything closed, which would leave nothing to assign or resolve.
-    """
-    histories = {i.number: [Event(*event.split("\t")) for event in i.events] for i in incidents}
-    growth: collections.Counter[str] = collections.Counter()
-    for history in histories.values():
-        for was_open, event in zip([False, *(e.is_open for e in history)], history, strict=False):
-            growth[event.time] += event.is_open - was_open
-    times = sorted(growth)
-    backlog = list(itertools.accumulate(growth[time] for time in times))
-    peak = max(backlog)
-    now = max(time for time, size in zip(times, backlog, strict=True) if 2 * size >= peak)
-    newest_first = sorted(histories, key=lambda n: (histories[n][0].time, n), reverse=True)
-    so_far = {n: tuple(e for e in histories[n] if e.time <= now) for n in newest_first}
-    return Snapshot(now, {number: history for number, history in so_far.items() if history})
 
 
 def _renamed_states(states: str) -> dict[str, str]:
@@ -252,6 +258,7 @@ def _is_newest_first(histories: Iterable[list[Event]]) -> bool:
 
 # MERGED: A made-up event log, with the columns and spellings of the UCI one.
 
+# The values of the sample log.
 _INCIDENTS = 240
 _STATES = ("New", "Active", "Awaiting User Info", "Active", "Resolved", "Closed")
 _PRIORITIES = ("1 - Critical", "2 - High", "3 - Moderate", "4 - Low")

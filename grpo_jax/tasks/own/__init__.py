@@ -4,14 +4,15 @@ import functools
 import json
 import logging
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from ml_collections import ConfigDict
 
 from grpo_jax import registry
-from grpo_jax.data.records import read_records, split_name
+from grpo_jax.data import tfds
+from grpo_jax.data.records import Placed, field_names, read_records, split_name
 from grpo_jax.data.splits import split_tasks
 from grpo_jax.examples import stockroom
 from grpo_jax.references import load_module
@@ -26,32 +27,38 @@ from grpo_jax.types import InputError, Task, Verifier
 _log = logging.getLogger(__name__)
 
 
-def own_suite(
-    file: Path, environment: OwnEnvironment, sizes: Mapping[str, int], seed: int
-) -> Suite:
-    tasks, given = _read_tasks(file, environment.module.rewards)
+def build(config: ConfigDict) -> Suite:
+    require_unmasked(config, "data.mcp")
+    data, server = config.data, None
+    source = data.task_file or (stockroom.__name__ if data.sample and not data.path else "")
+    module = read_module(source, vars(load_module(source)) if source else {})
+    with data_path(config, "a file of prompts, or a TFDS data set", _write_sample) as path:
+        if data.mcp:
+            from grpo_jax.tools.mcp_client import McpServer  # The SDK takes a second to import.
+
+            others = [config[name] for name in registry.listed("mcp_fields")]
+            server = McpServer(data.mcp, others=others)
+        environment = OwnEnvironment(module, server, data.tool_seconds, data.result_chars)
+        tasks, given = _read_tasks(path if data.path else f"{path}/{_SAMPLE}", data, module.rewards)
     splits = split_tasks(
-        tasks, lambda task: [tuple(task.prompt.casefold().split())], given, sizes, seed
+        tasks, lambda t: [tuple(t.prompt.casefold().split())], given, split_sizes(config), data.seed
     )
     return Suite(
-        environment,
-        splits.train,
-        splits.validation,
-        splits.test,
-        verify=_verifier(environment, tasks),
+        environment=environment,
+        verify=_verifier(module.rewards, tasks),
         demonstrate=None,
-        stream=splits.stream,
         agent=OwnAgent,
-        rubric=environment.module.rubric,
+        rubric=module.rubric,
+        **vars(splits),
     )
 
 
 def _read_tasks(
-    file: Path, rewards: Sequence[scoring.Reward] = ()
+    path: str, data: ConfigDict, rewards: Sequence[scoring.Reward]
 ) -> tuple[list[Task], dict[str, str]]:
     """Returns the tasks, and the split of each one whose row names it."""
     tasks, given, blank = [], {}, []
-    for number, (place, row) in enumerate(read_records(file, ["prompt"]), 1):
+    for number, (place, row) in enumerate(_read_rows(path, data), 1):
         prompt, reference, split = (
             row.pop(name, None) for name in ("prompt", "reference", "split")
         )
@@ -65,10 +72,89 @@ def _read_tasks(
         if named := split_name(place, split):
             given[tasks[-1].id] = named
     if not tasks:
-        raise InputError(f"There are no prompts in {file}.")
+        raise InputError(f"There are no prompts in {path}.")
     if 0 < len(blank) < len(tasks):
         _report_blank_references(blank, len(tasks), rewards)
     return tasks, given
+
+
+def _read_rows(path: str, data: ConfigDict) -> Iterable[Placed]:
+    """Returns the rows of a file or a TFDS data set, with `data.columns` applied."""
+    columns = {
+        field: [".".join(field_names(source.split("."), {})) for source in sources.split("+")]
+        for field, sources in _pairs("data.columns", data.columns).items()
+    }
+    if not tfds.is_dataset(path):
+        if data.splits:
+            raise InputError("data.splits is for TFDS data sets. Give a file a column `split`.")
+        header = [source.partition(".")[0] for source in columns.get("prompt", ["prompt"])]
+        rows = read_records(Path(path), header)
+        return ((place, _map_columns(place, row, columns)) for place, row in rows)
+    rows = tfds.read_dataset(path, _pairs("data.splits", data.splits))
+    mapped = [(place, _map_columns(place, row, columns)) for place, row in rows]
+    if mapped and "prompt" not in mapped[0][1]:
+        raise InputError(
+            f"{path} has no column prompt, only {', '.join(mapped[0][1])}. Say which to use, as in "
+            "--config.data.columns=prompt=question,reference=answer."
+        )
+    # Published tests often come without their answers.
+    answered = {row["split"] for _, row in mapped if not _is_blank(row.get("reference"))}
+    if "train" in answered and (blank := {row["split"] for _, row in mapped} - answered):
+        _log.warning("%s: left out %s, which has no references.", path, " and ".join(sorted(blank)))
+        return [(place, row) for place, row in mapped if row["split"] in answered]
+    return mapped
+
+
+def _pairs(setting: str, text: str) -> dict[str, str]:
+    """Returns the names and values of a setting that is written NAME=VALUE,NAME=VALUE."""
+    pairs = [pair.partition("=") for pair in text.split(",") if pair.strip()]
+    parsed = {name.strip().lower(): value.strip() for name, _, value in pairs}
+    if len(parsed) < len(pairs) or not all([*parsed, *parsed.values()]):
+        raise InputError(
+            f"{setting} is {text!r}. Write NAME=VALUE with commas between, and each name once."
+        )
+    return parsed
+
+
+def _map_columns(
+    place: str, row: dict[str, Any], columns: Mapping[str, Sequence[str]]
+) -> dict[str, Any]:
+    """Returns `row` with each of `columns` made from its sources, which are removed.
+
+    A reference's source must not stay behind, since the rest of the row becomes the task's context.
+    """
+    found = {s: _locate(place, row, s) for sources in columns.values() for s in sources}
+    values = {source: holder[key] for source, (holder, key) in found.items()}
+    for holder, key in found.values():
+        holder.pop(key, None)
+    for field, sources in columns.items():
+        parts = [values[source] for source in sources]
+        row[field] = parts[0] if len(parts) == 1 else _as_text(parts, "\n\n")
+    return row
+
+
+def _locate(place: str, row: dict[str, Any], source: str) -> tuple[dict[str, Any], str]:
+    """Returns the dict in `row` that holds a column such as `answers.text`, and its key there."""
+    holder, rest = row, source
+    while isinstance(holder, dict):
+        keys = dict(zip(field_names(holder, {}), holder, strict=True))
+        if rest in keys:
+            return holder, keys[rest]
+        first, _, rest = rest.partition(".")
+        if first not in keys:
+            raise InputError(
+                f"{place}: data.columns names {source}, but there is only {', '.join(keys)}."
+            )
+        holder = holder[keys[first]]
+    raise InputError(f"{place}: data.columns names {source}, but {first} has no fields.")
+
+
+def _as_text(value: Any, separator: str = "\n") -> str:
+    if isinstance(value, list):
+        return separator.join(filter(None, map(_as_text, value)))
+    if value is None or isinstance(value, str):
+        return value or ""
+    return json.dumps(value, ensure_ascii=False)
 
 
 def _is_blank(reference: Any) -> bool:
@@ -93,8 +179,8 @@ def _report_blank_references(
         _log.warning("%s Your rewards get None for it.", problem)
 
 
-def _verifier(environment: OwnEnvironment, tasks: Sequence[Task]) -> Verifier | None:
-    if rewards := environment.module.rewards:
+def _verifier(rewards: Sequence[scoring.Reward], tasks: Sequence[Task]) -> Verifier | None:
+    if rewards:
         return functools.partial(scoring.verify, scoring.by_name(rewards))
     if all(task.reference is not None for task in tasks):
         return scoring.verify_by_reference
@@ -105,22 +191,6 @@ def _verifier(environment: OwnEnvironment, tasks: Sequence[Task]) -> Verifier | 
 # MERGED: The user's own prompts, with tools from a Python file, an MCP server or both.
 
 _SAMPLE = "prompts.jsonl"
-
-
-def build(config: ConfigDict) -> Suite:
-    require_unmasked(config, "data.mcp")
-    data, server = config.data, None
-    source = data.task_file or (stockroom.__name__ if data.sample and not data.path else "")
-    module = read_module(source, vars(load_module(source)) if source else {})
-    with data_path(config, "a file of prompts", _write_sample) as path:
-        if data.mcp:
-            from grpo_jax.tools.mcp_client import McpServer  # The SDK takes a second to import.
-
-            others = [config[name] for name in registry.listed("mcp_fields")]
-            server = McpServer(data.mcp, others=others)
-        environment = OwnEnvironment(module, server, data.tool_seconds, data.result_chars)
-        file = Path(path) if data.path else Path(path) / _SAMPLE
-        return own_suite(file, environment, split_sizes(config), data.seed)
 
 
 def _write_sample(folder: Path, seed: int) -> None:

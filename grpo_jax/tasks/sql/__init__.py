@@ -8,31 +8,19 @@ from collections.abc import Hashable, Mapping
 from dataclasses import replace
 from pathlib import Path
 
-import tensorflow_datasets as tfds
 from ml_collections import ConfigDict
 
+from grpo_jax.data.records import require_records
 from grpo_jax.data.splits import split_tasks, warn_left_out
-from grpo_jax.data.tfds import RecordDataset
 from grpo_jax.tasks.sql import files
 from grpo_jax.tasks.sql.files import Question, write_sample_database
 from grpo_jax.tasks.sql.scoring import MAX_ROWS, Reference, demonstrate, same_answer, verify
-from grpo_jax.tasks.suite import Suite, cache_dir, data_path, split_sizes
+from grpo_jax.tasks.suite import Suite, data_path, split_sizes
 from grpo_jax.tools.functions import ToolError
 from grpo_jax.tools.sql import Database, SqlEnvironment
 from grpo_jax.types import InputError, Task, Trajectory, Verdict
 
 # MERGED: The TFDS builder of questions about databases.
-
-_TEXT = tfds.features.Text()
-
-
-class SqlQuestions(RecordDataset):
-    """Questions about SQLite databases, each with the query that answers it."""
-
-    RECORD = Question
-    FEATURES = dict.fromkeys(["id", "text", "sql", "database", "split"], _TEXT) | {
-        "shorter": tfds.features.Sequence(_TEXT)
-    }
 
 
 # MERGED: Questions about SQLite databases, answered by a query and scored by running it.
@@ -42,19 +30,18 @@ class _Unusable(Exception):
     """Why a question cannot be scored, and the particulars."""
 
 
-def sql_suite(
-    path: str,
-    *,
-    cache_dir: str,
-    seed: int,
-    sizes: Mapping[str, int],
-    max_rows: int = 5,
-    seconds: float = 10.0,
-) -> Suite:
-    """`path` holds a SQLite file and questions about it, or GeoQuery, or Spider."""
-    source = files.locate(path)
-    databases = {name: _open(file, seconds) for name, file in source.databases.items()}
-    questions = SqlQuestions.load(source.question_files, source.questions, cache_dir)
+def build(config: ConfigDict) -> Suite:
+    """Returns the questions at `data.path`: a user's own beside a SQLite file, GeoQuery or Spider.
+
+    Databases are read in place, and must not change during a run.
+    """
+    lasting = contextlib.ExitStack()  # A sample database has to outlast this call.
+    atexit.register(lasting.close)
+    data = config.data
+    what = "a folder with a SQLite file and its questions, or to GeoQuery or Spider"
+    source = files.locate(lasting.enter_context(data_path(config, what, write_sample_database)))
+    databases = {name: _open(file, data.tool_seconds) for name, file in source.databases.items()}
+    questions = require_records(source.questions(), source.question_files)
     tasks, left_out = [], collections.defaultdict(list)
     for question in questions:
         try:
@@ -71,7 +58,7 @@ def sql_suite(
         return [(database, *task.prompt.casefold().split()), _query_of(task)]
 
     given = {question.id: question.split for question in questions if question.split}
-    splits = split_tasks(tasks, ties, given, sizes, seed)
+    splits = split_tasks(tasks, ties, given, split_sizes(config), data.seed)
     trained = set(map(_query_of, splits.train))
 
     def verify_by_novelty(task: Task, episode: Trajectory) -> Verdict:
@@ -82,7 +69,7 @@ def sql_suite(
             verdict, measures={"success_on_new_queries": verdict.success} if is_new else {}
         )
 
-    environment = SqlEnvironment(databases, max_rows)
+    environment = SqlEnvironment(databases, data.max_rows)
     return Suite(
         environment=environment,
         verify=verify_by_novelty,
@@ -132,18 +119,3 @@ def _reference(question: Question, database: Database) -> Reference:
 
 
 # MERGED: Questions about SQLite databases.
-
-
-def build(config: ConfigDict) -> Suite:
-    # Databases are read in place, so a made-up one has to outlast this call.
-    lasting = contextlib.ExitStack()
-    atexit.register(lasting.close)
-    what = "a folder with a SQLite file and its questions, or to GeoQuery or Spider"
-    return sql_suite(
-        lasting.enter_context(data_path(config, what, write_sample_database)),
-        cache_dir=cache_dir(config),
-        max_rows=config.data.max_rows,
-        seconds=config.data.tool_seconds,
-        seed=config.data.seed,
-        sizes=split_sizes(config),
-    )
