@@ -10,6 +10,7 @@ _COMMANDS = {
     "train": "warm-start, train and test an agent; resume if the workdir holds a run",
     "evaluate": "test a run's checkpoint, an untrained model or a remote one",
     "sweep": "train the variants of a config over several seeds",
+    "show": "print a run's trajectories as conversations",
     "report": "compare runs in one HTML page, with tables as CSV and Markdown",
     "export": "write a run's weights for transformers and PEFT",
     "judge": "check a judge's agreement, sensitivity to order, failures and cost",

@@ -17,6 +17,7 @@ _DTYPE: Any = flags.DEFINE_enum("dtype", "float32", ["float32", "bfloat16"], "Th
 
 
 def main(words: list[str], overrides: dict[str, str]) -> None:
+    """Exports the run, and prints the folders that were written."""
     if not (_WORKDIR.value and _OUT.value) or overrides:
         raise InputError("Give --workdir and --out, and no config.")
     from grpo_jax.runs.export import export  # Late, so that --help need not wait for JAX.
@@ -26,6 +27,7 @@ def main(words: list[str], overrides: dict[str, str]) -> None:
 
 
 def run() -> None:
+    """Runs the command."""
     launch(main, __doc__)
 
 

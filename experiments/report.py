@@ -15,6 +15,7 @@ _BASELINE = flags.DEFINE_string("baseline", None, "The variant to compare with; 
 
 
 def main(words: list[str], overrides: dict[str, str]) -> None:
+    """Writes the report, and prints its table."""
     if not words or overrides:
         raise InputError("Give the folders of one or more runs, and no config.")
     from grpo_jax.runs.report import report  # Late, so that --help need not wait for it.
@@ -25,6 +26,7 @@ def main(words: list[str], overrides: dict[str, str]) -> None:
 
 
 def run() -> None:
+    """Runs the command."""
     launch(main, __doc__, words=None)
 
 

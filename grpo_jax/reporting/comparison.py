@@ -1,4 +1,13 @@
-"""Runs grouped into variants, and each variant's differences from a baseline."""
+"""Compares variants with a baseline, and writes the comparison as text, Markdown or CSV.
+
+    Mean           over tasks and seeds, with its 95% interval
+    Seeds' range   the lowest and the highest seed
+    Difference     from the baseline, paired by task. It is unpaired for a measure that only some
+                   episodes have, and empty if the tests or the task file's version differ.
+    Ratio          of the two gains over the warm start; unbounded if the baseline's may be 0
+
+Names stay text in Markdown and in a spreadsheet.
+"""
 
 import csv
 import io
@@ -15,11 +24,15 @@ from grpo_jax.reporting.scores import BySeed, Sample, Scores
 from grpo_jax.text import printable
 from grpo_jax.types import Group
 
-# MERGED: Runs grouped into variants, and each variant's differences from a baseline.
+HEADINGS = ("Variant", "Measure", "Seeds", "n", "Mean", "Seeds' range", "Difference", "Ratio")
+
+_BOUNDS = ("", "_low", "_high")
 
 
 @dataclass(frozen=True)
-class Run:
+class RunResults:
+    """Holds what a report reads from one run."""
+
     settings: Mapping[str, Any]  # Dotted fields.
     summary: Mapping[str, Any] | None  # None until it has ended.
     metrics: Sequence[Mapping[str, Any]]
@@ -28,10 +41,10 @@ class Run:
 
 @dataclass(frozen=True)
 class Variant:
-    """Runs that differ only by seed."""
+    """Holds runs that differ only by seed."""
 
     name: str
-    runs: Sequence[Run]
+    runs: Sequence[RunResults]
 
     def tested(self, agent: str = "final") -> dict[int, Scores]:
         """Returns the agent's evaluation in each run that has one, by seed."""
@@ -44,6 +57,8 @@ class Variant:
 
 @dataclass(frozen=True)
 class Row:
+    """Holds one measure of one variant, with its comparison to the baseline."""
+
     variant: str
     measure: str
     seeds: int
@@ -79,7 +94,7 @@ def compare(variants: Sequence[Variant], baseline: Variant) -> list[Row]:
 
 
 def are_comparable(one: Variant, other: Variant) -> bool:
-    """Says whether two variants had the same test, with no edit to their task file in between."""
+    """Returns whether two variants had the same test, and the same version of any task file."""
     runs = [(run.settings, run.summary) for run in (*one.runs, *other.runs) if run.summary]
     recorded = [
         (x.get("data.task_file"), found["inputs"]) for x, found in runs if "inputs" in found
@@ -93,9 +108,10 @@ def are_comparable(one: Variant, other: Variant) -> bool:
 
 
 def differing_settings(variants: Sequence[Variant]) -> dict[str, list[Any]]:
+    """Returns each variant's value of the config fields in which they differ, or None if unset."""
     settings = [variant.runs[0].settings for variant in variants]
-    values = {name: [found[name] for found in settings] for name in settings[0]}
-    del values["seed"]
+    names = dict.fromkeys(name for found in settings for name in found if name != "seed")
+    values = {name: [found.get(name) for found in settings] for name in names}
     return {name: found for name, found in values.items() if len(set(map(repr, found))) > 1}
 
 
@@ -140,14 +156,8 @@ def _change(after: Sample, before: Sample) -> Sample:
     return replace(after, values=changes, is_share=False)
 
 
-# MERGED: The rows of a comparison as text. Names stay text in Markdown and in a spreadsheet.
-
-HEADINGS = ("Variant", "Measure", "Seeds", "n", "Mean", "Seeds' range", "Difference", "Ratio")
-
-_BOUNDS = ("", "_low", "_high")
-
-
 def cells(row: Row) -> list[str]:
+    """Returns a row as text, with one cell for each of `HEADINGS`."""
     spread = "{:.3f} to {:.3f}".format(*row.seed_range) if row.seed_range else ""
     unpaired = " unpaired" if row.difference and not row.is_paired else ""
     return [
@@ -161,6 +171,7 @@ def cells(row: Row) -> list[str]:
 
 
 def as_markdown(rows: Sequence[Row]) -> str:
+    """Returns the rows as a Markdown table."""
     lines: list[Sequence[str]] = [HEADINGS, ["---"] * len(HEADINGS)]
     for shown in map(cells, rows):
         lines.append([*(re.sub(r"([^\w\s.,=+/-])", r"\\\1", x) for x in shown[:2]), *shown[2:]])
@@ -168,6 +179,7 @@ def as_markdown(rows: Sequence[Row]) -> str:
 
 
 def as_csv(rows: Sequence[Row]) -> str:
+    """Returns the rows as CSV, with a column for each bound of an interval."""
     writer = csv.writer(text := io.StringIO())
     estimates = [name + bound for name in ("mean", "difference", "ratio") for bound in _BOUNDS]
     writer.writerow(["variant", "measure", "seeds", "n", *estimates, "paired"])
@@ -182,6 +194,7 @@ def as_csv(rows: Sequence[Row]) -> str:
 
 
 def with_interval(estimate: Estimate | None, style: str) -> str:
+    """Returns "mean [low, high]" in the format `style`, or "" if there is no estimate."""
     if estimate is None or math.isnan(estimate.mean):
         return ""
     bounds = f"{estimate.low:{style}}, {estimate.high:{style}}"
@@ -189,6 +202,6 @@ def with_interval(estimate: Estimate | None, style: str) -> str:
 
 
 def _inert(text: str) -> str:
-    """A spreadsheet would run a cell that starts like a formula."""
+    """Returns text that a spreadsheet will not run as a formula."""
     text = printable(text)
     return f"'{text}" if text.lstrip().startswith(("=", "+", "-", "@")) else text

@@ -2,6 +2,16 @@
 
 `clusters` gives each value a label. Values with one label may rise and fall together, as the tasks
 of a chain do, so the interval treats whole clusters as what was drawn at random.
+
+    A mean                     Student's, with a jackknife over clusters. The degrees of freedom
+                               are Kish's effective number of clusters, less one.
+    A share                    Wilson's, at the effective sample size
+    A paired change in share   Bonett and Price's, at the effective sample size
+    An unpaired difference     Newcombe's
+    A ratio                    Fieller's
+
+For independent values the first two equal those of `scipy.stats`. That module cannot take their
+place, since it has no clusters, and its Wilson interval accepts only whole counts.
 """
 
 import math
@@ -20,6 +30,8 @@ _Z = statistics.NormalDist().inv_cdf(0.975)
 
 
 class Estimate(NamedTuple):
+    """Holds a mean, and the bounds of its interval."""
+
     mean: float
     low: float
     high: float
@@ -119,21 +131,21 @@ def _student(weights: np.ndarray) -> float:
 
 
 def _effective_size(sample: np.ndarray, clusters: Clusters) -> float:
-    """Returns how many independent values would say as much as these (after Korn and Graubard).
+    """Returns the effective sample size of clustered values (after Korn and Graubard).
 
-    Only clusters that hold something but the commonest value show how far values go together. So
-    one more is counted in which they go together wholly, which decides the size near 0 and 1.
+    Only clusters that hold something other than the commonest value show how correlated the values
+    are. So one more, fully correlated cluster is counted, which decides the size near 0 and 1.
     """
     labels = _numbered(clusters, len(sample))
     weights = np.bincount(labels) / len(sample)
     if len(weights) in (1, len(sample)):
         return len(weights)
     values, counts = np.unique(sample, return_counts=True)
-    telling = len(np.unique(labels[sample != values[counts.argmax()]]))
+    informative = len(np.unique(labels[sample != values[counts.argmax()]]))
     # Both are squared radii, in units of the variance of one value.
     together = _student(weights) ** 2 * np.sum(weights**2)
-    observed = _radius(sample, labels) ** 2 / sample.var() if telling else 0.0
-    size = _Z**2 * (telling + 1) / (telling * observed + together)
+    observed = _radius(sample, labels) ** 2 / sample.var() if informative else 0.0
+    size = _Z**2 * (informative + 1) / (informative * observed + together)
     return min(float(size), len(sample))
 
 

@@ -1,4 +1,7 @@
-"""A run's metrics: `metrics.jsonl`, and TensorBoard events in `tensorboard/`."""
+"""A run's metrics: computes them from a step's groups, stores them, and warns of stalls.
+
+They are stored in `metrics.jsonl`, and as TensorBoard events in `tensorboard/`.
+"""
 
 import collections
 import json
@@ -16,15 +19,30 @@ from grpo_jax.records import reading
 from grpo_jax.text import printable
 from grpo_jax.types import Group, InputError
 
-# MERGED: A run's metrics: `metrics.jsonl`, and TensorBoard events in `tensorboard/`.
-
 SMOOTHING_STEPS = 5
 _FILE = "metrics.jsonl"
 _FORMAT_VERSION = 1
+# Each share, as the two counts that it is the ratio of.
+_SHARES = {
+    "tied_groups": ("tied_groups", "groups"),
+    "judge/failure_rate": ("judge/failures", "judge/judgements"),
+    "judge/agreement": ("judge/pairs_agreed", "judge/pairs"),
+    "judge/credit_agreement": ("judge/credit_pairs_agreed", "judge/credit_pairs"),
+}
+
+_WATCHED = ("tied_groups", "success", "judge/failure_rate", "skipped_updates")
+_ADVICE_ON_JUDGES = "Check the judge's address, key and context length, or try a stronger judge."
+_NEARLY_ALL = 0.9
+_MANY = 0.5
+# A metric must fall this far below its threshold to warn again, so hovering there warns once.
+_RECOVERY = 0.2
 
 
 class MetricsWriter:
-    """Drops the rows after `resume_step`, since a resumed run is about to write them again."""
+    """Appends rows of metrics to a run's files.
+
+    It first drops the rows after `resume_step`, since a resumed run writes them again.
+    """
 
     def __init__(
         self,
@@ -58,11 +76,12 @@ class MetricsWriter:
             self._callback(step, values)
 
     def close(self) -> None:
+        """Closes the TensorBoard file."""
         self._tensorboard.close()
 
 
 def read_metrics(workdir: epath.PathLike) -> list[dict[str, Any]]:
-    """One row for each write, with its "step". A last line torn by a crash is left out."""
+    """Returns the rows that were written, each with its "step", except one that a crash cut off."""
     path = epath.Path(workdir) / _FILE
     if not path.exists():
         return []
@@ -75,7 +94,7 @@ def read_metrics(workdir: epath.PathLike) -> list[dict[str, Any]]:
 
 
 def curve(rows: Sequence[Mapping[str, Any]], name: str, window: int = 1) -> dict[int, float]:
-    """By step, the metric's mean over the last `window` rows that have it."""
+    """Returns, by step, the metric's mean over the last `window` rows that have it."""
     rows = [row for row in rows if row.get(name) is not None]
     recent = (rows[max(0, end - window) : end] for end in range(1, len(rows) + 1))
     return {last[-1]["step"]: statistics.fmean(row[name] for row in last) for last in recent}
@@ -85,18 +104,8 @@ def _line(row: Mapping[str, Any]) -> str:
     return json.dumps({"step": row["step"], **row, "format_version": _FORMAT_VERSION}) + "\n"
 
 
-# MERGED: The metrics that can be read off a step's groups.
-
-# metric: (count, out of)
-_SHARES = {
-    "tied_groups": ("tied_groups", "groups"),
-    "judge/failure_rate": ("judge/failures", "judge/judgements"),
-    "judge/agreement": ("judge/pairs_agreed", "judge/pairs"),
-    "judge/credit_agreement": ("judge/credit_pairs_agreed", "judge/credit_pairs"),
-}
-
-
 def describe(groups: Sequence[Group]) -> dict[str, float]:
+    """Returns a step's metrics: the stages' counts, their shares, and means over the episodes."""
     counts: collections.Counter[str] = collections.Counter()
     for group in groups:
         counts.update(group.counts)
@@ -130,18 +139,11 @@ def headline(metrics: Mapping[str, float]) -> str:
     return ", ".join(found)
 
 
-# MERGED: Notices when a run has stopped learning, and says what to try.
-
-_WATCHED = ("tied_groups", "success", "judge/failure_rate", "skipped_updates")
-_ADVICE_ON_JUDGES = "Check the judge's address, key and context length, or try a stronger judge."
-_NEARLY_ALL = 0.9
-_MANY = 0.5
-# A trouble has ended once its level is this far below the alarm, so hovering there warns once.
-_RECOVERY = 0.2
-
-
 class Health:
-    """Judges each metric by its mean over the last `window` steps that reported it."""
+    """Notices when a run has stopped learning, and says what to try.
+
+    It judges each metric by its mean over the last `window` steps that reported it.
+    """
 
     def __init__(self, window: int = 10) -> None:
         if window < 1:
@@ -153,7 +155,7 @@ class Health:
         self._ongoing: set[str] = set()
 
     def observe(self, metrics: Mapping[str, float]) -> list[str]:
-        """Takes one step's metrics, and returns a warning for each trouble that has just begun."""
+        """Takes one step's metrics, and returns a warning for each problem that has just begun."""
         for name, recent in self._recent.items():
             if math.isfinite(metrics.get(name, math.nan)):
                 recent.append(metrics[name])

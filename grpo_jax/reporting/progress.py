@@ -16,13 +16,19 @@ _SECONDS_BETWEEN_LINES = 20
 
 
 class Advance(Protocol):
-    def __call__(self, n: int = 1, note: str = "") -> None: ...
+    """Moves a progress display forward."""
+
+    def __call__(self, n: int = 1, note: str = "") -> None:
+        """Counts `n` more items as done, and shows `note` beside them."""
 
 
 def progress(
     description: str, total: int, completed: int = 0
 ) -> contextlib.AbstractContextManager[Advance]:
-    """Yields `advance(n=1, note="")`. What was `completed` before does not count toward speed."""
+    """Shows progress during a block, and yields the function that advances it.
+
+    Work that was `completed` before the block does not count toward the speed.
+    """
     display = _bar if sys.stderr.isatty() else _lines
     return display(printable(description), total, completed)
 

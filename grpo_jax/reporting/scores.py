@@ -1,4 +1,8 @@
-"""Reads an evaluation's stored scores, and estimates from them over one seed or several."""
+"""Reads an evaluation's stored scores, and estimates from them over one seed or several.
+
+With several seeds, Student's interval over the seeds' means is added in quadrature to the interval
+over tasks. Variants with the same seeds are paired by seed.
+"""
 
 import math
 import statistics
@@ -30,7 +34,7 @@ _MISNAMED = {
 
 @dataclass(frozen=True)
 class Sample:
-    """One measure's values in one evaluation."""
+    """Holds one measure's values in one evaluation."""
 
     values: Sequence[float]
     positions: Sequence[int]  # Of each value's task in the test.
@@ -55,7 +59,7 @@ def sample_of(scores: Scores, measure: str) -> Sample:
 
 
 def estimate(runs: BySeed) -> Estimate:
-    """Returns the mean, with an interval for the luck of both the tasks and the seeds."""
+    """Returns the mean, with an interval that covers the variance of both tasks and seeds."""
     samples = list(runs.values())
     if are_paired(runs):
         values, clusters = list(_by_task(runs)), samples[0].clusters
@@ -89,7 +93,7 @@ def ratio(above: BySeed, below: BySeed) -> Estimate:
 
 
 def are_paired(*runs: BySeed) -> bool:
-    """Says whether every run has its values for the same tasks."""
+    """Returns whether every run has its values for the same tasks."""
     return len({tuple(sample.positions) for by_seed in runs for sample in by_seed.values()}) == 1
 
 
@@ -169,7 +173,7 @@ def _seed_radius_of_difference(after: BySeed, before: BySeed) -> float:
         mean = statistics.fmean
         return _radius([mean(after[seed].values) - mean(before[seed].values) for seed in after])
     fewer, more = sorted((after, before), key=len)
-    if len(fewer) == 1:  # A lone run is taken to be as lucky as each run of the other variant.
+    if len(fewer) == 1:  # A lone run is given the variance of the other variant's seeds.
         return _seed_radius(more) * math.sqrt(1 + len(more))
     return math.hypot(_seed_radius(after), _seed_radius(before))
 

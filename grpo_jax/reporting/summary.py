@@ -1,4 +1,14 @@
-"""A run's summary, as tables for the terminal and as one figure."""
+"""A run's summary, as tables for the terminal and as one figure.
+
+The summary's `reuse` compares one stream of queries, served with and without the memory:
+
+    calls_with, calls_without       the model calls for each query
+    model_calls_saved               1 - with / without
+    success_with, success_without   the shares that were verified as successes
+    success_difference_interval     the paired interval of their difference
+    seconds_with, seconds_without   a query's mean latency, without the time spent learning
+    adapt, replay, regenerate       the share with an adapted turn; else a replayed one; else none
+"""
 
 import itertools
 from collections.abc import Mapping, Sequence
@@ -37,6 +47,7 @@ Rows = Sequence[Mapping[str, Any]]
 
 
 def print_table(summary: Summary) -> None:
+    """Prints each agent's held-out scores with their intervals, the gains, and reuse's effect."""
     table = rich.table.Table(
         "",
         box=rich.box.SIMPLE_HEAD,
@@ -130,7 +141,7 @@ def plot(summary: Summary, metrics_rows: Rows, path: str | Path) -> None:
 
 
 def _agents(summary: Summary) -> list[tuple[str, Mapping[str, Any]]]:
-    """Display names with their scores: the usual agents in their usual order, then any others."""
+    """Returns display names with their scores: the usual agents in order, then any others."""
     evaluated = summary["eval"]
     names = [name for name in {**_AGENTS, **evaluated} if name in evaluated]
     return [(_AGENTS.get(name, name), evaluated[name]) for name in names]

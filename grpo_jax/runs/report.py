@@ -6,25 +6,18 @@ import logging
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from grpo_jax.runs.config import fields
-from grpo_jax.runs.workdir import Workdir
-from grpo_jax.runs.workdir import listing
-from grpo_jax.runs.workdir import local_path
-from grpo_jax.reporting import page
-from grpo_jax.reporting import comparison
-from grpo_jax.reporting.comparison import Run
-from grpo_jax.reporting.comparison import Variant
-from grpo_jax.reporting.comparison import are_comparable
-from grpo_jax.reporting.comparison import compare
-from grpo_jax.reporting.trajectories import load_groups
+from grpo_jax.reporting import comparison, page
+from grpo_jax.reporting.comparison import RunResults, Variant, are_comparable, compare
 from grpo_jax.reporting.metrics import read_metrics
 from grpo_jax.reporting.scores import upgraded
+from grpo_jax.reporting.trajectories import find_logs, load_groups
+from grpo_jax.runs.config import fields
+from grpo_jax.runs.workdir import Workdir, local_path
 from grpo_jax.text import printable
-from grpo_jax.types import Group
-from grpo_jax.types import InputError
+from grpo_jax.types import Group, InputError
 
 _MAX_DEPTH = 3  # Folders below the one given.
-_GROUPS_OF_A_STEP, _GROUPS_OF_THE_TEST = 4, 24
+_MAX_STEP_GROUPS, _MAX_TEST_GROUPS = 4, 24  # Shown on the page.
 
 _log = logging.getLogger(__name__)
 
@@ -81,7 +74,7 @@ def report(
 
 
 def _find(folders: Sequence[str | Path]) -> tuple[list[Workdir], list[Workdir]]:
-    """The runs, and the cells that have saved nothing."""
+    """Returns the runs, and the sweep cells that have saved nothing."""
     found: dict[str, Workdir] = {}
     for given in folders:
         if not (runs := list(_runs_in(Workdir(given), _MAX_DEPTH))):
@@ -93,8 +86,8 @@ def _find(folders: Sequence[str | Path]) -> tuple[list[Workdir], list[Workdir]]:
 
 
 def _variants(folders: Sequence[Workdir]) -> list[Variant]:
-    """Runs are one variant if their configs differ only by seed and layout, and test alike."""
-    alike: dict[str, list[Run]] = collections.defaultdict(list)
+    """Groups runs into variants: those that differ only by seed and layout, on the same test."""
+    alike: dict[str, list[RunResults]] = collections.defaultdict(list)
     names: dict[str, str] = {}
     for folder in folders:
         settings = {
@@ -113,14 +106,14 @@ def _variants(folders: Sequence[Workdir]) -> list[Variant]:
         if key not in names:
             names[key] = _shown(folder) if name in names.values() else name
         groups = {} if alike[key] else _sample(folder)
-        alike[key].append(Run(settings, summary, read_metrics(folder.path), groups))
+        alike[key].append(RunResults(settings, summary, read_metrics(folder.path), groups))
     return [Variant(names[key], runs) for key, runs in alike.items()]
 
 
-def _clashes(run: Run, seed: int, summary: dict | None) -> bool:
-    """Says whether two runs of one config must stay apart.
+def _clashes(run: RunResults, seed: int, summary: dict | None) -> bool:
+    """Returns whether two runs of one config must be separate variants.
 
-    A seed counts once, and tasks, code or weights can change under one path.
+    A seed counts only once, and tasks, code or weights can change under one path.
     """
     ended = [s for s in (run.summary, summary) if s]
     tasks = {s["eval"]["final"].get("tasks") for s in ended}
@@ -149,9 +142,11 @@ def _runs_in(folder: Workdir, depth: int) -> Iterator[Workdir]:
 
 
 def _sample(folder: Workdir) -> dict[str, list[Group]]:
-    steps = sorted(f for f in listing(folder.path / "trajectories") if f.match("step_*.jsonl"))
-    chosen = sorted({steps[i] for i in (0, len(steps) // 2, -1)}) if steps else []
-    sample = {f"Step {int(f.stem[5:])}": load_groups(f, _GROUPS_OF_A_STEP) for f in chosen}
-    if (test := folder.path / "trajectories" / "test_final.jsonl").exists():
-        sample["The final test"] = load_groups(test, _GROUPS_OF_THE_TEST)
+    """Returns a few groups of a run's first, middle and last steps, and of its final test."""
+    logs = [log for log in find_logs(folder.path) if log.evaluation is None]
+    steps = [log for log in logs if log.step is not None]
+    chosen = [steps[i] for i in (0, len(steps) // 2, -1)] if steps else []
+    sample = {f"Step {log.step}": load_groups(log.path, _MAX_STEP_GROUPS) for log in chosen}
+    if final := [log for log in logs if log.agent == "final"]:
+        sample["The final test"] = load_groups(final[0].path, _MAX_TEST_GROUPS)
     return sample

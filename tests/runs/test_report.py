@@ -1,20 +1,17 @@
+import base64
 import csv
 import json
+import re
 
 import pytest
 
 from grpo_jax import api
-from grpo_jax.training import evaluation
-from grpo_jax.runs.config import from_fields
-from grpo_jax.runs.workdir import Workdir
 from grpo_jax.reporting import intervals
 from grpo_jax.reporting.trajectories import save_groups
-from grpo_jax.types import Conversation
-from grpo_jax.types import Group
-from grpo_jax.types import Message
-from grpo_jax.types import Task
-from grpo_jax.types import ToolCall
-from grpo_jax.types import Trajectory
+from grpo_jax.runs.config import from_fields
+from grpo_jax.runs.workdir import Workdir
+from grpo_jax.training import evaluation
+from grpo_jax.types import Conversation, Group, Message, Task, ToolCall, Trajectory
 from tests.browser import HOSTILE, browser
 
 FORMULA = "=cmd|<b>$x^$"
@@ -36,7 +33,8 @@ def write_run(path, outcomes, prompt="?", **settings):
     (path / "trajectories").mkdir(parents=True)
     (path / "checkpoints/0").mkdir(parents=True)
     run.write("config", {"config": from_fields(settings).to_dict()})
-    rows = ({"step": i, "success": i / 9, "format_version": 1} for i in range(1, 9))
+    logged = ("success", "loss", "kl", "entropy", "generated_tokens", "tied_groups")
+    rows = ({"step": i, "format_version": 1} | dict.fromkeys(logged, i / 9) for i in range(1, 9))
     (path / "metrics.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
     attempts = [(episode(x, reward=x, notes={"ruler": f"{x} {HOSTILE}"}),) for x in (0, 1)]
     group = Group((Task("t", HOSTILE, reference={1, 2}),), tuple(attempts))
@@ -75,6 +73,7 @@ def test_differences_are_paired_by_task_and_only_on_the_same_tasks(page):
     assert r"| =cmd\|\<b\>\$x\^\$ | success |" in page.with_suffix(".md").read_text()
 
 
+@pytest.mark.slow
 def test_the_page_shows_a_group_side_by_side_and_text_as_text(page, tmp_path, monkeypatch):
     monkeypatch.setenv("no_proxy", "127.0.0.1,localhost")
     with browser(tmp_path) as window:
@@ -91,6 +90,18 @@ def test_the_page_shows_a_group_side_by_side_and_text_as_text(page, tmp_path, mo
         assert window.title == "grpo-jax report" and not find("script, td b")
         assert [bool(image.get_property("naturalWidth")) for image in find("img")] == [True, True]
         assert HOSTILE in find("#settings")[0].text and "running, seed 0" in find("p.error")[0].text
+
+
+def curve_titles(page):
+    image = re.search(r'id="curves" src="[^,]*,([^"]*)"', page.read_text())[1]
+    return set(re.findall("<!-- (.*?) -->", base64.b64decode(image).decode()))
+
+
+def test_the_curves_show_how_training_went_and_no_kl_that_was_not_measured(page, tmp_path):
+    titles = {"Loss", "Entropy", "Length (tokens per episode)", "Share of tied groups"}
+    assert curve_titles(page) >= titles | {"KL from the start"}
+    without_kl = curve_titles(api.report(page.parents[1] / "base", tmp_path / "base.html"))
+    assert without_kl >= titles and "KL from the start" not in without_kl
 
 
 def test_a_cell_that_failed_before_saving_is_named(page):
