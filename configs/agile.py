@@ -9,12 +9,16 @@ from grpo_jax.configs import base
 
 
 def get_config(variant: str = "") -> ConfigDict:
+    """Returns the config. The variant "smoke" is tiny, and needs no download."""
     return in_variant(on_products(), variant)
 
 
 def on_products() -> ConfigDict:
+    """Returns the settings for ProductQA, before any variant."""
     config = at_full_size()
-    # An earlier answer is worth repeating only from a close question, which takes a long chain.
+    # On training products, an earlier answer from a cosine of 0.8 is right about three times in
+    # four, which just repays not asking. At 0.6 it is right under 0.6 of the time. A question that
+    # close needs a long chain about one product.
     config.agile.update(product_run=128, chain_length=128, min_similarity=0.8)
     config.agile.training_chain_length = 16  # Short chains are sampled side by side.
     config.data.update(num_train=2560, num_validation=512, num_test=1024)
@@ -24,6 +28,7 @@ def on_products() -> ConfigDict:
 
 
 def at_full_size() -> ConfigDict:
+    """Returns the settings that all of AGILE's data sets share, before any variant."""
     config = base.get_config()
     config.model.context = 384
     config.data.name = "agile_productqa"
@@ -37,12 +42,13 @@ def at_full_size() -> ConfigDict:
     config.grpo.update(variant="ppo", groups_per_step=3, group_size=1, kl=0.3)
     config.ppo.gae_lambda = 1.0  # A young critic would hide the reward behind a long lesson.
     config.optimizer.update(learning_rate=1e-4, schedule="linear")
-    config.eval.every = 0  # Validation picks by accuracy, which always asking would win.
+    config.eval.every = 0  # Keep the last checkpoint. Validation would favour always asking.
     config.system.cache_slots = 8192
     return config
 
 
 def in_variant(config: ConfigDict, variant: str) -> ConfigDict:
+    """Returns `base.variant`, with AGILE's own changes for `:smoke`."""
     config = base.variant(config, variant)
     if variant == "smoke":
         config.agile.update(chain_length=2, training_chain_length=0, product_run=2)

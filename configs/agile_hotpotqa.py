@@ -6,6 +6,7 @@ from grpo_jax.configs import agile
 
 
 def get_config(variant: str = "") -> ConfigDict:
+    """Returns the config. The variant "smoke" is tiny, and needs no download."""
     config = agile.at_full_size()
     config.model.context = 512
     config.data.update(name="agile_hotpotqa", num_test=150, max_hits=1, read_chars=200)

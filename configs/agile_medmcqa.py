@@ -6,6 +6,7 @@ from grpo_jax.configs import agile
 
 
 def get_config(variant: str = "") -> ConfigDict:
+    """Returns the config. The variant "smoke" is tiny, and needs no download."""
     config = agile.at_full_size()
     config.model.context = 512
     config.data.update(name="agile_medmcqa", num_train=1000, num_test=200)

@@ -6,6 +6,7 @@ from grpo_jax.configs import base
 
 
 def get_config(variant: str = "") -> ConfigDict:
+    """Returns the config. The variant "smoke" is tiny, and needs no download."""
     config = base.get_config()
     config.data.name = "function_calling"
     config.data.update(num_train=900, num_validation=96, num_test=300)

@@ -6,6 +6,7 @@ from grpo_jax.configs import base, enron
 
 
 def get_config(variant: str = "") -> ConfigDict:
+    """Returns the config. The variant "smoke" is tiny, and needs no download."""
     config = enron.get_config()
     config.model.update(name="Qwen/Qwen3-4B", dtype="bfloat16", context=8192)
     config.data.update(name="enron", num_train=4000)

@@ -6,6 +6,7 @@ from grpo_jax.configs import base, qwen3_gpu
 
 
 def get_config(variant: str = "") -> ConfigDict:
+    """Returns the config. The variant "smoke" is tiny, and needs no download."""
     config = qwen3_gpu.get_config(variant)
     config.grpo.groups_per_step = 32
     # A host samples on its own four chips, so the tensor axis stays within a host.

@@ -6,6 +6,7 @@ from grpo_jax.configs import sage
 
 
 def get_config(variant: str = "") -> ConfigDict:
+    """Returns the config. The variant "smoke" is tiny, and needs no download."""
     config = sage.get_config(variant)
     config.warm_start.demonstrations = 0
     config.sage.example = True

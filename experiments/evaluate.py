@@ -20,9 +20,11 @@ _SPLIT: Any = flags.DEFINE_enum("split", "test", ["test", "validation"], "Which 
 _REUSE = flags.DEFINE_bool("reuse", False, "Also serve a stream with and without the memory.")
 _REMOTE = flags.DEFINE_bool("remote", False, "Test the model in --config.remote instead.")
 _JSON = flags.DEFINE_string("json", None, "A file for the results.")
+_OUT = flags.DEFINE_string("out", None, "Keep the trajectories in this folder, not in the run's.")
 
 
 def main(words: list[str], overrides: dict[str, str]) -> None:
+    """Evaluates what the flags name, and prints the results."""
     config = choose_config(_CONFIG.value, _WORKDIR.value, overrides)
     # Imported late, so that --help and a mistaken config need not wait for JAX.
     from grpo_jax.reporting.summary import print_table
@@ -35,6 +37,7 @@ def main(words: list[str], overrides: dict[str, str]) -> None:
         split=_SPLIT.value,
         reuse=_REUSE.value,
         remote=_REMOTE.value,
+        out=_OUT.value,
     )
     summary = asyncio.run(evaluating)
     print_table(summary)
@@ -42,6 +45,7 @@ def main(words: list[str], overrides: dict[str, str]) -> None:
 
 
 def run() -> None:
+    """Runs the command."""
     launch(main, __doc__)
 
 

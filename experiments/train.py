@@ -23,6 +23,7 @@ _WORKDIR = flags.DEFINE_string("workdir", None, "The folder for checkpoints, log
 
 
 def main(words: list[str], overrides: dict[str, str]) -> None:
+    """Trains under the config that the flags name, and prints the results."""
     if not (_CONFIG.value and _WORKDIR.value):
         raise InputError("Give --config and --workdir.")
     config = load_config(_CONFIG.value, overrides)
@@ -36,12 +37,13 @@ def main(words: list[str], overrides: dict[str, str]) -> None:
 
 
 def _stop(number: int, _: object) -> None:
-    """Outside the training steps, which save first."""
+    """Exits on a SIGTERM outside the training steps, whose own handler saves first."""
     print("Stopped. The same command resumes from the last checkpoint.", file=sys.stderr)
     sys.exit(128 + number)
 
 
 def run() -> None:
+    """Runs the command."""
     launch(main, __doc__)
 
 

@@ -33,7 +33,7 @@ _PARAMETERS = {
 
 @dataclass(frozen=True)
 class Specialist:
-    """The coordinator sees it as the tool `name(question)`."""
+    """An agent with tools of its own, which the coordinator sees as the tool `name(question)`."""
 
     name: str
     description: str
@@ -42,25 +42,27 @@ class Specialist:
 
 @dataclass(frozen=True)
 class TeamSession:
-    """`instructions` and `tools` are the coordinator's."""
+    """One episode's sessions of a team. `instructions` and `tools` are the coordinator's."""
 
     instructions: str
     tools: tuple[Tool, ...]
     specialists: Mapping[str, Session]
 
     async def call(self, call: ToolCall) -> Message:
+        """Refuses the call, which only a `Coordinator` can run."""
         raise InputError("A team's tools are agents, and only a Coordinator can run them.")
 
 
 @dataclass(frozen=True)
 class Team:
-    """The `Environment` of a `Coordinator`."""
+    """The `Environment` of a `Coordinator`: its instructions and its specialists."""
 
     instructions: str
     specialists: tuple[Specialist, ...]
 
     @contextlib.asynccontextmanager
     async def open(self, task: Task) -> AsyncIterator[Session]:
+        """Opens a session for each specialist, for one episode."""
         async with contextlib.AsyncExitStack() as opened:
             sessions = {
                 s.name: await opened.enter_async_context(s.environment.open(task))
@@ -75,7 +77,7 @@ class Team:
 
 @dataclass(frozen=True)
 class Coordinator:
-    """One model plays every part, each for up to `max_turns`.
+    """An agent in which one model plays the coordinator and each specialist, for `max_turns` each.
 
     The trajectory holds the coordinator's conversation, then one for each question that it asked.
     A specialist sees only that question, and the coordinator only the specialist's answer.
@@ -87,6 +89,7 @@ class Coordinator:
     async def __call__(
         self, task: Task, session: Session, memory: Memory | None, options: Options
     ) -> Trajectory:
+        """Runs one episode."""
         if not isinstance(session, TeamSession):
             raise InputError("A Coordinator needs a Team for its environment.")
         loop = ToolLoop(self.model, self.max_turns)
@@ -97,7 +100,7 @@ class Coordinator:
 
 
 class Handoffs:
-    """The coordinator's session: a call is a specialist's whole episode."""
+    """The coordinator's session, in which each call runs a specialist's whole episode."""
 
     def __init__(self, loop: ToolLoop, task: Task, team: TeamSession, options: Options) -> None:
         self.instructions, self.tools = team.instructions, team.tools
@@ -106,6 +109,7 @@ class Handoffs:
         self._specialists = team.specialists
 
     async def call(self, call: ToolCall) -> Message:
+        """Asks a specialist, and returns its answer as the tool's result."""
         if call.name not in self._specialists:
             result = _failure(f"no such tool; use {', '.join(self._specialists)}")
         elif not (question := _question(call)):

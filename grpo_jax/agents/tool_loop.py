@@ -1,9 +1,11 @@
 """The plain agent: call tools until there is an answer."""
 
 import asyncio
+import contextlib
 import functools
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass, replace
+from typing import TypeVar
 
 from grpo_jax.types import (
     ContextOverflow,
@@ -19,19 +21,37 @@ from grpo_jax.types import (
     Trajectory,
 )
 
+_Item = TypeVar("_Item")
+_Outcome = TypeVar("_Outcome")
+
 
 def opening(task: Task, session: Session) -> list[Message]:
+    """Returns an episode's first messages: the instructions, if any, and the task."""
     system = [Message("system", session.instructions)] if session.instructions else []
     return [*system, Message("user", task.prompt)]
 
 
 async def run_calls(session: Session, reply: Message) -> list[Message]:
+    """Runs a reply's tool calls concurrently, and returns their results in order."""
     return await asyncio.gather(*map(session.call, reply.tool_calls))
+
+
+async def drop_until_it_fits(
+    items: Sequence[_Item], attempt: Callable[[Sequence[_Item]], Awaitable[_Outcome]]
+) -> _Outcome:
+    """Returns `attempt(items)`, and drops the last item each time that the context overflows.
+
+    `items` are what a memory recalled, best first. With none left, `ContextOverflow` is raised.
+    """
+    for count in range(len(items), 0, -1):
+        with contextlib.suppress(ContextOverflow):
+            return await attempt(items[:count])
+    return await attempt(items[:0])
 
 
 @dataclass(frozen=True)
 class ToolLoop:
-    """A message without tool calls is the answer. Calls in one message run concurrently."""
+    """An agent that runs the model's tool calls until it writes a message with none: the answer."""
 
     model: LanguageModel
     max_turns: int = 10
@@ -39,6 +59,7 @@ class ToolLoop:
     async def __call__(
         self, task: Task, session: Session, memory: Memory | None, options: Options
     ) -> Trajectory:
+        """Runs one episode."""
         messages, respond = opening(task, session), functools.partial(run_calls, session)
         status = await self.converse(task, messages, session.tools, options, respond)
         answer = messages[-1].content if status == "answered" else ""

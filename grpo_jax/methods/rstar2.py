@@ -1,4 +1,10 @@
-"""Resample-on-Correct, from rStar2-Agent (arXiv 2508.20722): keep the cleanest successes."""
+"""rStar2-Agent (arXiv 2508.20722): learn from the cleanest successes.
+
+It has two parts, which work with any tasks, together or apart. Resample-on-Correct
+(`grpo.selection`) oversamples each group, and keeps the successes with the fewest tool and format
+errors. The curriculum (`curriculum.*`) trains under short limits at first, and at last only on the
+tasks that are not yet always solved.
+"""
 
 import bisect
 import logging
@@ -6,12 +12,12 @@ import random
 import re
 import statistics
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Literal
 
 from ml_collections import ConfigDict
 
-from grpo_jax import seeds
+from grpo_jax import methods, seeds
 from grpo_jax.learning.learner import State
 from grpo_jax.reporting.progress import progress
 from grpo_jax.tasks.suite import Suite
@@ -20,14 +26,29 @@ from grpo_jax.training.checkpoint import Progress
 from grpo_jax.training.trainer import LanguageTrainee, Trainer
 from grpo_jax.types import Group, InputError, Stage, Trajectory
 
-# MERGED: Resample-on-Correct, from rStar2-Agent (arXiv 2508.20722): keep the cleanest successes.
-
 _EPSILON = 0.1  # Our choice. A flawless success is 11 times as likely as one with a penalty of 1.
 _MARKED_ANSWER = re.compile(r"<answer>|\\boxed\b")
 
+_log = logging.getLogger(__name__)
+
+
+async def build(config: ConfigDict, suite: Suite) -> Trainer:
+    """Returns GRPO's trainer, with the selection and the curriculum that the config asks for."""
+    return await methods.build_grpo(config, suite, **parts(config, suite))
+
+
+def parts(config: ConfigDict, suite: Suite) -> methods.Parts:
+    """Returns the selection stage and the schedule that this method adds to GRPO."""
+    if config.curriculum.hard_from and suite.verify is None:
+        raise InputError("curriculum.hard_from needs references or reward functions.")
+    found = methods.Parts(schedule=Curriculum(config.curriculum, suite))
+    if rule := config.grpo.selection:
+        found["selection"] = resample_on_correct(rule, config.grpo.success_threshold)
+    return found
+
 
 def penalty(attempt: Trajectory) -> float:
-    """`p_err + p_format`.
+    """Returns an attempt's penalty, `p_err + p_format`.
 
     p_err is the share of tool calls that failed, or 0.5 with no call. p_format is 1 with no answer,
     or else `min(1, (answers - 1) / turns)`. A reply with no marked answer counts as one.
@@ -43,15 +64,16 @@ def penalty(attempt: Trajectory) -> float:
 def resample_on_correct(
     rule: Literal["sample", "lowest"] = "sample", threshold: float | None = None
 ) -> Stage:
-    """Keeps half of a group: half of its failures, rounded down, and successes for the rest.
+    """Returns a stage that keeps half of a group.
 
-    Failures are drawn uniformly. A chain succeeds if all of its episodes do. Chains that lack a
-    reward go first, since nothing can be learnt from them.
+    It keeps half of the failures, rounded down and drawn uniformly, and successes for the rest. A
+    chain succeeds if all of its episodes do. Chains that lack a reward are dropped first, since
+    nothing can be learnt from them.
 
     Args:
-      rule: the paper's draws successes without replacement, by `1 / (penalty + eps)`. That of the
-        released code keeps those with the lowest penalties.
-      threshold: the least reward of a success. None goes by the verifier's "success".
+      rule: "sample", the paper's rule, draws successes without replacement, with the weights
+        `1 / (penalty + eps)`. "lowest", that of its released code, keeps the lowest penalties.
+      threshold: the lowest reward of a success. None goes by the verifier's "success".
     """
 
     def succeeded(attempt: Trajectory) -> bool:
@@ -69,7 +91,7 @@ def resample_on_correct(
 
         def rank(chain: Sequence[Trajectory]) -> float:
             cost = statistics.fmean(map(penalty, chain))
-            # Exponential clocks ring in the order of weighted draws without replacement.
+            # Sorting by exponential variates gives weighted draws without replacement.
             return rng.expovariate(1 / (cost + _EPSILON)) if rule == "sample" else cost
 
         successes.sort(key=lambda g: rank(chains[g]))
@@ -84,60 +106,56 @@ def resample_on_correct(
     return select
 
 
-# MERGED: Stages of a run: short limits at first, and at last only the tasks not yet always solved.
+@dataclass(frozen=True)
+class Curriculum:
+    """The `Schedule` of `config.curriculum`. A run can resume in any of its stages."""
 
-_log = logging.getLogger(__name__)
+    settings: ConfigDict
+    suite: Suite
 
+    async def __call__(
+        self, trainer: Trainer, state: State, at: Progress
+    ) -> tuple[Trainer, State, Progress]:
+        """Returns the trainer of the stage that `at` is in, with the state and the progress."""
+        if self.settings.hard_from and at.step == self.settings.hard_from:
+            state, at = await self._drop_solved(trainer, state, at)
+        settings = self.settings
+        if (stage := bisect.bisect_right(settings.until, at.step)) < len(settings.until):
+            assert isinstance(trainer.trainee, LanguageTrainee)
+            agent = self.suite.agent(trainer.trainee.model, settings.max_turns[stage])
+            options = replace(trainer.rollout.options, max_tokens=settings.max_tokens[stage])
+            rollout = replace(trainer.rollout, agent=agent, options=options)
+            trainer = replace(trainer, rollout=rollout)
+        if dropped := set(at.always_solved):
+            kept = [chain for index, chain in enumerate(trainer.chains) if index not in dropped]
+            trainer = replace(trainer, chains=kept)
+        return trainer, state, at
 
-def check(config: ConfigDict, suite: Suite) -> None:
-    settings = config.curriculum
-    if (settings.until or settings.hard_from) and config.method != "grpo":
-        raise InputError(f"{config.method} has no curriculum.")
-    if settings.hard_from and suite.verify is None:
-        raise InputError("curriculum.hard_from needs references or reward functions.")
+    async def _drop_solved(
+        self, trainer: Trainer, state: State, at: Progress
+    ) -> tuple[State, Progress]:
+        """Finds the always-solved chains, and resets the optimiser and the KL's reference."""
+        rollout, verify, indices = trainer.rollout, self.suite.verify, range(len(trainer.chains))
+        assert verify
+        trainer.trainee.act_with(state.trainable, at.step)
+        with progress("Finding the hard tasks", len(hosts.my_share(indices))) as advance:
 
+            async def is_always_solved(index: int) -> bool:
+                chain, solved = trainer.chains[index], True
+                # One at a time, since the first failure settles it.
+                for probe in range(self.settings.probes):
+                    seed = seeds.derive(at.seed, "probe", index, probe)
+                    group = await rollout.group(chain, [rollout.fork(trainer.memory)], seed)
+                    attempts = zip(chain, group.trajectories, strict=True)
+                    if not (solved := all(verify(*attempt).success for attempt in attempts)):
+                        break
+                advance()
+                return solved
 
-def at_step(config: ConfigDict, trainer: Trainer, suite: Suite, at: Progress) -> Trainer:
-    """The trainer for the next step. It follows from `at` alone, so a resume finds it again."""
-    settings = config.curriculum
-    if (stage := bisect.bisect_right(settings.until, at.step)) < len(settings.until):
-        assert isinstance(trainer.trainee, LanguageTrainee)
-        agent = suite.agent(trainer.trainee.model, settings.max_turns[stage])
-        options = replace(trainer.rollout.options, max_tokens=settings.max_tokens[stage])
-        trainer = replace(trainer, rollout=replace(trainer.rollout, agent=agent, options=options))
-    if dropped := set(at.always_solved):
-        kept = [chain for index, chain in enumerate(trainer.chains) if index not in dropped]
-        trainer = replace(trainer, chains=kept)
-    return trainer
-
-
-async def enter(
-    config: ConfigDict, trainer: Trainer, suite: Suite, state: State, at: Progress
-) -> tuple[State, Progress]:
-    """At `hard_from`, finds the chains that are always solved, and starts the learner afresh."""
-    settings, rollout, verify = config.curriculum, trainer.rollout, suite.verify
-    if not (verify and settings.hard_from and at.step == settings.hard_from):
-        return state, at
-    trainer.trainee.act_with(state.trainable, at.step)
-    indices = range(len(trainer.chains))
-    with progress("Finding the hard tasks", len(hosts.my_share(indices))) as advance:
-
-        async def is_always_solved(index: int) -> bool:
-            chain, solved = trainer.chains[index], True
-            # One at a time, since the first failure settles it.
-            for probe in range(settings.probes):
-                seed = seeds.derive(at.seed, "probe", index, probe)
-                group = await rollout.group(chain, [rollout.fork(trainer.memory)], seed)
-                attempts = zip(chain, group.trajectories, strict=True)
-                if not (solved := all(verify(*attempt).success for attempt in attempts)):
-                    break
-            advance()
-            return solved
-
-        found = await hosts.share_out(is_always_solved, indices)
-    solved = [index for index in indices if found[index]]
-    _log.info("%d of %d training tasks are always solved.", len(solved), len(found))
-    if all(found):
-        warning = f"Step {at.step}: Every training task is always solved, so none was dropped."
-        return state, replace(at, warnings=[*at.warnings, warning])
-    return trainer.trainee.init(state.trainable), replace(at, always_solved=solved)
+            found = await hosts.share_out(is_always_solved, indices)
+        solved = [index for index in indices if found[index]]
+        _log.info("%d of %d training tasks are always solved.", len(solved), len(found))
+        if all(found):
+            warning = f"Step {at.step}: Every training task is always solved, so none was dropped."
+            return state, replace(at, warnings=[*at.warnings, warning])
+        return trainer.trainee.init(state.trainable), replace(at, always_solved=solved)

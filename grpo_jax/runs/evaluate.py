@@ -1,33 +1,32 @@
-"""Evaluating a run's checkpoint, a model before any training, or a remote one."""
+"""Evaluates a run's checkpoint, a model before any training, or a remote one."""
 
 import contextlib
 import logging
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, Literal
 
 from ml_collections import ConfigDict
 
-from grpo_jax.training import evaluation
-from grpo_jax.training.checkpoint import Checkpoints
-from grpo_jax.runs import inputs
 from grpo_jax import methods
-from grpo_jax.training import policy
-from grpo_jax.runs import memory as reuse_stage
-from grpo_jax.runs.config import overridden
-from grpo_jax.runs.config import require_servers
-from grpo_jax.runs.config import require_unmasked
-from grpo_jax.training.judges import Judges
-from grpo_jax.training.judges import for_suite
-from grpo_jax.training.remote import remote_rollout
-from grpo_jax.tasks.suite import build_suite
-from grpo_jax.runs.export import restore
-from grpo_jax.runs.export import step_of
-from grpo_jax.runs.workdir import Workdir
-from grpo_jax.training.rollout import Rollout
-from grpo_jax.tasks.suite import Suite
 from grpo_jax.data.splits import NO_TASKS
-from grpo_jax.types import Group
-from grpo_jax.types import InputError
+from grpo_jax.reporting.trajectories import keep_evaluation
+from grpo_jax.runs import inputs, memory
+from grpo_jax.runs.config import (
+    overridden,
+    require_servers,
+    require_unmasked,
+    without_training_plugins,
+)
+from grpo_jax.runs.export import restore, step_of
+from grpo_jax.runs.workdir import Workdir
+from grpo_jax.tasks.suite import Suite, build_suite
+from grpo_jax.training import evaluation, hosts, policy
+from grpo_jax.training.checkpoint import Checkpoints
+from grpo_jax.training.judges import Judges, for_suite
+from grpo_jax.training.remote import remote_rollout
+from grpo_jax.training.rollout import Rollout
+from grpo_jax.types import Group, InputError
 
 _NO_JUDGE = {"reward.weights.ruler": 0.0, "reward.weights.verifier": 1.0}
 
@@ -42,16 +41,20 @@ async def evaluate(
     split: Literal["test", "validation"] = "test",
     reuse: bool = False,
     remote: bool = False,
+    out: str | Path | None = None,
 ) -> dict[str, Any]:
-    """Tests the run in `workdir`, or without one the untrained model. It changes no run.
+    """Tests the run in `workdir`, or without one the untrained model.
 
     No task that the weights were trained on is tested, whatever data `config` names.
     With `reuse`, the run's memory also serves a stream of `config.reuse.queries` queries.
     With `remote`, the model in `config.remote` is tested instead.
+
+    It changes none of the run's results. The trajectories are kept in a new folder,
+    `trajectories/evaluation_N`, of the run or of `out`. With neither, none are kept.
     """
-    config = overridden(config, {})
+    config = without_training_plugins(config)
     run = None if workdir is None else Workdir(workdir)
-    folder = None if remote else run
+    folder, kept_in = None if remote else run, run if out is None else Workdir(out)
     if remote:
         require_unmasked(config, "remote.base_url")
     if reuse and not (folder and folder.memory.exists() and config.reuse.queries):
@@ -69,32 +72,41 @@ async def evaluate(
         warning += " They include no task that the weights were trained on."
         _log.warning("%s", warning)
         summary["warnings"] = [warning]
-    judges, tasks = Judges(loading), suite.test if split == "test" else suite.validation
+    tasks = suite.test if split == "test" else suite.validation
     if not tasks:
         raise InputError(f"The {config.data.name} tasks have no {split} split.")
 
-    async def attempt(name: str, rollout: Rollout) -> list[Group]:
-        reuse_stage.check(config, rollout)
+    async def attempt(name: str, rollout: Rollout, judges: Judges) -> list[Group]:
+        memory.check(config, rollout)
         with contextlib.ExitStack() as cleanup:
-            memory = None
+            store = None
             if rollout.memory_use != "unused":
-                copy = reuse_stage.scratch_store(config, folder.memory if folder else None)
-                memory = cleanup.enter_context(copy)
+                copy = memory.scratch_store(config, folder.memory if folder else None)
+                store = cleanup.enter_context(copy)
                 if folder and (position := _earlier_memory(folder, checkpoint)) is not None:
-                    memory.rewind(position)
-            assess, chains = judges.assessor(suite), suite.chains(tasks, False)
+                    store.rewind(position)
+            assess, chains = judges.assessor(suite), rollout.evaluation_chains(tasks)
             return await evaluation.attempt(
-                name, rollout, assess, chains, memory, config.eval.temperature
+                name, rollout, assess, chains, store, config.eval.temperature
             )
 
+    def keep(agent: str, groups: list[Group]) -> None:
+        if kept_in and hosts.is_leader():
+            keep_evaluation(kept_in.path, split, agent, groups)
+
     if remote:
-        rollout = remote_rollout(config, suite)
-        groups = await attempt(split, rollout)
+        rollout = replace(
+            remote_rollout(config, suite),
+            memory_use=methods.configured_parts(config, suite).get("memory_use", "unused"),
+            evaluation_chains=methods.configured_chains(config, suite),
+        )
+        groups = await attempt(split, rollout, Judges(loading))
+        keep(config.remote.model, groups)
         rollout.refusals.report()
         return summary | {"eval": {config.remote.model: evaluation.summarise(groups)}}
 
-    trainer = await methods.build_trainer(loading, suite, judges)
-    trainee = trainer.trainee
+    trainer = await methods.build_trainer(loading, suite)
+    trainee, judges = trainer.trainee, trainer.judges or Judges(loading)
     if folder:
         step, trainable = restore(folder, trainee.shapes, checkpoint)
         name = f"step_{step}"
@@ -102,13 +114,14 @@ async def evaluate(
     else:
         name = "untrained"
         trainee.act_with(trainee.untrained())
-    groups = await attempt(split, trainer.rollout)
+    groups = await attempt(split, trainer.rollout, judges)
+    keep(name, groups)
     summary["eval"] = {name: evaluation.summarise(groups)}
     if reuse and folder:
-        summary["reuse"] = await reuse_stage.serve(config, trainer, suite, folder.memory)
+        summary["reuse"] = await memory.serve(config, trainer, suite, folder.memory)
     if folder and suite.verify is None:
         trainee.act_with(trainee.untrained())
-        before = await attempt("untrained", trainer.rollout)
+        before = await attempt("untrained", trainer.rollout, judges)
         summary["win_rate"] = await evaluation.win_rate(judges.relative, groups, before)
     return summary
 

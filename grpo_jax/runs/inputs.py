@@ -1,174 +1,79 @@
-"""What a run's config only names: its models, its tasks and its task file.
+"""Records and checks what a config only names: its models, tasks, task file and plug-ins.
 
 Each can change under one name, so a run records them in `inputs.json`. Whatever uses the run later
 loads the recorded models, and compares the rest.
+
+A run of format 1 has no such record. Its training tasks are read from its trajectories, and its
+tasks and scoring are compared with those and with its checkpoint. It uses the model that its config
+names today, which is recorded once the run trains again.
 """
 
+import dataclasses
 import itertools
+import json
 import logging
 import math
 import sys
-from collections.abc import Iterator
-from ml_collections import ConfigDict
-from grpo_jax.training.checkpoint import Checkpoints
-from grpo_jax.training.checkpoint import Progress
-from grpo_jax.training.evaluation import tasks_digest
-from grpo_jax.runs.config import overridden
-from grpo_jax.tasks.suite import build_suite
-from grpo_jax.runs.workdir import Workdir
-from grpo_jax.runs.workdir import listing
-from grpo_jax.reporting.trajectories import load_groups
-from grpo_jax.tasks.suite import Suite
-from grpo_jax.data.splits import TrainedTasks
-from grpo_jax.types import Group
-from grpo_jax.types import InputError
-import ast
-import dataclasses
-import hashlib
-import json
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
+
 from ml_collections import ConfigDict
-from grpo_jax import registry
+
+from grpo_jax import methods, references, registry
+from grpo_jax.data.splits import NO_TASKS, TrainedTasks
 from grpo_jax.memory.records import digest
-from grpo_jax.models import hub
-from grpo_jax.models import weights
+from grpo_jax.models import hub, weights
+from grpo_jax.records import from_data, reading, to_data
+from grpo_jax.reporting.trajectories import load_groups
 from grpo_jax.runs.config import overridden
-from grpo_jax.runs.workdir import Workdir
-from grpo_jax.records import from_data
-from grpo_jax.records import reading
-from grpo_jax.records import to_data
-from grpo_jax.tasks.suite import Suite
-from grpo_jax.data.splits import NO_TASKS
-from grpo_jax.data.splits import TrainedTasks
-from grpo_jax.types import InputError
-from grpo_jax.types import Task
-
-
-# MERGED: Works out from its trajectories what a run of format 1 was given, since it recorded no inputs.
-
-_HELD_OUT = ("test_", "validation")
-
-_log = logging.getLogger(__name__)
-
-
-def trained_tasks_unrecorded(run: Workdir, config: ConfigDict, knows_start: bool) -> TrainedTasks:
-    """Returns the tasks that the run trained on, erring towards too many.
-
-    Its steps' trajectories name most. A warm start left none, so its tasks come from the run's
-    data, if that is unchanged. Failing that, only the tasks that the run held out are safe. The
-    same holds without `knows_start`: for a branch whose parent is gone.
-    """
-    at, stored = _progress(run), run.config({"system.cache_dir": config.system.cache_dir})
-    steps = list(_groups(run, "step_"))
-    trained = TrainedTasks.of(task for group in steps for task in group.tasks)
-    # A version that `distill` saved has no evaluations, and made no warm start.
-    demonstrated = at.evaluations and stored.warm_start.demonstrations and not stored.warm_start.run
-    was_shown = demonstrated or registry.method_of(stored).shows_examples(stored)
-    if knows_start and not was_shown and len(steps) >= at.tasks_drawn:
-        return trained
-    if suite := _original_suite(stored, at):
-        trained |= TrainedTasks.of(suite.train)
-        if knows_start:
-            return trained
-        return trained | TrainedTasks.all_but([*suite.validation, *suite.test])
-    _log.warning(
-        "%s left no full list of its training tasks, and its data has changed or gone. Of that "
-        "data, only the tasks in its stored tests count as held out.",
-        run.path,
-    )
-    return trained | TrainedTasks.all_but(t for g in _groups(run, *_HELD_OUT) for t in g.tasks)
-
-
-def changes(run: Workdir, suite: Suite, check_scores: bool) -> list[str]:
-    """Returns, in words, how `suite` differs from what the run's checkpoint and trajectories show.
-
-    With `check_scores`, the stored answers are scored again, and must get the scores they got.
-    """
-    if not _has_same_test(_progress(run), suite):
-        return ["the test tasks have changed, or hold some that the run's start was trained on"]
-    tasks = {task.id: task for task in (*suite.train, *suite.validation, *suite.test)}
-    for group in _groups(run, "step_", *_HELD_OUT):
-        for index, old in enumerate(group.tasks):
-            new = tasks.get(old.id)
-            if not new or (new.prompt, new.context) != (old.prompt, old.context):
-                return [f"the task {old.id} has changed"]
-            if old.reference != (None if new.reference is None else str(new.reference)):
-                return [f"the reference of {old.id} has changed"]
-            episodes = [chain[index] for chain in group.chains] if check_scores else []
-            # The rule for episodes that were cut off has changed, so they say nothing of the file.
-            for episode in (e for e in episodes if e.status == "answered" and suite.verify):
-                assert suite.verify
-                now, then = suite.verify(new, episode), episode.rewards
-                if now.success != then.get("success", now.success) or not math.isclose(
-                    now.reward, then.get("verifier", now.reward)
-                ):
-                    return [f"a stored answer to {old.id} now gets another score"]
-    return []
-
-
-def _original_suite(stored: ConfigDict, at: Progress) -> Suite | None:
-    """Returns the run's suite, if its data is still there and still gives the run's test."""
-    try:
-        # The tasks do not depend on the servers, which may have gone.
-        suite = build_suite(overridden(stored, {"data.mcp": "", "data.search_url": ""}))
-    except InputError:
-        return None
-    return suite if _has_same_test(at, suite) else None
-
-
-def _has_same_test(at: Progress, suite: Suite) -> bool:
-    before = at.evaluations.get("warm_start", {}).get("tasks")
-    return before in (None, tasks_digest(itertools.chain(*suite.chains(suite.test, False))))
-
-
-def _progress(run: Workdir) -> Progress:
-    at = Checkpoints(run.checkpoints).latest()
-    assert at, "`run.config()` refuses a folder without a checkpoint."
-    return at
-
-
-def _groups(run: Workdir, *prefixes: str) -> Iterator[Group]:
-    for file in listing(run.path / "trajectories"):
-        if file.name.startswith(prefixes) and file.suffix == ".jsonl":
-            yield from load_groups(file, sys.maxsize)
-
-
-# MERGED: What a run's config only names: its models, its tasks and its task file.
-#
-# Each can change under one name, so a run records them in `inputs.json`. Whatever uses the run later
-# loads the recorded models, and compares the rest.
+from grpo_jax.runs.workdir import Workdir, listing
+from grpo_jax.tasks.suite import Suite, build_suite
+from grpo_jax.training.checkpoint import Checkpoints, Progress
+from grpo_jax.training.evaluation import tasks_digest
+from grpo_jax.types import Group, InputError, Task
 
 # By a model's name: its commit on the Hub, or the digests of its folder's files.
 Models = Mapping[str, str | dict[str, str]]
 
 EXPORTED_TASKS = "trained_tasks.json"  # In an export, which may be another run's `model.name`.
+_HELD_OUT = ("test_", "validation")  # How the names of held-out trajectory files start.
+
+_log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
 class Inputs:
-    """The content of `inputs.json`."""
+    """Holds the content of `inputs.json`."""
 
     models: Models = field(default_factory=dict)
     tasks: Mapping[str, str] = field(default_factory=dict)  # A digest of each split.
     task_files: Mapping[str, str] = field(default_factory=dict)  # Digests, by file name.
+    # The code of each plug-in, by its reference or its object's name.
+    plugins: Mapping[str, references.Source] = field(default_factory=dict)
     start: str = ""  # Identifies the checkpoint that a branch began with.
     inherited: TrainedTasks = NO_TASKS  # What the weights were trained on before this run.
     trained: TrainedTasks = NO_TASKS  # Those, and this run's own.
 
     def write(self, run: Workdir) -> None:
+        """Writes the run's `inputs.json`."""
         run.write("inputs", to_data(self))
 
     def digests(self) -> dict[str, str]:
         """Returns what a summary says of its inputs, for telling whether two runs compare."""
-        parts = {"models": self.models, "task_file": self.task_files}
+        parts: dict[str, Mapping[str, Any]] = {"models": self.models, "task_file": self.task_files}
+        if self.plugins:
+            parts["plugins"] = {name: source.digest for name, source in self.plugins.items()}
         return {name: digest(dict(part)) for name, part in parts.items()} | dict(self.tasks)
 
     def changes_from(self, before: "Inputs") -> list[str]:
-        """Returns the differences in the task file and the tasks, in words."""
-        changes = [f"{name} has changed" for name in _changed(before.task_files, self.task_files)]
+        """Returns the differences in the task file, the tasks and any shared plug-in, in words."""
+        edited = [
+            x for x, source in self.plugins.items() if before.plugins.get(x, source) != source
+        ]
+        names = [*_changed(before.task_files, self.task_files), *(Path(x).name for x in edited)]
+        changes = [f"{name} has changed" for name in dict.fromkeys(names)]
         if splits := _changed(before.tasks, self.tasks):
             changes.append(f"the tasks have changed ({', '.join(splits)})")
         return changes
@@ -183,12 +88,21 @@ def recorded(run: Workdir) -> Inputs | None:
 
 
 def of_suite(config: ConfigDict, suite: Suite) -> Inputs:
-    """Returns the digests of the suite's tasks and of its task file."""
+    """Returns the digests of the suite's tasks, of its task file and of the config's plug-ins."""
     splits = {"train": suite.train, "validation": suite.validation, "test": suite.test}
     source = config.data.task_file if config.data.name == "own" else ""
+    task_files = references.code_digests(Path(source)) if source else {}
+    named = [config[name] for name in references.SIGNATURES if name != "grpo.stages"]
+    plugins = {
+        str(text): references.source_of(text)
+        for text in filter(references.is_plugin, [*named, *config.grpo.stages])
+    }
+    if data := plugins.get(config.data.name):  # Like a task file, it decides the scoring.
+        task_files[Path(config.data.name).name] = data.digest
     return Inputs(
         tasks={name: digest(list(map(_content, tasks))) for name, tasks in splits.items()},
-        task_files=_code_digests(Path(source)) if source else {},
+        task_files=task_files,
+        plugins=plugins,
     )
 
 
@@ -258,7 +172,7 @@ def trained_tasks(run: Workdir | None, config: ConfigDict, depth: int = 0) -> Tr
     if record := recorded(run):
         return record.trained
     inherited = inherited_by_unrecorded(run, config, depth)
-    own = trained_tasks_unrecorded(run, config, knows_start=inherited is not None)
+    own = _unrecorded_tasks(run, config, knows_start=inherited is not None)
     return own | (inherited or NO_TASKS)
 
 
@@ -274,6 +188,7 @@ def inherited_by_unrecorded(
 
 
 def export_tasks(trained: TrainedTasks, folder: Path) -> None:
+    """Writes the tasks that some weights were trained on into the folder of their export."""
     (folder / EXPORTED_TASKS).write_text(json.dumps({"format_version": 1} | to_data(trained)))
 
 
@@ -317,32 +232,84 @@ def _plain(value: Any) -> Any:
     return None if callable(value) else str(value)
 
 
-def _code_digests(task_file: Path) -> dict[str, str]:
-    """Returns a digest of the task file, and of each neighbour that it imports at any depth."""
-    root, waiting, digests = task_file.parent, [task_file], dict[str, str]()
-    while waiting:
-        file = waiting.pop()
-        if (name := file.relative_to(root).as_posix()) not in digests and file.is_file():
-            code = file.read_bytes()
-            digests[name] = hashlib.sha256(code.replace(b"\r\n", b"\n")).hexdigest()
-            for module in _imports(code, file.relative_to(root).parent.parts):
-                path = root.joinpath(*module)
-                waiting += [path.with_suffix(".py"), path / "__init__.py"]
-    return digests
+def _unrecorded_tasks(run: Workdir, config: ConfigDict, knows_start: bool) -> TrainedTasks:
+    """Returns the tasks that the run trained on, erring towards too many.
+
+    Its steps' trajectories name most. A warm start left none, so its tasks come from the run's
+    data, if that is unchanged. Failing that, only the tasks that the run held out are safe. The
+    same holds without `knows_start`: for a branch whose parent is gone.
+    """
+    at, stored = _progress(run), run.config({"system.cache_dir": config.system.cache_dir})
+    steps = list(_groups(run, "step_"))
+    trained = TrainedTasks.of(task for group in steps for task in group.tasks)
+    # A version that `distill` saved has no evaluations, and made no warm start.
+    demonstrated = at.evaluations and stored.warm_start.demonstrations and not stored.warm_start.run
+    was_shown = demonstrated or registry.method_of(stored).shows_examples(stored)
+    if knows_start and not was_shown and len(steps) >= at.tasks_drawn:
+        return trained
+    if suite := _original_suite(stored, at):
+        trained |= TrainedTasks.of(suite.train)
+        if knows_start:
+            return trained
+        return trained | TrainedTasks.all_but([*suite.validation, *suite.test])
+    _log.warning(
+        "%s left no full list of its training tasks, and its data has changed or gone. Of that "
+        "data, only the tasks in its stored tests count as held out.",
+        run.path,
+    )
+    return trained | TrainedTasks.all_but(t for g in _groups(run, *_HELD_OUT) for t in g.tasks)
 
 
-def _imports(code: bytes, package: tuple[str, ...]) -> Iterator[tuple[str, ...]]:
-    """Yields each module that `code` may import, with the packages above it, as a path's parts."""
+def changes(run: Workdir, suite: Suite, check_scores: bool) -> list[str]:
+    """Returns, in words, how `suite` differs from what the run's checkpoint and trajectories show.
+
+    With `check_scores`, the stored answers are scored again, and must get the scores they got.
+    """
+    if not _has_same_test(_progress(run), run.config(), suite):
+        return ["the test tasks have changed, or hold some that the run's start was trained on"]
+    tasks = {task.id: task for task in (*suite.train, *suite.validation, *suite.test)}
+    for group in _groups(run, "step_", *_HELD_OUT):
+        for index, old in enumerate(group.tasks):
+            new = tasks.get(old.id)
+            if not new or (new.prompt, new.context) != (old.prompt, old.context):
+                return [f"the task {old.id} has changed"]
+            if old.reference != (None if new.reference is None else str(new.reference)):
+                return [f"the reference of {old.id} has changed"]
+            episodes = [chain[index] for chain in group.chains] if check_scores else []
+            # The rule for episodes that were cut off has changed, so they say nothing of the file.
+            for episode in (e for e in episodes if e.status == "answered" and suite.verify):
+                assert suite.verify
+                now, then = suite.verify(new, episode), episode.rewards
+                if now.success != then.get("success", now.success) or not math.isclose(
+                    now.reward, then.get("verifier", now.reward)
+                ):
+                    return [f"a stored answer to {old.id} now gets another score"]
+    return []
+
+
+def _original_suite(stored: ConfigDict, at: Progress) -> Suite | None:
+    """Returns the run's suite, if its data is still there and still gives the run's test."""
     try:
-        nodes = list(ast.walk(ast.parse(code)))
-    except SyntaxError:  # Python will say so, if the file is ever imported.
-        return
-    for node in nodes:
-        if isinstance(node, ast.Import | ast.ImportFrom):
-            above: list[str] = []
-            if isinstance(node, ast.ImportFrom):
-                above += package[: len(package) - node.level + 1] if node.level else ()
-                above += node.module.split(".") if node.module else ()
-            for alias in node.names:
-                parts = (*above, *alias.name.split("."))
-                yield from (parts[:length] for length in range(1, len(parts) + 1))
+        # The tasks do not depend on the servers, which may have gone.
+        suite = build_suite(overridden(stored, {"data.mcp": "", "data.search_url": ""}))
+    except InputError:
+        return None
+    return suite if _has_same_test(at, stored, suite) else None
+
+
+def _has_same_test(at: Progress, config: ConfigDict, suite: Suite) -> bool:
+    before = at.evaluations.get("warm_start", {}).get("tasks")
+    chains = methods.configured_chains(config, suite)(suite.test)
+    return before in (None, tasks_digest(itertools.chain(*chains)))
+
+
+def _progress(run: Workdir) -> Progress:
+    at = Checkpoints(run.checkpoints).latest()
+    assert at, "`run.config()` refuses a folder without a checkpoint."
+    return at
+
+
+def _groups(run: Workdir, *prefixes: str) -> Iterator[Group]:
+    for file in listing(run.path / "trajectories"):
+        if file.name.startswith(prefixes) and file.suffix == ".jsonl":
+            yield from load_groups(file, sys.maxsize)

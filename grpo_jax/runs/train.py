@@ -1,89 +1,38 @@
-"""A whole run: baselines, warm start, GRPO, the held-out test, and reuse."""
+"""Runs or resumes a whole run: baselines, warm start, training, the held-out test, and reuse."""
 
-import contextlib
-import logging
-import signal
-import threading
-from collections.abc import Iterator
 import contextlib
 import functools
 import itertools
 import logging
 import signal
+import threading
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
+
 import jax
 from ml_collections import ConfigDict
-from grpo_jax.training import evaluation
-from grpo_jax.training import hosts
-from grpo_jax.training.checkpoint import Checkpoints
-from grpo_jax.training.checkpoint import Progress
+
+from grpo_jax import methods
 from grpo_jax.learning.learner import State
 from grpo_jax.models import sharding
 from grpo_jax.models.decoder import Weights
-from grpo_jax.methods import rstar2
-from grpo_jax.runs import inputs
-from grpo_jax import methods
-from grpo_jax.training import policy
-from grpo_jax.runs import memory
-from grpo_jax.runs import warm_start
-from grpo_jax.runs.inputs import Inputs
-from grpo_jax.training.judges import Judges
-from grpo_jax.training.judges import for_suite
-from grpo_jax.runs.workdir import Busy
-from grpo_jax.runs.workdir import locked
-from grpo_jax.runs.workdir import require_free
-from grpo_jax.runs.workdir import Workdir
 from grpo_jax.reporting import scores
-from grpo_jax.reporting import metrics as tallies
-from grpo_jax.reporting.trajectories import load_groups
-from grpo_jax.reporting.trajectories import save_groups
-from grpo_jax.reporting.metrics import Health
-from grpo_jax.reporting.metrics import MetricsWriter
-from grpo_jax.reporting.metrics import read_metrics
+from grpo_jax.reporting.metrics import Health, MetricsWriter, headline, read_metrics
 from grpo_jax.reporting.progress import progress
 from grpo_jax.reporting.summary import plot
-from grpo_jax.reporting.trajectories import write_groups
+from grpo_jax.reporting.trajectories import load_groups, save_groups, write_groups
+from grpo_jax.runs import inputs, memory, warm_start
+from grpo_jax.runs.config import with_plugins
+from grpo_jax.runs.inputs import Inputs
+from grpo_jax.runs.workdir import Busy, Workdir, locked, require_free
 from grpo_jax.tasks.suite import Suite
-from grpo_jax.types import Group
-from grpo_jax.types import InputError
-from grpo_jax.types import Stopped
-from grpo_jax.types import Task
-
-
-# MERGED: Lets a step end, and be saved, before SIGTERM or Ctrl-C stops a run.
-
-@contextlib.contextmanager
-def deferred_signals() -> Iterator[list[int]]:
-    """Yields a list that gets the first signal. A second Ctrl-C has its usual effect."""
-    received: list[int] = []
-    # Python gives signals to the main thread only.
-    is_main = threading.current_thread() is threading.main_thread()
-    usual = {n: signal.getsignal(n) for n in (signal.SIGINT, signal.SIGTERM) if is_main}
-
-    def restore(*numbers: signal.Signals) -> None:
-        for number in numbers:
-            signal.signal(number, usual[number] or signal.SIG_DFL)
-
-    def defer(number: int, _: object) -> None:
-        # Slurm sends SIGTERM to each process of a job, and a sweep passes its own on as well.
-        if not received:
-            received.append(number)
-            restore(signal.SIGINT)
-            _log.warning("Stopping once this step is saved. Ctrl-C now stops at once.")
-
-    for number in usual:
-        signal.signal(number, defer)
-    try:
-        yield received
-    finally:
-        restore(*usual)
-
-
-# MERGED: A whole run: baselines, warm start, GRPO, the held-out test, and reuse.
+from grpo_jax.training import evaluation, hosts, policy
+from grpo_jax.training.checkpoint import Checkpoints, Progress
+from grpo_jax.training.judges import Judges, for_suite
+from grpo_jax.types import Group, InputError, Stopped, Task
 
 OnMetrics = Callable[[int, Mapping[str, float]], None]
 
@@ -91,13 +40,16 @@ _log = logging.getLogger(__name__)
 
 
 async def train(
-    config: ConfigDict, workdir: str | Path, on_metrics: OnMetrics | None = None
+    config: ConfigDict, workdir: str | Path, on_metrics: OnMetrics | None = None, **plugins: Any
 ) -> dict[str, Any]:
     """Runs or resumes the run in `workdir`, and returns its summary.
 
     `on_metrics(step, metrics)` gets every row of metrics, for Weights & Biases and the like.
+
+    `plugins` are your own `advantage`, `loss`, `stages`, `optimizer`, `data` or `method`, each an
+    object or a reference. An object is recorded by name and source. Pass it again to resume.
     """
-    return await train_in(Workdir(workdir), config, on_metrics)
+    return await train_in(Workdir(workdir), with_plugins(config, **plugins), on_metrics)
 
 
 async def train_in(
@@ -123,7 +75,7 @@ async def train_in(
 
 
 def _finished(folder: Workdir, config: ConfigDict) -> dict[str, Any] | None:
-    """The summary, if nothing is left to do. Refuses a folder that holds anything but this run."""
+    """Returns the summary, if nothing is left to do. Refuses a folder that holds another run."""
     if not folder.holds_run():
         folder.require_unused()
         return None
@@ -133,6 +85,8 @@ def _finished(folder: Workdir, config: ConfigDict) -> dict[str, Any] | None:
 
 @dataclass
 class _Run:
+    """One run, from its start or its latest checkpoint to its summary."""
+
     config: ConfigDict
     suite: Suite
     given: Inputs
@@ -142,6 +96,7 @@ class _Run:
     cleanup: contextlib.ExitStack
 
     async def finish(self) -> dict[str, Any]:
+        """Does what is left of the run, and returns its summary."""
         at = await self._open()
         if at is None:
             state, at = await self._warm_start()
@@ -160,9 +115,9 @@ class _Run:
         """Builds everything, the cheapest to check first, and only then touches the workdir."""
         config, workdir = self.config, self.workdir
         scored = inputs.pinned(for_suite(config, self.suite), self.given.models)
-        rstar2.check(config, self.suite)
-        self.judges = Judges(scored)
-        self.trainer = await methods.build_trainer(scored, self.suite, self.judges)
+        self.trainer = await methods.build_trainer(scored, self.suite)
+        memory.check(config, self.trainer.rollout)
+        self.judges = self.trainer.judges or Judges(scored)
         self.trainee = self.trainer.trainee
         embedder = memory.embedder_for(config) if hosts.is_leader() else None
         self.assess = self.judges.assessor(self.suite)
@@ -228,7 +183,7 @@ class _Run:
 
     async def _changed_scores(self, at: Progress) -> dict[str, Any]:
         """Scores the stored tests again, and returns the evaluations that come out differently."""
-        changed, chains = dict[str, Any](), self.suite.chains(self.suite.test, False)
+        changed, chains = dict[str, Any](), self.trainer.rollout.evaluation_chains(self.suite.test)
         for name, before in at.evaluations.items():
             file = self.workdir.path / "trajectories" / f"test_{name}.jsonl"
             if self.config.data.task_file and self.suite.verify and file.exists():
@@ -242,7 +197,9 @@ class _Run:
 
     async def _warm_start(self) -> tuple[State, Progress]:
         config, trainee = self.config, self.trainee
-        make = functools.partial(warm_start.make, config, trainee, self.suite, self.assess, self._test)
+        make = functools.partial(
+            warm_start.make, config, trainee, self.suite, self.assess, self._test
+        )
         if self.sweep and not config.system.distributed:
             folder = Workdir(self.sweep.path / ".starts")
             make = functools.partial(
@@ -260,15 +217,13 @@ class _Run:
         self._saved = time.monotonic()
         with progress("Training", config.grpo.steps, at.step) as advance, deferred_signals() as got:
             while at.step < config.grpo.steps:
-                state, at = await rstar2.enter(config, self.trainer, self.suite, state, at)
-                trainer = rstar2.at_step(config, self.trainer, self.suite, at)
-                state, at, groups, metrics = await trainer.step(state, at)
+                state, at, groups, metrics = await self.trainer.step(state, at)
                 self._record(at.step, metrics)
                 self._transcribe(f"step_{at.step:05d}", groups)
                 for warning in health.observe(metrics):
                     _log.warning(warning)
                     at = replace(at, warnings=[*at.warnings, f"Step {at.step}: {warning}"])
-                advance(note=tallies.headline(metrics))
+                advance(note=headline(metrics))
 
                 is_late = time.monotonic() - self._saved > 60 * config.system.checkpoint_minutes
                 is_due = at.step % config.system.checkpoint_every == 0 or hosts.on_any(is_late)
@@ -344,7 +299,8 @@ class _Run:
 
     async def _attempt(self, name: str, trainable: Weights, tasks: Sequence[Task]) -> list[Group]:
         self.trainee.act_with(trainable)
-        rollout, chains = self.trainer.rollout, self.suite.chains(tasks, False)
+        rollout = self.trainer.rollout
+        chains = rollout.evaluation_chains(tasks)
         groups = await evaluation.attempt(
             name, rollout, self.assess, chains, self.store, self.config.eval.temperature
         )
@@ -360,3 +316,33 @@ class _Run:
             stem = self.workdir.local / "trajectories" / name
             write_groups(stem.with_suffix(".txt"), groups)
             save_groups(stem.with_suffix(".jsonl"), groups)
+
+
+@contextlib.contextmanager
+def deferred_signals() -> Iterator[list[int]]:
+    """Lets a step end, and be saved, before SIGTERM or Ctrl-C stops the run.
+
+    It yields a list that gets the first signal. A second Ctrl-C has its usual effect.
+    """
+    received: list[int] = []
+    # Python gives signals to the main thread only.
+    is_main = threading.current_thread() is threading.main_thread()
+    usual = {n: signal.getsignal(n) for n in (signal.SIGINT, signal.SIGTERM) if is_main}
+
+    def restore(*numbers: signal.Signals) -> None:
+        for number in numbers:
+            signal.signal(number, usual[number] or signal.SIG_DFL)
+
+    def defer(number: int, _: object) -> None:
+        # Slurm sends SIGTERM to each process of a job, and a sweep passes its own on as well.
+        if not received:
+            received.append(number)
+            restore(signal.SIGINT)
+            _log.warning("Stopping once this step is saved. Ctrl-C now stops at once.")
+
+    for number in usual:
+        signal.signal(number, defer)
+    try:
+        yield received
+    finally:
+        restore(*usual)

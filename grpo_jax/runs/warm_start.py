@@ -1,157 +1,61 @@
-"""What a run starts from: its tasks, its first weights, and how those do on the test."""
+"""What a run starts from: its tasks, its first weights, and how those do on the test.
 
-import logging
-import random
-from collections.abc import Sequence
-from dataclasses import replace
-import optax
-from ml_collections import ConfigDict
-from grpo_jax import seeds
-from grpo_jax.training.evaluation import Assess
-from grpo_jax.learning.learner import Learner
-from grpo_jax.learning.losses import SFT
-from grpo_jax.models.chat import ChatFormat
-from grpo_jax.models.decoder import Weights
-from grpo_jax.training.remote import remote_demonstrations
-from grpo_jax.reporting.progress import progress
-from grpo_jax.tasks.suite import DemonstrationKind
-from grpo_jax.tasks.suite import Suite
-from grpo_jax.training.trainer import LanguageTrainee
-from grpo_jax.training.trainer import Trainee
-from grpo_jax.training.trainer import learn
-from grpo_jax.types import InputError
-from grpo_jax.types import Trajectory
+The first weights are the base model's, another run's, or the result of supervised fine-tuning (SFT)
+on demonstrations, which uses the same learner as GRPO.
+"""
+
 import contextlib
 import functools
+import logging
+import random
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import asdict, replace
 from typing import Any
+
+import optax
 from ml_collections import ConfigDict
-from grpo_jax.training.checkpoint import Checkpoints
-from grpo_jax.training.checkpoint import Progress
-from grpo_jax.training.evaluation import Assess
+
+from grpo_jax import references, registry, seeds
+from grpo_jax.data.splits import NO_TASKS, TrainedTasks
+from grpo_jax.learning.learner import Learner
+from grpo_jax.learning.losses import SFT
 from grpo_jax.memory.records import digest
+from grpo_jax.models.chat import ChatFormat
 from grpo_jax.models.decoder import Weights
+from grpo_jax.reporting.progress import progress
 from grpo_jax.runs import inputs
-from grpo_jax.runs import inputs as unrecorded
-from grpo_jax.runs.config import fields
-from grpo_jax.runs.config import require_servers
-from grpo_jax.runs.config import require_unmasked
+from grpo_jax.runs.config import changed_fields, fields, require_servers, require_unmasked
+from grpo_jax.runs.export import restore, step_of
 from grpo_jax.runs.inputs import Inputs
+from grpo_jax.runs.workdir import Busy, Workdir, listing, locked
+from grpo_jax.tasks.suite import DemonstrationKind, Suite, build_suite
+from grpo_jax.training.checkpoint import Checkpoints, Progress
+from grpo_jax.training.evaluation import Assess
 from grpo_jax.training.judges import for_suite
-from grpo_jax.runs.workdir import Busy
-from grpo_jax.runs.workdir import locked
-from grpo_jax.tasks.suite import build_suite
-from grpo_jax.runs.export import restore
-from grpo_jax.runs.export import step_of
-from grpo_jax.runs.workdir import Workdir
-from grpo_jax.runs.workdir import listing
-from grpo_jax.tasks.suite import Suite
-from grpo_jax.data.splits import NO_TASKS
-from grpo_jax.data.splits import TrainedTasks
-from grpo_jax.training.trainer import Trainee
-from grpo_jax.types import InputError
+from grpo_jax.training.remote import remote_demonstrations
+from grpo_jax.training.trainer import LanguageTrainee, Trainee, learn
+from grpo_jax.types import InputError, Trajectory
 
-
-# MERGED: Supervised fine-tuning on demonstrations, with the learner that GRPO uses.
-
-_log = logging.getLogger(__name__)
-
-
-async def fine_tune(
-    config: ConfigDict,
-    trainee: Trainee,
-    suite: Suite,
-    assess: Assess,
-    kind: str,
-    trainable: Weights,
-) -> Weights:
-    if not isinstance(trainee, LanguageTrainee):
-        raise InputError(f"{config.method} trains no model. Set warm_start.demonstrations=0.")
-    if kind == "remote":
-        shown = await remote_demonstrations(config, suite, assess)
-    else:
-        shown = await _written_by_rule(config, suite, "correct" if kind == "correct" else "format")
-    if not (shown := [episode for episode in shown if episode.turns]):
-        raise InputError("The model writes in no demonstration. Set warm_start.demonstrations=0.")
-    demonstrations = [tokenized(trainee.model.chat, episode) for episode in shown]
-    fitting = [episode for episode in demonstrations if fits(episode, config.model.context)]
-    if not fitting:
-        raise InputError(f"No demonstration fits model.context={config.model.context}.")
-    if len(fitting) < len(shown):
-        _log.warning("%d demonstrations are longer than the context.", len(shown) - len(fitting))
-    trainee.stop_acting()
-    return imitate(config, trainee.learner, fitting, trainable, f"SFT on {kind} demonstrations")
-
-
-async def _written_by_rule(
-    config: ConfigDict, suite: Suite, kind: DemonstrationKind
-) -> list[Trajectory]:
-    if suite.demonstrate is None:
-        raise InputError(
-            "No rule can demonstrate these tasks. Set warm_start.kind=remote, or"
-            " warm_start.demonstrations=0."
-        )
-    seed = seeds.derive(config.seed, "warm start")
-    return [
-        await suite.demonstrate(suite.train[i % len(suite.train)], kind, seed + i)
-        for i in range(config.warm_start.demonstrations)
-    ]
-
-
-def fits(shown: Trajectory, context: int) -> bool:
-    return all(len(m.tokens.prompt + m.tokens.ids) <= context for m in shown.turns if m.tokens)
-
-
-def tokenized(chat: ChatFormat, shown: Trajectory) -> Trajectory:
-    conversations = tuple(map(chat.tokenize, shown.conversations))
-    return replace(shown, conversations=conversations, advantage=1.0)
-
-
-def imitate(
-    config: ConfigDict,
-    learner: Learner,
-    demonstrations: Sequence[Trajectory],
-    trainable: Weights,
-    name: str,
-) -> Weights:
-    settings = config.warm_start
-    rng, size = random.Random(seeds.derive(config.seed, "warm start")), settings.batch_size
-    epochs = [rng.sample(demonstrations, len(demonstrations)) for _ in range(settings.epochs)]
-    batches = [epoch[i : i + size] for epoch in epochs for i in range(0, len(epoch), size)]
-
-    schedule = optax.linear_schedule(settings.learning_rate, 0, len(batches))
-    optimizer = optax.chain(optax.clip_by_global_norm(1.0), optax.adam(schedule))
-    learner = replace(
-        learner, optimizer=optimizer, objective=SFT, updates_per_batch=1, minibatches=1
-    )
-    state = learner.init(trainable)
-    with progress(name, len(batches)) as advance:
-        for batch in batches:
-            state, metrics = learn(learner, state, batch)
-            advance(note=f"loss {metrics['loss']:.3f}")
-            if metrics["skipped_updates"]:
-                _log.warning("An SFT update was not finite, and was skipped.")
-    return state.trainable
-
-
-# MERGED: What a run starts from: its tasks, its first weights, and how those do on the test.
-
-Start = tuple[Weights, dict[str, Any]]  # And each evaluation's summary, by name.
+Start = tuple[Weights, dict[str, Any]]  # The first weights, and each test's summary by name.
 Test = Callable[[str, Weights], Awaitable[dict[str, Any]]]
 
-# These act only after the warm start and its tests.
-_LATER: tuple[str, ...] = (
-    "grpo.",
-    "ppo.",
-    "optimizer.",
-    "curriculum.",
-    "reward.weights.",
-    "system.",
+# Prefixes of the fields that act only after the warm start and its tests.
+_TRAINING_FIELDS = (
+    *("grpo.", "ppo.", "optimizer.", "reward.weights.", "system.", "eval.every"),
+    *("agent.temperature", "reuse.queries", "reuse.error_budget"),
+    *registry.listed("training_fields"),
 )
-_LATER += ("eval.every", "agent.temperature", "reuse.queries", "reuse.error_budget")
-# Runs in which these are equal should have the same tasks.
-_CHOOSE_TASKS = ("data.", "sage.", "agile.", "warm_start.run", "model.name")
+# Runs in which these fields are equal should have the same tasks.
+_TASK_FIELDS = (
+    "data.",
+    "extra.",
+    "method",
+    "warm_start.run",
+    "model.name",
+    *registry.listed("task_fields"),
+)
+
+_log = logging.getLogger(__name__)
 
 
 def begin(config: ConfigDict, sweep: Workdir | None) -> tuple[Suite, Inputs]:
@@ -196,7 +100,7 @@ def go_on(config: ConfigDict, run: Workdir, is_finished: bool) -> tuple[Suite, I
         changes = found.changes_from(record)
     else:
         is_retested = is_untrained(config) and not is_finished
-        changes = unrecorded.changes(run, suite, bool(found.task_files) and not is_retested)
+        changes = inputs.changes(run, suite, bool(found.task_files) and not is_retested)
     if changes:
         raise InputError(
             f"Since the run in {run.path} began, {' and '.join(changes)}. Restore what it had, "
@@ -235,13 +139,12 @@ def _require_comparable(
     """Refuses a cell if a name in its config means something else than it did for another cell."""
     ours = fields(config)
     for cell, record in cells:
-        theirs = fields(cell.stored_config())
-        differing = {name for name in ours if ours[name] != theirs[name]}
-        expected = found
+        differing = changed_fields(fields(cell.stored_config()), ours)
+        expected = replace(found, plugins=record.plugins)
         if record.tasks and not differing & {"data.name", "data.task_file"}:
             expected = replace(expected, task_files=record.task_files)
         differing -= {"data.mcp", "data.search_url", "data.task_file"}
-        if record.tasks and not any(name.startswith(_CHOOSE_TASKS) for name in differing):
+        if record.tasks and not any(name.startswith(_TASK_FIELDS) for name in differing):
             expected = replace(expected, tasks=record.tasks)
         changes = found.changes_from(expected)
         is_same_start = not differing & {"warm_start.run", "warm_start.checkpoint"}
@@ -257,6 +160,7 @@ def _require_comparable(
 async def make(
     config: ConfigDict, trainee: Trainee, suite: Suite, assess: Assess, test: Test
 ) -> Start:
+    """Returns the first weights, with their test and those of the baselines."""
     settings, tested = config.warm_start, {}
     if settings.run:
         _, start = restore(Workdir(settings.run), trainee.shapes, settings.checkpoint)
@@ -280,13 +184,19 @@ async def shared(
     shapes: Weights,
     make: Callable[[], Awaitable[Start]],
 ) -> Start:
-    """Runs that would make the same start keep it under `folder`, and make it once."""
-    deciding = {name: x for name, x in fields(config).items() if not name.startswith(_LATER)}
+    """Returns the start that `make` makes, which runs with the same start share under `folder`."""
+    later = _TRAINING_FIELDS
+    if references.is_plugin(config.method):  # It may read any field.
+        later = ("system.",)
+    elif not references.is_plugin(config.data.name):
+        later += ("extra.",)
+    deciding = {name: x for name, x in fields(config).items() if not name.startswith(later)}
+    plugins = {name: source for name, source in given.plugins.items() if name == config.method}
     judge = config.reward.judge.model if suite.verify else ""  # It then has no part in a test.
     models = {
         name: x for name, x in given.models.items() if name != judge or name == config.model.name
     }
-    data = [replace(given, models=models).digests(), given.start]
+    data = [replace(given, models=models, plugins=plugins).digests(), given.start]
     kept = Workdir(folder.path / digest([deciding, data, config.grpo.variant == "ppo"]))
     with contextlib.ExitStack() as held:
         if not kept.holds_run():
@@ -301,3 +211,84 @@ async def shared(
         start, tested = await make()
         checkpoints.save(Progress(config.seed, evaluations=tested), trainable=start)
         return start, tested
+
+
+async def fine_tune(
+    config: ConfigDict,
+    trainee: Trainee,
+    suite: Suite,
+    assess: Assess,
+    kind: str,
+    trainable: Weights,
+) -> Weights:
+    """Returns `trainable` after SFT on the demonstrations of a kind that fit the context."""
+    if not isinstance(trainee, LanguageTrainee):
+        raise InputError(f"{config.method} trains no model. Set warm_start.demonstrations=0.")
+    if kind == "remote":
+        shown = await remote_demonstrations(config, suite, assess)
+    else:
+        shown = await _written_by_rule(config, suite, "correct" if kind == "correct" else "format")
+    if not (shown := [episode for episode in shown if episode.turns]):
+        raise InputError("The model writes in no demonstration. Set warm_start.demonstrations=0.")
+    demonstrations = [tokenized(trainee.model.chat, episode) for episode in shown]
+    fitting = [episode for episode in demonstrations if fits(episode, config.model.context)]
+    if not fitting:
+        raise InputError(f"No demonstration fits model.context={config.model.context}.")
+    if len(fitting) < len(shown):
+        _log.warning("%d demonstrations are longer than the context.", len(shown) - len(fitting))
+    trainee.stop_acting()
+    return imitate(config, trainee.learner, fitting, trainable, f"SFT on {kind} demonstrations")
+
+
+async def _written_by_rule(
+    config: ConfigDict, suite: Suite, kind: DemonstrationKind
+) -> list[Trajectory]:
+    if suite.demonstrate is None:
+        raise InputError(
+            "No rule can demonstrate these tasks. Set warm_start.kind=remote, or"
+            " warm_start.demonstrations=0."
+        )
+    seed = seeds.derive(config.seed, "warm start")
+    return [
+        await suite.demonstrate(suite.train[i % len(suite.train)], kind, seed + i)
+        for i in range(config.warm_start.demonstrations)
+    ]
+
+
+def fits(shown: Trajectory, context: int) -> bool:
+    """Says whether every turn of a tokenized demonstration fits the context."""
+    return all(len(m.tokens.prompt + m.tokens.ids) <= context for m in shown.turns if m.tokens)
+
+
+def tokenized(chat: ChatFormat, shown: Trajectory) -> Trajectory:
+    """Returns a demonstration with token ids and an advantage of 1, as the learner takes it."""
+    conversations = tuple(map(chat.tokenize, shown.conversations))
+    return replace(shown, conversations=conversations, advantage=1.0)
+
+
+def imitate(
+    config: ConfigDict,
+    learner: Learner,
+    demonstrations: Sequence[Trajectory],
+    trainable: Weights,
+    name: str,
+) -> Weights:
+    """Returns `trainable` after SFT on tokenized demonstrations. `name` labels the progress bar."""
+    settings = config.warm_start
+    rng, size = random.Random(seeds.derive(config.seed, "warm start")), settings.batch_size
+    epochs = [rng.sample(demonstrations, len(demonstrations)) for _ in range(settings.epochs)]
+    batches = [epoch[i : i + size] for epoch in epochs for i in range(0, len(epoch), size)]
+
+    schedule = optax.linear_schedule(settings.learning_rate, 0, len(batches))
+    optimizer = optax.chain(optax.clip_by_global_norm(1.0), optax.adam(schedule))
+    learner = replace(
+        learner, optimizer=optimizer, objective=SFT, updates_per_batch=1, minibatches=1
+    )
+    state = learner.init(trainable)
+    with progress(name, len(batches)) as advance:
+        for batch in batches:
+            state, metrics = learn(learner, state, batch)
+            advance(note=f"loss {metrics['loss']:.3f}")
+            if metrics["skipped_updates"]:
+                _log.warning("An SFT update was not finite, and was skipped.")
+    return state.trainable

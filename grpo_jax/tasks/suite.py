@@ -1,5 +1,9 @@
-"""Everything that a run needs to know about one kind of task."""
+"""A `Suite` is one kind of task, and `build_suite` finds the one that `data.name` names.
 
+A data set is a function `(config) -> Suite`. The helpers at the end are for writing one.
+"""
+
+import collections
 import contextlib
 import pkgutil
 import tempfile
@@ -10,6 +14,7 @@ from typing import Literal
 
 from ml_collections import ConfigDict
 
+from grpo_jax import references, registry
 from grpo_jax.agents.tool_loop import ToolLoop, opening
 from grpo_jax.data.splits import NO_TASKS, TRAINED_ON, TrainedTasks, already_trained, warn_left_out
 from grpo_jax.models.chat import ChatFormat
@@ -21,103 +26,96 @@ from grpo_jax.types import (
     Environment,
     InputError,
     LanguageModel,
-    MemoryUse,
     Message,
     Options,
-    Stage,
     Task,
     Trajectory,
     Verifier,
 )
 
-# MERGED: Everything that a run needs to know about one kind of task.
-
-# "format" shows how calls and answers are written, not which are right: what the suite is meant
-# to teach, such as the tool or the field to answer with, is left to chance.
+# A "correct" demonstration solves its task. A "format" one only shows how calls and answers are
+# written: what the suite is meant to teach, such as which tool to call, is left to chance.
 DemonstrationKind = Literal["format", "correct"]
 
+_MODULES = """art_e enron enron_web function_calling gsm8k helpdesk hotpotqa incidents own sql"""
+_BUILT_IN = {name: f"grpo_jax.tasks.{name}:build" for name in _MODULES.split()} | {
+    "mail_questions": "grpo_jax.tasks.art_e:build_mail_questions"
+}
 
-def one_by_one(tasks: Sequence[Task], training: bool = False) -> list[Chain]:
-    return [(task,) for task in tasks]
+
+def _no_stream(n: int, seed: int) -> Sequence[Task]:
+    raise InputError("These tasks have no stream of queries. Set reuse.queries=0.")
 
 
 @dataclass(frozen=True)
 class Suite:
+    """Tasks in three splits, with their environment, verifier, demonstrations and default agent.
+
+    Attributes:
+      environment: gives each episode its instructions and tools.
+      train: the tasks to train on.
+      validation: the tasks that choose the best checkpoint.
+      test: the tasks that results are reported on.
+      verify: scores a trajectory against its task's reference. Without one, a judge scores.
+      demonstrate: `(task, kind, seed) -> Trajectory`, written by rule, with real tool results.
+      stream: `(n, seed) -> tasks`: fresh queries in the order that a deployed agent gets them.
+      agent: `(model, max_turns) -> Agent`, which does these tasks unless a method has its own.
+      rubric: what a judge is told, unless the config has a rubric.
+    """
+
     environment: Environment
     train: Sequence[Task]
-    validation: Sequence[Task]
-    test: Sequence[Task]
-    verify: Verifier | None  # Without one, a judge scores and evaluates.
-    # (task, kind, seed) -> an episode written by rule, with real tool results.
-    demonstrate: Callable[[Task, DemonstrationKind, int], Awaitable[Trajectory]] | None
-    # (n, seed) -> fresh queries in arrival order, as a deployed agent would get them.
-    stream: Callable[[int, int], Sequence[Task]]
-    # (model, the most turns) -> the agent that does these tasks.
+    validation: Sequence[Task] = ()
+    test: Sequence[Task] = ()
+    verify: Verifier | None = None
+    demonstrate: Callable[[Task, DemonstrationKind, int], Awaitable[Trajectory]] | None = None
+    stream: Callable[[int, int], Sequence[Task]] = _no_stream
     agent: Callable[[LanguageModel, int], Agent] = ToolLoop
-    rubric: str = ""  # For a judge, unless the config has one.
-    # (a split's tasks, whether to train on them) -> the chains that they are attempted in.
-    chains: Callable[[Sequence[Task], bool], Sequence[Chain]] = one_by_one
-    memory_use: MemoryUse = "unused"
-    bonus: Stage | None = None  # Runs after the verifier, and sets the reward "bonus".
-
-
-# MERGED: An episode whose turns are written by rule, and whose tool results are real.
-
-
-async def play(
-    environment: Environment,
-    task: Task,
-    turn: Callable[[int, str], Message | str],
-    agent: Callable[[LanguageModel], Agent] = ToolLoop,
-) -> Trajectory:
-    """`turn` gets the number of turns so far, and the text of the last message."""
-
-    def reply(messages: Sequence[Message]) -> Message | str:
-        return turn(sum(m.role == "assistant" for m in messages), messages[-1].content)
-
-    async with environment.open(task.blind()) as session:
-        return await agent(ScriptedModel(reply))(task.blind(), session, None, Options())
-
-
-# MERGED: The task suite that a config names. Each module here is one, and has `build(config)`.
-
-_BUILDERS = {
-    name: f"grpo_jax.tasks.{name}:build"
-    for name in [
-        "art_e",
-        "enron",
-        "enron_web",
-        "function_calling",
-        "gsm8k",
-        "helpdesk",
-        "hotpotqa",
-        "incidents",
-        "own",
-        "sql",
-    ]
-} | {
-    "mail_questions": "grpo_jax.tasks.art_e:build_mail_questions",
-    "sage": "grpo_jax.methods.sage:build",
-    "agile_hotpotqa": "grpo_jax.methods.agile:build",
-    "agile_medmcqa": "grpo_jax.methods.agile:build_agile_medmcqa",
-    "agile_productqa": "grpo_jax.methods.agile:build_agile_productqa",
-}
+    rubric: str = ""
 
 
 def build_suite(config: ConfigDict, trained: TrainedTasks = NO_TASKS) -> Suite:
-    """Returns the suite, with none of `trained` in its validation or test.
-
-    Only the named module is imported, since TFDS takes seconds.
-    """
-    names = sorted(_BUILDERS)
-    if config.data.name not in names:
-        raise InputError(
-            f"The config field data.name must be one of {', '.join(names)},"
-            f" not {config.data.name!r}."
-        )
+    """Returns the suite that `data.name` names, with none of `trained` in its held-out splits."""
+    build = _builder(config)
     with already_trained(trained):
-        suite = pkgutil.resolve_name(_BUILDERS[config.data.name])(config)
+        suite = build(config)
+    if references.is_plugin(config.data.name):
+        _check_users_suite(config, suite)
     return _without_trained(suite, trained | TrainedTasks.of(suite.train))
+
+
+def _builder(config: ConfigDict) -> Callable[[ConfigDict], Suite]:
+    """Returns the function that `data.name` names. It imports no other data set."""
+    if references.is_plugin(config.data.name):
+        return references.plugin(config, "data.name")
+    known = dict(_BUILT_IN)
+    for method in registry.declared().values():
+        known |= method.suites
+    if config.data.name not in known:
+        raise InputError(
+            f"The config field data.name must be one of {', '.join(sorted(known))}, or a reference"
+            f" such as FILE.py:NAME, not {config.data.name!r}."
+        )
+    return pkgutil.resolve_name(known[config.data.name])
+
+
+def _check_users_suite(config: ConfigDict, suite: object) -> None:
+    """Refuses a user's data set that would otherwise fail in the middle of a run."""
+    name = f"The data set {config.data.name}"
+    if not isinstance(suite, Suite):
+        raise InputError(f"{name} must return a Suite, not {type(suite).__name__}.")
+    splits = (suite.train, suite.validation, suite.test)
+    if not all(isinstance(s, Sequence) and all(isinstance(t, Task) for t in s) for s in splits):
+        raise InputError(f"{name} must give each split as a list of Task.")
+    counts = collections.Counter(task.id for split in splits for task in split)
+    if repeated := [id for id, count in counts.items() if count > 1]:
+        raise InputError(
+            f"{name} has several tasks with the id {repeated[0]!r}. Give each its own."
+        )
+    if len(suite.test) < 2:
+        raise InputError(f"{name} needs at least 2 test tasks, for an interval.")
+    if suite.train and config.eval.every and len(suite.validation) < 2:
+        raise InputError(f"{name} needs at least 2 validation tasks, unless eval.every=0.")
 
 
 def _without_trained(suite: Suite, trained: TrainedTasks) -> Suite:
@@ -136,11 +134,36 @@ def _without_trained(suite: Suite, trained: TrainedTasks) -> Suite:
     return replace(suite, validation=kept["validation"], test=kept["test"])
 
 
+def one_by_one(tasks: Sequence[Task]) -> list[Chain]:
+    """Returns each task as a chain of its own."""
+    return [(task,) for task in tasks]
+
+
+async def play(
+    environment: Environment,
+    task: Task,
+    turn: Callable[[int, str], Message | str],
+    agent: Callable[[LanguageModel], Agent] = ToolLoop,
+) -> Trajectory:
+    """Returns an episode whose turns are written by rule, and whose tool results are real.
+
+    `turn` gets the number of turns so far and the text of the last message, and writes the next.
+    """
+
+    def reply(messages: Sequence[Message]) -> Message | str:
+        return turn(sum(m.role == "assistant" for m in messages), messages[-1].content)
+
+    async with environment.open(task.blind()) as session:
+        return await agent(ScriptedModel(reply))(task.blind(), session, None, Options())
+
+
 def split_sizes(config: ConfigDict) -> dict[str, int]:
+    """Returns how many tasks the config asks for in each split."""
     return {split: config.data[f"num_{split}"] for split in ("train", "validation", "test")}
 
 
 def cache_dir(config: ConfigDict) -> str:
+    """Returns the folder for prepared data."""
     return str(Path(config.system.cache_dir).expanduser())
 
 
@@ -148,7 +171,7 @@ def cache_dir(config: ConfigDict) -> str:
 def data_path(
     config: ConfigDict, what: str, write_sample: Callable[[Path, int], object], field: str = "path"
 ) -> Iterator[str]:
-    """The user's data, or under `data.sample` a folder of made-up data that lasts for the block."""
+    """Yields the path of the user's data, or under `data.sample` a temporary made-up sample."""
     if config.data[field]:
         yield config.data[field]
     elif config.data.sample:

@@ -1,46 +1,51 @@
 """Builds the parts of a trainer from a config: variant, stages, model, optimiser and learner."""
 
 import functools
+import importlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, fields, replace
 
 import optax
 from ml_collections import ConfigDict
 
+from grpo_jax import references
+from grpo_jax.learning import losses
 from grpo_jax.learning.learner import Learner
 from grpo_jax.learning.losses import Critic, Objective
 from grpo_jax.models.chat import ChatFormat
 from grpo_jax.sampling.local_model import LocalModel
 from grpo_jax.sampling.sampler import Sampler
 from grpo_jax.stages import rewards
-from grpo_jax.stages.advantages import advantages
-from grpo_jax.stages.base import chain
+from grpo_jax.stages.advantages import advantages, advantages_by
+from grpo_jax.stages.base import chain, checked
 from grpo_jax.stages.ruler import ruler
 from grpo_jax.stages.verify import verifier
-from grpo_jax.tasks.suite import Suite
+from grpo_jax.tasks.suite import Suite, one_by_one
 from grpo_jax.training import hosts, policy
 from grpo_jax.training.judges import Judges
 from grpo_jax.training.rollout import Rollout
-from grpo_jax.training.trainer import LanguageTrainee, Trainer
-from grpo_jax.types import Agent, Chain, InputError, LanguageModel, MemoryUse, Options, Stage
+from grpo_jax.training.trainer import LanguageTrainee, Schedule, Trainer
+from grpo_jax.types import Agent, Chain, InputError, LanguageModel, MemoryUse, Options, Stage, Task
 
 _FINAL_LEARNING_RATE = 0.1  # Of the peak, under a decaying schedule.
 
 
 @dataclass(frozen=True)
 class Variant:
+    """Holds what distinguishes one variant of GRPO from another."""
+
     objective: Objective
     divide_by_std: bool = True
-    refills: int = 0
-    length_weight: float = 0.0
+    refills: int = 0  # Rounds of replacing groups whose advantages are all 0.
+    length_weight: float = 0.0  # The weight of the penalty on long turns.
 
 
 VARIANTS = {
     "grpo": Variant(Objective()),
     "dr_grpo": Variant(Objective(average="constant"), divide_by_std=False),
     "dapo": Variant(Objective(clip_high=0.28, average="token"), refills=3, length_weight=1.0),
-    "gspo": Variant(Objective(ratio="sequence", clip_low=3e-4, clip_high=4e-4)),
-    "cispo": Variant(Objective("cispo", clip_low=1.0, clip_high=4.0, average="token")),
+    "gspo": Variant(Objective(losses.gspo_loss, clip_low=3e-4, clip_high=4e-4)),
+    "cispo": Variant(Objective(losses.cispo_loss, clip_low=1.0, clip_high=4.0, average="token")),
     "ppo": Variant(Objective(average="token", critic=Critic())),
 }
 
@@ -57,6 +62,8 @@ def build_trainer(
     memory_use: MemoryUse = "unused",
     bonus: Stage | None = None,
     selection: Stage | None = None,
+    evaluation_chains: Callable[[Sequence[Task]], Sequence[Chain]] = one_by_one,
+    schedule: Schedule | None = None,
 ) -> Trainer:
     """Returns the trainer of a local language model. The keyword arguments are a method's parts.
 
@@ -68,19 +75,25 @@ def build_trainer(
       bonus: a stage that runs after the verifier, and sets the reward "bonus".
       selection: a stage that keeps half of each group, before the advantages. With one, twice
         `grpo.group_size` attempts are rolled out.
+      evaluation_chains: returns the chains in which held-out tasks are attempted.
+      schedule: changes the trainer or its state as training goes on.
     """
     variant = variant_of(config)
-    stage = build_stages(config, suite, judges or Judges(config), bonus, selection)
+    judges = judges or Judges(config)
+    stage = build_stages(config, suite, judges, bonus, selection)
     model = build_model(config, chat, plan)
+    rollout = build_rollout(config, suite, model, agent, memory_use)
     untrained = functools.partial(policy.load_untrained, config, plan)
     return Trainer(
-        chains=[(task,) for task in suite.train] if chains is None else chains,
+        chains=one_by_one(suite.train) if chains is None else chains,
         trainee=LanguageTrainee(model, build_learner(config, plan), plan.trainable, untrained),
-        rollout=build_rollout(config, suite, model, agent, memory_use),
+        rollout=replace(rollout, evaluation_chains=evaluation_chains),
         stage=stage,
         groups_per_step=config.grpo.groups_per_step,
         group_size=config.grpo.group_size * (2 if selection else 1),
         refills=variant.refills,
+        schedule=schedule,
+        judges=judges,
     )
 
 
@@ -104,18 +117,24 @@ def build_rollout(
 
 
 def build_model(config: ConfigDict, chat: ChatFormat, plan: policy.Plan) -> LocalModel:
+    """Returns the policy as a language model, with no weights loaded yet."""
     sampler = Sampler(plan.decoder, hosts.local_mesh(plan.mesh), plan.sampler_sizes, chat.stop_ids)
     return LocalModel(sampler, chat, config.model.context)
 
 
 def build_learner(config: ConfigDict, plan: policy.Plan) -> Learner:
+    """Returns the learner, with the variant's loss or else the one in `grpo.loss`."""
     objective, passes = variant_of(config).objective, config.grpo.updates_per_batch
+    if name := config.grpo.loss:
+        loss = losses.checked(references.plugin(config, "grpo.loss"), name, bool(objective.kl))
+        objective = replace(objective, loss=loss)
     minibatches = config.ppo.minibatches if objective.critic else 1
+    optimizer = build_optimizer(config, passes * minibatches)
     return Learner(
         plan.decoder,
         plan.mesh,
         policy.load_frozen(config, plan),
-        build_optimizer(config.optimizer, config.grpo.steps, passes * minibatches),
+        optimizer,
         objective,
         plan.microbatch_sizes,
         passes,
@@ -124,8 +143,9 @@ def build_learner(config: ConfigDict, plan: policy.Plan) -> Learner:
 
 
 def variant_of(config: ConfigDict) -> Variant:
-    """The named variant, with whichever of its settings the config gives a value."""
+    """Returns the named variant, with each of its settings that the config gives a value."""
     given = {name: value for name, value in config.grpo.items() if value is not None}
+    del given["loss"]  # It is a reference, which `build_learner` loads.
     given["temperature"] = config.agent.temperature
     given["constant_length"] = config.agent.max_turns * config.agent.max_tokens
     if config.reward.weights.length is not None:
@@ -152,9 +172,20 @@ def _critic(config: ConfigDict) -> Critic:
     )
 
 
-def build_optimizer(
-    settings: ConfigDict, steps: int, updates_per_step: int = 1
+def adamw(
+    learning_rate: optax.Schedule, b1: float, b2: float, weight_decay: float
 ) -> optax.GradientTransformation:
+    """Returns AdamW. This is the default `optimizer.factory`."""
+    return optax.adamw(learning_rate, b1, b2, weight_decay=weight_decay)
+
+
+def build_optimizer(config: ConfigDict, updates_per_step: int = 1) -> optax.GradientTransformation:
+    """Returns the optimiser: clipping by the global norm, then what `optimizer.factory` makes.
+
+    The factory gets the learning rate's schedule, and `b1`, `b2` and `weight_decay` if it has
+    parameters of those names.
+    """
+    settings, steps = config.optimizer, config.grpo.steps
     peak, warmup = settings.learning_rate, settings.warmup_steps * updates_per_step
     rest = max(steps * updates_per_step - warmup, 1)
     after_warmup = {
@@ -164,10 +195,27 @@ def build_optimizer(
     }[settings.schedule]
     rising = optax.linear_schedule(peak / (warmup + 1), peak, max(warmup, 1))
     schedule = optax.join_schedules([rising, after_warmup], [warmup])
-    return optax.chain(
-        optax.clip_by_global_norm(settings.max_gradient_norm),
-        optax.adamw(schedule, settings.b1, settings.b2, weight_decay=settings.weight_decay),
-    )
+    offered = {name: settings[name] for name in ("b1", "b2", "weight_decay")}
+    factory = _factory(config, offered) if settings.factory else functools.partial(adamw, **offered)
+    if not isinstance(optimizer := factory(schedule), optax.GradientTransformation):
+        raise InputError(
+            f"optimizer.factory must return an optax optimiser, but {settings.factory} returned a "
+            f"{type(optimizer).__name__}."
+        )
+    return optax.chain(optax.clip_by_global_norm(settings.max_gradient_norm), optimizer)
+
+
+def _factory(config: ConfigDict, offered: dict[str, float]) -> functools.partial:
+    """Returns the user's optimiser factory. Refuses a changed setting that it would ignore."""
+    factory = references.plugin(config, "optimizer.factory", **offered)
+    defaults = importlib.import_module("grpo_jax.configs.base").get_config().optimizer
+    for name, value in offered.items():
+        if value not in (defaults[name], factory.keywords.get(name)):
+            raise InputError(
+                f"{config.optimizer.factory} would ignore optimizer.{name}={value}. Give it a "
+                f"parameter named {name}, or set that field back to {defaults[name]}."
+            )
+    return factory
 
 
 def build_stages(
@@ -186,7 +234,7 @@ def build_stages(
         "length": variant.length_weight,
         "bonus": given.bonus if bonus else 0.0,
     }
-    # Even at weight 0: it measures success, and the judge's agreement.
+    # The verifier runs even at weight 0, since it measures success and the judge's agreement.
     stages = [verifier(suite.verify)] if suite.verify else []
     stages += [bonus] if bonus else []
     if weights["ruler"]:
@@ -196,7 +244,23 @@ def build_stages(
     if weights["length"]:
         stages.append(rewards.overlong_penalty(limit, buffer=max(limit // 5, 1)))
     stages += [rewards.mix(weights), rewards.unfinished_last()]
-    stages += [selection] if selection else []
-    if not variant.objective.critic:
+    before, after = _own_stages(config)
+    stages += [*before, selection] if selection else before
+    if config.grpo.advantage:
+        stages.append(advantages_by(references.plugin(config, "grpo.advantage")))
+    elif not variant.objective.critic:
         stages.append(advantages(variant.divide_by_std, min_std=config.grpo.min_std))
-    return chain(*stages)
+    return chain(*stages, *after)
+
+
+def _own_stages(config: ConfigDict) -> tuple[list[Stage], list[Stage]]:
+    """Returns the stages of `grpo.stages` that run before the advantages, and those after."""
+    parts: list[list[Stage]] = [[]]
+    for name, function in references.plugin_stages(config):
+        if function:
+            parts[-1].append(checked(function, name, after_advantages=len(parts) > 1))
+        elif len(parts) > 1 or config.grpo.variant == "ppo":
+            raise InputError("grpo.stages may hold the word advantages once, and not under PPO.")
+        else:
+            parts.append([])
+    return parts[0], parts[1] if parts[1:] else []

@@ -1,4 +1,4 @@
-"""How well an agent does on a fixed list of tasks."""
+"""Measures how well an agent does on a fixed list of tasks."""
 
 import asyncio
 import collections
@@ -33,6 +33,8 @@ Assess = Callable[[Task, Trajectory], Awaitable[Verdict | None]]  # None if a ju
 
 
 def by_verifier(verify: Verifier) -> Assess:
+    """Returns an assessor that asks a verifier."""
+
     async def assess(task: Task, episode: Trajectory) -> Verdict:
         return verdict_on(verify, task, episode)
 
@@ -40,7 +42,7 @@ def by_verifier(verify: Verifier) -> Assess:
 
 
 def by_judge(judge: Judge) -> Assess:
-    """Assesses by a judge whose scores are absolute. An unfinished episode scores 0."""
+    """Returns an assessor that asks a judge for absolute scores. Unfinished episodes score 0."""
 
     async def assess(task: Task, episode: Trajectory) -> Verdict | None:
         if episode.status != "answered":
@@ -118,7 +120,7 @@ def summarise(groups: Sequence[Group]) -> dict[str, Any]:
 
 
 def tasks_digest(tasks: Iterable[Task]) -> str:
-    """Outcomes can be paired task by task only where this is equal."""
+    """Returns a digest of the tasks. Two results can be paired only if theirs are equal."""
     return digest([[task.id, task.prompt] for task in tasks])
 
 

@@ -1,4 +1,4 @@
-"""The model in a config's `remote`, which can be evaluated, demonstrate, or write questions."""
+"""Runs the model in `config.remote`, to be evaluated, to demonstrate or to write questions."""
 
 import asyncio
 import logging
@@ -25,7 +25,7 @@ from grpo_jax.types import (
     Trajectory,
 )
 
-_TRIES = 4  # Tasks attempted for each demonstration, at the most.
+_MAX_TASKS_PER_DEMONSTRATION = 4
 _MAX_REFUSALS_IN_A_ROW = 16
 
 _log = logging.getLogger(__name__)
@@ -44,6 +44,7 @@ class _InRun:
     async def complete(
         self, messages: Sequence[Message], tools: Sequence[Tool], options: Options
     ) -> Message:
+        """Returns the model's reply, or an empty, cut-off one if the request was refused."""
         try:
             reply = await self._model.complete(messages, tools, options)
         except Refused as refusal:
@@ -65,6 +66,7 @@ class RemoteRollout(Rollout):
     refusals: Refusals = field(default_factory=lambda: Refusals("tasks"))
 
     async def episode(self, task: Task, memory: Memory | None, seed: int = 0) -> Trajectory:
+        """Runs the agent on one task, and counts it if the server refuses it."""
         run = super().episode
         return await self.refusals.run(lambda: run(task, memory, seed))
 
@@ -87,7 +89,7 @@ def remote_rollout(config: ConfigDict, suite: Suite) -> RemoteRollout:
     """Returns the suite's agent, run greedily by the model in `config.remote`."""
     agent = suite.agent(remote_client(config), config.agent.max_turns)
     options = Options(config.remote.max_tokens, temperature=0.0)
-    return RemoteRollout(agent, suite.environment, options, suite.memory_use)
+    return RemoteRollout(agent, suite.environment, options)
 
 
 async def remote_demonstrations(
@@ -95,7 +97,11 @@ async def remote_demonstrations(
 ) -> list[Trajectory]:
     """Returns the remote model's successes on the training tasks, without its reasoning."""
     rollout, wanted = remote_rollout(config, suite), config.warm_start.demonstrations
-    tasks, tried, shown = suite.train[: _TRIES * wanted], 0, list[Trajectory]()
+    tasks, tried, shown = (
+        suite.train[: _MAX_TASKS_PER_DEMONSTRATION * wanted],
+        0,
+        list[Trajectory](),
+    )
 
     async def attempt(task: Task) -> Trajectory | None:
         try:

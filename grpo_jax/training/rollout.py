@@ -1,28 +1,49 @@
-"""Running an agent: one episode, or a group of chains of them."""
+"""Runs an agent: for one episode, or for a group of chains of episodes."""
 
 import asyncio
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 from grpo_jax import seeds
-from grpo_jax.types import Agent, Environment, Group, Memory, MemoryUse, Options, Task, Trajectory
+from grpo_jax.tasks.suite import one_by_one
+from grpo_jax.types import (
+    Agent,
+    Chain,
+    Environment,
+    Group,
+    Memory,
+    MemoryUse,
+    Options,
+    Task,
+    Trajectory,
+)
 
 
 @dataclass(frozen=True)
 class Rollout:
+    """An agent in its environment.
+
+    Attributes:
+      memory_use: what of the run's memory a chain starts with.
+      evaluation_chains: returns the chains in which held-out tasks are attempted.
+    """
+
     agent: Agent
     environment: Environment
     options: Options
     memory_use: MemoryUse = "unused"
+    evaluation_chains: Callable[[Sequence[Task]], Sequence[Chain]] = one_by_one
 
     def fork(self, memory: Memory | None) -> Memory | None:
-        """For one chain."""
+        """Returns a private overlay of `memory` for one chain."""
         return None if memory is None else memory.fork(empty=self.memory_use == "private")
 
     def at_temperature(self, temperature: float) -> "Rollout":
+        """Returns the same rollout with another sampling temperature."""
         return replace(self, options=replace(self.options, temperature=temperature))
 
     async def episode(self, task: Task, memory: Memory | None, seed: int = 0) -> Trajectory:
+        """Runs the agent on one task, whose reference it does not see."""
         task = task.blind()
         async with self.environment.open(task) as session:
             return await self.agent(task, session, memory, replace(self.options, seed=seed))
@@ -30,7 +51,7 @@ class Rollout:
     async def group(
         self, tasks: Sequence[Task], memories: Sequence[Memory | None], seed: int
     ) -> Group:
-        """One chain through the tasks for each of the memories."""
+        """Runs one chain through the tasks for each of the memories, side by side."""
 
         async def chain(member: int) -> tuple[Trajectory, ...]:
             episodes = [

@@ -23,6 +23,8 @@ from grpo_jax.runs.workdir import Workdir
 from grpo_jax.training import policy
 from grpo_jax.training.checkpoint import Checkpoints
 
+pytestmark = pytest.mark.slow
+
 # A random model never succeeds, but a random judge tells its attempts apart, so it is updated.
 JUDGED = [
     "--config=quickstart:smoke",
@@ -34,7 +36,7 @@ JUDGED = [
 CLI = "from grpo_jax.experiments import cli; cli.main()"
 KILLED_IN_STEP_4 = f"""
 import itertools, os, signal
-from grpo_jax import loop
+from grpo_jax.training import trainer as loop
 describe, steps = loop.describe, itertools.count(1)
 def die(groups):  # After the step's update and its additions to the memory, before it is saved.
     return os.kill(os.getpid(), signal.SIGKILL) if next(steps) == 4 else describe(groups)

@@ -7,18 +7,11 @@ import pytest
 from grpo_jax import api
 from grpo_jax.reporting.metrics import read_metrics
 from tests import tiny
-from tests.isolation import needs_isolation
 
 
 @pytest.mark.parametrize(
     "name",
-    [
-        "enron_web",
-        "incidents",
-        "sql",
-        "function_calling",
-        pytest.param("rstar2", marks=needs_isolation),
-    ],
+    ["enron_web", "incidents", "sql", "function_calling"],
 )
 def test_a_smoke_run_trains_and_is_tested(name, tmp_path):
     summary = asyncio.run(api.train(api.load_config(f"{name}:smoke", tiny.BRIEF_RUN), tmp_path))

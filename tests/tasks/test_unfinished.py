@@ -1,35 +1,24 @@
 import asyncio
-from dataclasses import replace
 
 import pytest
 
 from grpo_jax import api
-from grpo_jax.methods.rstar2 import resample_on_correct
-from grpo_jax.stages.base import chain
 from grpo_jax.stages.rewards import unfinished_last
 from grpo_jax.stages.ruler import Judgement, ruler, score_together
 from grpo_jax.stages.verify import verifier
 from grpo_jax.tasks.suite import build_suite
 from grpo_jax.training import evaluation
 from grpo_jax.types import Verdict
-from tests.isolation import needs_isolation
+from tests.methods.checks import UNFINISHED, assert_unfinished_is_unpaid
 from tests.stages.groups import TASK, attempt, run
-from tests.tasks.episodes import demonstrated
 
-UNFINISHED = ("truncated", "out_of_turns", "out_of_context")
 CONFIGS = ["quickstart", "enron", "enron_web", "incidents", "sql", "function_calling"]
-CONFIGS += ["agile_hotpotqa", *(pytest.param(x, marks=needs_isolation) for x in ("rstar2", "sage"))]
 
 
 @pytest.mark.parametrize("config", CONFIGS)
 def test_no_shipped_verifier_pays_an_unfinished_episode(config, tmp_path):
     suite = build_suite(api.load_config(f"{config}:smoke", {"system.cache_dir": tmp_path}))
-    ((episode, verdict),) = demonstrated(suite, suite.train[:1], "correct")
-    assert verdict.success and verdict.reward > 0
-    for status in UNFINISHED:
-        verdict = suite.verify(suite.train[0], replace(episode, status=status))
-        cost = 0.3 * verdict.measures.get("advice_rate", 0)
-        assert (verdict.success, verdict.reward) == (False, -cost)
+    assert_unfinished_is_unpaid(suite)
 
 
 @pytest.mark.parametrize("status", UNFINISHED)
@@ -54,14 +43,6 @@ def test_ruler_ranks_unfinished_episodes_only_among_themselves():
     assert scores(attempt("x" * 20), *cut) == [1 / 20, 0, 0]
     assert scores(*cut) == [1 / len("truncated"), 1 / len("out of turns")]
     assert asyncio.run(score_together(likes_brevity, TASK, cut)) == [0, 0]
-
-
-def test_a_selection_by_threshold_takes_it_for_a_failure():
-    attempts = [attempt(reward=1.0, status="truncated")] * 4
-    attempts += [attempt("x" * 9, reward=1.0)] * 4
-    for seed in range(5):
-        kept = run(chain(resample_on_correct("lowest", 0.5)), attempts, seed).trajectories
-        assert sum(episode.status == "truncated" for episode in kept) == 2
 
 
 def test_a_penalty_never_puts_it_ahead_unless_a_reward_paid_it():

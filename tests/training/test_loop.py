@@ -7,19 +7,19 @@ import statistics
 from dataclasses import replace
 
 import jax
+import numpy as np
 import optax
 import pytest
 
 from grpo_jax.agents.tool_loop import ToolLoop
 from grpo_jax.learning.learner import Learner
 from grpo_jax.learning.losses import SFT, Objective
-from grpo_jax.methods.rstar2 import resample_on_correct
 from grpo_jax.models.byte_tokenizer import byte_chat_format
 from grpo_jax.sampling.local_model import LocalModel
 from grpo_jax.sampling.sampler import Sampler, Sizes
 from grpo_jax.stages import rewards
 from grpo_jax.stages.advantages import advantages
-from grpo_jax.stages.base import chain, with_rewards
+from grpo_jax.stages.base import chain
 from grpo_jax.stages.verify import verifier
 from grpo_jax.tasks.suite import one_by_one
 from grpo_jax.testing import ScriptedModel, calling
@@ -94,17 +94,20 @@ def success(rows):
     return statistics.fmean(row["success"] for row in rows)
 
 
+@pytest.mark.slow
 def test_reward_rises():
     _, history = run(50)
     assert success(history[:5]) < 0.6 and success(history[-10:]) > 0.8
     assert max(row.get("logprob_gap", 0) for row in history) < 1e-4
 
 
+@pytest.mark.slow
 def test_reward_does_not_rise_when_rewards_are_shuffled():
     ends = [run(50, seed, stage=stages(shuffle_rewards))[1][-10:] for seed in range(3)]
     assert statistics.fmean(map(success, ends)) < 0.6
 
 
+@pytest.mark.slow
 def test_nothing_compiles_after_warm_up(caplog):
     trainer, start = warm_started()
     jax.clear_caches()
@@ -126,22 +129,27 @@ def test_tied_groups_are_replaced_only_so_often(refills, drawn):
     assert (at.tasks_drawn, metrics["tied_groups"], metrics["tokens/update"]) == (drawn, 1, 0)
 
 
+def test_a_step_is_its_public_pieces():
+    trainer, start = warm_started()
+    at = Progress(0)
+    whole, whole_at, groups, _ = asyncio.run(trainer.step(trainer.trainee.init(start), at))
+
+    async def scored(position):
+        return await trainer.stage(await trainer.roll_out(at, position))
+
+    state = trainer.trainee.init(start)
+    trainer.trainee.act_with(state.trainable)
+    ours = [asyncio.run(scored(position)) for position in range(2)]
+    state, at, _ = trainer.update(state, at, ours)
+    answers = [
+        [(t.tool_calls, t.advantage) for g in x for t in g.trajectories] for x in (ours, groups)
+    ]
+    assert at == whole_at and answers[0] == answers[1]
+    close = functools.partial(np.allclose, atol=1e-5)
+    assert jax.tree.all(jax.tree.map(close, state.trainable, whole.trainable))
+
+
 def test_every_epoch_has_every_task_in_an_order_of_its_own():
     trainer = replace(warm_started()[0], chains=range(10))
     first, second = ([trainer.chain(0, start + i) for i in range(10)] for start in (0, 10))
     assert sorted(first) == sorted(second) == list(range(10)) and first != second
-
-
-def test_a_steps_metrics_describe_what_a_selection_dropped_too():
-    async def by_place(group):
-        placed = (with_rewards(t, place=g) for g, t in enumerate(group.trajectories))
-        return replace(
-            group, chains=tuple((replace(t, reward=t.rewards["place"]),) for t in placed)
-        )
-
-    trainer, start = warm_started()
-    stage = stages(by_place, resample_on_correct(threshold=1))
-    halving = replace(trainer, stage=stage, group_size=2)
-    _, _, groups, metrics = asyncio.run(halving.step(trainer.trainee.init(start), Progress(0)))
-    assert {t.rewards["place"] for group in groups for t in group.trajectories} == {1}
-    assert metrics["reward/place"] == 0.5

@@ -13,11 +13,11 @@ from typing import Any
 import jax
 from ml_collections import ConfigDict
 
+from grpo_jax import methods
 from grpo_jax.clients.costs import Cached
 from grpo_jax.experiments.benchmarks.shift.traffic import AFTER, BEFORE, Mixture, shift_at
 from grpo_jax.learning.learner import State
 from grpo_jax.memory.store import Store
-from grpo_jax.methods import grpo
 from grpo_jax.reporting.progress import progress
 from grpo_jax.reuse.engine import Reuse
 from grpo_jax.reuse.trial import ReusingModel, Served
@@ -27,7 +27,6 @@ from grpo_jax.runs.warm_start import fine_tune
 from grpo_jax.tasks.suite import Suite, build_suite, one_by_one
 from grpo_jax.training import builders, evaluation, policy
 from grpo_jax.training.checkpoint import Progress
-from grpo_jax.training.judges import Judges
 from grpo_jax.training.trainer import LanguageTrainee, Trainer
 from grpo_jax.types import InputError, LanguageModel, Task
 
@@ -37,7 +36,11 @@ SETTINGS |= {"warm_start.demonstrations": 160, "grpo.steps": 15, "reuse.queries"
 
 
 async def measure(config: ConfigDict, incident_log: str | None) -> dict[str, Any]:
-    """`grpo.steps` go to incidents before the stream, and about twice as many to the stream."""
+    """Runs the four arms, and returns each one's success and model calls for every query.
+
+    The model first trains for `grpo.steps` on incidents. The GRPO arms then train for about twice
+    as many steps on the stream. In the result, `queries` gives repeats of a query one number.
+    """
     if config.reuse.queries < 4 or not (incident_log or config.data.sample):
         raise InputError("shift needs --data, the incident log, and reuse.queries of at least 4.")
     policy.start_jax(config.system)
@@ -46,7 +49,7 @@ async def measure(config: ConfigDict, incident_log: str | None) -> dict[str, Any
     suite = mixture.suite()
     stream = suite.stream(config.reuse.queries, config.data.seed)
     with contextlib.ExitStack() as cleanup:
-        arms = _Arms(config, suite, await grpo.build(config, suite, Judges(config)), cleanup)
+        arms = _Arms(config, suite, await methods.build_grpo(config, suite), cleanup)
         await arms.prepare(mixture.training_tasks(BEFORE))
         size = config.reuse.concurrency
         blocks = [stream[start : start + size] for start in range(0, len(stream), size)]
@@ -56,8 +59,10 @@ async def measure(config: ConfigDict, incident_log: str | None) -> dict[str, Any
                 if block is not blocks[-1]:
                     await arms.train(block, math.ceil(2 * config.grpo.steps / len(blocks)))
                 advance()
+    keys = [(task.prompt, *task.context.items()) for task in stream]
     return {
         "shift_at": shift_at(len(stream)),
+        "queries": [keys.index(key) for key in keys],
         "arms": {
             name: {"success": [int(s.success) for s in served], "calls": [s.calls for s in served]}
             for name, served in arms.served.items()
@@ -67,7 +72,10 @@ async def measure(config: ConfigDict, incident_log: str | None) -> dict[str, Any
 
 
 class _Arms:
-    """A query is served before anything learns from it. The two GRPO arms share one training."""
+    """Holds the four arms. The two with GRPO share one training.
+
+    Each query is served before anything learns from it.
+    """
 
     def __init__(
         self, config: ConfigDict, suite: Suite, trainer: Trainer, cleanup: contextlib.ExitStack
@@ -82,7 +90,7 @@ class _Arms:
         self.training_calls = 0
 
     async def prepare(self, tasks: Sequence[Task]) -> None:
-        """All four start from these weights, and both memories from these episodes."""
+        """Trains the weights that all arms start from, and fills both memories on the way."""
         config, trainee = self._config, self._trainee
         assert self._suite.verify
         assess, kind = evaluation.by_verifier(self._suite.verify), config.warm_start.kind

@@ -1,4 +1,12 @@
-"""AGILE: any suite of short answers, with an expert to ask and a memory of what was said."""
+"""AGILE (Feng et al. 2024, arXiv 2405.14751): an agent that may pay an expert for advice.
+
+The agent reads its memory, and then answers, searches, or asks. After advice it writes a lesson,
+and keeps that and the answer for the later questions of its chain. A chain is questions of one
+family, answered in turn. Its memory starts empty, in training and in tests.
+
+The reward is 1 for a right answer, less `agile.cost` after advice, plus `session_bonus`. Each data
+set here is a plain suite of short answers, with the advised agent as its default.
+"""
 
 import atexit
 import contextlib
@@ -9,6 +17,8 @@ from dataclasses import replace
 import numpy as np
 from ml_collections import ConfigDict
 
+from grpo_jax import methods
+from grpo_jax.memory.embedders import load_embedder
 from grpo_jax.memory.store import Store
 from grpo_jax.methods.agile.advice import (
     AdviceVerifier,
@@ -27,24 +37,46 @@ from grpo_jax.methods.agile.agent import (
 )
 from grpo_jax.runs.memory import scratch_store
 from grpo_jax.stages.base import with_rewards
-from grpo_jax.tasks import hotpotqa
-from grpo_jax.tasks.medmcqa import medmcqa_suite, write_sample_exam
-from grpo_jax.tasks.productqa import productqa_suite, write_sample_shop
-from grpo_jax.tasks.suite import Suite, cache_dir, data_path, split_sizes
+from grpo_jax.tasks import hotpotqa, medmcqa, productqa
+from grpo_jax.tasks.suite import Suite
 from grpo_jax.tools.functions import FunctionEnvironment
 from grpo_jax.training.remote import remote_model
-from grpo_jax.types import Chain, Group, InputError, LanguageModel, Stage, Task, Trajectory
+from grpo_jax.training.trainer import Trainer
+from grpo_jax.types import Chain, Group, LanguageModel, Stage, Trajectory
 
-# MERGED: AGILE's session-level reward: advice is worth more when later questions can use it.
+_WITHOUT_TOOLS = "Reply with the short answer alone."
+
+
+async def build(config: ConfigDict, suite: Suite) -> Trainer:
+    """Returns the trainer for one of AGILE's data sets."""
+    return await methods.build_grpo(config, suite, **parts(config, suite))
+
+
+def parts(config: ConfigDict, suite: Suite) -> methods.Parts:
+    """Returns the chains, the memory and the bonus that this method adds to GRPO or PPO."""
+    settings = config.agile
+    found = methods.Parts(
+        chains=_training_chains(settings, suite),
+        evaluation_chains=functools.partial(chains_of, length=settings.chain_length),
+    )
+    if settings.memory:
+        found["memory_use"] = "private"
+        found["bonus"] = session_bonus(
+            lambda texts: load_embedder(config.reuse.embedder).embed(texts),
+            settings.min_similarity,
+            settings.bonus,
+        )
+    return found
 
 
 def session_bonus(
     embed: Callable[[Sequence[str]], np.ndarray], min_similarity: float, scale: float = 0.1
 ) -> Stage:
-    """Sets the reward "bonus": `scale [N > 0] / (M + 1)` after advice, and otherwise 0.
+    """Returns a stage that sets "bonus" to `scale [N > 0] / (M + 1)` after advice, and else to 0.
 
-    N counts the chain's later questions that are like this one, and M the earlier ones that are
-    like it and already in memory, because they were advised too. `embed` gives unit vectors.
+    Advice is worth more when later questions can use it. N counts the chain's later questions that
+    are like this one, and M the earlier ones that are like it and already in memory, because they
+    were advised too. `embed` gives unit vectors.
     """
 
     async def stage(group: Group) -> Group:
@@ -63,22 +95,32 @@ def session_bonus(
     return stage
 
 
-# MERGED: AGILE: any suite of short answers, with an expert to ask and a memory of what was said.
+def build_hotpotqa(config: ConfigDict) -> Suite:
+    """Returns HotpotQA, with an expert."""
+    return with_advice(config, hotpotqa.build(config))
 
-_WITHOUT_TOOLS = "Reply with the short answer alone."
+
+def build_medmcqa(config: ConfigDict) -> Suite:
+    """Returns MedMCQA, with an expert."""
+    return with_advice(config, medmcqa.build(config))
+
+
+def build_productqa(config: ConfigDict) -> Suite:
+    """Returns ProductQA, with an expert."""
+    suite = productqa.build(config, config.agile.product_run, config.agile.product_chars)
+    return with_advice(config, suite)
 
 
 def with_advice(config: ConfigDict, suite: Suite) -> Suite:
-    """The references of `suite` must be `short_answers.Gold`."""
+    """Returns the suite with the advised agent, a price on advice, and demonstrations of asking.
+
+    The references of `suite` must be `short_answers.Gold`.
+    """
     settings = config.agile
     splits = suite.train, suite.validation, suite.test
     gold = gold_expert(task for split in splits for task in split)
-
-    def chains(tasks: Sequence[Task], training: bool = False) -> list[Chain]:
-        shorter = settings.training_chain_length if training else 0
-        return chains_of(tasks, shorter or settings.chain_length)
-
-    played = [*chains(suite.train, True), *chains(suite.validation), *chains(suite.test)]
+    train, validation, test = (chains_of(split, settings.chain_length) for split in splits)
+    played = [*_training_chains(settings, suite), *validation, *test]
     share = settings.forced_share if settings.advice == "forced" else 0
     forced = {task.id for chain in played for task in chain[: round(share * len(chain))]}
 
@@ -96,17 +138,12 @@ def with_advice(config: ConfigDict, suite: Suite) -> Suite:
 
     @functools.cache
     def scratch() -> Store:
-        """For the demonstrations' memories and the bonus's vectors. An evaluation needs neither."""
+        """Opens the store that demonstrations fork. An evaluation never needs it."""
         lasting = contextlib.ExitStack()
         atexit.register(lasting.close)
         return lasting.enter_context(scratch_store(config, None))
 
-    environment = suite.environment
-    if not settings.tools:
-        environment = FunctionEnvironment([], _WITHOUT_TOOLS)
-    bonus = session_bonus(
-        lambda texts: scratch().embedder.embed(texts), settings.min_similarity, settings.bonus
-    )
+    environment = suite.environment if settings.tools else FunctionEnvironment([], _WITHOUT_TOOLS)
     return replace(
         suite,
         environment=environment,
@@ -115,65 +152,19 @@ def with_advice(config: ConfigDict, suite: Suite) -> Suite:
         demonstrate=Demonstrator(
             environment,
             functools.partial(agent, max_turns=config.agent.max_turns, expert=gold),
-            {task.id: chain for split in splits for chain in chains(split) for task in chain},
+            {task.id: chain for chain in (*train, *validation, *test) for task in chain},
             lambda: scratch().fork(empty=True),
             settings.demonstrated_share,
             settings.lesson_chars,
         ),
-        chains=chains,
-        memory_use="private" if settings.memory else "unused",
-        bonus=bonus if settings.memory else None,
     )
 
 
-def check(config: ConfigDict) -> None:
-    """Before any data is read."""
-    if config.reuse.queries:
-        raise InputError("Reuse serves no advised agent. Set reuse.queries=0.")
-    if config.agile.expert == "person" and config.system.distributed:
-        raise InputError("A person can advise one host only. Set system.distributed=false.")
+def _training_chains(settings: ConfigDict, suite: Suite) -> list[Chain]:
+    return chains_of(suite.train, settings.training_chain_length or settings.chain_length)
 
 
 def _expert(config: ConfigDict) -> Expert | None:
     if config.agile.expert == "remote":
         return ModelExpert(remote_model(config), config.remote.max_tokens)
     return PersonExpert() if config.agile.expert == "person" else None
-
-
-# MERGED: AGILE on HotpotQA.
-
-
-def build(config: ConfigDict) -> Suite:
-    check(config)
-    return with_advice(config, hotpotqa.build(config))
-
-
-# MERGED: AGILE on MedMCQA.
-
-
-def build_agile_medmcqa(config: ConfigDict) -> Suite:
-    check(config)
-    with data_path(config, "MedMCQA: a file or a folder", write_sample_exam) as path:
-        suite = medmcqa_suite(
-            path, cache_dir=cache_dir(config), seed=config.data.seed, sizes=split_sizes(config)
-        )
-    return with_advice(config, suite)
-
-
-# MERGED: AGILE on ProductQA.
-
-
-def build_agile_productqa(config: ConfigDict) -> Suite:
-    check(config)
-    with data_path(config, "ProductQA: the folder with train and test", write_sample_shop) as path:
-        suite = productqa_suite(
-            path,
-            cache_dir=cache_dir(config),
-            seed=config.data.seed,
-            sizes=split_sizes(config),
-            product_run=config.agile.product_run,
-            product_chars=config.agile.product_chars,
-            max_rows=config.data.max_rows,
-            seconds=config.data.tool_seconds,
-        )
-    return with_advice(config, suite)

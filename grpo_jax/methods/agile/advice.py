@@ -1,4 +1,4 @@
-"""Short-answer questions as AGILE sees them: in chains, and with a price on advice."""
+"""AGILE's chains, its verifier, which charges for advice, and its demonstrations."""
 
 import collections
 import random
@@ -24,11 +24,11 @@ from grpo_jax.types import (
     Verdict,
 )
 
-# MERGED: Short-answer questions as AGILE sees them: in chains, and with a price on advice.
+_CUT_SHARE = 0.2  # The share of demonstrated searches that are cut short, so that they fail.
 
 
 def chains_of(tasks: Sequence[Task], length: int) -> list[Chain]:
-    """Each family's tasks in their order, cut every `length`."""
+    """Returns each family's tasks in their order, cut into chains of `length`."""
     families = collections.defaultdict(list)
     for task in tasks:
         families[task.family].append(task)
@@ -40,24 +40,27 @@ def chains_of(tasks: Sequence[Task], length: int) -> list[Chain]:
 
 
 def gold_expert(tasks: Iterable[Task]) -> GoldExpert:
+    """Returns an expert who knows the reference of each of the tasks."""
     return GoldExpert(
         {t.id: Advice(t.reference.answers[0], t.reference.explanation) for t in tasks}
     )
 
 
 def majority_answer(tasks: Iterable[Task]) -> str:
+    """Returns the commonest answer, which is the baseline that accuracy is compared with."""
     counts = collections.Counter(" ".join(words(task.reference.answers[0])) for task in tasks)
     return counts.most_common(1)[0][0]
 
 
 @dataclass(frozen=True)
 class AdviceVerifier:
-    """The reward is the total score: 1 for a right answer, less `cost` for advice."""
+    """A verifier whose reward is the total score: 1 for a right answer, less `cost` for advice."""
 
     cost: float
     majority: str  # The answer that the baseline always gives.
 
     def __call__(self, task: Task, episode: Trajectory) -> Verdict:
+        """Returns the verdict, with the paper's measures."""
         plain, advised = short_answers.verify(task, episode), was_advised(episode)
         total = plain.success - self.cost * advised
         baseline = any(exact_match(self.majority, answer) for answer in task.reference.answers)
@@ -73,19 +76,17 @@ class AdviceVerifier:
         return Verdict(plain.success, total, plain.right_tools, measures)
 
 
-# MERGED: Episodes of the advised agent, written by rule.
-#
-# Where it need not ask, a demonstration asks at random, with chance p, and otherwise answers rightly.
-# A model that imitates this, and gives its best answer the chance q, then asks under greedy decoding
-# when p > (1 - p) q. So it starts out asking where it is unsure, though no rule knew where that is.
-# Where memory shows an earlier answer, an informed one repeats it if it is right, and otherwise asks.
-
-_CUT_SHARE = 0.2  # Of searches. No gold query fails, so nothing else shows what to do then.
-
-
 @dataclass(frozen=True)
 class Demonstrator:
-    """A "format" one asks only at random. A "correct" one also asks when it could not know."""
+    """Writes episodes of the advised agent by rule.
+
+    A demonstration asks at random with the chance p (`share`), and otherwise answers rightly. A
+    model that imitates this, and gives its best answer the chance q, asks under greedy decoding
+    when p > (1 - p) q. So it starts out asking where it is unsure, though no rule knew where that
+    is. That is all that a "format" one does. A "correct" one also asks when it could not know the
+    answer. Where memory shows an earlier answer, it repeats that if it is right, and otherwise
+    asks.
+    """
 
     environment: Environment
     agent: Callable[[LanguageModel], Advised]
@@ -95,6 +96,7 @@ class Demonstrator:
     lesson_chars: int
 
     async def __call__(self, task: Task, kind: DemonstrationKind, seed: int) -> Trajectory:
+        """Returns one demonstration."""
         gold: Gold = task.reference
         rng = random.Random(seeds.derive(seed, task.id, "searches"))
 
@@ -128,7 +130,7 @@ class Demonstrator:
             return await agent(task.blind(), session, memory, Options())
 
     def _memory(self, agent: Advised, task: Task) -> Memory | None:
-        """As it would be after advice on every earlier question of the chain that may have any."""
+        """Returns the memory as it would be after advice on each earlier question of the chain."""
         if agent.notebook is None:
             return None
         memory, chain = self.empty_memory(), self.chain_of[task.id]
@@ -142,7 +144,7 @@ class Demonstrator:
         return random.Random(seeds.derive(seed, task.id)).random() < self.share
 
     def _lesson(self, gold: Gold) -> str:
-        """Half a rule is no rule, so one that is too long gives way to the explanation's start."""
+        """Returns the data's own rule if it fits whole, or else the start of the explanation."""
         if 0 < len(gold.lesson) <= self.lesson_chars:
             return gold.lesson
         return clip(gold.explanation or gold.answers[0], self.lesson_chars)
@@ -151,7 +153,10 @@ class Demonstrator:
 def _informed(
     gold: Gold, search: Mapping[str, str], messages: Sequence[Message], rng: random.Random
 ) -> Message:
-    """Asks rather than guess a name. Cuts some queries short, so that advice follows a failure."""
+    """Returns a search, or a request for advice if the search needs a name not yet read.
+
+    It cuts some queries short. No gold query fails, so nothing else shows advice after a failure.
+    """
     if gold.searches_names:
         read = " ".join(message.content for message in messages)
         if not all(mentions(read, name) for name in search.values()):

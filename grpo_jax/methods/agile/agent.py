@@ -1,4 +1,4 @@
-"""AGILE's agent: it reads its memory, and then answers, searches, or asks and reflects."""
+"""AGILE's agent, the experts that it can ask, and the notes that it keeps in memory."""
 
 import asyncio
 import contextlib
@@ -9,9 +9,9 @@ from dataclasses import dataclass, replace
 from typing import TextIO
 
 from grpo_jax import seeds
-from grpo_jax.agents.tool_loop import ToolLoop, opening, run_calls
+from grpo_jax.agents.tool_loop import ToolLoop, drop_until_it_fits, opening, run_calls
 from grpo_jax.tasks.short_answers import ABOUT, ASK, TOPIC
-from grpo_jax.text import clip, printable
+from grpo_jax.text import clip, printable, replace_surrogates
 from grpo_jax.types import (
     ContextOverflow,
     Conversation,
@@ -22,19 +22,23 @@ from grpo_jax.types import (
     Message,
     Options,
     Session,
+    Status,
     Task,
     Tool,
     Trajectory,
 )
 
-# MERGED: Whom an agent can ask for advice: a table of right answers, another model, or a person.
-
-
 _INSTRUCTIONS = "Write the short answer alone on the first line, and the reason on the second."
+_ANSWER, _LESSON = "advice", "lesson"
+_FORMAT_VERSION = 1
+REFLECT = "Lesson?"
+_ADVICE = "advice"  # The note that an advised episode carries.
 
 
 @dataclass(frozen=True)
 class Advice:
+    """An expert's answer to one question."""
+
     answer: str  # Empty if the expert does not know.
     explanation: str = ""
 
@@ -44,20 +48,24 @@ Expert = Callable[[Task], Awaitable[Advice]]
 
 @dataclass(frozen=True)
 class GoldExpert:
-    """The agent's task has no reference, so the answer is looked up by the task's id."""
+    """An expert that looks the answer up by the task's id, since the agent sees no reference."""
 
     advice: Mapping[str, Advice]
 
     async def __call__(self, task: Task) -> Advice:
+        """Returns the task's gold answer."""
         return self.advice.get(task.id, Advice(""))
 
 
 @dataclass(frozen=True)
 class ModelExpert:
+    """An expert that is another language model."""
+
     model: LanguageModel
     max_tokens: int
 
     async def __call__(self, task: Task) -> Advice:
+        """Returns the model's greedy answer and reason."""
         messages = [Message("system", _INSTRUCTIONS), Message("user", _question(task))]
         reply = await self.model.complete(messages, (), Options(self.max_tokens, temperature=0.0))
         answer, _, explanation = reply.content.strip().partition("\n")
@@ -65,13 +73,14 @@ class ModelExpert:
 
 
 class PersonExpert:
-    """Many episodes run at once, but the person sees one question at a time."""
+    """An expert who is a person at the terminal, and is shown one question at a time."""
 
     def __init__(self, keyboard: TextIO | None = None, screen: TextIO | None = None) -> None:
         self._keyboard, self._screen = keyboard, screen
         self._turn = asyncio.Lock()
 
     async def __call__(self, task: Task) -> Advice:
+        """Asks the person, and returns what they type."""
         shown = "\n".join(map(printable, _question(task).split("\n")))
         async with self._turn:
             answer = await self._ask(f"\n{shown}\nYour short answer (Enter if you do not know):")
@@ -82,39 +91,37 @@ class PersonExpert:
         line = await asyncio.to_thread((self._keyboard or sys.stdin).readline)
         if not line:
             raise InputError("The input ended before the expert had answered.")
-        return line.encode(errors="replace").decode().strip()
+        return replace_surrogates(line).strip()
 
 
 def _question(task: Task) -> str:
     return "\n".join(filter(None, [task.context.get(ABOUT), task.prompt]))
 
 
-# MERGED: What an advised agent keeps in memory: the expert's answers, and its own lessons from them.
-
-
-_ANSWER, _LESSON = "advice", "lesson"
-_FORMAT_VERSION = 1
-
-
 @dataclass(frozen=True)
 class Notebook:
-    """An answer holds in its own context, such as one product, and a lesson in a whole topic."""
+    """What the agent keeps in memory: the expert's answers, and its own lessons from them.
+
+    An answer is recalled only in its own context, such as one product, and a lesson in a whole
+    topic.
+    """
 
     min_similarity: float
 
     def read(self, memory: Memory, task: Task) -> list[str]:
-        """The lesson and the answer from the nearest questions, if those are near enough."""
+        """Returns the lesson and the answer from the nearest questions, if they are near enough."""
         lesson, answer = (self._nearest(memory, task, kind) for kind in (_LESSON, _ANSWER))
         lines = [f"Note: {lesson.payload['text']}"] if lesson else []
         lines += [f"Earlier: {answer.query} -> {answer.payload['text']}"] if answer else []
         return [" ".join(line.split()) for line in lines]
 
     def recall(self, memory: Memory, task: Task) -> str:
-        """The earlier answer that `read` shows, or "" if it shows none."""
+        """Returns the earlier answer that `read` shows, or "" if it shows none."""
         answer = self._nearest(memory, task, _ANSWER)
         return answer.payload["text"] if answer else ""
 
     def write(self, memory: Memory, task: Task, answer: str, lesson: str) -> None:
+        """Stores the answer to a task and the lesson from it, unless they are empty."""
         for kind, text in ((_ANSWER, answer), (_LESSON, lesson)):
             if text:
                 payload = {"format_version": _FORMAT_VERSION, "text": text}
@@ -131,19 +138,18 @@ def _partition(task: Task, kind: str) -> str:
     return f"{topic}/{context:016x}" if kind == _ANSWER else topic
 
 
-# MERGED: AGILE's agent: it reads its memory, and then answers, searches, or asks and reflects.
-
-REFLECT = "Lesson?"
-_ADVICE = "advice"  # The note that an advised episode carries.
-
-
 def was_advised(episode: Trajectory) -> bool:
+    """Says whether the expert was asked in an episode."""
     return _ADVICE in episode.notes
 
 
 @dataclass(frozen=True)
 class Advised:
-    """The expert's answer is the episode's. The lesson after it takes a turn beyond `max_turns`."""
+    """An agent that reads its memory, and then answers, searches, or asks and reflects.
+
+    After advice, the expert's answer is the episode's. The lesson takes one turn beyond
+    `max_turns`.
+    """
 
     model: LanguageModel
     max_turns: int
@@ -157,33 +163,26 @@ class Advised:
     async def __call__(
         self, task: Task, session: Session, memory: Memory | None, options: Options
     ) -> Trajectory:
+        """Runs one episode."""
         notes = self.notebook.read(memory, task) if self.notebook and memory is not None else []
-        return await self._attempt(task, session, memory, options, notes)
-
-    async def _attempt(
-        self,
-        task: Task,
-        session: Session,
-        memory: Memory | None,
-        options: Options,
-        notes: Sequence[str],
-    ) -> Trajectory:
         tools = (*session.tools, ASK) if self.may_ask else session.tools
-        prompt = "\n".join(filter(None, [task.context.get(ABOUT), *notes, task.prompt]))
-        messages = opening(replace(task, prompt=prompt), session)
 
         async def respond(reply: Message) -> list[Message]:
             asks = self.may_ask and any(call.name == ASK.name for call in reply.tool_calls)
             return [] if asks else await run_calls(session, reply)
 
-        if task.id not in self.forced:
-            loop = ToolLoop(self.model, self.max_turns)
-            try:
-                status = await loop.converse(task, messages, tools, options, respond)
-            except ContextOverflow:
-                if not notes:
-                    raise
-                return await self._attempt(task, session, memory, options, notes[:-1])
+        def opening_with(notes: Sequence[str]) -> list[Message]:
+            prompt = "\n".join(filter(None, [task.context.get(ABOUT), *notes, task.prompt]))
+            return opening(replace(task, prompt=prompt), session)
+
+        async def converse(notes: Sequence[str]) -> tuple[list[Message], Status]:
+            messages, loop = opening_with(notes), ToolLoop(self.model, self.max_turns)
+            return messages, await loop.converse(task, messages, tools, options, respond)
+
+        if task.id in self.forced:
+            messages = opening_with(notes)
+        else:
+            messages, status = await drop_until_it_fits(notes, converse)
             if status != "answered" or not messages[-1].tool_calls:
                 answer = messages[-1].content if status == "answered" else ""
                 return Trajectory((Conversation(tuple(messages), tools),), answer, status)

@@ -1,4 +1,9 @@
-"""Memento: frozen models, a bank of cases, and a Q-function that learns which cases to show."""
+"""Memento (Zhou et al. 2025, arXiv 2508.16153): improve an agent whose models are frozen.
+
+A planner writes subtasks, an executor does them with MCP tools, and each attempt is kept as a case
+for the planner to see later. All of a run's tasks share the bank of cases, and tests add none. The
+only weights that are trained are those of a small Q-function, which chooses the cases to show.
+"""
 
 import asyncio
 import functools
@@ -7,6 +12,7 @@ from collections.abc import Sequence
 
 from ml_collections import ConfigDict
 
+from grpo_jax import methods
 from grpo_jax.memory.embedders import load_embedder
 from grpo_jax.methods.memento.agent import CaseAgent, PlannerExecutor, Role, remember
 from grpo_jax.methods.memento.bank import Retriever
@@ -30,11 +36,68 @@ from grpo_jax.training.rollout import Rollout
 from grpo_jax.training.trainer import Trainer
 from grpo_jax.types import InputError, Options, Stage, Task, Trajectory
 
-# MERGED: Memento's two frozen models. Each is loaded here or reached at an endpoint.
+_EXAMPLES_AMONG = 24  # Examples are chosen among this many of the first training tasks.
+_ADDRESS = re.compile(r"""(?:"[^"]*"|'[^']*'|[^;])+""")  # Up to a semicolon outside quotes.
 
 
-def load_roles(config: ConfigDict) -> tuple[Role, Role]:
-    """The planner and the executor. If they are one model, it is loaded once."""
+async def build(config: ConfigDict, suite: Suite) -> Trainer:
+    """Returns the trainer of the Q-function, whose agent is the planner and the executor."""
+    _check(config)
+    judges = Judges(config)
+    settings, agent, updates = config.memento, config.agent, config.grpo.updates_per_batch
+    examples, tasks = await _examples(config, suite)
+    tools = await _tools(config, suite)
+    retriever = Retriever(
+        load_embedder(config.reuse.embedder),
+        QFunction(settings.objective, settings.alpha, settings.gamma),
+        settings.cases,
+        settings.candidates,
+        settings.retrieval == "learned",
+        settings.show_failures,
+    )
+    planner, executor = _load_roles(config)
+    team = PlannerExecutor(
+        planner, executor, settings.cycles, settings.max_subtasks, settings.executor_turns, examples
+    )
+    places = asyncio.Semaphore(config.system.max_batch)
+    local = {role.model for role in (planner, executor) if isinstance(role.model, LocalModel)}
+    optimizer = build_optimizer(config, updates)
+    work = [model.sampler.work for model in local]
+    options = Options(
+        temperature=agent.temperature,
+        thinking=agent.thinking,
+        thinking_budget=agent.thinking_budget,
+    )
+    score = verifier(suite.verify) if suite.verify else _graded(judges.assessor(suite))
+    return Trainer(
+        one_by_one(tasks),
+        QTrainee(retriever, optimizer, updates, settings.replay, config.seed, work),
+        Rollout(
+            CaseAgent(team, retriever, tools, settings.case_chars, agent.max_turns, places),
+            suite.environment,
+            options,
+            memory_use="shared",
+            evaluation_chains=methods.configured_chains(config, suite),
+        ),
+        chain(score, mix({"success": 1.0})),
+        config.grpo.groups_per_step,
+        group_size=1,
+        remember=functools.partial(remember, keep_guesses=settings.keep_guesses),
+        judges=judges,
+    )
+
+
+def _check(config: ConfigDict) -> None:
+    settings, must = config.memento, functools.partial(require, config)
+    holds_a_step = settings.replay >= config.grpo.groups_per_step
+    must("memento.replay", holds_a_step, "at least grpo.groups_per_step")
+    must("grpo.group_size", config.grpo.group_size == 1, "1 for memento")
+    must("warm_start.demonstrations", not config.warm_start.demonstrations, "0 for memento")
+    must("reuse.embedder", bool(config.reuse.embedder), "set for memento")
+
+
+def _load_roles(config: ConfigDict) -> tuple[Role, Role]:
+    """Returns the planner and the executor. If they are one model, it is loaded once."""
     planner, executor = config.memento.planner, config.memento.executor
     for name, given in (("planner", planner), ("executor", executor)):
         if given.base_url and not given.model:
@@ -55,67 +118,8 @@ def _load(config: ConfigDict, name: str, given: ConfigDict) -> Role:
     return Role(load_trained(None, local), config.agent.max_tokens)
 
 
-# MERGED: Memento: frozen models, a bank of cases, and a Q-function that learns which cases to show.
-
-_EXAMPLES_AMONG = 24  # The first training tasks.
-_ADDRESS = re.compile(r"""(?:"[^"]*"|'[^']*'|[^;])+""")  # Up to a semicolon outside quotes.
-
-
-async def build(config: ConfigDict, suite: Suite, judges: Judges) -> Trainer:
-    _check(config)
-    settings, agent, updates = config.memento, config.agent, config.grpo.updates_per_batch
-    examples, tasks = await _examples(config, suite)
-    tools = await _tools(config, suite)
-    retriever = Retriever(
-        load_embedder(config.reuse.embedder),
-        QFunction(settings.objective, settings.alpha, settings.gamma),
-        settings.cases,
-        settings.candidates,
-        settings.retrieval == "learned",
-        settings.show_failures,
-    )
-    planner, executor = load_roles(config)
-    team = PlannerExecutor(
-        planner, executor, settings.cycles, settings.max_subtasks, settings.executor_turns, examples
-    )
-    places = asyncio.Semaphore(config.system.max_batch)
-    local = {role.model for role in (planner, executor) if isinstance(role.model, LocalModel)}
-    optimizer = build_optimizer(config.optimizer, config.grpo.steps, updates)
-    work = [model.sampler.work for model in local]
-    options = Options(
-        temperature=agent.temperature,
-        thinking=agent.thinking,
-        thinking_budget=agent.thinking_budget,
-    )
-    score = verifier(suite.verify) if suite.verify else _graded(judges.assessor(suite))
-    return Trainer(
-        one_by_one(tasks),
-        QTrainee(retriever, optimizer, updates, settings.replay, config.seed, work),
-        Rollout(
-            CaseAgent(team, retriever, tools, settings.case_chars, agent.max_turns, places),
-            suite.environment,
-            options,
-            memory_use="shared",
-        ),
-        chain(score, mix({"success": 1.0})),
-        config.grpo.groups_per_step,
-        group_size=1,
-        remember=functools.partial(remember, keep_guesses=settings.keep_guesses),
-    )
-
-
-def _check(config: ConfigDict) -> None:
-    settings, must = config.memento, functools.partial(require, config)
-    must("data.name", config.data.name != "sage", "one whose agent calls tools, for memento")
-    holds_a_step = settings.replay >= config.grpo.groups_per_step
-    must("memento.replay", holds_a_step, "at least grpo.groups_per_step")
-    must("grpo.group_size", config.grpo.group_size == 1, "1 for memento")
-    must("warm_start.demonstrations", not config.warm_start.demonstrations, "0 for memento")
-    must("reuse.embedder", bool(config.reuse.embedder), "set for memento")
-
-
 async def _examples(config: ConfigDict, suite: Suite) -> tuple[Examples, Sequence[Task]]:
-    """And the training tasks that are left, whose answers no prompt holds."""
+    """Returns the prompts' examples, and the other training tasks, which alone are trained on."""
     count = config.memento.examples
     if not (count and suite.demonstrate and suite.train):
         return Examples(), suite.train
@@ -141,7 +145,7 @@ async def _tools(config: ConfigDict, suite: Suite) -> McpTools:
 
 
 def _graded(assess: Assess) -> Stage:
-    """A case needs an absolute verdict, so the judge grades each attempt alone."""
+    """Returns a stage in which the judge grades each attempt alone, as a case needs a verdict."""
 
     async def score(task: Task, attempts: Sequence[Trajectory], seed: int) -> Outcome:
         (attempt,) = attempts

@@ -1,4 +1,4 @@
-"""The planner and executor as an `Agent`: cases from the bank, and every tool through MCP."""
+"""Memento's agent: a planner writes subtasks, an executor does them, and the planner goes on."""
 
 import asyncio
 from collections.abc import Sequence
@@ -8,7 +8,7 @@ from typing import Protocol, runtime_checkable
 import numpy as np
 
 from grpo_jax.agents.coordinator import Handoffs, TeamSession
-from grpo_jax.agents.tool_loop import ToolLoop
+from grpo_jax.agents.tool_loop import ToolLoop, drop_until_it_fits
 from grpo_jax.methods.memento import bank, prompts
 from grpo_jax.methods.memento.bank import Retriever
 from grpo_jax.methods.memento.prompts import Case, Examples, Plan, Subtask
@@ -27,17 +27,19 @@ from grpo_jax.types import (
     Trajectory,
 )
 
-# MERGED: Memento's agent: a planner writes subtasks, an executor does them, and the planner goes on.
-
 
 @dataclass(frozen=True)
 class Role:
+    """The frozen model of the planner or of the executor."""
+
     model: LanguageModel
     max_tokens: int  # In one turn.
 
 
 @dataclass(frozen=True)
 class PlannerExecutor:
+    """A planner and an executor, with their limits and their examples."""
+
     planner: Role
     executor: Role
     cycles: int = 3  # The most plans for one task.
@@ -54,21 +56,23 @@ class PlannerExecutor:
         the examples and the cases, whose calls and results a verifier would take for the agent's.
         """
         options = replace(options, context=task.context)
-        episode = _Episode(self, task, session, list(cases), options)
+        solver = _Solver(self, task, session, list(cases), options)
         try:
-            status, answer = await episode.run()
+            status, answer = await solver.run()
         except ContextOverflow as overflow:
-            if not episode.said:
+            if not solver.said:
                 raise ContextOverflow(f"Task {task.id}: {overflow}") from None
             status, answer = "out_of_context", ""
         opening = [Message("system", session.instructions)] if session.instructions else []
-        said = Conversation((*opening, Message("user", task.prompt), *episode.said), session.tools)
-        case = Case(task.prompt, tuple(episode.subtask_memory), answer)
-        return Trajectory((said,), answer, status), case, len(episode.cases)
+        said = Conversation((*opening, Message("user", task.prompt), *solver.said), session.tools)
+        case = Case(task.prompt, tuple(solver.subtask_memory), answer)
+        return Trajectory((said,), answer, status), case, len(solver.cases)
 
 
 @dataclass
-class _Episode:
+class _Solver:
+    """The state of one episode, as planning and execution alternate."""
+
     agent: PlannerExecutor
     task: Task
     session: Session
@@ -94,20 +98,22 @@ class _Episode:
     async def _plan(self, is_last: bool) -> Message:
         planner = self.agent.planner
         options = replace(self.options, max_tokens=planner.max_tokens)
-        while True:
+
+        async def ask(cases: Sequence[Case]) -> Message:
+            self.cases = list(cases)  # Later cycles keep to those that fit.
             shown = [*self.agent.examples.planner, *reversed(self.cases)]  # The best is nearest.
             prompt = prompts.planner_prompt(
                 self.session, shown, self.task.prompt, self.subtask_memory, is_last
             )
-            try:
-                return replace(await planner.model.complete(prompt, (), options), tool_calls=())
-            except ContextOverflow:
-                if not self.cases:
-                    raise
-                self.cases.pop()
+            return replace(await planner.model.complete(prompt, (), options), tool_calls=())
+
+        return await drop_until_it_fits(self.cases, ask)
 
     async def _execute(self, subtask: str) -> str:
-        """Greedily: no case holds the executor's choices, so exploring would teach nothing."""
+        """Does one subtask, and returns the report on it.
+
+        It decodes greedily: no case holds the executor's choices, so exploring would teach nothing.
+        """
         executor, session = self.agent.executor, self.session
         options = replace(self.options, max_tokens=executor.max_tokens, temperature=0.0)
         opening = (prompts.executor_opening(session), *self.agent.examples.executor)
@@ -128,9 +134,6 @@ class _Episode:
         return "\n".join(result.content for result in results) or "none"
 
 
-# MERGED: The planner and executor as an `Agent`: cases from the bank, and every tool through MCP.
-
-
 @dataclass(frozen=True, kw_only=True)
 class Attempt(Trajectory):
     """An episode, with what the bank and the Q-function take from it."""
@@ -141,7 +144,7 @@ class Attempt(Trajectory):
 
 @runtime_checkable
 class _Staged(Protocol):
-    """The session of a user's own task, which leaves these two to its agent."""
+    """The session of a user's own task, which its agent must set up and read the state of."""
 
     async def set_up(self) -> None: ...
 
@@ -150,10 +153,12 @@ class _Staged(Protocol):
 
 @dataclass(frozen=True)
 class CaseAgent:
+    """An `Agent` that shows the planner cases from the bank, and reaches tools through MCP."""
+
     team: PlannerExecutor
     retriever: Retriever
     tools: McpTools = field(default_factory=McpTools)
-    case_chars: int = 600  # Of each result in a case that is shown.
+    case_chars: int = 600  # Each result in a case that is shown is cut to this length.
     specialist_turns: int = 10  # Where a suite's tools are agents, the executor's model plays them.
     # With too many episodes under way, the sampler forgets a prompt between two of its turns.
     places: asyncio.Semaphore = field(default_factory=lambda: asyncio.Semaphore(32))
@@ -161,6 +166,7 @@ class CaseAgent:
     async def __call__(
         self, task: Task, session: Session, memory: Memory | None, options: Options
     ) -> Attempt:
+        """Runs one episode."""
         async with self.places:
             cases, choice = self.retriever.retrieve(memory, task.prompt, options)
             cases = [bank.shortened(case, self.case_chars) for case in cases]

@@ -1,4 +1,4 @@
-"""Cases in a memory, and the rule for which guesses are worth showing.
+"""The bank of cases in a memory, and the choice of those that the planner sees.
 
 A guess is an answer given without any step. A planner copies what it is shown, so a lucky guess
 teaches it to stop using its tools. One success cannot tell luck from a question that needs no tool,
@@ -20,12 +20,6 @@ from grpo_jax.models.decoder import Weights
 from grpo_jax.text import clip
 from grpo_jax.types import Entry, Hit, Memory, Options
 
-# MERGED: Cases in a memory, and the rule for which guesses are worth showing.
-#
-# A guess is an answer given without any step. A planner copies what it is shown, so a lucky guess
-# teaches it to stop using its tools. One success cannot tell luck from a question that needs no tool,
-# but the record of similar questions can.
-
 PARTITION = "memento"
 KINDS = {True: "case", False: "failed_case"}
 GUESS = "guess"  # The kind of a successful guess, which is shown only where guessing works.
@@ -34,15 +28,19 @@ _FORMAT_VERSION = 1
 _NEIGHBOURS = 16  # The most attempts at similar questions that decide whether guessing works.
 _MIN_GUESS_SUCCESS = 0.8  # Well above what luck gives on a choice of two.
 _GOOD_ENOUGH = 0.85  # Guessing that is this likely to succeed need not beat the tools.
+_REMEMBERED_VECTORS = 16_384
 
 
 @dataclass(frozen=True)
 class Candidate:
+    """A case that may be shown for a question."""
+
     case: Case
     similarity: float  # Of its question to the one being asked.
 
 
 def add(memory: Memory, case: Case, may_be_luck: bool = False) -> None:
+    """Stores a case. A success that `may_be_luck` is stored apart, as a guess."""
     payload = {"format_version": _FORMAT_VERSION, "case": records.to_data(case)}
     kind = GUESS if may_be_luck and case.succeeded else KINDS[case.succeeded]
     memory.add(Entry(PARTITION, kind, case.question, payload, float(case.succeeded)))
@@ -61,13 +59,13 @@ def nearest(memory: Memory, question: str, count: int, with_failures: bool) -> l
 
 
 def shortened(case: Case, characters: int) -> Case:
-    """With each result cut: a planner needs to see what a step yields, not all of it."""
+    """Returns the case with each result cut, since a planner need only see what a step yields."""
     plans = (tuple(Subtask(s.text, clip(s.result, characters)) for s in p) for p in case.plans)
     return replace(case, plans=tuple(plans))
 
 
 def key(question: str) -> str:
-    """The same for questions that differ only in case and spacing."""
+    """Returns a key that is the same for questions that differ only in case and spacing."""
     return " ".join(question.casefold().split())
 
 
@@ -115,14 +113,9 @@ def _read(entry: Entry) -> Case:
         return records.from_data(Case, stored["case"])
 
 
-# MERGED: Choosing the cases that the planner sees.
-
-_REMEMBERED_VECTORS = 16_384
-
-
 @dataclass
 class Retriever:
-    """Takes the `candidates` nearest cases, and of those `count` by cosine or by Q."""
+    """Chooses `count` of the `candidates` nearest cases, by cosine or by Q."""
 
     embedder: Embedder
     q: QFunction
@@ -141,7 +134,10 @@ class Retriever:
     def retrieve(
         self, memory: Memory | None, question: str, options: Options
     ) -> tuple[list[Case], Choice]:
-        """Best first. At a temperature above 0, Q's cases are drawn from softmax(Q / alpha)."""
+        """Returns the cases to show, best first, and the choice as Q sees it.
+
+        At a temperature above 0, Q's cases are drawn from softmax(Q / alpha).
+        """
         found = []
         if memory is not None and self.count:
             found = nearest(memory, question, self.candidates, self.with_failures)
@@ -156,6 +152,7 @@ class Retriever:
         return [candidate.case for candidate in found[: self.count]], choice
 
     def describe(self, question: str, found: list[Candidate]) -> Choice:
+        """Returns the question and its candidates as the Q-function's padded input."""
         task = self._embed(question)
         cases = np.zeros((self.candidates, len(task)), np.float32)
         similarity = np.zeros(self.candidates, np.float32)

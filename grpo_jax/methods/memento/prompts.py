@@ -17,15 +17,6 @@ from grpo_jax.models.call_syntax import json_object
 from grpo_jax.text import clip
 from grpo_jax.types import Message, Session, ToolCall, Trajectory
 
-# MERGED: What a planner and its executor are told, and how a plan is read.
-#
-#     user       Who owns ticket 4821?
-#     assistant  Step: ticket 4821
-#     user       Result: owner: Tom; status: open
-#     assistant  Answer: Tom
-#
-# A good case is shown as an earlier exchange of this form, so that a small model need only go on.
-
 _PLANNER = (
     "You plan, and a colleague uses the tools. Write one 'Step: ...' a line. "
     "Once the results hold the answer, write 'Answer: ...'."
@@ -38,6 +29,8 @@ _DESCRIPTION_CHARS = 160
 
 @dataclass(frozen=True)
 class Subtask:
+    """One step of a plan, with the executor's report on it."""
+
     text: str
     result: str
 
@@ -56,13 +49,14 @@ class Case:
 
     @property
     def steps(self) -> list[str]:
+        """Returns the text of every subtask, in order."""
         return [subtask.text for plan in self.plans for subtask in plan]
 
 
 def planner_prompt(
     session: Session, cases: Sequence[Case], question: str, plans: Sequence[Plan], is_last: bool
 ) -> list[Message]:
-    """What most episodes share comes first, since a cached prefix costs nothing."""
+    """Returns the planner's messages. What episodes share comes first, since it is cached."""
     tools = (f"{t.name}: {clip(t.description, _DESCRIPTION_CHARS)}" for t in session.tools)
     messages = [Message("system", _lines(_PLANNER, *tools, session.instructions))]
     for case in cases:
@@ -76,11 +70,12 @@ def planner_prompt(
 
 
 def executor_opening(session: Session) -> Message:
+    """Returns the executor's system message."""
     return Message("system", _lines(_EXECUTOR, session.instructions))
 
 
 def read_reply(reply: Message) -> list[str] | str:
-    """The subtasks, or else the answer. An answer after a step is a guess, and is passed over."""
+    """Returns a reply's subtasks, or else its answer. An answer after a step is ignored."""
     text = reply.content.rpartition("\n")[0] if reply.truncated else reply.content
     steps: list[str] = []
     for label in _LABEL.finditer(text):
@@ -109,17 +104,16 @@ def _lines(*lines: str) -> str:
     return "\n".join(filter(None, lines))
 
 
-# MERGED: Demonstrations as the examples that teach a frozen planner and executor their formats.
-
-
 @dataclass(frozen=True)
 class Examples:
+    """Demonstrations that teach a frozen planner and executor their formats."""
+
     planner: tuple[Case, ...] = ()
     executor: tuple[Message, ...] = ()
 
 
 def most_varied(shown: Sequence[Trajectory], count: int) -> list[int]:
-    """Indices of `count` demonstrations: one for each sequence of tools, the shortest first.
+    """Returns the indices of `count` demonstrations: one for each tool sequence, shortest first.
 
     Among those with one sequence, the fewer guessed arguments the better. Next, the further into
     the last result the answer stands: a small model otherwise learns to copy a result's start.
@@ -134,7 +128,7 @@ def most_varied(shown: Sequence[Trajectory], count: int) -> list[int]:
 
 
 def as_examples(solved: Sequence[tuple[str, Trajectory]], with_reports: bool) -> Examples:
-    """From (question, demonstration). Each call becomes a cycle with one subtask."""
+    """Returns (question, demonstration) pairs as examples, with a cycle for each call."""
     cases, work = [], list[Message]()
     for question, episode in solved:
         plans = []
@@ -156,7 +150,7 @@ def _calls(episode: Trajectory) -> list[tuple[ToolCall, Message]]:
 
 
 def _guesses(episode: Trajectory) -> int:
-    """How many of its calls' arguments stand in no earlier message."""
+    """Counts the arguments of an episode's calls that stand in no earlier message."""
     seen, count = "", 0
     for message in episode.conversations[0].messages:
         for call in message.tool_calls:

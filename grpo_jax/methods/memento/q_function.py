@@ -1,4 +1,4 @@
-"""Q(task, case): how much it is worth to show a case to the planner, and two ways to learn it."""
+"""Q(task, case): the value of showing a case to the planner, and two ways to learn it."""
 
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
@@ -34,10 +34,11 @@ class Replay(NamedTuple):
 
 
 class QNetwork(nn.Module):
-    """The similarity plus a correction that starts at 0, so that untrained it ranks by cosine."""
+    """An MLP that adds a correction to the cosine. It starts at 0, and so ranks by cosine."""
 
     @nn.compact
     def __call__(self, choice: Choice) -> Float[Array, "... m"]:
+        """Returns each candidate's logit or value."""
         task, cases = jnp.asarray(choice.task)[..., None, :], jnp.asarray(choice.cases)
         agreement = task * cases * cases.shape[-1] ** 0.5  # About as long as a unit vector.
         facts = jnp.stack([choice.similarity, choice.succeeded], -1)
@@ -54,25 +55,29 @@ def soft_q_target(
     gamma: float,
     alpha: float,
 ) -> Float[Array, "..."]:
-    """r + gamma alpha log sum exp(Q' / alpha), over the cases present. With none, it is r."""
+    """Returns r + gamma alpha log sum exp(Q' / alpha) over the cases present, or r with none."""
     value = alpha * jax.nn.logsumexp(jnp.where(present, next_q, -jnp.inf) / alpha, -1)
     return jnp.add(reward, gamma * jnp.where(jnp.any(present, -1), value, 0.0))
 
 
 @dataclass(frozen=True)
 class QFunction:
-    """Under "cross_entropy" Q is P(success). Under "soft_q" the next state is the next task."""
+    """Q and its objective.
+
+    Under "cross_entropy" Q is P(success). Under "soft_q" the next state is the next task.
+    """
 
     objective: Literal["cross_entropy", "soft_q"] = "cross_entropy"
     alpha: float = 0.05
     gamma: float = 0.5
 
     def values(self, weights: Weights, choice: Choice) -> Float[Array, "... m"]:
+        """Returns Q for each candidate."""
         outputs = jnp.asarray(QNetwork().apply(weights, choice))
         return jax.nn.sigmoid(outputs) if self.objective == "cross_entropy" else outputs
 
     def targets(self, weights: Weights, replay: Replay) -> tuple[Float[Array, " n"], Array]:
-        """Each episode's target, and whether it has one: the latest has no next task yet."""
+        """Returns each episode's target, and whether it has one. The latest may not yet."""
         rewards = jnp.asarray(replay.rewards)
         known = jnp.ones(len(rewards), bool)
         if self.objective == "cross_entropy":
@@ -86,18 +91,19 @@ class QFunction:
         self,
         optimizer: optax.GradientTransformation,
         updates: int,
-        most_shown: int,
+        max_shown: int,
         weights: Weights,
         state: optax.OptState,
         replay: Replay,
     ) -> tuple[Weights, optax.OptState, dict[str, Array]]:
-        """Full-batch updates toward fixed targets. Keeps the weights best on held-out queries.
+        """Takes full-batch updates toward fixed targets. Returns weights, state and metrics.
 
-        If no update helps there, those are the weights given.
+        The weights are those with the lowest loss on held-out questions, which may be the ones
+        given.
         """
         targets, known = self.targets(weights, replay)
         task, *per_case = map(jnp.asarray, replay.choices)
-        choices = Choice(task, *(array[:, :most_shown] for array in per_case))
+        choices = Choice(task, *(array[:, :max_shown] for array in per_case))
         held_out = jnp.asarray(replay.held_out)
 
         def losses(weights: Weights) -> tuple[Array, Array]:

@@ -25,12 +25,15 @@ _initial_weights = jax.jit(QNetwork().init)
 
 
 def is_held_out(question: str) -> bool:
-    """By the query, so that no attempt at it, and none of its cases, lands on the other side."""
+    """Says whether a question gives Q no gradient. All attempts at one question agree."""
     return seeds.derive("held out", bank.key(question)) % _HELD_OUT_EVERY == 0
 
 
 class QTrainee:
-    """`work` is the running totals of the frozen models' samplers, to be reported."""
+    """The `Trainee` of the Q-function.
+
+    `work` is the running totals of the frozen models' samplers, which each step reports.
+    """
 
     def __init__(
         self,
@@ -49,22 +52,27 @@ class QTrainee:
         self.shapes = sharding.abstract(self.mesh, jax.eval_shape(self.untrained))
 
     def untrained(self) -> Weights:
+        """Returns the initial weights."""
         return dict(_initial_weights(jax.random.key(self._seed), self._no_choice))
 
     def init(self, trainable: Weights) -> State:
+        """Returns a fresh state, with an empty replay buffer."""
         nothing = Replay(self._no_choice, np.float32(0), np.bool_(False))
         replay = jax.tree.map(lambda x: np.zeros((self._capacity, *x.shape), x.dtype), nothing)
         return State(trainable, {"adam": self._optimizer.init(trainable), "replay": replay}, None)
 
     def warm_up(self, state: State) -> None:
+        """Compiles the update."""
         self.learn(state, [])
 
     def act_with(self, trainable: Weights, version: int = 0) -> None:
+        """Makes the retriever rank with these weights."""
         self._retriever.weights = jax.device_get(trainable)
         for totals in self._work:
             totals.clear()
 
     def stop_acting(self) -> dict[str, float]:
+        """Returns the frozen models' work since `act_with`."""
         work: collections.Counter[str] = collections.Counter()
         for totals in self._work:
             work.update(totals)
@@ -73,6 +81,7 @@ class QTrainee:
     def learn(
         self, state: State, trajectories: Sequence[Trajectory]
     ) -> tuple[State, dict[str, float]]:
+        """Adds scored attempts to the replay buffer, and fits Q to it."""
         # Through the host, so that a restored state compiles to the same program as a fresh one.
         weights, kept = jax.device_get((state.trainable, state.optimizer))
         rows = [_row(attempt) for attempt in trajectories if "success" in attempt.rewards]

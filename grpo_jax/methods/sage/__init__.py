@@ -1,31 +1,113 @@
-"""SAGE's scenarios, with the skill agent and its reward."""
+"""SAGE (arXiv 2512.17102): an agent that writes functions, and is paid for reusing them.
+
+The agent acts by writing Python, and a function that ran becomes a skill for later tasks. GRPO
+trains it on chains of related tasks, and `skill_bonus` pays when one task's skill solves another.
+The paper uses AppWorld. The scenarios here are ours, at an incident desk with a mailbox.
+"""
 
 import functools
 import random
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
 
 from ml_collections import ConfigDict
 
+from grpo_jax import methods
 from grpo_jax.data.cache import built_once
 from grpo_jax.data.splits import stream_from
 from grpo_jax.methods.sage.agent import DONE, NO_OUTPUT, SkillAgent, trace_of
 from grpo_jax.methods.sage.library import Library, Skill
 from grpo_jax.methods.sage.office import OfficeEnvironment, World
-from grpo_jax.methods.sage.scenarios import Procedure, chains, draw_tasks, verify
+from grpo_jax.methods.sage.scenarios import (
+    Procedure,
+    draw_tasks,
+    training_chains,
+    verify,
+    whole_scenarios,
+)
 from grpo_jax.stages.base import with_rewards
 from grpo_jax.tasks.enron import load_index
-from grpo_jax.tasks.incidents import load_incidents
-from grpo_jax.tasks.incidents import log as incident_log
-from grpo_jax.tasks.incidents.log import write_sample_log
+from grpo_jax.tasks.incidents.log import load_snapshot, write_sample_log
 from grpo_jax.tasks.mail_sample import write_sample_maildir
 from grpo_jax.tasks.suite import DemonstrationKind, Suite, cache_dir, play, split_sizes
 from grpo_jax.tools.python import build_sandbox
-from grpo_jax.tools.sandbox import Sandbox
-from grpo_jax.types import Agent, Environment, Group, LanguageModel, MemoryUse, Task, Trajectory
+from grpo_jax.training.trainer import Trainer
+from grpo_jax.types import Agent, Environment, Group, LanguageModel, Task, Trajectory
 
-# MERGED: SAGE's skill-integrated reward.
+# The skill that a demonstration is offered, and how often.
+_OFFERS = {"nothing": 0.4, "fitting": 0.45, "another": 0.1, "broken": 0.05}
+_WRONG_NAMES = {"assign": "move", "resolve": "close", "send": "mail"}
+_MAX_TURNS = 3  # In a demonstration.
+_PLAIN = f"Write Python. Then reply {DONE}."
+_WITH_SKILLS = f"Write a Python function unless one is defined, and call it. Then reply {DONE}."
+# No scenario sends to a named person, so the example gives none of them away.
+_EXAMPLE = """
+Example:
+User: For "A1", send its group to Jo.
+You:
+{code}
+User: {result}
+You: {done}"""
+_PLAIN_CODE = 'send(get("A1", "group"), "Jo")'
+_SKILL_CODE = 'def send_one(id):\n  send(get(id, "group"), "Jo")\nsend_one("A1")'
+
+
+async def build(config: ConfigDict, suite: Suite) -> Trainer:
+    """Returns the trainer for SAGE's scenarios."""
+    return await methods.build_grpo(config, suite, **parts(config, suite))
+
+
+def parts(config: ConfigDict, suite: Suite) -> methods.Parts:
+    """Returns the chains, the memory and the bonus that this method adds to GRPO."""
+    settings = config.sage
+    found = methods.Parts(
+        chains=training_chains(suite.train, settings.chain_length),
+        evaluation_chains=whole_scenarios,
+    )
+    if settings.skills:
+        found["memory_use"], found["bonus"] = settings.library, skill_bonus
+    return found
+
+
+def build_scenarios(config: ConfigDict) -> Suite:
+    """Returns the scenarios, with the agent that writes code as their default agent."""
+    settings, sandbox = config.sage, build_sandbox(config)
+    library = Library(settings.retrieval, settings.max_skills, settings.min_similarity)
+    agent = functools.partial(
+        SkillAgent, sandbox=sandbox, library=library if settings.skills else None
+    )
+    instructions, code = (_WITH_SKILLS, _SKILL_CODE) if settings.skills else (_PLAIN, _PLAIN_CODE)
+    if settings.example:
+        instructions += _EXAMPLE.format(code=code, result=NO_OUTPUT, done=DONE)
+    world = _load_world(config)
+    environment = OfficeEnvironment(world, instructions)
+    tasks = draw_tasks(world, split_sizes(config), settings.chain_length, config.data.seed)
+    others = tasks["train"] if settings.skills else None
+    return Suite(
+        environment,
+        tasks["train"],
+        tasks["validation"],
+        tasks["test"],
+        verify=functools.partial(verify, world),
+        demonstrate=functools.partial(_demonstrate, environment, agent, others),
+        stream=functools.partial(stream_from, [*tasks["validation"], *tasks["test"]]),
+        agent=agent,
+    )
+
+
+def _load_world(config: ConfigDict) -> World:
+    """Returns the user's incidents and their largest mailbox. Without a path, either is made up."""
+    data, cache = config.data, cache_dir(config)
+
+    def sample(name: str, write: Callable[[Path, int], None]) -> str:
+        folder = f"sample-{name}-v1-{data.seed}"  # It is kept, so that it is not indexed again.
+        return str(built_once(cache, folder, lambda draft: write(draft, data.seed)))
+
+    snapshot = load_snapshot(data.path or sample("incidents", write_sample_log), data.states)
+    mail = load_index(data.mail_path or sample("mail", write_sample_maildir), cache)
+    mailbox = max(sorted(mail.mailboxes), key=lambda name: mail.mailboxes[name].size)
+    return World(snapshot, mail, mailbox)
 
 
 async def skill_bonus(group: Group) -> Group:
@@ -59,15 +141,7 @@ def _with_bonuses(chain: Sequence[Trajectory]) -> tuple[Trajectory, ...]:
     return tuple(with_rewards(episode, bonus=bonus(k)) for k, episode in enumerate(chain))
 
 
-# MERGED: Episodes written by rule: define a function, call one that is there, or repair one that fails.
-
-# What the library offers, and how often.
-_OFFERS = {"nothing": 0.4, "fitting": 0.45, "another": 0.1, "broken": 0.05}
-_WRONG_NAMES = {"assign": "move", "resolve": "close", "send": "mail"}
-_MAX_TURNS = 3
-
-
-async def demonstrate(
+async def _demonstrate(
     environment: Environment,
     make_agent: Callable[[LanguageModel, int], SkillAgent],
     train: Sequence[Task] | None,
@@ -75,8 +149,9 @@ async def demonstrate(
     kind: DemonstrationKind,
     seed: int,
 ) -> Trajectory:
-    """Each solves its task. Skills that do not fit come from `train`; None writes no functions.
+    """Returns an episode that solves the task: it defines a function, calls one, or repairs one.
 
+    Skills that do not fit come from `train`. With None, it writes no functions.
     In a "format" one, a coin decides whether a fitting skill is called or written again.
     """
     reference, rng = task.reference, random.Random(seed)
@@ -109,90 +184,3 @@ def _with_skills(
             first = procedure.changing_tools[0]  # So that it fails before it has done anything.
             return source.replace(f"  {first}(", f"  {_WRONG_NAMES[first]}(", 1), [call, define]
     return "", [define]
-
-
-# MERGED: Scenarios of related tasks at an incident desk with a mailbox, for an agent that writes code.
-
-_PLAIN = f"Write Python. Then reply {DONE}."
-_WITH_SKILLS = f"Write a Python function unless one is defined, and call it. Then reply {DONE}."
-# No scenario sends to a named person, so the example gives none of them away.
-_EXAMPLE = """
-Example:
-User: For "A1", send its group to Jo.
-You:
-{code}
-User: {result}
-You: {done}"""
-_PLAIN_CODE = 'send(get("A1", "group"), "Jo")'
-_SKILL_CODE = 'def send_one(id):\n  send(get(id, "group"), "Jo")\nsend_one("A1")'
-
-
-def load_world(log_path: str, mail_path: str, cache_dir: str, states: str = "") -> World:
-    """The mailbox is the largest one."""
-    incidents = load_incidents(incident_log.locate(log_path), cache_dir, states)
-    mail = load_index(mail_path, cache_dir)
-    mailbox = max(sorted(mail.mailboxes), key=lambda name: mail.mailboxes[name].size)
-    return World(incident_log.take_snapshot(incidents), mail, mailbox)
-
-
-def scenario_suite(
-    world: World,
-    sandbox: Sandbox,
-    library: Library | None,
-    *,
-    sizes: Mapping[str, int],
-    seed: int,
-    chain_length: int = 2,
-    memory_use: MemoryUse = "private",
-    with_example: bool = False,
-) -> Suite:
-    """Without a library there are no skills, and the reward is the outcome's alone."""
-    instructions, code = (_WITH_SKILLS, _SKILL_CODE) if library else (_PLAIN, _PLAIN_CODE)
-    if with_example:
-        instructions += _EXAMPLE.format(code=code, result=NO_OUTPUT, done=DONE)
-    environment = OfficeEnvironment(world, instructions)
-    tasks = draw_tasks(world, sizes, chain_length, seed)
-    agent = functools.partial(SkillAgent, sandbox=sandbox, library=library)
-    return Suite(
-        environment,
-        tasks["train"],
-        tasks["validation"],
-        tasks["test"],
-        verify=functools.partial(verify, world),
-        demonstrate=functools.partial(
-            demonstrate, environment, agent, tasks["train"] if library else None
-        ),
-        stream=functools.partial(stream_from, [*tasks["validation"], *tasks["test"]]),
-        agent=agent,
-        chains=functools.partial(chains, chain_length),
-        memory_use=memory_use if library else "unused",
-        bonus=skill_bonus if library else None,
-    )
-
-
-# MERGED: SAGE's scenarios, with the skill agent and its reward.
-
-
-def build(config: ConfigDict) -> Suite:
-    settings, data = config.sage, config.data
-    library = Library(settings.retrieval, settings.max_skills, settings.min_similarity)
-    sandbox = build_sandbox(config)
-
-    def made_up(name: str, write: Callable[[Path, int], None]) -> str:
-        """Kept, so that it is not indexed again."""
-        folder = f"sample-{name}-v1-{data.seed}"
-        return str(built_once(cache_dir(config), folder, lambda draft: write(draft, data.seed)))
-
-    log = data.path or made_up("incidents", write_sample_log)
-    mail = data.mail_path or made_up("mail", write_sample_maildir)
-    world = load_world(log, mail, cache_dir(config), data.states)
-    return scenario_suite(
-        world,
-        sandbox,
-        library if settings.skills else None,
-        sizes=split_sizes(config),
-        seed=data.seed,
-        chain_length=settings.chain_length,
-        memory_use=settings.library,
-        with_example=settings.example,
-    )

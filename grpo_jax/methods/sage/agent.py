@@ -7,12 +7,11 @@ from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
-from grpo_jax.agents.tool_loop import ToolLoop
+from grpo_jax.agents.tool_loop import ToolLoop, drop_until_it_fits
 from grpo_jax.methods.sage.library import SCENARIO, Definitions, Library, Skill
 from grpo_jax.tools.python import signature
 from grpo_jax.tools.sandbox import Interpreter, Result, Sandbox
 from grpo_jax.types import (
-    ContextOverflow,
     Conversation,
     LanguageModel,
     Memory,
@@ -24,30 +23,34 @@ from grpo_jax.types import (
     Trajectory,
 )
 
-# MERGED: What really happened when an episode's code ran. Verifiers and rewards read this, not text.
-
 _NOTE = "trace"
+DONE = "done"
+NO_OUTPUT = "ok"
+_FENCED = re.compile(r"^```\w*[ \t]*\n(.*?)(?:^```|\Z)", re.DOTALL | re.MULTILINE)
 
 
 @dataclass
 class Trace:
+    """What happened when an episode's code ran. Verifiers and rewards read this, not its text."""
+
     has_code: bool = False
     calls: list[tuple[str, dict[str, Any]]] = field(default_factory=list)  # Those that succeeded.
     used: list[str] = field(default_factory=list)  # The ids of skills from the library.
     saved: list[str] = field(default_factory=list)
 
     def as_notes(self) -> dict[str, str]:
+        """Returns the trace as a trajectory's notes."""
         return {_NOTE: json.dumps(asdict(self))}
 
 
 def trace_of(trajectory: Trajectory) -> Trace:
+    """Returns the trace that a trajectory's notes hold."""
     return Trace(**json.loads(trajectory.notes.get(_NOTE, "{}")))
 
 
-# MERGED: Runs one episode's code, and keeps account of the skills that it uses and makes.
+class _RecordedSession:
+    """A session that adds each successful tool call to a trace."""
 
-
-class RecordedSession:
     def __init__(self, session: Session, trace: Trace) -> None:
         self.instructions, self.tools = session.instructions, session.tools
         self._session, self._trace = session, trace
@@ -59,8 +62,11 @@ class RecordedSession:
         return result
 
 
-class Workbench:
-    """A function counts, as used or as made, once it has run in a step that did not fail."""
+class _Workbench:
+    """Runs one episode's code, and records the skills that it uses and makes.
+
+    A function counts, as used or as made, once it has run in a step that did not fail.
+    """
 
     def __init__(
         self, python: Interpreter, task: Task, given: Sequence[Skill], trace: Trace
@@ -96,16 +102,9 @@ class Workbench:
             self.made[name] = Skill(name, source, self._task.prompt, scenario, replaces)
 
 
-# MERGED: SAGE's agent: each message is Python, and a function that ran is kept for later tasks.
-
-DONE = "done"
-NO_OUTPUT = "ok"
-_FENCED = re.compile(r"^```\w*[ \t]*\n(.*?)(?:^```|\Z)", re.DOTALL | re.MULTILINE)
-
-
 @dataclass(frozen=True)
 class SkillAgent:
-    """Without a library, it is a plain agent that acts by code."""
+    """An agent whose messages are Python. With a library, it saves and reuses its functions."""
 
     model: LanguageModel
     max_turns: int
@@ -115,8 +114,10 @@ class SkillAgent:
     async def __call__(
         self, task: Task, session: Session, memory: Memory | None, options: Options
     ) -> Trajectory:
+        """Runs one episode, with as many of the retrieved skills as fit the context."""
         found = self.library.retrieve(memory, task) if self.library and memory is not None else []
-        return await self.attempt(task, session, memory, options, found)
+        attempt = functools.partial(self.attempt, task, session, memory, options)
+        return await drop_until_it_fits(found, attempt)
 
     async def attempt(
         self,
@@ -126,18 +127,13 @@ class SkillAgent:
         options: Options,
         skills: Sequence[Skill],
     ) -> Trajectory:
-        """With these skills shown, and defined."""
+        """Runs one episode in which these skills are shown, and already defined."""
         messages, trace = _opening(task, session, skills), Trace()
         loop = ToolLoop(self.model, self.max_turns)
-        try:
-            async with self.sandbox.interpreter(RecordedSession(session, trace)) as python:
-                workbench = Workbench(python, task, skills, trace)
-                respond = functools.partial(_run_code, workbench)
-                status = await loop.converse(task, messages, (), options, respond)
-        except ContextOverflow:
-            if not skills:
-                raise
-            return await self.attempt(task, session, memory, options, skills[:-1])
+        async with self.sandbox.interpreter(_RecordedSession(session, trace)) as python:
+            workbench = _Workbench(python, task, skills, trace)
+            respond = functools.partial(_run_code, workbench)
+            status = await loop.converse(task, messages, (), options, respond)
         if self.library and memory is not None:
             for skill in workbench.made.values():
                 self.library.save(memory, skill)
@@ -146,7 +142,7 @@ class SkillAgent:
         return Trajectory((Conversation(tuple(messages)),), answer, status, notes=trace.as_notes())
 
 
-async def _run_code(workbench: Workbench, reply: Message) -> list[Message]:
+async def _run_code(workbench: _Workbench, reply: Message) -> list[Message]:
     code = "".join(_FENCED.findall(reply.content)) or reply.content
     if code.strip(" \n.!").casefold() in (DONE, ""):
         return []

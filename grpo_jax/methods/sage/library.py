@@ -1,4 +1,4 @@
-"""Functions that an agent wrote, as entries of a memory, and three ways to find them again."""
+"""Skills: cutting them out of a model's code, storing them in a memory, and finding them again."""
 
 import ast
 import itertools
@@ -9,11 +9,9 @@ from dataclasses import dataclass
 from grpo_jax import records, seeds
 from grpo_jax.types import Entry, Hit, InputError, Memory, Task
 
-# MERGED: Functions that an agent wrote, as entries of a memory, and three ways to find them again.
-
 PARTITION, KIND = "skills", "skill"
 SCENARIO = "scenario"  # The key, in a task's context, of a label that its related tasks share.
-# Each way of retrieval, with the least similarity that it accepts by default.
+# Each way of retrieval, with the lowest similarity that it accepts by default.
 RETRIEVALS = {"scenario": 0.0, "ngram": 0.3, "embedding": 0.65}
 _FORMAT_VERSION = 1
 _ALL = 2**20
@@ -22,6 +20,8 @@ _NEAREST = 64  # Enough to get past the many versions that a group leaves for on
 
 @dataclass(frozen=True)
 class Skill:
+    """A function that an agent wrote and ran."""
+
     name: str
     source: str  # With the imports and the functions that it needs.
     query: str = ""  # The task that it was written for.
@@ -30,11 +30,18 @@ class Skill:
 
     @property
     def id(self) -> str:
+        """Returns an id that depends only on the skill's content."""
         return f"{seeds.derive(*vars(self).values()):016x}"
 
 
 @dataclass(frozen=True)
 class Library:
+    """Saves skills in a memory, and retrieves them for a task.
+
+    "scenario" retrieves the skills of the task's own scenario. "ngram" compares the tasks by the
+    overlap of their word pairs, and "embedding" by cosine.
+    """
+
     retrieval: str = "scenario"
     max_skills: int = 4
     min_similarity: float | None = None
@@ -47,12 +54,13 @@ class Library:
             raise InputError("sage.max_skills must be above 0, and sage.min_similarity at most 1.")
 
     def save(self, memory: Memory, skill: Skill) -> None:
+        """Adds a skill to the memory."""
         payload = {"format_version": _FORMAT_VERSION, **vars(skill)}
         # It ran, but the agent cannot know whether it did the right thing.
         memory.add(Entry(PARTITION, KIND, payload.pop("query"), payload, 0.0, skill.id))
 
     def retrieve(self, memory: Memory, task: Task) -> list[Skill]:
-        """The nearest first, one for each name. A repair hides what it replaces."""
+        """Returns the nearest skills first, one for each name. A repair hides what it replaces."""
         least = RETRIEVALS[self.retrieval] if self.min_similarity is None else self.min_similarity
         k = _NEAREST if self.retrieval == "embedding" else _ALL
         scores = {}
@@ -87,9 +95,6 @@ def _read(entry: Entry) -> Skill:
         return records.from_data(Skill, {"query": entry.query, **texts})
 
 
-# MERGED: Reads a model's code without running it, to cut each function out with what it needs.
-
-
 @dataclass(frozen=True)
 class _Definition:
     origin: str
@@ -98,13 +103,16 @@ class _Definition:
 
 
 class Definitions:
-    """The latest top-level function or import of each name."""
+    """The latest top-level function or import of each name, read without running any code."""
 
     def __init__(self) -> None:
         self._latest: dict[str, _Definition] = {}
 
     def read(self, code: str, origin: str) -> bool:
-        """Returns whether it defines or calls a function. A lone word is valid Python too."""
+        """Records the code's definitions, and says whether it defines or calls a function.
+
+        That it parses would not show that it is code, since a lone word is valid Python.
+        """
         statements = _parse(code)
         for node in statements:
             if isinstance(node, ast.FunctionDef):
@@ -122,7 +130,7 @@ class Definitions:
         return any(isinstance(node, ast.FunctionDef | ast.Call) for node in nodes)
 
     def source(self, origin: str, name: str) -> str:
-        """Code that defines the function in a clean interpreter. Empty if it has been replaced."""
+        """Returns code that defines the function and all it needs, or "" if it was replaced."""
         if name not in self._latest or self._latest[name].origin != origin:
             return ""
         needed, unread = {name}, [name]

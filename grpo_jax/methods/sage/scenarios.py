@@ -1,4 +1,8 @@
-"""A scenario is one procedure, asked for on several targets. Its tasks are attempted in chains."""
+"""SAGE's tasks, their chains and their verifier.
+
+A scenario is one procedure, asked for on several targets. A quarter of the procedures are for
+testing and a twelfth for validation. Training sees their parts, but never those combinations.
+"""
 
 import collections
 import itertools
@@ -15,16 +19,20 @@ from grpo_jax.tasks.enron.mailbox import Query
 from grpo_jax.tasks.incidents.desk import MISSING, Snapshot
 from grpo_jax.types import Chain, InputError, Task, Trajectory, Verdict
 
-# MERGED: What a scenario asks for, in three forms: words, code, and its effect on an office.
-
-_VALUES_EACH = 4  # Of groups and of assignees: the commonest.
+_VALUES_EACH = 4  # How many of the commonest groups and assignees are used.
 _MAILED = ("state", "priority", "group", "assignee", "category")
 _RECIPIENTS = ("caller", "assignee", "sender")
+_TASKS_PER_SCENARIO = 3
+_PLAIN_SUBJECT = re.compile(r"[A-Za-z]+( [A-Za-z]+){1,3}")
+_MAILS_READ = 500
+_OPEN_EACH = (2, 3)  # A target caller's open incidents: enough to need a loop, and a short one.
+_TRIES = 30  # How many targets are tried for each task of a scenario.
+_MAX_FAILURE_REWARD = 0.5
 
 
 @dataclass(frozen=True)
 class Procedure:
-    """Changes an incident, mails one of its fields, or does both in that order."""
+    """What a scenario asks for: to change an incident, to mail one of its fields, or both."""
 
     for_each: bool  # The target is a caller, and it applies to each of their open incidents.
     changed: str = ""  # "state" resolves it. "group" and "assignee" take `value`.
@@ -33,6 +41,7 @@ class Procedure:
     recipient: str = ""  # A field, or "sender": whoever sent the mail with a given subject.
 
     def prompt(self, target: str, subject: str) -> str:
+        """Returns the request in words."""
         steps = []
         if self.changed:
             is_resolve = self.changed == "state"
@@ -45,31 +54,39 @@ class Procedure:
 
     @property
     def needs_subject(self) -> bool:
+        """Says whether the request names a mail by its subject."""
         return self.recipient == "sender"
 
     @property
     def changing_tools(self) -> list[str]:
+        """Returns the names of the tools with side effects that it calls, in order."""
         change = self.changed and ("resolve" if self.changed == "state" else "assign")
         return list(filter(None, [change, self.mailed and "send"]))
 
     @property
     def name(self) -> str:
+        """Returns the name of its function."""
         return "_".join([*self.changing_tools, "each" if self.for_each else "one"])
 
     def definition(self) -> str:
+        """Returns the source of a function that does it."""
         target, subject = "caller" if self.for_each else "id", "subject"
         lines = self._lines(target, subject)
         return "\n  ".join([f"def {self._with_arguments(target, subject)}:", *lines])
 
     def call(self, target: str, subject: str) -> str:
+        """Returns a call of that function."""
         return self._with_arguments(_quoted(target), _quoted(subject))
 
     def script(self, target: str, subject: str) -> str:
-        """The same, without a function."""
+        """Returns code that does it without a function."""
         return "\n".join(self._lines(_quoted(target), _quoted(subject)))
 
     def apply(self, office: Office, target: str, subject: str) -> bool:
-        """Returns whether it makes a fair task: each change is one, and no value is missing."""
+        """Does it in an office, and says whether the task is fair.
+
+        It is fair if each change alters a value, and no value that it needs is missing.
+        """
         is_fair = True
         for id in office.find(target) if self.for_each else [target]:
             if self.changed == "state":
@@ -105,7 +122,7 @@ class Procedure:
         return lines
 
 
-def all_procedures(snapshot: Snapshot) -> list[Procedure]:
+def _all_procedures(snapshot: Snapshot) -> list[Procedure]:
     changes = [("", ""), ("state", "")]
     for field in ("group", "assignee"):
         values = collections.Counter(getattr(h[-1], field) for h in snapshot.histories.values())
@@ -126,17 +143,10 @@ def _quoted(text: str) -> str:
     return '"' + text.replace("\\", "\\\\").replace('"', '\\"') + '"'
 
 
-# MERGED: A scenario is one procedure, asked for on several targets. Its tasks are attempted in chains.
-
-TASKS_EACH = 3
-_PLAIN_SUBJECT = re.compile(r"[A-Za-z]+( [A-Za-z]+){1,3}")
-_MAILS_READ = 500
-_OPEN_EACH = (2, 3)  # Of a caller who is a target: a loop is needed, and it is short.
-_TRIES = 30  # For each task of a scenario.
-
-
 @dataclass(frozen=True)
 class Reference:
+    """A task's procedure and arguments, with the effects that solving it has."""
+
     procedure: Procedure
     target: str
     subject: str
@@ -149,8 +159,11 @@ class Reference:
 def draw_tasks(
     world: World, sizes: Mapping[str, int], chain_length: int, seed: int
 ) -> dict[str, list[Task]]:
-    """No procedure is in two splits. Sizes count tasks, and are rounded up to whole scenarios."""
-    procedures = all_procedures(world.snapshot)
+    """Returns each split's tasks. No procedure is in two splits.
+
+    Sizes count tasks, and are rounded up to whole scenarios.
+    """
+    procedures = _all_procedures(world.snapshot)
     random.Random(seeds.derive(seed, "procedures")).shuffle(procedures)
     tested, held_out = len(procedures) // 4, len(procedures) // 3
     dealt = {
@@ -160,7 +173,7 @@ def draw_tasks(
     }
     targets, splits = _Targets(world), {}
     for split, own in dealt.items():
-        each = max(TASKS_EACH, chain_length) if split == "train" else TASKS_EACH
+        each = max(_TASKS_PER_SCENARIO, chain_length) if split == "train" else _TASKS_PER_SCENARIO
         rng = random.Random(seeds.derive(seed, split))
         scenarios = itertools.islice(targets.scenarios(own, each, rng), -(-sizes[split] // each))
         splits[split] = [
@@ -173,16 +186,19 @@ def draw_tasks(
     return splits
 
 
-def chains(length: int, tasks: Sequence[Task], training: bool) -> list[Chain]:
-    """Whole scenarios in evaluation. In training, each task starts a chain within its scenario."""
+def whole_scenarios(tasks: Sequence[Task]) -> list[Chain]:
+    """Returns each scenario's tasks as one chain, as evaluation attempts them."""
     scenarios = collections.defaultdict(list)
     for task in tasks:
         scenarios[task.family].append(task)
-    if not training:
-        return [tuple(scenario) for scenario in scenarios.values()]
+    return [tuple(scenario) for scenario in scenarios.values()]
+
+
+def training_chains(tasks: Sequence[Task], length: int) -> list[Chain]:
+    """Returns a chain that starts at each task, and goes on round its scenario."""
     return [
-        tuple(scenario[start:] + scenario[:start])[:length]
-        for scenario in scenarios.values()
+        (scenario[start:] + scenario[:start])[:length]
+        for scenario in whole_scenarios(tasks)
         for start in range(len(scenario))
     ]
 
@@ -205,7 +221,7 @@ class _Targets:
     def scenarios(
         self, procedures: Sequence[Procedure], size: int, rng: random.Random
     ) -> Iterator[list[Reference]]:
-        """Without end: a procedure comes round again with other targets."""
+        """Yields scenarios without end. A procedure comes round again with other targets."""
         while True:
             drawn = (self._scenario(procedure, size, rng) for procedure in procedures)
             whole = (scenario for scenario in drawn if len(scenario) == size)
@@ -231,7 +247,7 @@ class _Targets:
 
 
 def _plain_subjects(world: World) -> list[str]:
-    """Short ones, whose words only one sender has used."""
+    """Returns the short subjects whose words only one sender has used."""
     mails = world.mail.search(world.mailbox, Query(), _MAILS_READ)
     subjects = []
     for subject in dict.fromkeys(m.subject for m in mails if _PLAIN_SUBJECT.fullmatch(m.subject)):
@@ -243,13 +259,12 @@ def _plain_subjects(world: World) -> list[str]:
     return subjects
 
 
-# MERGED: Scores a scenario's task by the office's final state, whatever code led to it.
-
-_MAX_FOR_A_FAILURE = 0.5
-
-
 def verify(world: World, task: Task, trajectory: Trajectory) -> Verdict:
-    """The episode's office is gone, but a fresh one under the same calls ends the same way."""
+    """Scores a task by the office's final state, whatever code led to it.
+
+    The episode's calls are replayed in a fresh office. A failure earns half the overlap
+    (intersection over union) of the effects made and those asked for, or 0 if it did not finish.
+    """
     trace, office, reference = trace_of(trajectory), Office(world), task.reference
     changing = [(name, arguments) for name, arguments in trace.calls if name in CHANGING]
     for name, arguments in changing:
@@ -260,7 +275,7 @@ def verify(world: World, task: Task, trajectory: Trajectory) -> Verdict:
     overlap = (found & wanted).total() / (found | wanted).total() if is_finished else 0.0
     return Verdict(
         success,
-        1.0 if success else _MAX_FOR_A_FAILURE * overlap,
+        1.0 if success else _MAX_FAILURE_REWARD * overlap,
         right_tools={name for name, _ in changing} == {*reference.procedure.changing_tools},
         measures={"skill_used": float(bool(trace.used)), "skill_saved": float(bool(trace.saved))},
     )

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import pytest
 
-from grpo_jax import api
+from grpo_jax import api, methods
 from grpo_jax.memory.store import Store
 from grpo_jax.methods.agile.agent import REFLECT, was_advised
 from grpo_jax.reporting.metrics import read_metrics
@@ -18,6 +18,7 @@ from grpo_jax.testing import calling
 from grpo_jax.tools.sql import Database
 from grpo_jax.training import builders, policy
 from grpo_jax.types import InputError, Message, Options
+from tests.methods.checks import assert_unfinished_is_unpaid
 from tests.remote import remote_model
 from tests.tasks.episodes import act, demonstrated, every_task, results
 
@@ -30,6 +31,10 @@ def configure(tmp_path_factory):
     return lambda name="agile", **changes: api.load_config(f"{name}:smoke", common | changes)
 
 
+def parts(config):
+    return methods.configured_parts(config, build_suite(config))
+
+
 def first(suite, opening):
     return next(task for task in suite.test if task.prompt.startswith(opening))
 
@@ -39,7 +44,7 @@ def test_the_test_has_categories_of_its_own_and_a_chain_has_one_product(configur
     assert every_task(build_suite(configure())) == every_task(suite)  # From the cache.
     assert {task.family for task in suite.test} == {"fans"}
     assert {task.family for task in suite.train} == {"lamps", "kettles"}
-    for chain in suite.chains(suite.train, True):
+    for chain in parts(configure())["chains"]:
         assert len(chain) == 4 and len({task.context["product"] for task in chain}) == 1
 
 
@@ -105,7 +110,7 @@ def test_informed_demonstrations_search_for_no_name_that_they_have_not_read(conf
 
 def test_demonstrations_show_notes_from_earlier_questions_only(configure):
     suite = build_suite(configure(**{"agile.demonstrated_share": 1}))
-    chain = [t for t in suite.chains(suite.train, True)[0] if "socket" in t.prompt]
+    chain = [t for t in parts(configure())["chains"][0] if "socket" in t.prompt]
     earlier, later = (e.messages[1].content for e, _ in demonstrated(suite, chain, "correct"))
     assert "Note" not in earlier and "Earlier" not in earlier
     assert "Note: A cord needs a socket." in later and f"Earlier: {chain[0].prompt}" in later
@@ -114,7 +119,7 @@ def test_demonstrations_show_notes_from_earlier_questions_only(configure):
 @pytest.mark.parametrize("share", [0, 1])
 def test_informed_demonstrations_repeat_an_earlier_answer_only_if_it_holds(configure, share):
     suite = build_suite(configure(**{"agile.demonstrated_share": share}))
-    earlier, later = (t for t in suite.chains(suite.train, True)[0] if "socket" in t.prompt)
+    earlier, later = (t for t in parts(configure())["chains"][0] if "socket" in t.prompt)
     ((repeated, _),) = demonstrated(suite, [later], "correct")
     assert not was_advised(repeated) and repeated.answer == earlier.reference.answers[0]
     misleading = replace(earlier, reference=replace(earlier.reference, answers=("maybe",)))
@@ -124,16 +129,21 @@ def test_informed_demonstrations_repeat_an_earlier_answer_only_if_it_holds(confi
 
 
 def test_training_chains_may_be_shorter_and_each_has_its_forced_start(configure):
-    suite = build_suite(configure("agile_forced", **{"agile.training_chain_length": 2}))
-    assert {len(chain) for chain in suite.chains(suite.test, False)} == {4}
-    for chain in suite.chains(suite.train, True):
+    config = configure("agile_forced", **{"agile.training_chain_length": 2})
+    suite, found = build_suite(config), parts(config)
+    assert {len(chain) for chain in found["evaluation_chains"](suite.test)} == {4}
+    for chain in found["chains"]:
         assert [was_advised(e) for e, _ in demonstrated(suite, chain, "correct")] == [True, False]
+
+
+def test_an_unfinished_episode_is_not_paid(configure):
+    assert_unfinished_is_unpaid(build_suite(configure("agile_hotpotqa")))
 
 
 def test_tools_advice_and_memory_switch_off(configure):
     off = {"agile.tools": False, "agile.advice": "never", "agile.memory": False}
     suite = build_suite(configure(**off))
-    assert (suite.memory_use, suite.bonus) == ("unused", None)
+    assert not {"memory_use", "bonus"} & parts(configure(**off)).keys()
     for episode, _ in demonstrated(suite, suite.train, "correct"):
         assert not episode.conversations[0].tools and len(episode.turns) == 1
 
@@ -156,6 +166,7 @@ def test_a_remote_agent_learns_from_a_remote_expert_within_a_chain(configure):
     assert "cord." not in json.dumps(server.requests)  # No gold explanation got out.
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("quick_compiles")
 def test_a_run_trains_saves_and_serves_with_its_value_head(configure, tmp_path):
     small = {"data.num_test": 2, "model.context": 512}
@@ -179,6 +190,7 @@ def test_a_run_trains_saves_and_serves_with_its_value_head(configure, tmp_path):
         ("agile.expert", "oracle"),
         ("agile.chain_length", 0),
         ("agile.forced_share", 2),
+        ("data.name", "hotpotqa"),
         ("reuse.queries", 8),
         ("ppo.gae_lambda", 1.5),
         ("ppo.minibatches", 0),
@@ -187,7 +199,7 @@ def test_a_run_trains_saves_and_serves_with_its_value_head(configure, tmp_path):
 )
 def test_a_bad_setting_is_refused_by_name(configure, field, value):
     with pytest.raises(InputError, match=field):
-        config = configure(**{field: value})
+        config = configure(method="agile", **{field: value})
         builders.variant_of(config)
         build_suite(config)
 
@@ -214,11 +226,13 @@ def test_options_counted_from_zero_are_refused(tmp_path):
         list(medmcqa.read_questions([file]))
 
 
+@pytest.mark.slow
 def test_real_exam_questions_are_read(public_data):
     questions = list(medmcqa.read_questions([public_data / "medmcqa" / "dev.json"]))
     assert len(questions) == 4183 and sum(q.letter == "A" for q in questions) == 1348
 
 
+@pytest.mark.slow
 def test_every_real_gold_query_finds_a_right_product(public_data, tmp_path):
     for folder in productqa.locate(str(public_data / "productqa")):
         productqa.write_table(tmp_path / folder.name, productqa.read_products(folder))

@@ -6,16 +6,16 @@ import random
 
 import pytest
 
-from grpo_jax.configs.methods.memento import defaults
 from grpo_jax.memory.store import Store
 from grpo_jax.methods.memento import bank
 from grpo_jax.methods.memento.agent import Attempt, PlannerExecutor, Role, remember
+from grpo_jax.runs.config import from_fields
 from grpo_jax.stages.base import with_rewards
 from grpo_jax.testing import ScriptedModel, calling
 from grpo_jax.tools.functions import FunctionEnvironment, FunctionTool
 from grpo_jax.types import Options, Task
 
-DEFAULT = defaults().keep_guesses
+DEFAULT = from_fields({}).memento.keep_guesses
 # The first needs a search, and a guess at it is right half the time. The second needs none.
 COMPARE, ECHO = "Was the town of {} founded before the harbour?", "Please repeat this word: {}"
 

@@ -13,7 +13,6 @@ import pytest
 from grpo_jax import api
 from grpo_jax.memory.store import Store
 from grpo_jax.methods import memento
-from grpo_jax.methods import memento as memento_models
 from grpo_jax.methods.memento import bank
 from grpo_jax.reporting.metrics import read_metrics
 from grpo_jax.runs.evaluate import evaluate
@@ -21,7 +20,6 @@ from grpo_jax.runs.train import train
 from grpo_jax.tasks.suite import build_suite
 from grpo_jax.training import trainer as loop
 from grpo_jax.training.checkpoint import Checkpoints
-from grpo_jax.training.judges import Judges
 from grpo_jax.types import InputError
 from tests.remote import remote_model
 
@@ -46,7 +44,7 @@ def execute(said):
 @pytest.fixture
 def remote(monkeypatch):
     monkeypatch.setenv("no_proxy", "127.0.0.1")
-    monkeypatch.setattr(memento_models, "load_trained", None)  # No local model may be loaded.
+    monkeypatch.setattr(memento, "load_trained", None)  # No local model may be loaded.
     with remote_model(plan) as planner, remote_model(execute) as executor:
 
         def config(**overrides):
@@ -62,13 +60,14 @@ def remote(monkeypatch):
 
 def one_episode(config):
     async def run():
-        trainer = await memento.build(config, suite, Judges(config))
+        trainer = await memento.build(config, suite)
         return await trainer.rollout.episode(suite.test[0], None)
 
     suite = build_suite(config)
     return suite, asyncio.run(run())
 
 
+@pytest.mark.slow
 def test_a_run_fills_a_bank_that_evaluation_can_read_in_other_ways(remote, tmp_path):
     summary = asyncio.run(train(remote(grpo__steps=5), tmp_path))
     assert [found["values"]["success"] for found in summary["eval"].values()] == [[1, 0]] * 2
@@ -101,6 +100,7 @@ def test_a_run_fills_a_bank_that_evaluation_can_read_in_other_ways(remote, tmp_p
     }
 
 
+@pytest.mark.slow
 def test_answers_without_a_step_can_be_kept_out_of_the_bank(remote, tmp_path):
     def steps_of_cases(keep_guesses):
         workdir = tmp_path / str(keep_guesses)
@@ -113,6 +113,7 @@ def test_answers_without_a_step_can_be_kept_out_of_the_bank(remote, tmp_path):
     assert steps_of_cases(False) == [steps for steps in everything if steps]
 
 
+@pytest.mark.slow
 def test_a_resumed_run_ends_as_an_unbroken_one(remote, tmp_path, monkeypatch):
     config = remote(grpo__groups_per_step=4, memento__objective="soft_q")
     asyncio.run(train(config, tmp_path / "whole"))
@@ -122,7 +123,7 @@ def test_a_resumed_run_ends_as_an_unbroken_one(remote, tmp_path, monkeypatch):
         asyncio.run(train(config, tmp_path / "broken"))
     asyncio.run(train(config, tmp_path / "broken"))
 
-    trainee = asyncio.run(memento.build(config, build_suite(config), Judges(config))).trainee
+    trainee = asyncio.run(memento.build(config, build_suite(config))).trainee
     like = trainee.init(trainee.untrained())._asdict()
     whole, broken = (
         Checkpoints(tmp_path / name / "checkpoints").restore(3, **like)
@@ -132,6 +133,7 @@ def test_a_resumed_run_ends_as_an_unbroken_one(remote, tmp_path, monkeypatch):
     assert jax.tree.all(jax.tree.map(np.array_equal, whole, broken))
 
 
+@pytest.mark.slow
 def test_the_smoke_config_runs_a_local_model(tmp_path):
     summary = asyncio.run(train(api.load_config("memento:smoke"), tmp_path))
     assert summary["eval"]["final"]["n"] == 4
@@ -139,6 +141,7 @@ def test_the_smoke_config_runs_a_local_model(tmp_path):
     assert steps[-1]["q/pairs"] == 4 and steps[-1]["tokens/prefill"] > 0
 
 
+@pytest.mark.slow
 def test_the_executor_uses_a_configured_server_beside_the_suites_tools(remote):
     remote.planner.reply = lambda said: (
         said[-1]["content"].replace("Result", "Answer") if len(said) > 2 else "Step: multiply"

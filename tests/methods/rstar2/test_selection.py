@@ -80,6 +80,12 @@ def test_a_threshold_makes_successes_of_a_judges_scores():
     assert found == pytest.approx([0, 1, 0.5, 0.5], abs=0.05)
 
 
+def test_a_threshold_takes_an_unfinished_episode_for_a_failure():
+    attempts = [attempt("cut", 1.0, status="truncated")] * 4 + [attempt("whole", 1.0)] * 4
+    for kept in through(resample_on_correct("lowest", 0.5), attempts, 5):
+        assert sum(episode.status == "truncated" for episode in kept) == 2
+
+
 def test_what_has_no_reward_is_dropped_first():
     scored = [attempt("a", 0), attempt("b", 0)]
     unscored = [replace(attempt(name, 1), reward=None) for name in "cd"]

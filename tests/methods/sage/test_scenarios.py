@@ -8,9 +8,10 @@ import sys
 
 import pytest
 
-from grpo_jax import api
+from grpo_jax import api, methods
 from grpo_jax.memory.store import Store
 from grpo_jax.methods.sage.agent import trace_of
+from grpo_jax.methods.sage.scenarios import whole_scenarios
 from grpo_jax.reporting.metrics import read_metrics
 from grpo_jax.tasks.suite import build_suite
 from grpo_jax.testing import ScriptedModel
@@ -19,6 +20,7 @@ from grpo_jax.training.rollout import Rollout
 from grpo_jax.types import InputError, Options
 from tests import tiny
 from tests.isolation import needs_isolation
+from tests.methods.checks import assert_unfinished_is_unpaid
 from tests.tasks.episodes import act, every_task
 
 pytestmark = needs_isolation
@@ -33,6 +35,10 @@ def build(tmp_path_factory):
 @pytest.fixture(scope="module")
 def suite(build):
     return build()
+
+
+def parts(suite, **given):
+    return methods.configured_parts(api.load_config("sage", given), suite)
 
 
 def demonstrations(suite, kind, count):
@@ -51,7 +57,7 @@ def test_held_out_scenarios_have_procedures_of_their_own(suite):
     assert sum(map(len, procedures)) == len(set().union(*procedures))
     assert [len(tasks) for tasks in splits] == [480, 36, 150]
     assert len({task.prompt for task in every_task(suite)}) == 666
-    for scenario in suite.chains(suite.test, False):
+    for scenario in whole_scenarios(suite.test):
         assert len(scenario) == 3 and len({task.reference.procedure for task in scenario}) == 1
 
 
@@ -59,7 +65,7 @@ def test_training_chains_have_any_length_and_move_no_test(build, suite):
     longer = build(**{"sage.chain_length": 5, "data.num_train": 20})
     assert longer.test == suite.test
     for own, length in ((suite, 2), (longer, 5)):
-        chains = own.chains(own.train, True)
+        chains = parts(own, **{"sage.chain_length": length})["chains"]
         assert {chain[0].id for chain in chains} == {task.id for task in own.train}
         assert {(len({t.id for t in c}), len({t.family for t in c})) for c in chains} == {
             (length, 1)
@@ -77,10 +83,14 @@ def test_demonstrations_define_reuse_and_repair(suite):
 
 def test_without_skills_there_is_no_function_memory_or_bonus(build):
     plain = build(**{"sage.skills": False})
-    assert (plain.memory_use, plain.bonus) == ("unused", None)
+    assert not {"memory_use", "bonus"} & parts(plain, **{"sage.skills": False}).keys()
     assert not any(
         "def " in m.content for d in demonstrations(plain, "format", 20) for m in d.messages
     )
+
+
+def test_an_unfinished_episode_is_not_paid(suite):
+    assert_unfinished_is_unpaid(suite)
 
 
 def test_only_the_final_state_counts(suite):
@@ -103,8 +113,9 @@ def test_only_the_final_state_counts(suite):
     assert judged(f"print({change + mail!r})", "done") == (False, 0)
 
 
+@pytest.mark.slow
 def test_evaluation_reports_tasks_and_whole_scenarios(suite, tmp_path):
-    scenarios = suite.chains(suite.test, False)[:2]
+    scenarios = whole_scenarios(suite.test)[:2]
     by_prompt = {task.prompt: task for scenario in scenarios for task in scenario}
 
     def reply(messages):
@@ -146,6 +157,7 @@ def test_a_bad_setting_is_refused(build, field, value):
         build(**{f"sage.{field}": value})
 
 
+@pytest.mark.slow
 def test_a_smoke_run_trains_on_chains_and_is_tested_under_another_retrieval(tmp_path):
     summary = asyncio.run(api.train(api.load_config("sage:smoke", tiny.BRIEF_RUN), tmp_path))
     assert len(summary["eval"]["final"]["values"]["chain_success"]) == 2

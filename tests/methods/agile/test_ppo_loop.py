@@ -7,6 +7,7 @@ from dataclasses import replace
 
 import jax
 import optax
+import pytest
 
 from grpo_jax.learning import losses
 from grpo_jax.learning.learner import Learner
@@ -28,6 +29,8 @@ from grpo_jax.training.rollout import Rollout
 from grpo_jax.training.trainer import LanguageTrainee, Trainer, learn
 from grpo_jax.types import Options, Task
 from tests import tiny
+
+pytestmark = pytest.mark.slow
 
 
 def task(sign, answer):

@@ -1,0 +1,16 @@
+"""Checks that the tests of the suites and of the methods share."""
+
+from dataclasses import replace
+
+from tests.tasks.episodes import demonstrated
+
+UNFINISHED = ("truncated", "out_of_turns", "out_of_context")
+
+
+def assert_unfinished_is_unpaid(suite):
+    ((episode, verdict),) = demonstrated(suite, suite.train[:1], "correct")
+    assert verdict.success and verdict.reward > 0
+    for status in UNFINISHED:
+        verdict = suite.verify(suite.train[0], replace(episode, status=status))
+        cost = 0.3 * verdict.measures.get("advice_rate", 0)
+        assert (verdict.success, verdict.reward) == (False, -cost)
