@@ -1,10 +1,11 @@
-"""Every setting, with its default; `methods/` holds those of single recipes.
+"""Lists every setting, with its default and its meaning. The other configs start from this one.
 
-The other configs start from this one.
+`methods/` holds the settings that only one method reads. A field marked "plug-in" takes a
+reference, `FILE.py:NAME` or `module:NAME`, or the object itself: see docs/try-your-own-idea.md.
 """
 
 from ml_collections import ConfigDict
-from ml_collections.config_dict import placeholder
+from ml_collections.config_dict import FieldReference, placeholder
 
 from grpo_jax import registry
 from grpo_jax.memory.embedders import DEFAULT_EMBEDDER
@@ -13,70 +14,95 @@ from grpo_jax.types import InputError
 
 
 def get_config() -> ConfigDict:
+    """Returns the default config."""
     config = ConfigDict()
-    config.seed = 0
-    config.method = "grpo"  # Trains the model. "memento" trains a ranker of cases instead.
+    config.seed = 0  # Seeds the adapter, the order of tasks and all sampling.
+    # The training method: the name of one in `grpo_jax.methods`, or a plug-in.
+    config.method = _plugin("grpo")  # (config, suite) -> Trainer
+    # Your own fields, for your plug-ins. They need not be declared: --config.extra.beta=-0.5.
+    config.extra = ConfigDict(type_safe=False)
 
     config.model = model = ConfigDict()
-    # A name on the Hugging Face Hub, NAME@REVISION, a folder, or "random:SHAPE".
+    # The policy, of the Llama, Qwen2 or Qwen3 family in safetensors: a name on the Hugging Face
+    # Hub, NAME@REVISION, a folder, or "random:SHAPE" for random weights.
     model.name = "HuggingFaceTB/SmolLM2-135M-Instruct"
     model.dtype = "float32"  # Or "bfloat16". Log-probs and optimiser state are always float32.
-    model.lora_rank = 16  # 0 trains every weight.
-    model.lora_alpha = 32.0
-    model.context = 512  # The most tokens in a conversation.
-    model.call_syntax = "auto"  # The model's own tool format if it has one, or else "compact".
+    model.lora_rank = 16  # The rank of the LoRA adapter. 0 trains every weight instead.
+    model.lora_alpha = 32.0  # The adapter's output is scaled by alpha / rank.
+    model.context = 512  # The maximum number of tokens in a conversation.
+    # How tool calls are written. "auto" is the model's own format if it has one, or else "compact".
+    model.call_syntax = "auto"
 
     config.data = data = ConfigDict()
-    data.name = "helpdesk"  # A module of `grpo_jax.recipes.suites`.
+    # The tasks: the name of a suite in `grpo_jax.tasks`, "own" for your prompts, or a plug-in.
+    data.name = _plugin("helpdesk")  # (config) -> Suite
+    # The suite's file or folder. "own" also reads a prepared TFDS data set: a folder, or tfds:NAME.
     data.path = ""
-    data.web_path = ""  # HotpotQA: the questions for the web, and its pages.
-    data.mail_path = ""  # SAGE: the mail beside the incident log.
-    data.states = ""  # Incidents: states that we do not know, as "Neu=New,Geschlossen=Closed".
-    data.search_url = ""  # A SearXNG server. Empty searches those pages in process.
-    data.task_file = ""  # For your own task: Python with its tools, rewards and the like.
-    data.mcp = ""  # An MCP server's command, or its URL and perhaps " --token_env=VARIABLE".
-    data.sample = False  # Without a path, make up a little data of the same form.
-    data.seed = 0  # Apart from the run's seed, so that reruns are tested on the same tasks.
-    data.num_train = 2000
-    data.num_validation = 96
-    data.num_test = 300
-    data.max_steps = 0  # Only problems that at most this many operations solve. 0 takes all.
-    data.max_hits = 3  # Of a search in mail.
-    data.read_chars = 240  # Of a mail that is read.
-    data.max_rows = 5  # Of a query's result that the agent is shown.
-    data.result_chars = 600  # Of a result from your own tools.
-    data.tool_seconds = 10.0  # After which a query, a search or your own tool is given up.
+    # For "own": the column that holds each field, as "prompt=context+question,reference=answer".
+    data.columns = ""
+    # For a TFDS data set: the splits to use, as "train=train[:5000],test=validation". Empty goes by
+    # their names.
+    data.splits = ""
+    data.task_file = ""  # For "own": a Python file with your tools, rewards and system prompt.
+    # For "own": an MCP server's command, or its URL and perhaps " --token_env=VARIABLE".
+    data.mcp = ""
+    data.web_path = ""  # For "enron_web": the HotpotQA file with the web's questions and pages.
+    data.mail_path = ""  # The mail, for a suite whose `data.path` is an incident log.
+    data.states = ""  # For "incidents": the log's own states, as "Neu=New,Geschlossen=Closed".
+    data.search_url = ""  # A SearXNG server for web searches. Empty searches the pages in process.
+    data.sample = False  # Without a path, use a little made-up data of the same form.
+    data.seed = 0  # Seeds the splits. It is apart from `seed`, so reruns get the same test.
+    data.num_train = 2000  # The maximum number of training tasks.
+    data.num_validation = 96  # The maximum number of validation tasks, which choose the checkpoint.
+    data.num_test = 300  # The maximum number of test tasks.
+    data.max_steps = 0  # For "gsm8k": keep problems of at most this many operations. 0 keeps all.
+    data.max_hits = 3  # The number of results that a search shows.
+    data.read_chars = 240  # The number of characters that reading a mail shows.
+    data.max_rows = 5  # The number of rows that an SQL query shows.
+    data.result_chars = 600  # The number of characters that a result of your own tools shows.
+    data.tool_seconds = 10.0  # The time limit of a query, a search or a call to your own tool.
 
     config.agent = agent = ConfigDict()
-    agent.max_turns = 4
-    agent.max_tokens = 32  # In one turn.
-    agent.temperature = 1.0  # In training.
-    agent.thinking = False
-    agent.thinking_budget = placeholder(int)
+    agent.max_turns = 4  # The maximum number of the model's turns in an episode.
+    agent.max_tokens = 32  # The maximum number of tokens in one turn.
+    agent.temperature = 1.0  # The sampling temperature in training.
+    agent.thinking = False  # Let a model that can think do so before each reply.
+    agent.thinking_budget = placeholder(int)  # The tokens after which a thought is closed.
 
+    # Supervised fine-tuning (SFT) on demonstrations, before reinforcement learning.
     config.warm_start = warm_start = ConfigDict()
-    warm_start.demonstrations = 48  # 0 leaves the warm start out.
-    warm_start.kind = "format"  # Or "correct", or "remote": that model's successes.
-    warm_start.run = ""  # A run's folder. This one branches from its weights instead.
-    warm_start.checkpoint = "best"  # Or "latest", or a step that the run has kept.
-    warm_start.epochs = 2
-    warm_start.batch_size = 4
-    warm_start.learning_rate = 1e-3
+    warm_start.demonstrations = 48  # The number of demonstrations. 0 skips the warm start.
+    # What they show: "format" (well-formed, but right only by chance), "correct", or "remote" (the
+    # successes of the model in `remote`).
+    warm_start.kind = "format"
+    warm_start.run = ""  # Another run's folder. This run starts from its weights, without SFT.
+    warm_start.checkpoint = "best"  # That run's checkpoint: "best", "latest" or a step it has kept.
+    warm_start.epochs = 2  # The number of passes over the demonstrations.
+    warm_start.batch_size = 4  # The number of demonstrations in one update.
+    warm_start.learning_rate = 1e-3  # Adam's first learning rate, which falls linearly to 0.
 
     config.grpo = grpo = ConfigDict()
-    grpo.variant = "grpo"  # Or "dr_grpo", "dapo", "gspo", "cispo", "ppo".
-    grpo.steps = 100
-    grpo.groups_per_step = 4
-    grpo.group_size = 8
-    grpo.updates_per_batch = 1
-    grpo.kl = 0.0  # The weight of the KL from the warm-started policy.
-    grpo.min_std = 0.1  # Keeps a tiny gap in reward from becoming a full advantage.
-    # The variant sets each of these that is left at None.
-    grpo.clip_low = placeholder(float)
-    grpo.clip_high = placeholder(float)
-    grpo.average = placeholder(str)  # "sequence", "token" or "constant".
-    grpo.divide_by_std = placeholder(bool)
-    grpo.refills = placeholder(int)  # Rounds of replacing tied groups with fresh ones.
+    grpo.variant = "grpo"  # The objective: "grpo", "dr_grpo", "dapo", "gspo", "cispo" or "ppo".
+    grpo.steps = 100  # The number of training steps. Raise it to extend a finished run.
+    grpo.groups_per_step = 4  # The number of tasks in one step.
+    grpo.group_size = 8  # The number of attempts at each task.
+    grpo.updates_per_batch = 1  # The number of passes over a step's trajectories.
+    grpo.kl = 0.0  # The weight of the KL divergence from the warm-started policy.
+    # The floor of the standard deviation that the built-in advantages divide by. It keeps a tiny
+    # gap in reward from becoming a full advantage. 0 gives the usual formula.
+    grpo.min_std = 0.1
+    # Plug-ins. Empty keeps the variant's advantage and loss, and adds no stage.
+    grpo.advantage = _plugin("")  # (one group's rewards) -> their advantages
+    grpo.loss = _plugin("")  # (LossInputs) -> each token's loss
+    grpo.stages = _plugin(())  # Each (Group) -> Group. They run once the rewards are mixed.
+    # The variant sets each of these five that is left at None.
+    grpo.clip_low = placeholder(float)  # The importance ratio is clipped below 1 - clip_low.
+    grpo.clip_high = placeholder(float)  # The importance ratio is clipped above 1 + clip_high.
+    # How token losses are averaged: within each "sequence" first, over every "token", or divided by
+    # a "constant" length.
+    grpo.average = placeholder(str)
+    grpo.divide_by_std = placeholder(bool)  # Divide advantages by the group's standard deviation.
+    grpo.refills = placeholder(int)  # Rounds of replacing groups whose advantages are all 0.
 
     config.ppo = ppo = ConfigDict()  # Under `grpo.variant="ppo"`. Its clip and KL are in `grpo`.
     ppo.discount = 1.0  # The discount for each sampled token.
@@ -85,48 +111,54 @@ def get_config() -> ConfigDict:
     ppo.value_clip = 0.2  # How far a value may move from its estimate before the update.
     ppo.minibatches = 4  # Updates in each of the `grpo.updates_per_batch` passes over a batch.
 
-    config.optimizer = optimizer = ConfigDict()  # AdamW.
-    optimizer.learning_rate = 2e-4
-    optimizer.schedule = "constant"  # Or "linear" or "cosine", down to a tenth.
-    optimizer.warmup_steps = 0
-    optimizer.b1 = 0.9
-    optimizer.b2 = 0.99
-    optimizer.weight_decay = 0.0
-    optimizer.max_gradient_norm = 1.0
+    config.optimizer = optimizer = ConfigDict()
+    # A plug-in in place of AdamW. It also gets b1, b2 and weight_decay if it has such parameters.
+    optimizer.factory = _plugin("")  # (the learning rate's schedule) -> an optax optimiser
+    optimizer.learning_rate = 2e-4  # The peak learning rate.
+    optimizer.schedule = "constant"  # Or "linear" or "cosine", which fall to a tenth of the peak.
+    optimizer.warmup_steps = 0  # The number of steps over which the rate rises to its peak.
+    optimizer.b1 = 0.9  # The decay of Adam's first moment.
+    optimizer.b2 = 0.99  # The decay of Adam's second moment.
+    optimizer.weight_decay = 0.0  # AdamW's decoupled weight decay.
+    optimizer.max_gradient_norm = 1.0  # Gradients are clipped to this global norm.
 
+    # The reward is the weighted sum of these. If one is missing, the trajectory is not learnt from.
     config.reward = reward = ConfigDict()
     reward.weights = weights = ConfigDict()
-    weights.ruler = 0.0
-    weights.verifier = placeholder(float)  # None is what RULER leaves of 1.
-    weights.length = placeholder(float)  # The penalty near `max_tokens`. None is the variant's.
-    weights.bonus = 1.0  # SAGE's for skills, and AGILE's for advice.
+    weights.ruler = 0.0  # The weight of the judge's score, which is from 0 to 1.
+    weights.verifier = placeholder(float)  # The weight of the verifier's reward. None is 1 - ruler.
+    # The weight of a penalty that falls to -1 as a turn nears `max_tokens`. None is the variant's.
+    weights.length = placeholder(float)
+    weights.bonus = 1.0  # The weight of the method's own bonus, if it has one.
     reward.judge = judge = ConfigDict()
+    # The judge: its name on the server, or a Hugging Face name or folder.
     judge.model = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
-    judge.base_url = ""  # An OpenAI-compatible endpoint. Empty runs the judge here.
+    judge.base_url = ""  # The judge's OpenAI-compatible endpoint. Empty runs it locally.
     # The variable with its key. Empty sends OPENAI_API_KEY, but only to OpenAI or OPENAI_BASE_URL.
     judge.api_key_env = ""
-    judge.rubric = ""
-    judge.context = 2048  # Of a judge that runs here.
-    judge.dtype = placeholder(str)  # Of that judge too. None is `model.dtype`.
+    judge.rubric = ""  # What makes an attempt good. Empty is the suite's rubric, or a general one.
+    judge.context = 2048  # The maximum number of tokens that a local judge reads.
+    judge.dtype = placeholder(str)  # A local judge's dtype. None is `model.dtype`.
 
-    # Any OpenAI-compatible model: to evaluate, to demonstrate, or to write questions.
+    # An OpenAI-compatible model to evaluate, to demonstrate, or to write questions.
     config.remote = remote = ConfigDict()
-    remote.model = ""
-    remote.base_url = ""
-    remote.api_key_env = ""  # As for the judge.
-    remote.max_tokens = 2048  # In one turn, with its reasoning.
+    remote.model = ""  # Its name on the server.
+    remote.base_url = ""  # Its endpoint.
+    remote.api_key_env = ""  # The variable with its key, as for the judge.
+    remote.max_tokens = 2048  # The maximum number of tokens in one turn, with its reasoning.
 
     config.eval = evaluation = ConfigDict()
-    evaluation.every = 20  # Steps between validations. 0 validates never, and keeps the last.
-    evaluation.temperature = 0.0  # Of validation and tests. 0 is greedy.
+    evaluation.every = 20  # The steps between validations. 0 never validates, and keeps the last.
+    evaluation.temperature = 0.0  # The temperature of validation and tests. 0 is greedy.
     evaluation.baselines = False  # Also test the untrained model, and SFT on correct episodes.
 
+    # The run's memory, and the trial of reusing it after training.
     config.reuse = reuse = ConfigDict()
-    reuse.queries = 0  # The length of the stream that is served after training.
-    reuse.concurrency = 32  # Queries served at once. 1 gives a single user's latency.
-    reuse.error_budget = ERROR_BUDGET
-    reuse.audit_rate = AUDIT_RATE
-    reuse.embedder = DEFAULT_EMBEDDER  # Or "hashing", or "" for no memory.
+    reuse.queries = 0  # The number of fresh queries that the trial serves. 0 skips it.
+    reuse.concurrency = 32  # The number of queries served at once. 1 gives a single user's latency.
+    reuse.error_budget = ERROR_BUDGET  # The share of reused answers that may be wrong.
+    reuse.audit_rate = AUDIT_RATE  # The share of reusable queries that go to the model as a check.
+    reuse.embedder = DEFAULT_EMBEDDER  # The model that embeds queries, "hashing", or "" for none.
 
     config.sandbox = sandbox = ConfigDict()  # The limits on Python that a model wrote.
     sandbox.seconds = 5.0  # The time for one call, without its waits in the queue and for tools.
@@ -145,28 +177,36 @@ def get_config() -> ConfigDict:
 
     # How the work is laid out. These change no result beyond rounding, so a resume may change them.
     config.system = system = ConfigDict()
-    system.mesh = ConfigDict({"data": -1, "fsdp": 1, "tensor": 1})  # -1 takes the devices left.
+    # The number of devices along each axis of the mesh. -1 takes the devices that are left.
+    system.mesh = ConfigDict({"data": -1, "fsdp": 1, "tensor": 1})
     system.distributed = False  # Join the other hosts through `jax.distributed`.
-    # A TPU slice, Slurm and Open MPI supply these three themselves.
-    system.coordinator = placeholder(str)  # HOST:PORT of host 0.
-    system.num_hosts = placeholder(int)
-    system.host_id = placeholder(int)
-    system.attention = "auto"  # The learner's: "fused" where there is a kernel, or else "blocks".
-    system.remat = "elementwise"  # Or "full": a third more arithmetic for far less memory.
-    system.microbatch_tokens = 1280  # The most on a device at once; fewer if memory is short.
-    system.buckets = 5  # Microbatch shapes.
-    system.max_batch = 32  # Episodes decoded at once.
-    system.prefill_tokens = 128
-    system.cache_slots = 0  # 0 sizes the KV cache from the device's memory.
-    system.cache_block = 128  # Slots that the sampler's attention reads at once.
-    system.checkpoint_every = 10  # Steps.
-    system.checkpoint_minutes = 10.0
-    system.cache_dir = "~/.cache/grpo_jax"  # Prepared data and compiled programs.
+    # A TPU slice, Slurm and Open MPI supply the next three themselves.
+    system.coordinator = placeholder(str)  # The HOST:PORT of host 0.
+    system.num_hosts = placeholder(int)  # The number of hosts.
+    system.host_id = placeholder(int)  # This host's number, from 0.
+    # The learner's attention: "fused", "blocks", or "auto" for fused wherever there is a kernel.
+    system.attention = "auto"
+    # What the backward pass computes again. "elementwise" keeps each projection's output. "full"
+    # keeps only each layer's input: a third more arithmetic, for far less memory.
+    system.remat = "elementwise"
+    # The maximum number of tokens in one prefix tree. It is lowered if memory is short.
+    system.microbatch_tokens = 1280
+    system.buckets = 5  # The number of microbatch shapes: more compilation for less padding.
+    system.max_batch = 32  # The number of episodes that are decoded at once. The others wait.
+    system.prefill_tokens = 128  # The number of prompt tokens that the sampler reads at once.
+    # The tokens in the KV cache. 0 takes what memory allows, up to max_batch * model.context.
+    system.cache_slots = 0
+    system.cache_block = (
+        128  # The number of cache slots that the sampler's attention reads at once.
+    )
+    system.checkpoint_every = 10  # The steps between checkpoints.
+    system.checkpoint_minutes = 10.0  # A step also saves one if the last is older than this.
+    system.cache_dir = "~/.cache/grpo_jax"  # Holds prepared data, judgements and compiled programs.
     return config
 
 
 def variant(config: ConfigDict, name: str) -> ConfigDict:
-    """`:smoke` has tiny random weights and needs no download. It checks the plumbing only."""
+    """Returns a variant of `config`. "smoke" has tiny random weights, and needs no download."""
     if not name:
         return config
     if name != "smoke":
@@ -185,3 +225,8 @@ def variant(config: ConfigDict, name: str) -> ConfigDict:
     config.system.update(max_batch=4, prefill_tokens=128, cache_block=128, cache_slots=0)
     config.system.mesh.update(data=-1, fsdp=1, tensor=1)
     return config
+
+
+def _plugin(default: object) -> FieldReference:
+    """Returns a field to which a function may be assigned, as well as text."""
+    return FieldReference(default, field_type=object)

@@ -23,13 +23,14 @@ _SWEEP = flags.DEFINE_string(
 )
 _CONFIG = flags.DEFINE_string("config", None, "Instead of --sweep: a file or a shipped name.")
 _VARY = flags.DEFINE_multi_string("vary", [], "With --config: FIELD=A,B. Several make a grid.")
-_SEEDS = flags.DEFINE_list("seeds", [], "The default is the config's one.")
-_WORKDIR = flags.DEFINE_string("workdir", None, "It gets a run in each VARIANT/seed_N.")
+_SEEDS = flags.DEFINE_list("seeds", [], "The seeds, as 0,1,2. The default is the config's seed.")
+_WORKDIR = flags.DEFINE_string("workdir", None, "The folder for the runs, each in VARIANT/seed_N.")
 _LIST = flags.DEFINE_bool("list", False, "Print the cells, and run none.")
-_CELL = flags.DEFINE_integer("cell", None, "Run only this one, counting from 0.", 0)
+_CELL = flags.DEFINE_integer("cell", None, "Run only this cell, counting from 0.", 0)
 
 
 def main(words: list[str], overrides: dict[str, str]) -> None:
+    """Lists the cells, runs one of them, or runs them all."""
     cells = _cells(overrides)
     if _LIST.value:
         print("\n".join(f"{index} {cell.folder}" for index, cell in enumerate(cells)))
@@ -60,7 +61,7 @@ def _cells(overrides: dict[str, str]) -> list[Cell]:
 
 
 def _run_each(cells: list[Cell], workdir: str) -> None:
-    """In a process of its own, so that even a crash costs one cell."""
+    """Runs each cell in a process of its own, so that a crash costs only that cell."""
     from grpo_jax.runs.workdir import Workdir  # Late, so that --help need not wait for it.
 
     root, failed, received = Workdir(workdir), [], list[int]()
@@ -94,6 +95,7 @@ def _run_each(cells: list[Cell], workdir: str) -> None:
 
 
 def run() -> None:
+    """Runs the command."""
     launch(main, __doc__)
 
 

@@ -79,7 +79,7 @@ def _in_float32(plan: policy.Plan) -> policy.Plan:
 
 
 def _learner(config: ConfigDict, plan: policy.Plan) -> Learner:
-    optimizer = builders.build_optimizer(config.optimizer, config.grpo.steps)
+    optimizer = builders.build_optimizer(config)
     objective = builders.variant_of(config).objective
     return Learner(
         plan.decoder, plan.mesh, plan.frozen, optimizer, objective, plan.microbatch_sizes

@@ -1,1 +1,1 @@
-"""Losses, prefix-tree batches and the pure learner."""
+"""Defines the losses, packs trajectories into prefix trees, and updates the weights."""

@@ -1,4 +1,18 @@
-"""Trajectories to prefix-tree batches, in which a shared token is computed once.
+"""Packs trajectories into prefix trees, so that a token which they share is computed once.
+
+The attempts in a group share their prompt, and often their first turns. A row of a batch is the
+tree of their token sequences, with its nodes in depth-first order. Node j is then an ancestor of
+node i, or i itself, exactly when
+
+    j <= i < ends[j]
+
+which is the attention mask. A node's position is its depth. An edge (source node, next token) is
+one prediction, and a target is one trajectory's use of an edge:
+
+    logprobs[n] = log_softmax(logits[sources[edge[n]]])[labels[edge[n]]]
+
+For the sequences `a b c` and `a b d`, with the prompt `a`: tokens = [a, b], ends = [2, 2],
+sources = [0, 1, 1], labels = [b, c, d], edge = [0, 1, 0, 2] and sequence = [0, 0, 1, 1].
 
 A tree shares hidden states and log-probs only. Advantages and weights stay with each trajectory's
 targets: one edge can carry opposite advantages, and clipping is not linear.
@@ -21,6 +35,8 @@ _TARGETS_PER_NODE = 8  # N / T. Targets are cheap, so there is room to spare.
 
 
 class Batch(NamedTuple):
+    """Holds one microbatch: a padded prefix tree in each row."""
+
     # Nodes, depth first.
     tokens: Int[Array, "B T"]
     positions: Int[Array, "B T"]
@@ -42,13 +58,15 @@ class Batch(NamedTuple):
 
 
 class _Path(NamedTuple):
+    """Holds one token sequence of a trajectory, and which of its tokens the policy sampled."""
+
     tokens: tuple[int, ...]
     sampled: list[int]  # Positions.
     logprobs: list[float]
 
 
 class _Sequence(NamedTuple):
-    """One trajectory, in the numbering of the whole update's tree."""
+    """Holds one trajectory, as nodes of the whole update's tree."""
 
     inputs: set[int]
     targets: np.ndarray
@@ -58,6 +76,8 @@ class _Sequence(NamedTuple):
 
 
 class _Tree:
+    """Holds the prefix tree of all the paths in an update."""
+
     def __init__(self, paths: Sequence[tuple[int, ...]]) -> None:
         self.nodes_of: dict[tuple[int, ...], np.ndarray] = {}
         children: dict[tuple[int, int], int] = {}
@@ -75,11 +95,11 @@ class _Tree:
 def pack(
     trajectories: Sequence[Trajectory], objective: Objective, sizes: Sequence[int], rows: int = 1
 ) -> list[Batch]:
-    """The microbatches of one update, each of `rows` trees padded to one of `sizes`.
+    """Returns the microbatches of one update, each of `rows` trees padded to one of `sizes`.
 
     A trajectory is never split: one longer than every size gets a multiple of the largest.
-    One without an advantage is left out. One with an advantage of 0 has no gradient but the KL's,
-    so without a KL it is left out too, yet it still counts in the averages.
+    One without an advantage is left out. One with an advantage of 0 has no gradient under a
+    built-in loss without a KL, so it is then left out too, yet it still counts in the averages.
     A critic takes rewards in place of advantages, and learns from a reward of 0 too.
     """
     signals = (t.reward if objective.critic else t.advantage for t in trajectories)
@@ -94,7 +114,7 @@ def pack(
         for (advantage, paths), weight in zip(
             scored, token_weights(lengths, objective), strict=True
         )
-        if advantage or objective.kl or objective.critic
+        if advantage or not objective.skips_zero_advantages
     ]
     if not kept:
         return []
@@ -123,11 +143,12 @@ def pack(
 
 
 def empty_batch(size: int, rows: int) -> Batch:
+    """Returns a batch that is all padding, for compiling."""
     return _stack([_row(_Tree([]), [], size)] * rows)
 
 
 def _paths(trajectory: Trajectory) -> list[_Path]:
-    """The exact token sequences. A turn that continues the last one extends its path."""
+    """Returns the exact token sequences. A turn that continues the last one extends its path."""
     paths: list[_Path] = []
     for tokens in (turn.tokens for turn in trajectory.turns if turn.tokens):
         sampled: list[int] = []

@@ -1,10 +1,14 @@
-"""Finding a config, overriding its fields, and checking it before any work is done."""
+"""Loads a config, overrides its fields, and checks it before any work is done."""
 
+import ast
+import contextlib
 import difflib
 import functools
 import importlib
 import inspect
+import json
 import math
+import os
 import shlex
 from collections.abc import Mapping
 from pathlib import Path
@@ -12,15 +16,22 @@ from typing import Any
 
 from ml_collections import ConfigDict
 
-from grpo_jax import registry
-from grpo_jax.runs import definitions
-from grpo_jax.runs import split_variant
-from grpo_jax.text import MASK
-from grpo_jax.text import masked
+from grpo_jax import references, registry
+from grpo_jax.runs import definitions, split_variant
+from grpo_jax.text import MASK, masked
 from grpo_jax.types import InputError
 
 CHECKPOINTS = '"best", "latest" or the number of a step'
 
+# The field that each keyword of `with_plugins` sets.
+_KEYWORDS = {
+    "advantage": "grpo.advantage",
+    "loss": "grpo.loss",
+    "stages": "grpo.stages",
+    "optimizer": "optimizer.factory",
+    "data": "data.name",
+    "method": "method",
+}
 _CHOICES = {
     "model.dtype": ("float32", "bfloat16"),
     "warm_start.kind": ("format", "correct", "remote"),
@@ -45,9 +56,11 @@ _BELOW_ONE = "optimizer.b1 optimizer.b2 reuse.error_budget reuse.audit_rate"
 
 
 def load_config(name: str, overrides: Mapping[str, Any] | None = None) -> ConfigDict:
-    """`name` is a shipped name or a Python file, with an optional `:variant`.
+    """Returns a checked config. `name` is a shipped name or a Python file, with any `:variant`.
 
-    `overrides` maps dotted fields to values, or to their spelling on a command line.
+    `overrides` maps dotted fields to values, or to their spelling on a command line. A plug-in's
+    field takes a reference or the object itself. A field under `extra` need not be declared; its
+    text is read as JSON or a Python literal if it is one, unless the field already holds text.
     """
     source, variant = split_variant(name)
     get_config = definitions(source, "configs").get("get_config")
@@ -57,43 +70,85 @@ def load_config(name: str, overrides: Mapping[str, Any] | None = None) -> Config
 
 
 def overridden(config: ConfigDict, overrides: Mapping[str, Any]) -> ConfigDict:
-    """A checked copy."""
-    return from_fields(fields(config) | dict(overrides))
+    """Returns a checked copy of `config` with these overrides."""
+    return from_fields(fields(config), overrides)
 
 
-def fields(config: ConfigDict) -> dict[str, Any]:
-    """Dotted names and their values."""
+def with_plugins(config: ConfigDict, **plugins: Any) -> ConfigDict:
+    """Returns a checked copy of `config` with these plug-ins, each an object or a reference.
+
+    The keywords are `advantage`, `loss`, `stages`, `optimizer`, `data` and `method`.
+    """
+    if unknown := plugins.keys() - _KEYWORDS.keys():
+        raise InputError(f"There is no plug-in {min(unknown)}, only {', '.join(_KEYWORDS)}.")
+    return overridden(config, {_KEYWORDS[k]: v for k, v in plugins.items() if v is not None})
+
+
+def without_training_plugins(config: ConfigDict) -> ConfigDict:
+    """Returns a checked copy of `config` without the plug-ins that only an update uses."""
+    return overridden(config, dict.fromkeys(references.TRAINING_FIELDS, ""))
+
+
+def fields(config: ConfigDict | Mapping[str, Any]) -> dict[str, Any]:
+    """Returns the config's values by their dotted names."""
     flat: dict[str, Any] = {}
     for key, value in config.items():
-        if isinstance(value, ConfigDict):
-            flat |= {f"{key}.{name}": inner for name, inner in fields(value).items()}
-        else:
+        if not isinstance(key, str) or not key or "." in key:
+            raise InputError(f"A key in the config must be text without dots, unlike {key!r}.")
+        if not isinstance(value, ConfigDict | Mapping):
             flat[key] = value
+        elif len(value):
+            flat |= {f"{key}.{name}": inner for name, inner in fields(value).items()}
+        elif key != "extra":
+            flat[key] = {}
     return flat
 
 
-def from_fields(values: Mapping[str, Any]) -> ConfigDict:
-    """The base config with these values, checked and locked against misspelt fields."""
+def changed_fields(before: Mapping[str, Any], now: Mapping[str, Any]) -> set[str]:
+    """Returns the dotted names whose values differ, or that only one side has."""
+    both = before.keys() & now.keys()
+    # NaN differs from itself, but its text does not.
+    changed = {x for x in both if before[x] != now[x] and repr(before[x]) != repr(now[x])}
+    return changed | (before.keys() ^ now.keys())
+
+
+def from_fields(values: Mapping[str, Any], *overrides: Mapping[str, Any]) -> ConfigDict:
+    """Returns the base config with these values and then the overrides, checked.
+
+    It is locked against misspelt fields, except under `extra`.
+    """
     config = importlib.import_module("grpo_jax.configs.base").get_config()
-    defaults = fields(config)
+    defaults, values = fields(config), dict(values)
+    for name, value in (item for layer in overrides for item in layer.items()):
+        _override(values, name, value)
     for name, value in values.items():
-        if name not in defaults:
+        section, _, key = name.rpartition(".")
+        if name.startswith("extra."):
+            _set_extra(config, name, value)
+        elif name not in defaults:
             nearest = difflib.get_close_matches(name, defaults, n=1)
             hint = f" Did you mean {nearest[0]}?" if nearest else ""
-            raise InputError(f"The config has no field {name}.{hint}")
-        section, _, key = name.rpartition(".")
-        parent = config[section] if section else config
-        if defaults[name] is not None or value not in (None, "None"):
-            parent[key] = _typed(name, value, parent.get_type(key))
+            raise InputError(f"The config has no field {name}.{hint} Yours go under extra.")
+        else:
+            parent = config[section] if section else config
+            if name == "grpo.stages":
+                parent[key] = tuple(_plugin_text(name, stage) for stage in _listed(value))
+            elif name in references.SIGNATURES:
+                parent[key] = _plugin_text(name, value)
+            elif defaults[name] is not None or value not in (None, "None"):
+                parent[key] = _typed(name, value, parent.get_type(key))
     for name in _PATHS:  # So that the run can be resumed or evaluated from anywhere.
         section, key = name.split(".")
-        if config[name] and "://" not in config[name]:
+        if config[name] and "://" not in config[name] and not config[name].startswith("tfds:"):
             config[section][key] = str(Path(config[name]).expanduser().absolute())
     _check(config)
-    return config.lock()
+    _check_plugins(config)
+    config.lock().extra.unlock()
+    return config
 
 
 def require(config: ConfigDict, name: str, holds: bool, what: str) -> None:
+    """Raises an `InputError` that says the field must be `what`, unless the condition `holds`."""
     if not holds:
         raise InputError(masked(f"The config field {name} must be {what}, not {config[name]!r}."))
 
@@ -112,6 +167,119 @@ def require_servers(config: ConfigDict) -> None:
     names = ["reward.judge.base_url", "reward.judge.rubric"] if config.reward.weights.ruler else []
     names += [name for method in registry.declared().values() for name in method.servers(config)]
     require_unmasked(config, *names)
+
+
+def _override(values: dict[str, Any], name: str, value: Any) -> None:
+    """Sets one of the dotted `values`. Under `extra`, it replaces any fields below that name."""
+    if name == "extra":
+        value = _parsed(value) if isinstance(value, str) else value
+        if not isinstance(value, ConfigDict | Mapping):
+            raise InputError("The config field extra takes a dict. Or set extra.NAME.")
+        values |= fields({"extra": value})
+    elif name.startswith("extra."):
+        before = values.get(name)
+        if isinstance(value, str) and not isinstance(before, str):
+            value = _parsed(value)
+            value = float(value) if isinstance(before, float) and type(value) is int else value
+        for below in [key for key in values if f"{key}.".startswith(f"{name}.")]:
+            del values[below]
+        values[name] = value
+    else:
+        values[name] = value
+
+
+def _parsed(text: str) -> Any:
+    """Returns the value that a command line spells as JSON or as Python, or else the text."""
+    for parse in (json.loads, ast.literal_eval):
+        with contextlib.suppress(ValueError, SyntaxError, TypeError):
+            return parse(text)
+    return float(text) if text in ("inf", "-inf") else text
+
+
+def _set_extra(config: ConfigDict, name: str, value: Any) -> None:
+    *sections, key = name.split(".")
+    parent = config
+    for section in sections:
+        if section and section not in parent:
+            parent[section] = ConfigDict(type_safe=False)
+        if not (section and key and isinstance(parent := parent[section], ConfigDict)):
+            raise InputError(f"Cannot set {name}, since {section!r} holds no fields.")
+    if isinstance(value, ConfigDict | Mapping):
+        if key not in parent:
+            parent[key] = ConfigDict(type_safe=False)
+        for inner, item in fields(value).items():
+            _set_extra(config, f"{name}.{inner}", item)
+    else:
+        parent[key] = _as_json(name, value)
+
+
+def _as_json(name: str, value: Any) -> Any:
+    """Returns a value of `extra` as `config.json` will give it back, so that a resume is alike."""
+
+    def convert(inner: Any) -> Any:
+        if hasattr(inner, "tolist"):  # An array or a scalar of NumPy or JAX.
+            return inner.tolist()
+        return inner.to_dict() if isinstance(inner, ConfigDict) else os.fspath(inner)
+
+    try:
+        return json.loads(json.dumps(value, default=convert, sort_keys=True))
+    except (TypeError, ValueError):
+        raise InputError(
+            f"A run records {name}, so it takes numbers, text, booleans, None, lists and dicts, "
+            f"not a {type(value).__name__}. Bind other objects to the plug-in itself."
+        ) from None
+
+
+def _listed(stages: Any) -> list[Any]:
+    """Returns the items of `grpo.stages`, which a command line writes as `A,B` or `[A,B]`."""
+    if isinstance(stages, str) and not references.is_object(stages):
+        listed = stages[1:-1] if stages.startswith(("[", "(")) else stages
+        return [item for part in listed.split(",") if (item := part.strip(" '\""))]
+    return list(stages) if isinstance(stages, list | tuple) else [stages] if stages else []
+
+
+def _plugin_text(name: str, value: Any) -> str:
+    """Returns the text for a plug-in's field: a name, an absolute reference or a passed object."""
+    value = value.value if isinstance(value, references.Passed) else value
+    if callable(value):
+        return references.Passed.of(value)
+    if not isinstance(value, str | None):
+        arguments = ", ".join(references.SIGNATURES[name])
+        raise InputError(
+            f"The config field {name} takes a function of ({arguments}) or a reference to one, "
+            f"not a {type(value).__name__}. Try `lambda {arguments}: ...`."
+        )
+    text = "" if value in (None, "None") else str(value)
+    source, _, attribute = text.rpartition(":")
+    if source.endswith(".py"):  # So that the run can be resumed or evaluated from anywhere.
+        return f"{Path(source).expanduser().absolute()}:{attribute}"
+    is_word = not text or (name, text) == ("grpo.stages", references.ADVANTAGES)
+    needs_reference = name in references.TRAINING_FIELDS or text.endswith(".py")
+    if needs_reference and not is_word and not references.is_plugin(text):
+        raise InputError(f"The config field {name} takes FILE.py:NAME or module:NAME, not {text}.")
+    return text
+
+
+def _check_plugins(config: ConfigDict) -> None:
+    """Refuses the settings that a plug-in would override, or that would hide data from it."""
+    grpo = config.grpo
+    if grpo.advantage and grpo.variant == "ppo":
+        raise InputError(
+            "PPO takes its advantages from a critic, so it cannot use grpo.advantage. "
+            "Choose another grpo.variant, or change the rewards with grpo.stages."
+        )
+    if grpo.advantage and grpo.divide_by_std is not None:
+        raise InputError("grpo.advantage replaces the formula, so leave grpo.divide_by_std unset.")
+    if grpo.loss and grpo.variant in ("gspo", "cispo"):
+        raise InputError(
+            f"grpo.loss would replace the loss that defines grpo.variant={grpo.variant}. "
+            "Use the variant grpo, with grpo.average and the clips that you want."
+        )
+    if grpo.loss and grpo.variant == "dapo" and grpo.refills is None:
+        raise InputError(
+            "DAPO drops the groups whose advantages are all 0, so grpo.loss would not see them. "
+            "Set grpo.refills=0 to keep them, or grpo.refills=3 to drop them as DAPO does."
+        )
 
 
 def _typed(name: str, value: Any, kind: type) -> Any:
@@ -133,10 +301,13 @@ def _check(config: ConfigDict) -> None:
     values, must = fields(config), functools.partial(require, config)
     for name, choices in _CHOICES.items():
         must(name, values[name] in choices, "one of " + ", ".join(map(str, choices)))
+    names = registry.method_names()
+    is_known = config.method in names or references.is_plugin(config.method)
+    must("method", is_known, f"one of {', '.join(names)}, or FILE.py:NAME")
     start = config.warm_start.checkpoint
     must("warm_start.checkpoint", start in ("best", "latest") or start.isdecimal(), CHECKPOINTS)
     for name, value in values.items():
-        if isinstance(value, int | float):
+        if isinstance(value, int | float) and not name.startswith("extra."):
             least = -1 if name.startswith("system.mesh.") else _AT_LEAST.get(name, 0)
             must(name, least <= value < math.inf, f"at least {least}")
     for name in _POSITIVE.split():
@@ -146,9 +317,13 @@ def _check(config: ConfigDict) -> None:
     for name in _AT_MOST_ONE.split():
         must(name, values[name] <= 1, "at most 1")
     is_grpo = config.method in registry.method_names() and registry.method_of(config).trains_model
-    if is_grpo and config.grpo.variant != "ppo":
+    if is_grpo and config.grpo.variant != "ppo" and not config.grpo.advantage:
         must("grpo.group_size", config.grpo.group_size >= 2, "at least 2")
     for method in registry.declared().values():
         method.check(config)
+    if config.data.name != "own" and not references.is_plugin(config.data.name):
+        for name in ("data.columns", "data.splits"):
+            must(name, not values[name], "empty unless data.name=own")
+        must("data.path", not config.data.path.startswith("tfds:"), "a path unless data.name=own")
     if config.reuse.queries:
         must("reuse.embedder", bool(config.reuse.embedder), "set to serve reuse.queries")

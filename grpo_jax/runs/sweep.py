@@ -1,4 +1,9 @@
-"""Runs a sweep's cells, each in a run's folder of its own."""
+"""Runs a sweep's cells, each in a run's folder of its own.
+
+Cells with the same warm start make it once. In an array job, cells that begin at the same moment
+each make it, and a retest waits for its run, or trains it if no other process does. On several
+hosts the warm start is not shared, and a retest must begin after its run has ended.
+"""
 
 import asyncio
 import contextlib
@@ -10,23 +15,16 @@ from typing import Any
 
 from ml_collections import ConfigDict
 
-from grpo_jax.training import hosts
-from grpo_jax.runs import inputs
-from grpo_jax.runs.config import fields
-from grpo_jax.runs.evaluate import evaluate
-from grpo_jax.runs.evaluate import held_out_suite
-from grpo_jax.runs.workdir import Busy
-from grpo_jax.runs.train import train_in
-from grpo_jax.runs.sweep_cells import Cell
-from grpo_jax.runs.sweep_cells import Variants
-from grpo_jax.runs.sweep_cells import cells_of
-from grpo_jax.runs.workdir import Workdir
-from grpo_jax.runs.workdir import all_masked
-from grpo_jax.runs.workdir import listing
 from grpo_jax.reporting import scores
+from grpo_jax.runs import inputs
+from grpo_jax.runs.config import changed_fields, fields, without_training_plugins
+from grpo_jax.runs.evaluate import evaluate, held_out_suite
+from grpo_jax.runs.sweep_cells import Cell, Variants, cells_of
+from grpo_jax.runs.train import train_in
+from grpo_jax.runs.workdir import Busy, Workdir, all_masked, listing
 from grpo_jax.text import masked
-from grpo_jax.types import InputError
-from grpo_jax.types import Stopped
+from grpo_jax.training import hosts
+from grpo_jax.types import InputError, Stopped
 
 _POLLING_SECONDS = 30.0
 
@@ -54,9 +52,9 @@ async def sweep(
 
 
 async def run_cell(cell: Cell, cells: Sequence[Cell], workdir: str | Path) -> dict[str, Any]:
-    """A failure also goes into the cell's `error.txt`, until it succeeds."""
+    """Runs one cell and returns its summary. A failure stays in `error.txt` until it succeeds."""
     root = Workdir(workdir)
-    root.read("sweep")  # Refuses a stranger's file.
+    root.read("sweep")  # Refuses a file that grpo-jax did not write.
     if root.holds_run():
         raise InputError(f"{root.path} holds a run, not a sweep. Use another workdir.")
     _mask_folder_names(root, cells)
@@ -94,7 +92,7 @@ def _mask_folder_names(root: Workdir, cells: Sequence[Cell]) -> None:
 async def _train(
     cell: Cell, cells: Sequence[Cell], folder: Workdir, root: Workdir
 ) -> dict[str, Any]:
-    """In an array job a run and its retests begin together. One trains, and the others wait."""
+    """Trains a cell. In an array job its retests begin with it, so all but one must wait."""
     waits = any(other.retests is cell for other in cells) and not cell.config.system.distributed
     while True:
         try:
@@ -107,11 +105,14 @@ async def _train(
 
 
 async def _retest(cell: Cell, folder: Workdir, run: Workdir) -> dict[str, Any]:
+    """Evaluates the weights of `run` under the cell's config, unless that is already done."""
     if folder.holds_run():
         raise InputError(f"{folder.path} holds a run, which a retest would overwrite.")
     summary, config = folder.read("summary"), folder.carried_over(cell.config)
-    if summary and fields(folder.stored_config()) == all_masked(fields(config)):
-        given = inputs.of_suite(config, held_out_suite(config, run)).digests()
+    if summary and not changed_fields(fields(folder.stored_config()), all_masked(fields(config))):
+        given = inputs.of_suite(
+            without_training_plugins(config), held_out_suite(config, run)
+        ).digests()
         if summary.get("inputs", given) == given:
             return scores.upgraded(summary, config.data.name)
     found = await evaluate(config, str(run.path))

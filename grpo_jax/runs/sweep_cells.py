@@ -1,4 +1,4 @@
-"""A sweep's cells: each variant of a config, at each seed."""
+"""Lists a sweep's cells: each variant of a config, at each seed."""
 
 import collections
 import itertools
@@ -9,11 +9,8 @@ from typing import Any
 
 from ml_collections import ConfigDict
 
-from grpo_jax.runs.config import fields
-from grpo_jax.runs.config import from_fields
-from grpo_jax.runs.config import load_config
-from grpo_jax.runs import definitions
-from grpo_jax.runs import split_variant
+from grpo_jax.runs import definitions, split_variant
+from grpo_jax.runs.config import fields, from_fields, load_config
 from grpo_jax.text import masked
 from grpo_jax.types import InputError
 
@@ -24,19 +21,26 @@ _NAME = re.compile(r"\w[\w.,=+-]*")
 
 @dataclass(frozen=True)
 class Cell:
+    """Holds one run of a sweep."""
+
     variant: str
     config: ConfigDict
     retests: "Cell | None" = None  # It trains nothing, but tests that cell's checkpoint.
 
     @property
     def folder(self) -> str:
+        """Returns the cell's folder, relative to the sweep's."""
         return f"{self.variant}/seed_{self.config.seed}"
 
 
 def cells_of(
     config: ConfigDict, variants: Variants, seeds: Sequence[int], retests: Variants | None = None
 ) -> list[Cell]:
-    """Seed by seed, so that more seeds renumber nothing, and a sweep cut short is still even."""
+    """Returns a cell for each variant and retest at each seed.
+
+    They are ordered by seed, so that more seeds renumber nothing, and a sweep that is cut short
+    has run its variants equally often. A retest evaluates the first variant's weights.
+    """
     retests = retests or {}
     names = [*variants, *retests]
     if not variants or not seeds or len(set(seeds)) < len(seeds) or len(set(names)) < len(names):
@@ -51,15 +55,15 @@ def cells_of(
     cells = []
     for seed in seeds:
         base = fields(config) | {"seed": seed}
-        trained = [Cell(name, from_fields(base | dict(variants[name]))) for name in variants]
+        trained = [Cell(name, from_fields(base, variants[name])) for name in variants]
         first = fields(trained[0].config)
         cells += trained
-        cells += [Cell(x, from_fields(first | dict(retests[x])), trained[0]) for x in retests]
+        cells += [Cell(x, from_fields(first, retests[x]), trained[0]) for x in retests]
     return cells
 
 
 def load_sweep(name: str, overrides: Mapping[str, Any], seeds: Sequence[int]) -> list[Cell]:
-    """`name` is a shipped sweep or a Python file, with an optional `:variant` of its config."""
+    """Returns the cells of a shipped sweep or a Python file, with any `:variant` of its config."""
     source, variant = split_variant(name)
     defined = definitions(source, "sweeps")
     if "VARIANTS" not in defined or not isinstance(defined.get("CONFIG"), str):
@@ -75,7 +79,10 @@ def load_sweep(name: str, overrides: Mapping[str, Any], seeds: Sequence[int]) ->
 
 
 def grid(axes: Sequence[str]) -> Variants:
-    """Returns every combination of axes written as `FIELD=A,B`, under names without secrets."""
+    """Returns every combination of axes written as `FIELD=A,B`, under names without secrets.
+
+    A comma inside brackets or braces is part of a value, as in `extra.betas=[1,2],[3,4]`.
+    """
     choices: list[list[tuple[str, str]]] = []
     for axis in axes:
         field, equals, values = axis.partition("=")
@@ -83,7 +90,7 @@ def grid(axes: Sequence[str]) -> Variants:
             raise InputError(f"Write --vary=FIELD=A,B, not {masked(axis)!r}.")
         if any(field == earlier[0][0] for earlier in choices):
             raise InputError(f"{field} is varied twice. Write --vary={field}=A,B.")
-        choices.append([(field, value) for value in values.split(",")])
+        choices.append([(field, value) for value in _split(values)])
     labels = itertools.product(*map(_labels, choices))
     folders = [folder_name(",".join(label)) for label in labels]
     if len(set(folders)) < len(folders):
@@ -93,7 +100,19 @@ def grid(axes: Sequence[str]) -> Variants:
 
 
 def folder_name(text: str) -> str:
+    """Returns `text` with `_` in place of each character that a folder's name should not hold."""
     return re.sub(r"[^\w.,=+-]", "_", text)
+
+
+def _split(values: str) -> list[str]:
+    """Splits `values` at each comma that is outside brackets and braces."""
+    parts: list[str] = []
+    for part in values.split(","):
+        if parts and sum(map(parts[-1].count, "[{")) > sum(map(parts[-1].count, "]}")):
+            parts[-1] += f",{part}"
+        else:
+            parts.append(part)
+    return parts
 
 
 def _labels(axis: Sequence[tuple[str, str]]) -> list[str]:

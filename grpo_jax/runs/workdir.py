@@ -1,113 +1,65 @@
-"""A run's folder: where its parts lie, and its JSON files."""
+"""Manages a run's folder: its JSON files, its local mirror, and the lock on it.
 
-import shutil
-import tempfile
-from collections.abc import Iterable
-from pathlib import Path
-import psutil
-from etils import epath
-from grpo_jax.memory.database import copy_store
-from grpo_jax.memory.database import create_private
+A workdir may be in a bucket or on a mounted drive, where SQLite and file locks do not work. Its
+checkpoints go straight there. The memory, metrics and trajectories are written to a temporary local
+folder, and copied over before each checkpoint. In place of a lock, such a workdir has a lease. A
+dead process's lease clears at once on its own host, and within two minutes elsewhere.
+"""
+
+import contextlib
 import functools
 import itertools
 import json
-import re
-import uuid
-from pathlib import Path
-from typing import Any
-from etils import epath
-from ml_collections import ConfigDict
-from grpo_jax.memory.database import FILE_IN_FOLDER
-from grpo_jax.runs.config import fields
-from grpo_jax.runs.config import from_fields
-from grpo_jax.runs.config import load_config
-from grpo_jax.runs.config import overridden
-from grpo_jax.runs.sweep_cells import folder_name
-from grpo_jax import registry
-from grpo_jax.records import reading
-from grpo_jax.text import masked
-from grpo_jax.types import InputError
-import contextlib
-import json
 import logging
 import os
+import re
+import shutil
 import socket
+import tempfile
 import threading
 import time
-from collections.abc import Iterator
+import uuid
+from collections.abc import Iterable, Iterator
+from pathlib import Path
 from typing import Any
+
 import filelock
 import psutil
 from etils import epath
+from ml_collections import ConfigDict
+
+from grpo_jax import references, registry
+from grpo_jax.memory.database import FILE_IN_FOLDER, copy_store, create_private
+from grpo_jax.records import reading
+from grpo_jax.runs.config import changed_fields, fields, from_fields, load_config, overridden
+from grpo_jax.runs.sweep_cells import folder_name
+from grpo_jax.text import masked
 from grpo_jax.types import InputError
-
-
-# MERGED: A local stand-in for a folder in a bucket or on a mounted drive, where SQLite cannot work.
-
-_MOUNTED = ("fuse", "nfs", "cifs", "smb", "lustre", "gpfs", "ceph")
-_LOCAL_FUSE = ("fuseblk", "fuse.fuse-overlayfs")
-
-
-def is_remote(path: epath.Path) -> bool:
-    if "://" in str(path):
-        return True
-    real = Path(path).resolve()
-    mounts = [m for m in psutil.disk_partitions(all=True) if real.is_relative_to(m.mountpoint)]
-    kind = max(mounts, key=lambda mount: len(mount.mountpoint)).fstype if mounts else ""
-    return kind.startswith(_MOUNTED) and kind not in _LOCAL_FUSE
-
-
-class Mirror:
-    """It starts with the named files, and lasts as long as this object."""
-
-    def __init__(self, remote: epath.Path, names: Iterable[str]) -> None:
-        self._remote, self._folder = remote, tempfile.TemporaryDirectory(prefix="grpo_jax_")
-        self.path = Path(self._folder.name)
-        self._published: dict[Path, tuple[int, int]] = {}
-        for name in names:
-            if (remote / name).exists():
-                _copy(remote / name, epath.Path(self.path / name))
-
-    def publish(self) -> None:
-        """Copies what has changed. Each file arrives whole, or not at all."""
-        for file in filter(Path.is_file, sorted(self.path.rglob("*"))):
-            target, status = self._remote / file.relative_to(self.path), file.stat()
-            if file.suffix == ".sqlite":  # Its latest writes may lie in the files beside it.
-                with tempfile.TemporaryDirectory() as folder:
-                    copy_store(file, Path(folder) / file.name)
-                    _copy(epath.Path(folder) / file.name, target)
-            elif not file.suffix.startswith(".sqlite-"):
-                if self._published.get(file) != (status.st_mtime_ns, status.st_size):
-                    _copy(epath.Path(file), target)
-                self._published[file] = (status.st_mtime_ns, status.st_size)
-
-
-def _copy(source: epath.Path, target: epath.Path) -> None:
-    target.parent.mkdir(parents=True, exist_ok=True)
-    draft = target.parent / f"{target.name}.tmp"
-    if target.suffix == ".sqlite" and "://" not in str(target):
-        draft.unlink(missing_ok=True)
-        create_private(Path(draft))
-    with source.open("rb") as read, draft.open("wb") as written:
-        shutil.copyfileobj(read, written)
-    draft.replace(target)
-
-
-# MERGED: A run's folder: where its parts lie, and its JSON files.
 
 _FORMAT_VERSION = 2
 _UNCHANGED_FORMATS = {"sweep": 1}
 _FREE_ON_RESUME = re.compile(
-    r"(system|remote)\..*|.*\.(base_url|api_key_env)|data\.(search_url|mcp)|memento\.servers"
+    r"(system|remote)\..*|.*\.(base_url|api_key_env)|data\.search_url"
     r"|sandbox\.(concurrency|max_open|allow_unisolated)"
 )
 # Such an address may move. But to have one or not decides which model or tools a run has.
-_SERVERS = re.compile(r"(reward|memento)\..*\.base_url|data\.mcp|memento\.servers")
+_MODEL_SERVERS = re.compile(r"\w+\.\w+\.base_url")
 _EARLIER_SUMMARY = re.compile(r"(summary_step_(\d+)(_\d+)?)\.json")
+_MOUNTED = ("fuse", "nfs", "cifs", "smb", "lustre", "gpfs", "ceph")
+_LOCAL_FUSE = ("fuseblk", "fuse.fuse-overlayfs")
+_RENEWAL_SECONDS = 20
+_LEASE_SECONDS = 120
+_SETTLING_SECONDS = 1.0  # The wait for another process that also found no lease to write its own.
+
+_log = logging.getLogger(__name__)
+
+
+class Busy(InputError):
+    """Reports that another process is working in a folder."""
 
 
 class Workdir:
-    """`path` may be in a bucket or on a mounted drive. `local` is then a copy, until `publish`."""
+    """Reads and writes the folder of a run or a sweep, which may be local or remote."""
 
     def __init__(self, path: epath.PathLike) -> None:
         scheme, is_url, _ = str(path).partition("://")
@@ -125,30 +77,34 @@ class Workdir:
         self.checkpoints = self.path / "checkpoints"
 
     @functools.cached_property
-    def _mirror(self) -> Mirror | None:
-        is_copied = is_remote(self.path)
-        return Mirror(self.path, (FILE_IN_FOLDER, "metrics.jsonl")) if is_copied else None
+    def _mirror(self) -> "_Mirror | None":
+        is_copied = _is_remote(self.path)
+        return _Mirror(self.path, (FILE_IN_FOLDER, "metrics.jsonl")) if is_copied else None
 
     @property
     def local(self) -> Path:
+        """Returns the folder to write in: the workdir, or the local mirror of a remote one."""
         return self._mirror.path if self._mirror else Path(self.path)
 
     @property
     def memory(self) -> Path:
+        """Returns the local path of the run's memory store."""
         return self.local / FILE_IN_FOLDER
 
     def publish(self) -> None:
+        """Copies what has changed in the local mirror to a remote workdir."""
         if self._mirror:
             self._mirror.publish()
 
     def create(self) -> None:
+        """Makes the folder, if it does not exist."""
         try:
             self.path.mkdir(parents=True, exist_ok=True)
         except OSError as error:
             raise InputError(f"Cannot make the workdir {self.path}: {error.strerror}.") from None
 
     def require_unused(self) -> None:
-        """For a new run, which must overwrite neither a stranger's files nor an old result."""
+        """Refuses a folder in which a new run would overwrite other files or an old result."""
         self.read("config")
         if self.read("sweep"):
             raise InputError(f"{self.path} holds a sweep. Use another workdir.")
@@ -159,16 +115,17 @@ class Workdir:
             )
 
     def holds_run(self) -> bool:
-        """Whether there is anything to lose: a start that saved no checkpoint does not count."""
+        """Returns whether the folder holds a complete checkpoint."""
         steps = (step for step in listing(self.checkpoints) if step.name.isdigit())
         if "://" in str(self.path):  # A bucket cannot rename a folder, so Orbax marks a whole one.
             return any((step / "commit_success.txt").exists() for step in steps)
         return any(steps)
 
     def config(self, overrides: dict[str, Any] | None = None) -> ConfigDict:
+        """Returns the run's config with these overrides. Refuses a folder without a checkpoint."""
         if not self.holds_run():
             raise InputError(f"{self.path} holds no run: it needs config.json and a checkpoint.")
-        return from_fields(self._stored_fields() | (overrides or {}))
+        return from_fields(self._stored_fields(), overrides or {})
 
     def stored_config(self) -> ConfigDict:
         """Returns the config for showing, masked even where format 1 stored a secret."""
@@ -180,7 +137,7 @@ class Workdir:
             raise InputError(f"{self.path} holds no run: it has no config.json.")
         # A stored config has the fields of every method, and one may have been removed since.
         known = fields(from_fields({}))
-        values = fields(ConfigDict(stored["config"]))
+        values = fields(stored["config"])
         values = {k: v for k, v in values.items() if k in known or k.startswith("extra.")}
         if json.loads(file.read_bytes())["format_version"] == 1:
             # It stored the default name, which would now count as the user's choice of that key.
@@ -196,7 +153,7 @@ class Workdir:
         return text
 
     def config_here(self, overrides: dict[str, Any]) -> ConfigDict:
-        """For this machine's devices, whatever hosts and mesh the run had."""
+        """Returns the run's config for this machine's devices, whatever mesh the run had."""
         mesh = {"system.mesh.data": -1, "system.mesh.fsdp": 1, "system.mesh.tensor": 1}
         return self.config(mesh | {"system.distributed": False} | overrides)
 
@@ -212,12 +169,26 @@ class Workdir:
         """Refuses settings that would change a run's results. More steps only extend it."""
         before = fields(self.stored_config())
         before["grpo.steps"] = max(before["grpo.steps"], config.grpo.steps)
-        changes = [
-            f"{name} was {before[name]!r}, and is now {value!r}"
-            for name, value in all_masked(fields(config)).items()
-            if (value != before[name] and not _FREE_ON_RESUME.fullmatch(name))
-            or (bool(value) != bool(before[name]) and _SERVERS.fullmatch(name))
-        ]
+        now = all_masked(fields(config))
+
+        def may_change(name: str) -> bool:
+            if name.startswith("extra."):
+                return False
+            if name in ("data.mcp", *registry.listed("mcp_fields")) or _MODEL_SERVERS.fullmatch(
+                name
+            ):
+                return bool(now[name]) == bool(before[name])
+            return bool(_FREE_ON_RESUME.fullmatch(name))
+
+        names = sorted(itertools.filterfalse(may_change, changed_fields(before, now)))
+
+        def shown(values: dict[str, Any], name: str) -> str:
+            return repr(values[name]) if name in values else "unset"
+
+        changes = [f"{x} was {shown(before, x)}, and is now {shown(now, x)}" for x in names]
+        were = [*(before.get(x) for x in names), *before["grpo.stages"] * ("grpo.stages" in names)]
+        if any(map(references.is_object, were)):
+            changes.append("an object must be passed again, with the source that inputs.json has")
         if changes:
             raise InputError(
                 f"{self.path} holds a run with another config: {'; '.join(changes)}. "
@@ -228,13 +199,17 @@ class Workdir:
     def require_same_shapes(self, config: ConfigDict) -> None:
         """Refuses settings under which the run's trainable weights would mean something else."""
         trained = self.config()
-        for name in ("method", *registry.method_of(trained).weight_fields):
+        old, new = registry.method_of(trained), registry.method_of(config)
+        # Methods that train the language model can take each other's weights.
+        names = [] if old.trains_model and new.trains_model else ["method"]
+        for name in (*names, *old.weight_fields):
             if config[name] != trained[name]:
                 raise InputError(f"{self.path} was trained with {name}={trained[name]}.")
         if (config.grpo.variant == "ppo") != (trained.grpo.variant == "ppo"):  # The value head.
             raise InputError(f"{self.path} was trained with grpo.variant={trained.grpo.variant}.")
 
     def read(self, name: str) -> dict[str, Any] | None:
+        """Returns the content of `NAME.json`, or None if there is no such file."""
         file = self.path / f"{name}.json"
         if not file.exists():
             return None
@@ -279,20 +254,20 @@ def all_masked(data: Any) -> Any:
     """Returns JSON data with the secrets of every URL in it masked."""
     if isinstance(data, dict):
         return {key: all_masked(value) for key, value in data.items()}
-    if isinstance(data, list):
-        return list(map(all_masked, data))
+    if isinstance(data, list | tuple):
+        return type(data)(map(all_masked, data))
     return masked(data) if isinstance(data, str) else data
 
 
 def local_path(path: str | Path) -> Path:
-    """`Path` would take gs://bucket for a folder here, named gs:."""
+    """Returns `path`, but refuses a URL, which `Path` would take for a folder named `gs:`."""
     if "://" in str(path):
         raise InputError(f"Give a path on this machine, not {masked(str(path))}.")
     return Path(path).expanduser()
 
 
 def choose_config(name: str | None, workdir: str | None, overrides: dict[str, Any]) -> ConfigDict:
-    """The named config, or else the run's."""
+    """Returns the named config, or else the run's, with these overrides."""
     if name:
         return load_config(name, overrides)
     if workdir:
@@ -305,23 +280,11 @@ def listing(folder: epath.Path) -> list[epath.Path]:
     return sorted(folder.iterdir()) if folder.is_dir() else []
 
 
-# MERGED: One process at a time in a folder. A dead one's claim clears itself.
-
-_RENEWAL_SECONDS = 20
-_LEASE_SECONDS = 120
-_SETTLING_SECONDS = 1.0  # For a rival that also found no lease to write its own.
-
-_log = logging.getLogger(__name__)
-
-
-class Busy(InputError):
-    pass
-
-
 @contextlib.contextmanager
 def locked(folder: epath.Path) -> Iterator[None]:
+    """Keeps other processes out of `folder` during the block, or raises `Busy`."""
     try:
-        claim = _leased(folder) if is_remote(folder) else filelock.FileLock(folder / ".lock", 0)
+        claim = _leased(folder) if _is_remote(folder) else filelock.FileLock(folder / ".lock", 0)
         stack = contextlib.ExitStack()
         stack.enter_context(claim)
     except filelock.Timeout:
@@ -333,6 +296,7 @@ def locked(folder: epath.Path) -> Iterator[None]:
 
 
 def require_free(folder: epath.Path) -> None:
+    """Raises `Busy` if another process is working in `folder`."""
     if any((folder / name).exists() for name in (".lock", ".lease")):
         with locked(folder):
             pass
@@ -340,7 +304,7 @@ def require_free(folder: epath.Path) -> None:
 
 @contextlib.contextmanager
 def _leased(folder: epath.Path) -> Iterator[None]:
-    """A bucket has no locks, so the holder writes its name there, and keeps renewing it."""
+    """Holds a lease on a remote folder: a file with this process's name, renewed regularly."""
     file, ended = folder / ".lease", threading.Event()
     me = {"host": socket.gethostname(), "pid": os.getpid()}
 
@@ -378,9 +342,55 @@ def _leased(folder: epath.Path) -> Iterator[None]:
 
 
 def _holder(file: epath.Path) -> dict[str, Any] | None:
+    """Returns the host and pid in a lease, unless it has expired or its process is dead."""
     try:
         lease = json.loads(file.read_text())
         is_dead = lease["host"] == socket.gethostname() and not psutil.pid_exists(lease["pid"])
         return None if is_dead or time.time() > lease.pop("time") + _LEASE_SECONDS else lease
     except (FileNotFoundError, ValueError, KeyError, TypeError):
         return None
+
+
+def _is_remote(path: epath.Path) -> bool:
+    if "://" in str(path):
+        return True
+    real = Path(path).resolve()
+    mounts = [m for m in psutil.disk_partitions(all=True) if real.is_relative_to(m.mountpoint)]
+    kind = max(mounts, key=lambda mount: len(mount.mountpoint)).fstype if mounts else ""
+    return kind.startswith(_MOUNTED) and kind not in _LOCAL_FUSE
+
+
+class _Mirror:
+    """Keeps a temporary local copy of a remote folder, which starts with the named files."""
+
+    def __init__(self, remote: epath.Path, names: Iterable[str]) -> None:
+        self._remote, self._folder = remote, tempfile.TemporaryDirectory(prefix="grpo_jax_")
+        self.path = Path(self._folder.name)
+        self._published: dict[Path, tuple[int, int]] = {}
+        for name in names:
+            if (remote / name).exists():
+                _copy(remote / name, epath.Path(self.path / name))
+
+    def publish(self) -> None:
+        """Copies what has changed. Each file arrives whole, or not at all."""
+        for file in filter(Path.is_file, sorted(self.path.rglob("*"))):
+            target, status = self._remote / file.relative_to(self.path), file.stat()
+            if file.suffix == ".sqlite":  # Its latest writes may lie in the files beside it.
+                with tempfile.TemporaryDirectory() as folder:
+                    copy_store(file, Path(folder) / file.name)
+                    _copy(epath.Path(folder) / file.name, target)
+            elif not file.suffix.startswith(".sqlite-"):
+                if self._published.get(file) != (status.st_mtime_ns, status.st_size):
+                    _copy(epath.Path(file), target)
+                self._published[file] = (status.st_mtime_ns, status.st_size)
+
+
+def _copy(source: epath.Path, target: epath.Path) -> None:
+    target.parent.mkdir(parents=True, exist_ok=True)
+    draft = target.parent / f"{target.name}.tmp"
+    if target.suffix == ".sqlite" and "://" not in str(target):
+        draft.unlink(missing_ok=True)
+        create_private(Path(draft))
+    with source.open("rb") as read, draft.open("wb") as written:
+        shutil.copyfileobj(read, written)
+    draft.replace(target)

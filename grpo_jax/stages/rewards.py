@@ -10,7 +10,7 @@ from grpo_jax.types import InputError, Stage, Task, Trajectory
 
 
 def mix(weights: Mapping[str, float]) -> Stage:
-    """Sets `reward` to the weighted sum, or to None if a reward with a weight is missing."""
+    """Returns a stage that sets `reward` to the weighted sum, or to None if a term is missing."""
     used = {name: weight for name, weight in weights.items() if weight}
     if not used or not all(map(math.isfinite, used.values())):
         raise InputError(f"Reward weights must be finite and not all 0, but are {dict(weights)}.")
@@ -23,10 +23,10 @@ def mix(weights: Mapping[str, float]) -> Stage:
 
 
 def unfinished_last() -> Stage:
-    """Lowers an unfinished attempt's `reward` to that of its task's worst finished attempt.
+    """Returns a stage that lowers an unfinished attempt's `reward` to the worst finished one's.
 
     Without this, a penalty that takes finished attempts below 0 would teach the policy not to
-    finish. An unfinished attempt that a reward chose to pay keeps what it was paid.
+    finish. An unfinished attempt with a reward above 0 keeps it.
     """
 
     async def lower(task: Task, attempts: Sequence[Trajectory], seed: int) -> Outcome:
@@ -44,7 +44,7 @@ def unfinished_last() -> Stage:
 
 
 def overlong_penalty(limit: int, buffer: int) -> Stage:
-    """DAPO's soft penalty, as the reward "length".
+    """Returns a stage that sets the reward "length" to DAPO's soft penalty.
 
     It falls from 0 to -1 as the longest turn grows from `limit - buffer` to `limit` tokens.
     """
@@ -61,9 +61,10 @@ def overlong_penalty(limit: int, buffer: int) -> Stage:
 
 
 def agreement(judge: str = "ruler", truth: str = "success", count: str = "judge/pairs") -> Stage:
-    """Counts the pairs of attempts that `truth` separates, and those that `judge` orders alike.
+    """Returns a stage that counts how often the reward `judge` orders attempts as `truth` does.
 
-    A tie counts half, so that a judge who knows nothing agrees on half of the pairs.
+    `count` gets the pairs that `truth` separates, and `{count}_agreed` those that `judge` orders
+    alike. A tie counts half, so that a judge who knows nothing agrees on half of the pairs.
     """
 
     async def compare(task: Task, attempts: Sequence[Trajectory], seed: int) -> Outcome:

@@ -1,4 +1,4 @@
-"""Rewards from a program that knows the right answer."""
+"""Scores attempts with a verifier: a program that knows the right answer."""
 
 from dataclasses import replace
 
@@ -7,7 +7,7 @@ from grpo_jax.types import Stage, Task, Trajectory, Verdict, Verifier
 
 
 def verifier(verify: Verifier) -> Stage:
-    """Sets the rewards "verifier" (with part credit) and "success" (0 or 1), and the measures."""
+    """Returns a stage that sets the rewards "verifier", "success" (0 or 1) and any measures."""
 
     def check(task: Task, attempt: Trajectory) -> Trajectory:
         verdict = verdict_on(verify, task, attempt)

@@ -1,4 +1,4 @@
-"""Checkpoints: the learner's state, and beside it everything else that a resume needs."""
+"""Saves and restores the learner's state, with everything else that a resume needs."""
 
 import fnmatch
 import sys
@@ -6,6 +6,7 @@ from collections.abc import Collection, Iterator
 from dataclasses import asdict, dataclass, field
 from typing import Any, Self
 
+import jax
 import orbax.checkpoint as ocp
 from etils import epath
 from etils.epath import gpath
@@ -17,7 +18,7 @@ _FORMAT_VERSION = 2
 
 @dataclass(frozen=True)
 class Progress:
-    """Where a run stands. Every random key derives from `seed`, `step` and `tasks_drawn`."""
+    """Holds where a run stands. Every random key derives from `seed`, `step` and `tasks_drawn`."""
 
     seed: int
     step: int = 0
@@ -58,22 +59,24 @@ class Checkpoints:
         self._kept = kept
 
     def steps(self) -> list[int]:
+        """Returns the steps that have a checkpoint, in order."""
         return sorted(self._manager.all_steps())
 
     def latest(self) -> Progress | None:
+        """Returns the progress at the latest checkpoint, if there is one."""
         step = self._manager.latest_step()
         return None if step is None else self.progress(step)
 
     def progress(self, step: int) -> Progress:
+        """Returns the progress at a step, without reading its weights."""
         only_progress = ocp.args.Composite(progress=ocp.args.JsonRestore())
         stored = self._manager.restore(step, args=only_progress).progress
         with reading(self._manager.directory, stored, _FORMAT_VERSION) as fields:
             return Progress(**fields)
 
     def save(self, progress: Progress, **trees: Any) -> None:
-        items: dict[str, Any] = {
-            name: ocp.args.StandardSave(tree) for name, tree in trees.items() if tree is not None
-        }
+        """Saves the named trees at `progress.step`, and deletes the checkpoints not kept."""
+        items = {name: ocp.args.StandardSave(tree) for name, tree in _with_arrays(trees)}
         stored = ocp.args.JsonSave(asdict(progress) | {"format_version": _FORMAT_VERSION})
         self._manager.save(progress.step, args=ocp.args.Composite(progress=stored, **items))
         for step in set(self.steps()) - {progress.step, progress.best_step, *self._kept}:
@@ -81,7 +84,10 @@ class Checkpoints:
 
     def restore(self, step: int, **like: Any) -> dict[str, Any]:
         """Returns the named trees with the shardings of `like`, whatever mesh saved them."""
-        items = {
-            name: ocp.args.StandardRestore(tree) for name, tree in like.items() if tree is not None
-        }
+        items = {name: ocp.args.StandardRestore(tree) for name, tree in _with_arrays(like)}
         return like | dict(self._manager.restore(step, args=ocp.args.Composite(**items)))
+
+
+def _with_arrays(trees: dict[str, Any]) -> list[tuple[str, Any]]:
+    """Returns the trees that Orbax can store. The state of plain SGD, for one, has no arrays."""
+    return [(name, tree) for name, tree in trees.items() if jax.tree.leaves(tree)]

@@ -1,4 +1,4 @@
-"""Several hosts: each rolls out its share on its own devices, and all see every result."""
+"""Shares work between hosts: each rolls out on its own devices, and all see every result."""
 
 import asyncio
 import pickle
@@ -17,11 +17,12 @@ Result = TypeVar("Result")
 
 
 def is_leader() -> bool:
-    """The leader alone writes logs and holds the memory."""
+    """Returns whether this is host 0, which alone writes logs and holds the memory."""
     return jax.process_index() == 0
 
 
 def barrier(name: str) -> None:
+    """Waits for every host to get here."""
     multihost_utils.sync_global_devices(name)
 
 
@@ -32,11 +33,12 @@ def all_hold(condition: Callable[[], bool]) -> bool:
 
 
 def on_any(flag: bool) -> bool:
-    """For what the hosts must do together, though clocks and signals are each one's own."""
+    """Returns whether any host's flag is set, so that all act on one host's clock or signal."""
     return flag if jax.process_count() == 1 else not all_hold(lambda: not flag)
 
 
 def my_share(items: Sequence[Item]) -> Sequence[Item]:
+    """Returns the items that this host works on."""
     return items[jax.process_index() :: jax.process_count()]
 
 
@@ -56,12 +58,12 @@ async def share_out(
 
 
 def local_mesh(mesh: Mesh) -> Mesh:
-    """This host's part of `mesh`, on which it samples."""
+    """Returns this host's part of `mesh`, on which it samples."""
     return sharding.make_mesh(**mesh.local_mesh.shape, devices=mesh.local_devices)
 
 
 def local_copy(tree: Any, mesh: Mesh) -> Any:
-    """Whole weights on this host's devices. Every host must call it."""
+    """Returns a whole copy of the weights on this host's devices. Every host must call it."""
     if jax.process_count() == 1:
         return tree
     local = local_mesh(mesh)

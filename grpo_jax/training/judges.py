@@ -1,4 +1,4 @@
-"""The judge that a config names. Its model is loaded when first needed, and its replies cached."""
+"""Builds the judge that a config names."""
 
 import functools
 from pathlib import Path
@@ -18,17 +18,19 @@ from grpo_jax.types import InputError, LanguageModel
 
 
 class Judges:
+    """Provides a config's judges. They share one model, which is loaded when first needed."""
+
     def __init__(self, config: ConfigDict) -> None:
         self._config, self._settings = config, config.reward.judge
 
     @property
     def relative(self) -> Judge:
-        """RULER's, which compares attempts."""
+        """Returns RULER's judge, which compares the attempts in a group."""
         kind = ListwiseJudge if self._settings.base_url else VerdictJudge
         return kind(self.model, self._settings.rubric)
 
     def assessor(self, suite: Suite) -> evaluation.Assess:
-        """The suite's verifier, or else a judge whose scores are absolute."""
+        """Returns the scorer for evaluations: the verifier, or a judge with absolute scores."""
         if suite.verify:
             return evaluation.by_verifier(suite.verify)
         kind = GradingJudge if self._settings.base_url else VerdictJudge
@@ -36,10 +38,12 @@ class Judges:
 
     @functools.cached_property
     def model(self) -> Metered:
+        """Returns the judge's model, which counts its calls and tokens."""
         return Metered(self.cache)
 
     @functools.cached_property
     def cache(self) -> Cached:
+        """Returns the judge's model behind the cache of its replies, `judgements.sqlite`."""
         config, judge = self._config, self._settings
         model: LanguageModel
         if judge.base_url:
@@ -54,7 +58,7 @@ class Judges:
 
 
 def for_suite(config: ConfigDict, suite: Suite) -> ConfigDict:
-    """With the suite's rubric unless the config has one, and RULER if nothing else can score."""
+    """Returns `config` with the suite's rubric as its default, and RULER if nothing else scores."""
     given = {"reward.judge.rubric": config.reward.judge.rubric or suite.rubric}
     if suite.verify is None:
         if config.reward.weights.verifier or config.reuse.queries:

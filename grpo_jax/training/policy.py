@@ -1,4 +1,4 @@
-"""The model that a config names: on its mesh, and sized to the devices' memory."""
+"""Plans and loads the model that a config names, sized to the devices' memory."""
 
 import math
 from dataclasses import dataclass
@@ -24,51 +24,13 @@ from grpo_jax.sampling.sampler import Sampler, Sizes
 from grpo_jax.training import hosts
 from grpo_jax.types import InputError
 
-# MERGED: How many cache slots, and how long a microbatch, a device has memory for.
-
-_USABLE = 0.6  # Of what the weights leave free; the rest is for temporaries and fragmentation.
-
-
-def device_memory() -> int:
-    """Bytes in all, not bytes free, so that every host and every restart sizes things alike."""
-    stats = jax.local_devices()[0].memory_stats()
-    return (
-        stats["bytes_limit"] if stats else psutil.virtual_memory().total // jax.local_device_count()
-    )
-
-
-def bytes_per_device(tree: Any) -> int:
-    leaves = jax.tree.leaves(tree)
-    return sum(math.prod(x.sharding.shard_shape(x.shape)) * x.dtype.itemsize for x in leaves)
-
-
-def cache_slots(decoder: Decoder, mesh: Mesh, block: int, free_bytes: int) -> int:
-    one_block = abstract_cache(decoder.architecture, mesh, decoder.dtype, block)
-    return max(0, int(_USABLE * free_bytes / bytes_per_device(one_block))) * block
-
-
-def microbatch_tokens(decoder: Decoder, mesh: Mesh, free_bytes: int) -> int:
-    """For one row: each layer keeps its input, and what `decoder.remat` says of its outputs."""
-    arch = decoder.architecture
-    outputs = 2 * (arch.heads + arch.kv_heads) * arch.head_size + 2 * arch.mlp_width + arch.width
-    outputs = outputs * jnp.dtype(decoder.dtype).itemsize // sharding.count(mesh, "tensor")
-    kept = 4 * arch.width + (0 if decoder.remat == "full" else outputs)
-    return max(0, int(_USABLE * free_bytes / (arch.layers * kept + 4 * outputs)))
-
-
-def buckets(largest: int, count: int, granule: int = 128) -> list[int]:
-    """Up to `count` evenly spaced sizes, each a whole number of granules."""
-    return sorted({math.ceil(largest * (i + 1) / count / granule) * granule for i in range(count)})
-
-
-# MERGED: The model that a config names: on its mesh, and sized to the devices' memory.
-
+_USABLE = 0.6  # The share of free memory to plan for; the rest is for temporaries.
 _JUDGE_BATCH = 16
 
 
 @dataclass(frozen=True)
 class Plan:
-    """All that can be decided before any weight is loaded."""
+    """Holds the mesh, shapes and sizes, which are all decided before any weight is loaded."""
 
     decoder: Decoder
     mesh: Mesh
@@ -79,6 +41,7 @@ class Plan:
 
 
 def start_jax(system: ConfigDict) -> None:
+    """Joins the other hosts, if there are any, and turns on the compilation cache."""
     if system.distributed and not jax.distributed.is_initialized():
         try:
             jax.distributed.initialize(system.coordinator, system.num_hosts, system.host_id)
@@ -96,13 +59,17 @@ def start_jax(system: ConfigDict) -> None:
 
 
 def chat_format(model: str, syntax: str = "auto") -> ChatFormat:
+    """Returns the tokenizer and chat template of a model."""
     if model.startswith(weights.RANDOM):
         return byte_chat_format()
     return load_chat_format(str(model_folder(model, weights=False)), syntax)
 
 
 def plan(config: ConfigDict, mesh: Mesh | None = None, memory: int | None = None) -> Plan:
-    """`memory` is that of one device, in bytes. It and `mesh` default to what is here."""
+    """Returns the plan for a config, or refuses one that does not fit in memory.
+
+    `memory` is that of one device, in bytes. It and `mesh` default to this machine's.
+    """
     model, system = config.model, config.system
     mesh = mesh or sharding.make_mesh(**system.mesh)
     architecture = weights.architecture_of(model.name)
@@ -128,18 +95,18 @@ def plan(config: ConfigDict, mesh: Mesh | None = None, memory: int | None = None
 
     # Resident: the weights, Adam's two moments, and the KL's reference.
     trained = bytes_per_device(trainable)
-    free = (memory or device_memory()) - bytes_per_device(frozen)
+    free = (memory or _device_memory()) - bytes_per_device(frozen)
     free -= trained * (4 if config.grpo.kl else 3)
     local = hosts.local_mesh(mesh)
     if config.reward.weights.ruler and not config.reward.judge.base_url:
         free -= _judge_bytes(config, local)
     sampler_copy = bytes_per_device(sharding.abstract(local, params))
     slots = system.cache_slots or min(
-        cache_slots(decoder, local, system.cache_block, free - sampler_copy),
+        _cache_slots(decoder, local, system.cache_block, free - sampler_copy),
         system.max_batch * model.context,
     )
     gradients = 2 * trained  # A microbatch's, and their sum.
-    tokens = microbatch_tokens(decoder, mesh, free - gradients)
+    tokens = _microbatch_tokens(decoder, mesh, free - gradients)
     if 0 < system.cache_slots < model.context:
         raise InputError(f"system.cache_slots must be at least model.context={model.context}.")
     if min(slots, tokens) < model.context:
@@ -159,13 +126,14 @@ def plan(config: ConfigDict, mesh: Mesh | None = None, memory: int | None = None
 
 
 def load_frozen(config: ConfigDict, planned: Plan) -> Weights:
+    """Returns the weights that are not trained: the base model under LoRA, or else none."""
     if not planned.frozen:
         return {}
     return {"params": weights.load_params(config.model.name, planned.mesh, planned.decoder.dtype)}
 
 
 def load_untrained(config: ConfigDict, planned: Plan) -> Weights:
-    """The trainable weights before any training."""
+    """Returns the trainable weights before any training."""
     new = {name: shapes for name, shapes in planned.trainable.items() if name != "params"}
 
     def init() -> Weights:
@@ -184,6 +152,7 @@ def load_untrained(config: ConfigDict, planned: Plan) -> Weights:
 
 
 def load_judge(config: ConfigDict, mesh: Mesh) -> LocalModel:
+    """Returns the local judge, loaded on this host's devices and compiled."""
     name, mesh = config.reward.judge.model, hosts.local_mesh(mesh)
     decoder = Decoder(weights.architecture_of(name), jnp.dtype(judge_dtype(config)))
     context = min(config.reward.judge.context, decoder.architecture.context)
@@ -197,7 +166,45 @@ def load_judge(config: ConfigDict, mesh: Mesh) -> LocalModel:
 
 
 def judge_dtype(config: ConfigDict) -> str:
+    """Returns the dtype that the local judge computes in."""
     return config.reward.judge.dtype or config.model.dtype
+
+
+def _device_memory() -> int:
+    """Returns one device's total bytes. Free bytes would vary between hosts and restarts."""
+    stats = jax.local_devices()[0].memory_stats()
+    return (
+        stats["bytes_limit"] if stats else psutil.virtual_memory().total // jax.local_device_count()
+    )
+
+
+def bytes_per_device(tree: Any) -> int:
+    """Returns the bytes that a tree of sharded arrays or shapes takes on one device."""
+    leaves = jax.tree.leaves(tree)
+    return sum(math.prod(x.sharding.shard_shape(x.shape)) * x.dtype.itemsize for x in leaves)
+
+
+def _cache_slots(decoder: Decoder, mesh: Mesh, block: int, free_bytes: int) -> int:
+    """Returns how many tokens of KV cache fit, in whole blocks."""
+    one_block = abstract_cache(decoder.architecture, mesh, decoder.dtype, block)
+    return max(0, int(_USABLE * free_bytes / bytes_per_device(one_block))) * block
+
+
+def _microbatch_tokens(decoder: Decoder, mesh: Mesh, free_bytes: int) -> int:
+    """Returns how many tokens fit in one row of a microbatch.
+
+    Each layer keeps its input and, unless `decoder.remat` is "full", its projections' outputs.
+    """
+    arch = decoder.architecture
+    outputs = 2 * (arch.heads + arch.kv_heads) * arch.head_size + 2 * arch.mlp_width + arch.width
+    outputs = outputs * jnp.dtype(decoder.dtype).itemsize // sharding.count(mesh, "tensor")
+    kept = 4 * arch.width + (0 if decoder.remat == "full" else outputs)
+    return max(0, int(_USABLE * free_bytes / (arch.layers * kept + 4 * outputs)))
+
+
+def buckets(largest: int, count: int, granule: int = 128) -> list[int]:
+    """Returns up to `count` evenly spaced sizes, each a whole number of granules."""
+    return sorted({math.ceil(largest * (i + 1) / count / granule) * granule for i in range(count)})
 
 
 def _judge_bytes(config: ConfigDict, mesh: Mesh) -> int:
@@ -213,7 +220,7 @@ def _sampler_sizes(system: ConfigDict, slots: int, max_batch: int) -> Sizes:
 
 
 def _fuses_attention(config: ConfigDict) -> bool:
-    """A CPU has no fused kernel, and cuDNN none for float32."""
+    """Returns whether to use a fused kernel. A CPU has none, and cuDNN none for float32."""
     if config.system.attention != "auto":
         return config.system.attention == "fused"
     platform = jax.default_backend()

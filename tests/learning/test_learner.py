@@ -75,7 +75,7 @@ def test_tree_packed_gradients_equal_unpacked_ones(collection):
     assert_close(gradient(learner, state, episodes()), expected)
 
 
-@pytest.mark.parametrize("objective", [OBJECTIVE, Objective(ratio="sequence", average="token")])
+@pytest.mark.parametrize("objective", [OBJECTIVE, Objective(losses.gspo_loss, average="token")])
 def test_one_microbatch_equals_several(objective):
     whole, state = make_learner(objective=objective)
     parts = replace(whole, sizes=(64,))  # Too short even for one episode.

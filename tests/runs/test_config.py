@@ -58,9 +58,9 @@ def test_a_mistake_gets_one_message_before_anything_is_written(name, overrides, 
 
 
 def test_the_schedule_warms_up_and_decays_to_a_tenth():
-    settings = api.load_config("quickstart").optimizer
-    settings.update(learning_rate=1.0, schedule="cosine", warmup_steps=3)
-    optimizer = builders.build_optimizer(settings, steps=10)
+    config = api.load_config("quickstart", {"grpo.steps": 10})
+    config.optimizer.update(learning_rate=1.0, schedule="cosine", warmup_steps=3)
+    optimizer = builders.build_optimizer(config)
     state, rates = optimizer.init(jnp.zeros(())), []
     for _ in range(11):
         update, state = optimizer.update(jnp.ones(()), state, jnp.zeros(()))
