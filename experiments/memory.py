@@ -1,4 +1,4 @@
-"""Looks into a memory, and changes it. --store is its folder or file, or a run's folder.
+"""Inspects or changes a memory. --store is its folder or file, or a run's folder.
 
 grpo-jax memory stats --store=DIR
 grpo-jax memory search "who owns ticket 12" --store=DIR [--k=10] [--partition=P]
@@ -28,18 +28,22 @@ if TYPE_CHECKING:
     from grpo_jax.memory.store import Store
 
 _STORE = flags.DEFINE_string("store", None, "The memory's folder or file.")
-_PARTITION = flags.DEFINE_string("partition", None, "Only this partition, as stats names it.")
-_K = flags.DEFINE_integer("k", 10, "For search: how many to list.", 1)
+_PARTITION = flags.DEFINE_string("partition", None, "Use only this partition, as stats names it.")
+_K = flags.DEFINE_integer("k", 10, "For search: how many entries to list.", 1)
 _CONTAINING = flags.DEFINE_string(
-    "containing", None, "For forget: text anywhere, however it is cased, spaced or escaped."
+    "containing",
+    None,
+    "For forget: erase what holds this text, in any case, spacing or escaping. It also matches"
+    " inside longer words, so try a short text with --dry_run first.",
 )
-_DRY_RUN = flags.DEFINE_bool("dry_run", False, "For forget: only list what would go.")
+_DRY_RUN = flags.DEFINE_bool("dry_run", False, "For forget: only list what would be erased.")
 _EMBEDDER = flags.DEFINE_string("embedder", None, "Re-embed the memory with this, if it differs.")
 
 _OPERANDS = {"stats": 0, "search": 1, "show": 1, "forget": None, "export": 1, "import": 1}
 
 
 def main(words: list[str], overrides: dict[str, str]) -> None:
+    """Runs the action that the first word names."""
     action, *operands = words or [""]
     if action not in _OPERANDS:
         raise InputError(f"Choose one of {', '.join(_OPERANDS)}.")
@@ -106,14 +110,14 @@ def _line(entry: Entry) -> str:
 
 
 def _search(store: Store, query: str) -> None:
-    shelves = [shelf for shelf in store.counts() if _PARTITION.value in (None, shelf[0])]
-    hits = [hit for shelf in shelves for hit in store.search(*shelf, query, _K.value)]
+    indexes = [key for key in store.counts() if _PARTITION.value in (None, key[0])]
+    hits = [hit for key in indexes for hit in store.search(*key, query, _K.value)]
     for hit in sorted(hits, key=lambda hit: -hit.similarity)[: _K.value]:
         print(f"{hit.similarity:.3f}  {_line(hit.entry)}")
 
 
 def _forget(store: Store, ids: list[str]) -> None:
-    from grpo_jax.runs.memory import forget
+    from grpo_jax.runs.forget import forget
 
     text, partition, dry_run = _CONTAINING.value, _PARTITION.value, _DRY_RUN.value
     if text == "" or not (ids or text or partition):
@@ -132,7 +136,7 @@ def _forget_without_memory(file: Path) -> bool:
     if file.exists() or not _CONTAINING.value or _PARTITION.value:
         return False
     from grpo_jax.memory.forgetting import Phrase
-    from grpo_jax.runs.memory import forget_in_logs, trajectory_logs
+    from grpo_jax.runs.forget import forget_in_logs, trajectory_logs
 
     if logs := trajectory_logs(file.parent):
         print("The run has no memory, so only its trajectory logs are searched.")
@@ -146,6 +150,7 @@ def _list_logs(logs: Sequence[Path]) -> None:
 
 
 def run() -> None:
+    """Parses the command line and runs `main`."""
     launch(main, __doc__, words=None)
 
 

@@ -1,4 +1,10 @@
-"""From memory back to weights: SFT on stored successes, and a gate before the result is used."""
+"""Fine-tunes a model on a memory's successes, and promotes it only if it tests no worse.
+
+The test is a fifth of the queries, without those that the starting weights were trained on. The old
+and the new weights each write every turn of those episodes. A version is promoted if neither mean
+success nor mean answer quality falls. The result gives n and an interval for each, since a small
+test can pass a worse model by luck.
+"""
 
 import asyncio
 import contextlib
@@ -21,11 +27,11 @@ from grpo_jax.reuse.adapter.templates import learn_rewording
 from grpo_jax.runs import inputs
 from grpo_jax.runs.distill_data import (
     Attempt,
-    Lesson,
+    DistillationExample,
     attempt,
-    choose_lessons,
     judge_answers,
-    read_lessons,
+    read_distillation_data,
+    select_tenants,
     tenant_key,
     tenants_in_weights,
 )
@@ -37,9 +43,16 @@ from grpo_jax.training.checkpoint import Checkpoints, Progress
 from grpo_jax.training.judges import Judges
 from grpo_jax.types import InputError, ModelError, Options, Task
 
-# MERGED: A folder of a model's versions, each a run's folder, with a link to the one in use.
+_MIN_HELD_OUT = 10
+
 
 class Versions:
+    """Manages a folder of a model's versions.
+
+    Each `versions/N` is a run's folder with a `promotion.json`, and `current` links to the one in
+    use.
+    """
+
     def __init__(self, path: str | Path) -> None:
         if "://" in str(path):
             raise InputError(f"Versions need a folder that can hold a link, unlike {path}.")
@@ -49,29 +62,34 @@ class Versions:
             raise InputError(f"{self._link} is not a link to a version. Use another workdir.")
 
     def locked(self) -> AbstractContextManager[None]:
+        """Returns a context manager that keeps other processes from changing the folder."""
         folder = Workdir(self.path)
         folder.create()
         return locked(folder.path)
 
     @property
     def current(self) -> int | None:
+        """Returns the version in use, or None if there is none yet."""
         return int(self._link.readlink().name) if self._link.is_symlink() else None
 
     def folder(self, version: int) -> Workdir:
+        """Returns the run's folder of a version."""
         return Workdir(self.path / "versions" / str(version))
 
     def unused(self) -> int:
+        """Returns the number for the next version."""
         names = (folder.name for folder in self.path.glob("versions/*"))
         return max(map(int, filter(str.isdigit, names)), default=-1) + 1
 
     def promote(self, version: int) -> None:
-        """In one rename, so a reader finds the old version or the new."""
+        """Makes a version current in one rename, so that a reader finds the old or the new."""
         draft = self.path / "current.tmp"
         draft.unlink(missing_ok=True)
         draft.symlink_to(Path("versions") / str(version))
         draft.replace(self._link)
 
     def roll_back(self) -> int:
+        """Makes the current version's parent current, and returns its number."""
         if self.current is None:
             raise InputError(f"{self.path} holds no versions.")
         with self.locked():
@@ -80,11 +98,6 @@ class Versions:
                 raise InputError(f"Version {self.current} is the first.")
             self.promote(parent)
         return parent
-
-
-# MERGED: From memory back to weights: SFT on stored successes, and a gate before the result is used.
-
-_MIN_HELD_OUT = 10
 
 
 async def distill(
@@ -97,15 +110,23 @@ async def distill(
     tenants: Collection[str] = (),
     mix_tenants: bool = False,
 ) -> dict[str, Any]:
-    """Trains on from the current version: at first the run in `start`, or the untrained model.
+    """Runs one round of distillation, and returns its test results and version numbers.
 
-    A model may repeat what it learned to anyone. So it learns from one tenant only, over all
-    rounds, unless `tenants` names several or `mix_tenants` is set.
+    Args:
+      config: gives the model, the judge, and the training settings in `warm_start`.
+      store: the memory's file or folder.
+      workdir: the folder of versions. Training goes on from the current one.
+      start: a run whose best weights become the first version, in place of the untrained model.
+      partition: learn from this partition only.
+      tenants: learn from these tenants only. A model may repeat what it learned to anyone, so by
+        default the data and the weights must have only one.
+      mix_tenants: each name in `tenants` also stands for those under it. With no names, all tenants
+        are allowed.
     """
     if config.system.distributed:
         raise InputError("Distilling runs on one host. Set system.distributed=false.")
     with contextlib.closing(Store(existing_store_file(store))) as opened:
-        stored = read_lessons(opened)
+        distillation_data = read_distillation_data(opened)
     versions = Versions(workdir)
     parent = versions.current
     if start and parent is not None:
@@ -113,27 +134,30 @@ async def distill(
     source = Workdir(start) if start else None
     if parent is not None:
         source = versions.folder(parent)
-    earlier = tenants_in_weights(source, stored) if source else set()
-    lessons = choose_lessons(stored, earlier, partition, tenants, mix_tenants)
-    random.Random(config.seed).shuffle(lessons)
+    earlier = tenants_in_weights(source, distillation_data) if source else set()
+    examples = select_tenants(distillation_data, earlier, partition, tenants, mix_tenants)
+    random.Random(config.seed).shuffle(examples)
 
     models = inputs.models_for(source, config) if source else inputs.models_of(config, {}, workdir)
     loading = inputs.pinned(config, models)  # A Hub model keeps its revision.
     inherited = inputs.trained_tasks(source, loading)
     given = inputs.Inputs(models=models, inherited=inherited, trained=inherited)
-    held_out = _held_out(lessons, inherited, config.data.num_test)
-    training = [lesson for lesson in lessons if not lesson.is_held_out]
+    held_out = _held_out(examples, inherited, config.data.num_test)
+    training = [example for example in examples if not example.is_held_out]
 
     policy.start_jax(config.system)
     plan = policy.plan(loading)
     chat = policy.chat_format(loading.model.name, config.model.call_syntax)
-    shown = [tokenized(chat, x.trajectory) for x in training]
-    fitting = [x for x in shown if fits(x, config.model.context)]
+    tokenized_examples = [tokenized(chat, x.trajectory) for x in training]
+    fitting = [x for x in tokenized_examples if fits(x, config.model.context)]
     if not fitting:
         raise InputError(f"No stored episode fits model.context={config.model.context}.")
     judge = Judges(loading).relative
-    model, learner = builders.build_model(loading, chat, plan), builders.build_learner(loading, plan)
-    rewording = learn_rewording(lesson.episode for lesson in lessons)
+    model, learner = (
+        builders.build_model(loading, chat, plan),
+        builders.build_learner(loading, plan),
+    )
+    rewording = learn_rewording(example.episode for example in examples)
     options = Options(config.agent.max_tokens, 0.0, thinking=config.agent.thinking)
 
     async def test(trainable: Weights) -> list[Attempt]:
@@ -149,24 +173,24 @@ async def distill(
         if versions.current is None:
             versions.promote(_save(versions, config, given, old, {"tenants": sorted(earlier)}))
         before = await test(old)
-        taught = fitting[: config.data.num_train]
-        new = imitate(config, learner, taught, old, "SFT on the memory")
+        used = fitting[: config.data.num_train]
+        new = imitate(config, learner, used, old, "SFT on the memory")
         after = await test(new)
         try:
             scores = await judge_answers(judge, held_out, before, after)
         except ModelError as error:
             raise InputError(f"{error} Nothing was promoted.") from None
         successes = [
-            (lesson.episode.query, a.success, b.success)
-            for lesson, a, b in zip(held_out, before, after, strict=True)
+            (example.episode.query, a.success, b.success)
+            for example, a, b in zip(held_out, before, after, strict=True)
         ]
         result: dict[str, Any] = {"success": _compare(successes)}
         if scores:  # Episodes that end at their calls have no answer to judge.
             result["answer_quality"] = _compare(scores)
         promoted = all(found["new"] >= found["old"] for found in result.values())
-        result |= {"parent": versions.current, "promoted": promoted, "trained_on": len(taught)}
-        result["too_long"] = len(shown) - len(fitting)
-        learned = earlier | {tenant_key(lesson.tenant) for lesson in lessons}
+        result |= {"parent": versions.current, "promoted": promoted, "trained_on": len(used)}
+        result["too_long"] = len(tokenized_examples) - len(fitting)
+        learned = earlier | {tenant_key(example.tenant) for example in examples}
         given = replace(given, trained=inherited | TrainedTasks.of(_as_tasks(training)))
         version = _save(versions, config, given, new, result | {"tenants": sorted(learned)})
         if promoted:
@@ -174,17 +198,19 @@ async def distill(
     return result | {"version": version, "current": versions.current}
 
 
-def _as_tasks(lessons: Sequence[Lesson]) -> list[Task]:
-    return [Task("", lesson.episode.query) for lesson in lessons]
+def _as_tasks(examples: Sequence[DistillationExample]) -> list[Task]:
+    return [Task("", example.episode.query) for example in examples]
 
 
-def _held_out(lessons: Sequence[Lesson], trained: TrainedTasks, count: int) -> list[Lesson]:
-    """Returns the lessons to test on, without those that the starting weights were trained on."""
-    known = trained.among(_as_tasks(lessons))
-    fresh = [x for x, is_known in zip(lessons, known, strict=True) if not is_known]
-    held_out = [lesson for lesson in fresh if lesson.is_held_out][:count]
+def _held_out(
+    examples: Sequence[DistillationExample], trained: TrainedTasks, count: int
+) -> list[DistillationExample]:
+    """Returns the examples to test on, without those that the starting weights were trained on."""
+    known = trained.among(_as_tasks(examples))
+    fresh = [x for x, is_known in zip(examples, known, strict=True) if not is_known]
+    held_out = [example for example in fresh if example.is_held_out][:count]
     if len(held_out) < min(_MIN_HELD_OUT, count):
-        message = f"The memory has too few queries that succeeded to test on: {len(lessons)}."
+        message = f"The memory has too few queries that succeeded to test on: {len(examples)}."
         if any(known):
             message += (
                 f" The starting weights were trained on {sum(known)} of them. Collect more, or"

@@ -1,52 +1,60 @@
-"""A memory's successes as demonstrations for a model, and as a test of it."""
+"""Reads a memory's successes as distillation data, selects their tenants, and tests a model.
+
+A model may repeat what it learned to anyone, so tenants are mixed only where the user says so. That
+holds across rounds too: each version records the tenants that its weights learned from. Tenants are
+compared by name, so `default` in two stores is one tenant.
+"""
 
 import asyncio
+import collections
 import json
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 from urllib.parse import quote
+
 from grpo_jax import seeds
 from grpo_jax.memory.records import digest
 from grpo_jax.memory.store import Store
-from grpo_jax.reuse.episodes import MAX_PER_QUERY
-from grpo_jax.reuse.episodes import SUCCESS
-from grpo_jax.reuse.episodes import Stored
-from grpo_jax.reuse.episodes import partition_key
-from grpo_jax.reuse.episodes import trajectory_of
-from grpo_jax.reuse.episodes import without_detours
-from grpo_jax.reuse.prompt_values import PromptValues
 from grpo_jax.reuse.adapter.templates import Rewording
-from grpo_jax.reuse.steps import Episode
-from grpo_jax.reuse.steps import read_turn
-from grpo_jax.stages.ruler import Judge
-from grpo_jax.stages.ruler import score_together
-from grpo_jax.types import ContextOverflow
-from grpo_jax.types import Entry
-from grpo_jax.types import LanguageModel
-from grpo_jax.types import Message
-from grpo_jax.types import ModelError
-from grpo_jax.types import Options
-from grpo_jax.types import Task
-from grpo_jax.types import Trajectory
-import collections
-from collections.abc import Collection, Sequence
-from grpo_jax.memory.records import digest
+from grpo_jax.reuse.episodes import (
+    MAX_PER_QUERY,
+    SUCCESS,
+    Stored,
+    partition_key,
+    trajectory_of,
+    without_detours,
+)
+from grpo_jax.reuse.prompt_values import PromptValues
+from grpo_jax.reuse.steps import Episode, read_turn
 from grpo_jax.runs.workdir import Workdir
-from grpo_jax.types import InputError
+from grpo_jax.stages.ruler import Judge, score_together
+from grpo_jax.types import (
+    ContextOverflow,
+    Entry,
+    InputError,
+    LanguageModel,
+    Message,
+    ModelError,
+    Options,
+    Task,
+    Trajectory,
+)
 
-
-# MERGED: A memory's successes as demonstrations for a model, and as a test of it.
-
-_HELD_OUT = 5  # One query in this many, by its hash, so the same ones in every round.
+_HELD_OUT_EVERY = 5  # One query in this many is held out.
 _TENANT_KEYS = ("proxy.tenant", "client.tenant")
 _CALLER_PREFIXES = ("proxy.", "client.")
 _CALLER_FIELDS = ("extra_headers", "extra_query")
 _USER_FIELDS = ("user", "safety_identifier", "speaker")
 
+_MAX_LISTED = 20
+
 
 @dataclass(frozen=True)
-class Lesson:
+class DistillationExample:
+    """Holds one stored success, to train on or to test with."""
+
     episode: Episode
     trajectory: Trajectory
     partition: str
@@ -54,22 +62,26 @@ class Lesson:
 
     @property
     def is_held_out(self) -> bool:
-        return seeds.derive("held out", self.episode.query) % _HELD_OUT == 0
+        """Returns whether it is for testing. Its query decides, so every round agrees."""
+        return seeds.derive("held out", self.episode.query) % _HELD_OUT_EVERY == 0
 
 
 def tenant_of(entry: Entry) -> str:
     """Returns the name of whoever an episode belongs to, such as `name:acme/user=ann`.
 
-    It starts with the credential, or with `default` if the entry records none. The headers and
-    the user that set the caller apart follow. A run's own episodes are all `default`: their
-    context is a task's, whereas a request's fields are stored as JSON.
+    It starts with the credential, or with `default` if the entry records none. The headers and the
+    user that set the caller apart follow. Callers who differ only in their system prompts are one
+    tenant.
+
+    A request's fields are stored as JSON, so in an entry without a credential only JSON values
+    count. Plain text there is the context of a run's own task.
     """
     context = entry.payload["context"]
     is_request = any(key.startswith(_CALLER_PREFIXES) for key in context)
     fields = {
-        key: _json_text(value) or value
+        key: _as_name(value)
         for key, value in context.items()
-        if is_request or _json_text(value) is not None
+        if is_request or _from_json(value) is not None
     }
     parts = [context[key] for key in _TENANT_KEYS if key in context] or ["default"]
     route = {k: v for k, v in context.items() if k.startswith(_CALLER_PREFIXES)}
@@ -77,6 +89,10 @@ def tenant_of(entry: Entry) -> str:
     if route := {key: value for key, value in route.items() if key not in _TENANT_KEYS}:
         parts.append(f"headers={digest(route)[:12]}")
     users = [f"{key}={fields[key]}" for key in _USER_FIELDS if key in fields]
+    # OpenAI's SDK sends the fields of `extra_body` as if they were arguments.
+    if isinstance(body := _from_json(context.get("extra_body", "")), dict):
+        given = {key: json.dumps(body[key]) for key in _USER_FIELDS if body.get(key) is not None}
+        users += [user for key in given if (user := f"{key}={_as_name(given[key])}") not in users]
     if context and _may_be_redacted(entry):
         users.append(f"partition={entry.partition}")  # Two callers may now have the same name.
     return "/".join(quote(part, safe=":=@") for part in parts + users)
@@ -93,43 +109,57 @@ def _may_be_redacted(entry: Entry) -> bool:
     return key != entry.partition
 
 
-def _json_text(value: str) -> str | None:
-    """Returns the text that a JSON string stands for, or None for any other value."""
+def _from_json(value: str) -> Any:
+    """Returns the data that a context's value stands for, or None if it is not JSON."""
     try:
-        return json.loads(value) if str(value).startswith('"') else None
-    except ValueError:
+        return json.loads(str(value))
+    except (ValueError, RecursionError):
         return None
 
 
-def read_lessons(store: Store) -> list[Lesson]:
-    """For each query its newest success without detours, whichever model it came from."""
-    by_query: dict[tuple[str, str], dict[str, Lesson]] = defaultdict(dict)
+def _as_name(value: str) -> str:
+    """Returns a context's value, without the quotes and escapes if it is a JSON string."""
+    data = _from_json(value)
+    return data if data and isinstance(data, str) else value
+
+
+def read_distillation_data(store: Store) -> list[DistillationExample]:
+    """Returns, for each partition and query, the newest success that made no needless call."""
+    by_query: dict[tuple[str, str], dict[str, DistillationExample]] = defaultdict(dict)
     for record in store.records(kind=SUCCESS):
         entry = record.entry
         if episode := Stored(entry).literal:
             found = by_query[entry.partition, entry.query]
-            found[entry.id] = Lesson(
+            found[entry.id] = DistillationExample(
                 episode, trajectory_of(entry), entry.partition, tenant_of(entry)
             )
             if len(found) > MAX_PER_QUERY:
                 del found[next(iter(found))]
     return [
-        found[without_detours({id: lesson.episode for id, lesson in found.items()})[-1]]
+        found[without_detours({id: example.episode for id, example in found.items()})[-1]]
         for found in by_query.values()
     ]
 
 
 @dataclass(frozen=True)
 class Attempt:
-    success: bool  # It made every stored call, and then answered.
-    trajectory: Trajectory | None  # The stored steps with its own answer, where one is due.
+    """Holds how a model did on one example.
+
+    Attributes:
+      success: whether it made every stored call, harmless rewording aside, and then answered.
+      trajectory: the stored steps with the model's own last turn, or None if the stored episode has
+        no answer.
+    """
+
+    success: bool
+    trajectory: Trajectory | None
 
 
 async def attempt(
-    model: LanguageModel, lesson: Lesson, options: Options, rewording: Rewording
+    model: LanguageModel, example: DistillationExample, options: Options, rewording: Rewording
 ) -> Attempt:
-    """Each turn is asked for after the stored ones, so no tool is run."""
-    (conversation,) = lesson.trajectory.conversations
+    """Has the model write each turn of an example after the stored earlier ones. No tool runs."""
+    (conversation,) = example.trajectory.conversations
     messages, tools = conversation.messages, conversation.tools
 
     async def reply_at(position: int) -> Message:
@@ -141,11 +171,11 @@ async def attempt(
     positions = [i for i, message in enumerate(messages) if message.role == "assistant"]
     replies = await asyncio.gather(*map(reply_at, positions))
     success = True
-    for reply, stored in zip(replies, lesson.episode.turns, strict=True):
+    for reply, stored in zip(replies, example.episode.turns, strict=True):
         turn = None if reply.truncated else read_turn(reply)
         both_answer = isinstance(turn, str) and isinstance(stored, str)
         success &= turn is not None and (both_answer or rewording.same(turn, stored))
-    if not isinstance(lesson.episode.reply, str):
+    if not isinstance(example.episode.reply, str):
         return Attempt(success, None)
     last, ended = replies[-1], replace(conversation, messages=(*messages[:-1], replies[-1]))
     if last.truncated or last.tool_calls:
@@ -156,12 +186,15 @@ async def attempt(
 
 
 async def judge_answers(
-    judge: Judge, lessons: Sequence[Lesson], old: Sequence[Attempt], new: Sequence[Attempt]
+    judge: Judge,
+    examples: Sequence[DistillationExample],
+    old: Sequence[Attempt],
+    new: Sequence[Attempt],
 ) -> list[tuple[str, float, float]]:
-    """Returns each answered query with its two scores. The judge sees no stored answer."""
+    """Returns (query, old score, new score) for each answer. The judge sees no stored answer."""
     asked = [
-        (lesson.episode.query, (a.trajectory, b.trajectory))
-        for lesson, a, b in zip(lessons, old, new, strict=True)
+        (example.episode.query, (a.trajectory, b.trajectory))
+        for example, a, b in zip(examples, old, new, strict=True)
         if a.trajectory and b.trajectory
     ]
     judged = await asyncio.gather(
@@ -177,23 +210,15 @@ async def judge_answers(
     return scores
 
 
-# MERGED: Whose episodes a round of `distill` may learn from.
-#
-# A model may repeat what it learned to anyone, so tenants are mixed only where the user says so.
-# That holds across rounds too: each version records the tenants that its weights learned from.
-
-_MAX_LISTED = 20
-
-
 def tenant_key(name: str) -> str:
     """Returns a tenant's name with each part digested, since a part may be a user's address."""
     return "/".join(map(digest, name.split("/")))
 
 
-def tenants_in_weights(source: Workdir, stored: Sequence[Lesson]) -> set[str]:
+def tenants_in_weights(source: Workdir, stored: Sequence[DistillationExample]) -> set[str]:
     """Returns the keys of the tenants that a version, or a run that branches from one, learned.
 
-    Format 1 did not record them, so such a version may hold any tenant of the stored lessons.
+    Format 1 did not record them, so such a version may hold any tenant of the stored examples.
     """
     seen = set()
     while (promotion := source.read("promotion")) is None:
@@ -202,28 +227,28 @@ def tenants_in_weights(source: Workdir, stored: Sequence[Lesson]) -> set[str]:
         if not parent or (source := Workdir(parent)).path in seen:
             return set()
     if "tenants" not in promotion and "trained_on" in promotion:
-        return {tenant_key(lesson.tenant) for lesson in stored}
+        return {tenant_key(example.tenant) for example in stored}
     return set(promotion.get("tenants", ()))
 
 
-def choose_lessons(
-    stored: Sequence[Lesson],
+def select_tenants(
+    stored: Sequence[DistillationExample],
     earlier: Collection[str],
     partition: str | None,
     tenants: Collection[str],
     mix: bool,
-) -> list[Lesson]:
-    """Returns the lessons to learn from, and refuses to mix tenants unless it is told to.
+) -> list[DistillationExample]:
+    """Returns the examples to learn from, and refuses to mix tenants unless it is told to.
 
     Args:
       earlier: the keys of the tenants that the starting weights have learned from.
       tenants: the names that may be mixed. With none, there must be only one tenant.
       mix: makes each name stand for those under it too, or with no name, allows every tenant.
     """
-    lessons = [lesson for lesson in stored if partition in (None, lesson.partition)]
-    if not lessons or (mix and not tenants):
-        return lessons
-    counts = collections.Counter(lesson.tenant for lesson in lessons)
+    examples = [example for example in stored if partition in (None, example.partition)]
+    if not examples or (mix and not tenants):
+        return examples
+    counts = collections.Counter(example.tenant for example in examples)
     if not tenants and len(counts) > 1:
         raise InputError(
             f"The memory holds successes of {len(counts)} tenants, and a model may repeat one's"
@@ -231,7 +256,7 @@ def choose_lessons(
             " --mix_tenants if each may see the others' data."
         )
 
-    keys = {name: tenant_key(name) for name in {lesson.tenant for lesson in stored}}
+    keys = {name: tenant_key(name) for name in {example.tenant for example in stored}}
     known, allowed = {*keys.values(), *earlier}, set()
     for name in tenants or counts:
         wanted = tenant_key(name)
@@ -251,7 +276,7 @@ def choose_lessons(
             " If each may see the others' data, name them all with --tenant, or give"
             " --mix_tenants alone."
         )
-    return [lesson for lesson in lessons if keys[lesson.tenant] in allowed]
+    return [example for example in examples if keys[example.tenant] in allowed]
 
 
 def _listing(counts: collections.Counter[str]) -> str:

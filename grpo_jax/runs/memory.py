@@ -1,4 +1,4 @@
-"""A run's memory: filled while it trains, and afterwards tried on a fresh stream of queries."""
+"""Opens a run's memory, fills it during training, and measures reuse on a fresh query stream."""
 
 import contextlib
 import tempfile
@@ -6,45 +6,26 @@ from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
+
 from ml_collections import ConfigDict
-from grpo_jax.training.checkpoint import Progress
-from grpo_jax.training.trainer import Trainer
-from grpo_jax.memory.database import FILE_IN_FOLDER
-from grpo_jax.memory.database import copy_store
-from grpo_jax.memory.embedders import Embedder
-from grpo_jax.memory.embedders import load_embedder
+
+from grpo_jax.memory.database import FILE_IN_FOLDER, copy_store
+from grpo_jax.memory.embedders import Embedder, load_embedder
 from grpo_jax.memory.store import Store
 from grpo_jax.reporting.intervals import paired_difference
 from grpo_jax.reporting.progress import progress
-from grpo_jax.reuse.episodes import KINDS
-from grpo_jax.reuse.episodes import remember
 from grpo_jax.reuse.engine import Reuse
+from grpo_jax.reuse.episodes import KINDS, remember
 from grpo_jax.reuse.trial import run_trial
-from grpo_jax.training.rollout import Rollout
 from grpo_jax.tasks.suite import Suite
-from grpo_jax.training.trainer import LanguageTrainee
-from grpo_jax.types import InputError
-from grpo_jax.types import Memory
-from grpo_jax.types import Task
-from grpo_jax.types import Trajectory
-import shutil
-import tempfile
-from collections.abc import Collection, Sequence
-from dataclasses import dataclass
-from pathlib import Path
-from grpo_jax.memory.forgetting import Phrase
-from grpo_jax.memory.store import Store
-from grpo_jax.reporting import trajectories
-from grpo_jax.reporting import trajectories
-from grpo_jax.reuse.episodes import KINDS
-from grpo_jax.reuse.episodes import trajectory_of
-from grpo_jax.types import Entry
-from grpo_jax.types import InputError
+from grpo_jax.training.checkpoint import Progress
+from grpo_jax.training.rollout import Rollout
+from grpo_jax.training.trainer import LanguageTrainee, Trainer
+from grpo_jax.types import InputError, Memory, Task, Trajectory
 
-
-# MERGED: A run's memory: filled while it trains, and afterwards tried on a fresh stream of queries.
 
 def check(config: ConfigDict, rollout: Rollout) -> None:
+    """Raises `InputError` if the agent reads a memory and the config cannot give it one."""
     if rollout.memory_use == "unused":
         return
     if not config.reuse.embedder:
@@ -55,7 +36,7 @@ def check(config: ConfigDict, rollout: Rollout) -> None:
 
 @contextlib.contextmanager
 def scratch_store(config: ConfigDict, memory: Path | None) -> Iterator[Store]:
-    """A copy of a run's memory, or an empty one, that lasts for the block."""
+    """Yields a temporary copy of the store in the file `memory`, or an empty store."""
     with tempfile.TemporaryDirectory() as folder:
         copy = Path(folder) / FILE_IN_FOLDER
         if memory and memory.exists():
@@ -65,6 +46,7 @@ def scratch_store(config: ConfigDict, memory: Path | None) -> Iterator[Store]:
 
 
 def embedder_for(config: ConfigDict) -> Embedder | None:
+    """Returns the config's embedder, or None if the run has no memory."""
     return load_embedder(config.reuse.embedder) if config.reuse.embedder else None
 
 
@@ -110,19 +92,21 @@ def _left_by_format_1(store: Store, at: Progress) -> list[str]:
 
 
 def remembering(trainer: Trainer, store: Store, model: str) -> Trainer:
+    """Returns the trainer with this store as its memory, set to store each episode in it."""
+
     def add(memory: Memory, task: Task, trajectory: Trajectory) -> None:
         # RULER's scores are relative to a group, so only the verifier can say what is worth reuse.
         remember(memory, task, trajectory, trajectory.rewards.get("success"), model)
 
-    if trainer.rollout.memory_use != "unused":  # It fills the store itself, and `check` bars reuse.
+    if trainer.rollout.memory_use != "unused":  # Such an agent fills the store itself.
         return replace(trainer, memory=store)
     return replace(trainer, memory=store, remember=add)
 
 
 async def serve(config: ConfigDict, trainer: Trainer, suite: Suite, memory: Path) -> dict[str, Any]:
-    """Serves the same stream with and without reuse, by the weights that the model now has.
+    """Serves one stream with and without reuse, and returns a summary of both.
 
-    Reuse learns from the stream, in a copy of the memory.
+    The model keeps its present weights. Reuse learns from the stream, in a copy of the memory.
     """
     settings = config.reuse
     assert suite.verify and isinstance(trainer.trainee, LanguageTrainee)
@@ -150,101 +134,10 @@ async def serve(config: ConfigDict, trainer: Trainer, suite: Suite, memory: Path
             ),
         )
     reusing, plain = ([served.success for served in arm] for arm in (trial.reusing, trial.plain))
-    repeats = [(task.prompt, *task.context.items()) for task in tasks]  # They fail together.
+    repeats = [(task.prompt, *task.context.items()) for task in tasks]  # Repeats are a cluster.
     _, *interval = paired_difference(reusing, plain, clusters=repeats)
     return trial.summary() | {
         "success_difference_interval": interval,
         "calls_with": [served.calls for served in trial.reusing],
         "calls_without": [served.calls for served in trial.plain],
     }
-
-
-# MERGED: Forgetting in a memory, and in the trajectory logs of the run that it belongs to.
-
-@dataclass(frozen=True)
-class Erased:
-    entries: int
-    logs: Sequence[Path]  # The trajectory logs that lost something.
-
-
-def forget(
-    store: Store,
-    ids: Sequence[str] | None = None,
-    *,
-    containing: str | None = None,
-    partition: str | None = None,
-    dry_run: bool = False,
-) -> Erased:
-    """Erases the entries that meet every condition given, and the same from a run's logs.
-
-    Logs know neither ids nor partitions. With those, they lose the erased entries' queries.
-    """
-    logs = trajectory_logs(store.file.parent)
-    is_text_alone = ids is None and partition is None
-    entries = []
-    if dry_run or (logs and not is_text_alone):
-        entries = list(store.matching(ids, containing=containing, partition=partition))
-    # The logs go first: if that fails, the entries are still there for another try.
-    if is_text_alone and containing is not None:
-        changed = forget_in_logs(logs, Phrase.of(containing), dry_run=dry_run)
-    else:
-        changed = forget_in_logs(logs, queries=set(map(_query, entries)), dry_run=dry_run)
-    if dry_run:
-        return Erased(len(entries), changed)
-    return Erased(store.forget(ids, containing=containing, partition=partition), changed)
-
-
-def trajectory_logs(folder: Path) -> list[Path]:
-    """Returns a run's logs, with those of its earlier results. Any other folder has none."""
-    config = folder / "config.json"
-    if not (config.is_file() and b'"format_version"' in config.read_bytes()):
-        return []
-    files = folder.glob("**/trajectories/**/*")
-    # A .tmp is the draft of a .jsonl, which a killed run may have left.
-    return sorted({f for f in files if f.suffix in (".txt", ".jsonl", ".tmp") and f.is_file()})
-
-
-def forget_in_logs(
-    logs: Sequence[Path],
-    phrase: Phrase | None = None,
-    queries: Collection[str] = (),
-    dry_run: bool = False,
-) -> list[Path]:
-    """Removes each task that holds the phrase or asks one of the queries, with its attempts.
-
-    Returns the files that changed.
-    """
-    changed, asked = [], set[str]()
-    # A .txt does not show every prompt, so the .jsonl files first say which tasks were asked.
-    for file in sorted(logs, key=lambda file: file.suffix == ".txt"):
-        try:
-            text = file.read_bytes().decode(errors="surrogateescape")
-            if file.suffix == ".txt":
-                left = trajectories.without_tasks_transcripts(text, phrase, asked)
-            else:
-                left, ids = trajectories.without_tasks(text, phrase, queries)
-                asked |= ids
-            if left != text:
-                changed.append(file)
-                if not dry_run:
-                    _rewrite(file.resolve(), left)
-        except OSError as error:
-            raise InputError(
-                f"Cannot erase from {file}: {error.strerror}. Fix that, and forget again."
-            ) from None
-    return changed
-
-
-def _query(entry: Entry) -> str:
-    """Returns the query as it was asked. An episode's `entry.query` may have placeholders."""
-    messages = trajectory_of(entry).messages if entry.kind in KINDS else ()
-    return next((message.content for message in messages if message.role == "user"), entry.query)
-
-
-def _rewrite(file: Path, text: str) -> None:
-    """Replaces a file in one rename, and keeps its mode."""
-    with tempfile.TemporaryDirectory(dir=file.parent) as folder:
-        draft = Path(folder) / file.name
-        draft.write_bytes(text.encode(errors="surrogateescape"))
-        shutil.copymode(file, draft)
-        draft.replace(file)

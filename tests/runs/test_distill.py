@@ -1,31 +1,28 @@
 import asyncio
 import json
 
+import httpx
+import openai
 import pytest
 
 from grpo_jax import api
-from grpo_jax.memory.store import Store
-from grpo_jax.runs import inputs
-from grpo_jax.runs.distill import distill
-from grpo_jax.runs.distill_data import tenant_key
-from grpo_jax.training.judges import Judges
-from grpo_jax.runs.distill import Versions
-from grpo_jax.runs.workdir import Workdir
-from grpo_jax.reuse.episodes import remember
-from grpo_jax.reuse.episodes import to_entry
-from grpo_jax.runs.distill_data import read_lessons
-from grpo_jax.runs.distill_data import tenant_of
-from grpo_jax.stages.ruler import Judgement
+from grpo_jax.clients.openai_wire import write_completion
 from grpo_jax.data.splits import TrainedTasks
-from grpo_jax.types import Conversation
-from grpo_jax.types import Message
-from grpo_jax.types import Task
-from grpo_jax.types import Trajectory
+from grpo_jax.memory.store import Store
+from grpo_jax.reuse.episodes import remember, to_entry
+from grpo_jax.runs import inputs
+from grpo_jax.runs.distill import Versions, distill
+from grpo_jax.runs.distill_data import read_distillation_data, tenant_key, tenant_of
+from grpo_jax.runs.workdir import Workdir
+from grpo_jax.stages.ruler import Judgement
+from grpo_jax.training.judges import Judges
+from grpo_jax.types import Conversation, Message, Task, Trajectory
 
 SETTINGS = {"model.lora_rank": 0, "model.context": 128, "system.microbatch_tokens": 128}
 SETTINGS |= {"warm_start.epochs": 10, "warm_start.learning_rate": 0.02}
 
 
+@pytest.mark.slow
 def test_a_version_is_promoted_only_if_it_is_no_worse_and_can_be_rolled_back(tmp_path, monkeypatch):
     store, workdir = Store(tmp_path / "store", "hashing"), tmp_path / "student"
     config = api.load_config("quickstart:smoke", SETTINGS)
@@ -63,7 +60,7 @@ def test_a_version_is_promoted_only_if_it_is_no_worse_and_can_be_rolled_back(tmp
     assert Versions(workdir).folder(0).read("promotion")["tenants"] == []
     asked = [Task("", f"Hi {n}") for n in range(40)]
     trained = inputs.recorded(Versions(workdir).folder(1)).trained.among(asked)
-    assert trained == [not lesson.is_held_out for lesson in read_lessons(store)]
+    assert trained == [not example.is_held_out for example in read_distillation_data(store)]
 
     seen = inputs.Inputs(trained=TrainedTasks.of(asked))
     seen.write(Versions(workdir).folder(0))
@@ -82,12 +79,32 @@ def greeting(context, redact=None):
         ({"user": "ann", "inbox": "ann@example.com"}, "default"),  # A run's task.
         ({"user": '"ann/b\\n"', "tool_choice": '"none"'}, "default/user=ann%2Fb%0A"),
         ({"user": "17", "proxy.tenant": "key:1"}, "key:1/user=17"),
+        ({"user": "17"}, "default/user=17"),
+        ({"user": '"ann"', "extra_body": '{"user": "ann"}'}, "default/user=ann"),
+        ({"user": '"ann"', "extra_body": '{"user": "bob"}'}, "default/user=ann/user=bob"),
+        ({"extra_body": '{"top_k": 5, "user": null}'}, "default"),
         ({"proxy.tenant": "name:acme", "max_tokens": "9"}, "name:acme"),
         ({"proxy.tenant": "name:acme", "speaker": '"ann"'}, "name:acme/speaker=ann"),
     ],
 )
 def test_a_tenant_is_who_called(context, name):
     assert tenant_of(greeting(context)) == name
+
+
+def test_a_memory_clients_users_are_tenants_however_they_are_passed(tmp_path):
+    def reply(request):
+        return httpx.Response(200, json=write_completion("id", "m", Message("assistant", "Yes")))
+
+    http = httpx.Client(transport=httpx.MockTransport(reply))
+    plain = openai.OpenAI(api_key="key", base_url="http://provider.test/v1", http_client=http)
+    client = api.MemoryClient(plain, tmp_path, embedder="hashing")
+    ways = [{"user": 1}, {"user": 2}, {"extra_body": {"user": "ann"}}, {"extra_body": {"user": 3}}]
+    for way in ways:
+        messages = [{"role": "user", "content": "Hi"}]
+        client.feedback(client.chat.completions.create(model="m", messages=messages, **way).id, 1)
+    client.close()
+    tenants = [example.tenant for example in read_distillation_data(Store(tmp_path))]
+    assert tenants == [f"default/user={user}" for user in (1, 2, "ann", 3)]
 
 
 def test_headers_and_redacted_users_set_tenants_apart():

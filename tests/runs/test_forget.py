@@ -2,16 +2,10 @@ import pytest
 from etils import epath
 
 from grpo_jax.memory.store import Store
-from grpo_jax.runs.memory import forget
-from grpo_jax.reporting.trajectories import load_groups
-from grpo_jax.reporting.trajectories import save_groups
-from grpo_jax.reporting.trajectories import write_groups
+from grpo_jax.reporting.trajectories import load_groups, save_groups, write_groups
 from grpo_jax.reuse.episodes import remember
-from grpo_jax.types import Conversation
-from grpo_jax.types import Group
-from grpo_jax.types import Message
-from grpo_jax.types import Task
-from grpo_jax.types import Trajectory
+from grpo_jax.runs.forget import forget
+from grpo_jax.types import Conversation, Group, Message, Task, Trajectory
 
 SAID = {"Who is 1": "José\nNúñez", "Who is 10": "Bob", "Call JOSÉ\u200bNÚÑEZ": "No", "Hi": "Hello"}
 FOLDERS = ("trajectories", "trajectories/finished_step_2")
