@@ -3,7 +3,9 @@ from dataclasses import replace
 import pytest
 
 from grpo_jax.experiments.benchmarks.reuse import compare, public, report, serve, shop, systems
+from grpo_jax.experiments.benchmarks.reuse.streams import GoldCall, Stream
 from grpo_jax.memory.embedders import load_embedder
+from grpo_jax.reuse.steps import Call
 from grpo_jax.runs.config import from_fields
 from grpo_jax.types import InputError
 
@@ -19,6 +21,20 @@ def test_multi_step_episodes_with_reworded_arguments_are_served_within_the_budge
     assert score["wrong"] <= 0.05 * score["served"]
 
 
+def test_repeats_of_a_query_do_not_narrow_the_intervals():
+    def pooled(queries, orders):
+        requests = [GoldCall(str(query), Call("tool", {})) for query in queries]
+        rows = [serve.Scorecard(1, int(q % 2 == 0), wrong=q % 4 == 0) for q in queries]
+        found = compare._pool([serve.score(Stream([], requests, len(rows)), rows)] * orders)
+        assert (found["n"], found["served"], found["wrong"]) == (400, 0.5, 0.5)
+        return [high - low for low, high in (found["served_interval"], found["wrong_interval"])]
+
+    distinct = pooled(range(400), 1)
+    for repeated in (pooled(list(range(40)) * 10, 1), pooled(range(40), 10)):
+        assert all(a > 2.5 * b for a, b in zip(repeated, distinct, strict=True))
+
+
+@pytest.mark.slow
 def test_geoquery_beside_a_cosine_cache(public_data, tmp_path):
     folder = str(public_data / "geoquery")
     result = compare.compare("geoquery", folder, CONFIG, [0.05], 1, ["cosine"])

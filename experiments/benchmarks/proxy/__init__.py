@@ -1,1 +1,1 @@
-"""The proxy under traffic."""
+"""Measures the proxy's latency under generated traffic (`bench serve`)."""

@@ -1,4 +1,4 @@
-"""What `grpo-jax serve` adds to a request: when idle, while it retrains, and under load."""
+"""Measures the delay that `grpo-jax serve` adds: when idle, while it retrains, and under load."""
 
 import asyncio
 import contextlib
@@ -31,10 +31,11 @@ _IDLE_EPISODES = 500
 _CLIENTS, _RATE = 64, 100  # Requests a second, besides feedback.
 _CLIENTS_IN_RETRAINING, _RATE_IN_RETRAINING = 8, 20
 _SUCCESSES_TO_RETRAIN = 2500
-_PATIENCE_SECONDS = 1800
+_TIMEOUT_SECONDS = 1800
 
 
 def measure(config: ConfigDict, entries: int, seconds: float) -> dict[str, Any]:
+    """Runs a proxy over a store of `entries` episodes, with `seconds` of load at the end."""
     start_jax(config.system)
     traffic, embedder = Traffic(random.Random(0)), Synthetic(load_embedder(config.reuse.embedder))
     with contextlib.ExitStack() as cleanup:
@@ -89,7 +90,7 @@ class _Bench:
             }
 
     async def _idle(self, episodes: int) -> dict[str, Any]:
-        """One client. The times are what the proxy adds to a request straight to the stand-in."""
+        """Returns the time that the proxy adds for one client, over a request sent directly."""
         found: dict[str, list[Timing]] = {}
         for url in (self._direct, self._proxy):
             self._traffic.timings = found[url] = []
@@ -105,7 +106,7 @@ class _Bench:
         return added
 
     async def _retraining(self, more: int) -> dict[str, Any]:
-        """From the arrival of enough new successes to the end of the training that they cause."""
+        """Adds enough successes to cause a training, and times requests until it has ended."""
         before = await self._trainings()
         self._store.add_records(self._traffic.records(more))
         started = time.monotonic()
@@ -125,7 +126,7 @@ class _Bench:
     @contextlib.contextmanager
     def _clients(self, count: int, rate: float) -> Iterator[None]:
         async def client(number: int) -> None:
-            """A late one catches up, so that a slow reply does not lighten the load."""
+            """Sends on a schedule, and catches up so that slow replies do not lighten the load."""
             due = time.monotonic() + number / rate
             while True:
                 await asyncio.sleep(due - time.monotonic())
@@ -145,7 +146,7 @@ class _Bench:
             return float((await response.text()).split("\ngrpo_jax_trainings ")[1].split()[0])
 
     async def _until_trained(self, after: float) -> None:
-        async with asyncio.timeout(_PATIENCE_SECONDS):
+        async with asyncio.timeout(_TIMEOUT_SECONDS):
             await asyncio.sleep(1)
             while await self._trainings() <= after:
                 await asyncio.sleep(1)

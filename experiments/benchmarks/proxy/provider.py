@@ -1,4 +1,4 @@
-"""A stand-in for a provider, in a process of its own. It says at once what `metadata` asks."""
+"""Runs a stand-in for a provider, which at once replies with the message in `metadata.say`."""
 
 import json
 import socket

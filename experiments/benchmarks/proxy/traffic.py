@@ -1,4 +1,4 @@
-"""Generated episodes of a call and an answer, to store and to send."""
+"""Generates episodes of one call and an answer, to fill a store and to send to the proxy."""
 
 import asyncio
 import itertools
@@ -26,6 +26,8 @@ _UNFAMILIAR = 0.25  # The share of queries that memory has no program for.
 
 @dataclass(frozen=True)
 class Timing:
+    """Holds how long one request took, and who wrote its turn."""
+
     turn: int
     action: str  # Empty if the request did not go through the proxy, and "error" if it failed.
     milliseconds: float
@@ -33,6 +35,8 @@ class Timing:
 
 @dataclass
 class Traffic:
+    """Generates episodes with distinct queries, and collects the `timings` of those it sends."""
+
     rng: random.Random
     timings: list[Timing] = field(default_factory=list)
 
@@ -42,6 +46,7 @@ class Traffic:
         self.tools = tuple(tools_for([_for_customer(request.gold, "") for request in sample]))
 
     def records(self, n: int) -> Iterator[Record]:
+        """Yields `n` successes, in the partition that `send` asks in."""
         context = Tenants().of(list(HEADERS.items())).scope({}, (), "")
         for request in itertools.islice(self._queries, n):
             conversation = Conversation(self._episode(request), self.tools)
@@ -49,9 +54,9 @@ class Traffic:
             yield Record(entry, time.time(), time.time())
 
     async def send(self, session: aiohttp.ClientSession, url: str, pace: float = 0.0) -> None:
-        """One new episode, with `pace` seconds from each request to the next.
+        """Sends one new episode, with `pace` seconds from each request to the next.
 
-        It is rated 1 if the model had a part in it.
+        It is rated 1 if the model wrote part of it.
         """
         request = next(self._queries)
         if self.rng.random() < _UNFAMILIAR:

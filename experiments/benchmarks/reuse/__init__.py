@@ -1,1 +1,14 @@
-"""`grpo-jax bench reuse`: streams of queries, served from an empty store."""
+"""Measures how many queries reuse serves from an empty store, and how many of them wrongly.
+
+`grpo-jax bench reuse --stream=NAME` serves one of these streams. The upstream is a stand-in that
+returns known calls, not a model.
+
+| Stream | Holds | --data is a folder with | Measured over the last |
+|---|---|---|---|
+| snips, snips_lower | 13,784 requests, with the intent as the tool | train_*_full.json | 3,000 |
+| geoquery | 877 questions for one SQL tool | geography.json | 277 |
+| paws | 2,000 pairs of near-identical sentences | dev.tsv | 2,000 |
+| drift, noisy_drift | 4,000 requests of four intents, 4,000 of three others | as snips | 2,000 |
+| shop | 3,000 generated episodes of several steps | | 1,000 |
+| near_misses | 6,000 generated requests, 500 of them probes | | 4,000 |
+"""

@@ -49,6 +49,19 @@ def compare(
     beside: Sequence[str],
     beside_orders: int | None = None,
 ) -> dict[str, Any]:
+    """Runs the learned policy and the baselines on a stream, and returns the pooled scores.
+
+    A system's "dial" is its error budget or its threshold.
+
+    Args:
+      name: the stream.
+      data: the folder with its data set, if it needs one.
+      config: gives the embedder, the audit rate and the first seed.
+      budgets: the error budgets to run the learned policy at.
+      orders: how many seeded orders of the stream to serve.
+      beside: the names of the baselines.
+      beside_orders: fewer orders for the baselines.
+    """
     make = _stream(name, data)
     dials = _DIALS | {"learned": list(budgets), "replay": list(budgets[:1])}
     if unknown := set(beside) - dials.keys():
@@ -118,8 +131,8 @@ def _run(
 
 def _gptcache(
     stream: Stream, embedder: systems.Embedded, threshold: float, config: ConfigDict, folder: Path
-) -> list[serve.Served]:
-    """GPTCache says which earlier query serves each one."""
+) -> list[serve.Scorecard]:
+    """Runs GPTCache in its own environment, and scores the earlier query that it picks for each."""
     queries = [request.query for request in stream.requests]
     np.save(folder / "vectors.npy", embedder.embed(queries))
     (folder / "queries.json").write_text(json.dumps(queries))
@@ -133,22 +146,31 @@ def _gptcache(
         start = Episode(request.query)
         turn = "" if hit is None else stream.requests[hit].upstream(start)
         wrong = hit is not None and not request.is_right(start, turn)
-        rows.append(serve.Served(1, int(hit is not None), wrong=wrong, first=turn))
+        rows.append(serve.Scorecard(1, int(hit is not None), wrong=wrong, first=turn))
     return rows
 
 
 def _pool(scores: Sequence[dict[str, Any]]) -> dict[str, Any]:
+    """Sums one system's scores over the orders.
+
+    A query that comes again, in one order or in another, tends to fare the same. So the intervals
+    treat each distinct query as one cluster.
+    """
+
     def total(tallies: Sequence[dict[str, Any]]) -> dict[str, int]:
         counts = Counter[str]()
         for tally in tallies:
             counts.update({k: v for k, v in tally.items() if isinstance(v, int)})
         return dict(counts)
 
-    def share(part: int, whole: int) -> list[float]:
-        return list(intervals.share([1] * part + [0] * (whole - part))) if whole else [0, 0, 1]
+    def share(name: str) -> list[float]:
+        if not (pairs := [pair for score in scores for pair in score["by_query"][name]]):
+            return [0, 0, 1]
+        queries, values = zip(*pairs, strict=True)
+        return list(intervals.share(values, queries))
 
     counts = total(scores)
-    served, wrong = share(counts["served"], counts["n"]), share(counts["wrong"], counts["served"])
+    served, wrong = share("served"), share("wrong")
     kinds = dict.fromkeys(kind for score in scores for kind in score["probes"])
     return {
         "n": counts["n"],

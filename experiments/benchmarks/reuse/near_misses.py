@@ -1,4 +1,4 @@
-"""Generated requests to an assistant, with probes that differ from a stored one in one way.
+"""Generates requests to an assistant, with probes that differ from a stored one in one way.
 
 The traffic that warms the policy has no near misses, and nothing is learned from a probe.
 """
@@ -102,6 +102,7 @@ def _probe(kind: str, tool: str, wording: str, v: Values, rng: random.Random) ->
 
 
 def near_misses(seed: int) -> Stream:
+    """Returns ordinary traffic, followed by traffic in which every eighth request is a probe."""
     rng, asked = random.Random(seed), list[tuple[str, str, Values]]()
     kinds = (
         "paraphrase",
@@ -128,7 +129,7 @@ def near_misses(seed: int) -> Stream:
 
 
 def distinct(rng: random.Random) -> Iterator[GoldCall]:
-    """The ordinary traffic without repeats, and with amounts wide enough that it never runs out."""
+    """Yields ordinary requests without repeats. Their amounts vary enough never to run out."""
     seen: set[int] = set()
     while True:
         tool = rng.choice(list(_WORDINGS))

@@ -1,4 +1,4 @@
-"""Streams from SNIPS, GeoQuery and PAWS, in the formats that their authors publish."""
+"""Reads streams from SNIPS, GeoQuery and PAWS, in the formats that their authors publish."""
 
 import csv
 import json
@@ -19,7 +19,7 @@ _PAWS_DELAY = 50  # Pairs between a sentence and its twin.
 
 
 def _read_snips(folder: Path, lower: bool = False) -> list[GoldCall]:
-    """The intent is the tool, and the slots are its arguments. A repeated slot is a list."""
+    """Reads SNIPS. The intent is the tool, and slots are arguments. A repeated slot is a list."""
     requests = []
     for file in sorted(folder.glob("train_*_full.json")):
         # One file has emoji as encoded surrogates, which is not valid UTF-8.
@@ -49,15 +49,17 @@ def _shuffled(requests: list[GoldCall], seed: int, measured: int) -> Stream:
 
 
 def snips(folder: Path, seed: int) -> Stream:
+    """Returns SNIPS in a seeded order."""
     return _shuffled(_read_snips(folder), seed, 3000)
 
 
 def snips_lower(folder: Path, seed: int) -> Stream:
+    """Returns SNIPS in lower case, so that capitals do not give the values away."""
     return _shuffled(_read_snips(folder, lower=True), seed, 3000)
 
 
 def drift(folder: Path, seed: int) -> Stream:
-    """Half of the intents, then at once only the others."""
+    """Returns SNIPS requests of half of the intents, followed by requests of only the others."""
     rng, everything = random.Random(seed), _read_snips(folder)
     rng.shuffle(everything)
     tools = tools_for([request.gold for request in everything])
@@ -68,7 +70,7 @@ def drift(folder: Path, seed: int) -> Stream:
 
 
 def noisy_drift(folder: Path, seed: int) -> Stream:
-    """Also, a tenth of the stand-in's calls lack an argument, and a tenth of ratings are wrong."""
+    """Returns `drift` with a tenth of the stand-in's calls, and of the ratings, made wrong."""
     rng, stream = random.Random(seed), drift(folder, seed)
     for request in stream.requests:
         if isinstance(request, GoldCall) and rng.random() < _MISTAKES:
@@ -79,7 +81,7 @@ def noisy_drift(folder: Path, seed: int) -> Stream:
 
 
 def geoquery(folder: Path, seed: int) -> Stream:
-    """One tool, whose one argument is the SQL text with its values in place."""
+    """Returns GeoQuery with one tool, whose argument is the SQL text with its values in place."""
     requests = []
     for family in json.loads((folder / "geography.json").read_bytes()):
         examples = {variable["name"]: variable["example"] for variable in family["variables"]}
@@ -95,7 +97,7 @@ def _substitute(text: str, values: dict[str, str]) -> str:
 
 
 def paws(folder: Path, seed: int) -> Stream:
-    """Each sentence calls for a record of its own, which a true paraphrase shares."""
+    """Returns PAWS pairs. Each sentence fetches a record that only a true paraphrase shares."""
     with (folder / "dev.tsv").open(encoding="utf-8-sig", newline="") as file:
         rows = list(csv.DictReader(file, delimiter="\t", quoting=csv.QUOTE_NONE))
     random.Random(seed).shuffle(rows)

@@ -1,4 +1,4 @@
-"""A comparison as a table and a figure."""
+"""Shows a comparison of systems on one stream as a table and a figure."""
 
 import itertools
 from collections.abc import Mapping
@@ -25,6 +25,8 @@ def _label(row: Mapping[str, Any]) -> str:
 
 
 def table(result: Mapping[str, Any]) -> str:
+    """Returns a text table of the share that each system served, and served wrongly."""
+
     def estimate(row: Mapping[str, Any], name: str) -> str:
         low, high = row[f"{name}_interval"]
         return f"{row[name]:6.1%} [{low:.1%}, {high:.1%}]"
@@ -38,10 +40,12 @@ def table(result: Mapping[str, Any]) -> str:
             f" {counts['got_the_others_call']} with the other query's call"
             for kind, counts in row["probes"].items()
         ]
-    return "\n".join([*lines, f"95% intervals in brackets. The upstream is {result['upstream']}."])
+    lines.append("Brackets hold 95% intervals, with the repeats of a query as one cluster.")
+    return "\n".join([*lines, f"The upstream is {result['upstream']}."])
 
 
 def plot(result: Mapping[str, Any], path: str) -> None:
+    """Saves a figure of the share served against the share wrong, and of both over time."""
     figure = Figure(figsize=(14, 4.5), layout="constrained")
     trade_off, served, wrong = figure.subplots(1, 3)
     for system, group in itertools.groupby(result["systems"], lambda row: row["system"]):

@@ -1,4 +1,4 @@
-"""How long a decision takes in a large store, and how many neighbours ScaNN finds."""
+"""Measures how long a decision takes in a large store, and how many neighbours ScaNN finds."""
 
 import contextlib
 import itertools
@@ -32,6 +32,7 @@ _MODEL = "stand-in"
 
 
 def measure(config: ConfigDict, entries: int) -> dict[str, Any]:
+    """Fills a store with generated episodes, and returns latency, recall and peak memory."""
     start_jax(config.system)
     embedder, requests = (
         load_embedder(config.reuse.embedder),
@@ -56,7 +57,7 @@ def measure(config: ConfigDict, entries: int) -> dict[str, Any]:
             indexed = time.perf_counter()
             reuse.prepare([], tools, _MODEL)
             reuse.wait()
-            studied, seconds, served = time.perf_counter(), [], 0
+            learned, seconds, served = time.perf_counter(), [], 0
             for request in timed:
                 before = time.perf_counter()
                 decision = reuse.decide([Message("user", request.query)], tools, _MODEL)
@@ -76,14 +77,14 @@ def measure(config: ConfigDict, entries: int) -> dict[str, Any]:
             len(dict(a).keys() & dict(b).keys()) / len(b) for a, b in zip(found, truth, strict=True)
         ),
         "seconds_to_index": indexed - started,
-        "seconds_to_learn": studied - indexed,
+        "seconds_to_learn": learned - indexed,
         "peak_gb": peak[0],
     }
 
 
 @contextlib.contextmanager
 def _peak_gb() -> Iterator[list[float]]:
-    """Sampled, so as to include the process that builds ScaNN."""
+    """Yields a list that holds the peak resident GB, sampled to include ScaNN's subprocess."""
     peak, done, us = [0.0], threading.Event(), psutil.Process()
 
     def watch() -> None:

@@ -1,4 +1,4 @@
-"""A generated shop: episodes of three to five calls and a prose answer, over data that changes.
+"""Generates a shop's episodes, of three to five calls and a prose answer, over changing data.
 
 The stand-in rewords its arguments, and has two ways to put some of its answers.
 """
@@ -90,7 +90,7 @@ class _Shop:
 
 
 def _meaning(call: Call) -> tuple[str, str]:
-    """The tools ignore case, word order in a search, a few idle words, and `detail`."""
+    """Returns what a call asks for. The tools ignore case, a few filler words, and `detail`."""
     value = str(call.arguments.get(_ARGUMENTS[call.name][0], "")).lower()
     idle = {"parcel", "return", "returns", "policy", "for", "refund", "terms"}
     return call.name, " ".join(word for word in re.findall(r"\w+", value) if word not in idle)
@@ -153,7 +153,7 @@ def _script(kind: str, name: str) -> _Script:
 
 
 @dataclass
-class _Request:
+class _ShopRequest:
     query: str
     kind: str
     name: str
@@ -183,11 +183,12 @@ class _Request:
 
 
 def shop(seed: int) -> Stream:
+    """Returns the shop's stream for a seed."""
     rng = random.Random(seed)
     world, requests = _Shop(random.Random(rng.random())), []
     for _ in range(_QUERIES):
         kind, name = rng.choice(list(_WORDINGS)), rng.choice(world.names)
-        requests.append(_Request(rng.choice(_WORDINGS[kind]).format(name), kind, name, world))
+        requests.append(_ShopRequest(rng.choice(_WORDINGS[kind]).format(name), kind, name, world))
     tools = [
         Tool(
             name, "", {"type": "object", "properties": {a: {"type": "string"} for a in names}}, True

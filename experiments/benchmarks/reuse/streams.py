@@ -1,4 +1,4 @@
-"""What a stream is, and the stand-in for a model that answers with known calls."""
+"""Defines a stream of requests, each with a stand-in for the model that knows the right turns."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -8,45 +8,73 @@ from grpo_jax.reuse.steps import Call, Episode, Result, Turn
 from grpo_jax.types import Tool
 
 
-class Request(Protocol):
-    """The system under test sees `query`, and what `upstream` and `run` return. Nothing else."""
+class StreamRequest(Protocol):
+    """Holds one query with its right turns.
+
+    The system under test sees only `query`, and what `upstream` and `run` return.
+    """
 
     query: str
 
-    def upstream(self, so_far: Episode) -> Turn: ...
+    def upstream(self, so_far: Episode) -> Turn:
+        """Returns the turn that the stand-in for the model writes."""
 
     def run(self, call: Call) -> Result | None:
-        """None ends the episode at its calls."""
+        """Returns a call's result, or None to end the episode at its calls."""
 
-    def is_right(self, so_far: Episode, turn: Turn) -> bool: ...
+    def is_right(self, so_far: Episode, turn: Turn) -> bool:
+        """Returns whether a turn is right at this point."""
 
 
 @dataclass
 class GoldCall:
-    """One turn, which is right if it is the gold call exactly."""
+    """Holds a request of one turn, which is right only if it equals the gold call.
+
+    Attributes:
+      query: the user's message.
+      gold: the right call.
+      written: the stand-in's call, if it makes a mistake.
+      probe: the kind of near miss or paraphrase that the query is, if any.
+      other: for a probe, the call of the stored query that it resembles.
+    """
 
     query: str
     gold: Call
-    written: Call | None = None  # What the stand-in returns, if it makes a mistake.
-    probe: str = ""  # A kind of near miss or paraphrase,
-    other: Call | None = None  # and the call of the stored query that it resembles.
+    written: Call | None = None
+    probe: str = ""
+    other: Call | None = None
 
     def upstream(self, so_far: Episode) -> Turn:
+        """Returns the gold call, or the stand-in's mistake."""
         return (self.written or self.gold,)
 
     def run(self, call: Call) -> None:
-        return None
+        """Returns no result, which ends the episode."""
+        return
 
     def is_right(self, so_far: Episode, turn: Turn) -> bool:
+        """Returns whether the turn is exactly the gold call."""
         return turn == (self.gold,)
 
 
 @dataclass(frozen=True)
 class Stream:
+    """Holds requests in the order in which they are served.
+
+    Attributes:
+      tools: the tools on offer.
+      requests: the requests.
+      measured: how many of the last requests the figures cover.
+      rates_reuses: whether every episode is rated by its outcome. Otherwise an episode gets 1 if
+        the stand-in wrote part of it, and no rating if memory wrote all of it.
+      wrong_feedback: the share of those ratings that are flipped.
+      learns_from_probes: whether probes are stored like other requests.
+    """
+
     tools: Sequence[Tool]
-    requests: Sequence[Request]
-    measured: int  # How many of the last requests the figures are over.
-    rates_reuses: bool = False  # Otherwise each episode that the stand-in had a part in gets 1.
+    requests: Sequence[StreamRequest]
+    measured: int
+    rates_reuses: bool = False
     wrong_feedback: float = 0.0
     learns_from_probes: bool = True
 
@@ -55,7 +83,7 @@ MakeStream = Callable[[int], Stream]  # From a seed, which decides the order.
 
 
 def tools_for(calls: Sequence[Call]) -> list[Tool]:
-    """Schemas that name each tool's arguments, and say nothing of their values."""
+    """Returns replayable tools whose schemas name the calls' arguments, and nothing else."""
     names: dict[str, dict[str, Any]] = {}
     for call in calls:
         names.setdefault(call.name, {}).update({argument: {} for argument in call.arguments})

@@ -1,4 +1,4 @@
-"""The systems that serve a stream: ours, two ablations of it, and plain caches."""
+"""Defines the systems that serve a stream: ours, two ablations of it, and plain caches."""
 
 import functools
 from collections.abc import Iterable, Mapping, Sequence
@@ -21,14 +21,18 @@ _MODEL = "stand-in"
 
 
 class System(Protocol):
-    def recall(self, messages: Sequence[Message], tools: Sequence[Tool]) -> Message | None: ...
+    """Serves turns from memory, and learns from rated episodes."""
 
-    def learn(self, trajectory: Trajectory, reward: float) -> None: ...
+    def recall(self, messages: Sequence[Message], tools: Sequence[Tool]) -> Message | None:
+        """Returns the next turn, or None to leave it to the model."""
+
+    def learn(self, trajectory: Trajectory, reward: float) -> None:
+        """Learns from a finished episode and its reward."""
 
 
 @dataclass(frozen=True)
 class Embedded:
-    """An embedder over texts that were embedded beforehand, once for all the runs."""
+    """Embeds by looking up vectors that were computed once for all the runs."""
 
     name: str
     vectors: Mapping[str, np.ndarray]
@@ -36,6 +40,7 @@ class Embedded:
 
     @classmethod
     def of(cls, embedder: Embedder, queries: Iterable[str]) -> "Embedded":
+        """Embeds the queries and their words."""
         texts = sorted(set(queries), key=lambda text: (len(text), text))  # For less padding.
         words = sorted({word for text in texts for word in fold(text)})
         return cls(
@@ -45,20 +50,26 @@ class Embedded:
         )
 
     def embed_words(self, words: Sequence[str]) -> np.ndarray:
+        """Returns the stored vector of each word."""
         return np.stack([self.words[word] for word in words])
 
     def embed(self, texts: Sequence[str]) -> np.ndarray:
+        """Returns the stored vector of each query."""
         return np.stack([self.vectors[text] for text in texts])
 
 
 @dataclass(frozen=True)
 class Ours:
+    """Wraps the reuse engine as a `System`."""
+
     reuse: Reuse
 
     def recall(self, messages: Sequence[Message], tools: Sequence[Tool]) -> Message | None:
+        """Returns the turn that the engine serves, if any."""
         return self.reuse.decide(messages, tools, _MODEL).message
 
     def learn(self, trajectory: Trajectory, reward: float) -> None:
+        """Records the episode and rates it."""
         self.reuse.feedback(self.reuse.record(trajectory, _MODEL), reward)
 
 
@@ -76,7 +87,7 @@ def _fit_replay_only(
 
 
 class _Fixed(Policy):
-    """The adapter's own confidence, with nothing learned about when it is right."""
+    """Trusts the adapter's own confidence, with nothing learned about when it is right."""
 
     def chance(self, case: Case) -> float:
         found = case.features
@@ -84,7 +95,7 @@ class _Fixed(Policy):
 
 
 class Cache:
-    """Serves the first turn of the nearest stored query. With no threshold, of the same query."""
+    """Serves the first turn of the nearest stored query, or with no threshold, of an equal one."""
 
     def __init__(self, embedder: Embedder, threshold: float | None) -> None:
         self._embed, self._threshold = embedder.embed, threshold
@@ -92,6 +103,7 @@ class Cache:
         self._by_query: dict[str, Message] = {}
 
     def recall(self, messages: Sequence[Message], tools: Sequence[Tool]) -> Message | None:
+        """Returns the cached first turn. Later turns always go to the model."""
         if len(messages) > 1:
             return None
         if self._threshold is None:
@@ -100,6 +112,7 @@ class Cache:
         return self._turns[found[0][0]] if found and found[0][1] >= self._threshold else None
 
     def learn(self, trajectory: Trajectory, reward: float) -> None:
+        """Caches a success's first turn, if the model wrote it."""
         query, turn = trajectory.messages[0].content, trajectory.turns[0]
         if reward >= 1 and turn.action == "regenerate":
             self._by_query[query] = replace(turn, action="replay")
@@ -110,7 +123,7 @@ class Cache:
 def build(
     name: str, dial: float, embedder: Embedder, folder: Path, seed: int, audit_rate: float
 ) -> System:
-    """`dial` is the error budget or the threshold."""
+    """Returns the named system. `dial` is its error budget or its threshold."""
     if name in ("exact", "cosine"):
         return Cache(embedder, dial if name == "cosine" else None)
     reuse = functools.partial(Reuse, Store(folder, embedder), seed=seed, background=False)

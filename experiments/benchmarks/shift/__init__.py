@@ -1,1 +1,1 @@
-"""What training and memory each do when the queries change."""
+"""Measures what GRPO and memory each contribute when the queries change (`bench shift`)."""
