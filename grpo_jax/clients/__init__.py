@@ -1,1 +1,1 @@
-"""Remote language models."""
+"""Calls remote language models over the chat completions API, and counts what that costs."""

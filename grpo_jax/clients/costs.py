@@ -1,4 +1,4 @@
-"""Counts what a language model is asked for."""
+"""Counts a model's calls, prices its tokens, and caches its replies so none is paid for twice."""
 
 import asyncio
 import contextlib
@@ -16,31 +16,6 @@ from grpo_jax.memory.records import digest
 from grpo_jax.records import from_data, to_data
 from grpo_jax.types import InputError, LanguageModel, Message, Options, ScoringModel, Tool, Usage
 
-# MERGED: Counts what a language model is asked for.
-
-
-class Metered:
-    def __init__(self, model: LanguageModel) -> None:
-        self._model = model
-        self.calls = 0
-        self.usages: list[Usage] = []  # One for each reply.
-
-    async def complete(
-        self, messages: Sequence[Message], tools: Sequence[Tool], options: Options
-    ) -> Message:
-        self.calls += 1
-        reply = await self._model.complete(messages, tools, options)
-        self.usages.append(reply.usage)
-        return reply
-
-    async def score(self, messages: Sequence[Message], continuations: Sequence[str]) -> list[float]:
-        assert isinstance(self._model, ScoringModel)
-        self.calls += 1
-        return await self._model.score(messages, continuations)
-
-
-# MERGED: Keeps a model's replies on disk, so that nothing is paid for twice.
-
 _FORMAT = Format(
     "cache of replies",
     version=1,
@@ -51,8 +26,40 @@ _FORMAT = Format(
 _log = logging.getLogger(__name__)
 
 
+class Metered:
+    """Wraps a model, and counts its `calls` and the token `usages` of its replies."""
+
+    def __init__(self, model: LanguageModel) -> None:
+        self._model = model
+        self.calls = 0
+        self.usages: list[Usage] = []  # One for each reply.
+
+    async def complete(
+        self, messages: Sequence[Message], tools: Sequence[Tool], options: Options
+    ) -> Message:
+        """Returns the model's next turn, and counts the call."""
+        self.calls += 1
+        reply = await self._model.complete(messages, tools, options)
+        self.usages.append(reply.usage)
+        return reply
+
+    async def score(self, messages: Sequence[Message], continuations: Sequence[str]) -> list[float]:
+        """Returns the model's score for each continuation, and counts the call."""
+        assert isinstance(self._model, ScoringModel)
+        self.calls += 1
+        return await self._model.score(messages, continuations)
+
+
 class Cached:
-    """`identity` is all that sets the model apart. A reply keeps the usage that it first had."""
+    """Wraps a model, and keeps its whole replies in an SQLite file.
+
+    A cached reply reports the usage that it first had.
+
+    Args:
+      model: is asked on a miss.
+      identity: JSON data with all that distinguishes this model from others that share the file.
+      file: is created if it does not exist.
+    """
 
     def __init__(self, model: LanguageModel, identity: Any, file: Path) -> None:
         self._model, self._identity = model, identity
@@ -62,6 +69,8 @@ class Cached:
     async def complete(
         self, messages: Sequence[Message], tools: Sequence[Tool], options: Options
     ) -> Message:
+        """Returns the cached turn, or asks the model. At temperature 0 the seed is ignored."""
+
         async def ask() -> Any:
             return to_data(await self._model.complete(messages, tools, options))
 
@@ -70,6 +79,7 @@ class Cached:
         return from_data(Message, await self._get(request, ask, _is_whole))
 
     async def score(self, messages: Sequence[Message], continuations: Sequence[str]) -> list[float]:
+        """Returns the cached scores of the continuations, or asks the model."""
         model = self._model
         assert isinstance(model, ScoringModel)
         request = [*map(to_data, messages), list(continuations)]
@@ -90,27 +100,25 @@ class Cached:
     async def _run(self, sql: str, *values: str) -> list[Any]:
         try:
             return await asyncio.to_thread(self._database.run, sql, *values)
-        except sqlite3.Error as error:  # A run must not end for want of its cache.
+        except sqlite3.Error as error:  # A broken cache must not stop a run.
             _log.warning("The cache of replies failed: %s", error)
             return []
 
 
 def _is_whole(data: Any) -> bool:
-    """An empty or cut reply may be the server's fault, which can be mended."""
+    """Returns whether a reply may be cached. An empty or cut one may be a server's brief fault."""
     reply = from_data(Message, data)
     return bool(reply.content.strip() or reply.tool_calls) and not reply.truncated
 
 
-# MERGED: What a model's tokens cost.
-
-
 class Price(NamedTuple):
-    """Of a million tokens."""
+    """Holds the price of a million prompt tokens, and of a million completion tokens."""
 
     read: float
     written: float
 
     def of(self, usage: Usage) -> float:
+        """Returns the cost of this usage."""
         return (self.read * usage.prompt_tokens + self.written * usage.completion_tokens) / 1e6
 
 
@@ -118,6 +126,7 @@ Prices = Mapping[str, Price]  # By model.
 
 
 def read_price(text: str) -> Price:
+    """Parses a price that is written as `INPUT,OUTPUT`."""
     with contextlib.suppress(ValueError):
         read, written = map(float, text.split(","))
         if 0 <= read < math.inf and 0 <= written < math.inf:
@@ -126,6 +135,7 @@ def read_price(text: str) -> Price:
 
 
 def read_prices(given: Sequence[str]) -> Prices:
+    """Parses prices that are each written as `MODEL=INPUT,OUTPUT`."""
     parts = [text.rpartition("=") for text in given]
     if not all(model for model, _, _ in parts):
         raise InputError("Give each price as MODEL=INPUT,OUTPUT.")

@@ -1,6 +1,9 @@
-"""Posts to a chat completions endpoint: its URL, the credentials that it may see, and retries.
+"""Posts to a chat completions endpoint with the right credentials, and handles its failures.
 
-It uses `httpx` and not OpenAI's SDK, which sends its environment variables to any base URL.
+`Endpoint` retries a lost connection, a 408, 409, 429 or 5xx, and such an error or an empty body
+inside a 200. It waits as `Retry-After` says. It uses `httpx` and not OpenAI's SDK, which sends its
+environment variables to any base URL. `Refusals` lets a batch of paid work go on when the provider
+refuses only some of it.
 """
 
 import asyncio
@@ -18,10 +21,6 @@ from grpo_jax.clients.openai_wire import error_status
 from grpo_jax.text import MASK, mask_urls_in_log, masked
 from grpo_jax.types import ContextOverflow, InputError, ModelError
 
-# MERGED: Posts to a chat completions endpoint: its URL, the credentials that it may see, and retries.
-#
-# It uses `httpx` and not OpenAI's SDK, which sends its environment variables to any base URL.
-
 _OPENAI_KEY = "OPENAI_API_KEY"
 _OPENAI_HEADERS = {"OPENAI_ORG_ID": "openai-organization", "OPENAI_PROJECT_ID": "openai-project"}
 _ROUTE = "/chat/completions"
@@ -29,21 +28,29 @@ _MAX_RETRY_AFTER = 120.0  # Seconds.
 _MIN_SECRET = 6  # A shorter password or key cannot be told from the words of an error.
 _BACKOFF = tenacity.wait_exponential(multiplier=0.5, max=8) + tenacity.wait_random(0, 0.25)
 
+_Result = TypeVar("_Result")
+
+_MAX_CONCURRENT_JOBS = 16
+_MIN_TO_STOP = 10  # Fewer refusals than this may be bad luck, however early they come.
+
+_log = logging.getLogger(__name__)
+
 
 class RequestFailed(ModelError):
-    """A request got an error, or no reply. `status` is 0 for no reply; `text` holds no secret."""
+    """Reports an error from a server, or no reply (`status` 0). `text` holds no secret."""
 
     def __init__(self, status: int, text: str, retry_after: float | None = None) -> None:
         super().__init__(f"answered {status}: {text[:500]!r}" if status else text)
         self.status, self.text, self.retry_after = status, text, retry_after
 
     @property
-    def is_passing(self) -> bool:
+    def is_transient(self) -> bool:
+        """Returns whether another try may succeed."""
         return self.status in (0, 408, 409, 429) or self.status >= 500
 
 
 class Endpoint:
-    """One server's chat completions route. Any thread may post to it.
+    """Posts to one server's chat completions route. Any thread may use it.
 
     Attributes:
       url: the base URL with its secrets masked, for messages.
@@ -74,10 +81,10 @@ class Endpoint:
         mask_urls_in_log("httpx")
 
     def post(self, request: Mapping[str, Any]) -> str:
-        """Returns the body of the reply, after retrying passing faults. Raises `RequestFailed`."""
+        """Returns the reply's body, after retrying transient faults. Raises `RequestFailed`."""
         retrying = tenacity.Retrying(
             retry=tenacity.retry_if_exception(
-                lambda error: isinstance(error, RequestFailed) and error.is_passing
+                lambda error: isinstance(error, RequestFailed) and error.is_transient
             ),
             stop=tenacity.stop_after_attempt(self._retries + 1),
             wait=_pause,
@@ -190,16 +197,6 @@ def _pause(state: tenacity.RetryCallState) -> float:
     return getattr(failure, "retry_after", None) or _BACKOFF(state)
 
 
-# MERGED: Lets a batch of paid work go on when a provider refuses some of it.
-
-Result = TypeVar("Result")
-
-_AT_ONCE = 16
-_MIN_TO_STOP = 10  # Fewer refusals than this may be bad luck, however early they come.
-
-_log = logging.getLogger(__name__)
-
-
 class Refused(ModelError):
     """A provider refused one request, as a content filter does, and would refuse it again."""
 
@@ -214,12 +211,16 @@ class Refusals:
     """
 
     def __init__(self, jobs: str) -> None:
-        self._jobs, self._slots = jobs, asyncio.Semaphore(_AT_ONCE)
+        self._jobs, self._slots = jobs, asyncio.Semaphore(_MAX_CONCURRENT_JOBS)
         self._started, self._reasons = 0, list[str]()
         self._fatal: InputError | None = None
 
-    async def run(self, job: Callable[[], Awaitable[Result]]) -> Result:
-        """Returns the job's result. Raises `ModelError` if it alone is lost, else `InputError`."""
+    async def run(self, job: Callable[[], Awaitable[_Result]]) -> _Result:
+        """Returns the job's result.
+
+        Raises `ModelError` if only this job is lost. Raises `InputError` if the batch must stop, as
+        it does once ten jobs have failed and those are more than half of the ones started.
+        """
         async with self._slots:
             if self._fatal:
                 raise self._fatal

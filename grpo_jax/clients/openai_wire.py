@@ -1,7 +1,9 @@
 """Converts our records to and from the JSON of the chat completions API.
 
 It also holds the one rule for whether a reply is whole, which the remote client, the proxy and
-`MemoryClient` share.
+`MemoryClient` share. A reply is whole unless it has an error or a refusal, or its finish reason
+names a failure (`abort`), a limit (`length`), a filter (`content_filter`) or an unknown cause
+(`OTHER`). Only whole replies are stored or cached.
 """
 
 import json
@@ -14,7 +16,8 @@ import pydantic
 
 from grpo_jax.types import Message, ModelError, Options, Role, Tool, ToolCall, Usage
 
-# A natural end has any name, so these list the others: in lower case and without separators.
+# A natural end may have any name ("stop", "eos", "end_turn"), so these two patterns list the other
+# finish reasons, in lower case and without separators.
 # The server failed while it wrote the reply, so another try may succeed.
 _FAILED = re.compile(
     r"error|abort|cancel|fail|insufficient|timed?out|deadline|expire|interrupt|overload|unload"
@@ -41,6 +44,7 @@ _STATUS_BY_WORDS = {
 def write_request(
     model: str, messages: Sequence[Message], tools: Sequence[Tool], options: Options
 ) -> dict[str, Any]:
+    """Returns the body of a chat completions request."""
     request = {
         "model": model,
         "messages": [write_message(message) for message in messages],
@@ -52,6 +56,7 @@ def write_request(
 
 
 def write_message(message: Message) -> dict[str, Any]:
+    """Returns a message in the API's format."""
     written: dict[str, Any] = {"role": message.role, "content": message.content}
     if message.role == "tool":
         written["tool_call_id"] = message.tool_call_id
@@ -65,6 +70,7 @@ def write_message(message: Message) -> dict[str, Any]:
 
 
 def write_completion(id: str, model: str, message: Message) -> dict[str, Any]:
+    """Returns the body of a chat completion whose only choice is `message`."""
     finish = "length" if message.truncated else "tool_calls" if message.tool_calls else "stop"
     choice = {"index": 0, "message": write_message(message), "logprobs": None}
     usage = vars(message.usage)

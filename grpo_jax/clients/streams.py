@@ -50,6 +50,7 @@ class StreamedCompletion:
         self._last: _Call | None = None  # The call that the latest piece went to.
 
     def add(self, chunk: Fields) -> None:
+        """Merges one parsed chunk into the completion."""
         self._body |= {key: chunk[key] for key in ("id", "usage", "error") if chunk.get(key)}
         if chunk.get("object") == "error":
             self._body["error"] = chunk
@@ -57,7 +58,7 @@ class StreamedCompletion:
             if choice.get("index"):
                 continue
             self._add_delta(choice.get("delta") or {})
-            if is_whole(self._choice.get("finish_reason")):  # A later "stop" mends nothing.
+            if is_whole(self._choice.get("finish_reason")):  # A later "stop" undoes no failure.
                 ends = ("finish_reason", "native_finish_reason")
                 self._choice |= {key: choice[key] for key in ends if choice.get(key)}
             if choice.get("error"):

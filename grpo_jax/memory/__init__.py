@@ -1,1 +1,1 @@
-"""The store of past experience and its vector index."""
+"""Stores past episodes and other entries, and finds them by the embedding of their query."""

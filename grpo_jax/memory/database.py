@@ -1,4 +1,4 @@
-"""A versioned SQLite file that only its owner can read, and the store's own format and place."""
+"""Opens versioned SQLite files that only their owner can read, and defines the store's schema."""
 
 import contextlib
 import logging
@@ -10,6 +10,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from grpo_jax.text import replace_surrogates
 from grpo_jax.types import InputError
 
 FILE_IN_FOLDER = "memory.sqlite"
@@ -61,6 +62,8 @@ _creating = threading.Lock()
 
 
 class Format(NamedTuple):
+    """Describes one kind of SQLite file: its name in errors, its schema, and its migrations."""
+
     name: str
     version: int
     schema: tuple[str, ...]
@@ -72,21 +75,17 @@ _STORE = Format("memory", 2, _SCHEMA, "SELECT erasures FROM state", _MIGRATIONS)
 
 
 def store_file(path: str | Path) -> Path:
-    """A store is named by its file, or by the folder that holds it, such as a run's."""
+    """Returns a store's file, given that file or the folder that holds it, such as a run's."""
     path = Path(path).expanduser()
     is_file = path.is_file() or (path.suffix == ".sqlite" and not path.is_dir())
     return path if is_file else path / FILE_IN_FOLDER
 
 
 def existing_store_file(path: str | Path) -> Path:
+    """Returns `store_file(path)`, or raises `InputError` if it does not exist."""
     if not (file := store_file(path)).is_file():
         raise InputError(f"There is no memory at {path}.")
     return file
-
-
-def whole_characters(text: str) -> str:
-    """A client may cut a surrogate pair in two. Neither SQLite nor a tokenizer takes the half."""
-    return text.encode(errors="replace").decode()
 
 
 def create_private(file: Path) -> None:
@@ -169,24 +168,27 @@ class Database:
                 self.run(statement)
 
     def run(self, sql: str, *values: Any) -> list[Any]:
-        storable = [whole_characters(v) if isinstance(v, str) else v for v in values]
+        """Runs one statement and returns its rows. Lone surrogates in `values` become "?"."""
+        storable = [replace_surrogates(v) if isinstance(v, str) else v for v in values]
         with self.lock:
             return self._connection.execute(sql, storable).fetchall()
 
     @contextlib.contextmanager
     def transaction(self) -> Iterator[None]:
+        """Runs the block as one write transaction, which is rolled back if the block raises."""
         with self.lock:
             self.run("BEGIN IMMEDIATE")
             with self._connection:
                 yield
 
     def close(self) -> None:
+        """Closes the connection."""
         with self.lock:
             self._connection.close()
 
 
 def connect(file: Path, embedder: str) -> Database:
-    """Opens a store's file. `embedder` is for a new one."""
+    """Opens a store's file. If the file is new, it records the name `embedder`."""
     return Database(file, _STORE, ("INSERT INTO state VALUES (?, 0, '')", embedder))
 
 

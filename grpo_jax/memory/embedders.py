@@ -1,4 +1,4 @@
-"""Texts as unit vectors."""
+"""Embeds texts as unit vectors, with a sentence encoder or by hashing."""
 
 import functools
 import re
@@ -13,17 +13,19 @@ DEFAULT_EMBEDDER = "sentence-transformers/all-MiniLM-L6-v2"
 
 
 class Embedder(Protocol):
+    """Turns texts into vectors whose inner product is their similarity."""
+
     name: str  # A store records it, since two embedders' vectors cannot be compared.
 
     def embed(self, texts: Sequence[str]) -> Float[np.ndarray, "n d"]:
         """Returns float32 vectors of unit length."""
 
     def embed_words(self, words: Sequence[str]) -> Float[np.ndarray, "n d"]:
-        """The same for single words, and quick enough for a whole vocabulary."""
+        """Returns such vectors for single words, quickly enough for a whole vocabulary."""
 
 
 class _HashingEmbedder:
-    """Counts of words and character trigrams. It knows spelling, not meaning."""
+    """Hashes counts of words and character trigrams, so it compares spelling and not meaning."""
 
     name = "hashing"
     _WIDTH = 384
@@ -43,7 +45,7 @@ class _HashingEmbedder:
 
 @functools.lru_cache(maxsize=1)  # A run's stores and its retriever share one.
 def load_embedder(name: str) -> Embedder:
-    """`name` is a BERT's Hugging Face name or folder, or "hashing", which needs no download."""
+    """Returns a BERT by its Hugging Face name or folder, or "hashing", which needs no download."""
     if name == _HashingEmbedder.name:
         return _HashingEmbedder()
     from grpo_jax.models.encoder import SentenceEncoder  # A store can be read without JAX.

@@ -1,4 +1,4 @@
-"""A store as JSON Lines: one record a line, without vectors."""
+"""Exports and imports a store as JSON Lines, with one record on each line and no vectors."""
 
 import json
 import time
@@ -28,6 +28,7 @@ class _Line(pydantic.BaseModel, extra="forbid", allow_inf_nan=False):
 
 
 def describe(record: Record) -> dict[str, Any]:
+    """Returns a record as the JSON object of its line."""
     history = {"created": record.created, "used": record.used, "uses": record.uses}
     return _Line.model_validate(vars(record.entry) | history).model_dump()
 
@@ -47,9 +48,10 @@ def export_records(store: Store, path: Path, partition: str | None = None) -> in
 
 
 def import_records(store: Store, path: Path, check: Callable[[Entry], None]) -> tuple[int, int]:
-    """Adds nothing unless every line is sound. Returns how many were read, and how many were new.
+    """Imports a file, and returns how many records it had and how many of those were new.
 
-    `check` raises `ValueError` for an entry whose payload does not suit its kind.
+    Nothing is added unless every line is valid. `check` raises `ValueError` for an entry whose
+    payload does not suit its kind.
     """
     count, before = sum(1 for _ in _read(path, check)), sum(store.counts().values())
     store.add_records(_read(path, check))

@@ -1,7 +1,8 @@
-"""What a `forget` applies to, in a form that can be stored without the forgotten text.
+"""Describes what a `forget` applies to, in a form that is stored without the forgotten text.
 
-Other processes may hold that text in RAM, in an episode that is still open for example. So each
-forget leaves a `Notice` in the store, against which they check what they hold.
+Other processes may hold that text in RAM, for example in an episode that is still open. So each
+forget leaves a `Notice` in the store, against which they check what they hold. Someone who can read
+the store could confirm a guess against a notice's digest, so it is emptied after 30 days.
 """
 
 import dataclasses
@@ -58,21 +59,23 @@ class WasForgotten(InputError):
 
 @dataclass(frozen=True)
 class Phrase:
-    """A text to search for, of which only a salted digest and the spacing are kept.
+    """Holds a text to search for, of which only a salted digest and the spacing are kept.
 
-    It matches in any case, Unicode form and kind of space, across line breaks and markup, and
-    under JSON, HTML and URL escapes. A space between letters counts: "Al Li" is not in "calling".
+    It matches in any case, Unicode form and kind of space, across line breaks, invisible characters
+    and markup, under JSON, HTML and URL escapes, and inside longer words. Accents count, and so
+    does a space between letters: "Al Li" is not in "calling".
     """
 
     salt: str
     digest: str
-    checksum: int  # 16 bits, by which few places in a text need their digest computed.
-    length: int  # Without the gaps.
+    checksum: int  # A 16-bit rolling hash, so that few windows of a text need a full digest.
+    length: int  # The number of characters, not counting the gaps between words.
     gaps: Sequence[int]  # The offsets of its gaps.
-    spaces: Sequence[int]  # Of the gaps that certainly separate words.
+    spaces: Sequence[int]  # The offsets of those gaps that certainly separate words.
 
     @classmethod
     def of(cls, text: str) -> "Phrase":
+        """Returns the phrase for a text, with a new random salt."""
         pieces, salt = _split(text), secrets.token_hex(16)
         if not (letters := "".join(pieces[::2])):
             raise InputError("The text to forget is blank.")
@@ -105,13 +108,14 @@ class Phrase:
 
 @dataclass(frozen=True)
 class Notice:
-    """One forget. It covers what meets every condition that it has, so with none, everything."""
+    """Records one forget. It covers what meets all its conditions, or everything if it has none."""
 
     phrase: Phrase | None = None
     partition: str | None = None
     ids: Collection[str] | None = None
 
     def covers(self, data: Any, partition: str, ids: Iterable[str] = ()) -> bool:
+        """Returns whether this forget applies. The arguments are those of `Forgotten.covers`."""
         return (
             self.partition in (None, partition)
             and (self.ids is None or any(id in self.ids for id in ids))
@@ -119,10 +123,12 @@ class Notice:
         )
 
     def to_json(self) -> str:
+        """Returns the notice as the store keeps it."""
         return json.dumps(dataclasses.asdict(self), default=sorted)
 
     @classmethod
     def from_json(cls, text: str) -> "Notice":
+        """Returns the notice that `to_json` wrote."""
         stored = json.loads(text)
         phrase, ids = stored.get("phrase"), stored.get("ids")
         return cls(
@@ -134,7 +140,7 @@ class Notice:
 
 @dataclass(frozen=True)
 class Forgotten:
-    """The forgets since some moment, up to and including `number`. It is false if there is none."""
+    """Holds the forgets since some moment, up to `number`. It is falsy if there are none."""
 
     number: int
     notices: Sequence[Notice]
@@ -197,7 +203,10 @@ def _gaps(pieces: Sequence[str]) -> tuple[set[int], set[int]]:
 
 
 def _space_matters(before: str, after: str) -> bool:
-    """Returns false beside punctuation, between digits, and in Chinese, Japanese and Korean."""
+    """Returns whether a space between two characters changes the text.
+
+    It does not beside punctuation, between digits, or in Chinese, Japanese and Korean.
+    """
     pair = before + after
     is_wide = any(unicodedata.east_asian_width(character) == "W" for character in pair)
     return pair.isalnum() and not pair.isdigit() and not is_wide

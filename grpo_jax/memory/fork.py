@@ -1,4 +1,4 @@
-"""A memory's overlay, for a chain of episodes that must not see another's."""
+"""Overlays a memory, so that one chain of episodes does not see what another adds."""
 
 from collections import defaultdict
 from collections.abc import Callable
@@ -11,7 +11,14 @@ from grpo_jax.types import Entry, Hit, Memory
 
 
 class Fork:
-    """It sees its parent unless it starts `empty`, and keeps its own additions until `commit`."""
+    """Overlays a memory for one chain, and keeps its additions in RAM until `commit`.
+
+    Args:
+      parent: the memory beneath it.
+      holds: says whether the parent has an id.
+      vector: embeds a query.
+      empty: hides the parent's entries.
+    """
 
     def __init__(
         self,
@@ -28,6 +35,7 @@ class Fork:
         )
 
     def search(self, partition: str, kind: str, query: str, k: int) -> list[Hit]:
+        """Returns the `k` nearest entries among its own and its parent's, nearest first."""
         index, added = self._indexes[partition, kind]
         hits = self._parent.search(partition, kind, query, k) if self._sees_parent else []
         hits += [
@@ -36,9 +44,11 @@ class Fork:
         return sorted(hits, key=lambda hit: -hit.similarity)[:k]
 
     def holds(self, id: str) -> bool:
+        """Returns whether it can see an entry with this id."""
         return id in self._added or (self._sees_parent and self._parent_holds(id))
 
     def add(self, entry: Entry) -> None:
+        """Adds an entry to the overlay, unless its id is already there."""
         entry = identified(entry)
         if not self.holds(entry.id):
             index, added = self._indexes[entry.partition, entry.kind]
@@ -47,9 +57,11 @@ class Fork:
             self._added[entry.id] = entry
 
     def fork(self, empty: bool = False) -> "Fork":
+        """Returns an overlay of this overlay."""
         return Fork(self, self.holds, self._vector, empty)
 
     def commit(self) -> None:
+        """Moves the additions to the parent."""
         for entry in self._added.values():
             self._parent.add(entry)
         self._added.clear()

@@ -1,4 +1,8 @@
-"""Nearest neighbours by inner product: exact while few, ScaNN when many."""
+"""Finds nearest neighbours by inner product: exactly among few vectors, by ScaNN among many.
+
+Search stays exact wherever ScaNN is not installed. ScaNN holds the GIL while it builds, so the
+build runs in a subprocess, which executes this module.
+"""
 
 import importlib.util
 import logging
@@ -15,7 +19,7 @@ import numpy as np
 from jaxtyping import Float
 
 EXACT_BELOW = 20_000
-_MIN_FOR_SCANN = 256  # Its quantiser and tree need more points than centres.
+_MIN_FOR_SCANN = 256  # ScaNN's quantiser and tree need more points than centres.
 _SHARD_SIZE = 250_000  # A build needs three times the memory of its vectors.
 _RESCORED = 200  # ScaNN's scores are rough, so this many of its best are scored exactly.
 
@@ -23,10 +27,11 @@ _log = logging.getLogger(__name__)
 
 
 class Index:
-    """Vectors, numbered in the order of their arrival.
+    """Holds vectors, numbered in the order in which they were added.
 
-    ScaNN is built in the background, a shard at a time, over the vectors that were there when it
-    began. Later ones are searched exactly, so a vector can be found as soon as it is added.
+    ScaNN is built in the background, one shard at a time, and the last shard again after every
+    `exact_below` new vectors. Vectors that it does not cover yet are searched exactly, so a vector
+    can be found as soon as it is added.
     """
 
     def __init__(self, exact_below: int = EXACT_BELOW, shard_size: int = _SHARD_SIZE) -> None:
@@ -41,6 +46,7 @@ class Index:
         self.approximated = 0  # How many of the vectors ScaNN covers.
 
     def add(self, vectors: Float[np.ndarray, "n d"]) -> None:
+        """Appends vectors. Raises `ValueError` if one is not finite."""
         _require_finite(vectors)
         size = self._size + len(vectors)
         if size > len(self._vectors):
@@ -69,7 +75,7 @@ class Index:
         return [(int(numbers[i]), float(similarities[i])) for i in best]
 
     def refresh(self, wait: bool = False) -> None:
-        """Starts a build that is due, and takes up one that has ended."""
+        """Starts a build that is due, and adopts one that has ended. `wait` blocks until then."""
         while True:
             if self._build is None and self._size >= self._next_build:
                 start = self.approximated - self.approximated % self._shard_size
@@ -85,10 +91,12 @@ class Index:
             self._next_build = (
                 self.approximated if build.scann else self._size
             ) + self._exact_below
-            build.scann = None  # Its finaliser outlives it.
+            build.scann = None  # The finaliser keeps `build` alive, and must not keep this too.
 
 
 class _Build:
+    """Builds one shard in a subprocess, and loads it as `scann`."""
+
     def __init__(self, start: int, vectors: Float[np.ndarray, "n d"]) -> None:
         self.start, self.end, self.ended = start, start + len(vectors), threading.Event()
         self.scann: Any = None
@@ -105,7 +113,7 @@ class _Build:
 
             with tempfile.TemporaryDirectory() as folder:
                 np.save(Path(folder) / "vectors.npy", vectors)
-                command = [sys.executable, "-m", "grpo_jax.memory.scann_build", folder]
+                command = [sys.executable, "-m", __name__, folder]
                 with subprocess.Popen(command, stderr=subprocess.DEVNULL) as process:
                     while process.poll() is None:
                         if self._cancelled.wait(0.05):
@@ -123,3 +131,18 @@ class _Build:
 def _require_finite(vectors: np.ndarray) -> None:
     if not np.isfinite(vectors).all():  # ScaNN would abort the process.
         raise ValueError("An embedding is not finite.")
+
+
+def _build_scann(folder: Path) -> None:
+    """Builds ScaNN over `folder/vectors.npy`, and saves it in the same folder."""
+    import scann
+
+    vectors = np.load(folder / "vectors.npy", mmap_mode="r")
+    leaves = math.isqrt(len(vectors))
+    builder = scann.scann_ops_pybind.builder(vectors, 10, "dot_product")
+    builder.tree(leaves, max(16, leaves // 8), training_sample_size=min(len(vectors), 100_000))
+    builder.score_ah(2, anisotropic_quantization_threshold=0.2).build().serialize(str(folder))
+
+
+if __name__ == "__main__":
+    _build_scann(Path(sys.argv[1]))

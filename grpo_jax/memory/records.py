@@ -1,4 +1,4 @@
-"""An entry with its history, as a store keeps it and as an export writes it."""
+"""Defines a stored entry with its usage history, its id, and its row in the database."""
 
 import hashlib
 import json
@@ -14,6 +14,8 @@ COLUMNS = "id, partition, kind, query, reward, created, used, uses, payload"
 
 @dataclass(frozen=True)
 class Record:
+    """Holds an entry, when it was created and last used, and how often it was used."""
+
     entry: Entry
     created: float  # Seconds since 1970.
     used: float
@@ -21,6 +23,7 @@ class Record:
 
 
 def identified(entry: Entry) -> Entry:
+    """Returns the entry with an id, which is a digest of its content unless it has one."""
     if not math.isfinite(entry.reward):
         raise InputError(f"A stored reward must be finite, not {entry.reward}.")
     if entry.id:
@@ -30,10 +33,12 @@ def identified(entry: Entry) -> Entry:
 
 
 def digest(data: Any) -> str:
+    """Returns a stable 24-digit hexadecimal hash of JSON data."""
     return hashlib.blake2b(json.dumps(data, sort_keys=True).encode(), digest_size=12).hexdigest()
 
 
 def to_row(record: Record) -> tuple[Any, ...]:
+    """Returns a record's values for `COLUMNS`, with the payload compressed."""
     entry = record.entry
     payload = zlib.compress(json.dumps(dict(entry.payload)).encode(), 1)
     history = (record.created, record.used, record.uses)
@@ -41,6 +46,7 @@ def to_row(record: Record) -> tuple[Any, ...]:
 
 
 def from_row(row: tuple[Any, ...]) -> Record:
+    """Returns the record that `to_row` wrote."""
     id, partition, kind, query, reward, created, used, uses, payload = row
     entry = Entry(partition, kind, query, json.loads(zlib.decompress(payload)), reward, id)
     return Record(entry, created, used, uses)

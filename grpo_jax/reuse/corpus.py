@@ -1,4 +1,4 @@
-"""The latest successes of one partition, parsed and traced."""
+"""Reads the episodes of one partition that reuse may draw on, and keeps them traced."""
 
 import itertools
 from collections import defaultdict
@@ -19,68 +19,81 @@ from grpo_jax.reuse.episodes import (
 )
 from grpo_jax.reuse.steps import Episode
 
-# MERGED: The episodes of one partition that reuse may draw on.
+_MAX_EPISODES = 10_000  # The adapter learns from the latest. Older ones serve only exact repeats.
 
 
 class Trusted:
-    """Its successes, and with `unrated` also what the model wrote and nobody has rated."""
+    """Reads a partition's trusted entries from the store.
+
+    Those are its successes, and with `unrated` also the model's episodes that nobody has rated.
+    """
 
     def __init__(self, store: Store, partition: str, unrated: bool) -> None:
         self.store, self.partition, self.unrated = store, partition, unrated
         self.kinds = (SUCCESS, UNRATED) if unrated else (SUCCESS,)
 
     def holds(self, id: str) -> bool:
+        """Returns whether the entry with this id is stored and trusted."""
         return bool(self.held_of([id]))
 
     def held_of(self, ids: Collection[str]) -> list[str]:
+        """Returns those of `ids` that are stored and trusted, in the same order."""
         kinds = self.store.kinds_of(ids)
         return [id for id in ids if kinds.get(id) in self.kinds]
 
     def newest(self, n: int, after: int) -> list[tuple[int, str]]:
-        """The positions and ids of the last n past a position, oldest first."""
+        """Returns (position, id) of the last `n` entries after a position, oldest first."""
         found = (self.store.newest(self.partition, kind, n, after) for kind in self.kinds)
         return sorted(itertools.chain(*found))[-n:]
 
     def nearest(self, query: str, k: int) -> list[tuple[str, float]]:
+        """Returns (id, similarity) of the `k` entries nearest to a query, nearest first."""
         found = (self.store.nearest(self.partition, kind, query, k) for kind in self.kinds)
         return sorted(itertools.chain(*found), key=lambda hit: -hit[1])[:k]
 
     def of_query(self, query: str) -> list[Stored]:
-        """Newest first, and the rated before the unrated."""
+        """Returns the latest entries of exactly this query: rated ones first, then newest first."""
         return [stored for kind in self.kinds for stored in self._last(kind, query)]
 
     def failures_of(self, query: str) -> list[Stored]:
+        """Returns the latest failures of exactly this query, newest first."""
         return self._last(FAILURE, query)
 
     def _last(self, kind: str, query: str) -> list[Stored]:
         return list(map(Stored, self.store.last_of(self.partition, kind, query, MAX_PER_QUERY)))
 
 
-# MERGED: The latest successes of one partition, parsed and traced.
-
-_MAX_EPISODES = 10_000  # Older ones serve only exact repeats.
-
-
 @dataclass(frozen=True)
 class Example:
-    position: int  # In the store.
+    """Holds a traced episode, with its position in the store and how it came about."""
+
+    position: int
     program: Program
     source: Source
 
 
 class Corpus:
+    """Holds the adapter's training data: a partition's latest trusted episodes, traced.
+
+    It leaves out episodes that are dated, are too long to trace, or used a tool whose schema
+    differs from `schemas`.
+    """
+
     def __init__(self, trusted: Trusted, schemas: Schemas) -> None:
         self._trusted, self._schemas = trusted, schemas
         self.examples: dict[str, Example] = {}  # By id, oldest first.
-        self.position = 0  # Up to which the store has been read.
+        self.position = 0  # The store has been read up to this position.
         self._by_query: dict[str, dict[str, Episode]] = defaultdict(dict)
         self._direct: dict[str, list[str]] = {}
 
-    def read_new(self, give_way: Callable[[], None]) -> list[str]:
-        """Returns the ids of the examples that were added."""
+    def read_new(self, yield_to_requests: Callable[[], None]) -> list[str]:
+        """Reads the store's new entries, and returns the ids of those that became examples.
+
+        `yield_to_requests` is called before each, so that requests need not wait for the reading.
+        """
         new = []
         for position, id in self._trusted.newest(_MAX_EPISODES, self.position):
-            give_way()
+            yield_to_requests()
             self.position = position
             if id in self.examples or (record := self._trusted.store.get(id)) is None:
                 continue
@@ -104,15 +117,17 @@ class Corpus:
         return [example.source for id in ids if (example := self.examples.get(id))]
 
     def episodes(self, query: str) -> dict[str, Episode]:
+        """Returns the episodes of one query by id, oldest first."""
         return self._by_query[query]
 
     def direct(self, query: str) -> list[str]:
-        """The ids of those without detours, oldest first."""
+        """Returns the ids of a query's episodes that made no needless call, oldest first."""
         if query not in self._direct:
             self._direct[query] = without_detours(self._by_query[query])
         return self._direct[query]
 
     def programs(self) -> dict[str, Program]:
+        """Returns the programs to train on, by id: those that made no needless call."""
         found = ((id, example.program) for id, example in self.examples.items())
         return {id: program for id, program in found if id in self.direct(program.query.text)}
 

@@ -1,4 +1,7 @@
-"""Trains a CRF. A large one gets a process of its own, because CRFsuite holds the GIL."""
+"""Trains a CRF. A large one is trained in a subprocess, because CRFsuite holds the GIL.
+
+This module lies outside `adapter/` so that the subprocess need not import that package.
+"""
 
 import os
 import pickle
@@ -14,10 +17,11 @@ import pycrfsuite
 _SETTINGS = {"c1": 0.0, "c2": 0.2, "max_iterations": 30, "feature.possible_transitions": True}
 _MAX_IN_PROCESS = 200
 
-Example = tuple[Any, list[str]]  # Each token's features, and its tag.
+TaggedTokens = tuple[Any, list[str]]  # Each token's features, and its tag.
 
 
-def train_crf(examples: Iterable[Example], count: int) -> bytes:
+def train_crf(examples: Iterable[TaggedTokens], count: int) -> bytes:
+    """Trains on the `count` examples, and returns the model in CRFsuite's format."""
     with tempfile.TemporaryDirectory() as folder:
         model = Path(folder) / "model"
         if count <= _MAX_IN_PROCESS:
@@ -31,14 +35,14 @@ def train_crf(examples: Iterable[Example], count: int) -> bytes:
         return model.read_bytes()
 
 
-def _train(examples: Iterable[Example], model: Path) -> None:
+def _train(examples: Iterable[TaggedTokens], model: Path) -> None:
     trainer = pycrfsuite.Trainer("lbfgs", _SETTINGS, verbose=False)
     for features, tags in examples:
         trainer.append(features, tags)
     trainer.train(str(model))
 
 
-def _from_input() -> Iterator[Example]:
+def _from_input() -> Iterator[TaggedTokens]:
     while sys.stdin.buffer.peek(1):  # type: ignore[union-attr]
         yield pickle.load(sys.stdin.buffer)
 

@@ -1,8 +1,23 @@
-"""The rule of what may cross from one request to another. Every turn from memory passes it.
+"""Decides whether a stored turn may cross to another request. Every turn from memory is checked.
 
-A system prompt tells the model who asks, when, and what they may see. Memory cannot know what the
-model made of a value there, so the rule rests on what was traced and on what the model did for
-others, never on a guess at which values mattered. docs/reuse.md has it as a table.
+A system prompt tells the model who is asking, when, and what they may see. Memory cannot know what
+the model made of a value there. So the rule rests on what was traced, and on what the model did for
+other askers, and never on a guess at which values mattered.
+
+Two prompts may differ only in their ids and times (see `prompt_values`). Across such a difference,
+each argument must be traced to the present conversation or prompt, or be a constant that the model
+used under three values of each part that differs. In addition:
+
+- A date, weekday, month or hour is never a constant. Nor is a number that has so far always
+  equalled part of the time.
+- A move does not cross to another asker if the model has declined it: it did something else for a
+  query of the same wording, however that episode was rated.
+- Turns that memory wrote are no evidence.
+- Nothing crosses where the model has written two different turns after the same query and results.
+- A value from results that name several times, such as a week's menu, does not cross to another
+  time.
+
+docs/concepts.md has the rule as a table.
 """
 
 import re
@@ -13,14 +28,15 @@ from dataclasses import replace
 from grpo_jax.reuse import times
 from grpo_jax.reuse.adapter.tracing import Program, is_traceable
 from grpo_jax.reuse.episodes import Source
-from grpo_jax.reuse.precedents import Maker, Precedents, TracedTurn
+from grpo_jax.reuse.precedents import Precedents, Supporter, TracedTurn
 from grpo_jax.reuse.prompt_values import PromptValues, quoted_whole, without_placeholders
 from grpo_jax.reuse.steps import Episode, Turn, words
 from grpo_jax.types import Message
 
 _MIN_ASKERS = 3
 
-# A word with a digit, a capital inside it or an unusual length; or with only capitals or no vowel.
+# A word that looks like a code: it has a digit, an inner capital, 16 letters, only capitals, or
+# no vowel.
 _CODE = re.compile(r"\d|.[A-Z].*[a-z]|[a-z][A-Z]|.{16}|^[A-Z]{4,}$|^[b-df-hj-np-tv-xz]{4,}$")
 _CAMEL_CASE = re.compile(r"(?<=[a-z])(?=[A-Z])")
 _TIME_ARGUMENT = re.compile(
@@ -31,7 +47,7 @@ _TIME_ARGUMENT = re.compile(
 
 
 def may_be_invented(episode: Episode, prompt: PromptValues) -> bool:
-    """Says whether the episode's answer used no tool, or holds a code or number from nowhere.
+    """Returns whether the answer used no tool, or holds a code or number that has no source.
 
     The model may have drawn such an answer at random, as it does a password.
     """
@@ -62,7 +78,7 @@ class Crossing:
         self._precedents, self._is_greedy, self._depth = precedents, is_greedy, len(so_far.steps)
 
     def source_of_repeat(self, turn: Turn, sources: Sequence[Source]) -> Source | None:
-        """Returns a source from which its own turn may cross, if there is one."""
+        """Returns one of `sources` from which a turn may be replayed unchanged, or None."""
         if not (sources := self._eligible(turn, sources)):
             return None
         if same := [source for source in sources if source.prompt == self.prompt.fingerprint]:
@@ -71,10 +87,10 @@ class Crossing:
             return self._across(turn, sources, True) if self._caught_up() else None
 
     def allows_proposal(self, turn: Turn, sources: Sequence[Source], is_unrivalled: bool) -> bool:
-        """Says whether a turn that the adapter wrote may cross.
+        """Returns whether a turn that the adapter wrote may be served.
 
-        The adapter learns from every asker, so a source under this very prompt vouches only for a
-        move that it made itself. `is_unrivalled` is false if stored episodes with the same wording
+        The adapter learns from every asker, so even a source with this very prompt supports only a
+        move that it made itself. `is_unrivalled` is False if stored episodes with the same wording
         and results made another move.
         """
         if not (sources := self._eligible(turn, sources)):
@@ -109,15 +125,16 @@ class Crossing:
         return is_ready
 
     def _across(self, turn: Turn, sources: Sequence[Source], is_unrivalled: bool) -> Source | None:
+        """Returns a source that made this move, and whose prompt differs only in allowed ways."""
         self.reason = "the turn cannot be traced to what a stored episode did"
         if not is_traceable(self.so_far):
             return None
         present = self.prompt.fingerprint
         traced = TracedTurn(Program(replace(self.so_far, reply=turn)), self._depth, present.setting)
-        makers = self._precedents.makers(traced)
+        supporters = self._precedents.supporters(traced)
         rule = _Rule(traced, self.prompt, self._precedents, is_unrivalled)
         by_difference: dict[frozenset[int], Source] = {}
-        for source in (source for source in sources if source.id in makers):
+        for source in (source for source in sources if source.id in supporters):
             pairs = enumerate(zip(present.values, source.prompt.values, strict=True))
             by_difference.setdefault(frozenset(i for i, (a, b) in pairs if a != b), source)
         for differing, source in by_difference.items():
@@ -128,7 +145,7 @@ class Crossing:
 
 
 class _Rule:
-    """The conditions on one turn, where the prompt differs from its source's in some values."""
+    """Checks one turn, for a prompt that differs from its source's in some values."""
 
     def __init__(
         self, turn: TracedTurn, prompt: PromptValues, precedents: Precedents, is_unrivalled: bool
@@ -138,16 +155,17 @@ class _Rule:
         self._has_constants = any(map(_says_something, turn.constants.values()))
 
     def objection(self, differing: Collection[int]) -> str | None:
-        """Returns why the turn may not cross. `differing` has the indices of the values."""
+        """Returns why the turn may not cross, or None. `differing` indexes the prompt's values."""
         if not differing:
             return None
         ids = {index for index in differing if not self._prompt.spans[index].is_time}
         if not self._is_unrivalled or self._precedents.has_varied(self._turn, bool(ids)):
             return "the model has written another turn here"
-        check = self._to_calls if self._turn.move.tools else self._to_answer
+        check = self._objection_to_calls if self._turn.move.tools else self._objection_to_answer
         return check(ids, set(differing) - ids)
 
-    def _to_calls(self, ids: set[int], clocks: set[int]) -> str | None:
+    def _objection_to_calls(self, ids: set[int], clocks: set[int]) -> str | None:
+        """Returns an objection to calls. `ids` and `clocks` index the differing ids and times."""
         turn, parts = self._turn, self._turn.move.parts
         if any(_is_time(parts[path].target, text) for path, text in turn.constants.items()):
             return "a date or time in the call is not traced"
@@ -156,7 +174,7 @@ class _Rule:
             return "a call has no argument that is traced"
         if ids and self._precedents.was_declined(turn):
             return "the model has declined this move for someone"
-        if not all(map(self._is_vouched, ids | clocks if self._has_constants else ids)):
+        if not all(map(self._is_supported, ids | clocks if self._has_constants else ids)):
             return "the model has not yet made this move under three different values"
         if clocks and self._has_constants and self._follows_the_clock():
             return "a number in the call has always equalled part of the time"
@@ -165,7 +183,8 @@ class _Rule:
             return "the time may have picked the value from a result"
         return None
 
-    def _to_answer(self, ids: set[int], clocks: set[int]) -> str | None:
+    def _objection_to_answer(self, ids: set[int], clocks: set[int]) -> str | None:
+        """Returns an objection to an answer, for the same arguments as `_objection_to_calls`."""
         calls = (call.key[1] for step in self._turn.before.steps for call in step.calls)
         spans = self._prompt.spans
         carried = {index for index in quoted_whole(" ".join(calls)) if not spans[index].is_time}
@@ -176,42 +195,46 @@ class _Rule:
         if clocks and self._has_schedule():
             return "the time may have picked the value from a result"
         # A value that is the same for everyone, such as the shop's address, is not the asker's.
-        if ids and not (all(map(self._is_vouched, ids)) and any(map(self._is_vouched, carried))):
+        if ids and not (
+            all(map(self._is_supported, ids)) and any(map(self._is_supported, carried))
+        ):
             return "the model has not given this answer to three askers, after calls about each"
         return None
 
-    def _witnesses(self) -> Iterator[Maker]:
+    def _witnesses(self) -> Iterator[Supporter]:
         """Yields the episodes in which the model made this move itself."""
-        depth, makers = len(self._turn.before.steps), self._precedents.makers(self._turn)
-        return (maker for maker in makers.values() if depth not in maker.source.reused)
+        depth, supporters = len(self._turn.before.steps), self._precedents.supporters(self._turn)
+        return (
+            supporter for supporter in supporters.values() if depth not in supporter.source.reused
+        )
 
-    def _is_vouched(self, index: int) -> bool:
-        """Says whether the model made the move under enough different values at this index."""
+    def _is_supported(self, index: int) -> bool:
+        """Returns whether the model made the move under enough different values at this index."""
         values = set()
-        for maker in self._witnesses():
-            values.add(maker.source.prompt.values[index])
+        for supporter in self._witnesses():
+            values.add(supporter.source.prompt.values[index])
             if len(values) >= _MIN_ASKERS:
                 return True
         return False
 
     def _follows_the_clock(self) -> bool:
-        """Says whether a constant was, say, the hour for every witness, and is not the hour now."""
+        """Returns whether a constant was, say, the hour in each witness, but is not now."""
         stale = next(self._witnesses()).time_numbers - self._turn.time_numbers(self._prompt)
         return any(all(found in w.time_numbers for w in self._witnesses()) for found in stale)
 
     def _has_schedule(self) -> bool:
-        """Says whether the results name several times, among which the present one may choose."""
+        """Returns whether the results name several times, so the present time may pick one."""
         results = " ".join(result.text for result in self._turn.before.results)
         shown = self._prompt.show(Message("tool", results))
         return shown is None or len(times.times_in(shown.content)) > 1
 
 
 def _says_something(text: str) -> bool:
-    """Says whether a text has a word, or a symbol such as a tick."""
+    """Returns whether a text has a word, or a symbol such as a tick."""
     return bool(words(text)) or any(unicodedata.category(letter) == "So" for letter in text)
 
 
 def _is_time(target: str, constant: str) -> bool:
-    """Says whether a constant is a date or time, by its form or by its argument's name."""
+    """Returns whether a constant is a date or time, by its form or by its argument's name."""
     name, text = (_CAMEL_CASE.sub("_", part) for part in (target.partition(".")[2], constant))
     return bool(times.times_in(text) or (words(text) and _TIME_ARGUMENT.search(name)))

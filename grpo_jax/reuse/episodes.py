@@ -1,4 +1,9 @@
-"""Trajectories as entries of a memory."""
+"""Converts trajectories to entries of a memory, and reads those entries back.
+
+`to_entry` puts a trajectory in canonical form, redacts it, and gives it its partition and id.
+`Stored` parses an entry for reuse. A partition is a set of episodes that may serve each other: they
+share the model, the system prompt's fixed text, the tool names and the context.
+"""
 
 import contextlib
 import functools
@@ -14,13 +19,24 @@ from grpo_jax.reuse.prompt_values import Fingerprint, PromptValues, without_seal
 from grpo_jax.reuse.steps import Episode, read_episode, turn_key
 from grpo_jax.types import Conversation, Entry, Memory, Message, Task, Tool, ToolCall, Trajectory
 
-# MERGED: Passes every text of an episode through the user's function, before it is stored.
-
 Redact = Callable[[str], str]
+
+# The kinds of entry. Each has its own index. An unrated episode whose last turn came from memory is
+# "served", and counts as evidence only once it is rated.
+SUCCESS, FAILURE, UNRATED, SERVED = KINDS = ("success", "failure", "unrated", "served")
+MAX_PER_QUERY = 32  # Only a query's newest entries are read, since there may be thousands.
+# A request's context has this key unless it states a temperature of 0. Partitions ignore it.
+SAMPLED = "reuse.sampled"
+
+Schemas = Mapping[str, str]  # A digest of each tool's description and parameters, by its name.
 
 
 def guarded(redact: Redact) -> Redact:
-    """If the function fails, nothing is stored, and its error does not carry the text to a log."""
+    """Returns `redact`, wrapped so that it raises unless it returns text.
+
+    The error stops the episode from being stored. It leaves out the original message, which could
+    carry the unredacted text into a log.
+    """
 
     def run(text: str) -> str:
         try:
@@ -34,70 +50,67 @@ def guarded(redact: Redact) -> Redact:
     return run
 
 
-def redacted_trajectory(trajectory: Trajectory, redact: Redact) -> Trajectory:
+def _redacted_trajectory(trajectory: Trajectory, redact: Redact) -> Trajectory:
     conversations = tuple(
         replace(
             conversation,
-            messages=tuple(redacted_message(m, redact) for m in conversation.messages),
+            messages=tuple(_redacted_message(m, redact) for m in conversation.messages),
             tools=tuple(
                 replace(
                     tool,
-                    description=_text(tool.description, redact),
-                    parameters=redacted_data(dict(tool.parameters), redact),
+                    description=_redacted_text(tool.description, redact),
+                    parameters=_redacted_data(dict(tool.parameters), redact),
                 )
                 for tool in conversation.tools
             ),
         )
         for conversation in trajectory.conversations
     )
-    return replace(trajectory, conversations=conversations, answer=_text(trajectory.answer, redact))
+    return replace(
+        trajectory, conversations=conversations, answer=_redacted_text(trajectory.answer, redact)
+    )
 
 
-def redacted_message(message: Message, redact: Redact) -> Message:
-    calls = (replace(call, arguments=_text(call.arguments, redact)) for call in message.tool_calls)
+def _redacted_message(message: Message, redact: Redact) -> Message:
+    calls = (
+        replace(call, arguments=_redacted_text(call.arguments, redact))
+        for call in message.tool_calls
+    )
     return replace(
         message,
-        content=_text(message.content, redact),
-        reasoning=_text(message.reasoning, redact),
+        content=_redacted_text(message.content, redact),
+        reasoning=_redacted_text(message.reasoning, redact),
         tool_calls=tuple(calls),
     )
 
 
-def redacted_data(data: Any, redact: Redact) -> Any:
+def _redacted_data(data: Any, redact: Redact) -> Any:
     if isinstance(data, dict):
-        return {key: redacted_data(value, redact) for key, value in data.items()}
+        return {key: _redacted_data(value, redact) for key, value in data.items()}
     if isinstance(data, list):
-        return [redacted_data(value, redact) for value in data]
-    return _text(data, redact) if isinstance(data, str) else data
+        return [_redacted_data(value, redact) for value in data]
+    return _redacted_text(data, redact) if isinstance(data, str) else data
 
 
-def _text(text: str, redact: Redact) -> str:
+def _redacted_text(text: str, redact: Redact) -> str:
     plain = text
-    # In JSON, an escape would hide "é", or the start of a line, from the function.
+    # JSON is decoded first, since an escape would hide "é" or a line's start from `redact`.
     if "\\" in text:
         with contextlib.suppress(ValueError, RecursionError):
-            plain = json.dumps(redacted_data(data := json.loads(text), redact), ensure_ascii=False)
+            plain = json.dumps(_redacted_data(data := json.loads(text), redact), ensure_ascii=False)
             if redact(plain) == json.dumps(data, ensure_ascii=False):
                 return text
     return redact(plain) if plain else plain
 
 
-# MERGED: Trajectories as entries of a memory.
-
-# Kinds of entry, each searched by itself. An unrated episode whose last turn came from memory is
-# "served": it is no evidence of anything until it is rated.
-SUCCESS, FAILURE, UNRATED, SERVED = KINDS = ("success", "failure", "unrated", "served")
-MAX_PER_QUERY = 32  # The newest that are read. Over changing data there may be thousands.
-# A request's context has this key unless it states a temperature of 0. It splits no partition.
-SAMPLED = "reuse.sampled"
-
-Schemas = Mapping[str, str]  # A digest of each tool's description and parameters, by its name.
-
-
 def partition_key(
     context: Mapping[str, str], prompt: PromptValues, tools: Sequence[Tool], model: str
 ) -> str:
-    """Digests all that a reply may depend on, but the query, the prompt's values and schemas."""
+    """Returns the partition of a request.
+
+    It is a digest of all that a reply may depend on, except the query, the ids and times in the
+    system prompt, and the tools' schemas. Those three are checked for each turn.
+    """
     return digest([_scope(context), prompt.template, sorted(tool.name for tool in tools), model])
 
 
@@ -106,6 +119,7 @@ def _scope(context: Mapping[str, str]) -> dict[str, str]:
 
 
 def schemas_of(tools: Sequence[Tool]) -> Schemas:
+    """Returns a digest of each tool's description and parameters, by the tool's name."""
     return {tool.name: digest([tool.description, dict(tool.parameters)]) for tool in tools}
 
 
@@ -116,11 +130,13 @@ def to_entry(
     reward: float | None,
     redact: Redact | None = None,
 ) -> Entry:
-    """Returns an episode as an entry.
+    """Returns a trajectory as an entry, which is unrated if `reward` is None.
 
-    Under one system prompt an episode has one id, whoever wrote its turns and however it is rated.
+    Under one system prompt an episode always gets the same id, whoever wrote its turns and however
+    it is rated. Every stored text passes through `redact`, and only the turns before the first
+    redacted text can be reused.
     """
-    conversations = tuple(map(_bare, trajectory.conversations))
+    conversations = tuple(map(_canonical, trajectory.conversations))
     kept = Trajectory(conversations, trajectory.answer, trajectory.status)
     prompt, tools = PromptValues(conversations[0].messages), conversations[0].tools
     partition = partition_key(context, prompt, tools, model)
@@ -131,17 +147,20 @@ def to_entry(
         payload["sampled"] = True
     pattern = reusable = prompt.hide(conversations[0].messages) or ()
     if redact:
-        kept = redacted_trajectory(kept, redact)
+        kept = _redacted_trajectory(kept, redact)
         # The function sees each text whole, since a placeholder could hide a match from it.
         cleaned = kept.conversations[0].messages[-len(reusable) :]
         pattern = tuple(
-            redacted_message(hidden, redact)
+            _redacted_message(hidden, redact)
             if prompt.differs_by_values(hidden, clean, redact)
             else clean
             for hidden, clean in zip(reusable, cleaned, strict=False)
         )
-        reusable = _shared_turns(reusable, pattern)
-        payload |= {"context": redacted_data(_scope(context), redact), "schemas": schemas_of(tools)}
+        reusable = _unredacted_prefix(reusable, pattern)
+        payload |= {
+            "context": _redacted_data(_scope(context), redact),
+            "schemas": schemas_of(tools),
+        }
     opening, *others = kept.conversations
     if reusable != (spoken := tuple(m for m in opening.messages if m.role != "system")):
         payload["pattern"] = list(map(to_data, reusable))
@@ -159,6 +178,7 @@ def to_entry(
 
 
 def rated(entry: Entry, reward: float) -> Entry:
+    """Returns the entry with this reward: a success if it answered and got 1, else a failure."""
     succeeded = reward >= 1 and entry.payload["trajectory"].get("status", "answered") == "answered"
     return replace(entry, kind=SUCCESS if succeeded else FAILURE, reward=float(reward))
 
@@ -166,13 +186,16 @@ def rated(entry: Entry, reward: float) -> Entry:
 def remember(
     memory: Memory, task: Task, trajectory: Trajectory, reward: float | None, model: str
 ) -> None:
-    """Stores an episode. `reward` is absolute: 1 is a verified success, and only that is reused."""
+    """Stores a trajectory. Only a `reward` of 1, which means a verified success, is reused."""
     for part in by_conversation(trajectory):
         memory.add(to_entry(part, task.context, model, reward))
 
 
 def by_conversation(trajectory: Trajectory) -> list[Trajectory]:
-    """Reuse sees one conversation at a time, so each of a team's is an episode of its own."""
+    """Splits a multi-agent trajectory into one trajectory for each conversation.
+
+    Reuse sees one conversation at a time. A sub-agent's is left out unless it ended in an answer.
+    """
     lead, *others = trajectory.conversations
     parts = [Trajectory((lead,), trajectory.answer, trajectory.status)]
     for other in others:
@@ -183,11 +206,12 @@ def by_conversation(trajectory: Trajectory) -> list[Trajectory]:
 
 
 def trajectory_of(entry: Entry) -> Trajectory:
+    """Returns the trajectory that an entry holds."""
     return from_data(Trajectory, entry.payload["trajectory"])
 
 
 def check_entry(entry: Entry) -> None:
-    """Raises `ValueError` if an entry of one of our kinds could not be read back."""
+    """Raises `ValueError` if an entry of one of `KINDS` could not be read back."""
     if entry.kind in KINDS:
         if not {"trajectory", "context", "model"} <= entry.payload.keys():
             raise ValueError("the payload needs a trajectory, a context and a model")
@@ -200,14 +224,14 @@ def check_entry(entry: Entry) -> None:
 
 @dataclass(frozen=True)
 class Source:
-    """How a stored episode came about, which decides whom it may be served to.
+    """Records how a stored episode came about, which decides whom it may be served to.
 
     Attributes:
-      id: the entry's.
+      id: the entry's id.
       prompt: the fingerprint of its system prompt.
-      reused: the turns that memory wrote.
-      sampled: its request is known not to have stated a temperature of 0.
-      given_twice: the model wrote the same episode again.
+      reused: the indices of the turns that memory wrote.
+      sampled: whether its request is known not to have stated a temperature of 0.
+      given_twice: whether the model wrote the same episode a second time.
     """
 
     id: str
@@ -218,12 +242,18 @@ class Source:
 
 
 class Stored:
-    """An entry, parsed. Its episodes are None unless it is one plain conversation that has ended.
+    """Holds a parsed entry.
+
+    `literal` and `episode` are None unless the entry is a single conversation that has ended.
 
     Attributes:
+      id: the entry's id.
+      kind: one of `KINDS`.
       literal: the episode as it is stored.
-      episode: what may be reused of it, with placeholders for the system prompt's values.
-      reused: the turns that memory wrote.
+      episode: the part that may be reused, with placeholders for the system prompt's values.
+      reused: the indices of the turns that memory wrote.
+      schemas: the digests of the tools that the model was offered.
+      is_redacted: whether the entry passed through a redaction.
     """
 
     def __init__(self, entry: Entry) -> None:
@@ -246,18 +276,19 @@ class Stored:
 
     @functools.cached_property
     def prompt(self) -> PromptValues:
-        """The system prompt as it is stored, which may be redacted."""
+        """Returns the system prompt as it is stored, which may be redacted."""
         return PromptValues(self._messages)
 
     @functools.cached_property
     def source(self) -> Source:
+        """Returns how the episode came about."""
         stored = self._payload.get("prompt")
         prompt = from_data(Fingerprint, stored) if stored else self.prompt.fingerprint
         flags = (bool(self._payload.get(name)) for name in ("sampled", "given_twice"))
         return Source(self.id, prompt, self.reused, *flags)
 
     def episode_under(self, schemas: Schemas) -> Episode | None:
-        """None if a tool that it called has changed."""
+        """Returns `episode`, or None if a tool that it depends on has another schema now."""
         is_current = all(schemas.get(name) == self.schemas[name] for name in self._called)
         return self.episode if is_current else None
 
@@ -267,8 +298,10 @@ def _ended(messages: Sequence[Message]) -> Episode | None:
     return episode if episode and episode.reply is not None else None
 
 
-def _shared_turns(original: Sequence[Message], redacted: Sequence[Message]) -> tuple[Message, ...]:
-    """Up to the last turn that neither holds redacted text nor followed any."""
+def _unredacted_prefix(
+    original: Sequence[Message], redacted: Sequence[Message]
+) -> tuple[Message, ...]:
+    """Returns the messages up to the last assistant's turn before any redacted text."""
     pairs = zip(original, redacted, strict=True)
     same = [message for message, _ in itertools.takewhile(lambda pair: pair[0] == pair[1], pairs)]
     while same and same[-1].role != "assistant":
@@ -277,7 +310,10 @@ def _shared_turns(original: Sequence[Message], redacted: Sequence[Message]) -> t
 
 
 def without_detours(episodes: Mapping[str, Episode]) -> list[str]:
-    """Of one query's successes, those that made no call that another did without."""
+    """Returns the ids of those episodes of one query that made no needless call.
+
+    An episode made one if another reached the same last turn with fewer calls, all among its own.
+    """
     made = {
         id: [call.key for turn in episode.turns if not isinstance(turn, str) for call in turn]
         for id, episode in episodes.items()
@@ -291,13 +327,16 @@ def without_detours(episodes: Mapping[str, Episode]) -> list[str]:
     return [id for id in episodes if not any(is_detour(id, other) for other in episodes)]
 
 
-def _bare(conversation: Conversation) -> Conversation:
-    """Without what differs between two runs of the same episode, so that it is stored once."""
+def _canonical(conversation: Conversation) -> Conversation:
+    """Returns a conversation without what varies between runs, such as call ids and usage.
+
+    Two runs of the same episode then get the same id, and are stored once.
+    """
     ids: dict[str, str] = {}
     messages = []
     for turn, message in enumerate(conversation.messages):
         ids |= {call.id: f"call_{turn}_{i}" for i, call in enumerate(message.tool_calls)}
-        calls = tuple(_bare_call(call, ids[call.id]) for call in message.tool_calls)
+        calls = tuple(_canonical_call(call, ids[call.id]) for call in message.tool_calls)
         messages.append(
             Message(
                 message.role,
@@ -313,7 +352,7 @@ def _bare(conversation: Conversation) -> Conversation:
     return replace(conversation, messages=tuple(messages))
 
 
-def _bare_call(call: ToolCall, id: str) -> ToolCall:
+def _canonical_call(call: ToolCall, id: str) -> ToolCall:
     try:
         return ToolCall(id, call.name, json.dumps(json.loads(call.arguments), ensure_ascii=False))
     except (ValueError, RecursionError):

@@ -1,6 +1,7 @@
-"""For whom the model has made each move, and where it did something else.
+"""Collects the evidence for the crossing rule: for whom the model made or declined each move.
 
-`crossing.py` decides by this evidence. It is gathered only where the system prompt has values.
+`crossing.py` decides by it. It is collected only for partitions whose system prompt has ids or
+times, from the latest 10,000 successes, failures and unrated episodes each.
 """
 
 import functools
@@ -23,18 +24,32 @@ _MAX_READ = 10_000  # The latest episodes of each kind.
 _MAX_HELD = 100_000  # Then the evidence is gathered afresh, so that it does not grow for ever.
 _MAX_READ_IN_A_REQUEST = 64
 
-TimeNumbers = frozenset[tuple[int, str, float]]  # Which value of the prompt, the unit, the number.
+TimeNumbers = frozenset[tuple[int, str, float]]  # (index in the prompt, unit, number).
 
 
 class Intent(NamedTuple):
-    """What a turn does, wherever its values come from. Every answer has the same intent."""
+    """Says what a turn does, wherever its values come from. Every answer has the same intent."""
 
     tools: tuple[str, ...]
     fixed: frozenset[tuple[Any, str]]  # By path: the text of an argument that is not traced.
 
 
 class TracedTurn:
-    """One turn of an episode, traced without anything that was learned from other episodes."""
+    """Holds one turn of an episode, traced without any rule learned from other episodes.
+
+    Attributes:
+      move: the turn as templates.
+      before: the episode up to the turn.
+      point: a key for the prompt's setting, the earlier moves and the shape of their results.
+      case: a hash of the setting, the exact query, and the exact calls and results so far.
+      said: a hash of the exact turn.
+      constants: the untraced text of each template.
+      arguments: the (path, text) of each argument.
+      intent: what the turn does.
+      wording: the query's words, split where the calls so far have taken a value from it.
+      query: the query's tokens, joined by spaces.
+      reads_query: whether the turn's calls take a value from the query.
+    """
 
     def __init__(self, program: Program, depth: int, setting: str) -> None:
         episode, moves = program.episode, program.moves
@@ -73,30 +88,31 @@ class TracedTurn:
         )
 
 
-class Maker(NamedTuple):
-    """A trusted episode that holds a move."""
+class Supporter(NamedTuple):
+    """Describes a trusted episode that made a given move."""
 
     source: Source
     time_numbers: TimeNumbers
 
 
-_Choices = dict[Intent, frozenset[tuple[Any, str]]]  # Each with the arguments of its first turn.
+_Choices = dict[Intent, frozenset[tuple[Any, str]]]  # Each intent's first arguments.
 
 
 @dataclass
 class _Point:
-    """What was done after one sequence of moves, in one setting."""
+    """Records the turns that followed one sequence of moves, in one setting."""
 
-    makers: dict[Any, dict[str, Maker]] = field(default_factory=lambda: defaultdict(dict))
+    supporters: dict[Any, dict[str, Supporter]] = field(default_factory=lambda: defaultdict(dict))
     by_query: dict[str, _Choices] = field(default_factory=lambda: defaultdict(dict))
     by_wording: dict[tuple[str, ...], _Choices] = field(default_factory=lambda: defaultdict(dict))
-    # A refusal takes no value from its query, so its wording is found among those of the calls.
+    # Turns that took no value from their query, such as refusals, and turns that did. The first
+    # kind has no wording of its own, so its query is matched against the second kind's wordings.
     unread: dict[str, _Choices] = field(default_factory=lambda: defaultdict(dict))
     read: dict[tuple[str, ...], _Choices] = field(default_factory=lambda: defaultdict(dict))
     declined: set[Intent] = field(default_factory=set)
 
     def add_choice(self, turn: TracedTurn) -> None:
-        """Notes a turn that the model wrote, and each intent that it thereby declined."""
+        """Records a turn that the model wrote, and each intent that it thereby declined."""
         ours = {turn.intent: turn.arguments}
         self.by_wording[turn.wording].setdefault(turn.intent, turn.arguments)
         rivals = [self.by_query[turn.query]]
@@ -113,10 +129,10 @@ class _Point:
 
 
 class Precedents:
-    """One partition's evidence, kept up with the store. Hold `lock` while asking about it.
+    """Holds one partition's evidence, and follows the store. Hold `lock` while querying it.
 
-    A move is vouched for by trusted episodes alone. Any turn that the model wrote counts against
-    another move, since someone who was refused may give a bad rating, or none.
+    Only trusted episodes support a move. But any turn that the model wrote counts against another
+    move, since someone who was refused may give a bad rating, or none.
     """
 
     def __init__(self, trusted: Trusted, schemas: Schemas) -> None:
@@ -125,7 +141,7 @@ class Precedents:
         self._clear()
 
     def catch_up(self) -> bool:
-        """Reads a few new episodes, and says whether there are no more."""
+        """Reads the new episodes if they are few, and returns whether none is left unread."""
         with self.lock:
             self.drop_forgotten()
             unread = self._unread(_MAX_READ_IN_A_REQUEST + 1)
@@ -135,14 +151,14 @@ class Precedents:
                 self._read(position, id)
             return True
 
-    def read_all(self, give_way: Callable[[], None]) -> None:
+    def read_all(self, yield_to_requests: Callable[[], None]) -> None:
         """Reads every new episode, and lets requests go first."""
         with self.lock:
-            if len(self._made) > _MAX_HELD:
+            if len(self._undo_steps) > _MAX_HELD:
                 self._clear()
             unread, points = self._unread(_MAX_READ), self._points
         for position, id in unread:
-            give_way()
+            yield_to_requests()
             with self.lock:
                 if self._points is not points or self._is_plain:
                     return
@@ -155,33 +171,33 @@ class Precedents:
                 self._clear()
 
     def are_all_from(self, prompt: Fingerprint) -> bool:
-        """Says whether every episode had this very system prompt."""
+        """Returns whether every episode had exactly this system prompt."""
         return self._prompts <= {prompt}
 
-    def makers(self, turn: TracedTurn) -> dict[str, Maker]:
+    def supporters(self, turn: TracedTurn) -> dict[str, Supporter]:
         """Returns the trusted episodes that made this move at this point, by id."""
         point = self._points.get(turn.point)
-        return point.makers.get(turn.move.key, {}) if point else {}
+        return point.supporters.get(turn.move.key, {}) if point else {}
 
     def was_declined(self, turn: TracedTurn) -> bool:
-        """Says whether the model did something else where it has also made these calls."""
+        """Returns whether the model did something else for a query with this move's wording."""
         point = self._points.get(turn.point, _Point())
         alike = point.by_wording.get(turn.wording, {})
         return turn.intent in point.declined or _departs(alike, turn.intent)
 
     def has_varied(self, turn: TracedTurn, count_failures: bool) -> bool:
-        """Says whether the model wrote another turn after this very query and these results."""
+        """Returns whether the model wrote another turn after the same query and results."""
         others = (ids for said, ids in self._cases.get(turn.case, {}).items() if said != turn.said)
         return any(ids or count_failures for ids in others)
 
     def _clear(self) -> None:
         self._erasures, self._position = self._store.erasures, 0
         self._is_plain = False  # The partition's prompt has no values, so nothing needs evidence.
-        self._prompts: set[Fingerprint] = set()  # The first two.
+        self._prompts: set[Fingerprint] = set()  # At most two, which shows whether they differ.
         self._points: dict[Any, _Point] = defaultdict(_Point)
         # By case and turn: the episodes in which the model wrote it, less those that failed.
         self._cases: dict[int, dict[int, set[str]]] = defaultdict(lambda: defaultdict(set))
-        self._made: dict[str, list[Callable[[], object]]] = {}  # How to take back each episode.
+        self._undo_steps: dict[str, list[Callable[[], object]]] = {}  # By entry id.
 
     def _unread(self, n: int) -> list[tuple[int, str]]:
         kinds = () if self._is_plain else (SUCCESS, UNRATED, FAILURE)
@@ -193,8 +209,8 @@ class Precedents:
         if position <= self._position:
             return
         self._position = position
-        for take_back in self._made.pop(id, ()):  # It has been rated since.
-            take_back()
+        for undo in self._undo_steps.pop(id, ()):  # It has been rated since.
+            undo()
         if (record := self._store.get(id)) is None or record.entry.kind == SERVED:
             return
         stored = Stored(record.entry)
@@ -208,26 +224,26 @@ class Precedents:
     def _add(self, stored: Stored, program: Program) -> None:
         id, source = stored.id, stored.source
         is_trusted = stored.kind in self._trusted.kinds and stored.episode_under(self._schemas)
-        made = self._made[id] = []
+        undo_steps = self._undo_steps[id] = []
         for depth in range(len(program.moves)):
             turn = TracedTurn(program, depth, source.prompt.setting)
             point = self._points[turn.point]
             if is_trusted:
-                makers = point.makers[turn.move.key]
-                makers[id] = Maker(source, turn.time_numbers(stored.prompt))
-                made.append(functools.partial(makers.pop, id))
+                supporters = point.supporters[turn.move.key]
+                supporters[id] = Supporter(source, turn.time_numbers(stored.prompt))
+                undo_steps.append(functools.partial(supporters.pop, id))
             if depth not in source.reused:
                 point.add_choice(turn)
                 writers = self._cases[turn.case][turn.said]
                 if stored.kind != FAILURE:
                     writers.add(id)
-                    made.append(functools.partial(writers.discard, id))
+                    undo_steps.append(functools.partial(writers.discard, id))
 
 
 def _departs(choices: _Choices, intent: Intent) -> bool:
-    """Says whether any choice has another intent.
+    """Returns whether any choice has another intent.
 
-    A constant that happened to stand in a choice's query was traced there, and is no departure.
+    A constant that happened to occur in a choice's query was traced there, and is no difference.
     """
     return any(
         other.tools != intent.tools or not other.fixed <= intent.fixed <= other.fixed | arguments
@@ -240,7 +256,7 @@ def _spaced(tokens: Any) -> str:
 
 
 def _fits(query: str, wording: tuple[str, ...]) -> bool:
-    """Says whether the query is the wording, with any text in its gaps."""
+    """Returns whether the query is the wording, with any text in its gaps."""
     first, *middle, last = wording
     if not (query.startswith(first) and query.endswith(last)):
         return False

@@ -1,4 +1,10 @@
-"""Puts placeholders where an episode quotes its system prompt's ids and times, and refills them."""
+"""Finds the ids and times in a system prompt, and swaps them for placeholders in an episode.
+
+Prompts that differ only in ids (`customer id: 1042`, `cus_8f3a2b`, a UUID), mail addresses and
+times share a partition. An episode is stored with a placeholder wherever it quotes such a value:
+whole, in another case, or as its date or its digits. A reused turn gets the present prompt's values
+back. `crossing.py` decides when that is allowed.
+"""
 
 import functools
 import json
@@ -12,8 +18,6 @@ from grpo_jax.reuse import times
 from grpo_jax.reuse.steps import whole
 from grpo_jax.reuse.times import EPOCH, TIME
 from grpo_jax.types import Message
-
-# MERGED: Finds what varies from one request's system prompt to the next: times and identifiers.
 
 _TOKEN = r"[\w-]{0,63}\w"
 _OWNER = "customer|client|user|account|member|patient|session|tenant|request|conversation"
@@ -31,7 +35,7 @@ _SPAN = re.compile(
         rf"|(?P<prefixed>[A-Za-z]{{1,16}}[-_](?=(?:[A-Za-z]*\d){{3}}){_TOKEN})"
     )
 )
-_MAX_SPANS = 32  # More are a table of data, which belongs in the match.
+_MAX_SPANS = 32  # A prompt with more holds a table of data, and must match exactly.
 _MAY_HOLD_ONE = re.compile(r"[\d@]|id\b", re.IGNORECASE)
 # Ten digits may as well be a phone or policy number, so they are a time only after such a label.
 # The label is a whole word, or "Candidate" would be one. "Now" must also begin its phrase.
@@ -41,8 +45,17 @@ _TIME_LABEL = re.compile(
     re.IGNORECASE,
 )
 
+# A placeholder is one word without digits, so tracing neither splits it nor takes it for a date.
+_VALUE, _NUMBER = "prompt_value_", "_number"
+_PLACEHOLDER = re.compile(rf"{_VALUE}([a-j]+)_([a-z]+)")
+_ANY_PLACEHOLDER = re.compile(_VALUE, re.IGNORECASE)
+_AS_LETTERS = str.maketrans("0123456789", "abcdefghij")
+_AS_DIGITS = str.maketrans("abcdefghij", "0123456789")
+
 
 class PromptSpan(NamedTuple):
+    """Holds one id, address or time from a system prompt."""
+
     text: str
     is_time: bool
 
@@ -70,24 +83,14 @@ def split_prompt(prompt: str) -> tuple[str, list[PromptSpan]]:
     return (template, spans) if len(spans) <= _MAX_SPANS else (prompt, [])
 
 
-# MERGED: Puts placeholders where an episode quotes its system prompt's ids and times, and refills them.
-
-# A placeholder is one word without digits, so that tracing takes it whole, and for no date.
-_VALUE, _NUMBER = "prompt_value_", "_number"
-_PLACEHOLDER = re.compile(rf"{_VALUE}([a-j]+)_([a-z]+)")
-_OURS = re.compile(_VALUE, re.IGNORECASE)
-_AS_LETTERS = str.maketrans("0123456789", "abcdefghij")
-_AS_DIGITS = str.maketrans("abcdefghij", "0123456789")
-
-
 @dataclass(frozen=True)
 class Fingerprint:
-    """Digests by which two system prompts of one partition are compared, even after redaction.
+    """Holds the digests by which two system prompts are compared, even after redaction.
 
     Attributes:
-      values: one for each id, address and time, in order.
-      setting: covers the addresses' domains, which values are equal, and which time has passed
-        which. Nothing crosses between prompts in which it differs.
+      values: a digest of each id, address and time, in order.
+      setting: a digest of the addresses' domains, of which values are equal, and of which time has
+        passed which. Nothing crosses between prompts in which it differs.
     """
 
     values: tuple[str, ...] = ()
@@ -95,7 +98,12 @@ class Fingerprint:
 
 
 class PromptValues:
-    """The ids, addresses and times in a conversation's system prompt, and the text around them."""
+    """Holds the ids, addresses and times of a conversation's system prompt.
+
+    Attributes:
+      template: each system message, with a mark in place of each value.
+      spans: the values, in order.
+    """
 
     def __init__(self, messages: Sequence[Message]) -> None:
         split = [split_prompt(m.content) for m in messages if m.role == "system"]
@@ -106,7 +114,7 @@ class PromptValues:
             for i, span in enumerate(self.spans)
             for form, text in _forms(span).items()
         }
-        # Where the fixed text has a value too, nobody knows which of the two a turn quotes.
+        # A value that is also in the fixed text gets no placeholder, since a turn may quote either.
         self._fixed = " ".join(self.template)
         self._placeholders = {
             text: name
@@ -116,6 +124,7 @@ class PromptValues:
 
     @functools.cached_property
     def fingerprint(self) -> Fingerprint:
+        """Returns the digests of this prompt's values and setting."""
         if not self.spans:
             return Fingerprint()
         texts = [span.text for span in self.spans]
@@ -129,24 +138,27 @@ class PromptValues:
         return Fingerprint(tuple(digest([salt, text]) for text in texts), digest(setting))
 
     def hide(self, messages: Sequence[Message]) -> tuple[Message, ...] | None:
-        """Returns the messages after the system prompt, or None if one spells a placeholder."""
+        """Returns the messages after the system prompt, with placeholders for its values.
+
+        Returns None if a message already holds text that looks like a placeholder.
+        """
         first = next((i for i, m in enumerate(messages) if m.role != "system"), len(messages))
         spoken = tuple(messages[first:])
-        if any(_OURS.search(_text(message)) for message in spoken):
+        if any(_ANY_PLACEHOLDER.search(_text(message)) for message in spoken):
             return None
         return tuple(_rewrite(m, self._hide_leaf) for m in spoken) if self._values else spoken
 
     def show(self, turn: Message) -> Message | None:
-        """Returns the turn with this prompt's values, or None if one lacks the form it needs."""
-        if not _OURS.search(_text(turn)):
+        """Returns a turn with this prompt's values in its placeholders, or None if one has none."""
+        if not _ANY_PLACEHOLDER.search(_text(turn)):
             return turn
         shown = _rewrite(turn, self._show_leaf)
-        return None if _OURS.search(_text(shown)) else shown
+        return None if _ANY_PLACEHOLDER.search(_text(shown)) else shown
 
     def differs_by_values(
         self, hidden: Message, other: Message, change: Callable[[str], str]
     ) -> bool:
-        """Says whether `other` is the hidden message with its values changed, and no more."""
+        """Returns whether `other` is `hidden` with `change` applied to its values, and no more."""
         text = re.sub(rf"{_NUMBER}\b", "", _text(hidden))
         text = _PLACEHOLDER.sub(lambda found: change(self._values[found[0]]), text)
         return re.findall(r"\w+", text) == re.findall(r"\w+", _text(other))
@@ -170,18 +182,18 @@ class PromptValues:
 
 
 def without_placeholders(text: str) -> str:
-    """Returns a hidden text without what it took from the system prompt."""
+    """Returns a text with a space in place of each placeholder."""
     return re.sub(rf"{_VALUE}\w+", " ", text)
 
 
 def quoted_whole(text: str) -> set[int]:
-    """Returns the indices of the prompt's values that a hidden text holds whole, in any case."""
+    """Returns the indices of the prompt's values whose placeholders stand for them in full."""
     found = _PLACEHOLDER.findall(text)
     return {int(i.translate(_AS_DIGITS)) for i, form in found if form not in ("digits", "date")}
 
 
 def without_seal(message: Message) -> Message:
-    """Returns a hidden message of format 1 without the mark that tied it to its prompt."""
+    """Returns a message of format 1 without the mark that tied it to its system prompt."""
 
     def unsealed(arguments: str) -> str:
         return re.sub(r'(?:, )?"prompt_seal": "prompt_seal_[a-p]+"', "", arguments)
@@ -192,6 +204,7 @@ def without_seal(message: Message) -> Message:
 
 
 def _forms(span: PromptSpan) -> dict[str, str]:
+    """Returns the ways in which a turn may quote a value, by name."""
     if span.is_time:
         date = re.search(times.DATE, span.text)
         return {"whole": span.text} | ({"date": date[0]} if date else {})
@@ -201,7 +214,7 @@ def _forms(span: PromptSpan) -> dict[str, str]:
 
 
 def _replace_whole(text: str, old: str, new: str) -> str:
-    """Replaces `old`, except inside a longer word or number, and compiles no pattern for it."""
+    """Replaces `old`, except inside a longer word or number, without compiling a regex for it."""
     start = 0
     while (found := text.find(old, start)) >= 0:
         end = found + len(old)

@@ -1,4 +1,9 @@
-"""An episode as reuse sees it: a query, steps of calls with their results, and a last reply."""
+"""Parses a conversation into the records that reuse works with.
+
+An `Episode` is one query, the `Step`s of tool calls and results that followed it, and a last reply.
+Reuse finds out where each value in a call or an answer came from, so both possible sources have an
+address: a `Place` is a field of a tool result, and a `Span` is a run of a query's tokens.
+"""
 
 import functools
 import itertools
@@ -9,108 +14,139 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from grpo_jax.text import has_surrogates
 from grpo_jax.types import Message, ToolCall
 
-# MERGED: An episode as reuse sees it: a query, steps of calls with their results, and a last reply.
-
-Path = tuple[str | int, ...]  # Keys and list indices.
+Path = tuple[str | int, ...]  # The keys and list indices that lead to a nested value.
 _MAX_DEPTH = 32
+
+# The label in "owner: Ann; status: open". Commas and brackets are common inside values, so after
+# one of those only a lower-case word counts as a label.
+_LABEL = re.compile(r"(?:^|[;|] |(?:,|(?<=[\])])) (?=[a-z_]+: ))([^\W\d][\w ]{0,30}):(?: |$)")
+
+TOKEN = re.compile(r"\d+(?:[.,]\d+)+|\w+|[^\w\s]")
 
 
 def words(text: str) -> tuple[str, ...]:
-    """What is left when case and punctuation are ignored. Operators are not punctuation."""
+    """Returns the lower-case words and operators of a text, without its punctuation."""
     return tuple(re.findall(r"\w+|[-+*/<>=]|!(?==)", text.casefold()))
 
 
 def as_text(value: Any) -> str:
+    """Returns a string as it is, and any other value as JSON."""
     return value if isinstance(value, str) else json.dumps(value)
 
 
 @dataclass(frozen=True)
 class Call:
+    """Holds a tool's name and its parsed arguments."""
+
     name: str
     arguments: dict[str, Any]
 
     @functools.cached_property
     def key(self) -> tuple[str, str]:
+        """Returns a hashable value that equal calls share."""
         return self.name, json.dumps(self.arguments, sort_keys=True)
 
     @functools.cached_property
     def leaves(self) -> dict[Path, Any]:
-        """Every scalar and empty container among the arguments."""
-        return dict(_leaves(self.arguments, ())) if self.arguments else {}
+        """Returns every scalar and empty container among the arguments, by its path."""
+        return dict(_flatten(self.arguments, ())) if self.arguments else {}
 
 
-def _leaves(data: Any, path: Path) -> Iterator[tuple[Path, Any]]:
+def _flatten(data: Any, path: Path) -> Iterator[tuple[Path, Any]]:
     if len(path) > _MAX_DEPTH:
         raise ValueError("The arguments are nested too deeply.")
     if data and isinstance(data, dict | list):
         for key, value in data.items() if isinstance(data, dict) else enumerate(data):
-            yield from _leaves(value, (*path, key))
+            yield from _flatten(value, (*path, key))
     else:
         yield path, data
 
 
 @dataclass(frozen=True)
 class Result:
+    """Holds what a tool returned for one call."""
+
     text: str
     is_error: bool = False
 
 
 @dataclass(frozen=True)
 class Step:
+    """Holds the calls of one turn, with their results."""
+
     calls: tuple[Call, ...]
     results: tuple[Result, ...]  # One for each call.
 
 
-Turn = tuple[Call, ...] | str  # Calls, or the answer.
+Turn = tuple[Call, ...] | str  # What the assistant writes at once: tool calls, or the answer.
 
 
 def turn_key(turn: Turn) -> tuple[Any, ...]:
+    """Returns a hashable value that equal turns share. Answers ignore case and punctuation."""
     return words(turn) if isinstance(turn, str) else tuple(call.key for call in turn)
 
 
 def tool_names(turn: Turn) -> tuple[str, ...]:
+    """Returns the tools that a turn calls, in order. An answer calls none."""
     return () if isinstance(turn, str) else tuple(call.name for call in turn)
 
 
 @dataclass(frozen=True)
 class Episode:
+    """Holds one query, and the turns that the assistant took for it.
+
+    Attributes:
+      query: the user's message.
+      steps: the turns whose calls have their results.
+      reply: the last turn, which is the answer, or calls whose results never came. It is None while
+        the episode is under way.
+    """
+
     query: str
     steps: tuple[Step, ...] = ()
-    reply: Turn | None = None  # The answer, or calls whose results never came. None if under way.
+    reply: Turn | None = None
 
     @property
     def turns(self) -> tuple[Turn, ...]:
+        """Returns every turn of the assistant, the reply included."""
         calls = tuple(step.calls for step in self.steps)
         return calls if self.reply is None else (*calls, self.reply)
 
     @property
     def results(self) -> tuple[Result, ...]:
+        """Returns the results of all steps, in order."""
         return tuple(result for step in self.steps for result in step.results)
 
     @functools.cached_property
     def path(self) -> tuple[Any, ...]:
-        """Equal for episodes that made the same calls and got the same results."""
+        """Returns a key that episodes share if they made the same calls with the same results."""
         return tuple((turn_key(step.calls), step.results) for step in self.steps)
 
     def before(self, turn: int) -> "Episode":
+        """Returns the episode as it stood before the turn with this index."""
         return Episode(self.query, self.steps[:turn])
 
     def next_turn(self, so_far: "Episode") -> Turn | None:
-        """What this episode did after the very calls and results of `so_far`."""
+        """Returns this episode's turn after the calls and results of `so_far`, if it had them."""
         depth = len(so_far.steps)
         on_path = depth < len(self.turns) and self.path[:depth] == so_far.path
         return self.turns[depth] if on_path else None
 
 
 def read_episode(messages: Sequence[Message]) -> Episode | None:
-    """None for any other conversation, such as one with follow-up questions or broken calls."""
+    """Returns the episode in a conversation of one query and its tool calls.
+
+    Returns None for any other conversation, such as one with a follow-up question, a truncated
+    turn, a call that cannot be parsed, or a lone surrogate in its query.
+    """
     spoken = list(itertools.dropwhile(lambda message: message.role == "system", messages))
     if not spoken or spoken[0].role != "user":
         return None
     query, *rest = spoken
-    if re.search(r"[\ud800-\udfff]", query.content):  # The store keeps no half of a character.
+    if has_surrogates(query.content):  # The store would change such a query.
         return None
     steps: list[Step] = []
     while rest:
@@ -131,6 +167,7 @@ def read_episode(messages: Sequence[Message]) -> Episode | None:
 
 
 def write_turn(turn: Turn) -> Message:
+    """Returns a turn as an assistant's message, with placeholder call ids."""
     if isinstance(turn, str):
         return Message("assistant", turn)
     calls = (
@@ -141,7 +178,7 @@ def write_turn(turn: Turn) -> Message:
 
 
 def read_turn(reply: Message) -> Turn | None:
-    """None if a call's arguments are not a JSON object."""
+    """Returns a message's calls or answer, or None if a call's arguments are no JSON object."""
     if not reply.tool_calls:
         return reply.content
     try:
@@ -152,15 +189,13 @@ def read_turn(reply: Message) -> Turn | None:
     return calls if sound else None
 
 
-# MERGED: The labelled fields of a tool result, and the places where a value stands among them.
-
-# Commas and brackets are common inside values, so after one only a lower-case word is a label.
-_LABEL = re.compile(r"(?:^|[;|] |(?:,|(?<=[\])])) (?=[a-z_]+: ))([^\W\d][\w ]{0,30}):(?: |$)")
-
-
 @functools.lru_cache(8192)
 def read_fields(text: str) -> Mapping[str, Sequence[str]]:
-    """Label -> its values in order, one for each row of a list. Unlabelled text has label ""."""
+    """Returns the fields of a tool result, which may be JSON or text like "owner: Ann".
+
+    Each label maps to its values in order, one for each row of a list. Text without a label has the
+    label "".
+    """
     try:
         pairs = list(_json_fields(json.loads(text), ""))
     except (ValueError, RecursionError):
@@ -191,23 +226,34 @@ def _text_fields(text: str) -> Iterator[tuple[str, str]]:
 
 
 def shape_of(results: Sequence[Result]) -> tuple[Any, ...]:
-    """Differs once a result has left the stored path: an error, no rows, other fields."""
+    """Returns, for each result, whether it is an error and which labels it has."""
     return tuple((result.is_error, frozenset(read_fields(result.text))) for result in results)
 
 
 def whole(pattern: str) -> str:
-    """`pattern`, but not as part of a longer word or number."""
+    """Returns a regex that matches `pattern`, except inside a longer word or number."""
     return rf"(?<!\w)(?<!\d[.,](?=\d))(?:{pattern})(?!\w)(?!(?<=\d)[.,]\d)"
 
 
 @dataclass(frozen=True, order=True)
 class Place:
-    result: int  # Counted over the whole episode.
+    """Says where a value stands in an episode's tool results.
+
+    Attributes:
+      result: the index of the result, counted over the whole episode.
+      label: the field's label.
+      row: the index among the values with that label.
+      pattern: if the value is only part of the field, a regex of its surroundings whose one group
+        is the value.
+    """
+
+    result: int
     label: str
     row: int
-    pattern: str = ""  # For part of a field: its surroundings, with the value as the one group.
+    pattern: str = ""
 
     def read(self, results: Sequence[Result]) -> str | None:
+        """Returns the value at this place in `results`, or None if there is none."""
         rows = read_fields(results[self.result].text).get(self.label, ())
         if self.row >= len(rows):
             return None
@@ -218,6 +264,7 @@ class Place:
 
 
 def all_fields(results: Sequence[Result]) -> Iterator[tuple[Place, str]]:
+    """Yields the place and the value of every field in `results`."""
     for index, result in enumerate(results):
         for label, rows in read_fields(result.text).items():
             for row, value in enumerate(rows):
@@ -225,7 +272,10 @@ def all_fields(results: Sequence[Result]) -> Iterator[tuple[Place, str]]:
 
 
 def place_within(value: str, results: Sequence[Result]) -> Place | None:
-    """Finds `value` inside a field, the latest first, by the two words before and one after."""
+    """Returns the place of `value` inside a longer field, or None. Later results come first.
+
+    The place finds the value again by the two words before it and the word after it.
+    """
     for place, text in sorted(all_fields(results), key=lambda field: -field[0].result):
         if value in text and (match := re.search(whole(re.escape(value)), text)):
             before = re.search(r"(\w+\W+){1,2}$|^\W*$", text[: match.start()][-40:])
@@ -238,32 +288,38 @@ def place_within(value: str, results: Sequence[Result]) -> Place | None:
     return None
 
 
-# MERGED: A query as tokens, and the labelled spans among them that hold its values.
-
-TOKEN = re.compile(r"\d+(?:[.,]\d+)+|\w+|[^\w\s]")
-
-
 class Span(NamedTuple):
-    start: int  # In tokens.
+    """Marks the tokens of a query that became an argument's value.
+
+    Attributes:
+      start: the index of the first token.
+      end: the index after the last token.
+      label: the argument, as `tool.argument`.
+    """
+
+    start: int
     end: int
-    label: str  # The argument that it went into, as `tool.argument`.
+    label: str
 
     def overlaps(self, other: "Span") -> bool:
+        """Returns whether the two spans share a token."""
         return self.start < other.end and other.start < self.end
 
 
 class Slot(NamedTuple):
-    """The n-th span of the query with a label."""
+    """Names a span in any query: it is the `nth` one that has this label."""
 
     label: str
     nth: int = 0
 
 
 def fold(text: str) -> tuple[str, ...]:
+    """Returns the tokens of a text, in lower case."""
     return tuple(token.casefold() for token in TOKEN.findall(text))
 
 
 def slots_of(spans: Iterable[Span]) -> dict[Span, Slot]:
+    """Returns each span's slot, numbering the spans of one label from left to right."""
     slots, seen = {}, Counter[str]()
     for span in sorted(spans):
         slots[span] = Slot(span.label, seen[span.label])
@@ -272,6 +328,8 @@ def slots_of(spans: Iterable[Span]) -> dict[Span, Slot]:
 
 
 class Query:
+    """Holds a query's `text`, its `tokens`, and those tokens in lower case (`folded`)."""
+
     def __init__(self, text: str) -> None:
         matches = list(TOKEN.finditer(text))
         self.text = text
@@ -280,24 +338,27 @@ class Query:
         self._starts = tuple(match.start() for match in matches)
 
     def spell(self, span: Span) -> str:
+        """Returns a span's text as the user wrote it."""
         last = span.end - 1
         return self.text[self._starts[span.start] : self._starts[last] + len(self.tokens[last])]
 
     def value(self, span: Span) -> tuple[str, ...]:
+        """Returns a span's tokens in lower case."""
         return self.folded[span.start : span.end]
 
     def has_sign_before(self, span: Span) -> bool:
-        """As in "at -7", but not in "T-7"."""
+        """Returns whether a minus sign precedes the span, as in "at -7" but not in "T-7"."""
         start = self._starts[span.start]
         return bool(re.fullmatch(r"[\s(]?[-\u2212]\d", self.text[max(start - 2, 0) : start + 1]))
 
     def find(self, folded: tuple[str, ...], label: str) -> Iterator[Span]:
+        """Yields a span with this label wherever the lower-case tokens `folded` occur."""
         for start, token in enumerate(self.folded if folded else ()):
             if token == folded[0] and self.folded[start : start + len(folded)] == folded:
                 yield Span(start, start + len(folded), label)
 
     def pattern(self, spans: Sequence[Span]) -> tuple[str, ...]:
-        """The tokens, with `<label>` in place of each span."""
+        """Returns the lower-case tokens, with the hole `<label>` in place of each span."""
         tokens = list(self.folded)
         for span in sorted(spans, reverse=True):
             tokens[span.start : span.end] = [f"<{span.label}>"]
@@ -305,6 +366,7 @@ class Query:
 
 
 def is_hole(token: str) -> bool:
+    """Returns whether a token of `Query.pattern` stands for a span."""
     return len(token) > 1 and token.startswith("<")
 
 

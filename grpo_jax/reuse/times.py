@@ -1,4 +1,4 @@
-"""Recognises dates and times in text, and tells which of them has passed which."""
+"""Recognises dates and times in text, and compares them."""
 
 import calendar
 import contextlib
@@ -26,7 +26,7 @@ TIME = (
     rf"(?:(?:{_WEEKDAY}),? )?(?:(?:{DATE})(?:(?:T|,? (?:at )?){_ZONED})?"
     rf"|(?:{_MONTH}) +\d\d? {_CLOCK} (?:[A-Z]+ )?\d{{4}})|{_ZONED}"
 )
-# `TIME` decides a prompt's partition, so it cannot grow. The patterns below take more spellings.
+# Stored partition keys depend on `TIME`, so it must not change. Add new spellings below.
 _ANY_MONTH = rf"{_MONTH}|Sept"
 _SHORT_DATE = r"\d\d?[-/.]\d\d?[-/.]\d\d|\d\d?/\d\d?"
 # A date or time in the prompt's fixed text, or part of one, as in "until March 2027" or "from 9am".
@@ -61,9 +61,10 @@ def times_in(text: str) -> set[str]:
 
 
 def order(times: Sequence[str], fixed: str) -> list[object]:
-    """Returns data that change when one of `times` passes another, or a date in the fixed text.
+    """Returns a value that changes when one of `times` passes another, or a date in `fixed`.
 
-    A time that cannot be read stands for itself, so any change in it counts.
+    `fixed` is the rest of the system prompt. A time that cannot be parsed is included as text, so
+    any change in it counts. Both orders of day and month are tried.
     """
     others = _partial_times(fixed) if times else ()
     if len(times) + len(others) < 2:
@@ -97,6 +98,7 @@ def _partial_times(text: str) -> tuple[str, ...]:
 
 @functools.lru_cache(4096)
 def _read(text: str, day_first: bool) -> Reading:
+    """Returns the units that a text gives for a time, or none if it cannot be parsed."""
     if re.fullmatch(EPOCH, text):
         text = datetime.datetime.fromtimestamp(int(text[:10]), datetime.UTC).isoformat()
     day_first = day_first and not text[:4].isdigit()
@@ -114,14 +116,15 @@ def _read(text: str, day_first: bool) -> Reading:
 
 
 def _offset(name: str | None, seconds: int | None) -> int | None:
-    """Trusts a zone's offset only where the text gives it, since names are ambiguous."""
+    """Returns a zone's offset only if the text gives it, since zone names are ambiguous."""
     return seconds
 
 
 def _undecided(time: Reading, other: Reading) -> list[float | None]:
     """Returns the units of `time` that must stay the same, where `other` is only part of a date.
 
-    "30 June" is passed once in every year. "2031" may be the readable part of any day in that year.
+    "30 June" is passed once in every year, so the year must. "2031" may be the readable part of any
+    day in that year, so during that year the day must.
     """
     if "year" not in other:
         return [time.get("year")] if "month" in other else []

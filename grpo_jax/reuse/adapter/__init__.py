@@ -1,4 +1,26 @@
-"""Proposes an episode's next turn, having learned from stored programs and from nothing else."""
+"""Proposes an episode's next turn by adapting stored episodes to a new query.
+
+The adapter learns only from stored queries, calls and results. Each episode is first traced into a
+program: a sequence of moves, which are turns with holes for the values that came from the query or
+from a tool result (`tracing`, `templates`). A proposal then takes four steps:
+
+1. A logistic regression picks the first turn's tools (`wording.Router`).
+2. A CRF for those tools tags the values in the query (`tagger`).
+3. A regression over the nearest wordings picks one of the moves that stored programs made at this
+   point. The fresh tool results decide between moves with the same wording (`plans`).
+4. The move's holes are filled (`templates.fill`).
+
+The policy then decides whether the proposal is served. Whatever it would say, the adapter raises
+`Refusal`, and the model writes the turn, if:
+
+- the query has a value that the program has no place for, or lacks one that it needs;
+- the words outside the values differ from every stored wording of the move, by more than words that
+  have been seen to make no difference. Numbers and negations always make one;
+- a new value holds a negation, or adds words to a value from a closed set ("camera upstairs");
+- a value would need escaping inside a longer string;
+- a result is an error, or has other fields or another number of rows than the move has seen;
+- the answer has fixed words ("on time"), and a result has a value that never led to them.
+"""
 
 import functools
 import math
@@ -25,80 +47,91 @@ from grpo_jax.reuse.steps import (
     words,
 )
 
-# MERGED: A turn that memory offers, and the evidence that the policy weighs it by.
-
 Action = Literal["replay", "adapt"]
 ACTIONS: tuple[Action, ...] = ("replay", "adapt")
 
+Neighbours = Sequence[tuple[str, float]]  # Entries' ids and similarities, nearest first.
+
 
 class Features(NamedTuple):
-    """All are about 0 to 1, and none names a tool, a word or a domain."""
+    """Holds the evidence by which the policy judges a proposal.
+
+    Counts and probabilities are put on a log scale, so every feature is of the order of 1. None
+    names a tool, a word or a domain.
+    """
 
     is_answer: float
-    depth: float
-    # The router and the tagger.
-    route: float
-    tagging: float
-    least_marginal: float
-    spans: float
-    unseen_values: float
-    unseen_words: float
-    wording_in_values: float  # How much the most ordinary word inside a value is usually wording.
-    values_in_wording: float  # The reverse.
-    role_share: float  # Of the value that has least often had its role.
-    combination: float  # How often the branch was taken with just these slots.
-    # The branch.
-    support: float
+    depth: float  # The number of steps so far.
+    # From the router and the tagger.
+    route: float  # The router's probability for the first turn's tools.
+    tagging: float  # The CRF's probability for the whole tagging.
+    least_marginal: float  # The CRF's probability for its least certain token.
+    spans: float  # The number of values in the query.
+    unseen_values: float  # How many of them no stored query has.
+    unseen_words: float  # How many of their words no stored query has.
+    wording_in_values: float  # High if a word in a value usually stands outside values.
+    values_in_wording: float  # High if a word outside the values usually stands in one.
+    role_share: float  # The minimum of `Vocabulary.role_share` over the values.
+    combination: float  # How often the branch was taken with exactly these slots.
+    # From the choice of branch. `Choice` explains the six after `support`.
+    support: float  # The number of episodes that took the branch.
     score: float
     rival_score: float
     distance: float
     rival_distance: float
     similarity: float
     rival_similarity: float
-    same_pattern: float
-    new_words: float  # By rarity: the words that the branch was never asked with,
-    missing_words: float  # and those that it usually is.
-    nearest: float  # By embedding: the nearest query that took the branch,
-    nearest_rival: float  # and the nearest that did not.
-    # The results.
+    same_pattern: float  # How many of the branch's episodes have this query's pattern.
+    new_words: float  # The summed rarity of the words that none of the branch's queries has.
+    missing_words: float  # The same for words that most of them have, and this one lacks.
+    nearest: float  # The embedding similarity of the nearest query that took the branch.
+    nearest_rival: float  # The same for the nearest query that took another.
+    # From the tool results. `Choice` explains the first two.
     surprises: float
     agreement: float
-    constants: float  # Words of the turn that were traced to nothing.
+    constants: float  # The number of words in the turn that were traced to no source.
     inside_field: float  # Whether a value is cut out of a longer field.
-    other_rows: float  # How many other values a quoted list offers.
+    other_rows: float  # How many other values there are in a list that the turn quotes.
 
 
-def scaled_count(count: float) -> float:
+def _scaled_count(count: float) -> float:
     return math.log1p(count) / 3
 
 
-def scaled_odds(chance: float) -> float:
+def _scaled_odds(chance: float) -> float:
     return math.log((chance + 1e-4) / (1 - min(chance, 1) + 1e-4)) / 4
 
 
 @dataclass(frozen=True)
 class Proposal:
+    """Holds a turn that the adapter offers.
+
+    Attributes:
+      action: "replay" if a stored episode has this very turn at this point, else "adapt".
+      turn: the calls or the answer.
+      features: the evidence for it.
+      branch: the id of the `Branch` that it was filled from.
+      source: the id of an entry that took that branch.
+      values: the text that the query gave for each argument.
+      alike: the ids of the entries that took the branch for a query with the same wording.
+    """
+
     action: Action
     turn: Turn
     features: Features
     branch: int
-    source: str  # The id of an entry whose program this is.
-    values: dict[str, str]  # What the query gave for each argument.
-    alike: Sequence[str]  # The ids of the entries that made this move for a query so worded.
-
-
-# MERGED: Proposes an episode's next turn, having learned from stored programs and from nothing else.
-
-Neighbours = Sequence[tuple[str, float]]  # Entries' ids and similarities, nearest first.
+    source: str
+    values: dict[str, str]
+    alike: Sequence[str]
 
 
 class Refusal(Exception):
-    """Why memory has nothing to offer."""
+    """Says why the adapter has no turn to propose."""
 
 
 @dataclass(frozen=True)
-class _Reading:
-    """What the query asks for."""
+class _ParsedQuery:
+    """Holds a query with its predicted first tools, its values and its pattern."""
 
     query: Query
     family: Family
@@ -109,10 +142,15 @@ class _Reading:
 
 
 class Adapter:
-    """`programs` is by entry id, oldest first."""
+    """Proposes turns from a fixed set of programs. Constructing it trains it.
+
+    Args:
+      programs: the traced episodes by entry id, oldest first.
+      embed: returns a vector for each word.
+    """
 
     def __init__(self, programs: Mapping[str, Program], embed: EmbedWords) -> None:
-        self.habits, traced = retrace(list(programs.values()))
+        self.value_rules, traced = retrace(list(programs.values()))
         self._spelling, self._vocabulary = Spelling(traced), Vocabulary(traced, embed)
         self._router = Router([p.query for p in traced], [p.moves[0].tools for p in traced])
         self._kinds = _kinds_of_values(traced)
@@ -134,19 +172,25 @@ class Adapter:
         self._tag = functools.lru_cache(256)(lambda family, query: taggers[family].tag(query))
 
     def branches(self, episode: Episode) -> list[int]:
-        """The id of each turn's branch, whether or not it is a stored one."""
+        """Returns the branch id of each turn, whether or not a stored program took that branch."""
         if not is_traceable(episode):
             return [0] * len(episode.turns)
-        program = Program(episode, self.habits)
+        program = Program(episode, self.value_rules)
         return [Branch(_history(program, i), move).id for i, move in enumerate(program.moves)]
 
     def propose(
         self, so_far: Episode, search: Callable[[str], Neighbours], is_live: Callable[[str], bool]
     ) -> Proposal:
-        """Raises `Refusal`. `is_live` says whether an entry is still stored as a success."""
+        """Returns a next turn for `so_far`, or raises `Refusal`.
+
+        Args:
+          so_far: the episode under way.
+          search: returns the stored entries that are nearest to a query.
+          is_live: says whether an entry is still stored and trusted.
+        """
         if not is_traceable(so_far):
             raise Refusal("the query is too long to adapt")
-        program = Program(so_far, self.habits)
+        program = Program(so_far, self.value_rules)
         chances = self._router.chances(program.query)
         family = (
             tool_names(so_far.turns[0]) if so_far.steps else max(chances, key=chances.__getitem__)
@@ -154,16 +198,16 @@ class Adapter:
         node = self._nodes.get((family, _history(program, len(so_far.steps))))
         if node is None:
             raise Refusal("no stored program made these calls")
-        reading = self._read(program, family, chances[family])
-        values = {slot: reading.query.spell(span) for span, slot in slots_of(reading.spans).items()}
+        parsed = self._parse(program, family, chances[family])
+        values = {slot: parsed.query.spell(span) for span, slot in slots_of(parsed.spans).items()}
         asked = {value.casefold() for value in values.values()}
         asked |= {
             str(v).casefold() for s in so_far.steps for c in s.calls for v in c.leaves.values()
         }
-        if (choice := node.choose(reading.pattern, so_far.results, asked)) is None:
+        if (choice := node.choose(parsed.pattern, so_far.results, asked)) is None:
             raise Refusal("a result has left the stored path")
         branch = choice.branch
-        alike = node.worded_alike(reading.pattern, branch)
+        alike = node.worded_alike(parsed.pattern, branch)
         if not values.keys() <= branch.slots or not alike:
             raise Refusal("the program has no place for part of the query")
         parts = branch.parts(values)
@@ -187,15 +231,15 @@ class Adapter:
         return Proposal(
             "replay" if source == stored else "adapt",
             turn,
-            self._features(so_far, reading, node, choice, parts, neighbours),
+            self._features(so_far, parsed, node, choice, parts, neighbours),
             branch.id,
             source,
             {f"{slot.label}[{slot.nth}]".removesuffix("[0]"): v for slot, v in values.items()},
             alike,
         )
 
-    def _read(self, program: Program, family: Family, route: float) -> _Reading:
-        """The calls made so far outrank the tagger."""
+    def _parse(self, program: Program, family: Family, route: float) -> _ParsedQuery:
+        """Finds the query's values. Those that earlier calls used overrule the tagger's."""
         query, tagging = program.query, self._tag(family, program.query)
         settled = {span.label for span in program.spans}
         guessed = [
@@ -209,7 +253,7 @@ class Adapter:
             if self._vocabulary.may_hide_a_constraint(query, span):
                 raise Refusal("a new value may hide a constraint")
         spans = sorted([*program.spans, *guessed])
-        return _Reading(query, family, route, tagging, spans, self._pattern(query, spans))
+        return _ParsedQuery(query, family, route, tagging, spans, self._pattern(query, spans))
 
     def _pattern(self, query: Query, spans: Sequence[Span]) -> Pattern:
         kinds = [
@@ -220,16 +264,16 @@ class Adapter:
     def _features(
         self,
         so_far: Episode,
-        reading: _Reading,
+        parsed: _ParsedQuery,
         node: Node,
         choice: Choice,
         parts: Mapping[Path, Template],
         neighbours: Neighbours,
     ) -> Features:
         branch, vocabulary = choice.branch, self._vocabulary
-        values = [reading.query.value(span) for span in reading.spans]
+        values = [parsed.query.value(span) for span in parsed.spans]
         inside = [word for value in values for word in value]
-        outside = set(plain_words(reading.pattern))
+        outside = set(plain_words(parsed.pattern))
         places = [place for part in parts.values() for place in part.places]
         rows = [read_fields(so_far.results[p.result].text)[p.label] for p in places]
         known = [
@@ -238,49 +282,51 @@ class Adapter:
         farthest = neighbours[-1][1] if neighbours else 0.0
         return Features(
             is_answer=not branch.move.tools,
-            depth=scaled_count(len(so_far.steps)),
-            route=scaled_odds(reading.route),
-            tagging=scaled_odds(reading.tagging.probability),
-            least_marginal=scaled_odds(reading.tagging.least_marginal),
-            spans=scaled_count(len(values)),
-            unseen_values=scaled_count(sum(value not in vocabulary.values for value in values)),
-            unseen_words=scaled_count(sum(word not in vocabulary.words for word in inside)),
+            depth=_scaled_count(len(so_far.steps)),
+            route=_scaled_odds(parsed.route),
+            tagging=_scaled_odds(parsed.tagging.probability),
+            least_marginal=_scaled_odds(parsed.tagging.least_marginal),
+            spans=_scaled_count(len(values)),
+            unseen_values=_scaled_count(sum(value not in vocabulary.values for value in values)),
+            unseen_words=_scaled_count(sum(word not in vocabulary.words for word in inside)),
             wording_in_values=max(map(vocabulary.wording_share, inside), default=0),
             values_in_wording=1 - min(map(vocabulary.wording_share, outside), default=1),
             role_share=min(
-                (vocabulary.role_share(reading.query, s) for s in reading.spans), default=1
+                (vocabulary.role_share(parsed.query, s) for s in parsed.spans), default=1
             ),
-            combination=scaled_count(
-                branch.combinations[frozenset(slots_of(reading.spans).values())]
+            combination=_scaled_count(
+                branch.combinations[frozenset(slots_of(parsed.spans).values())]
             ),
-            support=scaled_count(len(branch.entries)),
+            support=_scaled_count(len(branch.entries)),
             score=choice.score,
             rival_score=choice.rival_score,
             distance=choice.distance,
             rival_distance=choice.rival_distance,
             similarity=choice.similarity,
             rival_similarity=choice.rival_similarity,
-            same_pattern=scaled_count(len(branch.patterns.get(reading.pattern, ()))),
+            same_pattern=_scaled_count(len(branch.patterns.get(parsed.pattern, ()))),
             new_words=sum(map(node.patterns.rarity, sorted(outside - branch.words.keys()))),
             missing_words=sum(map(node.patterns.rarity, sorted(branch.usual_words - outside))),
             nearest=next((near for took_it, near in known if took_it), farthest),
             nearest_rival=next((near for took_it, near in known if not took_it), farthest),
-            surprises=scaled_count(choice.surprises),
+            surprises=_scaled_count(choice.surprises),
             agreement=choice.agreement,
-            constants=scaled_count(sum(len(part.constants) for part in parts.values())),
+            constants=_scaled_count(sum(len(part.constants) for part in parts.values())),
             inside_field=any(place.pattern for place in places),
-            other_rows=scaled_count(max((len(set(found)) - 1 for found in rows), default=0)),
+            other_rows=_scaled_count(max((len(set(found)) - 1 for found in rows), default=0)),
         )
 
 
 def _history(program: Program, depth: int) -> tuple[Any, ...]:
+    """Returns the keys of a program's moves before the turn at `depth`."""
     return tuple(move.key for move in program.moves[:depth])
 
 
 def _kinds_of_values(programs: Sequence[Program]) -> dict[tuple[str, ...], str]:
-    """For a value inside a longer string, the word that usually precedes it, such as a column.
+    """Returns, for each value that stood inside code, the word that usually precedes it there.
 
-    "The population of X" then has one pattern for cities and another for states.
+    In SQL that word is the column. Patterns use it as the hole's label, so "the population of X"
+    has one pattern for cities and another for states.
     """
     counts: dict[tuple[str, ...], Counter[str]] = defaultdict(Counter)
     for program in programs:

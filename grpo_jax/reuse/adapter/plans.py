@@ -1,4 +1,9 @@
-"""The moves that stored programs made at one point of an episode, and the choice among them."""
+"""Chooses the next move among those that stored programs made at the same point.
+
+The programs form a tree. A `Node` is the point after one sequence of moves, and each `Branch` is a
+move that was made there. The query's wording picks a branch. Result guards then check that the
+fresh tool results are like those after which the move was made.
+"""
 
 import functools
 from collections import Counter, defaultdict
@@ -13,12 +18,16 @@ from grpo_jax.reuse.adapter.tracing import Program
 from grpo_jax.reuse.adapter.wording import Pattern, Patterns, harmless_words, plain_words
 from grpo_jax.reuse.steps import Path, Place, Result, Slot, read_fields, shape_of, turn_key
 
-# MERGED: The tool results after which a move was made, and whether fresh ones are like them.
-
-_VARIED = 5  # Distinct values, from which a field may be taken not to matter to a move.
-_NOVELTY = 0.1  # The least share of values seen once, in a field where a new one is no surprise.
+# A new value in a field is expected if the move has followed this many distinct values there,
+# and this share of its observations were values that occurred only once.
+_MIN_DISTINCT = 5
+_MIN_SINGLETON_SHARE = 0.1
 
 _Field = tuple[int, str]  # A result's index, and a label.
+
+_NEIGHBOURS = 56
+_DISTANCE_WEIGHT = 2
+_RARE_SHARE = 0.1
 
 
 def _fields(results: Sequence[Result]) -> Iterator[tuple[_Field, tuple[str, ...]]]:
@@ -27,12 +36,14 @@ def _fields(results: Sequence[Result]) -> Iterator[tuple[_Field, tuple[str, ...]
             yield (index, label), tuple(rows)
 
 
-class _Values:
+class _FieldValues:
+    """Counts the values that one field of a tool result has had."""
+
     def __init__(self) -> None:
         self.counts = Counter[tuple[str, ...]]()
         self.lengths: set[int] = set()
         self.total = self.singles = 0
-        self.numbers: tuple[float, ...] = ()  # The least and the greatest.
+        self.numbers: tuple[float, ...] = ()  # The minimum and the maximum.
 
     def add(self, rows: tuple[str, ...]) -> None:
         self.counts[rows] += 1
@@ -43,9 +54,13 @@ class _Values:
             self.numbers = min(numbers), max(numbers)
 
     def expects(self, rows: tuple[str, ...], is_quoted: bool) -> bool:
-        if rows in self.counts or (is_quoted and self.total < _VARIED):
+        """Returns whether `rows` were seen before, or the field varies enough not to matter.
+
+        `is_quoted` says that the move copies the field, so a few values are expected to differ.
+        """
+        if rows in self.counts or (is_quoted and self.total < _MIN_DISTINCT):
             return True
-        if len(self.counts) < _VARIED or self.singles < _NOVELTY * self.total:
+        if len(self.counts) < _MIN_DISTINCT or self.singles < _MIN_SINGLETON_SHARE * self.total:
             return False
         # "Low on stock" may rest on a threshold, so a number must lie among those seen.
         return not self.numbers or all(
@@ -57,12 +72,15 @@ def _numbers(rows: Sequence[str]) -> list[float]:
     return [float(row) for row in rows if NUMBER.fullmatch(row)]
 
 
-class Situations:
+class _ResultGuards:
+    """Records the tool results after which a move was made, to check fresh ones against."""
+
     def __init__(self) -> None:
         self._shapes: set[Any] = set()
-        self._values: dict[_Field, _Values] = defaultdict(_Values)
+        self._values: dict[_Field, _FieldValues] = defaultdict(_FieldValues)
 
     def add(self, results: Sequence[Result]) -> None:
+        """Records the results that preceded the move in one episode."""
         self._shapes.add(shape_of(results))
         for field, rows in _fields(results):
             self._values[field].add(rows)
@@ -70,10 +88,15 @@ class Situations:
     def surprises(
         self, results: Sequence[Result], quoted: Collection[Place], asked: Collection[str]
     ) -> int | None:
-        """How many fields hold something that the move was never made after.
+        """Returns the number of fields whose values are unlike those seen before this move.
 
-        None if the results have another shape, or a list that the move quotes has another length.
-        A field that only echoes a value in `asked` is no surprise.
+        Returns None if the move does not apply at all: the results have another shape, or a list
+        that it quotes has another length.
+
+        Args:
+          results: the fresh results.
+          quoted: the places that the move copies values from.
+          asked: the values of the query and of earlier calls. A field may echo these freely.
         """
         if shape_of(results) not in self._shapes:
             return None
@@ -88,34 +111,33 @@ class Situations:
         return count
 
 
-# MERGED: The moves that stored programs made at one point of an episode, and the choice among them.
-
-_NEIGHBOURS = 56
-_DISTANCE_WEIGHT = 2
-_RARE = 0.1
-
-
 class Branch:
-    """One move, with what the episodes that made it had in common."""
+    """Holds one move at one node, with statistics of the episodes that made it.
+
+    Args:
+      history: the keys of the moves before it.
+      move: the move as one of those episodes made it.
+    """
 
     def __init__(self, history: tuple[Any, ...], move: Move) -> None:
         self.id = hash((history, move.key))  # The same after the adapter is trained again.
         self.move, self._depth = move, len(history)
         self.entries: list[str] = []
-        self.patterns: dict[Pattern, list[str]] = {}  # The entries with each wording.
+        self.patterns: dict[Pattern, list[str]] = {}  # The ids of the entries with each pattern.
         self.combinations = Counter[frozenset[Slot]]()
-        self.situations = Situations()
+        self.result_guards = _ResultGuards()
         self.stored_turns: dict[Any, str] = {}  # (path, turn) -> the entry that holds it.
         self._optional: dict[Path, dict[Slot, Template]] = defaultdict(dict)
         self._uses = Counter[tuple[Path, Slot]]()
         self._required = set(move.optional)
 
     def add(self, entry: str, program: Program, pattern: Pattern) -> None:
+        """Records an episode that took this branch, with its entry id and its query's pattern."""
         episode, self.move = program.episode, program.moves[self._depth]
         self.entries.append(entry)
         self.patterns.setdefault(pattern, []).append(entry)
         self.combinations[frozenset(program.slots.values())] += 1
-        self.situations.add(episode.before(self._depth).results)
+        self.result_guards.add(episode.before(self._depth).results)
         self.stored_turns[episode.path[: self._depth], turn_key(episode.turns[self._depth])] = entry
         self._required &= self.move.optional.keys()
         for path, slot in self.move.optional.items():
@@ -124,20 +146,25 @@ class Branch:
 
     @functools.cached_property
     def slots(self) -> frozenset[Slot]:
-        """Those that this move, or another of the same episodes, has a place for."""
+        """Returns the slots that any move of this branch's episodes has used."""
         return frozenset().union(*self.combinations)
 
     @functools.cached_property
     def words(self) -> Counter[str]:
+        """Returns how many of the branch's patterns have each word."""
         return Counter(word for pattern in self.patterns for word in set(plain_words(pattern)))
 
     @functools.cached_property
     def usual_words(self) -> set[str]:
+        """Returns the words that more than half of the branch's patterns have."""
         return {word for word, count in self.words.items() if 2 * count > len(self.patterns)}
 
     @functools.cached_property
     def terms(self) -> frozenset[Any]:
-        """What the move is made of. Moves share terms, so one teaches about another."""
+        """Returns the move's tools, constants and holes.
+
+        Similar moves share terms, so the evidence for one also counts for the others.
+        """
         found: list[Any] = list(self.move.tools)
         for path, part in self.move.parts.items():
             if path not in self.move.optional:
@@ -147,12 +174,18 @@ class Branch:
         )
 
     def parts(self, slots: Collection[Slot]) -> dict[Path, Template] | None:
-        """With the optional arguments that the query has. None if it lacks one always given."""
+        """Returns the move's templates, with the optional arguments that these slots fill.
+
+        Returns None if two slots could fill one argument, or none fills an argument that every
+        stored episode gave.
+        """
         parts = {p: part for p, part in self.move.parts.items() if p not in self.move.optional}
         for path, templates in self._optional.items():
-            # A rare source is a coincidence, as when the day equals the month.
-            least = _RARE * max(self._uses[path, slot] for slot in templates)
-            given = [t for s, t in templates.items() if s in slots and self._uses[path, s] > least]
+            # A slot that seldom filled it did so by chance, as when the day equals the month.
+            minimum = _RARE_SHARE * max(self._uses[path, slot] for slot in templates)
+            given = [
+                t for s, t in templates.items() if s in slots and self._uses[path, s] > minimum
+            ]
             if len(given) > 1 or (not given and path in self._required):
                 return None
             if given:
@@ -162,18 +195,34 @@ class Branch:
 
 @dataclass(frozen=True)
 class Choice:
+    """Holds the branch that a node chose, and how clearly it won.
+
+    Attributes:
+      branch: the chosen branch.
+      score: the regression's estimate of the share of similar queries that took it.
+      rival_score: the best score of any other branch that the results did not rule out.
+      distance: from its terms to the terms that the regression predicts.
+      rival_distance: the smallest such distance of a branch with another wording.
+      similarity: of the query's pattern to the branch's nearest pattern.
+      rival_similarity: to the nearest of the other patterns.
+      surprises: the number of result fields with values that are unexpected for it.
+      agreement: its share of the episodes in the branches that wording and results leave tied.
+    """
+
     branch: Branch
-    score: float  # Of the regression: about the share of like queries that took this branch.
+    score: float
     rival_score: float
-    distance: float  # From the terms that the regression predicts for the move.
+    distance: float
     rival_distance: float
-    similarity: float  # Of the branch's nearest pattern,
-    rival_similarity: float  # and of any other's.
+    similarity: float
+    rival_similarity: float
     surprises: int
-    agreement: float  # Its share among branches that neither wording nor results tell from it.
+    agreement: float
 
 
 class Node:
+    """Holds the branches that stored programs took after one sequence of moves."""
+
     def __init__(self, branches: Sequence[Branch]) -> None:
         self._taken: dict[Pattern, dict[Branch, int]] = defaultdict(dict)
         for branch in branches:
@@ -198,7 +247,11 @@ class Node:
     def choose(
         self, pattern: Pattern, results: Sequence[Result], asked: Collection[str]
     ) -> Choice | None:
-        """The wording picks a branch. The results pick among those with the same wording."""
+        """Returns the best branch, or None if the results fit none.
+
+        The query's `pattern` picks a branch, and the `results` decide among the branches that share
+        a pattern with it. `asked` holds the values of the query and of earlier calls.
+        """
         similarities = self.patterns.similarities(pattern)
         scores: dict[Branch, float] = defaultdict(float)
         near = np.argsort(-similarities, kind="stable")[:_NEIGHBOURS].tolist()
@@ -233,11 +286,12 @@ class Node:
         )
 
     def _core(self, pattern: Pattern) -> tuple[str, ...]:
+        """Returns a pattern's words, without the harmless ones."""
         return tuple(word for word in plain_words(pattern) if word not in self._harmless)
 
 
 def _distances(scores: Mapping[Branch, float]) -> dict[Branch, float]:
-    """From each branch's terms to the mean of all their terms, weighted by score."""
+    """Returns the distance from each branch's terms to the score-weighted mean of all terms."""
     predicted: dict[Any, float] = defaultdict(float)
     for branch, score in scores.items():
         for term in branch.terms:
@@ -253,9 +307,10 @@ def _distances(scores: Mapping[Branch, float]) -> dict[Branch, float]:
 def _surprises(
     branches: Mapping[Branch, None], results: Sequence[Result], asked: Collection[str]
 ) -> dict[Branch, int]:
+    """Returns the number of unexpected fields for each branch that applies to these results."""
     found = {}
     for branch in branches:
         quoted = [place for part in branch.move.parts.values() for place in part.places]
-        if (count := branch.situations.surprises(results, quoted, asked)) is not None:
+        if (count := branch.result_guards.surprises(results, quoted, asked)) is not None:
             found[branch] = count
     return found

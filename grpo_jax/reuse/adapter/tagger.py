@@ -1,4 +1,8 @@
-"""Finds a query's values: a linear-chain CRF, trained on the spans that tracing found."""
+"""Finds the values in a query, with a linear-chain CRF trained on the spans that tracing found.
+
+The CRF sees each token's neighbours and case, the roles that it and the known values around it have
+had, and the roles that its embedding suggests. A role is an argument's name, such as `city`.
+"""
 
 import functools
 import re
@@ -14,19 +18,25 @@ from jaxtyping import Float
 
 from grpo_jax.reuse.adapter.tracing import Program
 from grpo_jax.reuse.adapter.wording import is_negation
-from grpo_jax.reuse.crf_training import Example, train_crf
+from grpo_jax.reuse.crf_training import TaggedTokens, train_crf
 from grpo_jax.reuse.steps import Query, Span
-
-# MERGED: Guesses a rare word's role from its embedding: "Gabon" is like the countries that were seen.
 
 EmbedWords = Callable[[Sequence[str]], Float[np.ndarray, "n d"]]
 
 _RIDGE = 0.5
-_LEVELS = (0.15, 0.3, 0.5)
+_LEVELS = (0.15, 0.3, 0.5)  # A role is one feature for each level that its share exceeds.
+
+_MAX_VALUE_TOKENS = 12
+_WORDING = "O"  # The tag, and the role, of a token outside every value.
+# A role has a closed set of values if under this share of its uses are values seen only once.
+_MAX_NEW_SHARE = 0.05
 
 
-class Likeness:
-    """Ridge regression from a word's vector to its shares of the roles."""
+class _WordSimilarity:
+    """Guesses a word's role from its embedding: "Gabon" is like the countries already seen.
+
+    It is a ridge regression from a word's vector to the share of each role among its uses.
+    """
 
     def __init__(self, words: Mapping[str, Counter[str]], embed: EmbedWords) -> None:
         self._embed = embed
@@ -44,12 +54,13 @@ class Likeness:
             vectors.T @ vectors + _RIDGE * np.eye(vectors.shape[1], dtype=np.float32)
         )
         self._weights = solved.T @ shares
-        # What each word would get if it had been left out, as a new word will have been.
+        # Known words get leave-one-out predictions, so that they look as new words will.
         leverage = (solved * vectors).sum(1, keepdims=True)
         guesses = (vectors @ self._weights - leverage * shares) / (1 - leverage)
         self._known = dict(zip(words, map(self._describe, guesses), strict=True))
 
     def features(self, words: Sequence[str]) -> list[list[str]]:
+        """Returns, for each word, CRF features that name its likely roles."""
         new = [word for word in words if word not in self._known] if self._known else []
         guesses = self._embed(new) @ self._weights if new else ()
         found = dict(zip(new, map(self._describe, guesses), strict=True))
@@ -65,20 +76,18 @@ class Likeness:
         ]
 
 
-# MERGED: The roles that values and words have had, as features of a query's tokens.
-
-_MAX_VALUE = 12  # Tokens.
-WORDING = "O"
-_NEW_WHEN_SETTLED = 0.05  # The share of a role's values that were seen only once.
-
-
 def _role(label: str) -> str:
-    """The argument's own name: what one tool has learned about a `city` helps another."""
+    """Returns an argument's name without its tool, so all tools share what is known of `city`."""
     return label.partition(".")[2]
 
 
 class Vocabulary:
-    """Which values and words have stood in which roles, counted by query."""
+    """Counts the roles that values and words have had in the stored queries.
+
+    Attributes:
+      values: for each value, as lower-case tokens, the number of queries in which it had each role.
+      words: the same for single tokens.
+    """
 
     def __init__(self, programs: Sequence[Program], embed: EmbedWords) -> None:
         self.values: dict[tuple[str, ...], Counter[str]] = defaultdict(Counter)
@@ -94,11 +103,15 @@ class Vocabulary:
         for counts in self.values.values():
             uses.update(counts)
             singles.update(role for role, count in counts.items() if count == 1)
-        self._settled = {role for role in uses if singles[role] < _NEW_WHEN_SETTLED * uses[role]}
-        self._likeness = Likeness(self.words, embed)
+        self._closed_roles = {role for role in uses if singles[role] < _MAX_NEW_SHARE * uses[role]}
+        self._word_similarity = _WordSimilarity(self.words, embed)
 
     def features(self, query: Query, leave_out: bool = False) -> list[list[str]]:
-        """In training a query is left out of the counts, as a new one will be."""
+        """Returns the CRF's features for each token of the query.
+
+        Training sets `leave_out`, which takes the query itself out of the counts. It then looks as
+        a new query will.
+        """
         own_values, own_words = _roles(self._counted[query.text]) if leave_out else ((), ())
         tokens, size = query.folded, len(query.folded)
         roles = [
@@ -106,14 +119,14 @@ class Vocabulary:
             for token in tokens
         ]
         word = ["^", "^", *(t if r else "?" for t, r in zip(tokens, roles, strict=True)), "$", "$"]
-        look = ["^", *map(look_of, query.tokens), "$"]
+        look = ["^", *map(word_shape, query.tokens), "$"]
         listed: list[list[str]] = [[] for _ in tokens]
         for (start, end, role), is_longest in self._matches(query, own_values).items():
             mark = f"{role} {is_longest}"
             listed[start].append(f"begins {mark} {end - start > 1}")
             for inside in range(start + 1, end):
                 listed[inside].append(f"continues {mark}")
-        likeness = self._likeness.features(tokens)
+        word_similarity = self._word_similarity.features(tokens)
         rows, quotes, last_wording = [], 0, "^"
         for i, token in enumerate(tokens):
             a, b, here, d, e = word[i : i + 5]
@@ -123,22 +136,22 @@ class Vocabulary:
             row += [f"look {look[i + 1]}", f"looks {' '.join(look[i : i + 3])}"]
             row += [f"-1look {b} {look[i + 1]}", f"-look {look[i]}", f"+look {look[i + 2]}"]
             row += [f"end {token[-3:]}", f"start {token[:3]}", f"quoted {quotes % 2}"]
-            row += [f"after {last_wording}", *listed[i], *likeness[i]]
+            row += [f"after {last_wording}", *listed[i], *word_similarity[i]]
             row += [f"role {role}" for role in roles[i]] if len(roles[i]) <= 4 else []
             row += [f"next {mark}" for mark in listed[i + 1]] if i + 1 < size else []
-            if WORDING in roles[i] and 2 * self.words[token][WORDING] > self.words[token].total():
+            if _WORDING in roles[i] and 2 * self.words[token][_WORDING] > self.words[token].total():
                 last_wording = token
                 row.append("usually wording")
             rows.append(row)
         return rows
 
     def _matches(self, query: Query, left_out: Collection[Any]) -> dict[Span, bool]:
-        """Where the query holds a known value, and whether no longer one covers it."""
+        """Returns each span that holds a known value, and whether no longer one covers it."""
         tokens = query.folded
         found = [
             Span(start, end, role)
             for start in range(len(tokens))
-            for end in range(start + 1, min(start + _MAX_VALUE, len(tokens)) + 1)
+            for end in range(start + 1, min(start + _MAX_VALUE_TOKENS, len(tokens)) + 1)
             for role, count in self.values.get(tokens[start:end], {}).items()
             if count > ((tokens[start:end], role) in left_out)
         ]
@@ -148,7 +161,11 @@ class Vocabulary:
         }
 
     def may_hide_a_constraint(self, query: Query, span: Span) -> bool:
-        """For a new value: it holds a negation, or adds words to one of a settled set of values."""
+        """Returns whether a new value may be more than a value.
+
+        That is so if it holds a negation, or adds words to a value from a closed set, as in "camera
+        upstairs". A value in quotes is taken as it is.
+        """
         value, role = query.value(span), _role(span.label)
         if value in self.values or query.tokens[span.start - 1 : span.start] == ('"',):
             return False
@@ -156,23 +173,30 @@ class Vocabulary:
         if any(map(is_negation, tokens, ("", *tokens))):
             return True
         cuts = (part for i in range(1, len(value)) for part in (value[:i], value[i:]))
-        return role in self._settled and any(role in self.values.get(part, ()) for part in cuts)
+        return role in self._closed_roles and any(
+            role in self.values.get(part, ()) for part in cuts
+        )
 
     def role_share(self, query: Query, span: Span) -> float:
-        """How often the value has had this role, or else its words have. A half if never seen."""
+        """Returns the smoothed share of a value's uses in which it had the span's role.
+
+        For a new value it is the mean over its words, and an unseen word counts as a half.
+        """
         counted = [self.values.get(query.value(span))]
         counted = counted if counted[0] else [self.words.get(word) for word in query.value(span)]
         shares = [(c[_role(span.label)] + 0.5) / (c.total() + 1) if c else 0.5 for c in counted]
         return sum(shares) / len(shares)
 
     def wording_share(self, word: str) -> float:
+        """Returns the smoothed share of a word's uses that were outside any value."""
         counts = self.words.get(word)
-        return counts[WORDING] / (1 + counts.total()) if counts else 0.0
+        return counts[_WORDING] / (1 + counts.total()) if counts else 0.0
 
 
 def _roles(program: Program) -> tuple[set[tuple[tuple[str, ...], str]], set[tuple[str, str]]]:
+    """Returns the (value, role) pairs and the (word, role) pairs of a program's query."""
     query = program.query
-    roles = [WORDING] * len(query.folded)
+    roles = [_WORDING] * len(query.folded)
     for span in program.spans:
         roles[span.start : span.end] = [_role(span.label)] * (span.end - span.start)
     values = {(query.value(span), _role(span.label)) for span in program.spans}
@@ -180,30 +204,31 @@ def _roles(program: Program) -> tuple[set[tuple[tuple[str, ...], str]], set[tupl
 
 
 @functools.lru_cache(65_536)
-def look_of(token: str) -> str:
-    """ "McKay" -> "AaAa", "2024" -> "0000"."""
+def word_shape(token: str) -> str:
+    """Returns the shape of a token: "AaAa" for "McKay", and "0000" for "2024"."""
     signs = "".join("A" if c.isupper() else "a" if c.isalpha() else c for c in token)
     return re.sub(r"\d", "0", re.sub(r"(a)a+|(AA)A+", r"\1\2", signs))[:6]
 
 
-# MERGED: Finds a query's values: a linear-chain CRF, trained on the spans that tracing found.
-
-
 @dataclass(frozen=True)
 class Tagging:
+    """Holds the spans that the CRF found, their probability, and the lowest token marginal."""
+
     spans: list[Span]
     probability: float = 1.0
     least_marginal: float = 1.0
 
 
 class Tagger:
+    """Tags the values in queries for one family of tools. Constructing it trains it."""
+
     def __init__(self, programs: Sequence[Program], vocabulary: Vocabulary) -> None:
         self._vocabulary = vocabulary
         # CRFsuite reads names as C strings, so labels go in as numbers.
         self._labels = sorted({span.label for program in programs for span in program.spans})
         if not self._labels:
             return
-        # Of a query's episodes, the one that used most of it.
+        # For each query, train on the episode that used the most spans.
         fullest = {p.query.text: p for p in sorted(programs, key=lambda p: len(p.spans))}
         examples = map(self._example, fullest.values())
         self._model = train_crf(examples, len(fullest))  # CRFsuite does not copy it.
@@ -211,6 +236,7 @@ class Tagger:
         self._crf.open_inmemory(self._model)
 
     def tag(self, query: Query) -> Tagging:
+        """Returns the most probable spans of the query. Threads may call it at once."""
         if not self._labels or not query.tokens:
             return Tagging([])
         features = self._vocabulary.features(query)
@@ -222,12 +248,12 @@ class Tagger:
         for i, tag in enumerate(tags):
             if tag.startswith("I") and i and tags[i - 1][1:] == tag[1:]:
                 spans[-1] = spans[-1]._replace(end=i + 1)
-            elif tag != WORDING:
+            elif tag != _WORDING:
                 spans.append(Span(i, i + 1, self._labels[int(tag[1:])]))
         return Tagging(spans, probability, least)
 
-    def _example(self, program: Program) -> Example:
-        tags = [WORDING] * len(program.query.tokens)
+    def _example(self, program: Program) -> TaggedTokens:
+        tags = [_WORDING] * len(program.query.tokens)
         for start, end, label in program.spans:
             number = self._labels.index(label)
             tags[start:end] = [f"B{number}", *[f"I{number}"] * (end - start - 1)]

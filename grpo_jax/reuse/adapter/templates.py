@@ -1,4 +1,9 @@
-"""One argument or one answer, with holes that the query and earlier results fill."""
+"""Represents turns as templates, fills them in, and learns which rewordings are harmless.
+
+A `Template` is one argument or one answer, with holes for values from the query (`Slot`) and from
+earlier tool results (`Lookup`). A `Move` is all the templates of one turn. Models word the same
+call in several ways, so turns and moves are compared under a `Rewording`.
+"""
 
 import itertools
 import json
@@ -21,8 +26,6 @@ from grpo_jax.reuse.steps import (
     words,
 )
 
-# MERGED: One argument or one answer, with holes that the query and earlier results fill.
-
 ANSWER = "answer"
 NUMBER = re.compile(r"-?(?:0|[1-9]\d*)(?:\.\d+)?")
 LITERAL = re.compile(r""""[^"]*"|'[^']*'""")
@@ -32,53 +35,72 @@ _CODE = re.compile(r"[=<>;(){}*|]")
 _ESCAPES_A_LITERAL = re.compile(r"""["'`\\$%\n\r\0]""")
 _ESCAPES_FREE_TEXT = re.compile(r"""["'`\\$%\n\r\0=<>;(){}*|&/#?]|(?:^|\s)-\D|\.\.""")
 
+Write = Callable[[str, str], str | None]  # (target, the query's words) -> the value as written.
+
+_MIN_WITNESSES = 3  # A difference must have had no effect on this many distinct results.
+_TOLERANCE = 0.15  # How much more often than a repeated call a reworded one may change its result.
+
+_Term = tuple[str, str]  # An argument, as `tool.argument`, and a word in it.
+
 
 def is_code(text: str) -> bool:
-    """SQL, a formula or the like, in which only quoted literals and numbers are values."""
+    """Returns whether text looks like SQL or a formula, whose only values are its literals."""
     return bool(_CODE.search(text))
 
 
 @dataclass(frozen=True, order=True)
 class Lookup:
-    """A value that stood in these places. If they come to differ, nobody knows which was meant."""
+    """Stands for a value that was found in these places of the tool results."""
 
     places: tuple[Place, ...]
 
     def read(self, results: Sequence[Result]) -> str | None:
+        """Returns the value, or None if the places now disagree and so leave it ambiguous."""
         value, *others = {place.read(results) for place in self.places}
         return None if others else value
 
 
 Piece = str | Slot | Lookup
-Write = Callable[[str, str], str | None]  # (target, the query's words) -> the value as written.
 
 
 @dataclass(frozen=True)
 class Template:
-    target: str  # `tool.argument`, or ANSWER.
+    """Holds one argument or one answer, as fixed text and holes.
+
+    Attributes:
+      target: the argument as `tool.argument`, or `ANSWER`.
+      pieces: the fixed texts and the holes, in order.
+      is_text: False if the filled text is JSON for a number, a boolean, null or an empty container.
+    """
+
+    target: str
     pieces: tuple[Piece, ...]
-    is_text: bool = True  # If not, it is JSON: a number, a truth value, null, an empty container.
+    is_text: bool = True
 
     @property
     def holes(self) -> tuple[Slot | Lookup, ...]:
+        """Returns the pieces that are filled from the query or the results."""
         return tuple(piece for piece in self.pieces if not isinstance(piece, str))
 
     @property
     def fixed(self) -> str:
-        """The text that was traced to nothing."""
+        """Returns the text outside the holes, which was traced to no source."""
         return " ".join(piece for piece in self.pieces if isinstance(piece, str))
 
     @property
     def constants(self) -> tuple[str, ...]:
+        """Returns the words of the fixed text."""
         return words(self.fixed)
 
     @property
     def places(self) -> tuple[Place, ...]:
+        """Returns the places in tool results that the template reads."""
         return tuple(p for hole in self.holes if isinstance(hole, Lookup) for p in hole.places)
 
     def fill(
         self, values: Mapping[Slot, str], results: Sequence[Result], write: Write
     ) -> str | None:
+        """Returns the filled text, or None if a value is missing or would need escaping."""
         text = ""
         for piece in self.pieces:
             if isinstance(piece, str):
@@ -88,13 +110,16 @@ class Template:
                 value = piece.read(results)
             else:
                 value = write(self.target, values[piece]) if piece in values else None
-            if value is None or not self._stays_a_value(value, text):
+            if value is None or not self._is_safe_to_insert(value, text):
                 return None
             text += value
         return text
 
-    def _stays_a_value(self, value: str, before: str) -> bool:
-        """We do not know the tool's rules for escaping, so the model writes what needs them."""
+    def _is_safe_to_insert(self, value: str, before: str) -> bool:
+        """Returns whether `value` can follow the text `before` without any escaping.
+
+        The tool's rules for escaping are unknown, so the model must write any other value.
+        """
         if len(self.pieces) == 1 or self.target == ANSWER:
             return True
         if re.search("[\"']", LITERAL.sub("", before)):
@@ -104,33 +129,30 @@ class Template:
         return not _ESCAPES_FREE_TEXT.search(value)
 
 
-# MERGED: The ways in which a model rewords its arguments to no effect, learned from tool results.
-
-_WITNESSES = 3  # Distinct results on which a difference must have had no effect.
-_TOLERANCE = 0.15  # How much more often than a repeated call a reworded one may change its result.
-
-_Term = tuple[str, str]  # An argument, as `tool.argument`, and a word in it.
-
-
 def argument_name(tool: str, path: Path) -> str:
+    """Returns the dotted name of a nested argument, such as `search.filter.city`."""
     return ".".join([tool, *map(str, path)])
 
 
 @dataclass(frozen=True)
 class Rewording:
-    """For each argument that is compared loosely, the words that do not count in it.
+    """Says which differences between two calls have no effect on the result.
 
-    Nor do its case, its punctuation and the order of its words. Any other argument must be exact.
+    Attributes:
+      fillers: for each argument that is compared loosely, the words that are ignored in it. Its
+        case, punctuation and word order are ignored too. Any other argument must be equal.
     """
 
     fillers: Mapping[str, frozenset[str]] = field(default_factory=dict)
 
     def same(self, a: Turn, b: Turn) -> bool:
+        """Returns whether two turns are equal, apart from harmless rewording and call order."""
         if isinstance(a, str) or isinstance(b, str):
             return turn_key(a) == turn_key(b)
         return Counter(map(self.key, a)) == Counter(map(self.key, b))
 
     def key(self, call: Call) -> tuple[Any, ...]:
+        """Returns a hashable value that calls share if they differ only harmlessly."""
         parts = []
         for path, value in call.leaves.items():
             name = argument_name(call.name, path)
@@ -142,7 +164,7 @@ class Rewording:
 
 
 def learn_rewording(episodes: Iterable[Episode]) -> Rewording:
-    """A difference is harmless if calls with and without it keep getting the same result."""
+    """Returns the differences between calls that have repeatedly left the result unchanged."""
     exchanges = [
         (call, result)
         for episode in episodes
@@ -156,12 +178,12 @@ def learn_rewording(episodes: Iterable[Episode]) -> Rewording:
     witnesses, shared = Counter[_Term](), Counter[_Term]()
     for calls in (list(group.values()) for group in by_result.values()):
         terms = list(map(_terms, calls))
-        # With no word in common, it is a result like "ok", which tells no calls apart.
+        # Calls with no word in common share only a result like "ok", which proves nothing.
         if len(calls) > 1 and (common := set.intersection(*terms)) and not _holds_code(calls):
             witnesses.update(set.union(*terms) - common)
             witnesses.update((name, "") for name in _differing(calls))
             shared.update(common)
-    candidates = {term for term, n in witnesses.items() if n >= _WITNESSES + shared[term] / 2}
+    candidates = {term for term, n in witnesses.items() if n >= _MIN_WITNESSES + shared[term] / 2}
     if not candidates:
         return Rewording()
     harmless = _without_effect(candidates, exchanges)
@@ -170,7 +192,10 @@ def learn_rewording(episodes: Iterable[Episode]) -> Rewording:
 
 
 def _without_effect(candidates: set[_Term], exchanges: list[tuple[Call, Result]]) -> set[_Term]:
-    """Drops those that do sometimes change a result, such as a filter that seldom bites."""
+    """Returns the candidates that change a result hardly more often than repeating a call does.
+
+    This drops, for example, a filter that seldom excludes anything.
+    """
     by_rest = defaultdict(list)
     for call, result in exchanges:
         by_rest[call.name, frozenset(_terms(call) - candidates)].append((call, result))
@@ -185,7 +210,7 @@ def _without_effect(candidates: set[_Term], exchanges: list[tuple[Call, Result]]
 
     def is_harmless(term: _Term) -> bool:
         tool = (term[0].partition(".")[0], "")
-        by_itself = changed[tool] / max(pairs[tool], 1)  # The data changes too.
+        by_itself = changed[tool] / max(pairs[tool], 1)  # Even a repeated call's result may.
         return changed[term] <= (by_itself + _TOLERANCE) * pairs[term]
 
     return set(filter(is_harmless, candidates))
@@ -207,18 +232,19 @@ def _differing(calls: list[Call]) -> set[str]:
 
 
 def _holds_code(calls: list[Call]) -> bool:
-    """Two programs that agree on some inputs are not thereby the same."""
+    """Returns whether any argument is code. Equal results do not show that two programs agree."""
     return any(isinstance(v, str) and is_code(v) for call in calls for v in call.leaves.values())
 
 
-# MERGED: One turn of a program: its calls or its answer, as templates.
-
-
 class Move:
-    """`parts` has a template for each (index of the call, *path of the argument), or for ().
+    """Holds one turn of a program: its calls or its answer, as templates.
 
-    Moves share a `key` if they differ only by harmless rewording and by `optional` arguments:
-    those that are one span of the query and nothing else.
+    Attributes:
+      tools: the tools that it calls. An answer calls none.
+      parts: a template for each `(index of the call, *path of the argument)`. An answer has one, at
+        `()`.
+      optional: the slot of each named argument that is one span of the query and nothing else.
+      key: is shared by moves that differ only in harmless rewording and in optional arguments.
     """
 
     def __init__(
@@ -228,16 +254,17 @@ class Move:
         self.optional: dict[Path, Slot] = {}
         fixed = {}
         for path, part in parts.items():
-            gist = _gist(part, rewording)
+            key_part = _comparison_key(part, rewording)
             by_name = bool(path) and all(isinstance(key, str) for key in path[1:])
-            if by_name and len(gist) == 1 and isinstance(gist[0], Slot):
-                self.optional[path] = gist[0]
-            elif gist or part.target not in rewording.fillers:
-                fixed[path] = gist
+            if by_name and len(key_part) == 1 and isinstance(key_part[0], Slot):
+                self.optional[path] = key_part[0]
+            elif key_part or part.target not in rewording.fillers:
+                fixed[path] = key_part
         self.key = (tools, frozenset(fixed.items()))
 
 
-def _gist(part: Template, rewording: Rewording) -> tuple[Any, ...]:
+def _comparison_key(part: Template, rewording: Rewording) -> tuple[Any, ...]:
+    """Returns what is left of a template when harmless rewording is ignored."""
     if part.target == ANSWER:
         return tuple(w for p in part.pieces for w in (words(p) if isinstance(p, str) else [p]))
     if part.target in rewording.fillers:
@@ -253,6 +280,15 @@ def fill(
     results: Sequence[Result],
     write: Write,
 ) -> Turn | None:
+    """Returns the turn that a move's templates give, or None if one cannot be filled.
+
+    Args:
+      tools: the tools to call, or none for an answer.
+      parts: the templates, as in `Move.parts`.
+      values: the query's text for each slot.
+      results: the tool results so far.
+      write: spells a value from the query as its argument needs it.
+    """
     if not tools:
         return parts[()].fill(values, results, write)
     tree: dict[Any, Any] = {index: {} for index in range(len(tools))}
@@ -280,6 +316,7 @@ def _scalar(text: str, is_filled: bool) -> Any:
 
 
 def _with_lists(data: Any) -> Any:
+    """Returns nested dicts with a list in place of each dict whose keys are indices."""
     if not data or not isinstance(data, dict):
         return data
     if all(isinstance(key, int) for key in data):

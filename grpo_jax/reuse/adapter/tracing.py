@@ -1,4 +1,17 @@
-"""Finds where each value of a turn came from: the query, an earlier result, or nowhere."""
+"""Traces each value of a turn to its source, which turns an episode into a program.
+
+The possible sources, for each argument and each part of an answer:
+
+- A span of the query: a whole value, a number, a value in another case, or a run of words in free
+  text. In code such as SQL, only quoted literals and numbers are traced.
+- A learned cue, such as "May" for `05`: a short phrase that the value has followed at least 3
+  times, nearly always, and not by chance.
+- An earlier tool result: a field of JSON or of labelled text, or part of a field. Lists are read by
+  position.
+- Nothing, which makes the value a constant.
+
+A "target" is where a value goes: an argument as `tool.argument`, or `ANSWER`.
+"""
 
 import calendar
 import functools
@@ -41,17 +54,32 @@ from grpo_jax.reuse.steps import (
     words,
 )
 
-# MERGED: Finds where each value of a turn came from: the query, an earlier result, or nowhere.
-
-MAX_CUE = 3  # Tokens.
+_MAX_CUE_TOKENS = 3
 
 _VALUE_IN_CODE = re.compile(rf"{LITERAL.pattern}|{whole(r'[0-9]+(?:[.][0-9]+)?')}")
 
 _Piece = str | Span | Lookup
 
+_MAX_QUERY_TOKENS = 512
+_WEEKDAY = r"(mon|tues|wednes|thurs|fri|satur|sun)day"
+_PERIOD = r"(minute|hour|morning|afternoon|evening|night|day|week|weekend|month|quarter|year)s?"
+_RELATIVE_TIME = re.compile(
+    rf"\b(today|tonight|tomorrow|yesterday|now|ago|{_WEEKDAY}|"
+    rf"(this|last|next|past|current|previous|coming|in) (\w+ )?{_PERIOD})\b"
+)
+_TIME_VALUE = re.compile(rf"\d|\b({_WEEKDAY}|{'|'.join(calendar.month_name[1:])})\b", re.IGNORECASE)
+_YEAR_OF_DATE = re.compile(r"(\d{4})[-/]\d\d?[-/]\d\d?|\d\d?[-/.]\d\d?[-/.](\d{4})")
 
-class Draft(NamedTuple):
-    """A template with spans for slots, which are numbered once all the spans are known."""
+_MIN_WITH_CUE = 3
+_CUE_PRECISION = 0.9
+_CUE_BY_CHANCE = 0.01
+_CASES: tuple[Callable[[str], str], ...] = (str, str.lower, str.title, str.upper)
+
+_Phrase = tuple[str, ...]
+
+
+class _Draft(NamedTuple):
+    """Holds a template whose spans are not yet numbered as slots, which needs all the spans."""
 
     target: str
     pieces: Sequence[_Piece]
@@ -60,33 +88,33 @@ class Draft(NamedTuple):
 
 @dataclass(frozen=True)
 class ValueRules:
-    """What many episodes show about tracing, and one cannot."""
+    """Holds the rules for tracing that can only be learned from many episodes."""
 
     rewording: Rewording = field(default_factory=Rewording)
-    # (target, value) -> the phrases that call for it: ("month", "05") -> ("may",).
+    # (target, value) -> the phrases that stand for it in queries: ("month", "05") -> ("may",).
     cues: Mapping[tuple[str, str], frozenset[tuple[str, ...]]] = field(default_factory=dict)
     # (tools called so far, target, a place or a constant) -> how often it explained the value.
     sources: Mapping[tuple[Any, ...], int] = field(default_factory=dict)
 
 
-class Tracer:
-    """Follows one episode, turn by turn."""
+class _Tracer:
+    """Traces one episode, turn by turn, and remembers which spans of the query are used."""
 
-    def __init__(self, query: Query, habits: ValueRules) -> None:
-        self.query, self._habits = query, habits
+    def __init__(self, query: Query, value_rules: ValueRules) -> None:
+        self.query, self._value_rules = query, value_rules
         self.spans: list[Span] = []
         self.called: tuple[str, ...] = ()
-        # Evidence for `ValueRules`.
-        self.spellings: list[tuple[str, str, str]] = []  # Target, the query's words, as written.
+        # What `retrace` and `Spelling` learn from.
+        self.spellings: list[tuple[str, str, str]] = []  # (target, in the query, in the turn).
         self.sources: list[tuple[Any, ...]] = []  # Every key of `ValueRules.sources` that fits.
-        self.untraced: list[tuple[str, str]] = []  # Target and value, of short constants.
+        self.untraced: list[tuple[str, str]] = []  # (target, value) of each short constant.
 
-    def trace(self, turn: Turn, results: Sequence[Result]) -> dict[Path, Draft]:
-        """The next turn, given the results so far."""
+    def trace(self, turn: Turn, results: Sequence[Result]) -> dict[Path, _Draft]:
+        """Returns a draft for each argument of the next turn, or for its answer."""
         self._earlier, self._results = list(self.spans), results
         self._fields = _places_by_value(results)
         if isinstance(turn, str):
-            return {(): Draft(ANSWER, self._trace_answer(turn), True)}
+            return {(): _Draft(ANSWER, self._trace_answer(turn), True)}
         leaves = {(i, *path): v for i, call in enumerate(turn) for path, v in call.leaves.items()}
         traced = {}
         # The longest first: a short value may also be a word of a long one.
@@ -96,14 +124,14 @@ class Tracer:
             target = argument_name(tool, path[1:])
             repeats = (*self.called, *tool_names(turn)[:index]).count(tool)
             pieces = self._trace_argument(value, target, "+" * repeats + target)
-            traced[path] = Draft(target, pieces, isinstance(value, str))
+            traced[path] = _Draft(target, pieces, isinstance(value, str))
         self.called += tool_names(turn)
         return {path: traced[path] for path in leaves}
 
     def _trace_argument(self, value: Any, target: str, label: str) -> Sequence[_Piece]:
         text = as_text(value)
         is_plain = isinstance(value, str | int | float) and not isinstance(value, bool)
-        fillers = self._habits.rewording.fillers.get(target, frozenset())
+        fillers = self._value_rules.rewording.fillers.get(target, frozenset())
         if words(text) and fillers.issuperset(words(text)):
             return [text]
         in_query = is_plain and fillers.isdisjoint(words(text))
@@ -121,7 +149,7 @@ class Tracer:
         if isinstance(value, str) and text not in self._fields:
             inside = self._trace_code if is_code(text) else self._trace_text
             pieces = inside(text, target, label)
-        if all(isinstance(p, str) for p in pieces) and len(words(text)) <= 2 * MAX_CUE:
+        if all(isinstance(p, str) for p in pieces) and len(words(text)) <= 2 * _MAX_CUE_TOKENS:
             self.untraced += [] if is_code(text) else [(target, text)]
         return pieces
 
@@ -146,7 +174,10 @@ class Tracer:
         return self._cut(text, ANSWER, {self.query.spell(s).casefold(): s for s in self.spans})
 
     def _cut(self, text: str, target: str, spans: Mapping[str, Span]) -> list[_Piece]:
-        """Cuts out fields and spans, the longest first, and seeks the rest inside fields."""
+        """Splits text at the result fields and the spans that it quotes, the longest first.
+
+        Each remaining part is then looked for inside longer fields.
+        """
         known = [re.escape(value) for value in self._fields if value in text]
         known += [f"(?i:{re.escape(value)})" for value in spans if value in text.casefold()]
         known.sort(key=lambda pattern: -len(pattern.removeprefix("(?i:")))
@@ -154,7 +185,7 @@ class Tracer:
         pieces: list[_Piece] = []
         for i, part in enumerate(parts):
             core = part.strip(" \n.,;:()[]\"'`")
-            # Ordinary words stand in any long field by chance; names and numbers do not.
+            # An ordinary word may occur in a long field by chance, unlike a name or a number.
             stands_out = len(parts) == 1 or bool(re.search(r"\d|.[A-Z]", core))
             if i % 2 and (span := spans.get(part.casefold())):
                 self.spellings.append((target, self.query.spell(span), part))
@@ -169,8 +200,8 @@ class Tracer:
         return pieces
 
     def _trace_runs(self, text: str, target: str, label: str) -> list[_Piece]:
-        """Cuts out the longest runs of words that stand in the query."""
-        fillers = self._habits.rewording.fillers.get(target, frozenset())
+        """Splits text at the longest runs of words that also occur in the query."""
+        fillers = self._value_rules.rewording.fillers.get(target, frozenset())
         tokens = list(re.finditer(r"\d+(?:[.,]\d+)+|\w+", text))
         pieces: list[_Piece] = []
         done = 0
@@ -190,7 +221,11 @@ class Tracer:
         return [*pieces, text[done:]]
 
     def _claim(self, text: str, target: str, label: str) -> Span | None:
-        """The span that an earlier turn used, or else a free one, or else one of this turn's."""
+        """Returns the span of the query that `text` was copied from, if any.
+
+        It prefers a span that an earlier turn used, then an unused one, then one that this turn
+        used.
+        """
         value = fold(text) if words(text) else ()
         taken = [span for span in self.spans if self.query.value(span) == value]
         earlier = [span for span in taken if span in self._earlier]
@@ -200,15 +235,15 @@ class Tracer:
         return span and self._use(span, target, text)
 
     def _cued(self, text: str, target: str, label: str) -> Span | None:
-        """Where the query calls for this value in other words, if it is one short phrase."""
-        cues = self._habits.cues.get((target, text), ())
+        """Returns the short phrase of the query that is a learned cue for `text`, if any."""
+        cues = self._value_rules.cues.get((target, text), ())
         found = [
             span for cue in cues for span in self.query.find(cue, label) if self._is_free(span)
         ]
         if not found:
             return None
         span = Span(min(s.start for s in found), max(s.end for s in found), label)
-        fits = span.end - span.start <= MAX_CUE and self._is_free(span)
+        fits = span.end - span.start <= _MAX_CUE_TOKENS and self._is_free(span)
         return self._use(span, target, text) if fits else None
 
     def _use(self, span: Span, target: str, written: str) -> Span:
@@ -220,12 +255,15 @@ class Tracer:
         return not any(map(span.overlaps, self.spans))
 
     def _look_up(self, places: Sequence[Place], target: str, constant: str = "") -> Lookup | None:
-        """The places that explain this target most often, unless the constant does better."""
+        """Returns a lookup of those `places` that have explained this target most often.
+
+        Returns None if the target has been `constant` more often still.
+        """
         keys = {place: (self.called, target, place) for place in places}
         self.sources += keys.values()
-        counts = {place: self._habits.sources.get(key, 0) for place, key in keys.items()}
+        counts = {place: self._value_rules.sources.get(key, 0) for place, key in keys.items()}
         most = max(counts.values())
-        if constant and self._habits.sources.get((self.called, target, constant), 0) > most:
+        if constant and self._value_rules.sources.get((self.called, target, constant), 0) > most:
             return None
         return Lookup(tuple(sorted(place for place, count in counts.items() if count == most)))
 
@@ -241,52 +279,53 @@ def _places_by_value(results: Sequence[Result]) -> dict[str, list[Place]]:
     return dict(places)
 
 
-# MERGED: An episode as a program: a move for each turn, with holes for what was traced.
-
-_MAX_QUERY = 512  # Tokens.
-_WEEKDAY = r"(mon|tues|wednes|thurs|fri|satur|sun)day"
-_PERIOD = r"(minute|hour|morning|afternoon|evening|night|day|week|weekend|month|quarter|year)s?"
-_RELATIVE_TIME = re.compile(
-    rf"\b(today|tonight|tomorrow|yesterday|now|ago|{_WEEKDAY}|"
-    rf"(this|last|next|past|current|previous|coming|in) (\w+ )?{_PERIOD})\b"
-)
-_TIME_VALUE = re.compile(rf"\d|\b({_WEEKDAY}|{'|'.join(calendar.month_name[1:])})\b", re.IGNORECASE)
-_YEAR_OF_DATE = re.compile(r"(\d{4})[-/]\d\d?[-/]\d\d?|\d\d?[-/.]\d\d?[-/.](\d{4})")
-
-
 def is_traceable(episode: Episode) -> bool:
-    """A longer query is only ever replayed."""
-    return len(TOKEN.findall(episode.query)) <= _MAX_QUERY
+    """Returns whether the query is short enough to trace. A longer one is only ever replayed."""
+    return len(TOKEN.findall(episode.query)) <= _MAX_QUERY_TOKENS
 
 
 def is_dated(episode: Episode) -> bool:
-    """`Program.is_dated`, without tracing an episode that cannot be."""
+    """Returns `Program.is_dated`, and skips the tracing where a quick check rules it out."""
     calls = repr([turn for turn in episode.turns if not isinstance(turn, str)])
     may_be = _RELATIVE_TIME.search(episode.query.casefold()) or _YEAR_OF_DATE.search(calls)
     return bool(may_be) and (not is_traceable(episode) or Program(episode).is_dated)
 
 
 class Program:
-    """Of an episode that is whole, or under way."""
+    """Holds a traced episode, which may be finished or under way.
 
-    def __init__(self, episode: Episode, habits: ValueRules | None = None) -> None:
+    Attributes:
+      episode: the episode itself.
+      query: its query, as tokens.
+      moves: the templates of each turn.
+      spans: the parts of the query that the turns used.
+      slots: the slot of each span.
+      called: the name of every tool that was called, in order.
+    """
+
+    def __init__(self, episode: Episode, value_rules: ValueRules | None = None) -> None:
         self.episode, self.query = episode, read_query(episode.query)
-        habits = habits or ValueRules()
-        tracer = Tracer(self.query, habits)
+        value_rules = value_rules or ValueRules()
+        tracer = _Tracer(self.query, value_rules)
         drafts = [tracer.trace(t, episode.before(i).results) for i, t in enumerate(episode.turns)]
         self.spans, self.slots, self.called = tracer.spans, slots_of(tracer.spans), tracer.called
         self.spellings, self.untraced = tracer.spellings, tracer.untraced
         self.sources = tracer.sources
         self.moves = [
             Move(
-                tool_names(turn), {p: self._template(d) for p, d in parts.items()}, habits.rewording
+                tool_names(turn),
+                {p: self._template(d) for p, d in parts.items()},
+                value_rules.rewording,
             )
             for turn, parts in zip(episode.turns, drafts, strict=True)
         ]
 
     @functools.cached_property
     def is_dated(self) -> bool:
-        """The model, not the query or a tool, supplied a date: it may be another one tomorrow."""
+        """Returns whether the model itself supplied a date, as it does for "today".
+
+        The right date may be another one tomorrow, so such an episode is not even replayed.
+        """
         parts = (part for move in self.moves if move.tools for part in move.parts.values())
         fixed = " ".join(part.fixed for part in parts)
         if any("".join(year) not in self.query.text for year in _YEAR_OF_DATE.findall(fixed)):
@@ -294,36 +333,32 @@ class Program:
         is_relative = _RELATIVE_TIME.search(" ".join(self.query.pattern(self.spans)))
         return bool(is_relative and (not self.called or _TIME_VALUE.search(fixed)))
 
-    def _template(self, draft: Draft) -> Template:
+    def _template(self, draft: _Draft) -> Template:
         pieces = (self.slots[p] if isinstance(p, Span) else p for p in draft.pieces if p != "")
         return Template(draft.target, tuple(pieces), draft.is_text)
 
 
-# MERGED: Learns how a model turns a query's words into values.
-
-_MIN_WITH_CUE = 3
-_CUE_PRECISION = 0.9
-_CUE_BY_CHANCE = 0.01
-_CASES: tuple[Callable[[str], str], ...] = (str, str.lower, str.title, str.upper)
-
-_Phrase = tuple[str, ...]
-
-
 def retrace(programs: Sequence[Program]) -> tuple[ValueRules, list[Program]]:
-    """Learns from programs that were traced one by one, and traces them again where it matters."""
+    """Learns `ValueRules` from programs that were traced one at a time.
+
+    Returns the rules, and the programs traced again wherever the rules could change them.
+    """
     rewording = learn_rewording(program.episode for program in programs)
     sources = Counter(source for program in programs for source in set(program.sources))
-    habits = ValueRules(rewording, _learn_cues(programs), sources)
+    value_rules = ValueRules(rewording, _learn_cues(programs), sources)
 
     def may_change(program: Program) -> bool:
-        cued = any(value in habits.cues for value in program.untraced)
+        cued = any(value in value_rules.cues for value in program.untraced)
         return cued or bool(rewording.fillers) or bool(program.episode.steps)
 
-    return habits, [Program(p.episode, habits) if may_change(p) else p for p in programs]
+    return value_rules, [Program(p.episode, value_rules) if may_change(p) else p for p in programs]
 
 
 def _learn_cues(programs: Sequence[Program]) -> dict[tuple[str, str], frozenset[_Phrase]]:
-    """A phrase is a cue for a value if the value nearly always follows it, and not by chance."""
+    """Returns, for each constant, the shortest phrases that it nearly always follows.
+
+    A phrase is no cue if the constant is so common that it could have followed by chance.
+    """
     counts = Counter(value for program in programs for value in set(program.untraced))
     frequent = {value for value, count in counts.items() if count >= _MIN_WITH_CUE}
     cues = {}
@@ -353,14 +388,14 @@ def _learn_cues(programs: Sequence[Program]) -> dict[tuple[str, str], frozenset[
 def _phrases(program: Program) -> Iterator[_Phrase]:
     pattern = program.query.pattern(program.spans)
     for start in range(len(pattern)):
-        for end in range(start + 1, min(start + MAX_CUE, len(pattern)) + 1):
+        for end in range(start + 1, min(start + _MAX_CUE_TOKENS, len(pattern)) + 1):
             if is_hole(pattern[end - 1]):
                 break
             yield pattern[start:end]
 
 
 class Spelling:
-    """For each target, the case that its values take, and the values that are written otherwise."""
+    """Learns how values from the query are written in each target: their case, and exceptions."""
 
     def __init__(self, programs: Sequence[Program]) -> None:
         examples = defaultdict(list)
@@ -373,7 +408,7 @@ class Spelling:
             fits = [sum(case(said) == written for said, written in pairs) for case in _CASES]
             case = _CASES[fits.index(max(fits))]
             copied = sum(said.casefold() == written.casefold() for said, written in pairs)
-            # Where most values are translated, one that was never seen cannot be copied.
+            # If most values are translated ("May" to "05"), copying a new one would be wrong.
             if 2 * copied > len(pairs):
                 self._cases[target] = case
             ways: dict[str, Counter[str | None]] = defaultdict(Counter)
@@ -385,6 +420,7 @@ class Spelling:
                     self._exceptions[target, said] = usual
 
     def write(self, target: str, said: str) -> str | None:
+        """Returns the query's text `said` as `target` takes it, or None if that is unknown."""
         if (target, said.casefold()) in self._exceptions:
             return self._exceptions[target, said.casefold()]
         if target in self._cases:

@@ -1,4 +1,8 @@
-"""A query's words outside its values: which stored wordings they are like, and how they differ."""
+"""Models the wording of queries: the words around their values.
+
+`Router` predicts from a query which tools are called first. `Patterns` finds the stored wordings
+that a query's is most like, and weighs their votes.
+"""
 
 import itertools
 import math
@@ -16,9 +20,7 @@ from sklearn.linear_model import LogisticRegression
 
 from grpo_jax.reuse.steps import Query, is_hole
 
-# MERGED: A query's words outside its values: which stored wordings they are like, and how they differ.
-
-Pattern = tuple[str, ...]
+Pattern = tuple[str, ...]  # A query's tokens, with holes for its values. See `Query.pattern`.
 
 _RIDGE = 0.05
 _PAIR_WEIGHT = 0.4
@@ -28,14 +30,16 @@ _NEGATION = re.compile(
     r"(?:do|does|did|is|are|was|were|ca|wo|would|should|could|has|have)nt"
 )
 
+Family = tuple[str, ...]  # The tools of an episode's first turn.
+
 
 def is_negation(word: str, before: str) -> bool:
-    """`before` is the previous token, since "don't" is three."""
+    """Returns whether a token negates. `before` is the previous one, as "don't" is three tokens."""
     return bool(_NEGATION.fullmatch(word)) or (word == "t" and before in ("'", "\u2019"))
 
 
 def plain_words(pattern: Pattern) -> list[str]:
-    """Without holes and punctuation, and with every negation as "not"."""
+    """Returns a pattern's words without holes and punctuation, and each negation as "not"."""
     return [
         "not" if is_negation(word, before) else word
         for before, word in itertools.pairwise(("", *pattern))
@@ -44,7 +48,11 @@ def plain_words(pattern: Pattern) -> list[str]:
 
 
 def harmless_words(groups: Sequence[Sequence[Pattern]]) -> frozenset[str]:
-    """Those that came and went among patterns that led to the same move."""
+    """Returns the words that some patterns of a group have and others lack.
+
+    The patterns of a group all led to the same move, so such words make no difference. Negations,
+    numbers and operators never count as harmless.
+    """
     varying: set[str] = set()
     for patterns in groups:
         found = [set(plain_words(pattern)) for pattern in patterns]
@@ -54,7 +62,8 @@ def harmless_words(groups: Sequence[Sequence[Pattern]]) -> frozenset[str]:
     )
 
 
-def _terms(pattern: Pattern) -> dict[str, float]:
+def _pattern_terms(pattern: Pattern) -> dict[str, float]:
+    """Returns the weight of each stem, and of each pair of neighbouring stems, in a pattern."""
     stems = [t if is_hole(t) else t[:5].removesuffix("s") for t in pattern if t not in _PUNCTUATION]
     pairs = map(" ".join, itertools.pairwise(("^", *stems, "$")))
     weights = {stem: math.sqrt(count) for stem, count in Counter(stems).items()}
@@ -62,13 +71,13 @@ def _terms(pattern: Pattern) -> dict[str, float]:
 
 
 class Patterns:
-    """Ridge regression on TF-IDF, solved for each query over its nearest patterns.
+    """Runs ridge regression on TF-IDF vectors, solved for each query over its nearest patterns.
 
     It needs no training, so it suits thousands of moves, most of which were seen once.
     """
 
     def __init__(self, patterns: Sequence[Pattern]) -> None:
-        terms = list(map(_terms, patterns))
+        terms = list(map(_pattern_terms, patterns))
         self._counts = Counter(itertools.chain.from_iterable(terms))
         self._size = len(patterns)
         self._vectors = list(map(self._unit, terms))
@@ -80,11 +89,13 @@ class Patterns:
         self._matrix = scipy.sparse.csr_array((weights, numbers, starts), shape)
 
     def rarity(self, word: str) -> float:
+        """Returns a word's inverse document frequency, scaled so that an unseen word has 1."""
         return self._idf(word[:5].removesuffix("s")) / self._idf("")
 
     def similarities(self, pattern: Pattern) -> Float[np.ndarray, " rows"]:
+        """Returns the cosine similarity of `pattern` to each stored pattern."""
         vector = np.zeros(len(self._numbers))
-        for term, weight in self._unit(_terms(pattern)).items():
+        for term, weight in self._unit(_pattern_terms(pattern)).items():
             if term in self._numbers:
                 vector[self._numbers[term]] = weight
         return self._matrix @ vector
@@ -92,7 +103,10 @@ class Patterns:
     def votes(
         self, rows: Sequence[int], similarities: Float[np.ndarray, " rows"]
     ) -> dict[int, float]:
-        """The weight of each of `rows` in the regression's prediction."""
+        """Returns the weight of each of `rows` in the regression's prediction.
+
+        With the rows' vectors as X, the weights are (X X^T + ridge I)^-1 similarities[rows].
+        """
         columns: dict[str, int] = {}
         for row in rows:
             for term in self._vectors[row]:
@@ -114,20 +128,17 @@ class Patterns:
         return {term: weight / length for term, weight in weighted.items()}
 
 
-# MERGED: Which tools a query calls for first: logistic regression over its words and pairs of words.
-
-Family = tuple[str, ...]  # The tools of an episode's first turn.
-
-
-def _terms_router(query: Query) -> list[str]:
+def _router_terms(query: Query) -> list[str]:
     pairs = map(" ".join, itertools.pairwise(("^", *query.folded, "$")))
     return list(dict.fromkeys([*query.folded, *(f"{t[:4]}~" for t in query.folded), *pairs]))
 
 
 class Router:
+    """Predicts the first turn's tools, by logistic regression on a query's words and word pairs."""
+
     def __init__(self, queries: Sequence[Query], families: Sequence[Family]) -> None:
         self._families = list(dict.fromkeys(families))
-        terms = list(map(_terms_router, queries)) if len(self._families) > 1 else []
+        terms = list(map(_router_terms, queries)) if len(self._families) > 1 else []
         counts = Counter(itertools.chain.from_iterable(terms))
         self._columns = {t: i for i, t in enumerate(t for t, n in counts.items() if n > 1)}
         self._weights = np.zeros((len(self._columns), len(self._families)))
@@ -150,6 +161,7 @@ class Router:
         self._bias[-len(fitted.coef_) :] = fitted.intercept_
 
     def chances(self, query: Query) -> dict[Family, float]:
-        columns = [self._columns[term] for term in _terms_router(query) if term in self._columns]
+        """Returns the probability of each family of tools for this query."""
+        columns = [self._columns[term] for term in _router_terms(query) if term in self._columns]
         chances = scipy.special.softmax(self._weights[columns].sum(0) + self._bias)
         return dict(zip(self._families, chances.tolist(), strict=True))

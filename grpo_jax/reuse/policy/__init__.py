@@ -1,4 +1,17 @@
-"""A small MLP that says how likely each action is to be right, and when that is likely enough."""
+"""Decides whether a proposed turn is likely enough to be right to be served.
+
+A small MLP predicts that chance from the proposal's `Features`.
+
+Labels: each success that the model wrote shows whether the adapter would have made the same turns
+(`label_episode`). Arguments must be equal but for harmless rewording, and answers but for case and
+punctuation. So a model that varies its prose goes on writing its own answers.
+
+Threshold: the lowest chance, of at least a half, at which an upper bound on the wrong turns per
+served query is within the error budget (`_within_budget`). This is an estimate and no guarantee:
+many thresholds are tried, and exact repeats rest on their rating alone.
+
+Drift: two CUSUM tests notice when the traffic is no longer what the threshold was set on.
+"""
 
 import math
 from collections.abc import Callable, Sequence
@@ -17,88 +30,112 @@ from grpo_jax import seeds
 from grpo_jax.reuse.adapter import ACTIONS, Action, Adapter, Features, Neighbours, Refusal
 from grpo_jax.reuse.steps import Episode
 
-# MERGED: From an error budget to the least chance at which a turn is served.
-
+# Calibration.
 _CONFIDENCE = 0.9
-_MIN_RISK = 0.005  # No prediction is taken to be surer than this.
+_MIN_RISK = 0.005  # Added to every predicted chance of error, so that none is 0.
 _MIN_CHANCE = 0.5  # Room in the budget is no reason to serve what is probably wrong.
 
+# The networks and their training.
+_FOLDS = 4
+_WIDTH = 16
+_STEPS = 150
+_PRIOR = 0.5  # The weight of the L2 penalty, against the sum of the examples' losses.
+_SIZES = (512, 2048, 8192)  # Examples are padded to these, so that few shapes are compiled.
+_MIN_IN_TRAFFIC = 100
+_OPTIMISER = optax.adam(optax.cosine_decay_schedule(0.08, _STEPS), b1=0.8)
 
-class Scored(NamedTuple):
-    """Turns, each with its predicted chance of being right."""
+_MAX_OUTCOMES = _SIZES[-1]
+
+# The drift tests.
+_ALARM = math.log(100_000)  # A log likelihood ratio: about one false alarm in 100,000 observations.
+_WORSE_ODDS = 4
+_MIN_DRIFT_RISK = 0.01
+_DRIFT_WINDOW = 300  # The share of unfamiliar queries is averaged over this many.
+
+
+class _Scored(NamedTuple):
+    """Holds proposed turns as columns, each with its predicted chance of being right."""
 
     chance: Float[np.ndarray, " n"]
     query: Int[np.ndarray, " n"]
     is_answer: Bool[np.ndarray, " n"]
-    right: Bool[np.ndarray, " n"]  # Unknown, and unread, for traffic.
+    right: Bool[np.ndarray, " n"]  # Not used for traffic, which has no labels.
 
-    def where(self, mask: np.ndarray) -> "Scored":
-        return Scored(*(column[mask] for column in self))
+    def where(self, mask: np.ndarray) -> "_Scored":
+        """Returns the rows that `mask` selects."""
+        return _Scored(*(column[mask] for column in self))
 
 
 class Thresholds(NamedTuple):
+    """Holds the minimum chances at which calls and answers are served. The default serves none."""
+
     calls: float = math.inf
     answers: float = math.inf
 
 
-def calibrate(labelled: Scored, traffic: Scored, error_budget: float) -> Thresholds:
-    """The budget holds for calls, for answers and for both, so neither hides the other's errors."""
-    # Where all the labels are sure, a turn that is a hair less sure should not be refused.
+def _calibrate(labelled: _Scored, traffic: _Scored, error_budget: float) -> Thresholds:
+    """Returns the lowest thresholds that keep to the error budget.
+
+    The budget must hold for calls, for answers and for both together, so that neither can hide the
+    other's errors.
+    """
+    # One more level, just below the lowest label, admits turns that are nearly as sure as it.
     levels = np.append(labelled.chance, labelled.chance.min(initial=1) - error_budget / 2)
     levels = np.unique(levels[levels >= _MIN_CHANCE])
 
     def holds(is_answer: bool | None) -> Bool[np.ndarray, " levels"]:
-        known, ahead = labelled, traffic
+        known, expected = labelled, traffic
         if is_answer is not None:
-            known, ahead = (s.where(s.is_answer == is_answer) for s in (labelled, traffic))
-        return _within_budget(known, ahead, levels, error_budget)
+            known, expected = (s.where(s.is_answer == is_answer) for s in (labelled, traffic))
+        return _within_budget(known, expected, levels, error_budget)
 
     both = holds(None)
     calls = levels[holds(False) & both].min(initial=math.inf)
     at_least = calls if math.isfinite(calls) else 0
     answers = levels[holds(True) & both & (levels >= at_least)].min(initial=math.inf)
-    if not math.isfinite(answers):  # Then the calls are alone in the budget.
+    if not math.isfinite(answers):  # No answer is served, so only the calls count.
         calls = levels[holds(False)].min(initial=math.inf)
     return Thresholds(float(calls), float(answers))
 
 
 def _within_budget(
-    labelled: Scored, traffic: Scored, levels: np.ndarray, error_budget: float
+    labelled: _Scored, traffic: _Scored, levels: np.ndarray, error_budget: float
 ) -> Bool[np.ndarray, " levels"]:
-    """Whether an upper bound on wrong turns per served query is in the budget, at each level.
+    """Returns, for each level, whether a bound on wrong turns per served query is in budget.
 
-    Labels come mostly from what was not served, so their error rate is not the traffic's. What
-    carries over is the ratio of errors seen to errors predicted:
+    Labels come mostly from queries that were not served, so their error rate is not the traffic's.
+    What carries over is the ratio of errors seen to errors predicted:
 
         bound = Poisson bound on errors seen / errors predicted * errors predicted in the traffic
                 / queries served in the traffic
+
+    A level also needs 2.3 / error_budget labelled queries, the fewest that could prove the budget.
     """
     seen = gammaincinv(_above(labelled, ~labelled.right, levels) + 1, _CONFIDENCE)
-    predicted, ahead = (_above(s, 1 - s.chance + _MIN_RISK, levels) for s in (labelled, traffic))
+    predicted, expected = (_above(s, 1 - s.chance + _MIN_RISK, levels) for s in (labelled, traffic))
     tried, served = (_above(s, _best_of_each_query(s), levels) for s in (labelled, traffic))
-    could_tell = tried * error_budget >= gammaincinv(1, _CONFIDENCE)
-    return could_tell & (served > 0) & (seen * ahead <= error_budget * predicted * served)
+    has_enough_labels = tried * error_budget >= gammaincinv(1, _CONFIDENCE)
+    return has_enough_labels & (served > 0) & (seen * expected <= error_budget * predicted * served)
 
 
-def _above(scored: Scored, amounts: np.ndarray, levels: np.ndarray) -> np.ndarray:
+def _above(scored: _Scored, amounts: np.ndarray, levels: np.ndarray) -> np.ndarray:
+    """Returns, for each level, the sum of `amounts` over the turns with at least that chance."""
     order = np.argsort(-scored.chance, kind="stable")
     totals = np.concatenate([[0], np.cumsum(amounts[order])])
     return totals[np.searchsorted(-scored.chance[order], -levels, side="right")]
 
 
-def _best_of_each_query(scored: Scored) -> Bool[np.ndarray, " n"]:
+def _best_of_each_query(scored: _Scored) -> Bool[np.ndarray, " n"]:
+    """Marks the turn with the highest chance of each query, so that a query is counted once."""
     order = np.argsort(-scored.chance, kind="stable")
     best = np.zeros(len(order), bool)
     best[order[np.unique(scored.query[order], return_index=True)[1]]] = True
     return best
 
 
-# MERGED: The policy's training data: would memory have made the turns that the model made?
-
-
 @dataclass(frozen=True)
 class Case:
-    """A proposal, as the policy sees it."""
+    """Holds what the policy sees of a proposal."""
 
     query: int  # A hash, so that no text is kept.
     action: Action
@@ -107,6 +144,8 @@ class Case:
 
 @dataclass(frozen=True)
 class Outcome(Case):
+    """Holds a case with its label: whether the proposal was right."""
+
     right: bool
 
 
@@ -119,9 +158,19 @@ def label_episode(
     neighbours: Neighbours,
     is_live: Callable[[str], bool],
 ) -> list[Outcome]:
-    """Proposes each of `turns` after the episode's own earlier ones.
+    """Returns labelled proposals for an episode, each made after the episode's own earlier turns.
 
-    A proposal is right if any of the query's `successes` made it there, rewording aside.
+    A proposal is right if any success made that turn at that point, harmless rewording aside. A
+    turn that the adapter refuses gives no outcome.
+
+    Args:
+      adapter: one that was not trained on this episode.
+      query: the hash of the episode's query.
+      episode: a success.
+      turns: the indices of the turns to propose.
+      successes: all the successes of the same query.
+      neighbours: the stored entries that are nearest to the query.
+      is_live: says whether an entry is still stored and trusted.
     """
     outcomes = []
     for depth in turns:
@@ -131,27 +180,14 @@ def label_episode(
         except Refusal:
             continue
         made = (success.next_turn(so_far) for success in successes)
-        same = adapter.habits.rewording.same
+        same = adapter.value_rules.rewording.same
         right = any(turn is not None and same(proposal.turn, turn) for turn in made)
         outcomes.append(Outcome(query, proposal.action, proposal.features, right))
     return outcomes
 
 
-# MERGED: A small MLP that says how likely each action is to be right, and when that is likely enough.
-
-_FOLDS = 4
-_WIDTH = 16
-_STEPS = 150
-_PRIOR = 0.5  # The weight of the squared parameters, against the sum of the examples' losses.
-_SIZES = (512, 2048, 8192)  # Examples are padded to these, so that few shapes are compiled.
-_MIN_IN_TRAFFIC = 100
-_OPTIMISER = optax.adam(optax.cosine_decay_schedule(0.08, _STEPS), b1=0.8)
-
-MAX_OUTCOMES = _SIZES[-1]
-
-
 class _Network(nn.Module):
-    """Its input is the features, then the action as one-hot."""
+    """Maps the features and the one-hot action to a logit, with one hidden layer and a skip."""
 
     @nn.compact
     def __call__(self, inputs: Float[Array, "... f"]) -> Float[Array, "..."]:
@@ -161,21 +197,23 @@ class _Network(nn.Module):
 
 @dataclass(frozen=True)
 class Policy:
-    """One network for each fold of the queries, trained on the other folds.
+    """Holds one network for each fold of the queries, and the calibrated thresholds.
 
-    A query is always scored by its own fold's network. So every outcome helps to calibrate, none
-    calibrates a network that trained on it, and the scores served are the kind calibrated.
+    Each network is trained on the other folds, and a query is always scored by its own fold's. So
+    every outcome can be used for calibration, and its score is out of sample, as served ones are.
     """
 
     params: Any
     thresholds: Thresholds  # Infinite until the evidence suffices.
 
     def chance(self, case: Case) -> float:
+        """Returns the predicted probability that the proposal is right."""
         return float(_chances(self.params, [case], 1)[0])
 
     def threshold(self, case: Case) -> float:
-        least = self.thresholds.answers if case.features.is_answer else self.thresholds.calls
-        return least - 1e-6  # One row and a batch may round differently.
+        """Returns the minimum chance at which the proposal is served."""
+        minimum = self.thresholds.answers if case.features.is_answer else self.thresholds.calls
+        return minimum - 1e-6  # One row and a batch may round differently.
 
 
 def fit_policy(
@@ -183,14 +221,19 @@ def fit_policy(
     error_budget: float,
     seed: int,
     *,
-    recent: int = MAX_OUTCOMES,
+    recent: int = _MAX_OUTCOMES,
     traffic: Sequence[Case] = (),
 ) -> Policy:
-    """Trains on `outcomes`, oldest first, and calibrates on the `recent` last of them.
+    """Trains a policy and calibrates its thresholds.
 
-    `traffic` is what has lately been proposed, whether it was served or not.
+    Args:
+      outcomes: the labelled proposals, oldest first.
+      error_budget: the share of served queries that may get a wrong turn.
+      seed: initialises the networks.
+      recent: how many of the latest outcomes to calibrate on.
+      traffic: the latest proposals, served or not. If they are few, the outcomes stand in.
     """
-    outcomes = outcomes[-MAX_OUTCOMES:]
+    outcomes = outcomes[-_MAX_OUTCOMES:]
     size = _padded(len(outcomes))
     inputs, folds = _arrays(outcomes, size)
     right = np.zeros(size, bool)
@@ -198,8 +241,8 @@ def fit_policy(
     seen = (folds != np.arange(_FOLDS)[:, None]) & (np.arange(size) < len(outcomes))
     params = _train(jax.random.key(seeds.derive("reuse policy", seed) % 2**31), inputs, right, seen)
 
-    def scored(cases: Sequence[Case]) -> Scored:
-        return Scored(
+    def scored(cases: Sequence[Case]) -> _Scored:
+        return _Scored(
             _chances(params, cases, _padded(len(cases))),
             np.array([case.query for case in cases], np.int64),
             np.array([case.features.is_answer for case in cases], bool),
@@ -207,8 +250,8 @@ def fit_policy(
         )
 
     labelled = scored(outcomes[max(len(outcomes) - recent, 0) :])
-    ahead = scored(traffic) if len(traffic) >= _MIN_IN_TRAFFIC else labelled
-    return Policy(params, calibrate(labelled, ahead, error_budget))
+    expected = scored(traffic) if len(traffic) >= _MIN_IN_TRAFFIC else labelled
+    return Policy(params, _calibrate(labelled, expected, error_budget))
 
 
 def _padded(count: int) -> int:
@@ -238,6 +281,8 @@ def _predict(params: Any, inputs: Float[Array, "n f"], folds: Array) -> Float[Ar
 def _train(
     key: Array, inputs: Float[Array, "n f"], right: Bool[Array, " n"], seen: Bool[Array, "folds n"]
 ) -> Any:
+    """Returns the stacked parameters of each fold's network. `seen` marks its training rows."""
+
     def train_fold(mask: Bool[Array, " n"]) -> Any:
         def loss(params: Any) -> Float[Array, ""]:
             losses = optax.sigmoid_binary_cross_entropy(_Network().apply(params, inputs), right)
@@ -255,39 +300,37 @@ def _train(
     return jax.lax.map(train_fold, seen)
 
 
-# MERGED: Notices when the traffic is no longer what the policy was calibrated on.
-
-_ALARM = math.log(100_000)  # A likelihood ratio: about one false alarm in as many observations.
-_WORSE_ODDS = 4
-_MIN_RISK_DRIFT = 0.01
-_MEMORY = 300  # Queries, over which the familiar share is averaged.
-
-
 class Drift:
-    """Two CUSUM tests, each for the odds of a bad event having risen fourfold."""
+    """Runs two CUSUM tests, each for the odds of a bad event having risen fourfold."""
 
     def __init__(self) -> None:
-        self._errors = self._strangers = 0.0
-        self._queries, self._strange_share = 0, 0.0
+        self._errors = self._unfamiliar = 0.0
+        self._queries, self._unfamiliar_share = 0, 0.0
 
     @property
     def alarm(self) -> bool:
-        return max(self._errors, self._strangers) > _ALARM
+        """Returns whether either test has found a change."""
+        return max(self._errors, self._unfamiliar) > _ALARM
 
     def observe_outcome(self, chance: float, right: bool) -> None:
-        """Proposals that fail more often than predicted: the model or the tools have changed."""
-        self._errors = _accumulate(self._errors, 1 - chance, not right)
+        """Feeds the test for more errors than predicted, as after a change of model or tools."""
+        self._errors = _cusum_step(self._errors, 1 - chance, not right)
 
     def observe_query(self, is_familiar: bool) -> None:
-        """More queries that memory is unsure of. It needs no labels, so it is quick."""
-        if self._queries >= _MEMORY:
-            self._strangers = _accumulate(self._strangers, self._strange_share, not is_familiar)
+        """Feeds the test for more unfamiliar queries. It needs no labels, so it reacts quickly."""
+        if self._queries >= _DRIFT_WINDOW:
+            self._unfamiliar = _cusum_step(
+                self._unfamiliar, self._unfamiliar_share, not is_familiar
+            )
         self._queries += 1
-        self._strange_share += (1 - is_familiar - self._strange_share) / min(self._queries, _MEMORY)
+        self._unfamiliar_share += (1 - is_familiar - self._unfamiliar_share) / min(
+            self._queries, _DRIFT_WINDOW
+        )
 
 
-def _accumulate(total: float, risk: float, happened: bool) -> float:
-    if total > _ALARM:  # It stands until it is answered.
+def _cusum_step(total: float, risk: float, happened: bool) -> float:
+    """Returns the CUSUM statistic after one observation of an event with probability `risk`."""
+    if total > _ALARM:  # An alarm stays on until the learner replaces its `Drift`.
         return total
-    ratio = _WORSE_ODDS**happened / (1 + (_WORSE_ODDS - 1) * max(risk, _MIN_RISK_DRIFT))
+    ratio = _WORSE_ODDS**happened / (1 + (_WORSE_ODDS - 1) * max(risk, _MIN_DRIFT_RISK))
     return max(0.0, total + math.log(ratio))

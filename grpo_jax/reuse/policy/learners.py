@@ -1,4 +1,8 @@
-"""Keeps one partition's adapter and policy up to date with the store."""
+"""Keeps each partition's adapter and policy up to date with the store, in a background thread.
+
+A partition is first trained at 20 episodes, and again each time they have grown by a fifth. Nothing
+that is learned is written to disk, so nothing outlives the entries that it came from.
+"""
 
 import collections
 import concurrent.futures
@@ -12,45 +16,63 @@ from dataclasses import dataclass, replace
 from grpo_jax import seeds
 from grpo_jax.memory.store import Store
 from grpo_jax.reuse.adapter import Adapter, Neighbours
-from grpo_jax.reuse.adapter.tagger import look_of
+from grpo_jax.reuse.adapter.tagger import word_shape
 from grpo_jax.reuse.corpus import Corpus, Trusted
 from grpo_jax.reuse.episodes import Schemas
 from grpo_jax.reuse.policy import Case, Drift, Outcome, Policy, Thresholds, label_episode
 from grpo_jax.reuse.precedents import Precedents
 from grpo_jax.reuse.steps import read_fields, read_query
 
-# MERGED: Keeps one partition's adapter and policy up to date with the store.
-
 _MIN_EPISODES = 20
-_GROWTH = 0.2  # Of the episodes, between one training and the next.
+_GROWTH = 0.2  # Training is due again when the episodes have grown by this share.
 _MIN_AFTER_DRIFT = 100
 _FOLDS = 5
-_MAX_TO_REFOLD = 1500
+_MAX_TO_REFOLD = 1500  # Up to this many episodes, all are labelled again when they double.
 _NEIGHBOURS = 12
 _QUERIES_UNDER_WAY = 256
-_TRAFFIC = 2000
+_MAX_TRAFFIC = 2000
 
 _log = logging.getLogger(__name__)
+
+_MAX_WAIT_SECONDS = 0.02  # So that learning goes on under any load.
+
+_MAX_LEARNERS = 4096
+_MAX_EXAMPLES = 200_000  # Summed over all learners.
 
 
 @dataclass(frozen=True)
 class Learned:
-    """Replaced whole, so that a request never sees half of a training."""
+    """Holds the result of one training. It is replaced whole, so no request sees half of one.
+
+    Attributes:
+      adapter: proposes turns.
+      policy: decides whether they are served.
+      erasures: `Store.erasures` when the training's episodes were read.
+      neighbours: searches the store, with a cache for an episode's later turns.
+    """
 
     adapter: Adapter
     policy: Policy
-    erasures: int  # The store's, when its episodes were read.
-    neighbours: Callable[[str], Neighbours]  # Kept for an episode's later turns.
+    erasures: int
+    neighbours: Callable[[str], Neighbours]
 
 
 def query_hash(query: str) -> int:
+    """Returns a number that identifies a query without keeping its text."""
     return seeds.derive("reuse query", query)
 
 
 class PartitionLearner:
-    """Requests read `learned`, and add to `traffic`, `drift` and `doubted`. One worker studies.
+    """Trains one partition's adapter and policy. Only one thread may call `update`.
 
-    Nothing that it learns is stored, so nothing outlives the entries that it came from.
+    Attributes:
+      learned: the latest training, or None before the first. Requests read it.
+      traffic: the latest proposals, for calibration. Requests add to it.
+      drift: the drift tests, which requests and new labels feed.
+      drifts: how often those have raised an alarm.
+      branches_to_audit: the ids of branches that got a bad rating, until an audit agrees with them.
+      precedents: the evidence for the crossing rule.
+      corpus: the traced episodes.
     """
 
     def __init__(
@@ -58,55 +80,59 @@ class PartitionLearner:
         trusted: Trusted,
         schemas: Schemas,
         fit: Callable[..., Policy],
-        give_way: Callable[[], None],
+        yield_to_requests: Callable[[], None],
     ) -> None:
         self.trusted, self.schemas = trusted, schemas
         self.store, self.partition = trusted.store, trusted.partition
         self.learned: Learned | None = None
-        self.traffic = collections.deque[Case](maxlen=_TRAFFIC)
+        self.traffic = collections.deque[Case](maxlen=_MAX_TRAFFIC)
         self.drift, self.drifts = Drift(), 0
-        self.branches_to_audit: set[int] = (
-            set()
-        )  # Branches that drew a complaint, until an audit agrees.
+        self.branches_to_audit: set[int] = set()
         self.precedents = Precedents(trusted, schemas)
         self._search = functools.partial(trusted.nearest, k=_NEIGHBOURS)
-        self._give_way = give_way
+        self._yield_to_requests = yield_to_requests
         self._fit, self.corpus = fit, Corpus(trusted, schemas)
         self._outcomes: dict[str, list[Outcome]] = {}
-        self._erasures, self._position = self.store.erasures, -1  # The store's, as last studied.
-        self._drifted_at, self._backed_off = 0, False  # A position; and not trained since.
-        self._untaught = self._taught = self._folded = 0
+        self._erasures, self._position = self.store.erasures, -1  # As at the last update.
+        self._drifted_at = 0  # The store's position at the last drift.
+        self._backed_off = False  # True from a drift until the next training.
+        self._num_new = self._num_trained = self._size_at_refold = 0
 
     @property
     def size(self) -> int:
+        """Returns the number of traced episodes that it holds."""
         return len(self.corpus.examples)
 
     def is_stale(self) -> bool:
-        studied = (self._erasures, self._position)
-        return self.drift.alarm or studied != (self.store.erasures, self.store.position)
+        """Returns whether the store has changed since the last `update`, or drift was found."""
+        last_read = (self._erasures, self._position)
+        return self.drift.alarm or last_read != (self.store.erasures, self.store.position)
 
     def drop_forgotten(self) -> None:
-        """Every label may owe something to a forgotten episode, so all are made again."""
+        """Discards all that was learned, if any entry has been forgotten since the last call.
+
+        Any label may depend on a forgotten episode, so all are computed again.
+        """
         if (erasures := self.store.erasures) == self._erasures:
             return
         self._erasures, self._position = erasures, -1
-        self.learned, self._folded = None, 0
+        self.learned, self._size_at_refold = None, 0
         self._outcomes.clear()
         self.traffic.clear()
         self.precedents.drop_forgotten()
         self.corpus.prune()
-        self._untaught = len(self.corpus.examples)
+        self._num_new = len(self.corpus.examples)
 
     def update(self) -> bool:
-        """Labels the new successes, and trains again if that is due. Returns whether it was."""
+        """Labels the new successes, and trains if that is due. Returns whether it trained."""
         self.drop_forgotten()
         self._position = self.store.position
         if self.drift.alarm:
             self._back_off()
-        self.precedents.read_all(self._give_way)
-        new = self.corpus.read_new(self._give_way)
-        self._untaught += len(new)
-        if self.learned and len(new) <= self._taught / 2:
+        self.precedents.read_all(self._yield_to_requests)
+        new = self.corpus.read_new(self._yield_to_requests)
+        self._num_new += len(new)
+        if self.learned and len(new) <= self._num_trained / 2:
             for id in new:
                 self._label(id, self.learned.adapter)
                 for outcome in () if self._backed_off else self._outcomes[id]:
@@ -117,26 +143,26 @@ class PartitionLearner:
 
     def _is_due(self) -> bool:
         if self.learned is None:
-            return self._untaught > 0 and len(self.corpus.examples) >= _MIN_EPISODES
-        fewest, known = _MIN_EPISODES // 2, self._taught
+            return self._num_new > 0 and len(self.corpus.examples) >= _MIN_EPISODES
+        minimum, known = _MIN_EPISODES // 2, self._num_trained
         if self._drifted_at:  # Only the labels since then count, so they are used sooner.
             since = sum(e.position > self._drifted_at for e in self.corpus.examples.values())
-            fewest, known = _MIN_AFTER_DRIFT, min(known, 2 * since)
-        return self._untaught >= max(fewest, _GROWTH * known)
+            minimum, known = _MIN_AFTER_DRIFT, min(known, 2 * since)
+        return self._num_new >= max(minimum, _GROWTH * known)
 
     def _back_off(self) -> None:
-        """Only exact repeats are served until labels from the new traffic vouch for more."""
+        """Stops serving all but exact repeats, until labels from the new traffic support more."""
         _log.info("The traffic of partition %s has drifted, so reuse backs off.", self.partition)
         if self.learned:
             cautious = replace(self.learned.policy, thresholds=Thresholds())
             self.learned = replace(self.learned, policy=cautious)
-        self._drifted_at, self._untaught, self._backed_off = self.corpus.position, 0, True
+        self._drifted_at, self._num_new, self._backed_off = self.corpus.position, 0, True
         self.traffic.clear()
         self.drift, self.drifts = Drift(), self.drifts + 1
 
     def _label(self, id: str, adapter: Adapter) -> None:
-        """Not the turns that memory wrote, nor those that an exact repeat would have served."""
-        self._give_way()
+        """Labels an episode's turns, except those that memory wrote or could have replayed."""
+        self._yield_to_requests()
         example, self._outcomes[id] = self.corpus.examples[id], []
         episode = example.program.episode
         successes, direct = self.corpus.episodes(episode.query), self.corpus.direct(episode.query)
@@ -158,14 +184,15 @@ class PartitionLearner:
     def _train(self) -> None:
         self.corpus.prune()
         examples, programs = self.corpus.examples, self.corpus.programs()
-        self._untaught = 0
+        self._num_new = 0
         if not programs:
             return
         embed = self.store.embedder.embed_words
-        # An episode is labelled by an adapter that has not seen it: the one before, or a fold's.
+        # An episode is labelled by an adapter that has not seen it: the previous one, or else one
+        # that is trained here on the other folds.
         self._outcomes = {id: found for id, found in self._outcomes.items() if id in examples}
-        if 2 * self._folded <= len(programs) <= _MAX_TO_REFOLD:
-            self._outcomes, self._folded = {}, len(programs)
+        if 2 * self._size_at_refold <= len(programs) <= _MAX_TO_REFOLD:
+            self._outcomes, self._size_at_refold = {}, len(programs)
         folds = {id: seeds.derive("fold", p.query.text) % _FOLDS for id, p in programs.items()}
         for fold in range(_FOLDS):
             unlabelled = [id for id in programs if folds[id] == fold and id not in self._outcomes]
@@ -185,23 +212,22 @@ class PartitionLearner:
         )
         neighbours = functools.lru_cache(_QUERIES_UNDER_WAY)(self._search)
         self.learned = Learned(Adapter(programs, embed), policy, self._erasures, neighbours)
-        self._taught, self._backed_off = len(examples), False
-
-
-# MERGED: Lets decisions go before learning.
-#
-# Neither the GIL nor the store's lock is fair. A loop of short queries takes both back before a
-# waiting thread has woken, and can keep it waiting for a fifth of a second.
-
-_MAX_WAIT_SECONDS = 0.02  # So that learning goes on under any load.
+        self._num_trained, self._backed_off = len(examples), False
 
 
 class PriorityGate:
+    """Makes background learning pause while requests are being decided.
+
+    Neither the GIL nor the store's lock is fair. A loop of short queries takes both back before a
+    waiting thread has woken, and can keep that thread waiting for a fifth of a second.
+    """
+
     def __init__(self) -> None:
         self._changed, self._deciding = threading.Condition(), 0
 
     @contextlib.contextmanager
     def taken(self) -> Iterator[None]:
+        """Marks a request as being decided for the length of the block."""
         with self._changed:
             self._deciding += 1
         try:
@@ -211,19 +237,18 @@ class PriorityGate:
                 self._deciding -= 1
                 self._changed.notify_all()
 
-    def give_way(self) -> None:
+    def yield_to_requests(self) -> None:
+        """Waits, for a short time at most, until no request is being decided."""
         with self._changed:
             self._changed.wait_for(lambda: not self._deciding, _MAX_WAIT_SECONDS)
 
 
-# MERGED: The apprentices of the partitions in use, and the one thread in which they study.
-
-_MAX_LEARNERS = 4096
-_MAX_EXAMPLES = 200_000  # Among them all.
-
-
 class LearnerPool:
-    """The least recently used ones are dropped, and learn again when they are next needed."""
+    """Holds the learners of the partitions in use, and the one thread that updates them.
+
+    The least recently used learners are dropped, and train again when they are next needed. Without
+    `background`, updates run in the caller's thread.
+    """
 
     def __init__(self, store: Store, fit: Callable[..., Policy], background: bool) -> None:
         self._store, self._fit = store, fit
@@ -239,14 +264,14 @@ class LearnerPool:
             return iter(list(self._by_key.values()))
 
     def get(self, partition: str, schemas: Schemas, unrated: bool) -> PartitionLearner:
-        """It is also set to study whatever is new."""
+        """Returns a partition's learner, and schedules its update if it is stale."""
         key = (partition, unrated, *sorted(schemas.items()))
         with self._lock:
             if key not in self._by_key:
                 self._make_room()
                 trusted = Trusted(self._store, partition, unrated)
                 self._by_key[key] = PartitionLearner(
-                    trusted, schemas, self._fit, self.gate.give_way
+                    trusted, schemas, self._fit, self.gate.yield_to_requests
                 )
             self._by_key.move_to_end(key)
             learner = self._by_key[key]
@@ -254,12 +279,15 @@ class LearnerPool:
         return learner
 
     def drop_forgotten(self) -> None:
-        """In idle partitions too. They learn again only when they are next needed."""
+        """Drops forgotten text from every learner and cache.
+
+        Idle partitions train again only when they are next needed.
+        """
 
         def drop() -> None:
             for learner in self:
                 learner.drop_forgotten()
-            for cache in (read_query, read_fields, look_of):
+            for cache in (read_query, read_fields, word_shape):
                 cache.cache_clear()
 
         if self._worker:
@@ -269,12 +297,14 @@ class LearnerPool:
                 drop()
 
     def wait(self) -> None:
+        """Returns once every learner is up to date with the store."""
         for learner in self:
             self._schedule(learner)
         if self._worker:
             self._worker.submit(int).result()  # It runs after all that is queued.
 
     def close(self, wait: bool) -> None:
+        """Cancels the queued updates. With `wait`, it waits for the one under way."""
         self._is_closed = True
         if self._worker:
             self._worker.shutdown(wait, cancel_futures=True)
