@@ -4,8 +4,11 @@ from pathlib import Path
 
 import nbclient
 import nbformat
+import pytest
 
 from tests.remote import remote_model
+
+pytestmark = pytest.mark.slow
 
 COLABS = Path(__file__).parents[1] / "colabs"
 
@@ -20,7 +23,7 @@ def printed_by(name, folder, monkeypatch, **environment):
 
 
 def test_training_on_ones_own_tools(tmp_path, monkeypatch):
-    printed_by("train_on_your_tools", tmp_path, monkeypatch)
+    assert "Step 1 had a mean reward" in printed_by("train_on_your_tools", tmp_path, monkeypatch)
     assert "How many metres" in (tmp_path / "runs/metres/trajectories/test_final.txt").read_text()
 
 

@@ -97,13 +97,15 @@ def are_comparable(one: Variant, other: Variant) -> bool:
     """Returns whether two variants had the same test, and the same version of any task file."""
     runs = [(run.settings, run.summary) for run in (*one.runs, *other.runs) if run.summary]
     recorded = [
-        (x.get("data.task_file"), found["inputs"]) for x, found in runs if "inputs" in found
+        ((x.get("data.task_file"), x.get("data.name")), found["inputs"])
+        for x, found in runs
+        if "inputs" in found
     ]
-    versions = {(path, inputs.get("task_file")) for path, inputs in recorded}
+    versions = {(source, inputs.get("task_file")) for source, inputs in recorded}
     return (
         len({found["eval"]["final"].get("tasks") for _, found in runs}) <= 1
         and len({inputs.get("test") for _, inputs in recorded}) <= 1
-        and len(versions) == len({path for path, _ in versions})
+        and len(versions) == len({source for source, _ in versions})
     )
 
 

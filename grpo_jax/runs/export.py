@@ -1,4 +1,4 @@
-"""A run's weights, as folders that transformers and PEFT load."""
+"""A run's weights: restores a checkpoint, loads it as a model, or exports it for transformers."""
 
 import json
 import tempfile
@@ -21,7 +21,8 @@ from grpo_jax.training import builders, policy
 from grpo_jax.training.checkpoint import Checkpoints
 from grpo_jax.types import InputError
 
-# MERGED: A run's weights, as a language model on this machine.
+_ANY_MEMORY = 2**50  # An export samples and trains nothing, so its plan needs no room for that.
+
 
 def step_of(run: Workdir, checkpoint: str | int = "best") -> int:
     """Returns the step of a run's "best" or "latest" checkpoint, or checks that a step is kept."""
@@ -45,6 +46,7 @@ def restore(run: Workdir, shapes: Weights, checkpoint: str | int = "best") -> tu
 
 
 def language_weights(run: Workdir, plan: policy.Plan, checkpoint: str | int = "best") -> Weights:
+    """Returns a checkpoint's trainable weights. Refuses a run that trained no language model."""
     if not registry.method_of(config := run.config()).trains_model:
         raise InputError(f"{run.path} is a run of {config.method}, which trains no language model.")
     return restore(run, plan.trainable, checkpoint)[1]
@@ -63,11 +65,6 @@ def load_trained(workdir: str | Path | None, config: ConfigDict) -> LocalModel:
     return model
 
 
-# MERGED: A run's weights, as folders that transformers and PEFT load.
-
-_ANY_MEMORY = 2**50  # Nothing is sampled or trained, so the plan need leave no room for that.
-
-
 def export(
     workdir: str | Path,
     out: str | Path,
@@ -75,7 +72,16 @@ def export(
     checkpoint: str | int = "best",
     dtype: Literal["float32", "bfloat16"] = "float32",
 ) -> list[Path]:
-    """Writes `out/merged`, and under LoRA `out/adapter`. Returns those folders."""
+    """Writes `out/merged` for transformers, and under LoRA `out/adapter` for PEFT.
+
+    Returns those folders. Each has the tokenizer, and the adapter names its base's revision. PPO's
+    value head is left out. The merged model is float32 by default, since bfloat16 rounds away part
+    of a small update.
+
+    For a model that was trained in the compact call syntax, the chat template writes tools, calls
+    and results as training did, given `tools` and arguments as dicts. It does not quote ambiguous
+    values, and does not parse replies: `grpo-jax serve --checkpoint` does both.
+    """
     run, out = Workdir(workdir), local_path(out).resolve()
     config = run.config_here({"model.dtype": "float32", "reward.weights.ruler": 0})
     model = config.model
@@ -104,7 +110,7 @@ def export(
                     _name_revision(draft / "adapter", model.name)
             if policy.chat_format(model.name, model.call_syntax).syntax == "compact":
                 for folder in draft.iterdir():
-                    _teach_tools(folder)
+                    _save_compact_template(folder)
             draft.replace(out)
     except OSError as error:
         raise InputError(f"Cannot write {out}: {error.strerror}.") from None
@@ -118,7 +124,8 @@ def _name_revision(folder: Path, model: str) -> None:
     file.write_text(json.dumps(json.loads(file.read_text()) | base, indent=1))
 
 
-def _teach_tools(folder: Path) -> None:
+def _save_compact_template(folder: Path) -> None:
+    """Saves a chat template in `folder` that writes tools in the compact syntax."""
     tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
     tokenizer.chat_template = with_compact_tools(tokenizer.get_chat_template())
     tokenizer.save_pretrained(folder)

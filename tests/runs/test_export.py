@@ -8,17 +8,12 @@ import torch
 import transformers
 
 from grpo_jax import api
-from grpo_jax.training.checkpoint import Checkpoints
-from grpo_jax.training.checkpoint import Progress
-from grpo_jax.clients.openai_wire import write_message
-from grpo_jax.clients.openai_wire import write_request
-from grpo_jax.training import policy
+from grpo_jax.clients.openai_wire import write_message, write_request
 from grpo_jax.runs.config import from_fields
 from grpo_jax.runs.workdir import Workdir
-from grpo_jax.types import Message
-from grpo_jax.types import Options
-from grpo_jax.types import Tool
-from grpo_jax.types import ToolCall
+from grpo_jax.training import policy
+from grpo_jax.training.checkpoint import Checkpoints, Progress
+from grpo_jax.types import Message, Options, Tool, ToolCall
 from tests import tiny
 from tests.models.test_decoder import SMALL
 from tests.models.tiny_tokenizers import write_tokenizer
