@@ -124,8 +124,16 @@ class Conversation:
     tools: tuple[Tool, ...] = ()
 
 
+class _Displayed:
+    def _repr_html_(self: Any) -> str:
+        """Returns the HTML that a notebook shows, with all text escaped."""
+        from grpo_jax.reporting.page import as_html  # Late, since that module imports this one.
+
+        return as_html(self)
+
+
 @dataclass(frozen=True)
-class Trajectory:
+class Trajectory(_Displayed):
     """Records one episode. A reward that could not be computed is absent or None, never 0."""
 
     conversations: tuple[Conversation, ...]
@@ -163,7 +171,7 @@ class Trajectory:
 
 
 @dataclass(frozen=True)
-class Group:
+class Group(_Displayed):
     """Holds G chains over the same K tasks: `chains[g][k]` is member g's attempt at `tasks[k]`."""
 
     tasks: Chain
