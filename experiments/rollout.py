@@ -10,18 +10,20 @@ import json
 from absl import flags
 
 from grpo_jax.experiments.launch import launch
+from grpo_jax.reuse import read_rollout
 from grpo_jax.types import InputError
 
 _STORE = flags.DEFINE_string("store", None, "The proxy's --store.")
 
 
 def main(words: list[str], overrides: dict[str, str]) -> None:
+    """Sets the rollout if one is given, and prints the report."""
     if not _STORE.value or overrides:
         raise InputError("Give --store, and no config.")
     # Imported late, so that --help need not wait for them.
     from grpo_jax.memory.database import existing_store_file
     from grpo_jax.serving.accounts import report
-    from grpo_jax.serving.ledger import Ledger, read_rollout
+    from grpo_jax.serving.ledger import Ledger
 
     with contextlib.closing(Ledger(existing_store_file(_STORE.value))) as ledger:
         if words:
@@ -31,6 +33,7 @@ def main(words: list[str], overrides: dict[str, str]) -> None:
 
 
 def run() -> None:
+    """Runs the command."""
     launch(main, __doc__, words=1)
 
 

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING
 from absl import flags
 
 from grpo_jax.experiments.launch import launch
-from grpo_jax.reuse import AUDIT_RATE, ERROR_BUDGET
+from grpo_jax.reuse import AUDIT_RATE, ERROR_BUDGET, read_rollout
 from grpo_jax.types import InputError, Options
 
 if TYPE_CHECKING:
@@ -22,19 +22,27 @@ if TYPE_CHECKING:
     from grpo_jax.serving.ratings import BackgroundJudge
 
 _UPSTREAM = flags.DEFINE_string("upstream", None, "The provider's URL, which ends in /v1.")
-_CHECKPOINT = flags.DEFINE_string("checkpoint", None, "Or a run's folder, whose model is served.")
+_CHECKPOINT = flags.DEFINE_string(
+    "checkpoint", None, "A run's folder, whose model replaces --upstream."
+)
 _STORE = flags.DEFINE_string("store", None, "The memory's folder. It is made if need be.")
 _HOST = flags.DEFINE_string("host", "127.0.0.1", "The address to listen on.")
-_PORT = flags.DEFINE_integer("port", 8000, "0 takes a free one.", 0, 65535)
+_PORT = flags.DEFINE_integer("port", 8000, "The port to listen on; 0 takes a free one.", 0, 65535)
 _REPLAYABLE = flags.DEFINE_list(
     "replayable_tools", [], "Tools with no side effects, which any of a tenant's users may call."
 )
 _BUDGET = flags.DEFINE_float(
-    "error_budget", ERROR_BUDGET, "The share of reuses that may err.", 0, 1
+    "error_budget", ERROR_BUDGET, "The share of reused episodes that may get a wrong turn.", 0, 1
 )
-_AUDIT = flags.DEFINE_float("audit_rate", AUDIT_RATE, "The share of episodes to check.", 0, 1)
+_AUDIT = flags.DEFINE_float(
+    "audit_rate", AUDIT_RATE, "The share of episodes that go to the model as a check.", 0, 1
+)
 _UNRATED = flags.DEFINE_bool("reuse_unrated", False, "Count the model's unrated episodes as good.")
-_ROLLOUT = flags.DEFINE_string("rollout", None, "off, shadow or a percentage. It is remembered.")
+_ROLLOUT = flags.DEFINE_string(
+    "rollout",
+    None,
+    "The percentage of episodes that memory may serve, or shadow or off. The store keeps it.",
+)
 _PRICES = flags.DEFINE_multi_string("price", [], "MODEL=INPUT,OUTPUT for a million tokens.")
 _TENANTS = flags.DEFINE_string("tenants", None, "A JSON file that names tenants.")
 _HARMLESS = flags.DEFINE_list(
@@ -42,8 +50,10 @@ _HARMLESS = flags.DEFINE_list(
 )
 _SHARE = flags.DEFINE_bool("share_users", False, "Let a tenant's users share one memory.")
 _REDACT = flags.DEFINE_string("redact", None, "FILE.py:FUNCTION, from text to what may be stored.")
-_JUDGE = flags.DEFINE_string("judge_model", None, "Rates the episodes that get no feedback.")
-_JUDGE_URL = flags.DEFINE_string("judge_url", None, "The default is --upstream.")
+_JUDGE = flags.DEFINE_string(
+    "judge_model", None, "A model that rates the episodes that get no feedback."
+)
+_JUDGE_URL = flags.DEFINE_string("judge_url", None, "The judge's URL. The default is --upstream.")
 _JUDGE_KEY = flags.DEFINE_string(
     "judge_key_env",
     "",
@@ -51,16 +61,25 @@ _JUDGE_KEY = flags.DEFINE_string(
     " OPENAI_BASE_URL alone.",
 )
 _JUDGE_RUBRIC = flags.DEFINE_string("judge_rubric", "", "What makes an episode good.")
-_JUDGE_AFTER = flags.DEFINE_float("judge_after", 60, "Seconds to wait for feedback.", 0)
-_EMBEDDER = flags.DEFINE_string("embedder", None, "A BERT's name or folder, or hashing.")
-_MAX_ENTRIES = flags.DEFINE_integer("max_entries", None, "Above it, the least useful go.", 1)
-_MAX_AGE = flags.DEFINE_float("max_age_days", None, "Older entries go.")
-_MAX_BODY = flags.DEFINE_float("max_body_mb", 32, "A larger request is refused.", 0.001, 4096)
+_JUDGE_AFTER = flags.DEFINE_float(
+    "judge_after", 60, "Seconds that the judge waits for feedback.", 0
+)
+_EMBEDDER = flags.DEFINE_string(
+    "embedder", None, "A BERT's name or folder, or hashing. The default is the store's, or MiniLM."
+)
+_MAX_ENTRIES = flags.DEFINE_integer(
+    "max_entries", None, "Delete the least useful entries above this many.", 1
+)
+_MAX_AGE = flags.DEFINE_float("max_age_days", None, "Delete entries older than this many days.")
+_MAX_BODY = flags.DEFINE_float(
+    "max_body_mb", 32, "Refuse a request with a larger body.", 0.001, 4096
+)
 
 _MAX_REPLY = 1024  # Of a checkpoint, unless the request sets its own limit.
 
 
 def main(words: list[str], overrides: dict[str, str]) -> None:
+    """Serves until it is stopped."""
     if bool(_UPSTREAM.value) == bool(_CHECKPOINT.value) or not _STORE.value:
         raise InputError("Give --store, and either --upstream or --checkpoint.")
     if overrides and not _CHECKPOINT.value:
@@ -70,41 +89,41 @@ def main(words: list[str], overrides: dict[str, str]) -> None:
     from grpo_jax.memory.store import Store
     from grpo_jax.references import load_function
     from grpo_jax.reuse.engine import Reuse
-    from grpo_jax.serving import app, ledger
-    from grpo_jax.serving import app as server
+    from grpo_jax.serving import app
+    from grpo_jax.serving.ledger import Ledger
     from grpo_jax.serving.service import Service
     from grpo_jax.serving.tenants import Tenants
 
-    rollout = None if _ROLLOUT.value is None else ledger.read_rollout(_ROLLOUT.value)
+    rollout = None if _ROLLOUT.value is None else read_rollout(_ROLLOUT.value)
     prices = read_prices(_PRICES.value)
     tenants = Tenants(_TENANTS.value, _SHARE.value, _HARMLESS.value)
     redact = load_function(_REDACT.value) if _REDACT.value else None
-    server.prepare_process()
-    listener = server.bind(_HOST.value, _PORT.value)
+    app.prepare_process()
+    listener = app.bind(_HOST.value, _PORT.value)
     judge, upstream = _judge(), _upstream(overrides)
 
     store = Store(
         _STORE.value, _EMBEDDER.value, max_entries=_MAX_ENTRIES.value, max_age_days=_MAX_AGE.value
     )
-    reuse = Reuse(store, error_budget=_BUDGET.value, audit_rate=_AUDIT.value, redact=redact)
+    reuse = Reuse(
+        store,
+        error_budget=_BUDGET.value,
+        audit_rate=_AUDIT.value,
+        reuse_unrated=_UNRATED.value,
+        redact=redact,
+    )
     for length in (1, 16, 20, 24, 48, 96):  # Each is compiled now, and not in a request.
         store.embedder.embed(["word " * length])
-    books = ledger.Ledger(_STORE.value)
+    ledger = Ledger(_STORE.value)
     if rollout is not None:
-        books.set_rollout(rollout)
-    service = Service(
-        reuse,
-        books,
-        replayable_tools=_REPLAYABLE.value,
-        reuse_unrated=_UNRATED.value,
-        prices=prices,
-    )
+        ledger.set_rollout(rollout)
+    service = Service(reuse, ledger, replayable_tools=_REPLAYABLE.value, prices=prices)
     token = os.environ.get("GRPO_JAX_ACCESS_TOKEN", "").strip()
     limit = int(_MAX_BODY.value * 2**20)
     routes = app.build_app(
         service, upstream, tenants, judge=judge, access_token=token, max_body_bytes=limit
     )
-    server.run(routes, listener, bool(token))
+    app.run(routes, listener, bool(token))
     # All is stored by now. Python would wait for a training under way, which may take a minute.
     logging.shutdown()
     sys.stdout.flush()
@@ -140,6 +159,7 @@ def _judge() -> "BackgroundJudge | None":
 
 
 def run() -> None:
+    """Runs the command."""
     launch(main, __doc__)
 
 

@@ -1,15 +1,11 @@
-"""A memory in front of the `openai` SDK's client, for an agent that is already written."""
+"""`MemoryClient`: the reuse engine in front of the `openai` SDK, for an existing agent."""
 
 import asyncio
-import contextlib
 import functools
 import inspect
 import itertools
-import json
 import logging
-import time
 import types
-import uuid
 from collections.abc import AsyncIterator, Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
@@ -18,152 +14,18 @@ from typing import Any
 import httpx
 import openai
 import pydantic
-from openai.types.chat import ChatCompletion, ChatCompletionChunk
+from openai.types.chat import ChatCompletionChunk
 
-from grpo_jax.clients.openai_wire import error_status, read_reply, write_completion
-from grpo_jax.clients.streams import StreamedCompletion, chunks_of
 from grpo_jax.memory.records import digest
 from grpo_jax.memory.store import Store
-from grpo_jax.reuse import ACCEPTED_SECONDS, AUDIT_RATE, ERROR_BUDGET
-from grpo_jax.reuse.client_completions import Completion, Completions
+from grpo_jax.reuse import AUDIT_RATE, ERROR_BUDGET
+from grpo_jax.reuse.client_completions import Completions, SdkCall, never_raising
+from grpo_jax.reuse.credentials import Credential, HeaderRules
 from grpo_jax.reuse.engine import Reuse
-from grpo_jax.reuse.handover import Attempts, Provider, Providers
-from grpo_jax.reuse.headers import KEY_NAME, HeaderRules
+from grpo_jax.reuse.handover import Attempts, Providers
 from grpo_jax.reuse.recall import Decision
 from grpo_jax.reuse.requests import Bypass, read_request
-from grpo_jax.types import InputError, ModelError
-
-# MERGED: Adapts `MemoryClient` to the `openai` SDK: who a client calls as, and streams that we read.
-
-_RENEWAL_SECONDS = 10  # An acceptance is written at most this often.
-
-
-class KeyStanding:
-    """Reads and updates what the provider last said of one request's key.
-
-    A 401 counts against the whole client, since it does not say which credential was wrong. A
-    completion clears only the `extras` (headers and query) that it was asked with.
-    """
-
-    def __init__(self, store: Store, identity: str, extras: Any) -> None:
-        self._store, self._asked = store, time.time()
-        self._accepted = digest(["accepted", identity, extras])
-        self._refused = digest(["refused", identity])
-        accepted, refused = store.verdict_time(self._accepted), store.verdict_time(self._refused)
-        age, is_new = self._asked - accepted, not (accepted or refused)
-        self.may_be_served = is_new or (accepted > refused and 0 <= age < ACCEPTED_SECONDS)
-        self._is_fresh = self.may_be_served and age < _RENEWAL_SECONDS
-
-    def accept(self) -> None:
-        """Notes a completion. It counts from when it was asked, so a later 401 outranks it."""
-        if not self._is_fresh:
-            self._store.note_verdict(self._accepted, self._asked)
-            self._is_fresh = True
-
-    def refuse(self) -> None:
-        self._store.note_verdict(self._refused, time.time())
-
-
-def is_given(value: Any) -> bool:
-    return value is not None and not isinstance(value, openai.NotGiven | openai.Omit)
-
-
-def key_function(client: Any) -> Callable[[], Any] | None:
-    """Returns the function that the client asks for its key at each request, if it has one."""
-    names = ("_azure_ad_token_provider", "_api_key_provider")
-    return next((found for name in names if callable(found := getattr(client, name, None))), None)
-
-
-def headers_of(client: Any) -> list[tuple[str, str]]:
-    """Returns the headers and cookies that the client sends with every request."""
-    http = getattr(client, "_client", None)
-    headers = [
-        pair for part in ((http, "headers"), (client, "default_headers")) for pair in _pairs(*part)
-    ]
-    jar = getattr(getattr(http, "cookies", None), "jar", ())
-    # A cookie that has a domain was probably set by a reply, and comes and goes.
-    return headers + [("cookie", f"{c.name}={c.value}") for c in jar if not c.domain]
-
-
-def identity_of(client: Any, key: str | None, rules: HeaderRules) -> str:
-    """Returns a digest of the client's settings that may decide whom the provider sees.
-
-    `key` is what the client's `key_function` gives just now.
-    """
-    http = getattr(client, "_client", None)
-    login = getattr(getattr(http, "auth", None), "__dict__", {})
-    logins = [
-        sorted((name, value) for name, value in fields.items() if isinstance(value, str))
-        for fields in (login, _mapping(client, "workload_identity"))
-    ]
-    keys = [key] if key else [getattr(client, n, None) for n in ("api_key", "_azure_ad_token")]
-    query = sorted([*_pairs(client, "default_query"), *_pairs(http, "params")])
-    url, texts = str(getattr(client, "base_url", "")), [k for k in keys if isinstance(k, str)]
-    return digest([texts, url, rules.identifying(headers_of(client)), query, logins])
-
-
-def _mapping(owner: Any, name: str) -> Mapping[str, Any]:
-    return found if isinstance(found := getattr(owner, name, None), Mapping) else {}
-
-
-def _pairs(owner: Any, name: str) -> list[tuple[str, str]]:
-    return [(key, str(value)) for key, value in _mapping(owner, name).items() if is_given(value)]
-
-
-class Overlay(types.SimpleNamespace):
-    """An object with some of its attributes replaced."""
-
-    def __init__(self, original: Any, **changed: Any) -> None:
-        super().__init__(_original=original, **changed)
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._original, name)
-
-
-class Stream(openai.Stream[ChatCompletionChunk]):
-    """Yields `chunks`, and is otherwise the stream `source`. A reply from memory has no source."""
-
-    def __init__(self, chunks: Iterable[Any], source: Any = None) -> None:
-        self._chunks, self._source = iter(chunks), source
-        self.response = _response_of(source)
-
-    def __next__(self) -> ChatCompletionChunk:
-        return next(self._chunks)
-
-    def __iter__(self) -> Iterator[ChatCompletionChunk]:
-        return self
-
-    def close(self) -> None:
-        getattr(self._source, "close", self.response.close)()
-
-
-class AsyncStream(openai.AsyncStream[ChatCompletionChunk]):
-    """`Stream`, for an asynchronous client."""
-
-    def __init__(self, chunks: AsyncIterator[Any], source: Any = None) -> None:
-        self._chunks, self._source = chunks, source
-        self.response = _response_of(source)
-
-    async def __anext__(self) -> ChatCompletionChunk:
-        return await anext(self._chunks)
-
-    def __aiter__(self) -> AsyncIterator[ChatCompletionChunk]:
-        return self
-
-    async def close(self) -> None:
-        if hasattr(self._source, "close"):
-            await awaited(self._source.close())
-
-
-async def awaited(result: Any) -> Any:
-    return await result if inspect.isawaitable(result) else result
-
-
-def _response_of(source: Any) -> Any:
-    return getattr(source, "response", None) or httpx.Response(200)
-
-
-# MERGED: A memory in front of the `openai` SDK's client, for an agent that is already written.
+from grpo_jax.types import InputError
 
 _FIRST_TENANT = "default"
 
@@ -171,19 +33,27 @@ _log = logging.getLogger(__name__)
 
 
 class MemoryClient:
-    """Wraps an `openai.OpenAI` or `AsyncOpenAI`.
+    """Wraps an `openai.OpenAI` or `AsyncOpenAI`, and answers from memory where that is safe.
 
-    Only `chat.completions.create` and `chat.completions.stream` are changed.
+    Only `chat.completions.create` and `chat.completions.stream` are changed. Other methods, and
+    the copies that `with_options` makes, have no memory. A turn from memory reports no usage. If
+    the memory fails, the request goes to the model.
 
     Args:
       store: a folder, which is made if need be.
-      replayable_tools: those that may be called on memory's word. Name only tools that have no
-        side effects, and that any of the tenant's users may call.
+      replayable_tools: the tools that memory may call. Name only those that have no side effects,
+        and that any of the tenant's users may call.
       error_budget: the share of reused episodes that may get a wrong turn.
       audit_rate: the share of episodes that go to the model even if memory could serve them.
-      embedder: a BERT's Hugging Face name or folder, or "hashing". Changing it re-embeds.
-      max_entries: above it, the least useful episodes go.
-      max_age_days: older episodes go.
+      rollout: the percentage of episodes that memory may serve. The rest are in shadow: the model
+        answers, and `stats` counts how its turns compare with memory's. "shadow" is 0, and needs
+        no ratings. "off" neither reads nor stores episodes.
+      reuse_unrated: counts the model's own episodes as good until they are rated.
+      redact: takes each text and returns what may be stored. If it fails, nothing is stored. An
+        episode is reused only up to its first message that was changed.
+      embedder: a BERT's Hugging Face name or folder, or "hashing". Changing it re-embeds the store.
+      max_entries: above this many, the least useful episodes are deleted.
+      max_age_days: episodes older than this are deleted.
       tenant: names whose memory this is, so that it outlasts a change of key. Without it, each
         key, base URL and set of default headers is a tenant. A store's first caller is "default".
       harmless_headers: more headers that do not say who is calling.
@@ -197,6 +67,9 @@ class MemoryClient:
         replayable_tools: Collection[str] = (),
         error_budget: float = ERROR_BUDGET,
         audit_rate: float = AUDIT_RATE,
+        rollout: str | float = 100,
+        reuse_unrated: bool = False,
+        redact: Callable[[str], str] | None = None,
         embedder: str | None = None,
         max_entries: int | None = None,
         max_age_days: float | None = None,
@@ -207,34 +80,55 @@ class MemoryClient:
             raise InputError("replayable_tools is a list of names, not one string.")
         if tenant is not None and not (isinstance(tenant, str) and tenant.strip()):
             raise InputError(f'tenant is a name such as "acme", not {tenant!r}.')
-        self._tenant, self._rules = tenant, HeaderRules(harmless_headers)
-        opened = Store(store, embedder, max_entries=max_entries, max_age_days=max_age_days)
-        self._reuse = Reuse(opened, error_budget=error_budget, audit_rate=audit_rate)
+        self._tenant, self._rules = tenant, HeaderRules(harmless_headers, "harmless_headers")
+        self._reuse = Reuse(
+            Store(store, embedder, max_entries=max_entries, max_age_days=max_age_days),
+            error_budget=error_budget,
+            audit_rate=audit_rate,
+            rollout=rollout,
+            reuse_unrated=reuse_unrated,
+            redact=redact,
+        )
         self._client, self._replayable = client, frozenset(replayable_tools)
-        self._completions = Completions(self._reuse)
-        self._providers = Providers()
-        self._logged_headers: set[str] = set()
+        self._completions, self._providers = Completions(self._reuse), Providers()
         self._scope_of = functools.lru_cache(1024)(self._find_scope)
         create = self._create_async if isinstance(client, openai.AsyncOpenAI) else self._create
-        completions = Overlay(client.chat.completions, create=create)
+        completions = _Overlay(client.chat.completions, create=create)
         if helper := getattr(type(client.chat.completions), "stream", None):
             completions.stream = functools.partial(helper, completions)  # It calls our `create`.
-        self.chat = Overlay(client.chat, completions=completions)
+        self.chat = _Overlay(client.chat, completions=completions)
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._client, name)
 
     def feedback(self, completion_id: str, reward: float) -> None:
-        """Rates the episode that this completion ended, from 0 to 1. Only a 1 is reused."""
+        """Rates the episode that this completion ended, from 0 to 1.
+
+        Only a 1 makes it reusable, and the latest rating stands. It takes any of the last 10,000
+        completions, and a stream's id is in its chunks. If the reply broke off, was refused or is
+        empty, the rating goes to the turns before it.
+        """
         self._completions.rate(completion_id, reward)
 
     def explain(self, completion_id: str) -> Decision:
         """Returns what memory decided for this completion, and why."""
         if (done := self._completions.find(completion_id)) is None:
             return Decision("regenerate", "the request went straight to the model")
-        return self._reuse.explain(done.decision, done.origin.partition, done.request.query)
+        return self._reuse.explain(done.decision, done.episode.partition, done.request.query)
 
     def stats(self) -> dict[str, int]:
+        """Returns these counts, since the client was made.
+
+        - `replay`, `adapt`, `regenerate`: turns, by what memory decided.
+        - `audit`, `shadow`: turns that memory could have served, and left to the model as an audit
+          or because of the rollout.
+        - `audited_repeats`, `model_disagreed`: audited turns that were exact repeats, and those
+          in which the model differed from its own stored turn.
+        - `audits_wrong`: the other audited turns in which the model differed.
+        - `checked`, `wrong`, `wrong_calls`: episodes with a turn that was compared, those in
+          which one differed, and those in which a call differed.
+        - `drifts`: times that memory backed off because the traffic changed.
+        """
         return self._reuse.stats()
 
     def wait(self) -> None:
@@ -242,33 +136,33 @@ class MemoryClient:
         self._reuse.wait()
 
     def close(self) -> None:
-        """Closes the memory. The client stays open."""
+        """Closes the memory. The wrapped client stays open."""
         self._reuse.close()
 
     def _create(self, **fields: Any) -> Any:
-        get_key = None if self._tenant else key_function(self._client)
+        get_key = None if self._tenant else _key_function(self._client)
         call = self._begin(_listed(fields), get_key and get_key())
         source = None
         if (reply := call.from_memory()) is None:
             reply, source = self._ask(call)
         if call.is_streamed:
-            return Stream(_overheard(call, reply), source)
-        call.hear(reply)
+            return _Stream(call, reply, source)
+        call.on_reply(reply)
         return reply
 
     async def _create_async(self, **fields: Any) -> Any:
-        get_key = None if self._tenant else key_function(self._client)
-        key = get_key and await awaited(get_key())
+        get_key = None if self._tenant else _key_function(self._client)
+        key = get_key and await _awaited(get_key())
         call = await asyncio.to_thread(self._begin, _listed(fields), key)
         source = None
         if (reply := call.from_memory()) is None:
             reply, source = await self._ask_async(call)
         if call.is_streamed:
-            return AsyncStream(_overheard_async(call, reply if source else _chained(reply)), source)
-        await asyncio.to_thread(call.hear, reply)
+            return _AsyncStream(call, reply if source else _chained(reply), source)
+        await asyncio.to_thread(call.on_reply, reply)
         return reply
 
-    def _ask(self, call: "_Call") -> tuple[Any, Any]:
+    def _ask(self, call: SdkCall) -> tuple[Any, Any]:
         """Returns the provider's completion or chunks, and what the SDK itself returned.
 
         The request is sent again in another form while our turns in it are refused.
@@ -276,85 +170,61 @@ class MemoryClient:
         while True:
             try:
                 reply = self._client.chat.completions.create(**call.to_send())
-                if not call.awaits_verdict:
-                    return reply, reply
-                if call.is_streamed:  # Its refusal may be its first event.
+                if call.may_be_refused and call.is_streamed:  # The refusal may be its first event.
                     chunks = iter(reply)
                     first = list(itertools.islice(chunks, 1))
-                    call.is_refused(None)
+                    call.should_retry(None)
                     return itertools.chain(first, chunks), reply
-                if not call.is_refused(reply):
+                if not (call.may_be_refused and call.should_retry(reply)):
                     return reply, reply
             except openai.APIError as error:
-                if not call.is_refused(error):
+                if not call.should_retry(error):
                     raise
 
-    async def _ask_async(self, call: "_Call") -> tuple[Any, Any]:
+    async def _ask_async(self, call: SdkCall) -> tuple[Any, Any]:
         while True:
             try:
                 reply = await self._client.chat.completions.create(**call.to_send())
-                if not call.awaits_verdict:
-                    return reply, reply
-                if call.is_streamed:
+                if call.may_be_refused and call.is_streamed:
                     chunks = aiter(reply)
                     first = await anext(chunks, None)
-                    call.is_refused(None)
+                    call.should_retry(None)
                     return _chained([] if first is None else [first], chunks), reply
-                if not call.is_refused(reply):
+                if not (call.may_be_refused and call.should_retry(reply)):
                     return reply, reply
             except openai.APIError as error:
-                if not call.is_refused(error):
+                if not call.should_retry(error):
                     raise
 
-    def _begin(self, fields: dict[str, Any], key: str | None) -> "_Call":
-        """Asks the memory. If that fails the request goes to the model, as the agent must go on."""
-        call = _Call(fields, self._completions)
-        try:
-            given = self._given(fields)
-            identity = identity_of(self._client, key, self._rules)
+    def _begin(self, fields: dict[str, Any], key: str | None) -> SdkCall:
+        call = SdkCall(fields, self._completions)
+        with never_raising("The memory failed, so the model was asked."):
+            given, identity = self._as_data(fields), _identity(self._client, key, self._rules)
             extras = [given.get("extra_headers"), given.get("extra_query")]
-            call.key = KeyStanding(self._reuse.store, identity, extras)
+            call.credential = Credential.of(identity, [identity], extras)
             call.provider = self._providers.of(identity, given.get("model"))
             call.attempts = Attempts(call.provider, {"messages": given["messages"]})
-            request = read_request(given, self._replayable)
-            request = replace(request, context={**request.context, **self._scope_of(identity)})
-            origin = self._completions.origin_of(request)
-            call.completion = Completion(
-                request, Decision("regenerate", "the memory failed"), origin
-            )
-            if not call.key.may_be_served:
-                decision = Decision("regenerate", "the provider has not accepted this key lately")
-            else:
-                decision = self._reuse.decide(
-                    request.messages,
-                    request.tools,
-                    request.model,
-                    request.context,
-                    request.allows,
-                    call.provider.takes_calls,
-                )
-            call.completion.decision = decision
-            if decision.message:
-                origin.add_entry(decision.source)
-                call.provider.note_served(decision.message)
-                if call.provider.seen is None:
-                    call.provider.presume_from(self._reuse.source_of(decision))
-        except Bypass:
-            pass
-        except Exception:
-            _log.exception("The memory failed, so the model was asked.")
+            try:
+                request = read_request(given, self._replayable)
+                request = replace(request, context={**request.context, **self._scope_of(identity)})
+                call.exchange = self._completions.begin(request, call.provider)
+            except Bypass:
+                return call
+            # Whoever makes this client can read the store anyway, so a new key is served.
+            standing = call.credential.standing(self._reuse.store.verdict_time)
+            self._reuse.resolve(call.exchange, standing in ("accepted", "new"))
         return call
 
-    def _given(self, fields: Mapping[str, Any]) -> dict[str, Any]:
+    def _as_data(self, fields: Mapping[str, Any]) -> dict[str, Any]:
         """Returns the request as plain data, with digests for the fields that may hold a key."""
-        given = {name: value for name, value in fields.items() if is_given(value)}
+        given = {name: value for name, value in fields.items() if _is_given(value)}
         given["messages"] = list(map(_plain, given.get("messages", ())))
         for name in given.keys() & {"extra_headers", "extra_query"}:
-            extra = {k: str(v) for k, v in given.pop(name).items() if is_given(v)}
+            extra = {k: str(v) for k, v in given.pop(name).items() if _is_given(v)}
             is_header = name == "extra_headers"
             kept = {k: v for k, v in extra.items() if not (is_header and self._rules.varies(k))}
             if is_header:
-                self._log_headers(name for name, _ in self._rules.identifying(kept.items()))
+                self._rules.warn_of(name for name, _ in self._rules.identifying(kept.items()))
             if kept or not extra:
                 given[name] = digest(kept)
         return given
@@ -373,139 +243,68 @@ class MemoryClient:
             " or default headers differ. If it is the same caller, pass tenant=%r to MemoryClient.",
             _FIRST_TENANT,
         )
-        self._log_headers(name for name, _ in self._rules.identifying(headers_of(self._client)))
+        self._rules.warn_of(name for name, _ in self._rules.identifying(_headers(self._client)))
         return {"client.tenant": f"key:{identity}"}
 
-    def _log_headers(self, names: Iterable[str]) -> None:
-        """Names each header once, since one that is no credential keeps requests from matching."""
-        for name in names:
-            if name not in self._logged_headers and not KEY_NAME.search(name):
-                self._logged_headers.add(name)
-                _log.warning(
-                    "Requests that differ in %.80s share no memory, since it may be a credential."
-                    " If it is not, add it to harmless_headers.",
-                    name,
-                )
+
+class _Overlay(types.SimpleNamespace):
+    """An object with some of its attributes replaced."""
+
+    def __init__(self, original: Any, **changed: Any) -> None:
+        super().__init__(_original=original, **changed)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._original, name)
 
 
-class _Call:
-    """Follows one request from memory's decision to the end of its reply. Nothing here raises."""
+class _Stream(openai.Stream[ChatCompletionChunk]):
+    """Yields `chunks` and shows each to `call`. `source` is the SDK's own stream, if any."""
 
-    def __init__(self, fields: dict[str, Any], completions: Completions) -> None:
-        self.fields, self._completions = fields, completions
-        self.is_streamed = bool(fields.get("stream"))
-        self.key: KeyStanding | None = None
-        self.provider: Provider | None = None
-        self.attempts: Attempts | None = None
-        self.completion: Completion | None = None  # None if memory does not understand it.
-        self._id = ""
-        self._stream: StreamedCompletion | None = StreamedCompletion()  # None once it is broken.
+    def __init__(self, call: SdkCall, chunks: Iterable[Any], source: Any) -> None:
+        self._call, self._chunks, self._source = call, iter(chunks), source
+        self.response = getattr(source, "response", None) or httpx.Response(200)
 
-    def from_memory(self) -> Any:
-        """Returns the completion or the chunks that memory serves, or None."""
-        if not self.completion or not (message := self.completion.decision.message):
-            return None
-        id = f"chatcmpl-memory-{uuid.uuid4().hex}"
-        body = write_completion(id, self.completion.request.model, message)
-        body = self.provider.with_placeholders(body) if self.provider else body
-        if self.is_streamed:
-            return [ChatCompletionChunk.model_validate(c) for c in chunks_of(self.fields, body)]
-        return ChatCompletion.model_validate(body)
+    def __iter__(self) -> Iterator[ChatCompletionChunk]:
+        return self
 
-    @property
-    def awaits_verdict(self) -> bool:
-        """Whether the provider may refuse the request for a turn that memory wrote."""
-        return bool(self.attempts and self.attempts.holds_our_turn)
+    def __next__(self) -> ChatCompletionChunk:
+        try:
+            chunk = next(self._chunks)
+        except Exception as error:
+            self._call.finish(None if isinstance(error, StopIteration) else error)
+            raise
+        self._call.on_chunk(chunk)
+        return chunk
 
-    def to_send(self) -> dict[str, Any]:
-        return self.fields | ((self.attempts and self.attempts.changed) or {})
-
-    def is_refused(self, outcome: Any) -> bool:
-        """Takes the SDK's error or completion. Returns whether `to_send` is now another form."""
-        if isinstance(outcome, openai.APIError):
-            status: int | None = _status_of(outcome)
-            text = f"{outcome} {outcome.body}"
-            self._note_status(status)
-        else:
-            body = outcome.to_dict(warnings=False) if hasattr(outcome, "to_dict") else outcome
-            status, text = error_status(body), str(body)
-        return bool(self.attempts and self.attempts.try_again(status, text))
-
-    def hear(self, reply: Any) -> None:
-        """Takes a whole completion, and gives it an id of its own."""
-        with _never_raising():
-            if isinstance(reply, pydantic.BaseModel) or hasattr(reply, "id"):
-                given = getattr(reply, "id", None)
-                self._id = reply.id = self._completions.add(given, self.completion)
-                self._read(reply.to_dict(mode="json", warnings=False))
-        self.finish()
-
-    def hear_chunk(self, chunk: Any) -> None:
-        """Takes a stream's next chunk. An agent may stop reading at the finish reason."""
-        stream, self._stream = self._stream, None
-        with _never_raising():
-            if not self._id and (getattr(chunk, "id", None) or getattr(chunk, "choices", None)):
-                self._id = self._completions.add(getattr(chunk, "id", None), self.completion)
-            if self._id:
-                chunk.id = self._id
-            if stream:
-                stream.add(chunk.to_dict(mode="json", warnings=False))
-                if body := stream.body():
-                    self._read(body)
-                self._stream = stream
-        if self._stream is None:
-            self.break_off()
-
-    def break_off(self, error: Exception | None = None) -> None:
-        if isinstance(error, openai.APIError):
-            self._note_status(_status_of(error))
-        if self.completion:
-            self.completion.reply = None
-
-    def finish(self) -> None:
-        if self.completion and self._id:
-            with _never_raising():
-                self._completions.finish(self._id, self.completion)
-
-    def _read(self, body: Mapping[str, Any]) -> None:
-        reply = self.completion.decision.message if self.completion else None
-        if not reply:
-            self._note_status(error_status(body))
-            with contextlib.suppress(ModelError):
-                reply = read_reply(json.dumps(body), "call")
-                if self.provider:
-                    self.provider.observe(body["choices"][0]["message"])
-        if self.completion:
-            self._completions.set_reply(self.completion, reply)
-
-    def _note_status(self, status: int | None) -> None:
-        with _never_raising():
-            if self.key and status == 401:
-                self.key.refuse()
-            elif self.key and status is None:
-                self.key.accept()
+    def close(self) -> None:
+        self._call.finish()
+        getattr(self._source, "close", self.response.close)()
 
 
-def _overheard(call: _Call, chunks: Any) -> Iterator[Any]:
-    try:
-        for chunk in chunks:
-            call.hear_chunk(chunk)
-            yield chunk
-    except Exception as error:
-        call.break_off(error)
-        raise
-    call.finish()
+class _AsyncStream(openai.AsyncStream[ChatCompletionChunk]):
+    """The same as `_Stream`, for an asynchronous client."""
 
+    def __init__(self, call: SdkCall, chunks: Any, source: Any) -> None:
+        self._call, self._chunks, self._source = call, aiter(chunks), source
+        self.response = getattr(source, "response", None) or httpx.Response(200)
 
-async def _overheard_async(call: _Call, chunks: Any) -> AsyncIterator[Any]:
-    try:
-        async for chunk in chunks:
-            call.hear_chunk(chunk)
-            yield chunk
-    except Exception as error:
-        call.break_off(error)
-        raise
-    await asyncio.to_thread(call.finish)
+    def __aiter__(self) -> AsyncIterator[ChatCompletionChunk]:
+        return self
+
+    async def __anext__(self) -> ChatCompletionChunk:
+        try:
+            chunk = await anext(self._chunks)
+        except Exception as error:
+            has_ended = isinstance(error, StopAsyncIteration)
+            await asyncio.to_thread(self._call.finish, None if has_ended else error)
+            raise
+        self._call.on_chunk(chunk)
+        return chunk
+
+    async def close(self) -> None:
+        if hasattr(self._source, "close"):
+            await _awaited(self._source.close())
+        await asyncio.to_thread(self._call.finish)
 
 
 async def _chained(first: list[Any], rest: AsyncIterator[Any] | None = None) -> AsyncIterator[Any]:
@@ -516,17 +315,54 @@ async def _chained(first: list[Any], rest: AsyncIterator[Any] | None = None) -> 
             yield chunk
 
 
-def _status_of(error: openai.APIError) -> int:
-    """Returns 0 if there was no reply. An error inside a stream has its status in its body."""
-    return getattr(error, "status_code", None) or error_status({"error": error.body}) or 0
+async def _awaited(result: Any) -> Any:
+    return await result if inspect.isawaitable(result) else result
 
 
-@contextlib.contextmanager
-def _never_raising() -> Iterator[None]:
-    try:
-        yield
-    except Exception:
-        _log.exception("An episode could not be remembered.")
+def _is_given(value: Any) -> bool:
+    return value is not None and not isinstance(value, openai.NotGiven | openai.Omit)
+
+
+def _key_function(client: Any) -> Callable[[], Any] | None:
+    """Returns the function that the client asks for its key at each request, if it has one."""
+    names = ("_azure_ad_token_provider", "_api_key_provider")
+    return next((found for name in names if callable(found := getattr(client, name, None))), None)
+
+
+def _headers(client: Any) -> list[tuple[str, str]]:
+    """Returns the headers and cookies that the client sends with every request."""
+    http = getattr(client, "_client", None)
+    headers = [
+        pair for part in ((http, "headers"), (client, "default_headers")) for pair in _pairs(*part)
+    ]
+    jar = getattr(getattr(http, "cookies", None), "jar", ())
+    # A cookie that has a domain was probably set by a reply, and comes and goes.
+    return headers + [("cookie", f"{c.name}={c.value}") for c in jar if not c.domain]
+
+
+def _identity(client: Any, key: str | None, rules: HeaderRules) -> str:
+    """Returns a digest of the client's settings that may decide whom the provider sees.
+
+    `key` is what the client's `_key_function` gives just now.
+    """
+    http = getattr(client, "_client", None)
+    login = getattr(getattr(http, "auth", None), "__dict__", {})
+    logins = [
+        sorted((name, value) for name, value in fields.items() if isinstance(value, str))
+        for fields in (login, _mapping(client, "workload_identity"))
+    ]
+    keys = [key] if key else [getattr(client, n, None) for n in ("api_key", "_azure_ad_token")]
+    query = sorted([*_pairs(client, "default_query"), *_pairs(http, "params")])
+    url, texts = str(getattr(client, "base_url", "")), [k for k in keys if isinstance(k, str)]
+    return digest([texts, url, rules.identifying(_headers(client)), query, logins])
+
+
+def _mapping(owner: Any, name: str) -> Mapping[str, Any]:
+    return found if isinstance(found := getattr(owner, name, None), Mapping) else {}
+
+
+def _pairs(owner: Any, name: str) -> list[tuple[str, str]]:
+    return [(key, str(value)) for key, value in _mapping(owner, name).items() if _is_given(value)]
 
 
 def _listed(fields: Mapping[str, Any]) -> dict[str, Any]:

@@ -1,16 +1,27 @@
-"""Reuse, one turn at a time: messages and tools in; the next message, or a miss, out."""
+"""The reuse engine, which decides who writes each turn and remembers what comes of it.
+
+A front end that sees one request at a time (the proxy, `MemoryClient`) calls
+
+    exchange = reuse.begin(request, episode, provider)
+    reply = reuse.resolve(exchange).message or ask_the_model()
+    exchange.on_reply(reply)
+    reuse.compare(exchange)
+    reuse.feedback(reuse.record_exchange(exchange), reward)
+
+One that holds whole trajectories (a run's trial, the benchmarks) calls `decide` at each turn and
+`record` at the end, which take the same steps.
+"""
 
 import collections
 import functools
 import random
 import threading
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
-from typing import Any
+from dataclasses import replace
 
 from grpo_jax.memory.forgetting import WasForgotten
 from grpo_jax.memory.store import Store
-from grpo_jax.reuse import AUDIT_RATE, ERROR_BUDGET
+from grpo_jax.reuse import AUDIT_RATE, ERROR_BUDGET, Rollout, read_rollout
 from grpo_jax.reuse.crossing import may_be_invented
 from grpo_jax.reuse.episodes import (
     FAILURE,
@@ -26,28 +37,45 @@ from grpo_jax.reuse.episodes import (
     to_entry,
     trajectory_of,
 )
-from grpo_jax.reuse.handover import new_call_id
+from grpo_jax.reuse.handover import Provider, new_call_id
 from grpo_jax.reuse.policy import Policy, fit_policy
 from grpo_jax.reuse.policy.learners import LearnerPool, PartitionLearner
 from grpo_jax.reuse.prompt_values import PromptValues
-from grpo_jax.reuse.recall import NOT_ALLOWED, STAYS_OUT, Decision, Neighbour, Offer, recall
-from grpo_jax.reuse.requests import Request
+from grpo_jax.reuse.recall import Decision, Neighbour, Offer, recall
+from grpo_jax.reuse.requests import Bypass, ChatRequest
 from grpo_jax.reuse.steps import read_episode
+from grpo_jax.reuse.tracking import EpisodeState, Exchange
 from grpo_jax.types import Entry, InputError, Message, Tool, Trajectory
 
-# MERGED: Reuse, one turn at a time: messages and tools in; the next message, or a miss, out.
+_MAX_UNRECORDED = 10_000  # Episodes that `decide` has seen and `record` has not.
+_COUNTS = (
+    *("replay", "adapt", "regenerate", "audit", "shadow"),
+    *("audits_wrong", "audited_repeats", "model_disagreed", "checked", "wrong", "wrong_calls"),
+)
+_KEY_UNCONFIRMED = Decision("regenerate", "the provider has not accepted this key lately")
+_NOT_ALLOWED = Decision("regenerate", "the turn breaks the request's constraints")
+_CALLS_REFUSED = Decision("regenerate", "the provider refuses calls that it did not write")
 
-_MAX_AUDITS = 10_000
+
+def check_reward(reward: float) -> None:
+    """Raises `InputError` unless the reward is a number from 0 to 1."""
+    if isinstance(reward, str) or not 0 <= reward <= 1:
+        raise InputError(f"A reward is a number from 0 to 1, not {reward!r}.")
 
 
 class Reuse:
-    """It runs no tools, so every result that it sees is fresh. Threads may share it.
+    """Serves turns from a store, and learns from the episodes that are recorded in it.
+
+    It runs no tools, so every result that it sees is fresh. Threads may share it.
 
     Args:
       error_budget: the share of reused episodes that may get a wrong turn.
       audit_rate: the share of episodes that go to the model even if memory could serve them.
-      redact: what every text passes through before it is stored.
-      background: learn in a thread. Without it `feedback` waits, and a stream is reproducible.
+      rollout: the percentage of episodes that memory may serve, or "shadow" or "off".
+      reuse_unrated: counts the model's own episodes as successes until they are rated.
+      redact: takes each text and returns what may be stored.
+      seed: fixes the policy's training, and which episodes `decide` audits.
+      background: learns in a thread. Without it `feedback` waits, and a stream is reproducible.
       fit: trains the policy. Ablations replace it.
     """
 
@@ -57,6 +85,8 @@ class Reuse:
         *,
         error_budget: float = ERROR_BUDGET,
         audit_rate: float = AUDIT_RATE,
+        rollout: str | float = 100,
+        reuse_unrated: bool = False,
         redact: Redact | None = None,
         seed: int = 0,
         background: bool = True,
@@ -65,15 +95,95 @@ class Reuse:
         for name, share in (("error budget", error_budget), ("audit rate", audit_rate)):
             if not 0 <= share <= 1:
                 raise InputError(f"The {name} is a share from 0 to 1, not {share}.")
+        if redact is not None and not callable(redact):
+            raise InputError(f"redact is a function from text to text, not {redact!r}.")
         self.store, self.error_budget, self.audit_rate = store, error_budget, audit_rate
-        self.trusts_unrated = False  # Whether the model's unrated episodes count as successes.
+        self.rollout: Rollout = read_rollout(rollout)
+        self.reuse_unrated, self.redact = reuse_unrated, redact and guarded(redact)
         fit = functools.partial(fit, error_budget=error_budget, seed=seed)
-        self._learners = LearnerPool(store, fit, background)
-        self.redact, self._random = redact and guarded(redact), random.Random(seed)
+        self._learners, self._random = LearnerPool(store, fit, background), random.Random(seed)
         self._lock, self._rating = threading.Lock(), threading.Lock()
-        # By partition and query: the episodes under audit, with what memory had for their turns.
-        self._audits = collections.OrderedDict[tuple[str, str], list[Offer]]()
+        # By partition and query: an episode of `decide`'s, and its turns that await a comparison.
+        self._unrecorded = collections.OrderedDict[
+            tuple[str, str], tuple[EpisodeState, list[Exchange]]
+        ]()
         self._counts, self._erasures = collections.Counter[str](), store.erasures
+
+    @property
+    def trusts_unrated(self) -> bool:
+        """Returns whether unrated episodes count as successes.
+
+        They do in full shadow too, where nothing is served and the report should need no ratings.
+        """
+        return self.reuse_unrated or self.rollout == 0
+
+    def begin(
+        self, request: ChatRequest, episode: EpisodeState, provider: Provider | None = None
+    ) -> Exchange:
+        """Returns the exchange for an episode's next request. Raises `Bypass` if reuse is off.
+
+        Frameworks drop a forced `tool_choice` after its call, but it is still the same episode.
+        So the first request's choice selects the partition of every turn.
+        """
+        if self.rollout == "off":
+            raise Bypass("off")
+        context = dict(request.context)
+        choice = context.pop("tool_choice", "")
+        if episode.tool_choice is None:
+            episode.tool_choice = choice
+        if episode.tool_choice:
+            context["tool_choice"] = episode.tool_choice
+        if episode.since is None:
+            episode.since = self.store.forgets
+        if not episode.partition:
+            prompt = PromptValues(request.messages)
+            episode.partition = partition_key(context, prompt, request.tools, request.model)
+        return Exchange(replace(request, context=context), episode, provider)
+
+    def resolve(self, exchange: Exchange, key_is_accepted: bool = True) -> Decision:
+        """Decides who writes the exchange's reply. The decision has a `message` if memory does."""
+        offer = self._offer(exchange.request) if key_is_accepted else Offer(_KEY_UNCONFIRMED)
+        return self._settle(exchange, offer)
+
+    def compare(self, exchange: Exchange) -> frozenset[str]:
+        """Compares the model's reply with the turn that memory withheld, and counts the result.
+
+        Returns those of "checked", "wrong" and "wrong_calls" that are new for the episode. Only
+        the first call with a whole reply has an effect.
+        """
+        with self._lock:
+            offer, reply, episode = exchange.withheld, exchange.reply, exchange.episode
+            if offer is None or reply is None:
+                return frozenset()
+            exchange.withheld = None
+        found, proposed = {"checked"}, offer.decision.proposed
+        if not offer.check(reply):
+            has_calls = reply.tool_calls or (proposed and proposed.tool_calls)
+            found |= {"wrong", "wrong_calls"} if has_calls else {"wrong"}
+        with self._lock:
+            if exchange.decision.audit:
+                is_repeat = offer.decision.chance is None
+                self._counts["audited_repeats"] += is_repeat
+                self._counts["model_disagreed" if is_repeat else "audits_wrong"] += "wrong" in found
+            new = frozenset(found - episode.findings)
+            episode.findings |= new
+            self._counts.update(new)
+        return new
+
+    def record_exchange(self, exchange: Exchange) -> str | None:
+        """Stores the episode as this exchange's reply ends it, and returns the entry's id.
+
+        Returns None if there is no whole reply, or if a forget covers the episode. A reply is
+        stored only once, since a second time would count as the model giving it again.
+        """
+        with exchange.storing:
+            if (reply := exchange.reply) is None:
+                return None
+            earlier, id = exchange.stored or (None, None)
+            if earlier is None or replace(earlier, usage=reply.usage) != reply:
+                id = self._record_unless_forgotten(exchange.request, reply, exchange.episode)
+                exchange.stored = (reply, id)
+            return id
 
     def decide(
         self,
@@ -81,72 +191,18 @@ class Reuse:
         tools: Sequence[Tool],
         model: str,
         context: Mapping[str, str] | None = None,
-        allows: Callable[[Message], bool] = lambda turn: True,
-        takes_calls: bool = True,
     ) -> Decision:
-        """Decides who writes the next turn.
+        """Decides who writes the next turn of a conversation that `record` will be given.
 
-        `model` and `context` scope the memory, as do the system prompt and the tools. Without
-        `takes_calls`, the provider refuses our calls in a history, so only answers are served.
+        `model` and `context` scope the memory, as do the system prompt and the tools.
         """
-        offer = self.offer(messages, tools, model, context)
-        proposed = offer.decision.action != "regenerate" and offer.decision.proposed
-        if proposed and not allows(proposed):
-            return self.serve(NOT_ALLOWED)
-        if proposed and proposed.tool_calls and not takes_calls:
-            return self.serve(STAYS_OUT)
-        return self.serve(self._audit(offer))
-
-    def offer(
-        self,
-        messages: Sequence[Message],
-        tools: Sequence[Tool],
-        model: str,
-        context: Mapping[str, str] | None = None,
-    ) -> Offer:
-        """The first step of `decide`."""
-        self.drop_forgotten()
-        prompt = PromptValues(messages)
-        so_far = read_episode(prompt.hide(messages) or ())
-        if so_far is None or so_far.reply is not None:
-            return Offer(Decision("regenerate", "this is not one query and its tool calls"))
-        partition = partition_key(context or {}, prompt, tools, model)
-        learner = self._learners.get(partition, schemas_of(tools), self.trusts_unrated)
-        with self._learners.gate.taken():
-            return recall(learner, so_far, tools, prompt, SAMPLED not in (context or {}))
-
-    def serve(self, decision: Decision) -> Decision:
-        """Counts the decision, and unless it is to regenerate, gives it its message."""
-        with self._lock:
-            self._counts["audit" if decision.audit else decision.action] += 1
-        if decision.action == "regenerate" or decision.proposed is None:
-            return decision
-        self.store.note_use(decision.source)
-        calls = (replace(call, id=new_call_id()) for call in decision.proposed.tool_calls)
-        message = replace(decision.proposed, tool_calls=tuple(calls), action=decision.action)
-        return replace(decision, message=message)
-
-    def source_of(self, decision: Decision) -> tuple[Message, ...]:
-        """Returns the stored conversation that a turn was served from, if it is still there."""
-        record = self.store.get(decision.source)
-        return trajectory_of(record.entry).conversations[0].messages if record else ()
-
-    def prepare(
-        self,
-        messages: Sequence[Message],
-        tools: Sequence[Tool],
-        model: str,
-        context: Mapping[str, str] | None = None,
-    ) -> None:
-        """Starts to study what is stored for requests like this, ahead of the first."""
-        partition = partition_key(context or {}, PromptValues(messages), tools, model)
-        self._learners.get(partition, schemas_of(tools), self.trusts_unrated)
-
-    def explain(self, decision: Decision, partition: str, query: str) -> Decision:
-        """Adds the neighbours, which serving has no need to read."""
-        hits = self.store.search(partition, SUCCESS, query, 5)
-        found = (Neighbour(hit.entry.id, hit.entry.query, hit.similarity) for hit in hits)
-        return replace(decision, neighbours=tuple(found))
+        request = ChatRequest(tuple(messages), tuple(tools), model, context or {})
+        offer = self._offer(request)
+        episode, to_compare = self._episode_by_query(offer)
+        decision = self._settle(exchange := Exchange(request, episode), offer)
+        if exchange.withheld:
+            to_compare.append(exchange)
+        return decision
 
     def record(
         self,
@@ -162,18 +218,24 @@ class Reuse:
         episode, this raises `WasForgotten`.
         """
         entry = to_entry(trajectory, context or {}, model, None, self.redact)
-        self._note_second_giving(entry)
+        self._note_given_twice(entry)
         self.store.add(entry, since=since)
         with self._lock:
-            audited = self._audits.pop((entry.partition, entry.query), ())
-        for offer in audited:
-            self._check(offer, entry, trajectory.turns)
+            _, to_compare = self._unrecorded.pop((entry.partition, entry.query), (None, []))
+        recorded = Stored(entry).episode if to_compare else None
+        for exchange in to_compare:
+            so_far = exchange.withheld and exchange.withheld.so_far
+            if recorded and so_far and recorded.next_turn(so_far) is not None:
+                exchange.reply = trajectory.turns[len(so_far.steps)]
+                self.compare(exchange)
         return entry.id
 
     def feedback(self, id: str, reward: float, only_unrated: bool = False) -> None:
-        """A reward of 1 makes the episode reusable. Any other retires it. The latest one stands."""
-        if isinstance(reward, str) or not 0 <= reward <= 1:
-            raise InputError(f"A reward is a number from 0 to 1, not {reward!r}.")
+        """Rates a stored episode. A 1 makes it reusable, and anything else retires it.
+
+        The latest rating stands, unless `only_unrated` is set.
+        """
+        check_reward(reward)
         with self._rating:
             if (record := self.store.get(id)) is None:
                 raise InputError(f"The memory has no episode with the id {id!r}.")
@@ -187,36 +249,142 @@ class Reuse:
         if entry.kind != SUCCESS:
             self._retire_on_failure(learner, stored, reward)
 
-    def drop_forgotten(self) -> int:
-        """Lets go of the text that any process has forgotten. Returns `Store.erasures`."""
+    def prepare(
+        self,
+        messages: Sequence[Message],
+        tools: Sequence[Tool],
+        model: str,
+        context: Mapping[str, str] | None = None,
+    ) -> None:
+        """Starts to learn from what is stored for requests like this, ahead of the first."""
+        partition = partition_key(context or {}, PromptValues(messages), tools, model)
+        self._learners.get(partition, schemas_of(tools), self.trusts_unrated)
+
+    def explain(self, decision: Decision, partition: str, query: str) -> Decision:
+        """Returns the decision with the nearest stored queries, which serving does not look up."""
+        hits = self.store.search(partition, SUCCESS, query, 5)
+        found = (Neighbour(hit.entry.id, hit.entry.query, hit.similarity) for hit in hits)
+        return replace(decision, neighbours=tuple(found))
+
+    def source_of(self, decision: Decision) -> tuple[Message, ...]:
+        """Returns the stored conversation that a turn was served from, if it is still there."""
+        record = self.store.get(decision.source)
+        return trajectory_of(record.entry).conversations[0].messages if record else ()
+
+    def drop_forgotten(self) -> None:
+        """Drops cached state after any process has deleted entries."""
         erasures = self.store.erasures
         with self._lock:
             if erasures == self._erasures:
-                return erasures
+                return
             self._erasures = erasures
-            self._audits.clear()
+            self._unrecorded.clear()
         self._learners.drop_forgotten()
-        return erasures
 
     def stats(self) -> dict[str, int]:
-        """Counts since it was opened. See docs/remember.md."""
-        names = ("replay", "adapt", "regenerate", "audit", "audits_wrong", "audited_repeats")
-        counts = {name: self._counts[name] for name in (*names, "model_disagreed")}
+        """Returns the counts since it was opened, which `MemoryClient.stats` describes."""
+        counts = {name: self._counts[name] for name in _COUNTS}
         return counts | {"drifts": sum(learner.drifts for learner in self._learners)}
 
     def trainings(self) -> int:
+        """Returns how many times an adapter and a policy have been trained."""
         return self._learners.trainings
 
     def wait(self) -> None:
-        """Returns once all that is stored has been studied."""
+        """Returns once learning has caught up with all that is stored."""
         self._learners.wait()
 
     def close(self, wait: bool = True) -> None:
-        """`wait` is for a training under way, which stores nothing."""
+        """Closes the store. With `wait`, a training under way (which stores nothing) ends first."""
         self._learners.close(wait)
         self.store.close()
 
-    def _note_second_giving(self, entry: Entry) -> None:
+    def _offer(self, request: ChatRequest) -> Offer:
+        self.drop_forgotten()
+        prompt = PromptValues(request.messages)
+        so_far = read_episode(prompt.hide(request.messages) or ())
+        if so_far is None or so_far.reply is not None:
+            return Offer(Decision("regenerate", "this is not one query and its tool calls"))
+        partition = partition_key(request.context, prompt, request.tools, request.model)
+        learner = self._learners.get(partition, schemas_of(request.tools), self.trusts_unrated)
+        with self._learners.gate.taken():
+            return recall(learner, so_far, request.tools, prompt, SAMPLED not in request.context)
+
+    def _settle(self, exchange: Exchange, offer: Offer) -> Decision:
+        """Serves, withholds or declines an offer, and counts the decision."""
+        decision, episode, provider = offer.decision, exchange.episode, exchange.provider
+        episode.mode = "live" if self._is_live(episode, offer) else "shadow"
+        if episode.is_audited is None:
+            episode.is_audited = episode.draw("audit") < self.audit_rate
+        counted_as = "regenerate"
+        if decision.action != "regenerate" and (proposed := decision.proposed):
+            if not exchange.request.allows(proposed):
+                decision = _NOT_ALLOWED
+            elif proposed.tool_calls and provider and not provider.takes_calls:
+                decision = _CALLS_REFUSED
+            elif decision.audit or episode.is_audited or episode.mode == "shadow":
+                # Once a turn is audited, so is the rest of its episode.
+                episode.is_audited = is_audit = decision.audit or episode.is_audited
+                counted_as, why = ("audit", "an audit") if is_audit else ("shadow", "in shadow")
+                reason = f"{why}; it could {decision.action}: {decision.reason}"
+                decision = replace(decision, action="regenerate", reason=reason, audit=is_audit)
+                exchange.withheld = offer
+            else:
+                counted_as, decision = decision.action, self._serve(exchange, decision, proposed)
+        with self._lock:
+            self._counts[counted_as] += 1
+        exchange.decision = decision
+        return decision
+
+    def _is_live(self, episode: EpisodeState, offer: Offer) -> bool:
+        """An offer that was made in shadow stays there, even if the rollout has since begun."""
+        is_presumed = offer.learner and offer.learner.trusted.unrated and not self.reuse_unrated
+        percent = 0 if (rollout := self.rollout) == "off" else rollout
+        return 100 * episode.draw("rollout") < percent and not is_presumed
+
+    def _serve(self, exchange: Exchange, decision: Decision, proposed: Message) -> Decision:
+        self.store.note_use(decision.source)
+        exchange.episode.add_entry(decision.source)
+        calls = (replace(call, id=new_call_id()) for call in proposed.tool_calls)
+        message = replace(proposed, tool_calls=tuple(calls), action=decision.action)
+        if provider := exchange.provider:
+            provider.note_served(message)
+            if provider.seen is None:
+                provider.presume_from(self.source_of(decision))
+        return replace(decision, message=message)
+
+    def _episode_by_query(self, offer: Offer) -> tuple[EpisodeState, list[Exchange]]:
+        """Finds or begins one of `decide`'s episodes, which have only their query to know them by.
+
+        Such an episode has no stable id either, so its audit is drawn from the seeded generator.
+        """
+        if offer.learner is None or offer.so_far is None:
+            return EpisodeState(is_audited=False), []
+        key, is_first = (offer.learner.partition, offer.so_far.query), not offer.so_far.steps
+        with self._lock:
+            if is_first or key not in self._unrecorded:
+                draws = is_first and not offer.decision.audit
+                is_audited = draws and self._random.random() < self.audit_rate
+                self._unrecorded[key] = (EpisodeState(is_audited=is_audited), [])
+                self._unrecorded.move_to_end(key)
+                if len(self._unrecorded) > _MAX_UNRECORDED:
+                    self._unrecorded.popitem(last=False)
+            return self._unrecorded[key]
+
+    def _record_unless_forgotten(
+        self, request: ChatRequest, reply: Message, episode: EpisodeState
+    ) -> str | None:
+        if episode.check_forgotten(self.store, (request, reply)):
+            return None
+        try:
+            id = self.record(request.ended_by(reply), request.model, request.context, episode.since)
+        except WasForgotten:
+            episode.is_forgotten = True
+            return None
+        episode.add_entry(id)
+        return id
+
+    def _note_given_twice(self, entry: Entry) -> None:
         """Marks a stored answer that may have been invented, if the model has given it again."""
         if entry.kind != UNRATED or not self.store.holds(entry.id):
             return
@@ -232,7 +400,7 @@ class Reuse:
     def _retire_on_failure(self, learner: PartitionLearner, failed: Stored, reward: float) -> None:
         """Retires the episodes that were repeated, and the same episode under other prompts.
 
-        A program is not condemned by one complaint, but its next use is audited.
+        One failure does not retire a program, but its next use is audited.
         """
         if not (episode := failed.episode):
             return
@@ -253,81 +421,3 @@ class Reuse:
         if reused and (learned := learner.learned):
             branches = learned.adapter.branches(episode)
             learner.branches_to_audit.update(branches[depth] for depth in reused)
-
-    def _audit(self, offer: Offer) -> Decision:
-        """An episode is drawn at its first turn, and then all its turns go to the model."""
-        decision, so_far = offer.decision, offer.so_far
-        if offer.learner is None or so_far is None:
-            return decision
-        key = (offer.learner.partition, so_far.query)
-        with self._lock:
-            if not so_far.steps:
-                self._audits.pop(key, None)
-            if decision.audit or (not so_far.steps and self._random.random() < self.audit_rate):
-                self._audits.setdefault(key, [])
-                if len(self._audits) > _MAX_AUDITS:
-                    self._audits.popitem(last=False)
-            if decision.action == "regenerate" or key not in self._audits:
-                return replace(decision, audit=False)
-            self._audits[key].append(offer)
-        return replace(decision, action="regenerate", reason="an audit", audit=True)
-
-    def _check(self, offer: Offer, entry: Entry, turns: Sequence[Message]) -> None:
-        """Compares the model's turn with the one that memory would have served."""
-        episode, so_far = Stored(entry).episode, offer.so_far
-        if episode and so_far and episode.next_turn(so_far) is not None:
-            agrees, is_repeat = offer.check(turns[len(so_far.steps)]), offer.decision.chance is None
-            with self._lock:
-                self._counts["audited_repeats"] += is_repeat
-                self._counts["model_disagreed" if is_repeat else "audits_wrong"] += not agrees
-
-
-# MERGED: Lets `forget` reach the text of an episode that is held in RAM, and keeps it out of the store.
-
-
-@dataclass(eq=False)
-class Origin:
-    """Says which forgets apply to an episode. All its turns share one, so they go together.
-
-    Attributes:
-      since: `Store.forgets` when the episode began. An agent resends the whole history at each
-        turn, so every later forget applies to every turn.
-      partition: that of its requests.
-      entries: the ids of the entries that it was stored as, or served from.
-    """
-
-    since: int
-    partition: str = ""
-    entries: tuple[str, ...] = ()
-    is_forgotten: bool = False
-
-    def place(self, request: Request) -> None:
-        """Sets the partition from the episode's first request."""
-        if not self.partition:
-            prompt = PromptValues(request.messages)
-            self.partition = partition_key(request.context, prompt, request.tools, request.model)
-
-    def add_entry(self, id: str | None) -> None:
-        if id and id not in self.entries:
-            self.entries += (id,)
-
-    def check(self, store: Store, data: Any) -> bool:
-        """Returns whether the episode is forgotten, given `data` that holds some of its text."""
-        if not self.is_forgotten:
-            gone = store.forgotten_since(self.since)
-            if gone.covers(data, self.partition, self.entries):
-                self.is_forgotten = True
-        return self.is_forgotten
-
-    def record(self, reuse: Reuse, request: Request, reply: Message) -> str | None:
-        """Stores the episode as this reply ends it. Returns its id, or None if it is forgotten."""
-        if self.check(reuse.store, (request, reply)):
-            return None
-        try:
-            trajectory = request.ended_by(reply)
-            id = reuse.record(trajectory, request.model, request.context, since=self.since)
-        except WasForgotten:
-            self.is_forgotten = True
-            return None
-        self.add_entry(id)
-        return id

@@ -8,7 +8,7 @@ a form of call id. The proxy and `MemoryClient` meet that in three steps.
    refusal names added or taken out. Failing that, our turns are told as text in the message before
    them, which leaves nothing to refuse.
 3. The form that worked is used at once from then on. If it was text, memory stays out of that
-   provider's calls, and serves only answers.
+   provider's calls for an hour, and serves only answers.
 """
 
 import collections
@@ -18,6 +18,7 @@ import secrets
 import string
 import threading
 import time
+import uuid
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -51,7 +52,13 @@ def new_call_id() -> str:
     return "mem" + "".join(secrets.choice(string.ascii_letters + string.digits) for _ in range(6))
 
 
+def new_completion_id() -> str:
+    """Returns an id for a chat completion that no provider wrote."""
+    return f"chatcmpl-memory-{uuid.uuid4().hex}"
+
+
 def is_from_memory(call_id: object) -> bool:
+    """Returns whether a call id is one of ours."""
     return isinstance(call_id, str) and bool(_CALL_ID.fullmatch(call_id))
 
 
@@ -76,7 +83,7 @@ class _Recent:
 
 @dataclass(eq=False)
 class Provider:
-    """What one model's provider is known to need in an earlier turn.
+    """Holds what one model's provider is known to need in an earlier turn.
 
     Attributes:
       name: a digest of the tenant and the model.
@@ -96,6 +103,7 @@ class Provider:
 
     @property
     def takes_calls(self) -> bool:
+        """Returns whether memory may write calls for this provider just now."""
         since = self.refused_calls
         return since is None or time.monotonic() - since > _STAY_OUT_SECONDS
 
@@ -109,15 +117,17 @@ class Provider:
         self.seen = frozenset(seen) | (self.seen or frozenset())
 
     def presume_from(self, stored: Sequence[Message]) -> None:
-        """Goes by a stored episode, until the provider has been seen in this process."""
+        """Guesses its fields from a stored episode, until it has been seen in this process."""
         if self.seen is None and any(message.reasoning for message in stored):
             self.seen = frozenset(["reasoning_content"])
 
     def note_served(self, turn: Message) -> None:
+        """Notes an answer from memory, so that it is known in a later history."""
         if not turn.tool_calls:
             self.answers.setdefault(digest([self.name, turn.content]), None)
 
     def has_served(self, answer: str) -> bool:
+        """Returns whether memory has lately served this answer."""
         return digest([self.name, answer]) in self.answers
 
     def with_placeholders(self, completion: Fields) -> dict[str, Any]:
@@ -159,7 +169,7 @@ class Attempts:
 
     @property
     def changed(self) -> dict[str, Any] | None:
-        """The request to send, or None if it goes as it came."""
+        """Returns the request to send, or None if it goes as it came."""
         return None if self._sent == self._items else {**self._fields, self._history: self._sent}
 
     def try_again(self, status: int | None, error: str = "") -> bool:

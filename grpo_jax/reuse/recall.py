@@ -1,4 +1,4 @@
-"""The turn that memory offers for an episode under way, and whether it may be served."""
+"""Finds the turn that memory offers for an episode under way, and says whether it is safe."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -19,11 +19,14 @@ from grpo_jax.reuse.prompt_values import PromptValues
 from grpo_jax.reuse.steps import Episode, Turn, read_turn, tool_names, turn_key, write_turn
 from grpo_jax.types import Message, ReuseAction, Tool
 
-# MERGED: What reuse decided for one turn, and why.
+# Of the latest episodes behind a proposal, one must be allowed to cross to this prompt.
+_MAX_SOURCES = 256
 
 
 @dataclass(frozen=True)
 class Neighbour:
+    """Holds a stored query that is near the present one."""
+
     id: str
     query: str
     similarity: float
@@ -31,17 +34,20 @@ class Neighbour:
 
 @dataclass(frozen=True)
 class Decision:
-    """Attributes:
-    action: "regenerate" leaves the turn to the model.
-    reason: in words.
-    message: the turn, if memory serves it.
-    proposed: the turn that memory had, whether or not it was served.
-    audit: it would have been served, and goes to the model as a check.
-    source: the id of the stored episode whose program was run.
-    values: what the query gave for each argument.
-    chance, threshold: the policy's estimate that the turn is right, and the least that it serves.
-    evidence: the policy's inputs.
-    neighbours: the nearest stored queries. `Reuse.explain` fills it.
+    """Says who writes one turn, and why.
+
+    Attributes:
+      action: "regenerate" leaves the turn to the model.
+      reason: why, in words.
+      message: the turn, if memory serves it.
+      proposed: the turn that memory had, whether or not it was served.
+      audit: it would have been served, and goes to the model as a check.
+      source: the id of the stored episode whose program was run.
+      values: what the query gave for each argument.
+      chance: the policy's estimate that the turn is right. An exact repeat has none.
+      threshold: the lowest chance that the policy serves.
+      evidence: the policy's inputs.
+      neighbours: the nearest stored queries. `Reuse.explain` fills it.
     """
 
     action: ReuseAction
@@ -57,19 +63,9 @@ class Decision:
     neighbours: tuple[Neighbour, ...] = ()
 
 
-STAYS_OUT = Decision("regenerate", "the provider refuses calls that it did not write")
-NOT_ALLOWED = Decision("regenerate", "the turn breaks the request's constraints")
-
-
-# MERGED: The turn that memory offers for an episode under way, and whether it may be served.
-
-# The latest episodes behind a proposal, among which one must be allowed to cross.
-_MAX_SOURCES = 256
-
-
 @dataclass(frozen=True)
 class Offer:
-    """A decision that has not been acted on: its `message` is not set, and nothing is counted."""
+    """Holds a decision that the engine has not acted on, so its `message` is not set."""
 
     decision: Decision
     learner: PartitionLearner | None = None
@@ -77,11 +73,11 @@ class Offer:
     branch: int = 0
 
     def check(self, reply: Message) -> bool:
-        """Whether the model made the proposed turn. If so, its program is doubted no more."""
+        """Returns whether the model made the proposed turn. If so, its branch needs no audit."""
         if self.learner is None or self.decision.proposed is None:
             return False
         learned = self.learner.learned
-        rewording = learned.adapter.habits.rewording if learned else Rewording()
+        rewording = learned.adapter.value_rules.rewording if learned else Rewording()
         ours, theirs = read_turn(self.decision.proposed), read_turn(reply)
         if agrees := ours is not None and theirs is not None and rewording.same(ours, theirs):
             self.learner.branches_to_audit.discard(self.branch)
@@ -111,6 +107,7 @@ def recall(
 
 
 def fits(data: Any, schema: Mapping[str, Any]) -> bool:
+    """Returns whether the data is valid under a JSON schema."""
     # An empty registry, so that no `$ref` is ever fetched.
     validator = jsonschema.Draft202012Validator(schema, registry=referencing.Registry())
     try:
@@ -198,7 +195,7 @@ def _generalise(learner: PartitionLearner, crossing: Crossing) -> Offer:
 
 
 def _has_failed(learner: PartitionLearner, so_far: Episode, turn: Turn) -> bool:
-    """A failure condemns its last turn, and those before it if they came from memory."""
+    """Returns whether a failure of this query had this turn last, or took it from memory."""
     depth = len(so_far.steps)
     for stored in learner.trusted.failures_of(so_far.query):
         if stored.episode and (made := stored.episode.next_turn(so_far)) is not None:

@@ -1,4 +1,4 @@
-"""A chat completions request as reuse sees it, or the reason why it cannot."""
+"""Reads a chat completions request for the engine, or says why it must bypass the memory."""
 
 import json
 from collections.abc import Collection, Mapping
@@ -43,34 +43,58 @@ _MAX_MESSAGES = 512
 
 
 class Bypass(Exception):
-    """Its argument is one of a few fixed reasons, so it can label a metric."""
+    """Says that a request goes straight to the model. Its argument is the reason.
+
+    | Reason                    | The request                                                    |
+    |---------------------------|----------------------------------------------------------------|
+    | follow_up                 | has more than one user message                                 |
+    | other_conversation        | has, say, a call with broken arguments or no result            |
+    | not_text, other_tools     | has images, audio or files; has tools that are not functions   |
+    | several_choices, logprobs | asks for them                                                  |
+    | provider_state            | refers to a response, conversation or prompt that the provider |
+    |                           | holds, or runs in the background                               |
+    | too_long, unreadable      | has over 512 messages (or 1 MB at the proxy); is malformed     |
+    | off                       | came while the rollout was off                                 |
+
+    The proxy also counts `memory_failed` (an error, or over 5 s of waiting) and `other_route`.
+    """
 
 
 @dataclass(frozen=True)
-class Request:
+class ChatRequest:
+    """Holds one user message and the calls and results that have followed it."""
+
     messages: tuple[Message, ...]
     tools: tuple[Tool, ...]
     model: str
     context: Mapping[str, str]  # Each field that scopes the memory, as JSON.
+    tool_choice: Any = "auto"
+    response_format: Any = None
 
     @property
     def query(self) -> str:
+        """Returns the user's message."""
         return next(message.content for message in self.messages if message.role == "user")
 
     def ended_by(self, reply: Message) -> Trajectory:
+        """Returns the episode as it stands with this reply."""
         conversation = Conversation((*self.messages, reply), self.tools)
         status = "truncated" if reply.truncated else "answered"
         return Trajectory((conversation,), reply.content, status)  # type: ignore[arg-type]
 
+    def previous_turn(self) -> "tuple[ChatRequest, Message] | None":
+        """Returns the episode's request before this one and its reply, if there was one."""
+        at = max((i for i, m in enumerate(self.messages) if m.role == "assistant"), default=0)
+        return (replace(self, messages=self.messages[:at]), self.messages[at]) if at else None
+
     def allows(self, turn: Message) -> bool:
-        """Whether the turn keeps to the request's `tool_choice` and `response_format`."""
-        choice = json.loads(self.context.get("tool_choice", '"auto"'))
-        called = {call.name for call in turn.tool_calls}
+        """Returns whether the turn keeps to the request's `tool_choice` and `response_format`."""
+        choice, called = self.tool_choice, {call.name for call in turn.tool_calls}
         if isinstance(choice, dict):
             return called == {choice.get("function", {}).get("name")}
         if called or choice == "required":
             return bool(called) and choice != "none"
-        if (wanted := json.loads(self.context.get("response_format", "null"))) is None:
+        if (wanted := self.response_format) is None:
             return True
         try:
             return fits(json.loads(turn.content), wanted.get("json_schema", {}).get("schema", {}))
@@ -78,8 +102,8 @@ class Request:
             return False
 
 
-def read_request(fields: Mapping[str, Any], replayable: Collection[str]) -> Request:
-    """Raises `Bypass`."""
+def read_request(fields: Mapping[str, Any], replayable: Collection[str]) -> ChatRequest:
+    """Returns the request in a chat completion's fields. Raises `Bypass`."""
     given = {k: v for k, v in fields.items() if v is not None and v != _DEFAULTS.get(k)}
     if reason := next((_BYPASSES[name] for name in _BYPASSES if name in given), None):
         raise Bypass(reason)
@@ -108,11 +132,12 @@ def read_request(fields: Mapping[str, Any], replayable: Collection[str]) -> Requ
     except TypeError:
         raise Bypass("unreadable") from None
     tools = tuple(replace(tool, replayable=tool.name in replayable) for tool in tools)
-    return Request(messages, tools, model, context)
+    constraints = (given.get("tool_choice", "auto"), given.get("response_format"))
+    return ChatRequest(messages, tools, model, context, *constraints)
 
 
 def _marked(message: Message) -> Message:
-    """The wire has no field for who wrote a turn, or for a tool's failure."""
+    """Marks memory's turns and tools' errors, for which the wire format has no field."""
     if any(is_from_memory(call.id) for call in message.tool_calls):
         return replace(message, action="adapt")
     opening = message.content[:32].lower()

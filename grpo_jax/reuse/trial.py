@@ -1,4 +1,4 @@
-"""Serves one stream of queries without reuse and with it, and compares the two."""
+"""Runs a reuse trial: one stream of queries without the engine and with it."""
 
 import asyncio
 import time
@@ -25,12 +25,13 @@ from grpo_jax.types import (
     Verifier,
 )
 
-# MERGED: A language model that answers from memory when it safely can.
-
 
 @dataclass(frozen=True)
 class ReusingModel:
-    """`name` is the model's name that episodes are remembered under."""
+    """A language model that answers from memory when it safely can.
+
+    `name` is the model's name that episodes are remembered under.
+    """
 
     model: LanguageModel
     reuse: Reuse
@@ -39,43 +40,47 @@ class ReusingModel:
     async def complete(
         self, messages: Sequence[Message], tools: Sequence[Tool], options: Options
     ) -> Message:
+        """Returns memory's turn if the engine serves one, and otherwise the model's."""
         context = {**options.context, SAMPLED: "true"} if options.temperature else options.context
         decision = self.reuse.decide(messages, tools, self.name, context)
         return decision.message or await self.model.complete(messages, tools, options)
 
 
-# MERGED: Serves one stream of queries without reuse and with it, and compares the two.
-
-
 @dataclass(frozen=True)
 class Served:
+    """Holds one query's episode in one arm of a trial."""
+
     trajectory: Trajectory
     success: bool
     seconds: float
 
     @property
     def calls(self) -> int:
+        """Returns how many turns the model wrote."""
         return sum(turn.action == "regenerate" for turn in self.trajectory.turns)
 
     @property
     def action(self) -> ReuseAction:
+        """Returns the most that memory did: adapt, else replay, else regenerate."""
         taken = {turn.action for turn in self.trajectory.turns}
         return "adapt" if "adapt" in taken else "replay" if "replay" in taken else "regenerate"
 
     def teach(self, reuse: Reuse, model_name: str, task: Task) -> None:
+        """Records the episode, and rates it by its success."""
         for part in by_conversation(self.trajectory):
             reuse.feedback(reuse.record(part, model_name, task.context), self.success)
 
 
 @dataclass(frozen=True)
 class Trial:
-    """Each has one element for each query, in the order of the stream."""
+    """Holds the results of both arms, with one element for each query of the stream."""
 
     plain: Sequence[Served]
     reusing: Sequence[Served]
     exact_repeat: Sequence[bool]  # Of an earlier query of the stream, or of a stored one.
 
     def summary(self) -> dict[str, float]:
+        """Returns the means of both arms, and the share of model calls that was saved."""
         summary: dict[str, float] = {"n": len(self.plain)}
         for way, arm in (("with", self.reusing), ("without", self.plain)):
             summary[f"success_{way}"] = float(np.mean([served.success for served in arm]))
@@ -102,7 +107,10 @@ async def run_trial(
     concurrency: int,
     on_progress: Callable[[int], None] = lambda _: None,
 ) -> Trial:
-    """Both arms decode greedily, `concurrency` queries at a time. The verifier gives feedback."""
+    """Serves the tasks without reuse and then with it.
+
+    Both arms decode greedily, `concurrency` queries at a time. The verifier gives the feedback.
+    """
     if not tasks or concurrency < 1:
         raise InputError("A reuse trial needs at least one query, served at least one at a time.")
 
@@ -121,7 +129,7 @@ async def run_trial(
         plain += await asyncio.gather(*(serve(position, model) for position in batch))
         on_progress(len(batch))
 
-    # Time is counted for requests only, so what is already stored is studied before they begin.
+    # Time is counted for requests only, so what is already stored is learned before they begin.
     for task, served in zip(tasks, plain, strict=True):
         for said in served.trajectory.conversations:
             reuse.prepare(said.messages, said.tools, model_name, task.context)

@@ -1,1 +1,1 @@
-"""An OpenAI-compatible proxy with a memory."""
+"""The HTTP front end of the reuse engine: an OpenAI-compatible proxy with a memory."""

@@ -1,25 +1,28 @@
-"""What memory has saved for each tenant, or in shadow would have, and what it got wrong."""
+"""Counts what memory has saved each tenant (or in shadow would have) and what it got wrong."""
 
 import collections
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
 
 from grpo_jax.clients.costs import Price, Prices
 from grpo_jax.reporting import intervals
-from grpo_jax.serving.ledger import Ledger, Mode
+from grpo_jax.reuse import Mode
+from grpo_jax.serving.ledger import Ledger
 from grpo_jax.types import Usage
 
-# MERGED: What memory has saved for each tenant, or in shadow would have, and what it got wrong.
+if TYPE_CHECKING:  # `grpo-jax rollout` reads the report without JAX.
+    from grpo_jax.reuse.tracking import Exchange
 
 _MAX_MODELS = 1000
-_RECENT = 0.05  # The weight of the latest call in a running mean.
+_BUCKET_SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.15, 0.5, 2, 10, 60)
+_MIN_WEIGHT = 0.05  # The weight of the latest call in a running mean.
 
 
-class Size(NamedTuple):
-    """Of a model call, in characters."""
+class _Size(NamedTuple):
+    """Holds the size of a model call, in characters."""
 
     read: int
     written: int
@@ -27,7 +30,7 @@ class Size(NamedTuple):
 
 @dataclass
 class _Rates:
-    """How a model has lately behaved. A call that was saved is priced by these."""
+    """Holds how a model has lately behaved, from which a saved call is priced."""
 
     seconds: float = 0.0
     read: float = 0.25  # Tokens for each character.
@@ -37,37 +40,62 @@ class _Rates:
 
 
 class Accounts:
-    """Amounts gather here, until `take` hands them over for the ledger."""
+    """Gathers amounts until `take` hands them over for the ledger."""
 
-    def __init__(self, prices: Prices) -> None:
-        self._prices = prices
+    def __init__(self, prices: Prices, metrics: "Metrics") -> None:
+        self._prices, self._metrics = prices, metrics
         self._rates: dict[str, _Rates] = {}
         self._pending: dict[tuple[str, str, str], float] = collections.defaultdict(float)
 
     def count(self, tenant: str, mode: str, **amounts: float) -> None:
+        """Adds to a tenant's tallies."""
         for name, amount in amounts.items():
             self._pending[tenant, mode, name] += max(amount, 0)  # A server may say -1 tokens.
 
     def take(self) -> dict[tuple[str, str, str], float]:
+        """Returns the amounts by tenant, mode and name, and starts again from nothing."""
         taken, self._pending = self._pending, collections.defaultdict(float)
         return taken
 
-    def observe(self, model: str, size: Size, usage: Usage, seconds: float) -> None:
+    def add_exchange(
+        self, tenant: str, exchange: "Exchange", read: int, deciding: float, seconds: float
+    ) -> None:
+        """Counts a turn whose request had `read` bytes, and whose reply took `seconds`."""
+        mode, decision, reply = exchange.episode.mode, exchange.decision, exchange.reply
+        self.count(tenant, mode, calls=1, audits=decision.audit, deciding_seconds=deciding)
+        self._metrics.deciding.observe(deciding)
+        if reply is None:
+            return
+        written = len(reply.content) + sum(len(c.name + c.arguments) for c in reply.tool_calls)
+        call = (exchange.request.model, _Size(read, written), reply.usage)
+        if decision.message:
+            self._add_saving(tenant, mode, *call, None)
+            return
+        self._update_rates(*call, seconds)
+        self._metrics.upstream.observe(seconds)
+        if exchange.is_shadowed:
+            self._add_saving(tenant, mode, *call, seconds)
+
+    def add_judgement(self, tenant: str, mode: Mode, model: str, usage: Usage) -> None:
+        """Counts the cost of one of the judge's calls."""
+        self._priced(tenant, mode, "judge", model, usage)
+
+    def _update_rates(self, model: str, size: _Size, usage: Usage, seconds: float) -> None:
         if model not in self._rates and len(self._rates) >= _MAX_MODELS:
             return
         rates = self._rates.setdefault(model, _Rates())
         rates.timed += 1
-        rates.seconds += (seconds - rates.seconds) * max(1 / rates.timed, _RECENT)
+        rates.seconds += (seconds - rates.seconds) * max(1 / rates.timed, _MIN_WEIGHT)
         if usage.prompt_tokens > 0:
             rates.metered += 1
-            weight = max(1 / rates.metered, _RECENT)
+            weight = max(1 / rates.metered, _MIN_WEIGHT)
             rates.read += (usage.prompt_tokens / size.read - rates.read) * weight
             rates.written += (
                 usage.completion_tokens / max(size.written, 1) - rates.written
             ) * weight
 
-    def saved(
-        self, tenant: str, mode: Mode, model: str, size: Size, usage: Usage, seconds: float | None
+    def _add_saving(
+        self, tenant: str, mode: Mode, model: str, size: _Size, usage: Usage, seconds: float | None
     ) -> None:
         """In shadow the call was made after all, so its `usage` and `seconds` may be known."""
         rates = self._rates.get(model, _Rates())
@@ -75,9 +103,6 @@ class Accounts:
             usage = Usage(round(size.read * rates.read), round(size.written * rates.written))
         self._priced(tenant, mode, "saved", model, usage)
         self.count(tenant, mode, saved_seconds=rates.seconds if seconds is None else seconds)
-
-    def judged(self, tenant: str, mode: Mode, model: str, usage: Usage) -> None:
-        self._priced(tenant, mode, "judge", model, usage)
 
     def _priced(self, tenant: str, mode: Mode, what: str, model: str, usage: Usage) -> None:
         amounts = {
@@ -89,7 +114,19 @@ class Accounts:
 
 
 def report(ledger: Ledger, tenant: str) -> dict[str, Any]:
-    """See docs/proxy.md."""
+    """Returns a tenant's `bypasses` by reason, and these figures for `live` and `shadow`.
+
+    - `calls`, `audits`, `judge_calls`: the turns that memory considered, those that it sent to the
+      model as a check, and the judge's calls.
+    - `calls_saved`, `tokens_saved`, `money_saved`: less the judge's. An audited turn saves nothing.
+      A live hit was never sent, so its tokens and time are estimated from its length and that
+      model's recent calls. `unpriced_calls` had no price.
+    - `seconds_saved`: less the time spent deciding, on every turn.
+    - `checked`, `wrong`, `error`, `error_interval`: episodes with a turn that was compared, those
+      in which one differed, and their share with its 95% interval.
+    - `wrong_calls`: those that differed in a call. The rest differed in the answer, which may be
+      only its wording.
+    """
     tallies = ledger.tallies(tenant)
     bypasses = {reason: int(count) for reason, count in tallies.get("bypass", {}).items()}
     modes = {mode: _net(tallies[mode]) for mode in ("live", "shadow") if mode in tallies}
@@ -110,12 +147,9 @@ def _net(tallies: Mapping[str, float]) -> dict[str, Any]:
     return net
 
 
-# MERGED: Prometheus metrics. No label names a tenant, a model or anything else that a caller chose.
-
-_SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.15, 0.5, 2, 10, 60)
-
-
 class Metrics:
+    """Holds the Prometheus metrics. No label names a tenant or anything that a caller chose."""
+
     def __init__(self) -> None:
         self.registry = registry = CollectorRegistry()
         ProcessCollector(registry=registry)
@@ -124,7 +158,9 @@ class Metrics:
             return Counter(f"grpo_jax_{name}", meaning, labels, registry=registry)
 
         def histogram(name: str, meaning: str) -> Histogram:
-            return Histogram(f"grpo_jax_{name}", meaning, buckets=_SECONDS, registry=registry)
+            return Histogram(
+                f"grpo_jax_{name}", meaning, buckets=_BUCKET_SECONDS, registry=registry
+            )
 
         self.requests = counter("requests", "Requests, by what reuse did.", "action", "status")
         self.bypasses = counter("bypasses", "Requests that were passed through.", "reason")

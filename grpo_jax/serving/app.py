@@ -1,4 +1,4 @@
-"""The routes."""
+"""Builds the proxy's routes, and runs them under uvicorn with logs as JSON Lines."""
 
 import asyncio
 import contextlib
@@ -24,24 +24,27 @@ from fastapi import FastAPI, Request, Response
 from fastapi.responses import HTMLResponse, JSONResponse
 
 from grpo_jax.serving import http
-from grpo_jax.serving import service as status
 from grpo_jax.serving.chat_wire import ChatWire, Wire
 from grpo_jax.serving.http import Headers, Incoming, Refused, Relay, Upstream
 from grpo_jax.serving.proxy import Proxy
 from grpo_jax.serving.ratings import BackgroundJudge, take_feedback
 from grpo_jax.serving.responses_wire import ResponsesWire
-from grpo_jax.serving.service import Service
+from grpo_jax.serving.service import PAGE_HEADERS, Service, render, status_of
 from grpo_jax.serving.tenants import Tenants
 from grpo_jax.text import masked
 from grpo_jax.types import InputError
 
-# MERGED: The routes.
-
 _WIRES: dict[str, Wire] = {"/chat/completions": ChatWire(), "/responses": ResponsesWire()}
-MAX_BODY_BYTES = 32 * 2**20
+_MAX_BODY_BYTES = 32 * 2**20
 
 _METHODS = ["GET", "POST", "PUT", "PATCH", "DELETE", "HEAD", "OPTIONS"]
 _FEEDBACK = re.compile(r"(/openai)?(/v1)?(/deployments/[^/]+)?/feedback")  # As Azure's SDK has it.
+_GRACE_SECONDS = 20
+_KEEP_ALIVE_SECONDS = 75  # Longer than clients keep a connection, so none is closed under one.
+_SWITCH_SECONDS = 0.0005  # At Python's 5 ms, each step of a request would wait behind training.
+_FULL_COLLECTION_SECONDS = 900
+
+_log = logging.getLogger(__name__)
 
 
 def wire_of(request: Incoming) -> Wire | None:
@@ -57,8 +60,10 @@ def build_app(
     *,
     judge: BackgroundJudge | None = None,
     access_token: str = "",
-    max_body_bytes: int = MAX_BODY_BYTES,
+    max_body_bytes: int = _MAX_BODY_BYTES,
 ) -> FastAPI:
+    """Returns the app. When it shuts down, it closes the service and the upstream."""
+
     @contextlib.asynccontextmanager
     async def lifespan(_: FastAPI) -> AsyncIterator[None]:
         works = [service.run_background_tasks(), *([judge.work(service)] if judge else [])]
@@ -94,7 +99,7 @@ def build_app(
         tenant, wire = tenants.of(headers, query), wire_of(incoming)
         if not wire and not (request.method == "POST" and _FEEDBACK.fullmatch(incoming.path)):
             return Relay(proxy.other_route(tenant, incoming))
-        tenants.log_unknown_headers(tenant)
+        tenants.rules.warn_of(tenant.unknown_headers)
         fields = http.read_object(body)
         if not wire:
             return JSONResponse(await take_feedback(service, tenant, fields))
@@ -122,32 +127,22 @@ def build_app(
             raise Refused(401, "login", "Send your API key, as you do with a completion.")
         is_accepted = await service.keys.admit(tenant.credential) == "accepted"
         try:
-            return await status.status_of(service, tenant.name, is_accepted and not is_public)
+            return await status_of(service, tenant.name, is_accepted and not is_public)
         except Exception:
-            raise Refused(503, "memory_failed", "The memory cannot be read just now.") from None
+            raise http.memory_failed() from None
 
     @app.get("/status")
     async def status_page(request: Request) -> Response:
         if "authorization" not in request.headers:
             raise Refused(401, "login", "Log in, with your API key as the password.")
-        page = status.render(await callers_status(request))
-        return HTMLResponse(page, headers=status.PAGE_HEADERS)
+        page = render(await callers_status(request))
+        return HTMLResponse(page, headers=PAGE_HEADERS)
 
     @app.get("/status.json")
     async def status_data(request: Request) -> Response:
-        return JSONResponse(await callers_status(request), headers=status.PAGE_HEADERS)
+        return JSONResponse(await callers_status(request), headers=PAGE_HEADERS)
 
     return app
-
-
-# MERGED: Runs the app under uvicorn, with logs as JSON Lines.
-
-_GRACE_SECONDS = 20
-_KEEP_ALIVE_SECONDS = 75  # Longer than clients keep a connection, so none is closed under one.
-_SWITCH_SECONDS = 0.0005  # At Python's 5 ms, each step of a request would wait behind training.
-_FULL_COLLECTION_SECONDS = 900
-
-_log = logging.getLogger(__name__)
 
 
 class _JsonLines(logging.Formatter):
@@ -160,14 +155,14 @@ class _JsonLines(logging.Formatter):
 
 
 def prepare_process() -> None:
-    """For many small computations in several threads. Call it before JAX is first used."""
+    """Tunes the process for small computations in many threads. Call it before JAX is used."""
     sys.setswitchinterval(_SWITCH_SECONDS)
     threadpoolctl.threadpool_limits(1, "blas")  # Its idle threads spin.
     jax.config.update("jax_cpu_enable_async_dispatch", False)
 
 
 def bind(host: str, port: int) -> socket.socket:
-    """Before anything slow is loaded, so that a taken port is reported at once."""
+    """Returns a bound socket. Call it early, so that a taken port is reported at once."""
     try:
         family, kind, protocol, _, address = socket.getaddrinfo(
             host, port, type=socket.SOCK_STREAM
@@ -181,7 +176,7 @@ def bind(host: str, port: int) -> socket.socket:
 
 
 def run(app: FastAPI, listener: socket.socket, has_token: bool) -> None:
-    """Returns after SIGTERM or Ctrl-C, once the requests under way have ended."""
+    """Serves until SIGTERM or Ctrl-C, and returns once the requests under way have ended."""
     for handler in logging.getLogger().handlers:
         handler.setFormatter(_JsonLines())
     host, port = listener.getsockname()[:2]
@@ -207,7 +202,7 @@ def run(app: FastAPI, listener: socket.socket, has_token: bool) -> None:
 
 
 def _collect_rarely() -> None:
-    """A full collection stops every request, for half a second once much has been learned.
+    """Moves full garbage collections to a timer, since each stops all requests for up to 0.5 s.
 
     Python would start one whenever the heap has grown by a quarter, as it does in each training.
     """

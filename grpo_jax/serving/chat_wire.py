@@ -1,58 +1,67 @@
-"""`/v1/chat/completions`."""
+"""Defines what the proxy needs of a wire format, and implements `/v1/chat/completions`.
 
+It also reads server-sent events, which both formats use.
+"""
+
+import contextlib
 import json
-import uuid
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any, Protocol
 
-from grpo_jax.clients.openai_wire import read_reply, write_completion
+from grpo_jax.clients.openai_wire import error_status, read_reply, write_completion
 from grpo_jax.clients.streams import StreamedCompletion, chunks_of
-from grpo_jax.serving.http import Reply, json_reply
+from grpo_jax.reuse.handover import new_completion_id
+from grpo_jax.serving.http import BrokenStream, Reply, json_reply
 from grpo_jax.types import Message
 
-# MERGED: What the proxy needs to know about one API's requests and replies.
-
 Fields = Mapping[str, Any]
+
+_OPENING_EVENTS = ("response.created", "response.queued", "response.in_progress")
 
 
 @dataclass(frozen=True)
 class ParsedReply:
-    """A whole reply. `message.truncated` marks any that is cut short, refused or not understood."""
+    """Holds a reply. `message.truncated` marks one that is cut short, refused or unknown."""
 
     id: str
     message: Message
     as_sent: Fields = field(default_factory=dict)  # A chat message, with the provider's own fields.
 
 
-class Listener(Protocol):
-    def hear(self, event: Fields) -> ParsedReply | None:
+class StreamParser(Protocol):
+    """Collects the events of one streamed reply."""
+
+    def on_event(self, event: Fields) -> ParsedReply | None:
         """Takes a stream's next event. Returns the reply, if it is whole so far."""
 
 
 class Wire(Protocol):
-    """Its methods may raise anything on data of another form."""
+    """Converts one API's requests and replies. Its methods may raise on malformed data."""
 
     history: str  # The field of a request that holds the conversation.
 
     def as_chat(self, fields: Fields) -> Fields:
-        """The request as a chat completions request. Raises `Bypass`."""
+        """Returns the request as a chat completions request. Raises `Bypass`."""
 
     def thread(self, fields: Fields) -> tuple[Any, Sequence[str]]:
-        """The last thing that the user said, and the ids of the calls answered since."""
+        """Returns the last thing that the user said, and the ids of the calls answered since."""
 
-    def read(self, body: Fields) -> ParsedReply: ...
+    def read(self, body: Fields) -> ParsedReply:
+        """Returns the reply in a body that was not streamed."""
 
-    def listener(self) -> Listener: ...
+    def stream_parser(self) -> StreamParser:
+        """Returns a parser for one streamed reply."""
 
     def write(self, fields: Fields, message: Message) -> dict[str, Any]:
-        """The body of a reply to this request, with a new id."""
+        """Returns the body of a reply to this request, with a new id."""
 
     def events(self, fields: Fields, body: Fields) -> Iterator[str]:
-        """The same reply as server-sent events."""
+        """Yields the reply `body` as server-sent events."""
 
 
 def reply_with(wire: Wire, fields: Fields, body: Fields) -> Reply:
+    """Returns `body` as a reply, streamed if the request asked for that."""
     if not fields.get("stream"):
         return json_reply(body)
     headers = [("content-type", "text/event-stream"), ("cache-control", "no-cache")]
@@ -62,13 +71,14 @@ def reply_with(wire: Wire, fields: Fields, body: Fields) -> Reply:
 
 
 class EventReader:
-    """Server-sent events, from chunks that may end anywhere."""
+    """Reads server-sent events from chunks that may end anywhere."""
 
     def __init__(self) -> None:
         self._rest = bytearray()
         self._data: list[bytes] = []
 
     def feed(self, chunk: bytes) -> Iterator[Fields]:
+        """Yields the events that this chunk completes."""
         self._rest += chunk
         if b"\n" not in chunk:  # A line may run to megabytes.
             return
@@ -83,16 +93,61 @@ class EventReader:
                     yield json.loads(data)
 
 
-# MERGED: `/v1/chat/completions`.
+async def peek(reply: Reply) -> tuple[Reply, int | None, str]:
+    """Reads just enough of a reply to see whether it is an error, which may be inside a 200.
+
+    Returns the same reply to relay, the error's status or None, and the text that was read.
+    """
+    rest, read, events = reply.chunks(), bytearray(), EventReader()
+    is_stream, is_broken = reply.status == 200 and reply.is_stream, False
+    data: Any = None
+    try:
+        async for chunk in rest:
+            read += chunk
+            if is_stream and (data := next(filter(_has_content, list(events.feed(chunk))), None)):
+                break
+        if not is_stream:
+            data = json.loads(read)
+    except BrokenStream:
+        is_broken = True
+    except (ValueError, AttributeError):
+        pass
+
+    async def again() -> AsyncIterator[bytes]:
+        yield bytes(read)
+        if is_broken:
+            raise BrokenStream
+        async for chunk in rest:
+            yield chunk
+
+    status = reply.status if reply.status != 200 else status_within(data)
+    text = json.dumps(data) if is_stream else read.decode(errors="replace")
+    return replace(reply, body=again()), status, text
+
+
+def status_within(data: Any) -> int | None:
+    """Returns the status of an error inside a 200 or an event, or None if there is none."""
+    is_event = isinstance(data, dict) and data.get("type") == "response.failed"
+    return error_status(data["response"] if is_event else data)
+
+
+def _has_content(event: Fields) -> bool:
+    return event.get("type") not in _OPENING_EVENTS and (
+        event.get("choices") != [] or "error" in event
+    )
 
 
 class ChatWire:
+    """The wire format of `/v1/chat/completions`."""
+
     history = "messages"
 
     def as_chat(self, fields: Fields) -> Fields:
+        """Returns the request, which already has that form."""
         return fields
 
     def thread(self, fields: Fields) -> tuple[Any, Sequence[str]]:
+        """Returns the last thing that the user said, and the ids of the calls answered since."""
         said, answered = None, list[str]()
         for message in fields["messages"]:
             if message["role"] == "user":
@@ -102,24 +157,58 @@ class ChatWire:
         return said, answered
 
     def read(self, body: Fields) -> ParsedReply:
+        """Returns the reply in a body that was not streamed."""
         message = read_reply(json.dumps(body), "call")
         return ParsedReply(str(body.get("id") or ""), message, body["choices"][0]["message"])
 
-    def listener(self) -> Listener:
-        return _Listener()
+    def stream_parser(self) -> StreamParser:
+        """Returns a parser for one streamed reply."""
+        return _ChatStreamParser()
 
     def write(self, fields: Fields, message: Message) -> dict[str, Any]:
-        return write_completion(f"chatcmpl-memory-{uuid.uuid4().hex}", fields["model"], message)
+        """Returns the body of a reply to this request, with a new id."""
+        return write_completion(new_completion_id(), fields["model"], message)
 
     def events(self, fields: Fields, body: Fields) -> Iterator[str]:
+        """Yields the reply `body` as server-sent events."""
         yield from (f"data: {json.dumps(chunk)}" for chunk in chunks_of(fields, body))
         yield "data: [DONE]"
 
 
-class _Listener:
+class _ChatStreamParser:
     def __init__(self) -> None:
         self._stream = StreamedCompletion()
 
-    def hear(self, event: Fields) -> ParsedReply | None:
+    def on_event(self, event: Fields) -> ParsedReply | None:
         self._stream.add(event)
         return ChatWire().read(body) if (body := self._stream.body()) else None
+
+
+async def with_unique_id(
+    chunks: AsyncIterator[bytes], unique_id: Callable[[str], Awaitable[str]]
+) -> AsyncIterator[bytes]:
+    """Yields a chat stream, with its id changed in each chunk if `unique_id` gives another."""
+    rest, given, own = b"", "", ""
+    async for chunk in chunks:
+        if given and own == given:
+            yield chunk
+            continue
+        *lines, rest = (rest + chunk).split(b"\n")
+        for i, line in enumerate(lines):
+            if event := _event_with_id(line):
+                given = given or str(event["id"])
+                own = own or await unique_id(given)
+                if own != given:
+                    lines[i] = f"data: {json.dumps(event | {'id': own})}".encode()
+        passed = b"".join(line + b"\n" for line in lines)
+        if given and own == given:
+            passed, rest = passed + rest, b""
+        yield passed
+    yield rest
+
+
+def _event_with_id(line: bytes) -> dict[str, Any] | None:
+    with contextlib.suppress(ValueError, AttributeError):
+        if line.startswith(b"data:") and (event := json.loads(line[5:])).get("id"):
+            return event
+    return None

@@ -1,4 +1,4 @@
-"""Requests and replies as plain data, and a response that stops its work if the client leaves."""
+"""Holds requests and replies as plain data, reads and admits requests, and sends replies."""
 
 import asyncio
 import base64
@@ -14,13 +14,16 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-# MERGED: Requests and replies as plain data, and a response that stops its work if the client leaves.
-
 Headers = Sequence[tuple[str, str]]  # Names are in lower case.
+
+_MAX_DEPTH = 64
+_TOKEN_HEADER = "x-access-token"
 
 
 @dataclass(frozen=True)
 class Incoming:
+    """Holds an HTTP request."""
+
     method: str
     path: str  # Still escaped, and without the proxy's /v1.
     query: str
@@ -29,31 +32,52 @@ class Incoming:
 
     @property
     def deployment(self) -> str:
-        """What stands before a completion's route, such as Azure's /deployments/NAME."""
+        """Returns what stands before a completion's route, such as Azure's /deployments/NAME."""
         return re.sub(r"^(/openai\b)?(/v1\b)?|/(chat/completions|responses)$", "", self.path)
 
 
 @dataclass(frozen=True)
 class Reply:
+    """Holds an HTTP reply, whose body may still be coming."""
+
     status: int
     headers: Headers
     body: bytes | AsyncIterator[bytes]
 
+    @property
+    def is_stream(self) -> bool:
+        """Returns whether the body is server-sent events."""
+        return "text/event-stream" in dict(self.headers).get("content-type", "")
+
+    async def chunks(self) -> AsyncIterator[bytes]:
+        """Yields the body as it comes. Raises `BrokenStream`."""
+        if isinstance(self.body, bytes):
+            yield self.body
+        else:
+            async for chunk in self.body:
+                yield chunk
+
     def with_headers(self, headers: Mapping[str, str]) -> "Reply":
+        """Returns the reply with these headers added or replaced."""
         others = [(name, value) for name, value in self.headers if name not in headers]
         return replace(self, headers=[*others, *headers.items()])
 
 
 class Upstream(Protocol):
+    """Answers the requests that memory does not: a provider, or a model of our own."""
+
     checks_keys: ClassVar[bool]
 
     def open(self, request: Incoming) -> AbstractAsyncContextManager[Reply]:
-        """Leaving the block ends the call. A failure to get a reply is itself a `Reply`."""
+        """Sends a request, until the block is left. A failure to get a reply is a `Reply` too."""
 
-    async def close(self) -> None: ...
+    async def close(self) -> None:
+        """Closes its connections."""
 
 
 class Refused(Exception):
+    """An error that the proxy itself answers with, in OpenAI's form."""
+
     def __init__(self, status: int, code: str, message: str) -> None:
         super().__init__(message)
         kind = "server_error" if status >= 500 else "invalid_request_error"
@@ -62,6 +86,7 @@ class Refused(Exception):
 
     @property
     def reply(self) -> Reply:
+        """Returns the error as a reply."""
         return json_reply(self.body, self.status)
 
 
@@ -69,16 +94,25 @@ class BrokenStream(Exception):
     """The upstream's connection broke inside a reply."""
 
 
+def memory_failed(message: str = "The memory cannot be read just now.") -> Refused:
+    """Returns the error for a route that cannot do without the memory."""
+    return Refused(503, "memory_failed", message)
+
+
 def json_reply(data: Any, status: int = 200) -> Reply:
+    """Returns a reply with this data as its body."""
     return Reply(status, [("content-type", "application/json")], json.dumps(data).encode())
 
 
 class Relay(Response):
+    """A response that stops its work if the client leaves."""
+
     def __init__(self, replying: AbstractAsyncContextManager[Reply]) -> None:
         super().__init__()
         self._replying, self._is_sent = replying, False
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        """Sends the reply, or cancels the work if the client leaves first."""
         work = asyncio.ensure_future(self._send(send))
         gone = asyncio.ensure_future(receive())  # The body has been read, so only this can come.
         try:
@@ -107,20 +141,16 @@ class Relay(Response):
             )
 
 
-# MERGED: Reads a request's body, and refuses one that is too large or too deep.
-
-MAX_DEPTH = 64
-
-
-async def read_body(request: Request, most_bytes: int) -> bytes:
-    too_large = Refused(413, "body_too_large", f"The body is larger than {most_bytes} bytes.")
-    if int(request.headers.get("content-length", 0)) > most_bytes:
+async def read_body(request: Request, max_bytes: int) -> bytes:
+    """Returns a request's body. Raises `Refused` if it is too large or cut short."""
+    too_large = Refused(413, "body_too_large", f"The body is larger than {max_bytes} bytes.")
+    if int(request.headers.get("content-length", 0)) > max_bytes:
         raise too_large
     body = bytearray()
     try:
         async for chunk in request.stream():
             body += chunk
-            if len(body) > most_bytes:
+            if len(body) > max_bytes:
                 raise too_large
     except ClientDisconnect:
         raise Refused(400, "body_cut_short", "The body was cut short.") from None
@@ -128,8 +158,8 @@ async def read_body(request: Request, most_bytes: int) -> bytes:
 
 
 def read_object(body: bytes) -> dict[str, Any] | None:
-    """None for anything but a JSON object."""
-    too_deep = Refused(400, "body_too_deep", f"The body is nested more than {MAX_DEPTH} deep.")
+    """Returns the JSON object in a body, or None. Raises `Refused` if it is nested too deep."""
+    too_deep = Refused(400, "body_too_deep", f"The body is nested more than {_MAX_DEPTH} deep.")
     try:
         data = json.loads(body)
     except RecursionError:
@@ -137,30 +167,25 @@ def read_object(body: bytes) -> dict[str, Any] | None:
     except ValueError:
         return None
     level = [data]
-    for _ in range(MAX_DEPTH + 1):
+    for _ in range(_MAX_DEPTH + 1):
         if not (containers := [item for item in level if isinstance(item, dict | list)]):
             return data if isinstance(data, dict) else None
         level = [item for c in containers for item in (c.values() if isinstance(c, dict) else c)]
     raise too_deep
 
 
-# MERGED: The access token, and the login by which a browser gives a tenant's key.
-
-TOKEN_HEADER = "x-access-token"
-
-
 def admitted(headers: Headers, token: str) -> Headers:
-    """The headers without the token, which is ours and not the provider's. Raises `Refused`."""
+    """Returns the headers without the access token, which is ours alone. Raises `Refused`."""
     if not token:
         return headers
-    forms = {TOKEN_HEADER: token, "authorization": f"Bearer {token}"}
+    forms = {_TOKEN_HEADER: token, "authorization": f"Bearer {token}"}
     others = [
         (name, value)
         for name, value in headers
         if name not in forms or not hmac.compare_digest(value.encode(), forms[name].encode())
     ]
     if len(others) == len(headers):
-        raise Refused(401, "access_token", f"Send the proxy's access token as {TOKEN_HEADER}.")
+        raise Refused(401, "access_token", f"Send the proxy's access token as {_TOKEN_HEADER}.")
     return others
 
 
@@ -177,5 +202,5 @@ def logged_in(headers: Headers, access_token: str) -> Headers:
         token, _, key = base64.b64decode(login).decode().partition(":")
     except ValueError:
         raise Refused(401, "login", "The login cannot be read.") from None
-    named = [(TOKEN_HEADER, token)] if access_token else []
+    named = [(_TOKEN_HEADER, token)] if access_token else []
     return admitted([*named, ("authorization", f"Bearer {key}")], access_token)

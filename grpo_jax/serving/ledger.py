@@ -1,22 +1,18 @@
 """Keeps ids, tallies, verdicts on keys and the rollout beside the store, but no one's text."""
 
 import asyncio
-import contextlib
 import json
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any, Literal, NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from grpo_jax.memory.database import Database, Format, store_file
-from grpo_jax.types import InputError
+from grpo_jax.reuse import Mode, Rollout
 
-# MERGED: Keeps ids, tallies, verdicts on keys and the rollout beside the store, but no one's text.
-
-Mode = Literal["live", "shadow"]
-Rollout = float | Literal["off"]  # The percentage of episodes that memory may serve.
+_Result = TypeVar("_Result")
 
 _MAX_ROWS = 1_000_000  # Of receipts, and of verdicts.
 _VERDICTS = """CREATE TABLE verdicts (
@@ -51,6 +47,8 @@ _FORMAT = Format(
 
 
 class Receipt(NamedTuple):
+    """Says what became of one branch of an episode, so that it can be rated or continued."""
+
     branch: str  # An episode has several if a turn is asked for again after its answer.
     episode: str  # The id that the client was given.
     tenant: str
@@ -62,12 +60,14 @@ class Receipt(NamedTuple):
 
 
 class Ledger:
+    """Reads and writes `memory.ledger.sqlite`, which keeps the latest million receipts."""
+
     def __init__(self, store: str | Path) -> None:
         self._database = Database(store_file(store).with_suffix(".ledger.sqlite"), _FORMAT)
         self._run = self._database.run
 
     def add(self, receipt: Receipt, aliases: Iterable[str], to_judge: bool) -> None:
-        """A later receipt for the same branch takes the earlier one's place."""
+        """Stores a receipt under its aliases, in place of any earlier one for its branch."""
         with self._database.transaction():
             ((position,),) = self._run(
                 f"INSERT INTO receipts ({', '.join(Receipt._fields)}, awaits_judge_since)"
@@ -84,19 +84,22 @@ class Ledger:
                 self._run(f"DELETE FROM {table} WHERE position <= ?", position - _MAX_ROWS)
 
     def find(self, alias: str) -> Receipt | None:
+        """Returns the receipt that an alias leads to."""
         found = self._receipts("JOIN aliases USING (position) WHERE alias = ?", alias)
         return found[0] if found else None
 
     def unjudged(self, before: float, n: int) -> list[Receipt]:
+        """Returns the `n` receipts that have awaited the judge longest, and since `before`."""
         where = "WHERE awaits_judge_since > 0 AND awaits_judge_since < ?"
         return self._receipts(f"{where} ORDER BY awaits_judge_since LIMIT ?", before, n)
 
     def mark_judged(self, receipt: Receipt, try_again: bool = False) -> None:
+        """Takes a receipt out of the judge's queue, or with `try_again` moves it to the back."""
         sql = "UPDATE receipts SET awaits_judge_since = ? WHERE branch = ? AND entry = ?"
         self._run(sql, time.time() if try_again else None, receipt.branch, receipt.entry)
 
     def add_verdicts(self, times: Mapping[str, float]) -> None:
-        """Keeps the latest time of each mark. `keys.Credential` says what the marks mean."""
+        """Keeps the latest time of each mark. `Credential` says what the marks mean."""
         sql = "INSERT INTO verdicts VALUES (NULL, ?, ?) ON CONFLICT (mark) DO UPDATE"
         with self._database.transaction():
             for mark, when in times.items():
@@ -105,6 +108,7 @@ class Ledger:
             self._run(f"DELETE FROM verdicts WHERE position <= {last} - ?", _MAX_ROWS)
 
     def verdicts(self, marks: Iterable[str]) -> dict[str, float]:
+        """Returns the time of each of these marks that it has."""
         sql = "SELECT mark, time FROM verdicts WHERE mark IN (SELECT value FROM json_each(?))"
         return dict(self._run(sql, json.dumps(list(marks))))
 
@@ -116,7 +120,7 @@ class Ledger:
                 self._run(f"{sql} SET amount = amount + excluded.amount", *key, amount)
 
     def tallies(self, tenant: str) -> dict[str, dict[str, float]]:
-        """By mode and name."""
+        """Returns a tenant's tallies, by mode and name."""
         found: dict[str, dict[str, float]] = defaultdict(dict)
         sql = "SELECT mode, name, amount FROM tallies WHERE tenant = ?"
         for mode, name, amount in self._run(sql, tenant):
@@ -124,15 +128,19 @@ class Ledger:
         return found
 
     def tenants(self) -> list[str]:
+        """Returns the tenants that have tallies."""
         return [tenant for (tenant,) in self._run("SELECT DISTINCT tenant FROM tallies")]
 
     def rollout(self) -> Rollout:
+        """Returns the rollout, which is 100 at first."""
         return self._run("SELECT rollout FROM state")[0][0]
 
     def set_rollout(self, rollout: Rollout) -> None:
+        """Sets the rollout. A running proxy follows within a second."""
         self._run("UPDATE state SET rollout = ?", rollout)
 
     def close(self) -> None:
+        """Closes the file."""
         self._database.close()
 
     def _receipts(self, rest: str, *values: Any) -> list[Receipt]:
@@ -140,38 +148,30 @@ class Ledger:
         return [Receipt(*row) for row in rows]
 
 
-def read_rollout(text: str) -> Rollout:
-    if text == "off":
-        return "off"
-    with contextlib.suppress(ValueError):
-        if 0 <= (percent := 0.0 if text == "shadow" else float(text.removesuffix("%"))) <= 100:
-            return percent
-    raise InputError(f"The rollout is off, shadow, or a percentage from 0 to 100, not {text!r}.")
-
-
-# MERGED: Runs the memory's work off the event loop, so that a stuck store holds up no request for long.
-
-_Result = TypeVar("_Result")
-
-
 class Workers:
-    def __init__(self, threads: int, patience: float) -> None:
+    """Runs the memory's work off the event loop, so that a stuck store stalls no request."""
+
+    def __init__(self, threads: int, timeout: float) -> None:
         self._threads = ThreadPoolExecutor(threads, thread_name_prefix="memory")
-        self._patience = patience
+        self._timeout = timeout
         self._late: set[asyncio.Future[Any]] = set()
 
     async def run(self, work: Callable[..., _Result], *arguments: Any) -> _Result:
-        """Raises `TimeoutError` if the work is late, and at once while earlier work still is."""
+        """Returns the work's result.
+
+        Raises `TimeoutError` if the work is late, and at once while earlier work still is.
+        """
         if self._late:
             raise TimeoutError("Earlier work has not ended.")
         future = asyncio.get_running_loop().run_in_executor(self._threads, work, *arguments)
         future.add_done_callback(self._ended)
-        if not (await asyncio.wait([future], timeout=self._patience))[0]:
+        if not (await asyncio.wait([future], timeout=self._timeout))[0]:
             self._late.add(future)
-            raise TimeoutError(f"The work took over {self._patience} s.")
+            raise TimeoutError(f"The work took over {self._timeout} s.")
         return future.result()
 
     def close(self) -> None:
+        """Cancels the work that has not begun."""
         self._threads.shutdown(wait=False, cancel_futures=True)
 
     def _ended(self, future: asyncio.Future[Any]) -> None:

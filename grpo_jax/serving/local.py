@@ -1,4 +1,4 @@
-"""A language model of our own, behind the same API as a provider."""
+"""Serves a language model of our own behind the same API as a provider."""
 
 import contextlib
 import random
@@ -21,8 +21,8 @@ class _Format(pydantic.BaseModel):
     type: Literal["text"]
 
 
-class _Request(pydantic.BaseModel, allow_inf_nan=False):
-    """What the model cannot honour is refused, not ignored."""
+class _SupportedFields(pydantic.BaseModel, allow_inf_nan=False):
+    """Holds the fields that the model can honour. Other values are refused, not ignored."""
 
     messages: list[dict[str, Any]] = pydantic.Field(min_length=1)
     tools: list[dict[str, Any]] = []
@@ -39,6 +39,8 @@ class _Request(pydantic.BaseModel, allow_inf_nan=False):
 
 @dataclass(frozen=True)
 class Local:
+    """An upstream that runs a model in this process, and sends a stream all at once."""
+
     model: LanguageModel
     name: str
     options: Options  # A request may change the limit, the temperature and the seed.
@@ -46,6 +48,7 @@ class Local:
 
     @contextlib.asynccontextmanager
     async def open(self, request: Incoming) -> AsyncIterator[Reply]:
+        """Gives the model's reply, or a 400 for a request that it cannot honour."""
         try:
             reply = await self._answer(request)
         except Refused as refused:
@@ -53,6 +56,7 @@ class Local:
         yield reply
 
     async def close(self) -> None:
+        """Does nothing, as it has no connections."""
         pass
 
     async def _answer(self, request: Incoming) -> Reply:
@@ -77,7 +81,7 @@ class Local:
         return reply_with(wire, fields, wire.write(fields, message))
 
     async def _complete(self, fields: Fields) -> Message:
-        asked = _Request.model_validate({k: v for k, v in fields.items() if v is not None})
+        asked = _SupportedFields.model_validate({k: v for k, v in fields.items() if v is not None})
         options = replace(
             self.options,
             max_tokens=asked.max_completion_tokens or asked.max_tokens or self.options.max_tokens,

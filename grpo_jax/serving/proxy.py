@@ -1,178 +1,47 @@
-"""Answers a request from memory, or relays the upstream's reply and listens to it."""
+"""Answers an HTTP request from the reuse engine, or relays the upstream's reply and reads it."""
 
 import contextlib
 import json
-import secrets
+import logging
+import time
 from collections.abc import AsyncIterator
 from dataclasses import replace
 from typing import Any
 
-from grpo_jax.clients.openai_wire import error_status
+from grpo_jax.memory.records import digest
+from grpo_jax.reuse.credentials import Verdict, verdict_of
 from grpo_jax.reuse.handover import Attempts
-from grpo_jax.serving.chat_wire import ChatWire, EventReader, Fields, ParsedReply, Wire, reply_with
-from grpo_jax.serving.http import BrokenStream, Incoming, Refused, Reply, Upstream
-from grpo_jax.serving.responses_wire import OURS, ResponsesWire
-from grpo_jax.serving.service import Service
+from grpo_jax.reuse.recall import Decision
+from grpo_jax.reuse.requests import Bypass, ChatRequest, read_request
+from grpo_jax.reuse.tracking import Exchange, with_suffix
+from grpo_jax.serving.chat_wire import (
+    ChatWire,
+    EventReader,
+    Fields,
+    ParsedReply,
+    Wire,
+    peek,
+    reply_with,
+    status_within,
+    with_unique_id,
+)
+from grpo_jax.serving.episodes import Branch
+from grpo_jax.serving.http import BrokenStream, Incoming, Refused, Reply, Upstream, memory_failed
+from grpo_jax.serving.responses_wire import OURS, ResponsesWire, with_stored_items
+from grpo_jax.serving.service import RecentDecision, Service
 from grpo_jax.serving.tenants import Tenant
-from grpo_jax.serving.turn import Turn
+from grpo_jax.types import Message
 
-# MERGED: Reads the upstream's reply while it is relayed. One that cannot be read is still relayed.
-
-_OPENING_EVENTS = ("response.created", "response.queued", "response.in_progress")
-
-
-async def peek(reply: Reply) -> tuple[Reply, int | None, str]:
-    """Reads just enough of a reply to see whether it is an error, which may be inside a 200.
-
-    Returns the same reply to relay, the error's status or None, and the text that was read.
-    """
-    rest, read, events = _chunks(reply), bytearray(), EventReader()
-    is_stream, is_broken = reply.status == 200 and _is_stream(reply), False
-    data: Any = None
-    try:
-        async for chunk in rest:
-            read += chunk
-            if is_stream and (data := next(filter(_has_news, list(events.feed(chunk))), None)):
-                break
-        if not is_stream:
-            data = json.loads(read)
-    except BrokenStream:
-        is_broken = True
-    except (ValueError, AttributeError):
-        pass
-
-    async def again() -> AsyncIterator[bytes]:
-        yield bytes(read)
-        if is_broken:
-            raise BrokenStream
-        async for chunk in rest:
-            yield chunk
-
-    status = reply.status if reply.status != 200 else _error_status(data)
-    text = json.dumps(data) if is_stream else read.decode(errors="replace")
-    return replace(reply, body=again()), status, text
-
-
-async def overheard(reply: Reply, wire: Wire, turn: Turn) -> Reply:
-    """Returns the same reply, and tells `turn` what it says.
-
-    The one change is to a chat completion's id that the tenant has been given before. It gets a
-    suffix, so that a rating reaches the right episode.
-    """
-    if reply.status == 401:
-        await turn.refuse_key()
-    if reply.status != 200:
-        return reply
-    if _is_stream(reply):
-        chunks = _chunks(reply)
-        chunks = _with_own_id(chunks, turn) if isinstance(wire, ChatWire) else chunks
-        return replace(reply, body=_overheard_stream(chunks, wire, turn))
-    try:
-        body = b"".join([chunk async for chunk in _chunks(reply)])
-    except BrokenStream:
-        return Refused(502, "upstream_broke_off", "The upstream's reply was cut short.").reply
-    with contextlib.suppress(Exception):
-        await _note_key(data := json.loads(body), turn)
-        heard = wire.read(data)
-        if isinstance(wire, ChatWire) and (id := await _own_id(heard.id, turn)) != heard.id:
-            heard, body = replace(heard, id=id), json.dumps(data | {"id": id}).encode()
-        await turn.overhear(heard)
-    return replace(reply, body=body)
-
-
-async def _overheard_stream(
-    chunks: AsyncIterator[bytes], wire: Wire, turn: Turn
-) -> AsyncIterator[bytes]:
-    events, listener, is_readable = EventReader(), wire.listener(), True
-
-    async def read(chunk: bytes) -> None:
-        nonlocal is_readable
-        try:
-            for event in events.feed(chunk) if is_readable else ():
-                await _note_key(event, turn)
-                if heard := listener.hear(event):
-                    await turn.overhear(heard)
-        except Exception:
-            is_readable = False
-            turn.hear(None)
-
-    async for chunk in chunks:
-        await read(chunk)
-        yield chunk
-    await read(b"\n\n")  # Some servers leave out the last event's blank line.
-
-
-async def _with_own_id(chunks: AsyncIterator[bytes], turn: Turn) -> AsyncIterator[bytes]:
-    """Yields a chat stream, with a new id in each chunk if its own has been given before."""
-    rest, given, own = b"", "", ""
-    async for chunk in chunks:
-        if given and own == given:
-            yield chunk
-            continue
-        *lines, rest = (rest + chunk).split(b"\n")
-        for i, line in enumerate(lines):
-            if event := _event_with_id(line):
-                given = given or str(event["id"])
-                own = own or await _own_id(given, turn)
-                if own != given:
-                    lines[i] = f"data: {json.dumps(event | {'id': own})}".encode()
-        passed = b"".join(line + b"\n" for line in lines)
-        if given and own == given:
-            passed, rest = passed + rest, b""
-        yield passed
-    yield rest
-
-
-def _event_with_id(line: bytes) -> dict[str, Any] | None:
-    with contextlib.suppress(ValueError, AttributeError):
-        if line.startswith(b"data:") and (event := json.loads(line[5:])).get("id"):
-            return event
-    return None
-
-
-async def _own_id(given: str, turn: Turn) -> str:
-    if not given or await turn.claim(given):
-        return given
-    return f"{given}-{secrets.token_hex(12)}"
-
-
-async def _note_key(data: Any, turn: Turn) -> None:
-    """Reads the verdict on the key from a 200, which may hold an error or a gateway's own page."""
-    if (status := _error_status(data)) == 401:
-        await turn.refuse_key()
-    elif status is None and data.keys() & {"choices", "output", "response"}:
-        turn.accept_key()
-
-
-def _error_status(data: Any) -> int | None:
-    is_event = isinstance(data, dict) and data.get("type") == "response.failed"
-    return error_status(data["response"] if is_event else data)
-
-
-def _has_news(event: Fields) -> bool:
-    return event.get("type") not in _OPENING_EVENTS and (
-        event.get("choices") != [] or "error" in event
-    )
-
-
-def _is_stream(reply: Reply) -> bool:
-    return "text/event-stream" in dict(reply.headers).get("content-type", "")
-
-
-async def _chunks(reply: Reply) -> AsyncIterator[bytes]:
-    if isinstance(reply.body, bytes):
-        yield reply.body
-    else:
-        async for chunk in reply.body:
-            yield chunk
-
-
-# MERGED: Answers a request from memory, or relays the upstream's reply and listens to it.
-
+_MAX_TRACED_BYTES = 2**20  # Tracing a longer request would take more time than it could save.
+_MAX_SHOWN_QUERY = 200
 _CLIENT_LEFT = 499
+
+_log = logging.getLogger(__name__)
 
 
 class Proxy:
+    """Produces the reply to each request. Leaving a method's block ends the upstream call."""
+
     def __init__(self, service: Service, upstream: Upstream) -> None:
         self._service, self._upstream, self._responses = service, upstream, service.responses
 
@@ -180,6 +49,7 @@ class Proxy:
     async def complete(
         self, wire: Wire, tenant: Tenant, incoming: Incoming, fields: Fields
     ) -> AsyncIterator[Reply]:
+        """Answers a request for a completion, from memory or from the upstream."""
         keeps_state = isinstance(wire, ResponsesWire)
         if keeps_state and OURS.encode() in incoming.body:
             with contextlib.suppress(Exception):  # The agent must not fail for want of its memory.
@@ -188,26 +58,28 @@ class Proxy:
             full = self._responses.spell_out(tenant.name, fields) if keeps_state else fields
             if full is not fields:
                 fields, incoming = full, replace(incoming, body=json.dumps(full).encode())
-        turn, status = Turn(self._service, wire, tenant, incoming, fields), _CLIENT_LEFT
-        await turn.begin()
+        call, status = _HttpCall(self._service, wire, tenant, incoming, fields), _CLIENT_LEFT
+        await call.begin()
+        episode = call.branch.episode
         try:
-            async with contextlib.AsyncExitStack() as call:
-                if message := await turn.decide():
+            async with contextlib.AsyncExitStack() as stack:
+                if message := await call.decide():
                     body = wire.write(fields, message)
-                    body = body if keeps_state else turn.provider.with_placeholders(body)
-                    turn.hear(ParsedReply(body["id"], message))
-                    if keeps_state and (origin := turn.episode.origin):
-                        self._responses.keep(tenant.name, origin, fields, body, len(incoming.body))
+                    if keeps_state:
+                        self._responses.keep(tenant.name, episode, fields, body, len(incoming.body))
+                    else:
+                        body = call.provider.with_placeholders(body)
+                    call.on_reply(ParsedReply(body["id"], message))
                     reply = reply_with(wire, fields, body)
                 else:
-                    attempts = Attempts(turn.provider, fields, wire.history)
-                    reply = await call.enter_async_context(self._ask(incoming, attempts))
-                    reply = await overheard(reply, wire, turn)
+                    attempts = Attempts(call.provider, fields, wire.history)
+                    reply = await stack.enter_async_context(self._ask(incoming, attempts))
+                    reply = await call.relay(reply)
                 status = reply.status
-                ours = {"x-trajectory-id": turn.episode.id, "x-reuse-action": turn.action}
+                ours = {"x-trajectory-id": episode.id, "x-reuse-action": call.action}
                 yield reply.with_headers(ours)
         finally:
-            turn.end(status)
+            call.end(status)
 
     @contextlib.asynccontextmanager
     async def other_route(self, tenant: Tenant, incoming: Incoming) -> AsyncIterator[Reply]:
@@ -218,8 +90,7 @@ class Proxy:
         self._service.metrics.bypasses.labels("other_route").inc()
         async with self._upstream.open(incoming) as reply:
             self._service.metrics.requests.labels("bypass", reply.status).inc()
-            if reply.status == 401:
-                await self._service.keys.refuse(tenant.credential)
+            await self._service.keys.note(tenant.credential, verdict_of(reply.status), time.time())
             yield reply.with_headers({"x-reuse-action": "bypass"})
 
     @contextlib.asynccontextmanager
@@ -245,8 +116,211 @@ class Proxy:
         except Refused as refused:
             return refused.reply
         except Exception:
-            return Refused(503, "memory_failed", "The memory cannot be read just now.").reply
+            return memory_failed().reply
         if standing != "accepted" and incoming.method != "DELETE":
             cause = "The provider has not accepted this key lately. Ask for a completion first."
             return Refused(403, "key_unconfirmed", cause).reply
         return self._responses.answer(tenant.name, incoming)
+
+
+class _HttpCall:
+    """Carries one request between HTTP and the engine. No method raises.
+
+    Call `begin` and `decide`, then `on_reply` for memory's reply or `relay` for the upstream's, and
+    always `end`.
+    """
+
+    branch: Branch
+
+    def __init__(
+        self, service: Service, wire: Wire, tenant: Tenant, incoming: Incoming, fields: Fields
+    ) -> None:
+        self._service, self._wire, self._tenant = service, wire, tenant
+        self._incoming, self._fields = incoming, fields
+        model = [incoming.deployment, fields.get("model")]
+        self.provider = service.providers.of(tenant.name, model)
+        self.action, self._reason = "bypass", "unreadable"
+        self._exchange: Exchange | None = None  # None for a bypass.
+        self._claims: dict[str, bool] = {}  # By completion id, whether it is this reply's alone.
+        self._unshown: RecentDecision | None = None  # Until the key is known to be good.
+        self._asked, self._deciding = time.time(), 0.0
+
+    async def begin(self) -> None:
+        """Finds the branch of an episode that this request goes on with, or begins one."""
+        self._said, self._answered, opening = None, list[str](), None
+        with contextlib.suppress(Exception):  # Only the episode's id is lost.
+            said, answered = self._wire.thread(self._fields)
+            self._said, self._answered = said, list(map(str, answered))
+            opening = digest(self._fields.get("instructions") or self._fields["messages"][0])
+        link = self._link() if self._answered else None
+        self.branch = await self._service.episodes.begin_turn(self._tenant.name, link, opening)
+        self._earlier_turn = self.branch.last_turn
+
+    async def decide(self) -> Message | None:
+        """Returns the reply if memory serves it."""
+        started, message = time.perf_counter(), None
+        try:
+            decided = await self._service.workers.run(self._ask_engine, self._read())
+        except Bypass as bypass:
+            self._reason = str(bypass)
+        except Exception as error:  # The agent must not fail for want of its memory.
+            _log.warning("The memory failed, so the request went upstream: %r", error)
+            self._reason = "memory_failed"
+        else:
+            self._exchange, self._unshown, is_accepted = decided
+            decision = self._exchange.decision
+            self.action, self._reason, message = decision.action, decision.reason, decision.message
+            if is_accepted:
+                self._show()
+        self._decided = time.perf_counter()
+        self._deciding = self._decided - started
+        return message
+
+    async def relay(self, reply: Reply) -> Reply:
+        """Returns the upstream's reply, and reads it on its way. An unreadable one is relayed too.
+
+        The one change is to a chat completion's id that the tenant has been given before.
+        """
+        if reply.status != 200:
+            await self._on_verdict(verdict_of(reply.status))
+            return reply
+        is_chat, chunks = isinstance(self._wire, ChatWire), reply.chunks()
+        if reply.is_stream:
+            chunks = with_unique_id(chunks, self._unique_id) if is_chat else chunks
+            return replace(reply, body=self._relay_stream(chunks))
+        try:
+            body = b"".join([chunk async for chunk in chunks])
+        except BrokenStream:
+            return Refused(502, "upstream_broke_off", "The upstream's reply was cut short.").reply
+        with contextlib.suppress(Exception):
+            data = json.loads(body)
+            await self._on_verdict(verdict_of(status_within(data), data))
+            parsed = self._wire.read(data)
+            if is_chat and (id := await self._unique_id(parsed.id)) != parsed.id:
+                parsed, body = replace(parsed, id=id), json.dumps(data | {"id": id}).encode()
+            await self._on_upstream_reply(parsed)
+        return replace(reply, body=body)
+
+    def on_reply(self, parsed: ParsedReply | None) -> None:
+        """Takes the reply so far. Call it before the client has it, since it may go on at once."""
+        episodes, branch, exchange = self._service.episodes, self.branch, self._exchange
+        branch.last_turn = self._earlier_turn
+        self._service.note_new_text(branch.episode)
+        if exchange:
+            exchange.on_reply(parsed.message if parsed else None)
+        if parsed is None:
+            return
+        episodes.add_alias(branch, branch.episode.id)  # It names the last branch with a reply.
+        if parsed.id:
+            episodes.add_alias(branch, parsed.id)
+        calls = [call.id for call in parsed.message.tool_calls]
+        branch.is_answered = not calls
+        if calls:
+            branch.awaited = episodes.add_alias(branch, self._link(*calls))
+        if exchange and exchange.reply:
+            # As when live, an episode that memory would have ended costs no judgement.
+            is_the_models = self.action == "regenerate" and not exchange.is_shadowed
+            branch.last_turn, branch.to_judge = exchange, self._service.has_judge and is_the_models
+
+    def end(self, status: int) -> None:
+        """Counts and logs the request."""
+        service, tenant, exchange = self._service, self._tenant, self._exchange
+        service.episodes.end_turn(self.branch)
+        service.metrics.requests.labels(self.action, status).inc()
+        if exchange is None:
+            service.metrics.bypasses.labels(self._reason).inc()
+            service.accounts.count(tenant.name, "bypass", **{self._reason: 1})
+        else:
+            seconds = (self._deciding, time.perf_counter() - self._decided)
+            service.accounts.add_exchange(tenant.name, exchange, len(self._incoming.body), *seconds)
+            findings = service.reuse.compare(exchange)
+            service.accounts.count(tenant.name, exchange.episode.mode, **dict.fromkeys(findings, 1))
+            # The proposal holds other episodes' text, which a forget would not find here.
+            exchange.decision = Decision(exchange.decision.action, self._reason)
+        facts = {"tenant": tenant.name, "trajectory_id": self.branch.episode.id, "status": status}
+        facts |= {"action": self.action, "reason": self._reason}
+        if tenant.unknown_headers:
+            facts["identity_headers"] = tenant.unknown_headers
+        _log.info("turn", extra={"facts": facts | {"deciding_ms": round(1000 * self._deciding, 1)}})
+
+    def _link(self, *calls: str) -> Any:
+        """Returns the key that links a request to its episode.
+
+        It leaves out the system prompt, which may change at every turn.
+        """
+        return [self._fields.get("user"), self._said, sorted([*self._answered, *calls])]
+
+    def _read(self) -> ChatRequest:
+        incoming, service = self._incoming, self._service
+        if service.reuse.rollout == "off":  # Before any worker is needed, as they may be stuck.
+            raise Bypass("off")
+        if len(incoming.body) > _MAX_TRACED_BYTES:
+            raise Bypass("too_long")
+        try:
+            request = read_request(self._wire.as_chat(self._fields), service.replayable)
+        except (LookupError, TypeError, ValueError, AttributeError):
+            raise Bypass("unreadable") from None
+        scope = self._tenant.scope(request.context, incoming.headers, incoming.query)
+        if incoming.deployment:
+            scope["reuse.deployment"] = incoming.deployment
+        return replace(request, context=scope)
+
+    def _ask_engine(self, request: ChatRequest) -> tuple[Exchange, RecentDecision | None, bool]:
+        """Returns the exchange, its row of the status page, and whether the key is accepted."""
+        reuse, episode = self._service.reuse, self.branch.episode
+        forgets, exchange = reuse.store.forgets, reuse.begin(request, episode, self.provider)
+        is_accepted = self._service.keys.standing(self._tenant.credential) == "accepted"
+        decision = reuse.resolve(exchange, is_accepted)
+        if decision.message and isinstance(self._wire, ResponsesWire):
+            stored = reuse.source_of(decision)
+            message = with_stored_items(decision.message, request.messages, stored)
+            exchange.decision = replace(decision, message=message)
+        if episode.check_forgotten(reuse.store, request):
+            return exchange, None, is_accepted
+        query = (reuse.redact(request.query) if reuse.redact else request.query)[:_MAX_SHOWN_QUERY]
+        row = (self._tenant.name, time.time(), episode.id, query, decision.action, decision.reason)
+        return exchange, RecentDecision(*row, forgets), is_accepted
+
+    async def _relay_stream(self, chunks: AsyncIterator[bytes]) -> AsyncIterator[bytes]:
+        events, parser, is_readable = EventReader(), self._wire.stream_parser(), True
+
+        async def read(chunk: bytes) -> None:
+            nonlocal is_readable
+            try:
+                for event in events.feed(chunk) if is_readable else ():
+                    await self._on_verdict(verdict_of(status_within(event), event))
+                    if parsed := parser.on_event(event):
+                        await self._on_upstream_reply(parsed)
+            except Exception:
+                is_readable = False
+                self.on_reply(None)
+
+        async for chunk in chunks:
+            await read(chunk)
+            yield chunk
+        await read(b"\n\n")  # Some servers leave out the last event's blank line.
+
+    async def _on_upstream_reply(self, parsed: ParsedReply) -> None:
+        self.provider.observe(parsed.as_sent)
+        if parsed.id and not await self._claim(parsed.id):
+            self._service.episodes.note_repeated(self.branch, parsed.id)
+            parsed = replace(parsed, id="")
+        self.on_reply(parsed)
+
+    async def _on_verdict(self, verdict: Verdict | None) -> None:
+        await self._service.keys.note(self._tenant.credential, verdict, self._asked)
+        if verdict == "accepted":
+            self._show()
+
+    async def _unique_id(self, given: str) -> str:
+        return given if not given or await self._claim(given) else with_suffix(given)
+
+    async def _claim(self, id: str) -> bool:
+        if id not in self._claims:
+            self._claims[id] = await self._service.episodes.claim(self.branch, id)
+        return self._claims[id]
+
+    def _show(self) -> None:
+        if self._unshown:
+            self._service.show(self._unshown)
+            self._unshown = None

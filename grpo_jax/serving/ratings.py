@@ -1,4 +1,4 @@
-"""Rewards: from a caller's feedback, or from a judge for the episodes that get none."""
+"""Rates episodes: from a caller's feedback, or by a judge for those that get none."""
 
 import asyncio
 import logging
@@ -11,7 +11,7 @@ import pydantic
 from grpo_jax.clients.costs import Metered
 from grpo_jax.reuse.episodes import UNRATED, trajectory_of
 from grpo_jax.serving.chat_wire import Fields
-from grpo_jax.serving.http import Refused
+from grpo_jax.serving.http import Refused, memory_failed
 from grpo_jax.serving.ledger import Receipt
 from grpo_jax.serving.service import Service
 from grpo_jax.serving.tenants import Tenant
@@ -34,7 +34,12 @@ class _Feedback(pydantic.BaseModel, strict=True):
 
 
 async def take_feedback(service: Service, tenant: Tenant, fields: Fields | None) -> dict[str, Any]:
-    """Rates an episode, and returns only once the rating is in the store. Raises `Refused`."""
+    """Rates an episode, and returns only once the rating is in the store.
+
+    `stored` is false in the result if the episode was not one to remember. Raises `Refused`:
+    401 for a refused key, 404 for an unknown or forgotten id, 409 for an id that the provider gave
+    to several Responses, 422 for a wrong body, and 503 if the rating could not be stored.
+    """
     await service.keys.admit(tenant.credential)  # A rating may come long after the last call.
     try:
         given = _Feedback.model_validate(fields)
@@ -59,14 +64,14 @@ async def take_feedback(service: Service, tenant: Tenant, fields: Fields | None)
         raise unknown from None
     except Exception as error:
         _log.warning("Feedback could not be stored: %r", error)
-        raise Refused(503, "memory_failed", "The rating was not stored. Send it again.") from None
+        raise memory_failed("The rating was not stored. Send it again.") from None
     if receipt is None:
         raise unknown
     return {"trajectory_id": receipt.episode, "stored": bool(receipt.entry)}
 
 
 class BackgroundJudge:
-    """It waits `delay` seconds for a caller's rating, and never replaces one."""
+    """Rates the episodes that have no rating after `delay` seconds. It never replaces one."""
 
     def __init__(
         self, model: LanguageModel, name: str, rubric: str = "", delay: float = 60
@@ -75,13 +80,13 @@ class BackgroundJudge:
         self._grader = GradingJudge(model, rubric)  # It learns how many tokens the model needs.
 
     async def work(self, service: Service) -> None:
-        """Until it is cancelled."""
+        """Judges episodes until it is cancelled."""
         service.has_judge, pause = True, _IDLE_SECONDS
         while True:
             try:
                 before = time.time() - self._delay
                 due = await service.workers.run(service.ledger.unjudged, before, _AT_ONCE)
-                if service.rollout == "off" or not due:
+                if service.reuse.rollout == "off" or not due:
                     await asyncio.sleep(_IDLE_SECONDS)
                     continue
                 # Repeats share an entry, which the first of them rates for all.
@@ -106,7 +111,7 @@ class BackgroundJudge:
             judge = replace(self._grader, model=model)
             (judgement,) = await judge(task, [transcribe(task, trajectory)], 0)
             for usage in model.usages:
-                service.accounts.judged(receipt.tenant, receipt.mode, self._name, usage)
+                service.accounts.add_judgement(receipt.tenant, receipt.mode, self._name, usage)
             if judgement.score is None:
                 # A judge that never replied may yet. Meanwhile the others get their turn.
                 await run(service.ledger.mark_judged, receipt, not model.usages)

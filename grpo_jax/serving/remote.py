@@ -1,4 +1,4 @@
-"""The provider behind the proxy."""
+"""Relays requests to the provider behind the proxy."""
 
 import contextlib
 import functools
@@ -13,7 +13,7 @@ from grpo_jax.serving.http import BrokenStream, Incoming, Refused, Reply
 from grpo_jax.types import InputError
 
 # These describe one hop, not the message.
-_OF_THE_HOP = frozenset(
+_HOP_BY_HOP = frozenset(
     [
         "connection",
         "keep-alive",
@@ -37,6 +37,8 @@ _IDLE_SECONDS = 4  # Below the 5 after which common servers close a connection.
 
 
 class Remote:
+    """An upstream that is reached over HTTP."""
+
     checks_keys: ClassVar[bool] = True
 
     def __init__(self, url: str) -> None:
@@ -62,6 +64,7 @@ class Remote:
 
     @contextlib.asynccontextmanager
     async def open(self, request: Incoming) -> AsyncIterator[Reply]:
+        """Gives the provider's reply as it comes, or a 502 if there is none."""
         query = "&".join(filter(None, [self._url.raw_query_string, request.query]))
         base, path = str(self._url.with_query(None)).rstrip("/"), request.path
         for shared in ("/openai/v1", "/openai"):  # Azure's SDK adds these, and --upstream may too.
@@ -73,7 +76,7 @@ class Remote:
             response = await self._session.request(
                 request.method,
                 yarl.URL(url, encoded=True),
-                headers=_of_the_message(request.headers),
+                headers=_end_to_end(request.headers),
                 data=request.body or None,
                 allow_redirects=False,
                 proxy=self._via,
@@ -86,15 +89,16 @@ class Remote:
             raw = (
                 (n.decode("latin-1").lower(), v.decode("latin-1")) for n, v in response.raw_headers
             )
-            headers = [pair for pair in _of_the_message(raw) if pair[0] != "content-encoding"]
+            headers = [pair for pair in _end_to_end(raw) if pair[0] != "content-encoding"]
             yield Reply(response.status, headers, _chunks(response))
 
     async def close(self) -> None:
+        """Closes its connections."""
         await self._session.close()
 
 
-def _of_the_message(headers: Iterable[tuple[str, str]]) -> list[tuple[str, str]]:
-    return [(name, value) for name, value in headers if name not in _OF_THE_HOP]
+def _end_to_end(headers: Iterable[tuple[str, str]]) -> list[tuple[str, str]]:
+    return [(name, value) for name, value in headers if name not in _HOP_BY_HOP]
 
 
 async def _chunks(response: aiohttp.ClientResponse) -> AsyncIterator[bytes]:

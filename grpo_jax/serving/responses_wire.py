@@ -1,4 +1,4 @@
-"""`/v1/responses`."""
+"""Implements `/v1/responses`, and keeps the responses that memory wrote."""
 
 import collections
 import json
@@ -10,13 +10,11 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 from urllib.parse import parse_qsl
 
-from grpo_jax.reuse.engine import Origin
 from grpo_jax.reuse.requests import Bypass
-from grpo_jax.serving.chat_wire import Fields, Listener, ParsedReply, reply_with
+from grpo_jax.reuse.tracking import EpisodeState
+from grpo_jax.serving.chat_wire import Fields, ParsedReply, StreamParser, reply_with
 from grpo_jax.serving.http import Incoming, Reply, json_reply
 from grpo_jax.types import Message, ToolCall, Usage
-
-# MERGED: `/v1/responses`.
 
 OURS = "_memory_"  # In the id of a response or an item that the provider has never seen.
 
@@ -25,15 +23,7 @@ _TRANSLATED = ("input", "instructions", "text", "include", "reasoning", "truncat
 _ECHOED = ("instructions", "max_output_tokens", "metadata", "temperature", "text", "top_p")
 _BETWEEN_ITEMS = "\n\n"  # Joins the messages of one turn into one text.
 _LAST_EVENTS = ("response.completed", "response.incomplete", "response.failed")
-
-
-def input_items(fields: Fields) -> list[Any]:
-    given = fields.get("input") or []
-    return [{"role": "user", "content": given}] if isinstance(given, str) else list(given)
-
-
-def is_reference(item: Fields) -> bool:
-    return item.get("type") == "item_reference" or item.keys() == {"id"}
+_MAX_BYTES = 64 * 2**20  # Of the requests whose responses are kept.
 
 
 def with_stored_items(
@@ -63,11 +53,17 @@ def with_stored_items(
 
 
 class ResponsesWire:
+    """The wire format of `/v1/responses`.
+
+    A reply from memory keeps its messages and their `phase`, but never its reasoning.
+    """
+
     history = "input"
 
     def as_chat(self, fields: Fields) -> Fields:
-        items = input_items(fields)
-        if any(map(fields.get, _HELD_BY_PROVIDER)) or any(map(is_reference, items)):
+        """Returns the request as a chat completions request. Raises `Bypass`."""
+        items = _input_items(fields)
+        if any(map(fields.get, _HELD_BY_PROVIDER)) or any(map(_is_reference, items)):
             raise Bypass("provider_state")
         if any("logprobs" in name for name in fields.get("include") or ()):
             raise Bypass("logprobs")
@@ -88,8 +84,9 @@ class ResponsesWire:
         return chat | text | {"messages": system + _as_messages(items)}
 
     def thread(self, fields: Fields) -> tuple[Any, Sequence[str]]:
+        """Returns the last thing that the user said, and the ids of the calls answered since."""
         said, answered = None, list[str]()
-        for item in input_items(fields):
+        for item in _input_items(fields):
             if item.get("role") == "user":
                 said, answered = item["content"], []
             elif item.get("type") == "function_call_output":
@@ -97,6 +94,7 @@ class ResponsesWire:
         return said, answered
 
     def read(self, body: Fields) -> ParsedReply:
+        """Returns the reply in a body that was not streamed."""
         items = [item for item in body["output"] if item["type"] != "reasoning"]
         parts = [part for item in items if item["type"] == "message" for part in item["content"]]
         calls = [item for item in items if item["type"] == "function_call"]
@@ -120,10 +118,12 @@ class ResponsesWire:
         )
         return ParsedReply(str(body.get("id") or ""), message)
 
-    def listener(self) -> Listener:
-        return _Listener()
+    def stream_parser(self) -> StreamParser:
+        """Returns a parser for one streamed reply."""
+        return _ResponsesStreamParser()
 
     def write(self, fields: Fields, message: Message) -> dict[str, Any]:
+        """Returns the body of a reply to this request, with a new id."""
         output: list[dict[str, Any]] = [
             {"type": "function_call", "id": _new_id("fc"), "call_id": call.id}
             | {"name": call.name, "arguments": call.arguments}
@@ -154,17 +154,101 @@ class ResponsesWire:
         }
 
     def events(self, fields: Fields, body: Fields) -> Iterator[str]:
+        """Yields the reply `body` as server-sent events."""
         for number, (name, data) in enumerate(_events(body)):
             event = {"type": f"response.{name}", "sequence_number": number} | data
             yield f"event: {event['type']}\ndata: {json.dumps(event)}"
 
 
-class _Listener:
+class _Kept(NamedTuple):
+    size: int
+    episode: EpisodeState
+    items: list[Any]  # That its id stands for.
+    response: Fields | None = None  # None for one item of a response.
+
+
+class StoredResponses:
+    """Keeps in RAM, as a provider would, the latest responses that memory wrote.
+
+    The provider has never seen them, so a request that refers to one is written out in full. After
+    a restart the provider refuses such an id.
+    """
+
+    def __init__(self) -> None:
+        self._kept = collections.OrderedDict[tuple[str, str], _Kept]()  # By tenant and id.
+        self._bytes = 0
+
+    def keep(
+        self, tenant: str, episode: EpisodeState, fields: Fields, response: Fields, size: int
+    ) -> None:
+        """Keeps a response and its items. `size` is that of the request, in bytes."""
+        if fields.get("store") is False:
+            return
+        size, output = max(size, 1024), response["output"]
+        items = [*_input_items(fields), *output]
+        self._kept[tenant, response["id"]] = _Kept(size, episode, items, response)
+        self._kept.update({(tenant, item["id"]): _Kept(size, episode, [item]) for item in output})
+        self._bytes += size * (1 + len(output))
+        while self._bytes > _MAX_BYTES:
+            self._bytes -= self._kept.popitem(last=False)[1].size
+
+    def held(self) -> list[tuple[EpisodeState, Any]]:
+        """Returns all the text that is kept, with the episode that each part came from."""
+        return [(kept.episode, (kept.items, kept.response)) for kept in self._kept.values()]
+
+    def drop_forgotten(self) -> None:
+        """Drops the responses of the episodes that are marked as forgotten."""
+        for key in [key for key, kept in self._kept.items() if kept.episode.is_forgotten]:
+            self._bytes -= self._kept.pop(key).size
+
+    def has(self, tenant: str, request: Incoming) -> bool:
+        """Returns whether the request's path names one of the tenant's kept responses."""
+        return (tenant, request.path.rpartition("/")[2]) in self._kept
+
+    def answer(self, tenant: str, request: Incoming) -> Reply | None:
+        """Retrieves or deletes one of ours. Any other request is the provider's."""
+        route, _, id = request.path.rpartition("/")
+        kept = self._kept.get((tenant, id)) if route.endswith("/responses") else None
+        if kept is None or kept.response is None:
+            return None
+        if request.method == "GET":
+            streams = ("stream", "true") in parse_qsl(request.query)
+            return reply_with(ResponsesWire(), {"stream": streams}, kept.response)
+        if request.method == "DELETE":
+            for part in (kept.response, *kept.response["output"]):
+                self._bytes -= self._kept.pop((tenant, part["id"])).size
+            return json_reply({"id": id, "object": "response", "deleted": True})
+        return None
+
+    def spell_out(self, tenant: str, fields: Fields) -> Fields:
+        """Returns the request without our ids. One that is no longer kept is left as it is."""
+        given = _input_items(fields)
+        earlier = self._items(tenant, fields.get("previous_response_id"))
+        items = list(earlier or ())
+        for item in given:
+            items += (_is_reference(item) and self._items(tenant, item["id"])) or [item]
+        items = [_without_our_id(item) for item in items]
+        if items == given:
+            return fields
+        rest = {k: v for k, v in fields.items() if k != "previous_response_id" or not earlier}
+        return rest | {"input": items}
+
+    def _items(self, tenant: str, id: Any) -> list[Any] | None:
+        return kept.items if (kept := self._kept.get((tenant, id))) else None
+
+
+def _without_our_id(item: Fields) -> Fields:
+    if OURS not in str(item.get("id")) or _is_reference(item):
+        return item
+    return {name: value for name, value in item.items() if name != "id"}
+
+
+class _ResponsesStreamParser:
     def __init__(self) -> None:
         self._items: list[Fields] = []  # Some servers leave them out of the last event.
         self._has_failed = False
 
-    def hear(self, event: Fields) -> ParsedReply | None:
+    def on_event(self, event: Fields) -> ParsedReply | None:
         kind = event.get("type")
         self._has_failed |= kind == "error" or bool(event.get("error"))
         if kind == "response.output_item.done":
@@ -174,6 +258,15 @@ class _Listener:
         body = {**event["response"], "output": event["response"].get("output") or self._items}
         is_whole = kind == "response.completed" and not self._has_failed
         return ResponsesWire().read(body if is_whole else body | {"status": "failed"})
+
+
+def _input_items(fields: Fields) -> list[Any]:
+    given = fields.get("input") or []
+    return [{"role": "user", "content": given}] if isinstance(given, str) else list(given)
+
+
+def _is_reference(item: Fields) -> bool:
+    return item.get("type") == "item_reference" or item.keys() == {"id"}
 
 
 def _message_item(phase: str, text: str) -> dict[str, Any]:
@@ -209,7 +302,7 @@ def _new_id(kind: str) -> str:
 
 
 def _as_messages(items: Sequence[Fields]) -> list[dict[str, Any]]:
-    """The items of one assistant turn become one message. Reasoning is left out."""
+    """Returns the items as chat messages, one for each assistant turn, without reasoning."""
     messages: list[dict[str, Any]] = []
     for item in items:
         kind = item.get("type") or "message"
@@ -261,83 +354,3 @@ def _events(body: Fields) -> Iterator[tuple[str, dict[str, Any]]]:
             yield "function_call_arguments.done", at | {k: item[k] for k in ("name", "arguments")}
         yield "output_item.done", {"output_index": index, "item": item}
     yield body["status"], {"response": body}
-
-
-# MERGED: Keeps, as a provider would, the responses that memory wrote: a client may refer to them by id.
-
-_MAX_BYTES = 64 * 2**20  # Of the requests that they answered.
-
-
-class _Kept(NamedTuple):
-    size: int
-    origin: Origin
-    items: list[Any]  # That its id stands for.
-    response: Fields | None = None  # None for one item of a response.
-
-
-class ResponsesState:
-    def __init__(self) -> None:
-        self._kept = collections.OrderedDict[tuple[str, str], _Kept]()  # By tenant and id.
-        self._bytes = 0
-
-    def keep(
-        self, tenant: str, origin: Origin, fields: Fields, response: Fields, size: int
-    ) -> None:
-        if fields.get("store") is False:
-            return
-        size, output = max(size, 1024), response["output"]
-        items = [*input_items(fields), *output]
-        self._kept[tenant, response["id"]] = _Kept(size, origin, items, response)
-        self._kept.update({(tenant, item["id"]): _Kept(size, origin, [item]) for item in output})
-        self._bytes += size * (1 + len(output))
-        while self._bytes > _MAX_BYTES:
-            self._bytes -= self._kept.popitem(last=False)[1].size
-
-    def held(self) -> list[tuple[Origin, Any]]:
-        """Returns all the text that is kept, with the episode that each part came from."""
-        return [(kept.origin, (kept.items, kept.response)) for kept in self._kept.values()]
-
-    def drop_forgotten(self) -> None:
-        for key in [key for key, kept in self._kept.items() if kept.origin.is_forgotten]:
-            self._bytes -= self._kept.pop(key).size
-
-    def has(self, tenant: str, request: Incoming) -> bool:
-        """Returns whether the request's path names one of the tenant's kept responses."""
-        return (tenant, request.path.rpartition("/")[2]) in self._kept
-
-    def answer(self, tenant: str, request: Incoming) -> Reply | None:
-        """Retrieves or deletes one of ours. Any other request is the provider's."""
-        route, _, id = request.path.rpartition("/")
-        kept = self._kept.get((tenant, id)) if route.endswith("/responses") else None
-        if kept is None or kept.response is None:
-            return None
-        if request.method == "GET":
-            streams = ("stream", "true") in parse_qsl(request.query)
-            return reply_with(ResponsesWire(), {"stream": streams}, kept.response)
-        if request.method == "DELETE":
-            for part in (kept.response, *kept.response["output"]):
-                self._bytes -= self._kept.pop((tenant, part["id"])).size
-            return json_reply({"id": id, "object": "response", "deleted": True})
-        return None
-
-    def spell_out(self, tenant: str, fields: Fields) -> Fields:
-        """The request with none of our ids. One that is no longer kept is left for the provider."""
-        given = input_items(fields)
-        earlier = self._items(tenant, fields.get("previous_response_id"))
-        items = list(earlier or ())
-        for item in given:
-            items += (is_reference(item) and self._items(tenant, item["id"])) or [item]
-        items = [_without_our_id(item) for item in items]
-        if items == given:
-            return fields
-        rest = {k: v for k, v in fields.items() if k != "previous_response_id" or not earlier}
-        return rest | {"input": items}
-
-    def _items(self, tenant: str, id: Any) -> list[Any] | None:
-        return kept.items if (kept := self._kept.get((tenant, id))) else None
-
-
-def _without_our_id(item: Fields) -> Fields:
-    if OURS not in str(item.get("id")) or is_reference(item):
-        return item
-    return {name: value for name, value in item.items() if name != "id"}

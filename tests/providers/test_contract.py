@@ -1,4 +1,4 @@
-"""One conversation with two calls, against every row of the table and through every client.
+"""Runs one conversation with two calls against every quirk, and through every client.
 
 To run it against a real server too, set GRPO_JAX_TEST_URL as docs/proxy.md shows.
 """
@@ -99,7 +99,7 @@ def through_the_proxy(server, folder):
     if "/deployments/" in upstream:  # Azure's SDK adds the deployment and the version itself.
         upstream, *route = upstream.partition("/deployments/")
     reuse = Reuse(Store(folder, "hashing"), error_budget=0.1, audit_rate=0)
-    service = Service(reuse, Ledger(folder), replayable_tools=["stock"], patience=60)
+    service = Service(reuse, Ledger(folder), replayable_tools=["stock"], timeout=60)
     with serving(build_app(service, Remote(upstream), Tenants())) as url:
 
         def rate(id):

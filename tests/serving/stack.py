@@ -212,7 +212,7 @@ def proxy(folder, upstream, *, tenants=None, reuse=(), service=(), rollout=None,
     parts = Service(
         Reuse(Store(folder, "hashing"), **settings),
         ledger,
-        **{"replayable_tools": ["ticket", "person"], "patience": 60} | dict(service),
+        **{"replayable_tools": ["ticket", "person"], "timeout": 60} | dict(service),
     )
     with serving(
         build_app(parts, Remote(f"{upstream}/v1"), tenants or Tenants(), **options)

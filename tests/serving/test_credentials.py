@@ -8,7 +8,7 @@ import pytest
 from starlette.responses import HTMLResponse, JSONResponse, Response
 
 from grpo_jax.memory.records import digest
-from grpo_jax.serving import tenants as keys
+from grpo_jax.reuse import credentials
 from grpo_jax.serving.local import Local
 from grpo_jax.serving.tenants import Tenants
 from grpo_jax.types import InputError
@@ -128,9 +128,9 @@ def test_after_ten_minutes_a_key_goes_upstream_first_and_sees_no_queries(
     response = stored_response(caller)
     caller.learn("Who has 1?")
     now = time.time
-    monkeypatch.setattr(time, "time", lambda: now() + keys.ACCEPTED_SECONDS - 60)
+    monkeypatch.setattr(time, "time", lambda: now() + credentials.ACCEPTED_SECONDS - 60)
     assert caller.ask("Who has 1?") == REPLAYED  # A hit does not renew it.
-    monkeypatch.setattr(time, "time", lambda: now() + keys.ACCEPTED_SECONDS)
+    monkeypatch.setattr(time, "time", lambda: now() + credentials.ACCEPTED_SECONDS)
     assert caller.status()["recent"] == [] and caller.status()["live"]["calls"]
     assert "Who has" not in caller.http.get("/status").text
     assert caller.http.get(response).status_code == 403
@@ -151,7 +151,7 @@ def test_a_slow_completion_does_not_undo_a_later_refusal(caller, provider):
 
 def test_a_model_of_our_own_takes_every_key(start, monkeypatch):
     monkeypatch.setattr(stack.Remote, "checks_keys", Local.checks_keys)
-    monkeypatch.setattr(keys, "ACCEPTED_SECONDS", 0)
+    monkeypatch.setattr(credentials, "ACCEPTED_SECONDS", 0)
     caller = start()
     caller.learn("Who has 1?")
     assert caller.ask("Who has 1?") == REPLAYED and caller.status()["recent"]

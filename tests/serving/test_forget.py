@@ -28,7 +28,7 @@ def test_an_open_episode_is_forgotten_with_its_later_turns(caller, tmp_path):
     ann, bo = map(caller.post, questions)
     forget(tmp_path, "Ann Lee")
     assert "Ann" not in str(caller.status())
-    assert "Ann" not in str([e.last_turn for e in caller.service.episodes.holding_text()])
+    assert "Ann" not in str(caller.service.episodes.held())
     ann, bo = (caller.post(next_request(*pair)) for pair in zip(questions, (ann, bo), strict=True))
     assert [caller.rate(r.json()["id"]).status_code for r in (ann, bo)] == [404, 200]
     assert queries(caller) == {"Is 2 with Bo?"} and "Ann" not in str(caller.status())

@@ -29,7 +29,7 @@ def test_no_tool_is_replayable_by_default(start):
 
 
 def test_unrated_episodes_are_reused_by_choice(start):
-    caller = start(service={"reuse_unrated": True})
+    caller = start(reuse={"reuse_unrated": True})
     caller.ask("Who has 1?")
     eventually(caller.service.reuse.store.counts)
     assert caller.ask("Who has 1?") == REPLAYED

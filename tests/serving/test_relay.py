@@ -167,7 +167,7 @@ def test_a_stream_that_breaks_breaks_for_the_client_too(caller, provider):
 
 
 def test_a_broken_or_stuck_memory_sends_requests_upstream(start, monkeypatch):
-    caller = start(service={"patience": 1})
+    caller = start(service={"timeout": 1})
     caller.learn("Who has 1?")
     reuse, release = caller.service.reuse, threading.Event()
     with monkeypatch.context() as patch:

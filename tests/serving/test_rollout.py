@@ -1,14 +1,15 @@
 import pytest
 
 from grpo_jax.clients.costs import read_prices
-from grpo_jax.serving.ledger import Ledger, read_rollout
+from grpo_jax.reuse import read_rollout
+from grpo_jax.serving.ledger import Ledger
 from grpo_jax.types import InputError
 from tests.serving.stack import MODEL, REPLAYED, eventually
 
 
 def switch(caller, folder, rollout):
     Ledger(folder).set_rollout(rollout)
-    eventually(lambda: caller.service.rollout == rollout)
+    eventually(lambda: caller.service.reuse.rollout == rollout)
 
 
 def test_shadow_reports_without_ratings_and_serves_nothing(start, provider, tmp_path):

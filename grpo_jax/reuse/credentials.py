@@ -1,17 +1,31 @@
-"""Decides which HTTP headers may say who is calling, for the proxy and `MemoryClient`.
+"""Holds the rules for credentials that the proxy and `MemoryClient` share.
 
-A gateway can read a credential from any header, so every header counts unless it is listed here.
-A family is listed with `*` only if none of its members carries an identity. That is why
-`x-forwarded-*` is not: it has `x-forwarded-user`.
+`HeaderRules` decides which HTTP headers may say who is calling. A gateway can read a credential
+from any header, so every header counts unless it is listed here. A family is listed with `*` only
+if none of its members carries an identity, which rules out `x-forwarded-*` (`x-forwarded-user`).
+
+`Credential` decides whether a key may be served. A hit does not ask the provider, so it goes by
+what the provider last said of that key.
 """
 
+import logging
 import re
-from collections.abc import Collection, Iterable, Iterator
+import time
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal
 
+from grpo_jax.memory.records import digest
 from grpo_jax.types import InputError
 
+Verdict = Literal["accepted", "refused"]
+# "unconfirmed" is a key that the provider has not accepted lately, and "new" one it never saw.
+Standing = Verdict | Literal["unconfirmed", "new"]
+
+ACCEPTED_SECONDS = 600  # For how long a provider's completion vouches for its key.
 KEY_NAME = re.compile(r"^(authorization|key)$|(api|virtual|subscription)[-_]?key$")
 
+_MAX_LOGGED_HEADERS = 1000
 _PER_REQUEST = """
     amz-sdk-invocation-id amz-sdk-request b3 baggage correlation-context correlation-id
     elastic-apm-traceparent grpc-trace-bin helicone-request-id idempotency-key langsmith-trace
@@ -62,6 +76,75 @@ _HARMLESS = {
         cookie:awsalbtg* cookie:awselb* cookie:bigipserver* cookie:gclb cookie:ingresscookie""",
 }
 
+_log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Credential:
+    """Holds the marks (digests) under which the provider's verdicts on one caller are timed.
+
+    Attributes:
+      accepted: marks the acceptance of all its parts together.
+      accepted_on_route: the same, with this organization, project and query string.
+      refused: marks the refusal of each of its keys, within its tenant.
+      doubted: marks the refusal of each key with any other headers. A 401 does not say which part
+        was wrong, and the users of a gateway may share a key, so the others are only asked again.
+    """
+
+    accepted: str
+    accepted_on_route: str
+    refused: tuple[str, ...]
+    doubted: tuple[str, ...]
+
+    @classmethod
+    def of(cls, tenant: str, parts: Sequence[str], route: object) -> "Credential":
+        """Returns a caller's marks. `parts` are digests of its keys, or else of its headers."""
+        return cls(
+            digest(["accepted", tenant, parts]),
+            digest(["accepted", tenant, parts, route]),
+            tuple(digest(["refused", tenant, part]) for part in parts or [""]),
+            tuple(digest(["doubted", part]) for part in parts),
+        )
+
+    @property
+    def marks(self) -> tuple[str, ...]:
+        """Returns every mark that `standing` reads."""
+        return (self.accepted, self.accepted_on_route, *self.refused, *self.doubted)
+
+    def marks_of(self, verdict: Verdict, asked: float) -> dict[str, float]:
+        """Returns the times to store for a verdict on a request that was sent at `asked`.
+
+        An acceptance counts from when it was asked, so a 401 that came meanwhile outranks it.
+        """
+        if verdict == "accepted":
+            return dict.fromkeys((self.accepted, self.accepted_on_route), asked)
+        return dict.fromkeys((*self.refused, *self.doubted), time.time())
+
+    def standing(
+        self, time_of: Callable[[str], float], on_route: bool = True, max_age: float | None = None
+    ) -> Standing:
+        """Returns what the provider last said. `time_of` gives a mark's time, or 0 for none."""
+        at = {mark: time_of(mark) for mark in self.marks}
+        if max(at[mark] for mark in self.refused) > at[self.accepted]:
+            return "refused"
+        accepted = at[self.accepted_on_route if on_route else self.accepted]
+        doubted = max(at[mark] for mark in (*self.refused, *self.doubted))
+        if accepted > doubted and 0 <= time.time() - accepted < (max_age or ACCEPTED_SECONDS):
+            return "accepted"
+        return "unconfirmed" if accepted or doubted else "new"
+
+
+def verdict_of(error_status: int | None, body: Any = None) -> Verdict | None:
+    """Returns what a reply, or one event of a stream, says of the key.
+
+    Only a completion counts as acceptance, since a 200 may be a gateway's own page or come from a
+    route that needs no key.
+    """
+    if error_status is not None:
+        return "refused" if error_status == 401 else None
+    is_completion = isinstance(body, Mapping) and body.keys() & {"choices", "output", "response"}
+    return "accepted" if is_completion else None
+
 
 class HeaderRules:
     """Sorts headers into the harmless and the rest.
@@ -69,18 +152,21 @@ class HeaderRules:
     Args:
       harmless: more harmless names, in any case. `*` stands for any text, and `cookie:NAME` for
         one cookie. A header that is named like a key is never harmless.
+      setting: what the user calls that list, for messages.
     """
 
-    def __init__(self, harmless: Collection[str] = ()) -> None:
+    def __init__(self, harmless: Collection[str], setting: str) -> None:
         if isinstance(harmless, str):
-            raise InputError("harmless_headers is a list of names, not one string.")
+            raise InputError(f"{setting} is a list of names, not one string.")
         names = [name.strip().lower() for name in harmless]
         if key := next(filter(KEY_NAME.search, names), None):
-            raise InputError(f"{key} carries a key, so take it out of harmless_headers.")
+            raise InputError(f"{key} carries a key, so take it out of {setting}.")
         self._harmless = _pattern([*names, *" ".join(_HARMLESS.values()).split()])
         self._varying = _pattern([*names, *_PER_REQUEST.split()])
+        self._setting, self._logged = setting, set[str]()
 
     def is_harmless(self, name: str) -> bool:
+        """Returns whether a header, named in lower case, says nothing of who is calling."""
         return not KEY_NAME.search(name) and bool(self._harmless.fullmatch(name))
 
     def varies(self, name: str) -> bool:
@@ -94,6 +180,19 @@ class HeaderRules:
         found = ((name, value) for name, value in kept if value and not self.is_harmless(name))
         # Two values of one name keep their order, since a gateway reads only one of them.
         return sorted(found, key=lambda pair: pair[0])
+
+    def warn_of(self, names: Iterable[str]) -> None:
+        """Logs each header once, since one that is no credential keeps requests from matching."""
+        for name in names:
+            is_new = name not in self._logged and len(self._logged) < _MAX_LOGGED_HEADERS
+            if is_new and not KEY_NAME.search(name):
+                self._logged.add(name)
+                _log.warning(
+                    "Requests that differ in %.80s share no memory, since it may be a credential."
+                    " If it is not, add it to %s.",
+                    name,
+                    self._setting,
+                )
 
 
 def _pattern(names: Iterable[str]) -> re.Pattern[str]:

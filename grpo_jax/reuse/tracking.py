@@ -1,0 +1,113 @@
+"""The engine's records of work under way: an episode's state, and one request with its reply."""
+
+import secrets
+import threading
+import uuid
+from dataclasses import dataclass, field
+from typing import Any
+
+from grpo_jax.memory.records import digest
+from grpo_jax.memory.store import Store
+from grpo_jax.reuse import Mode
+from grpo_jax.reuse.handover import Provider
+from grpo_jax.reuse.recall import Decision, Offer
+from grpo_jax.reuse.requests import ChatRequest
+from grpo_jax.types import Message
+
+_MIN_UNIQUE_LENGTH = 20
+
+
+@dataclass(eq=False)
+class EpisodeState:
+    """Holds what all turns of one episode share. It holds none of the conversation's text.
+
+    Attributes:
+      id: names the episode, and fixes its random draws.
+      since: `Store.forgets` at its first request. An agent resends the whole history at each
+        turn, so every later forget applies to every turn.
+      partition: that of its first request.
+      entries: the ids of the entries that it was stored as, or served from.
+      tool_choice: its first request's, as JSON, or empty if that had none.
+      is_audited: whether its turns go to the model as a check. None until that has been drawn.
+      mode: whether the rollout lets memory serve it.
+      findings: which of "checked", "wrong" and "wrong_calls" it has been counted as.
+    """
+
+    id: str = field(default_factory=lambda: f"traj_{uuid.uuid4().hex}")
+    since: int | None = None
+    partition: str = ""
+    entries: tuple[str, ...] = ()
+    is_forgotten: bool = False
+    tool_choice: str | None = None
+    is_audited: bool | None = None
+    mode: Mode = "live"
+    findings: frozenset[str] = frozenset()
+
+    def draw(self, purpose: str) -> float:
+        """Returns a number from 0 to 1 that is the same at every turn, even after a restart."""
+        return int(digest([purpose, self.id]), 16) / 16**24
+
+    def add_entry(self, id: str | None) -> None:
+        """Notes an entry whose erasure also erases this episode."""
+        if id and id not in self.entries:
+            self.entries += (id,)
+
+    def check_forgotten(self, store: Store, text: Any) -> bool:
+        """Returns whether a forget covers the episode, given data that holds some of its text."""
+        if not self.is_forgotten and self.since is not None:
+            forgotten = store.forgotten_since(self.since)
+            if forgotten.covers(text, self.partition, self.entries):
+                self.is_forgotten = True
+        return self.is_forgotten
+
+
+@dataclass(eq=False)
+class Exchange:
+    """Holds one request, memory's decision on it, and the reply.
+
+    Attributes:
+      provider: what is known of the model's provider, if it is a remote one.
+      withheld: what memory would have served but for an audit or shadow mode, until it has been
+        compared with the model's reply.
+      reply: set only while the reply is whole.
+      stored: the reply that was last stored, and its entry's id or None if it is forgotten.
+      storing: held while it is stored.
+    """
+
+    request: ChatRequest
+    episode: EpisodeState
+    provider: Provider | None = None
+    decision: Decision = field(default_factory=lambda: Decision("regenerate", "the memory failed"))
+    withheld: Offer | None = None
+    reply: Message | None = None
+    stored: tuple[Message, str | None] | None = None
+    storing: threading.Lock = field(default_factory=threading.Lock)
+
+    @property
+    def text(self) -> tuple[ChatRequest, Message | None]:
+        """Returns the data in which a forget looks for its phrase."""
+        return self.request, self.reply
+
+    @property
+    def is_shadowed(self) -> bool:
+        """Returns whether only the rollout has kept memory from serving it, until `compare`."""
+        return self.withheld is not None and not self.decision.audit
+
+    def on_reply(self, reply: Message | None) -> None:
+        """Takes the reply so far, which later events of a stream may replace or withdraw.
+
+        A reply that is cut short, refused or empty counts as none, so it is never stored or
+        compared.
+        """
+        is_whole = reply and not reply.truncated and (reply.content or reply.tool_calls)
+        self.reply = reply if is_whole else None
+
+
+def may_repeat(completion_id: str) -> bool:
+    """Returns whether a provider's id is too short to be trusted as unique without a look-up."""
+    return len(completion_id) < _MIN_UNIQUE_LENGTH
+
+
+def with_suffix(completion_id: str) -> str:
+    """Returns a unique form of a repeated id, so that a rating reaches the right episode."""
+    return f"{completion_id}-{secrets.token_hex(12)}"
