@@ -324,10 +324,10 @@ def _object_source(root: Any) -> Source:
         elif callable(value) and hasattr(value, "__wrapped__"):  # As under `jax.jit`.
             visit(name, value.__wrapped__)
         elif methods := _own_methods(value if isinstance(value, type) else type(value)):
-            visit(name, tuple(methods))
+            visit(name, (*methods, type(value)))
             state = _assigned(*(m.__code__ for m in methods if m.__name__ != "__init__"))
             for key, item in getattr(value, "__dict__", {}).items():
-                if key not in state and not key.startswith("_"):
+                if key not in state and not key.startswith("__"):
                     visit(f"{name}.{key}", item)
         elif callable(value):
             settings.append(f"{name} = {getattr(value, '__name__', type(value).__name__)}")

@@ -57,7 +57,7 @@ def assert_close(found, expected, atol=2e-6):
         np.testing.assert_allclose(a, b, atol=atol, rtol=1e-3)
 
 
-@pytest.mark.parametrize("collection", ["lora", "params"])
+@pytest.mark.parametrize("collection", ["lora", pytest.param("params", marks=pytest.mark.slow)])
 def test_tree_packed_gradients_equal_unpacked_ones(collection):
     learner, state = make_learner(collection=collection)
     scored = [t for t in episodes() if t.advantage is not None]
@@ -75,7 +75,10 @@ def test_tree_packed_gradients_equal_unpacked_ones(collection):
     assert_close(gradient(learner, state, episodes()), expected)
 
 
-@pytest.mark.parametrize("objective", [OBJECTIVE, Objective(losses.gspo_loss, average="token")])
+@pytest.mark.parametrize(
+    "objective",
+    [OBJECTIVE, pytest.param(Objective(losses.gspo_loss, average="token"), marks=pytest.mark.slow)],
+)
 def test_one_microbatch_equals_several(objective):
     whole, state = make_learner(objective=objective)
     parts = replace(whole, sizes=(64,))  # Too short even for one episode.
@@ -84,6 +87,7 @@ def test_one_microbatch_equals_several(objective):
 
 
 @pytest.mark.parametrize("collection", ["lora", "params"])
+@pytest.mark.slow
 def test_one_device_equals_eight(collection):
     def updated(mesh):
         state, metrics = learn(*make_learner(mesh, collection), episodes())
@@ -94,6 +98,7 @@ def test_one_device_equals_eight(collection):
     assert_close(split, updated(None))
 
 
+@pytest.mark.slow
 def test_rematerialising_changes_nothing():
     found = gradient(*make_learner(remat="full"), episodes())
     assert_close(found, gradient(*make_learner(), episodes()))
@@ -136,6 +141,7 @@ def test_forced_tokens_get_no_gradient_and_ties_make_no_update():
 
 
 @pytest.mark.parametrize(("learner_temperature", "agree"), [(0.7, True), (1.0, False)])
+@pytest.mark.slow
 def test_sampler_and_learner_agree_at_the_same_temperature(learner_temperature, agree):
     request = SamplingRequest(tuple(range(30)), 20, temperature=0.7)
     asyncio.run(Batcher(tiny.tiny_sampler()).run(request))
@@ -163,6 +169,7 @@ def test_a_non_finite_update_is_skipped_and_counted():
     assert_close(state, before, atol=0)
 
 
+@pytest.mark.slow
 def test_sft_lowers_its_loss_in_bfloat16_with_float32_state():
     learner, state = make_learner(objective=losses.SFT)
     learner = replace(learner, decoder=learner.decoder.clone(dtype=jnp.bfloat16))

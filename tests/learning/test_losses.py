@@ -22,7 +22,7 @@ def loss_and_gradient(objective, ratios=RATIOS):
         old = LOGPROBS - np.log(ratios)
         return losses.policy_loss(logprobs, old, ADVANTAGES, SEQUENCE, objective)[0] @ weights
 
-    return jax.value_and_grad(loss)(LOGPROBS)
+    return jax.jit(jax.value_and_grad(loss))(LOGPROBS)
 
 
 @pytest.mark.parametrize(

@@ -100,6 +100,7 @@ def test_the_packed_gradient_equals_ppo_written_out_for_each_trajectory():
         np.testing.assert_allclose(a, b, atol=1e-5, rtol=1e-3)
 
 
+@pytest.mark.slow
 def test_later_passes_clip_and_an_episode_without_a_reward_is_left_out():
     learner, state = make_learner(updates_per_batch=4, minibatches=2)
     unscored = replace(EPISODES[0], reward=None, advantage=1.0)
@@ -107,6 +108,7 @@ def test_later_passes_clip_and_an_episode_without_a_reward_is_left_out():
     assert metrics["clipped"] > 0 and metrics["tokens/update"] == 10 + 5
 
 
+@pytest.mark.slow
 def test_one_device_equals_eight():
     def updated(mesh):
         return jax.tree.leaves(learn(*make_learner(mesh), EPISODES)[0].trainable)

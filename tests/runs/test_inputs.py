@@ -10,19 +10,15 @@ import huggingface_hub
 import pytest
 
 from grpo_jax import api
-from grpo_jax.training.checkpoint import Checkpoints
-from grpo_jax.training.checkpoint import Progress
-from grpo_jax.training.evaluation import tasks_digest
 from grpo_jax.models import hub
-from grpo_jax.runs import inputs
-from grpo_jax.runs import warm_start
+from grpo_jax.reporting.metrics import read_metrics
+from grpo_jax.reporting.trajectories import save_groups
+from grpo_jax.runs import inputs, warm_start
 from grpo_jax.runs.evaluate import held_out_suite
 from grpo_jax.runs.workdir import Workdir
-from grpo_jax.reporting.trajectories import save_groups
-from grpo_jax.reporting.metrics import read_metrics
-from grpo_jax.types import Conversation
-from grpo_jax.types import Group
-from grpo_jax.types import Trajectory
+from grpo_jax.training.checkpoint import Checkpoints, Progress
+from grpo_jax.training.evaluation import tasks_digest
+from grpo_jax.types import Conversation, Group, Trajectory
 
 TASK = "from helper import score\nREWARDS = [score]\n"
 
@@ -177,7 +173,9 @@ def test_a_format_1_run_is_checked_against_its_trajectories(edit, message):
     config = configure(**{"warm_start.demonstrations": 4})
     run, suite = begin("run", config)
     as_format_1(run, suite, drawn=8)
-    assert warm_start.go_on(config, run, is_finished=False)[1].trained.among(suite.train[-1:]) == [True]
+    assert warm_start.go_on(config, run, is_finished=False)[1].trained.among(suite.train[-1:]) == [
+        True
+    ]
     EDITS[edit]()
     with pytest.raises(api.InputError, match=message):
         warm_start.go_on(config, run, is_finished=False)
@@ -206,6 +204,7 @@ def test_format_1_is_shown_masked_and_names_no_key_for_the_user():
     assert "SECRET" not in str(run.stored_config())
 
 
+@pytest.mark.slow
 def test_reward_picks_the_best_and_every_finished_result_stays_usable():
     """Each validation is scored lower than the one before, and none succeeds."""
     Path("helper.py").write_text(
@@ -231,6 +230,7 @@ def test_reward_picks_the_best_and_every_finished_result_stays_usable():
         asyncio.run(api.evaluate(configure(**small), run, checkpoint=7))
 
 
+@pytest.mark.slow
 def test_a_file_that_a_reward_reads_cannot_fake_a_gain():
     Path("helper.py").write_text(
         "from pathlib import Path\ndef score(status):\n    return float(Path('pay').read_text())"

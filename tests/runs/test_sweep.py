@@ -6,16 +6,10 @@ import sys
 import pytest
 
 from grpo_jax import api
-from grpo_jax.runs import inputs
-from grpo_jax.runs import workdir as locks
-from grpo_jax.runs import warm_start
-from grpo_jax.runs import sweep
-from grpo_jax.runs import shipped
-from grpo_jax.tasks.suite import build_suite
-from grpo_jax.runs.sweep_cells import cells_of
-from grpo_jax.runs.sweep_cells import grid
-from grpo_jax.runs.sweep_cells import load_sweep
+from grpo_jax.runs import inputs, shipped, sweep, warm_start, workdir
+from grpo_jax.runs.sweep_cells import cells_of, grid, load_sweep
 from grpo_jax.runs.workdir import Workdir
+from grpo_jax.tasks.suite import build_suite
 from tests import tiny
 
 
@@ -32,6 +26,7 @@ def test_every_shipped_sweep_has_cells_that_differ(name):
     assert len({repr(cell.config) for cell in load_sweep(name, {}, [0, 1])}) == len(cells)
 
 
+@pytest.mark.slow
 def test_a_grid_is_numbered_seed_by_seed():
     listed = command("--config=quickstart", "--vary=grpo.kl=0,0.1", "--seeds=3,4", "--list")
     assert listed.stdout.split()[1::2] == [
@@ -82,11 +77,11 @@ def test_a_retest_waits_for_its_run_and_a_busy_cell_has_not_failed(tmp_path, mon
     cells = cells_of(config, {"run": {}, "other": {}}, [0], {"terse": {"agent.max_tokens": 1}})
     run, other = (Workdir(tmp_path / cell.folder) for cell in cells[:2])
 
-    async def evaluate(config, workdir):
-        return {"eval": {"step_3": Workdir(workdir).read("summary")}, "inputs": {}}
+    async def evaluate(config, folder):
+        return {"eval": {"step_3": Workdir(folder).read("summary")}, "inputs": {}}
 
     async def meanwhile():
-        with locks.locked(run.path):
+        with workdir.locked(run.path):
             retest = asyncio.create_task(sweep.run_cell(cells[2], cells, tmp_path))
             await asyncio.sleep(0)
             (run.checkpoints / "3").mkdir(parents=True)
@@ -98,22 +93,24 @@ def test_a_retest_waits_for_its_run_and_a_busy_cell_has_not_failed(tmp_path, mon
     monkeypatch.setattr(sweep, "evaluate", evaluate)
     monkeypatch.setattr(sweep, "_POLLING_SECONDS", 0)
     assert asyncio.run(meanwhile())["eval"] == {"final": {"eval": {}}}
-    with locks.locked(other.path), pytest.raises(locks.Busy):
+    with workdir.locked(other.path), pytest.raises(workdir.Busy):
         asyncio.run(sweep.run_cell(cells[1], cells, tmp_path))
     assert not list(tmp_path.rglob("error.txt"))
 
 
+@pytest.mark.slow
 def test_the_command_goes_on_past_a_failed_cell(tmp_path):
     done = command("--config=quickstart:smoke", "--vary=data.name=a,b", f"--workdir={tmp_path}")
     assert done.returncode == 1 and "data.name=a/seed_0 data.name=b/seed_0" in done.stderr
     assert "not 'b'" in (tmp_path / "data.name=b/seed_0/error.txt").read_text()
 
 
-def test_variants_share_a_start_and_a_second_pass_repeats_nothing(
-    tmp_path, monkeypatch
-):
+@pytest.mark.slow
+def test_variants_share_a_start_and_a_second_pass_repeats_nothing(tmp_path, monkeypatch):
     made, make = [], warm_start.make
-    monkeypatch.setattr(warm_start, "make", lambda config, *rest: made.append(1) or make(config, *rest))
+    monkeypatch.setattr(
+        warm_start, "make", lambda config, *rest: made.append(1) or make(config, *rest)
+    )
     config = api.load_config("quickstart:smoke", tiny.BRIEF_RUN)
     variants = {"plain": {}, "broken": {"data.name": "nothing"}, "hot": {"agent.temperature": 2}}
     variants["cold_start"] = {"warm_start.demonstrations": 0}

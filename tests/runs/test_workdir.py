@@ -12,26 +12,24 @@ from etils.epath import backend
 from fsspec.implementations.memory import MemoryFileSystem
 
 from grpo_jax import api
-from grpo_jax.training.checkpoint import Checkpoints
-from grpo_jax.training.checkpoint import Progress
 from grpo_jax.memory.store import Store
-from grpo_jax.runs import workdir as locks
-from grpo_jax.runs import workdir as mirror
+from grpo_jax.reporting.metrics import read_metrics
+from grpo_jax.runs import workdir
 from grpo_jax.runs.train import deferred_signals
 from grpo_jax.runs.workdir import Workdir
-from grpo_jax.reporting.metrics import read_metrics
+from grpo_jax.training.checkpoint import Checkpoints, Progress
 from grpo_jax.types import Entry
 from tests import tiny
 
 
 @pytest.fixture(autouse=True)
 def prompt_leases(monkeypatch):
-    monkeypatch.setattr(locks, "_SETTLING_SECONDS", 0)
+    monkeypatch.setattr(workdir, "_SETTLING_SECONDS", 0)
 
 
-def train(workdir, on_metrics=None, **changes):
+def train(folder, on_metrics=None, **changes):
     config = api.load_config("quickstart:smoke", tiny.BRIEF_RUN | changes)
-    return asyncio.run(api.train(config, workdir, on_metrics))
+    return asyncio.run(api.train(config, folder, on_metrics))
 
 
 @pytest.mark.parametrize(
@@ -50,7 +48,10 @@ def test_a_new_run_overwrites_nothing(name, content, message, tmp_path):
 
 
 def test_a_workdir_in_use_or_at_another_kind_of_address_is_refused(tmp_path):
-    with locks.locked(Workdir(tmp_path).path), pytest.raises(locks.Busy, match="Another process"):
+    with (
+        workdir.locked(Workdir(tmp_path).path),
+        pytest.raises(workdir.Busy, match="Another process"),
+    ):
         train(tmp_path)
     with pytest.raises(api.InputError, match="starts with gs://"):
         train("ftp://127.0.0.1/run")
@@ -77,10 +78,9 @@ def test_a_resume_on_other_test_tasks_is_refused(tmp_path):
         train(tmp_path)
 
 
-def test_a_run_on_a_drive_is_stopped_resumed_extended_and_branched(
-    tmp_path, monkeypatch
-):
-    monkeypatch.setattr(mirror, "_MOUNTED", ("",))
+@pytest.mark.slow
+def test_a_run_on_a_drive_is_stopped_resumed_extended_and_branched(tmp_path, monkeypatch):
+    monkeypatch.setattr(workdir, "_MOUNTED", ("",))
     opened, connect = [], sqlite3.connect
     monkeypatch.setattr(
         sqlite3, "connect", lambda f, *a, **k: opened.append(f) or connect(f, *a, **k)
@@ -158,7 +158,7 @@ def test_a_half_written_checkpoint_in_a_bucket_is_no_run(bucket):
 def test_of_two_that_found_no_lease_the_later_one_gets_it(bucket, monkeypatch):
     rival = json.dumps({"host": "elsewhere", "pid": 1, "time": time.time()})
     monkeypatch.setattr(time, "sleep", lambda _: (bucket.path / ".lease").write_text(rival))
-    with pytest.raises(locks.Busy, match="elsewhere"), locks.locked(bucket.path):
+    with pytest.raises(workdir.Busy, match="elsewhere"), workdir.locked(bucket.path):
         pass
 
 
@@ -175,8 +175,8 @@ def test_a_lease_lasts_while_its_holder_lives(bucket, host, pid, age, is_free):
     lease = bucket.path / ".lease"
     lease.write_text(json.dumps({"host": host, "pid": pid, "time": time.time() - age}))
     try:
-        with locks.locked(bucket.path):
+        with workdir.locked(bucket.path):
             assert json.loads(lease.read_text())["pid"] == os.getpid()
-    except locks.Busy:
+    except workdir.Busy:
         pass
     assert lease.exists() != is_free
