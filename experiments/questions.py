@@ -14,12 +14,13 @@ from grpo_jax.experiments.launch import launch
 from grpo_jax.runs.config import from_fields
 from grpo_jax.types import InputError, Options
 
-_MAIL = flags.DEFINE_string("mail", None, "A maildir folder, or an archive of one.")
-_OUT = flags.DEFINE_string("out", None, "A new JSON Lines file, beside the mail.")
-_MAILS = flags.DEFINE_integer("mails", 100, "How many are sent to the model.", 1)
+_MAIL = flags.DEFINE_string("mail", None, "The mail: a folder, an archive or one file.")
+_OUT = flags.DEFINE_string("out", None, "The new JSON Lines file to write, beside the mail.")
+_MAILS = flags.DEFINE_integer("mails", 100, "How many mails to send to the model.", 1)
 
 
 def main(words: list[str], overrides: dict[str, str]) -> None:
+    """Writes the questions to `--out`."""
     if not (_MAIL.value and _OUT.value):
         raise InputError("Give --mail and --out.")
     config, out = from_fields(overrides), Path(_OUT.value).expanduser()
@@ -47,6 +48,7 @@ def main(words: list[str], overrides: dict[str, str]) -> None:
 
 
 def run() -> None:
+    """Runs the command."""
     launch(main, __doc__)
 
 

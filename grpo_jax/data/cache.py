@@ -1,4 +1,4 @@
-"""Folders of prepared data, which appear whole or not at all."""
+"""Cached folders, which appear whole or not at all, and the fingerprints that name them."""
 
 import hashlib
 import os

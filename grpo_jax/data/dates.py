@@ -1,4 +1,13 @@
-"""Dates as exports and people spell them."""
+"""Reads dates as exports and people spell them.
+
+    Year first       2016-03-31T14:05+01:00, 2016/3/31 14:05
+    Year last        31.03.2016 14:05, 3/31/2016 2:05 PM, 31.03.2016 14.05
+    Two-digit year   16-03-31, 31.03.16, 3/31/16 (between 1969 and today)
+    Named month      31-Mar-16 14:05, March 31, 2016 (in English)
+    A number         a spreadsheet's days (the 1900 system), or Unix seconds or milliseconds
+
+A time zone's abbreviation other than UTC or GMT is refused, since it can name several zones.
+"""
 
 import contextlib
 import re
@@ -46,6 +55,7 @@ def read_date(text: str) -> Readings:
 
 
 def _unambiguous(text: str) -> datetime | None:
+    """Returns the time of a text whose spelling shows the order of its parts, or None."""
     if parts := _YEAR_FIRST.fullmatch(text):
         return _from_parts(*parts.groups())
     if _SPREADSHEET_DAYS.fullmatch(text):

@@ -1,4 +1,18 @@
-"""Reads records from JSON, JSON Lines, CSV or TSV, each with its place for error messages."""
+"""Reads records from JSON, JSON Lines, CSV or TSV, each with its place for error messages.
+
+Text may be UTF-8, UTF-16 or UTF-32, with any line ends. Field names are read in lower case, with
+`_` for a space. Values are kept as written. A file is held in memory whole.
+
+JSON may be an object to a line, indented objects, a list of objects, pandas' default `to_json`, or
+(where the columns are known) a list inside one object. NaN is an empty value. Comments, trailing
+commas, a repeated key and pandas' `split` and `index` forms are refused.
+
+A table may use commas, semicolons, tabs or `|`, and have quoted cells over several lines, a `sep=`
+line, empty rows, a trailing separator, a repeated header, and up to 20 lines of titles above the
+header. Cells are text without the spaces around them, and an unnamed column is `column_N`. A row
+with too many or too few cells, an unclosed quote and a repeated column are refused. In TSV too, a
+cell that starts with a quote is a quoted cell.
+"""
 
 import collections
 import csv
@@ -15,10 +29,86 @@ import pydantic
 from grpo_jax.text import has_surrogates
 from grpo_jax.types import InputError
 
-# MERGED: Reads a user's file as text.
+_SPACE = re.compile(r"\s*")
+
+
+_ONE_COLUMN = "\x1f"  # A delimiter that no text has: without a second column, commas are text.
+_DELIMITERS = _ONE_COLUMN + ",;\t|"
+_DIALECT: dict[str, Any] = {"skipinitialspace": True, "strict": True}
+_MAX_TITLE_LINES = 20
+_MAX_CELL_CHARS = 2**31 - 1  # The most that `csv` accepts on every platform.
+
+
+Placed = tuple[str, dict[str, Any]]  # "FILE, line N", and the record there.
+
+_JSON_START = re.compile(r"\s*(\{|\[\s*[{\]])")  # "[Draft] Prompts" is a title.
+SPLIT_NAMES = {name: name for name in ("", "train", "validation", "test")}
+SPLIT_NAMES |= dict.fromkeys(["dev", "val", "valid"], "validation")
+
+
+_Row = TypeVar("_Row", bound=pydantic.BaseModel)
+_Item = TypeVar("_Item")
+
+_log = logging.getLogger(__name__)
+
+
+def read_records(file: Path, columns: Collection[str] = ()) -> Iterator[Placed]:
+    """Yields the records of a file with their places. See `parse_records`."""
+    return parse_records(str(file), read_bytes(file), columns)
+
+
+def parse_records(
+    name: str,
+    content: bytes,
+    columns: Collection[str] = (),
+    aliases: Mapping[str, str] | None = None,
+) -> Iterator[Placed]:
+    """Yields the records in `content`, which decides the format, with their places.
+
+    A table is read only if `columns` is given, since they identify its header. `aliases` maps other
+    names of a field to the one that records get.
+    """
+    text = decode(name, content)
+    if columns and not _JSON_START.match(text):
+        lines = (line[0] for line in re.finditer(r".*\n|.+", text))
+        return csv_records(name, lines, columns, aliases or {})
+    return _json_records(name, text, columns, aliases or {})
+
+
+def read_checked(file: Path, kind: type[_Row]) -> Iterator[_Row]:
+    """Yields a file's records as instances of the pydantic model `kind`.
+
+    A CSV or TSV file needs a column for each field that has no default.
+    """
+    is_table = file.suffix.lower() in (".csv", ".tsv")
+    columns = [name for name, field in kind.model_fields.items() if field.is_required()]
+    for place, record in read_records(file, columns if is_table else ()):
+        try:
+            yield kind.model_validate(record)
+        except pydantic.ValidationError as invalid:
+            first = invalid.errors()[0]
+            raise InputError(
+                ": ".join([place, *map(str, first["loc"][:1]), first["msg"]])
+            ) from None
+
+
+def require_records(records: Iterable[_Item], files: Iterable[Path]) -> list[_Item]:
+    """Returns the records that were read from `files` as a list, and refuses an empty one."""
+    if found := list(records):
+        return found
+    raise InputError(f"There are no records in {', '.join(map(str, files))}.")
+
+
+def split_name(place: str, written: object) -> str:
+    """Returns the split that a record's field names, or "" if the field is empty."""
+    name = "" if written is None else str(written).strip().lower()
+    if name not in SPLIT_NAMES:
+        raise InputError(f"{place}: the split is {written!r}, not train, validation or test.")
+    return SPLIT_NAMES[name]
 
 
 def read_bytes(file: Path) -> bytes:
+    """Returns a file's content, or raises `InputError` with the cause."""
     try:
         return file.read_bytes()
     except OSError as error:
@@ -53,13 +143,11 @@ def not_unicode(place: str) -> InputError:
     )
 
 
-# MERGED: The values in JSON or JSON Lines, each with its line.
-
-_SPACE = re.compile(r"\s*")
-
-
 def json_values(name: str, text: str) -> Iterator[tuple[str, Any]]:
-    """Yields ("FILE, line N", value). A list at the top gives its items, which are numbered too."""
+    """Yields ("FILE, line N", value) for each value in JSON or JSON Lines.
+
+    A list at the top level yields its items, and their places have their numbers too.
+    """
     cursor = _Cursor(name, text)
     while not cursor.is_at_end():
         if not cursor.take("["):
@@ -74,7 +162,7 @@ def json_values(name: str, text: str) -> Iterator[tuple[str, Any]]:
 
 
 class _Cursor:
-    """It always stands after any white space."""
+    """A position in JSON text that counts lines, and always skips white space."""
 
     def __init__(self, name: str, text: str) -> None:
         self._name, self._text, self._at, self._line = name, text, 0, 1
@@ -115,26 +203,16 @@ class _Cursor:
 
 
 def _constant(word: str) -> float | None:
-    """NaN is an empty cell of pandas."""
+    """Parses NaN, which pandas writes for an empty cell, as None."""
     return None if word == "NaN" else float(word)
 
 
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    """`json` would keep the last of them, in silence."""
+    """Builds a JSON object and refuses a repeated key, which `json` would silently overwrite."""
     if len(record := dict(pairs)) < len(pairs):
         ((key, _),) = collections.Counter(key for key, _ in pairs).most_common(1)
         raise ValueError(f"the key {key!r} appears twice in the value that starts here")
     return record
-
-
-# MERGED: The rows of a CSV or TSV file as a spreadsheet saves it, each with its line.
-
-_ONE_COLUMN = "\x1f"  # A delimiter that no text has: without a second column, commas are text.
-_DELIMITERS = _ONE_COLUMN + ",;\t|"
-_DIALECT: dict[str, Any] = {"skipinitialspace": True, "strict": True}
-_MAX_TITLE_LINES = 20
-_MAX_CELL_CHARS = 2**31 - 1  # The most that `csv` accepts on every platform.
-_log = logging.getLogger(__name__)
 
 
 class _Header(NamedTuple):
@@ -144,7 +222,10 @@ class _Header(NamedTuple):
 
 
 def field_names(written: Iterable[str], aliases: Mapping[str, str]) -> list[str]:
-    """`Assigned to` gives `assigned_to`. An alias counts only if the name itself is absent."""
+    """Returns names in lower case with `_` for spaces: `Assigned to` gives `assigned_to`.
+
+    A name in `aliases` is replaced, unless its replacement is there too.
+    """
     names = ["_".join(text.lower().split()) for text in written]
     return [aliases[n] if n in aliases and aliases[n] not in names else n for n in names]
 
@@ -152,7 +233,10 @@ def field_names(written: Iterable[str], aliases: Mapping[str, str]) -> list[str]
 def csv_records(
     name: str, lines: Iterator[str], columns: Collection[str], aliases: Mapping[str, str]
 ) -> Iterator[tuple[str, dict[str, str]]]:
-    """The header is the first line that has all of `columns`. `lines` are read as needed."""
+    """Yields a table's rows with their places, reading `lines` only as needed.
+
+    The header is the first line that has all of `columns`.
+    """
     csv.field_size_limit(_MAX_CELL_CHARS)
     top = list(itertools.islice(lines, _MAX_TITLE_LINES + 1))
     header = _find_header(name, top, columns, aliases)
@@ -187,7 +271,10 @@ def csv_records(
 
 
 def _may_be_several(row: list[str]) -> bool:
-    """Many programs write TSV without quoting, and then a quote is just text."""
+    """Returns whether a row looks like several full rows that stray quotes have joined.
+
+    Many programs write TSV without quoting, and then a quote is just text.
+    """
     lines = "\t".join(row).split("\n")
     return len(lines) > 1 and all(line.count("\t") == len(row) - 1 for line in lines)
 
@@ -220,7 +307,7 @@ def _find_header(
 def _as_header(
     number: int, lines: list[str], delimiter: str, aliases: Mapping[str, str]
 ) -> _Header:
-    """A name that wraps in its cell goes on in the next line."""
+    """Parses line `number` as a header. A quoted name may continue on the next line."""
     try:
         cells = next(csv.reader(lines[number - 1 :], delimiter=delimiter, **_DIALECT))
     except csv.Error:
@@ -232,50 +319,12 @@ def _as_header(
 
 
 def _report_titles(name: str, lines: list[str]) -> None:
-    """They could be rows, if the sheet was sorted with its header."""
+    """Warns of lines above the header, which are rows if the sheet was sorted with its header."""
     texts = (line.strip(_DELIMITERS + '" \r\n') for line in lines)
     if titles := [text for text in texts if text not in ("", "sep=")]:
         _log.warning(
             "%s: skipped %d lines above the header, from %r.", name, len(titles), titles[0][:60]
         )
-
-
-# MERGED: Reads records from JSON, JSON Lines, CSV or TSV, each with its place for error messages.
-
-Placed = tuple[str, dict[str, Any]]  # "FILE, line N", and the record there.
-
-_JSON_START = re.compile(r"\s*(\{|\[\s*[{\]])")  # "[Draft] Prompts" is a title.
-SPLIT_NAMES = {name: name for name in ("", "train", "validation", "test")}
-SPLIT_NAMES |= dict.fromkeys(["dev", "val", "valid"], "validation")
-
-
-def read_records(file: Path, columns: Collection[str] = ()) -> Iterator[Placed]:
-    return parse_records(str(file), read_bytes(file), columns)
-
-
-def parse_records(
-    name: str,
-    content: bytes,
-    columns: Collection[str] = (),
-    aliases: Mapping[str, str] | None = None,
-) -> Iterator[Placed]:
-    """The content decides the format. CSV is read only if `columns` says how to know its header.
-
-    `aliases` maps other names of a field to the one that records get.
-    """
-    text = decode(name, content)
-    if columns and not _JSON_START.match(text):
-        lines = (line[0] for line in re.finditer(r".*\n|.+", text))
-        return csv_records(name, lines, columns, aliases or {})
-    return _json_records(name, text, columns, aliases or {})
-
-
-def split_name(place: str, written: object) -> str:
-    """The split that a record's field names, or "" if it is empty."""
-    name = "" if written is None else str(written).strip().lower()
-    if name not in SPLIT_NAMES:
-        raise InputError(f"{place}: the split is {written!r}, not train, validation or test.")
-    return SPLIT_NAMES[name]
 
 
 def _json_records(
@@ -293,7 +342,7 @@ def _json_records(
 
 
 def _rows_of_columns(record: dict[str, Any]) -> list[dict[str, Any]]:
-    """By default pandas writes {"prompt": {"0": ..., "1": ...}, ...}."""
+    """Returns the rows of pandas' default form, {"prompt": {"0": ..., "1": ...}, ...}, or []."""
     if not all(isinstance(c, dict) and all(map(str.isdigit, c)) for c in record.values()):
         return []
     rows = dict.fromkeys(row for column in record.values() for row in column)
@@ -303,7 +352,7 @@ def _rows_of_columns(record: dict[str, Any]) -> list[dict[str, Any]]:
 def _wrapped_rows(
     record: dict[str, Any], columns: Collection[str], aliases: Mapping[str, str]
 ) -> list[Any]:
-    """Exports often wrap their records, as in {"records": [...]}."""
+    """Returns the rows that an export wrapped, as in {"records": [...]}, or []."""
     match [value for value in record.values() if isinstance(value, list)]:
         case [[dict(first), *_] as rows] if record.keys().isdisjoint(columns):
             return list(rows) if set(columns) & set(field_names(first, aliases)) else []
@@ -317,30 +366,3 @@ def _record(place: str, value: Any, aliases: Mapping[str, str]) -> dict[str, Any
     if len(record := dict(zip(names, value.values(), strict=True))) < len(names):
         raise InputError(f"{place}: the field {max(names, key=names.count)} appears twice.")
     return record
-
-
-# MERGED: A file's records as pydantic models.
-
-_Row = TypeVar("_Row", bound=pydantic.BaseModel)
-_Item = TypeVar("_Item")
-
-
-def read_checked(file: Path, kind: type[_Row]) -> Iterator[_Row]:
-    """A CSV or TSV file needs a column for each field that has no default."""
-    is_table = file.suffix.lower() in (".csv", ".tsv")
-    columns = [name for name, field in kind.model_fields.items() if field.is_required()]
-    for place, record in read_records(file, columns if is_table else ()):
-        try:
-            yield kind.model_validate(record)
-        except pydantic.ValidationError as invalid:
-            first = invalid.errors()[0]
-            raise InputError(
-                ": ".join([place, *map(str, first["loc"][:1]), first["msg"]])
-            ) from None
-
-
-def require_records(records: Iterable[_Item], files: Iterable[Path]) -> list[_Item]:
-    """Returns the records that were read from `files` as a list, and refuses an empty one."""
-    if found := list(records):
-        return found
-    raise InputError(f"There are no records in {', '.join(map(str, files))}.")

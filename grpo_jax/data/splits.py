@@ -1,4 +1,9 @@
-"""Deals a finite set of tasks into training, validation and test, and streams from the rest."""
+"""Splits a finite set of tasks into training, validation and test, and streams from the rest.
+
+By default a quarter is for testing and 8% for validation. A task that the weights were already
+trained on (`TrainedTasks`) is never held out. It is known by digests of its prompt and context,
+since its id may be a line number, and its reference may have been corrected.
+"""
 
 import contextlib
 import contextvars
@@ -18,10 +23,12 @@ from grpo_jax import seeds
 from grpo_jax.memory.records import digest
 from grpo_jax.types import InputError, Task
 
-# MERGED: The tasks that some weights were trained on, so that no test of those weights holds one.
-#
-# A task is known by digests of its prompt and its context. Its id may be a line number, and its
-# reference may have been corrected since.
+_HELD_OUT_SHARES = {"test": 0.25, "validation": 0.08}
+_MIN_SIZES = {"train": 1, "validation": 2, "test": 2}  # An interval needs two.
+_REPEAT_SHARE = 0.25
+TRAINED_ON = "the weights were trained on it, so it is not held out"
+
+_log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -39,10 +46,12 @@ class TrainedTasks:
 
     @classmethod
     def of(cls, tasks: Iterable[Task]) -> "TrainedTasks":
+        """Returns the set of these tasks."""
         return cls(frozenset(map(_key, tasks)))
 
     @classmethod
     def all_but(cls, held_out: Iterable[Task]) -> "TrainedTasks":
+        """Returns the set of every other task in the data that `held_out` came from."""
         return cls(held_out=frozenset([frozenset(_prompt(_key(task)) for task in held_out)]))
 
     def __or__(self, other: "TrainedTasks") -> "TrainedTasks":
@@ -83,7 +92,7 @@ def already_trained(trained: TrainedTasks) -> Iterator[None]:
         _current.reset(token)
 
 
-def trained_ids(tasks: Sequence[Task]) -> set[str]:
+def _trained_ids(tasks: Sequence[Task]) -> set[str]:
     """Returns the ids of the tasks that the enclosing `already_trained` names."""
     flags = _current.get().among(tasks)
     return {task.id for task, is_trained in zip(tasks, flags, strict=True) if is_trained}
@@ -98,17 +107,10 @@ def _prompt(key: str) -> str:
     return key.partition(":")[0]
 
 
-# MERGED: Deals a finite set of tasks into training, validation and test, and streams from the rest.
-
-_HELD_OUT_SHARES = {"test": 0.25, "validation": 0.08}
-_LEAST = {"train": 1, "validation": 2, "test": 2}  # An interval needs two.
-_REPEAT_SHARE = 0.25
-TRAINED_ON = "the weights were trained on it, so it is not held out"
-_log = logging.getLogger(__name__)
-
-
 @dataclass(frozen=True)
 class Splits:
+    """The tasks of each split, and `stream(n, seed)`, which draws queries outside training."""
+
     train: Sequence[Task]
     validation: Sequence[Task]
     test: Sequence[Task]
@@ -123,7 +125,7 @@ def split_tasks(
     seed: int,
     arrange: Callable[[Sequence[Task]], list[Task]] = list,
 ) -> Splits:
-    """Deals `tasks` into splits. Tasks that share one of their `ties` go to the same split.
+    """Splits `tasks`. Tasks that share one of their `ties` go to the same split.
 
     `given` maps a task's id to the split that the data names for it. A held-out split that no task
     is given is taken from the training tasks. `sizes` are upper limits, and move no task.
@@ -132,29 +134,29 @@ def split_tasks(
     """
     tasks = [replace(task, ties=tuple(map(repr, ties(task)))) for task in tasks]
     tasks = random.Random(seeds.derive(seed, "order")).sample(tasks, len(tasks))
-    trained = trained_ids(tasks)
-    dealt = {name: [t for t in tasks if given.get(t.id, "train") == name] for name in _LEAST}
+    trained = _trained_ids(tasks)
+    dealt = {name: [t for t in tasks if given.get(t.id, "train") == name] for name in _MIN_SIZES}
     for name, share in _HELD_OUT_SHARES.items():
         if dealt[name]:
             warn_left_out({TRAINED_ON: [t.id for t in dealt[name] if t.id in trained]})
             dealt[name] = [task for task in dealt[name] if task.id not in trained]
         else:
-            count = max(round(share * len(tasks)), _LEAST[name])
+            count = max(round(share * len(tasks)), _MIN_SIZES[name])
             # Where few tasks are untrained, the test must leave some for validation.
-            spare = _LEAST["validation"] if trained and name == "test" else 0
+            spare = _MIN_SIZES["validation"] if trained and name == "test" else 0
             spare = 0 if dealt["validation"] else spare
             groups = _untrained_groups(dealt["train"], ties, trained, seed)
             dealt[name], dealt["train"] = _hold_out(dealt["train"], groups, count, spare)
     _remove_overlap(dealt)
     dealt = {name: arrange(found) for name, found in dealt.items()}
-    for name, least in _LEAST.items():
-        if len(dealt[name]) < least:
+    for name, minimum in _MIN_SIZES.items():
+        if len(dealt[name]) < minimum:
             fix = "Related tasks stay in one split, so give more that differ."
             if trained:
                 fix = f"The weights were trained on {len(trained)} of them, so add some new tasks."
             raise InputError(
                 f"{len(tasks)} tasks leave {len(dealt[name])} for the {name} split, which needs "
-                f"{least}. {fix}"
+                f"{minimum}. {fix}"
             )
         used = min(sizes[name], len(dealt[name]))
         _log.info("Using %d of the %d %s tasks.", used, len(dealt[name]), name)
@@ -166,7 +168,7 @@ def split_tasks(
 
 
 def stream_from(tasks: Sequence[Task], n: int, seed: int) -> list[Task]:
-    """The first of `tasks`, shuffled, and with repeats."""
+    """Returns `n` queries: as many of the first `tasks` as needed, shuffled, with repeats."""
     order = arrival_order(n, seeds.derive(seed, "arrivals"))
     needed = len(set(order))
     if needed > len(tasks):
@@ -179,7 +181,10 @@ def stream_from(tasks: Sequence[Task], n: int, seed: int) -> list[Task]:
 
 
 def arrival_order(n: int, seed: int) -> list[int]:
-    """Simon's process: a repeat copies any earlier arrival, so popular queries grow more so."""
+    """Returns the index of the query at each of `n` arrivals, by Simon's process.
+
+    About a quarter copy a random earlier arrival, so popular queries grow more popular.
+    """
     rng, new = random.Random(seed), itertools.count()
     order: list[int] = []
     for _ in range(n):
@@ -188,7 +193,7 @@ def arrival_order(n: int, seed: int) -> list[int]:
 
 
 def warn_left_out(reasons: Mapping[str, Sequence[str]]) -> None:
-    """`reasons` maps each cause to the tasks that it removed."""
+    """Logs a warning for each cause in `reasons`, which maps it to the ids that it removed."""
     for reason, ids in reasons.items():
         if ids:
             _log.warning("Left out %d task(s), such as %s: %s.", len(ids), ids[0], reason)
@@ -233,7 +238,7 @@ def _hold_out(
 
 
 def _remove_overlap(dealt: dict[str, list[Task]]) -> None:
-    """Published splits can ask one question twice. The test keeps it."""
+    """Removes a question that several splits ask from all but the most held-out one."""
 
     def asked(task: Task) -> Hashable:
         return tuple(task.prompt.casefold().split()), tuple(task.context.items())
@@ -247,11 +252,11 @@ def _remove_overlap(dealt: dict[str, list[Task]]) -> None:
     warn_left_out({"a held-out split asks the same question": repeats})
 
 
-# MERGED: Data sets that are published as files named for their split: train, dev and test.
-
-
 def answered_files(path: str, what: str) -> list[Path]:
-    """The file that `path` is, or the JSON files that it holds. Test files have no answers."""
+    """Returns the file at `path`, or the JSON files in that folder.
+
+    A folder's test file is passed over, since published ones have no answers.
+    """
     source = Path(path).expanduser()
     if path and source.is_file():
         return [source]
@@ -265,7 +270,10 @@ def answered_files(path: str, what: str) -> list[Path]:
 def split_by_file(
     placed: Sequence[tuple[Task, str]], sizes: Mapping[str, int], seed: int
 ) -> Splits:
-    """Each task comes with its file's name. Beside a training file, the dev file is the test."""
+    """Splits tasks that each come with their file's name.
+
+    Beside a training file, the dev file is the test.
+    """
     tasks = {task.id: task for task, _ in placed}
     tested = {task.id: "test" for task, file in placed if _is_named(file, "dev", "validation")}
     given = tested if len(tested) < len(tasks) else {}

@@ -1,1 +1,1 @@
-"""Files to copy and change."""
+"""Examples to copy and change."""

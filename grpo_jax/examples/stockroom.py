@@ -1,4 +1,4 @@
-"""A task file, as in docs/train.md. Run it to print some prompts."""
+"""A whole task file, with a tool, a set-up and two rewards. Run it to print some prompts."""
 
 import json
 from collections.abc import Iterator
@@ -11,6 +11,7 @@ RUBRIC = "A good attempt takes just what was asked for, and says how many are le
 
 
 def episode(row: dict[str, Any]) -> Iterator[dict[str, int]]:
+    """Sets up one attempt, yields its state, and tears it down."""
     stock = dict.fromkeys(ITEMS, 50)  # Each attempt gets its own.
     yield stock
     stock.clear()
@@ -23,14 +24,17 @@ def take(item: str, count: int, state: dict[str, int]) -> str:
 
 
 def final_state(state: dict[str, int]) -> dict[str, int]:
+    """Returns the JSON data that rewards get as `state`."""
     return state
 
 
 def took_the_order(row: dict[str, Any], state: dict[str, int]) -> bool:
+    """Returns whether exactly the ordered items left the stock."""
     return state == dict.fromkeys(ITEMS, 50) | {row["item"]: 50 - int(row["count"])}
 
 
 def said_what_is_left(answer: str, reference: str) -> bool:
+    """Returns whether the answer holds the number that is left."""
     return reference in answer.split()
 
 
@@ -39,6 +43,7 @@ REWARDS = [took_the_order, said_what_is_left]
 
 
 def prompts() -> Iterator[str]:
+    """Yields the lines of a prompts file. Fields but `prompt` and `reference` go to `row`."""
     for item in ITEMS:
         for count in range(2, 42):
             row = {"prompt": f"I need {count} {item}.", "reference": str(50 - count)}

@@ -1,1 +1,1 @@
-"""Task suites: questions, their verifiers and their demonstrations."""
+"""Task suites. Each module or folder has its data, tools and scoring, and a `build(config)`."""

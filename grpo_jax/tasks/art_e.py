@@ -1,4 +1,9 @@
-"""The ART-E questions as a suite that only evaluates, and a keyword search to compare it with."""
+"""Questions in the format of OpenPipe's ART-E, tied to the mail that their Message-IDs name.
+
+A record has `question`, `answer` and `message_ids`. The mail lies beside the file, and the first
+source that has any of the ids is searched, whatever a question's `query_date`. `build` only
+evaluates, beside a keyword-search baseline; `build_mail_questions` also trains.
+"""
 
 import logging
 import re
@@ -20,11 +25,10 @@ from grpo_jax.tasks.enron.mailbox import (
     MailTools,
     Query,
     parse_result,
-    split_words,
 )
 from grpo_jax.tasks.enron.parsing import MESSAGE_ID, identity_of, parse_mail
 from grpo_jax.tasks.suite import Suite, cache_dir, split_sizes
-from grpo_jax.text import replace_surrogates
+from grpo_jax.text import replace_surrogates, split_words
 from grpo_jax.types import (
     Conversation,
     InputError,
@@ -34,17 +38,30 @@ from grpo_jax.types import (
     Verdict,
 )
 
-# MERGED: OpenPipe's ART-E questions, tied to the mail that their Message-IDs name.
-
 _FILE = "art_e_questions.jsonl"
 _MAIL_BESIDE = ("maildir", "*.tar*", "*.tgz", "*.zip", "*.mbox", "emails.csv")
 _ENDINGS = (".json", ".jsonl", ".csv", ".tsv")
 
-
 _Text = Annotated[str, pydantic.StringConstraints(strip_whitespace=True, min_length=1)]
 
 
+_MIN_F1 = 0.5
+_CITATION = re.compile(r"\[\s*\d+\s*]")
+_SENTENCE_END = re.compile(r"(?<=[.!?])\s+(?=[A-Z])")
+_FUNCTION_WORDS = frozenset(
+    split_words(
+        "a about an and are as at be by did do does for from had has have he her him his how i in "
+        "is it me my of on or our s she that the their they to was we were what when where which "
+        "who why will with would you"
+    )
+)
+
+_log = logging.getLogger(__name__)
+
+
 class Reference(TypedDict):
+    """The `Task.reference` of a question: its answer, and the ids of its source mails."""
+
     answer: str
     sources: list[str]
 
@@ -57,7 +74,7 @@ class _Row(pydantic.BaseModel, coerce_numbers_to_str=True):
     @pydantic.field_validator("message_ids", mode="before")
     @classmethod
     def _split_cell(cls, ids: object) -> object:
-        """A table's cell holds one id, several, or a list as Python or JSON prints it."""
+        """Splits a cell that holds one id, several, or a list as Python or JSON prints it."""
         if isinstance(ids, str):
             return re.findall(r"<[^\s>]+>", ids) or re.findall(r"[^\s,;'\"\[\]]+", ids)
         return ids
@@ -82,6 +99,7 @@ def build(config: ConfigDict) -> Suite:
 
 
 def build_mail_questions(config: ConfigDict) -> Suite:
+    """Returns a suite that trains on a file of questions, such as `grpo-jax questions` writes."""
     index, tasks = load_questions(config.data.path, cache_dir(config))
     environment = MailTools(index, config.data.max_hits, config.data.read_chars).environment()
     splits = split_tasks(tasks, _source_mails, {}, split_sizes(config), config.data.seed)
@@ -91,7 +109,10 @@ def build_mail_questions(config: ConfigDict) -> Suite:
 
 
 def load_questions(path: str, cache_dir: str) -> tuple[MailIndex, list[Task]]:
-    """`path` is the questions' file or its folder. The mail lies beside that file."""
+    """Returns the mail's index and the tasks, from a file of questions or its folder.
+
+    Questions whose mail is missing are left out, with a warning.
+    """
     file = Path(path).expanduser()
     file = file / _FILE if file.is_dir() else file
     if not (path and file.is_file() and file.suffix.lower() in _ENDINGS):
@@ -119,6 +140,7 @@ def load_questions(path: str, cache_dir: str) -> tuple[MailIndex, list[Task]]:
 
 
 def warn_unless_beside(file: Path, mail: str) -> None:
+    """Warns if `load_questions` would not find `mail` beside a file of questions."""
     places = {Path(mail).expanduser().resolve(), files.locate(mail).resolve()}
     if places.isdisjoint(map(Path.resolve, _mail_beside(file))):
         message = "To use %s, keep the mail beside it under one of these names: %s."
@@ -130,7 +152,7 @@ def _mail_beside(file: Path) -> list[Path]:
 
 
 def _find_mail(file: Path, keys: Collection[bytes]) -> tuple[Path, dict[bytes, tuple[str, Mail]]]:
-    """The first maildir or archive that holds any of the mail, and that mail with its mailbox."""
+    """Returns the first source with any of the Message-IDs, and each one's mailbox and mail."""
     for source in _mail_beside(file):
         mails = {}
         for mailbox, _, content in files.read_files(source):
@@ -143,25 +165,10 @@ def _find_mail(file: Path, keys: Collection[bytes]) -> tuple[Path, dict[bytes, t
 
 
 def _id_of(index: MailIndex, mailbox: str, mail: Mail) -> int:
-    """The index merges copies, and so keeps no Message-ID."""
+    """Returns a mail's id by searching for it, since the index keeps no Message-ID."""
     that_day = Query(period=(mail.date, mail.date))
     mails = index.search(mailbox, that_day, index.mailboxes[mailbox].size)
     return next(other.id for other in mails if identity_of(other) == identity_of(mail))
-
-
-# MERGED: The ART-E questions as a suite that only evaluates, and a keyword search to compare it with.
-
-_MIN_F1 = 0.5
-_CITATION = re.compile(r"\[\s*\d+\s*]")
-_SENTENCE_END = re.compile(r"(?<=[.!?])\s+(?=[A-Z])")
-_FUNCTION_WORDS = frozenset(
-    split_words(
-        "a about an and are as at be by did do does for from had has have he her him his how i in "
-        "is it me my of on or our s she that the their they to was we were what when where which "
-        "who why will with would you"
-    )
-)
-_log = logging.getLogger(__name__)
 
 
 def _source_mails(task: Task) -> list[tuple[str, str]]:
@@ -170,7 +177,11 @@ def _source_mails(task: Task) -> list[tuple[str, str]]:
 
 
 def verify(task: Task, trajectory: Trajectory) -> Verdict:
-    """Scores the answer's keywords, and measures whether a tool showed a source."""
+    """Scores the answer by its keywords' F1, and measures whether a tool showed a source.
+
+    Success is an F1 of at least 0.5. Function words and the question's own words do not count. No
+    judge is used, so a paraphrase can fail.
+    """
     reference: Reference = task.reference
     shown = {mail["id"] for result in trajectory.results for mail in parse_result(result.content)}
     # An answer earns nothing for repeating the question.
@@ -185,6 +196,7 @@ def verify(task: Task, trajectory: Trajectory) -> Verdict:
 
 
 def keyword_scores(tools: MailTools, tasks: Sequence[Task]) -> dict[str, intervals.Estimate]:
+    """Returns the `answer` and `source_found` rates of a plain keyword search on `tasks`."""
     verdicts = [verify(task, _keyword_search(tools, task.blind())) for task in tasks]
     clusters = [tuple(_source_mails(task)) for task in tasks]
     return {
@@ -194,7 +206,7 @@ def keyword_scores(tools: MailTools, tasks: Sequence[Task]) -> dict[str, interva
 
 
 def _keyword_search(tools: MailTools, task: Task) -> Trajectory:
-    """One BM25 search. The answer is the first hit's sentence with most of the question's words."""
+    """Runs one BM25 search, and answers with the top hit's sentence that best fits the question."""
     mailbox, keywords = task.context["mailbox"], _keywords(task.prompt)
     query = Query(words=" ".join(sorted(keywords)))
     hits = tools.index.search(mailbox, query, tools.max_hits, any_word=True) if keywords else []
@@ -206,12 +218,3 @@ def _keyword_search(tools: MailTools, task: Task) -> Trajectory:
 
 def _keywords(text: str) -> set[str]:
     return set(split_words(text)) - _FUNCTION_WORDS
-
-
-# MERGED: OpenPipe's ART-E questions, for evaluating an `enron` run.
-
-
-# MERGED: A file of questions about a mailbox, such as `grpo-jax questions` writes, to train on.
-
-
-# MERGED: Has a language model write questions about mail, in the form of ART-E's.

@@ -1,4 +1,8 @@
-"""Word problems, solved with a Python tool and scored by the final number alone."""
+"""Word problems in GSM8K's format, solved with a Python tool and scored by the final number.
+
+A record has `question` and `answer`, which is a number or a solution that ends in `#### NUMBER`. A
+file whose name starts with train, validation or test gives that split.
+"""
 
 import functools
 import itertools
@@ -24,11 +28,30 @@ from grpo_jax.testing import calling
 from grpo_jax.tools.python import PythonEnvironment, build_sandbox
 from grpo_jax.types import Environment, InputError, Message, Task, Trajectory, Verdict
 
-# MERGED: Word problems in GSM8K's format: their files, and their TFDS builder.
-
 _ENDINGS = (".jsonl", ".json", ".csv", ".tsv")
 _SPLITS = ("train", "validation", "test")
 _NUMBER = re.compile(r"-?(\d{1,30}|\d{1,3}(,\d{3}){1,9})?(\.\d{1,30})?")
+
+
+_RANDOM_OPERATOR_SHARE = 0.5
+_REPAIR_SHARE = 0.25
+_OPERAND = re.compile(r"[\d.]+")
+
+
+INSTRUCTIONS = r"Use Python. End with \boxed{number}."
+
+_STEP = re.compile(r"<<([\d.+\-*/() ]+)=([^<>=]+)>>")
+_NUMBER_IN_TEXT = re.compile(r"\d+(?:,\d{3})*(?:\.\d+)?|\.\d+")
+_BOXED = re.compile(r"\\boxed\{([^{}]*)\}")
+
+
+_SAMPLE_PROBLEMS = (
+    ("Ann has {} pens and gets {}. How many now?", "+", operator.add),
+    ("Bob has {} figs and eats {}. How many are left?", "-", operator.sub),
+    ("Eve has {} bags of {} nuts. How many nuts?", "*", operator.mul),
+)
+
+_log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -52,8 +75,8 @@ def build(config: ConfigDict) -> Suite:
     environment = PythonEnvironment(build_sandbox(config), INSTRUCTIONS)
     tasks, given, max_steps = [], {}, config.data.max_steps
     for problem in problems:
-        steps, answer = _STEP.findall(problem.solution), read_number(problem.answer)
-        if not steps or read_number(steps[-1][1]) != answer:
+        steps, answer = _STEP.findall(problem.solution), _read_number(problem.answer)
+        if not steps or _read_number(steps[-1][1]) != answer:
             steps = []
         if not max_steps or 0 < _count_operations(problem.question, steps) <= max_steps:
             tasks.append(
@@ -74,8 +97,9 @@ def build(config: ConfigDict) -> Suite:
 
 
 def verify(task: Task, episode: Trajectory) -> Verdict:
+    """Gives 1 if the last boxed number of the closing reply is the answer, and otherwise 0."""
     boxed = _BOXED.findall(episode.answer) if episode.status == "answered" else []
-    given = read_number(boxed[-1]) if boxed else None
+    given = _read_number(boxed[-1]) if boxed else None
     success = given is not None and math.isclose(given, task.reference["answer"], abs_tol=1e-6)
     errors = [message.is_error for message in episode.results]
     measures = {"tool_errors_when_right": statistics.fmean(errors)} if success and errors else {}
@@ -83,13 +107,13 @@ def verify(task: Task, episode: Trajectory) -> Verdict:
 
 
 def _count_operations(question: str, steps: Sequence[tuple[str, str]]) -> float:
-    """Infinite if a number comes from nowhere: the work that made it was not written as a step."""
-    known, count = set(map(read_number, _NUMBER_IN_TEXT.findall(question))), 0
+    """Counts the steps' operations, or returns infinity if one uses an unexplained number."""
+    known, count = set(map(_read_number, _NUMBER_IN_TEXT.findall(question))), 0
     for expression, value in steps:
-        operands = [read_number(figure) for figure in _NUMBER_IN_TEXT.findall(expression)]
+        operands = [_read_number(figure) for figure in _NUMBER_IN_TEXT.findall(expression)]
         if not known.issuperset(operands):
             return math.inf
-        known.add(read_number(value))
+        known.add(_read_number(value))
         count += len(operands) - 1
     return count
 
@@ -102,8 +126,8 @@ def _load_problems(path: str) -> list[_Problem]:
     return require_records((problem for file in files for problem in _read(file)), files)
 
 
-def read_number(text: str) -> float | None:
-    """A number as people write it, with a currency, a percent sign or commas."""
+def _read_number(text: str) -> float | None:
+    """Parses a number that may have a currency, a percent sign or commas, or returns None."""
     text = re.sub(r"[\\$%\s]", "", text).removesuffix(".")
     if _NUMBER.fullmatch(text) and text.strip("-"):
         return float(text.replace(",", ""))
@@ -117,7 +141,7 @@ def _read(file: Path) -> Iterator[_Problem]:
         solution, _, answer = str(record.get("answer")).rpartition("####")
         if not isinstance(question, str) or not question.strip():
             raise InputError(f"{place}: the question is missing.")
-        if read_number(answer) is None:
+        if _read_number(answer) is None:
             raise InputError(f"{place}: the answer must be a number, or end in `#### NUMBER`.")
         if not solution and re.fullmatch(r"-?\d{1,3},\d{3}", answer.strip()):
             raise InputError(
@@ -126,17 +150,13 @@ def _read(file: Path) -> Iterator[_Problem]:
         yield _Problem(f"{file.name}/{number}", split, question.strip(), solution, answer.strip())
 
 
-# MERGED: Episodes with the Python tool for the warm start.
-
-_RANDOM_OPERATOR_SHARE = 0.5
-_REPAIR_SHARE = 0.25
-_OPERAND = re.compile(r"[\d.]+")
-
-
 async def demonstrate(
     environment: Environment, task: Task, kind: DemonstrationKind, seed: int
 ) -> Trajectory:
-    """`format` ones garble the arithmetic, and some show a call that fails and is repaired."""
+    """Returns an episode that runs the solution's steps in Python, written by rule.
+
+    A "format" one garbles the arithmetic, and sometimes shows a failed call that is then repaired.
+    """
     rng = random.Random(seeds.derive(seed, task.id, kind))
     lines = _program(task.reference["steps"]) or [f"{task.reference['answer']:.12g}"]
     calls = ["; ".join(lines)]
@@ -161,7 +181,7 @@ async def demonstrate(
 
 
 def _program(steps: Sequence[Sequence[str]]) -> list[str]:
-    """A statement for each step, with earlier results by name."""
+    """Returns a Python statement for each step, which uses earlier results by name."""
     names: dict[str, str] = {}
     lines = []
 
@@ -174,27 +194,8 @@ def _program(steps: Sequence[Sequence[str]]) -> list[str]:
     return [*lines[:-1], *(line.partition(" = ")[2] for line in lines[-1:])]
 
 
-# MERGED: Word problems, solved with a Python tool and scored by the final number alone.
-
-INSTRUCTIONS = r"Use Python. End with \boxed{number}."
-
-_STEP = re.compile(r"<<([\d.+\-*/() ]+)=([^<>=]+)>>")
-_NUMBER_IN_TEXT = re.compile(r"\d+(?:,\d{3})*(?:\.\d+)?|\.\d+")
-_BOXED = re.compile(r"\\boxed\{([^{}]*)\}")
-
-_log = logging.getLogger(__name__)
-
-
-# MERGED: Made-up word problems of one step, which a tiny model can learn from scratch.
-
-_SAMPLE_PROBLEMS = (
-    ("Ann has {} pens and gets {}. How many now?", "+", operator.add),
-    ("Bob has {} figs and eats {}. How many are left?", "-", operator.sub),
-    ("Eve has {} bags of {} nuts. How many nuts?", "*", operator.mul),
-)
-
-
 def write_sample_problems(folder: Path, seed: int) -> None:
+    """Writes made-up problems of one step, which a tiny model can learn from scratch."""
     lines = []
     for (wording, sign, work), a, b in itertools.product(
         _SAMPLE_PROBLEMS, range(10, 60), range(2, 10)
@@ -203,6 +204,3 @@ def write_sample_problems(folder: Path, seed: int) -> None:
         lines.append(json.dumps({"question": wording.format(a, b), "answer": solution}))
     random.Random(seed).shuffle(lines)
     (folder / "problems.jsonl").write_text("\n".join(lines))
-
-
-# MERGED: Word problems, with the Python sandbox.

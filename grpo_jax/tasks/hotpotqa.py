@@ -1,4 +1,7 @@
-"""HotpotQA: questions that take two Wikipedia pages to answer, and a search over those pages."""
+"""HotpotQA (Yang et al. 2018, CC BY-SA 4.0): two-hop questions, and a search over their pages.
+
+Both the original layout and Hugging Face's are read.
+"""
 
 import html
 import itertools
@@ -24,11 +27,21 @@ from grpo_jax.text import replace_surrogates
 from grpo_jax.tools.web import Page, PageIndex, WebTools, write_pages
 from grpo_jax.types import InputError, Task
 
-# MERGED: Finds HotpotQA's files, and reads their questions, and their Wikipedia paragraphs as pages.
+_INDEX_VERSION = 1
+_INSTRUCTIONS = "Search for names. Then reply with the short answer alone."
+
+
+# The words of the sample questions.
+_ADJECTIVES = ("Pale", "Iron", "Quiet", "Last", "Salt", "Wild", "Glass", "Slow")
+_NOUNS = ("Harbor", "Orchard", "Bridge", "Meadow", "Signal", "Feather", "Canyon", "Clock")
+_AUTHORS = ("Abel Finch", "Bea Corwin", "Cyril Dunn", "Dora Ellery", "Emil Frost", "Faye Gale")
+_TOWNS = ("Ardmoor", "Belwick", "Corven", "Dunley", "Eastmere")
 
 
 @dataclass(frozen=True)
 class Question:
+    """One question, with its answer and the facts that support it."""
+
     file: str
     question: str
     answer: str
@@ -37,7 +50,7 @@ class Question:
 
 
 def _paired(left: str, right: str) -> pydantic.BeforeValidator:
-    """Hugging Face's copy has two lists side by side, where the original has a list of pairs."""
+    """Returns a validator that zips Hugging Face's two lists into the original's list of pairs."""
 
     def pair(value: Any) -> Any:
         if not isinstance(value, dict):
@@ -90,7 +103,7 @@ def _task(found: Question) -> Task:
 
 
 def locate(path: str) -> list[Path]:
-    """The file that `path` is, or the JSON files that it holds."""
+    """Returns the file at `path`, or all JSON files in that folder."""
     source = Path(path).expanduser()
     if path and source.is_file():
         return [source]
@@ -101,7 +114,7 @@ def locate(path: str) -> list[Path]:
 
 
 def read_pages(files: Sequence[Path]) -> list[Page]:
-    """One page for each title, in the order of the titles."""
+    """Returns the Wikipedia paragraphs in `files`, one page to a title, sorted by title."""
     texts: dict[str, str] = {}
     for file in files:
         for row in read_checked(file, _Row):
@@ -117,6 +130,7 @@ def read_pages(files: Sequence[Path]) -> list[Page]:
 
 
 def read_questions(files: Sequence[Path]) -> Iterator[Question]:
+    """Yields the questions in `files`, each of which must have an answer."""
     for file in files:
         for row in read_checked(file, _AnsweredRow):
             pages, answer, facts = dict(row.context), _tidy(row.answer), row.supporting_facts
@@ -129,24 +143,6 @@ def read_questions(files: Sequence[Path]) -> Iterator[Question]:
 
 def _tidy(text: str) -> str:
     return " ".join(unicodedata.normalize("NFC", replace_surrogates(html.unescape(text))).split())
-
-
-# MERGED: HotpotQA's paragraphs and questions as TFDS datasets.
-
-
-# MERGED: HotpotQA: questions that take two Wikipedia pages to answer, and a search over those pages.
-
-_INDEX_VERSION = 1
-_INSTRUCTIONS = "Search for names. Then reply with the short answer alone."
-
-
-# MERGED: Made-up two-hop questions in HotpotQA's layout, for tests and for runs that have no data.
-
-# The words of the sample questions.
-_ADJECTIVES = ("Pale", "Iron", "Quiet", "Last", "Salt", "Wild", "Glass", "Slow")
-_NOUNS = ("Harbor", "Orchard", "Bridge", "Meadow", "Signal", "Feather", "Canyon", "Clock")
-_AUTHORS = ("Abel Finch", "Bea Corwin", "Cyril Dunn", "Dora Ellery", "Emil Frost", "Faye Gale")
-_TOWNS = ("Ardmoor", "Belwick", "Corven", "Dunley", "Eastmere")
 
 
 def write_sample_questions(folder: str | Path, seed: int) -> None:
@@ -168,9 +164,3 @@ def write_sample_questions(folder: str | Path, seed: int) -> None:
         rows.append(json.dumps(row))
     Path(folder).mkdir(parents=True, exist_ok=True)
     (Path(folder) / "questions.jsonl").write_text("\n".join(rows) + "\n")
-
-
-# MERGED: Made-up paragraphs in HotpotQA's layout, for tests and for runs that have no data.
-
-
-# MERGED: HotpotQA's questions, with a search over its pages.

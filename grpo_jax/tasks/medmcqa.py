@@ -1,4 +1,4 @@
-"""MedMCQA: questions from medical entrance exams, each with four options."""
+"""MedMCQA (Pal et al. 2022, MIT): questions from medical entrance exams, each with four options."""
 
 import json
 import random
@@ -23,6 +23,8 @@ _INSTRUCTIONS = "Answer with the letter alone."
 
 @dataclass(frozen=True)
 class Question:
+    """One exam question, with its options and the letter of the right one."""
+
     file: str
     subject: str
     question: str
@@ -60,6 +62,7 @@ def _task(found: Question) -> Task:
 
 
 def read_questions(files: Sequence[Path]) -> Iterator[Question]:
+    """Yields the questions in `files`. The field `cop` must count from 1."""
     for file in files:
         for row in read_checked(file, _Row):
             texts = (row.question, row.opa, row.opb, row.opc, row.opd)
@@ -69,7 +72,7 @@ def read_questions(files: Sequence[Path]) -> Iterator[Question]:
 
 
 def write_sample_exam(folder: str | Path, seed: int) -> None:
-    """Made-up questions in MedMCQA's layout, for tests and for runs that have no data."""
+    """Writes made-up questions in MedMCQA's layout, for tests and for runs that have no data."""
     rng, rows = random.Random(seeds.derive(seed, "sample exam")), []
     for days in range(2, 42):
         counts = rng.sample(range(2 * days, 2 * days + 4), 4)

@@ -1,4 +1,8 @@
-"""ProductQA: shoppers' questions about a product, and their searches of its category."""
+"""ProductQA (Feng et al. 2024, Apache-2.0): shoppers' questions about a product, and searches.
+
+The data is a folder for each category, with `metadata.json` and `qa.jsonl`. For a search, any
+product that fits is right, and so is "none" when none does. Long answers are not graded.
+"""
 
 import collections
 import contextlib
@@ -28,35 +32,9 @@ from grpo_jax.tools.functions import FunctionEnvironment, FunctionTool
 from grpo_jax.tools.sql import Database, quoted
 from grpo_jax.types import InputError, Session, Task
 
-# MERGED: The `search` tool of a shop: SQL over the products of the category in a task's context.
-
 _TABLE, _KEY, _NOTHING = "products", "asin", "none"
 _KEY_CHARS = 40
 
-
-class ProductEnvironment:
-    """The docstring of `search` is what the model is told. It may leave the opening out."""
-
-    def __init__(self, databases: Mapping[str, Database], max_rows: int) -> None:
-        self._databases, self._max_rows = databases, max_rows
-        self._tools = [FunctionTool(self.search, replayable=True, bound=["topic"])]
-
-    @contextlib.asynccontextmanager
-    async def open(self, task: Task) -> AsyncIterator[Session]:
-        columns = self._databases[task.context["topic"]].tables[_TABLE]
-        instructions = f"Answer briefly.\n{_TABLE}: {', '.join(map(quoted, columns))}"
-        async with FunctionEnvironment(self._tools, instructions).open(task) as session:
-            yield session
-
-    def search(self, topic: str, clauses: str) -> str:
-        """SELECT asin FROM products ..."""
-        is_whole = clauses.lstrip().upper().startswith("SELECT")
-        query = clauses if is_whole else f"SELECT {_KEY} FROM {_TABLE} {clauses}"
-        rows = self._databases[topic].run(query, self._max_rows).rows
-        return "\n".join(clip(str(key), _KEY_CHARS) for key, *_ in rows) or _NOTHING
-
-
-# MERGED: Reads ProductQA: a folder for each category, with `metadata.json` and `qa.jsonl`.
 
 _QUESTIONS, _PRODUCTS = "qa.jsonl", "metadata.json"
 
@@ -67,8 +45,17 @@ _Text = Annotated[str, pydantic.StringConstraints(strip_whitespace=True, min_len
 _METADATA = pydantic.TypeAdapter(dict[str, dict[str, str | int | float | None]])
 
 
+_TABLE_VERSION = 1
+
+
+_SAMPLE_CATEGORIES = {"lamps": "train", "kettles": "train", "fans": "test"}
+_SAMPLE_BRANDS = ("Alder", "Birch", "Cedar", "Damson")
+
+
 @dataclass(frozen=True)
 class Question:
+    """One question about a product, with its answers."""
+
     asin: str
     question: str
     answers: tuple[str, ...]  # For a search, every product that fits.
@@ -94,70 +81,30 @@ class _Row(pydantic.BaseModel):
     extra_data: _Extra | None = None
 
 
-def locate(path: str) -> list[Path]:
-    """The folders of the categories, at or below `path`."""
-    root = Path(path).expanduser()
-    files = (file for depth in range(3) for file in root.glob("*/" * depth + _QUESTIONS))
-    if not (folders := sorted(file.parent for file in files) if path else []):
-        raise InputError(f"There is no ProductQA at {path!r}: no folder there has a {_QUESTIONS}.")
-    if len({folder.name for folder in folders}) < len(folders):
-        raise InputError(f"Two categories in {path} have the same name.")
-    return folders
+class ProductEnvironment:
+    """The `search` tool: read-only SQL over the products of the task's category.
 
+    Its docstring is what the model is told. A query may leave out `SELECT asin FROM products`.
+    """
 
-def read_questions(folder: Path) -> Iterator[Question]:
-    for row in read_checked(folder / _QUESTIONS, _Row):
-        given, extra = row.short_answer, row.extra_data or _Extra()
-        answers = (
-            (given,) if isinstance(given, str) else tuple(m.asin for m in given) or (_NOTHING,)
-        )
-        yield Question(row.asin, row.question, answers, row.long_answer, extra.knowledge, extra.sql)
+    def __init__(self, databases: Mapping[str, Database], max_rows: int) -> None:
+        self._databases, self._max_rows = databases, max_rows
+        self._tools = [FunctionTool(self.search, replayable=True, bound=["topic"])]
 
+    @contextlib.asynccontextmanager
+    async def open(self, task: Task) -> AsyncIterator[Session]:
+        """Opens a session whose instructions list the columns of the task's category."""
+        columns = self._databases[task.context["topic"]].tables[_TABLE]
+        instructions = f"Answer briefly.\n{_TABLE}: {', '.join(map(quoted, columns))}"
+        async with FunctionEnvironment(self._tools, instructions).open(task) as session:
+            yield session
 
-def read_products(folder: Path) -> Products:
-    file = folder / _PRODUCTS
-    try:
-        products = _METADATA.validate_json(file.read_bytes())
-    except OSError as error:
-        raise InputError(f"Cannot read {file}: {error.strerror}.") from None
-    except pydantic.ValidationError as invalid:
-        reason = invalid.errors()[0]["msg"]
-        raise InputError(f"{file} must map each asin to its features: {reason}.") from None
-    return {
-        asin: {_column(name): html.unescape(str(x)) for name, x in found.items() if x is not None}
-        for asin, found in products.items()
-    }
-
-
-def write_table(file: Path, products: Products) -> None:
-    """Numbers are published as text, and the gold queries ignore case, as MySQL does."""
-    names = list(
-        dict.fromkeys(name for found in products.values() for name in found if name != _KEY)
-    )
-    columns = [f"{_KEY} TEXT", *(f'"{name}" NUMERIC COLLATE NOCASE' for name in names)]
-    rows = [(asin, *map(found.get, names)) for asin, found in products.items()]
-    with contextlib.closing(sqlite3.connect(file)) as database, database:
-        database.execute(f"CREATE TABLE {_TABLE} ({', '.join(columns)})")
-        database.executemany(f"INSERT INTO {_TABLE} VALUES ({', '.join('?' * len(columns))})", rows)
-
-
-def clauses_of(sql: str) -> str:
-    """What `search` takes for a gold query: no SELECT or LIMIT 1, and standard quotes."""
-    rest = re.sub(r"(?i)\s*(LIMIT 1)?\s*;?\s*$", "", _SELECT.sub("", sql), count=1)
-    rest = re.sub(r"(?i)\bFROM\s+(`[^`]*`|\w+)", f"FROM {_TABLE}", rest)
-    return re.sub(r'"([^"]*)"', lambda text: "'" + text[1].replace("'", "''") + "'", rest)
-
-
-def _column(name: str) -> str:
-    return "_".join(re.findall(r"\w+", name.lower())) or "_"
-
-
-# MERGED: The TFDS builder of one category of ProductQA.
-
-
-# MERGED: ProductQA: shoppers' questions about a product, and their searches of its category.
-
-_TABLE_VERSION = 1
+    def search(self, topic: str, clauses: str) -> str:
+        """SELECT asin FROM products ..."""
+        is_whole = clauses.lstrip().upper().startswith("SELECT")
+        query = clauses if is_whole else f"SELECT {_KEY} FROM {_TABLE} {clauses}"
+        rows = self._databases[topic].run(query, self._max_rows).rows
+        return "\n".join(clip(str(key), _KEY_CHARS) for key, *_ in rows) or _NOTHING
 
 
 def build(config: ConfigDict, product_run: int = 1, product_chars: int = 600) -> Suite:
@@ -182,6 +129,70 @@ def build(config: ConfigDict, product_run: int = 1, product_chars: int = 600) ->
     sizes = split_sizes(config)
     splits = split_tasks(tasks, lambda t: [_product(t)], given, sizes, data.seed, arrange)
     return short_answer_suite(ProductEnvironment(databases, data.max_rows), splits)
+
+
+def locate(path: str) -> list[Path]:
+    """Returns the folders of the categories, at or below `path`."""
+    root = Path(path).expanduser()
+    files = (file for depth in range(3) for file in root.glob("*/" * depth + _QUESTIONS))
+    if not (folders := sorted(file.parent for file in files) if path else []):
+        raise InputError(f"There is no ProductQA at {path!r}: no folder there has a {_QUESTIONS}.")
+    if len({folder.name for folder in folders}) < len(folders):
+        raise InputError(f"Two categories in {path} have the same name.")
+    return folders
+
+
+def read_questions(folder: Path) -> Iterator[Question]:
+    """Yields the questions of one category."""
+    for row in read_checked(folder / _QUESTIONS, _Row):
+        given, extra = row.short_answer, row.extra_data or _Extra()
+        answers = (
+            (given,) if isinstance(given, str) else tuple(m.asin for m in given) or (_NOTHING,)
+        )
+        yield Question(row.asin, row.question, answers, row.long_answer, extra.knowledge, extra.sql)
+
+
+def read_products(folder: Path) -> Products:
+    """Returns the features of one category's products, under names that SQL accepts."""
+    file = folder / _PRODUCTS
+    try:
+        products = _METADATA.validate_json(file.read_bytes())
+    except OSError as error:
+        raise InputError(f"Cannot read {file}: {error.strerror}.") from None
+    except pydantic.ValidationError as invalid:
+        reason = invalid.errors()[0]["msg"]
+        raise InputError(f"{file} must map each asin to its features: {reason}.") from None
+    return {
+        asin: {_column(name): html.unescape(str(x)) for name, x in found.items() if x is not None}
+        for asin, found in products.items()
+    }
+
+
+def write_table(file: Path, products: Products) -> None:
+    """Writes the products to a SQLite file.
+
+    Columns are numeric and ignore case, since the data has numbers as text and the gold queries
+    were written for MySQL.
+    """
+    names = list(
+        dict.fromkeys(name for found in products.values() for name in found if name != _KEY)
+    )
+    columns = [f"{_KEY} TEXT", *(f'"{name}" NUMERIC COLLATE NOCASE' for name in names)]
+    rows = [(asin, *map(found.get, names)) for asin, found in products.items()]
+    with contextlib.closing(sqlite3.connect(file)) as database, database:
+        database.execute(f"CREATE TABLE {_TABLE} ({', '.join(columns)})")
+        database.executemany(f"INSERT INTO {_TABLE} VALUES ({', '.join('?' * len(columns))})", rows)
+
+
+def clauses_of(sql: str) -> str:
+    """Returns a gold query as `search` takes it: without SELECT or LIMIT 1, in standard quotes."""
+    rest = re.sub(r"(?i)\s*(LIMIT 1)?\s*;?\s*$", "", _SELECT.sub("", sql), count=1)
+    rest = re.sub(r"(?i)\bFROM\s+(`[^`]*`|\w+)", f"FROM {_TABLE}", rest)
+    return re.sub(r'"([^"]*)"', lambda text: "'" + text[1].replace("'", "''") + "'", rest)
+
+
+def _column(name: str) -> str:
+    return "_".join(re.findall(r"\w+", name.lower())) or "_"
 
 
 def _cached_table(products: Products, cache_dir: str) -> Path:
@@ -219,7 +230,7 @@ def _product(task: Task) -> tuple[str, str]:
 
 
 def _in_runs(tasks: Sequence[Task], length: int, seed: int) -> list[Task]:
-    """Runs of questions about one product, from each category in turn.
+    """Orders tasks in runs of questions about one product, from each category in turn.
 
     In a small sample, runs keep the questions about a product as close as in the whole set.
     """
@@ -239,13 +250,8 @@ def _in_runs(tasks: Sequence[Task], length: int, seed: int) -> list[Task]:
     return [task for turn in turns for run in turn for task in run]
 
 
-# MERGED: A made-up shop in ProductQA's layout, for tests and for runs that have no data.
-
-_SAMPLE_CATEGORIES = {"lamps": "train", "kettles": "train", "fans": "test"}
-_SAMPLE_BRANDS = ("Alder", "Birch", "Cedar", "Damson")
-
-
 def write_sample_shop(folder: str | Path, seed: int) -> None:
+    """Writes a made-up shop in ProductQA's layout, for tests and for runs that have no data."""
     rng = random.Random(seeds.derive(seed, "sample shop"))
     for category, split in _SAMPLE_CATEGORIES.items():
         products = {

@@ -1,4 +1,4 @@
-"""Questions whose answer is a few words, which a `search` tool may help to find."""
+"""Questions whose answer is a few words, scored by the rules of SQuAD and HotpotQA."""
 
 import functools
 import random
@@ -12,25 +12,33 @@ from grpo_jax.tasks.suite import DemonstrationKind, Suite, play
 from grpo_jax.testing import calling
 from grpo_jax.types import Environment, Message, Task, Tool, Trajectory, Verdict
 
-# MERGED: How close a short answer is to the right one, by the rules of SQuAD and HotpotQA.
-
 _ARTICLES = ("a", "an", "the")
 _NO_PUNCTUATION = str.maketrans("", "", string.punctuation)
 _ALL_OR_NOTHING = (["yes"], ["no"], ["noanswer"])
 
 
+SEARCH = "search"
+ASK = Tool("ask", "Ask an expert, at a cost.", {"type": "object", "properties": {}})
+ABOUT = "about"  # The key in a task's context of what it asks about, such as a product.
+TOPIC = "topic"  # The key in a task's context of its field, such as a category of products.
+
+
 def words(text: str) -> list[str]:
-    """In lower case, without punctuation or articles. A lone "A" stays: it may name a choice."""
+    """Returns the words in lower case, without punctuation or articles.
+
+    A lone "A" stays, since it may name a choice.
+    """
     found = text.lower().translate(_NO_PUNCTUATION).split()
     return [word for word in found if word not in _ARTICLES] or found
 
 
 def exact_match(answer: str, gold: str) -> bool:
+    """Returns whether a non-empty answer has the same `words` as `gold`."""
     return bool(answer.strip()) and words(answer) == words(gold)
 
 
 def f1(answer: str, gold: str) -> float:
-    """The harmonic mean of precision and recall over words. Yes and no earn no part credit."""
+    """Returns the F1 of the answer's words against `gold`'s. Yes and no earn no part credit."""
     given, wanted = words(answer), words(gold)
     if given == wanted or given in _ALL_OR_NOTHING or wanted in _ALL_OR_NOTHING:
         return float(exact_match(answer, gold))
@@ -39,20 +47,13 @@ def f1(answer: str, gold: str) -> float:
 
 
 def mentions(text: str, answer: str) -> bool:
+    """Returns whether the words of `answer` stand together in `text`."""
     return f" {' '.join(words(answer))} " in f" {' '.join(words(text))} "
-
-
-# MERGED: Questions whose answer is a few words, which a `search` tool may help to find.
-
-SEARCH = "search"
-ASK = Tool("ask", "Ask an expert, at a cost.", {"type": "object", "properties": {}})
-ABOUT = "about"  # The key in a task's context of what it asks about, such as a product.
-TOPIC = "topic"  # The key in a task's context of its field, such as a category of products.
 
 
 @dataclass(frozen=True)
 class Gold:
-    """A task's reference."""
+    """The `Task.reference` of a question with a short answer."""
 
     answers: tuple[str, ...]  # Any of them is right.
     explanation: str = ""
@@ -66,6 +67,7 @@ class Gold:
 
 
 def short_answer_suite(environment: Environment, splits: Splits) -> Suite:
+    """Returns a suite over `splits` with this module's verifier and demonstrations."""
     shown = functools.partial(demonstrate, environment)
     return Suite(
         environment, splits.train, splits.validation, splits.test, verify, shown, splits.stream
@@ -73,7 +75,7 @@ def short_answer_suite(environment: Environment, splits: Splits) -> Suite:
 
 
 def verify(task: Task, episode: Trajectory) -> Verdict:
-    """Success is an exact match, and the reward is F1."""
+    """Scores an answer. Success is an exact match, and the reward is F1."""
     gold: Gold = task.reference
     given = episode.answer if episode.status == "answered" else ""
     exact = any(exact_match(given, answer) for answer in gold.answers)
@@ -86,7 +88,10 @@ def verify(task: Task, episode: Trajectory) -> Verdict:
 async def demonstrate(
     environment: Environment, task: Task, kind: DemonstrationKind, seed: int
 ) -> Trajectory:
-    """A "format" one makes some of the searches, and answers with a word of what it last read."""
+    """Returns an episode written by rule, with real search results.
+
+    A "format" one makes some of the searches, and answers with a word of what it last read.
+    """
     gold: Gold = task.reference
     rng = random.Random(seed)
     searches = gold.searches

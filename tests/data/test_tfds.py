@@ -1,5 +1,6 @@
 """Prepared TFDS data sets, and `data.columns`, as tasks of the `own` suite."""
 
+import io
 import json
 import shutil
 import struct
@@ -24,7 +25,7 @@ def example(split, n):
         "label": -1 if split == "test" else n % 2,
         "meta": {"tags": ["odd", "even"], "weight": 0.1, "raw": b"a\xff", "grid": [["a"], []]},
         "choices": ["S", "M"],
-        "picture": np.zeros((1, 1, 3), np.uint8),
+        "picture": io.BytesIO(b"never decoded"),
     }
 
 

@@ -1,4 +1,20 @@
-"""Questions about the Enron corpus, or about any other mail."""
+"""Questions about the Enron corpus, or any other mail, answered with `search` and `read`.
+
+    search(words: harbor lease, sender: Ada Moss)
+    -> [41] from: Ada Moss, date: 2001-05-01, subject: Harbor lease audit
+    read(41)
+    -> [41] to: Ben Reed, text: Please call me at 713-555-0142 about the figures.
+    713-555-0142 [41]
+
+`files` and `parsing` read the mail, `mailbox` indexes it and has the tools, `questions` draws the
+tasks, and `scoring` has their families, the reward and the demonstrations.
+
+A third of the mailboxes is for testing, a sixth for validation and the rest for training. Mail that
+lies in several mailboxes is asked about in one split only. With fewer than three mailboxes, each is
+divided by thread in about those shares, into `ada/test` and so on. A thread is a subject without
+marks such as `Re:`, so a reply under a new subject can quote another part's mail. The stream asks,
+in all wordings, about training mail that no training question uses.
+"""
 
 import collections
 import functools
@@ -23,7 +39,6 @@ from grpo_jax.tasks.enron.mailbox import (
     Mail,
     MailIndex,
     MailTools,
-    split_words,
     write_index,
 )
 from grpo_jax.tasks.enron.parsing import identity_of, parse_mail
@@ -31,9 +46,8 @@ from grpo_jax.tasks.enron.questions import Question, Split, generate_questions
 from grpo_jax.tasks.enron.scoring import demonstrate, verify
 from grpo_jax.tasks.mail_sample import write_sample_maildir
 from grpo_jax.tasks.suite import Suite, cache_dir, data_path, split_sizes
+from grpo_jax.text import split_words
 from grpo_jax.types import InputError, Task
-
-# MERGED: Questions about the Enron corpus, or about any other mail.
 
 # Of six buckets that threads are hashed into, those that each split gets.
 _THREAD_BUCKETS: dict[Split, tuple[int, ...]] = {
@@ -42,6 +56,7 @@ _THREAD_BUCKETS: dict[Split, tuple[int, ...]] = {
     "train": (3, 4, 5),
 }
 _THREAD_MARKS = re.compile(r"^(\s*(\w{1,4}(\[\d+])?\s*:|\[[^]]*]))+")  # "AW: [list] Re[2]:"
+
 _log = logging.getLogger(__name__)
 
 
@@ -68,7 +83,10 @@ def enron_suite(
     max_hits: int = MailTools.max_hits,
     read_chars: int = MailTools.read_chars,
 ) -> Suite:
-    """`path` is a folder, an archive or one file of mail."""
+    """Returns questions about the mail at `path`: a folder, an archive or one file.
+
+    `sizes` gives the number of questions for "train", "validation" and "test".
+    """
     index, mailboxes = _load_splits(path, cache_dir, seed)
     tools = MailTools(index, max_hits, read_chars)
 
@@ -111,7 +129,11 @@ def enron_suite(
 
 
 def load_index(path: str, cache_dir: str) -> MailIndex:
-    """Builds the dataset and its search index once for each state of the mail at `path`."""
+    """Returns the search index of the mail at `path`, built once for each state of that mail.
+
+    Ids count from 1 within each mailbox, by date. Warnings about the mail appear only when the
+    index is built. The cache holds the mail's text.
+    """
     source = locate(path)
     cache = built_once(cache_dir, _cache_name(source), functools.partial(_build_index, source))
     return MailIndex(cache / "index")
@@ -122,7 +144,7 @@ def _cache_name(source: Path) -> str:
 
 
 def _load_splits(path: str, cache_dir: str, seed: int) -> tuple[MailIndex, dict[Split, list[str]]]:
-    """Where the mailboxes are too few to deal out, each is divided into one for each split."""
+    """Returns the index and each split's mailboxes, dividing them by thread if they are too few."""
     index = load_index(path, cache_dir)
     names = sorted(index.mailboxes)
     if len(names) >= len(_THREAD_BUCKETS):
@@ -144,7 +166,7 @@ def _load_splits(path: str, cache_dir: str, seed: int) -> tuple[MailIndex, dict[
 
 
 def _share_of(index: MailIndex, mailbox: str, split: Split, seed: int) -> Iterator[Mail]:
-    """Numbered anew. Replies quote each other, so a thread stays whole."""
+    """Yields one split's part of a mailbox, with new ids. Threads stay whole, as replies quote."""
     ids = itertools.count(1)
     for id in range(1, index.mailboxes[mailbox].size + 1):
         mail = index.get(mailbox, id)
@@ -155,7 +177,7 @@ def _share_of(index: MailIndex, mailbox: str, split: Split, seed: int) -> Iterat
 
 
 def split_mailboxes(names: list[str], path: str, seed: int) -> dict[Split, list[str]]:
-    """A third for testing, a sixth for validation and the rest for training."""
+    """Returns each split's mailboxes: a third to test, a sixth to validate, the rest to train."""
     if len(names) < len(_THREAD_BUCKETS):
         raise InputError(
             f"Training, validation and test need a mailbox each, but {path} holds only {names}."
@@ -172,13 +194,10 @@ def split_mailboxes(names: list[str], path: str, seed: int) -> dict[Split, list[
 
 
 def _apart_from(others: Sequence[Question]) -> Callable[[Question], bool]:
-    """Bars the prompts of `others`, and their mail in whichever mailbox it lies."""
+    """Returns a filter that refuses the prompts of `others`, and any copy of their mail."""
     prompts = {question.task.prompt for question in others}
     mails = {mail for question in others for mail in question.mails}
     return lambda question: question.task.prompt not in prompts and mails.isdisjoint(question.mails)
-
-
-# MERGED: Mail as a TFDS dataset, built and read without TensorFlow.
 
 
 def _build_index(source: Path, cache: Path) -> None:
@@ -203,7 +222,7 @@ def _build_index(source: Path, cache: Path) -> None:
 
 
 def _sort_into_mailboxes(source: Path, spool: Path) -> dict[str, Path]:
-    """One pass, to one JSON Lines file for each mailbox: an archive may come in any order."""
+    """Parses the mail into a JSON Lines file for each mailbox, as archives come in any order."""
     files: dict[str, Path] = {}
     skipped, undated, damaged = [], [], []
     for mailbox, name, content in read_files(source):
@@ -241,6 +260,3 @@ def _sort_into_mailboxes(source: Path, spool: Path) -> dict[str, Path]:
 
 def _first_few(places: list[str]) -> str:
     return ", ".join(map(repr, places[:5]))
-
-
-# MERGED: Questions about real mail.

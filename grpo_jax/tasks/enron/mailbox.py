@@ -1,4 +1,10 @@
-"""The `search` and `read` tools. Results are terse, since a small policy pays for each token."""
+"""Full-text search over mail, and the `search` and `read` tools on top of it.
+
+Each mailbox is one SQLite FTS5 file, so no query can reach another. `words` match the subject and
+the body, stemmed, and the subject weighs ten times as much. `sender` and `recipient` match a name,
+a part of one, or an address; only the To header counts as a recipient. Punctuation and words such
+as OR are plain text. Results are terse, since a small policy pays for each token.
+"""
 
 import calendar
 import contextlib
@@ -14,11 +20,9 @@ from datetime import datetime
 from pathlib import Path
 
 from grpo_jax import records
-from grpo_jax.text import clip
+from grpo_jax.text import clip, split_words
 from grpo_jax.tools.functions import FunctionEnvironment, FunctionTool, ToolError
 from grpo_jax.types import InputError
-
-# MERGED: Full-text search over mail. A mailbox is one SQLite file, so no query can reach another.
 
 FORMAT_VERSION = 1
 _MANIFEST = "index.json"
@@ -31,14 +35,28 @@ CREATE VIRTUAL TABLE terms USING fts5(
 _RELEVANCE = "bm25(terms, 10.0, 1.0, 0.0, 0.0)"  # Names filter the hits; they do not rank them.
 
 
+UNKNOWN = "I don't know"
+_INSTRUCTIONS = f"Search the mail. Reply: answer [id], or {UNKNOWN}"
+_NAME_CHARS = 40
+_DATE_FORMATS = ("%Y %m %d", "%B %d %Y", "%b %d %Y", "%d %B %Y", "%Y %m", "%B %Y", "%b %Y", "%Y")
+_HIT = re.compile(
+    r"\[(?P<id>\d+)] from: (?P<from>.*?), date: (?P<date>.*?), subject: (?P<subject>.*)"
+)
+_OPENED = re.compile(r"\[(?P<id>\d+)] to: (?P<to>.*?), text: (?P<text>.*)")
+
+
 @dataclass(frozen=True)
 class Person:
+    """A sender or a recipient."""
+
     name: str  # The address again, where the mail gives no name.
     address: str
 
 
 @dataclass(frozen=True)
 class Mail:
+    """One parsed message."""
+
     sender: Person
     recipients: tuple[Person, ...]
     date: str  # YYYY-MM-DD on the sender's clock, or empty.
@@ -49,7 +67,7 @@ class Mail:
 
 @dataclass(frozen=True)
 class Query:
-    """A mail must meet every field that is set."""
+    """The filters of a search. A mail must meet every field that is set."""
 
     words: str = ""  # In the subject or the body.
     subject: str = ""
@@ -60,17 +78,15 @@ class Query:
 
 @dataclass(frozen=True)
 class Mailbox:
+    """A mailbox's entry in the index: its SQLite file, its number of mails and its owner."""
+
     file: str
     size: int
     owner: str  # The name that the most senders write to.
 
 
-def split_words(text: str) -> list[str]:
-    """Letters and digits only, which leaves nothing that FTS5 could take for syntax."""
-    return re.findall(r"[^\W_]+", text.lower())
-
-
 def write_index(folder: Path, mailboxes: Iterable[tuple[str, Iterable[Mail]]]) -> None:
+    """Writes a new folder for `MailIndex` from (name, mails) pairs, one mailbox at a time."""
     folder.mkdir(parents=True)
     written = {
         name: records.to_data(_write_mailbox(folder / f"{number}.sqlite", mails))
@@ -107,7 +123,7 @@ def _listed(people: Sequence[Person]) -> str:
 
 
 class MailIndex:
-    """Reads what `write_index` wrote. Threads may share it: each has its own connections."""
+    """The mail that `write_index` wrote. Threads may share it: each has its own connections."""
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder.resolve()
@@ -124,6 +140,7 @@ class MailIndex:
         self.mailboxes = {name: Mailbox(**box) for name, box in manifest["mailboxes"].items()}
 
     def get(self, mailbox: str, id: int) -> Mail | None:
+        """Returns the mail with this id, or None."""
         if not 1 <= id <= self._mailbox(mailbox).size:
             return None
         return self._select(mailbox, "SELECT record FROM mail WHERE id = ?", [id])[0]
@@ -131,7 +148,10 @@ class MailIndex:
     def search(
         self, mailbox: str, query: Query, limit: int, *, any_word: bool = False
     ) -> list[Mail]:
-        """Most relevant first, then newest first. With `any_word`, one of the words is enough."""
+        """Returns up to `limit` mails, most relevant first and then newest first.
+
+        With `any_word`, one of the query's words is enough.
+        """
         tables, conditions, order = "mail", ["1"], "date DESC, id DESC"
         values: list[str | int] = []
         if expression := _match_expression(query, any_word):
@@ -155,7 +175,7 @@ class MailIndex:
         return [records.from_data(Mail, json.loads(record)) for (record,) in rows]
 
     def _connect(self, mailbox: str) -> sqlite3.Connection:
-        """Keeps a few connections open: one for each of 150 mailboxes would use up descriptors."""
+        """Returns a connection. Only a few stay open, or 150 mailboxes would use up descriptors."""
         if not hasattr(self._local, "open"):
             self._local.open = functools.lru_cache(_OPEN_MAILBOXES)(_open_read_only)
         return self._local.open(self._folder, self._mailbox(mailbox).file)
@@ -179,21 +199,9 @@ def _match_expression(query: Query, any_word: bool) -> str:
     return " AND ".join(clauses)
 
 
-# MERGED: The `search` and `read` tools. Results are terse, since a small policy pays for each token.
-
-UNKNOWN = "I don't know"
-_INSTRUCTIONS = f"Search the mail. Reply: answer [id], or {UNKNOWN}"
-_NAME_CHARS = 40
-_DATE_FORMATS = ("%Y %m %d", "%B %d %Y", "%b %d %Y", "%d %B %Y", "%Y %m", "%B %Y", "%b %Y", "%Y")
-_HIT = re.compile(
-    r"\[(?P<id>\d+)] from: (?P<from>.*?), date: (?P<date>.*?), subject: (?P<subject>.*)"
-)
-_OPENED = re.compile(r"\[(?P<id>\d+)] to: (?P<to>.*?), text: (?P<text>.*)")
-
-
 @dataclass(frozen=True)
 class MailTools:
-    """The docstrings of `search` and `read` are what the model is told."""
+    """The `search` and `read` tools, whose docstrings are what the model is told."""
 
     index: MailIndex
     max_hits: int = 3
@@ -206,6 +214,7 @@ class MailTools:
             raise InputError("max_hits and read_chars must be at least 1.")
 
     def environment(self, instructions: str = _INSTRUCTIONS) -> FunctionEnvironment:
+        """Returns an environment in which both tools see only the task's own mailbox."""
         tools = [
             FunctionTool(method, replayable=True, bound=["mailbox"])
             for method in (self.search, self.read)
@@ -236,11 +245,13 @@ class MailTools:
         return self.show_opened(mail)
 
     def show_hit(self, mail: Mail) -> str:
+        """Returns a mail's line in the result of `search`."""
         sender = clip(mail.sender.name, _NAME_CHARS)
         subject = clip(mail.subject, self.subject_chars)
         return f"[{mail.id}] from: {sender}, date: {mail.date or 'none'}, subject: {subject}"
 
     def show_opened(self, mail: Mail) -> str:
+        """Returns the result of `read`: the first recipient, and the start of the text."""
         to = clip(mail.recipients[0].name if mail.recipients else "", _NAME_CHARS)
         if len(mail.recipients) > 1:
             to += f" and {len(mail.recipients) - 1} more"
@@ -249,13 +260,16 @@ class MailTools:
 
 
 def parse_result(result: str) -> list[dict[str, str]]:
-    """The id and the labelled fields of each mail in a result of `search` or `read`."""
+    """Returns the id and labelled fields of each mail in a result of `search` or `read`."""
     matches = (_HIT.fullmatch(line) or _OPENED.fullmatch(line) for line in result.split("\n"))
     return [match.groupdict() for match in matches if match]
 
 
 def parse_period(text: str) -> tuple[str, str] | None:
-    """The first and last day of a day, a month, a year, or a range `A..B` with optional ends."""
+    """Returns the first and last day of a day, a month, a year or a range, or None.
+
+    A range is `A..B`, and either end may be left open.
+    """
     start, dots, end = (part.strip() for part in text.partition(".."))
     if not dots:
         return _days_of(start)

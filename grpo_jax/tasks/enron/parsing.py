@@ -1,4 +1,10 @@
-"""Raw messages to `Mail`: who, when and what, in the many spellings of a name."""
+"""Parses a raw message into a `Mail`: its people, date, subject and text.
+
+Text is read in the character set that it declares, with WHATWG's labels plus UTF-7, ISO-2022-KR, HZ
+and numbered code pages. Text that declares none is UTF-8. Encoded headers, base64, quoted-printable
+and `format=flowed` are decoded. `Moss, Ada Q.` becomes `Ada Moss`, and the address stands in for a
+missing name. A mail whose date is absent or ambiguous has none.
+"""
 
 import codecs
 import contextlib
@@ -19,8 +25,6 @@ from grpo_jax.data.dates import read_date
 from grpo_jax.tasks.enron.mailbox import Mail, Person
 from grpo_jax.text import replace_surrogates
 
-# MERGED: The text in a message's headers and MIME parts, whatever their encodings.
-
 MESSAGE_ID = re.compile(rb"^Message-ID:\s*<?([^\s>]+)", re.I | re.M)
 _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 _ENCODED_WORDS = re.compile(r"{0}(\s*{0})*".format(r"=\?[^?\s]+\?[BbQq]\?[^?]*\?="))
@@ -33,8 +37,17 @@ _SOFT_BREAK = re.compile(r"(?m)(?<!^--) \n(?!>) ?")
 _BLOCKS = ["blockquote", "br", "div", "h1", "h2", "h3", "h4", "h5", "h6", "li", "p", "pre", "tr"]
 
 
+_ADDRESS = re.compile(r"(?<![\w.+'&=-])[\w.+'&=-]+@[\w.-]*\w")
+_QUOTED_NAME = re.compile(r'"[^"<>]*"(?=\s*<)')
+_NAME_AS_COMMENT = re.compile(r"([^\s,<>]+@[^\s,<>]+) \(([^()]+)\)")
+_AFTER_NAME = re.compile(
+    r',\s*(jr|sr|ii|iii|ph\.?d|m\.?d|mba|cpa|esq|inc|llc|ltd)\.?(?="\s*<)', re.I
+)
+_FIRST_DOT_LAST = re.compile(r"([a-z]{2,})[._](?:[a-z]?\.)?([a-z]{2,})@.*")
+
+
 class _SavedAsUtf8(Message):
-    """A message was saved again as Unicode text, which outdates the labels of its 8-bit parts."""
+    """A message that was saved again as Unicode text, so its 8-bit parts' labels are wrong."""
 
     def get_content_charset(self, failobj: Any = None) -> Any:
         declared = super().get_content_charset(failobj)
@@ -43,14 +56,40 @@ class _SavedAsUtf8(Message):
         return declared if is_7_bit else "utf-8"
 
 
-def read_message(raw: bytes) -> Message:
+def parse_mail(raw: bytes) -> Mail | None:
+    """Returns the mail in `raw`, or None if it has no From header."""
+    message = _read_message(raw)
+    if "From" not in message and "X-From" not in message:
+        return None
+    # CMU keeps addresses in From and To, and the names beside them in X-From and X-To.
+    sender = _decode_words(_people(message, "From"))
+    address = next(iter(_addresses(sender)), "")
+    return Mail(
+        sender=_person(_header(message, "X-From") or sender, address),
+        recipients=_recipients(_people(message, "To"), _header(message, "X-To")),
+        date=_date(_header(message, "Date")),
+        subject=_header(message, "Subject"),
+        body=_body_text(message),
+    )
+
+
+def identity_of(mail: Mail) -> tuple[str, ...]:
+    """Returns what copies of one mail share: its day, sender, subject, recipients and text.
+
+    Copies in different folders differ in Message-ID, in line wrapping and in time zone.
+    """
+    recipients = " ".join(sorted(person.address for person in mail.recipients))
+    return mail.date, mail.sender.address, mail.subject, recipients, "".join(mail.body.split())
+
+
+def _read_message(raw: bytes) -> Message:
     """Parses a message with any line ends. A byte-order mark says that it was saved as UTF-8."""
     kind = _SavedAsUtf8 if raw.startswith(codecs.BOM_UTF8) else Message
     lines = re.sub(rb"\r+\n|\r", b"\n", raw.removeprefix(codecs.BOM_UTF8))
     return email.message_from_bytes(lines.lstrip(), kind)
 
 
-def raw_header(message: Message, name: str) -> str:
+def _raw_header(message: Message, name: str) -> str:
     """Returns a header with its encoded words as they are, since they can hide a comma.
 
     Bytes above 127 are in the body's character set, or in UTF-8 if the body declares none.
@@ -61,7 +100,9 @@ def raw_header(message: Message, name: str) -> str:
     return " ".join(_decode(value.encode("ascii", "surrogateescape"), charset).split())
 
 
-def decode_words(header: str) -> str:
+def _decode_words(header: str) -> str:
+    """Returns a header with its RFC 2047 encoded words decoded."""
+
     def decode(run: re.Match[str]) -> str:
         with contextlib.suppress(ValueError, email.errors.MessageError):
             words = email.header.decode_header(run[0])
@@ -71,15 +112,18 @@ def decode_words(header: str) -> str:
     return " ".join(_ENCODED_WORDS.sub(decode, header).split())
 
 
-def body_text(part: Message) -> str:
-    """Of alternatives, the plain one. Attachments are left out."""
+def _body_text(part: Message) -> str:
+    """Returns the text of the inline parts, without attachments, inline files or invitations.
+
+    Of alternatives it takes the plain one. HTML alone is turned into text.
+    """
     if part.is_multipart():
         inner = [p for p in part.get_payload() if isinstance(p, Message)]
         inner = [p for n, p in enumerate(inner) if not _is_attachment(p, is_first=n == 0)]
         if part.get_content_subtype() != "alternative":
-            return "\n\n".join(filter(None, map(body_text, inner)))
+            return "\n\n".join(filter(None, map(_body_text, inner)))
         inner.sort(key=lambda p: p.get_content_type() != "text/plain")
-        return next(filter(None, map(body_text, inner)), "")
+        return next(filter(None, map(_body_text, inner)), "")
     # A multipart without its boundaries is left as one text.
     if part.get_content_maintype() not in ("text", "multipart"):
         return ""
@@ -96,7 +140,7 @@ def body_text(part: Message) -> str:
 
 
 def _is_attachment(part: Message, is_first: bool) -> bool:
-    """Some programs mark the files that they attach as inline, and invitations not at all."""
+    """Returns whether a part is a file. Some programs mark files as inline, or not at all."""
     kind = part.get_content_type()
     is_file = not part.is_multipart() and (
         part.get_filename() is not None or kind not in ("text/plain", "text/html")
@@ -143,47 +187,16 @@ def _from_html(html: str) -> str:
     return "\n".join(filter(None, (" ".join(line.split()) for line in page.get_text().split("\n"))))
 
 
-# MERGED: Raw messages to `Mail`: who, when and what, in the many spellings of a name.
-
-_ADDRESS = re.compile(r"(?<![\w.+'&=-])[\w.+'&=-]+@[\w.-]*\w")
-_QUOTED_NAME = re.compile(r'"[^"<>]*"(?=\s*<)')
-_NAME_AS_COMMENT = re.compile(r"([^\s,<>]+@[^\s,<>]+) \(([^()]+)\)")
-_AFTER_NAME = re.compile(
-    r',\s*(jr|sr|ii|iii|ph\.?d|m\.?d|mba|cpa|esq|inc|llc|ltd)\.?(?="\s*<)', re.I
-)
-_FIRST_DOT_LAST = re.compile(r"([a-z]{2,})[._](?:[a-z]?\.)?([a-z]{2,})@.*")
-
-
-def parse_mail(raw: bytes) -> Mail | None:
-    """Returns None for a file that is not a mail."""
-    message = read_message(raw)
-    if "From" not in message and "X-From" not in message:
-        return None
-    # CMU keeps addresses in From and To, and the names beside them in X-From and X-To.
-    sender = decode_words(_people(message, "From"))
-    address = next(iter(_addresses(sender)), "")
-    return Mail(
-        sender=_person(_header(message, "X-From") or sender, address),
-        recipients=_recipients(_people(message, "To"), _header(message, "X-To")),
-        date=_date(_header(message, "Date")),
-        subject=_header(message, "Subject"),
-        body=body_text(message),
-    )
-
-
-def identity_of(mail: Mail) -> tuple[str, ...]:
-    """Copies in different folders differ in Message-ID, in line wrapping and in time zone."""
-    recipients = " ".join(sorted(person.address for person in mail.recipients))
-    return mail.date, mail.sender.address, mail.subject, recipients, "".join(mail.body.split())
-
-
 def _header(message: Message, name: str) -> str:
-    return decode_words(raw_header(message, name))
+    return _decode_words(_raw_header(message, name))
 
 
 def _people(message: Message, name: str) -> str:
-    """Both `am@x (Ada Moss)` and `"Ada Moss, PhD" <am@x>` give `"Ada Moss" <am@x>`."""
-    return _AFTER_NAME.sub("", _NAME_AS_COMMENT.sub(r'"\2" <\1>', raw_header(message, name)))
+    """Returns a header of people in one spelling.
+
+    Both `am@x (Ada Moss)` and `"Ada Moss, PhD" <am@x>` give `"Ada Moss" <am@x>`.
+    """
+    return _AFTER_NAME.sub("", _NAME_AS_COMMENT.sub(r'"\2" <\1>', _raw_header(message, name)))
 
 
 def _date(header: str) -> str:
@@ -195,16 +208,16 @@ def _date(header: str) -> str:
 
 
 def _addresses(header: str) -> list[str]:
-    """Not those that are part of a name."""
+    """Returns a header's distinct addresses, without any that are part of a quoted name."""
     return list(dict.fromkeys(_ADDRESS.findall(_QUOTED_NAME.sub("", header.lower()))))
 
 
 def _recipients(raw_to: str, x_to: str) -> tuple[Person, ...]:
-    to = decode_words(raw_to)
+    to = _decode_words(raw_to)
     addresses = _addresses(to)
     if len(addresses) > 1:  # X-To cannot be split: commas part people, and names too.
         listed = [] if x_to else email.utils.getaddresses([raw_to.replace(";", ",")])
-        names = {address.lower(): decode_words(name) for name, address in listed}
+        names = {address.lower(): _decode_words(name) for name, address in listed}
         return tuple(_person(names.get(address, ""), address) for address in addresses)
     display = x_to or to
     if addresses:
@@ -220,7 +233,10 @@ def _person(display: str, address: str) -> Person:
 
 
 def _name(display: str) -> str:
-    """`"Doe, Jane Q." <...>@ENRON` and `Jane Q Doe` both give `Jane Doe`; an address gives ""."""
+    """Returns a display name as "First Last", or "" if it is an address or several people.
+
+    `"Doe, Jane Q." <...>@ENRON` and `Jane Q Doe` both give `Jane Doe`.
+    """
     text = re.sub(r"<.*|\\?\(.*?\)|\s*@\s*ENRON(?![\w.]).*", "", display).strip(" \"'")
     last, _, first = text.partition(",")
     if re.search("[@:]", text) or "," in first:

@@ -41,7 +41,11 @@ class _Written(pydantic.BaseModel, coerce_numbers_to_str=True, str_strip_whitesp
 async def write_questions(
     model: LanguageModel, options: Options, path: str, mails: int
 ) -> tuple[list[dict[str, Any]], int]:
-    """At most one for each of a seeded sample of the mails. Also returns the sample's size."""
+    """Returns questions about a seeded sample of `mails` mails, and the sample's size.
+
+    Each mail gives at most one. It is dropped if the question holds its own answer, or unless the
+    mail holds most of the answer's words and all of its numbers.
+    """
     sample = heapq.nsmallest(
         mails, _sources(path), lambda s: seeds.derive(options.seed, s.message_id)
     )
@@ -61,6 +65,7 @@ async def write_questions(
 
 
 def _sources(path: str) -> Iterator[_Source]:
+    """Yields each distinct mail that has a Message-ID and a body."""
     seen = set()
     for mailbox, _, content in files.read_files(files.locate(path)):
         header = MESSAGE_ID.search(content)
@@ -72,6 +77,7 @@ def _sources(path: str) -> Iterator[_Source]:
 
 
 async def _write(model: LanguageModel, options: Options, source: _Source) -> dict[str, Any] | None:
+    """Asks the model for one question, and returns its record if it passes the checks."""
     mail = source.mail
     shown = {"mailbox": source.mailbox, "from": mail.sender.name, "date": mail.date}
     shown |= {"subject": mail.subject, "body": mail.body[:_MAX_BODY_CHARS]}

@@ -1,4 +1,11 @@
-"""Seeded questions about mail, each checked against the real tools before it is asked."""
+"""Draws seeded questions about mail, and checks each against the real tools.
+
+A question is asked only if every mail that fits its clues gives the same answer, the tools show
+that answer, the question does not, and it is not the mailbox's owner. Each of those mails is an
+accepted source. A search with exactly the clues nearly always ranks a source first, so the task
+tests the choice of call and field more than ranking. About half of the held-out questions use
+wordings that training never does.
+"""
 
 import random
 import re
@@ -15,7 +22,6 @@ from grpo_jax.tasks.enron.mailbox import (
     Query,
     parse_period,
     parse_result,
-    split_words,
 )
 from grpo_jax.tasks.enron.scoring import (
     FACTS,
@@ -25,12 +31,13 @@ from grpo_jax.tasks.enron.scoring import (
     Reference,
     normalise,
 )
+from grpo_jax.text import split_words
 from grpo_jax.types import Task
 
 Split = Literal["train", "validation", "test", "stream"]
 
 _MAX_CANDIDATES = 10  # Clues that fit more mail than this do not describe one mail.
-_RESERVED_EVERY = 4
+_RESERVED_EVERY = 4  # One in so many training mails is kept for the stream.
 _TOPIC_WORDS = 3
 _FILLERS = re.compile(r"an?|and|are|as|at|by|for|from|in|is|my|of|on|or|our|re|the|to|with|your?")
 _NAME = re.compile(r"[^\W\d_][\w'-]+( [^\W\d_][\w'-]+){1,2}")
@@ -39,6 +46,8 @@ _QUOTED = re.compile(r"Forwarded by|Original Message|\b(?:From|To|Sent):|\d\d/\d
 
 @dataclass(frozen=True)
 class Question:
+    """A task, and the mails that it is about."""
+
     task: Task
     mails: frozenset[int]  # Hashes of its sources, equal for copies in other mailboxes.
 
@@ -50,7 +59,10 @@ def generate_questions(
     seed: int,
     is_allowed: Callable[[Question], bool],
 ) -> Iterator[Question]:
-    """The families take turns, each until it runs out of suitable mail. No question repeats."""
+    """Yields distinct questions about `mailboxes` that `is_allowed` accepts.
+
+    The families take turns until each runs out of mail, so large sets hold fewer facts from bodies.
+    """
 
     def of_family(name: str) -> Iterator[Question]:
         rng = random.Random(seeds.derive(seed, split, name))
@@ -78,7 +90,7 @@ def generate_questions(
 def _ask(
     tools: MailTools, mailbox: str, id: int, name: str, split: Split, rng: random.Random
 ) -> Question | None:
-    """Returns None unless the question has one answer, and the tools lead to it."""
+    """Returns a question about one mail, or None unless it has one answer that the tools find."""
     family, mail = FAMILIES[name], tools.index.get(mailbox, id)
     assert mail is not None
     answer = _answer(tools, family.field, mail)
@@ -115,7 +127,7 @@ def _ask(
 
 
 def _wordings(family: Family, split: Split, rng: random.Random) -> tuple[str, ...]:
-    if split == "stream":  # Users keep to nobody's list.
+    if split == "stream":  # Real users may use any wording.
         return family.train + family.validation + family.test
     return family.train if rng.random() < 0.5 else getattr(family, split)
 
@@ -123,10 +135,10 @@ def _wordings(family: Family, split: Split, rng: random.Random) -> tuple[str, ..
 def _sources(
     tools: MailTools, mailbox: str, search: dict[str, str], field: str, answer: str
 ) -> list[Mail]:
-    """The mail that the clues describe, provided that all of it gives this answer.
+    """Returns the mails that the clues describe if all give this answer, or else [].
 
-    A mail is about a topic if its subject holds the words. Mail that has them only in its body
-    is not a source, but still turns up among the hits.
+    A mail is about a topic if its subject holds the words. Mail that has them only in its body is
+    not a source, but still turns up among the hits.
     """
     query = Query(
         subject=search.get("words", ""),
@@ -141,7 +153,7 @@ def _sources(
 
 
 def _answer(tools: MailTools, field: str, mail: Mail) -> str:
-    """The mail's one value of `field`, or "" if the tools show none or several."""
+    """Returns the mail's one value of `field`, or "" if the tools show none or several."""
     if field == "from":
         return plain_name(mail.sender.name)
     if field == "to":
@@ -163,7 +175,7 @@ def _answer(tools: MailTools, field: str, mail: Mail) -> str:
 
 
 def _slots(tools: MailTools, mail: Mail) -> dict[str, str]:
-    """What a wording may say about a mail; "" where the mail has nothing fit to say."""
+    """Returns the values for a wording's slots, with "" where the mail has no usable one."""
     return {
         "topic": topic_of(parse_result(tools.show_hit(mail))[0]["subject"]) if mail.subject else "",
         "sender": plain_name(mail.sender.name),
@@ -174,6 +186,7 @@ def _slots(tools: MailTools, mail: Mail) -> dict[str, str]:
 
 
 def plain_name(name: str) -> str:
+    """Returns `name` if it is two or three short words, or else ""."""
     return name if len(name) <= 30 and _NAME.fullmatch(name) else ""
 
 
@@ -182,7 +195,7 @@ def _only_recipient(mail: Mail) -> str:
 
 
 def topic_of(subject: str) -> str:
-    """A few neighbouring words of the subject."""
+    """Returns up to three neighbouring words of a subject, or "" if they are too short."""
     text = SUBJECT_PREFIX.sub("", subject).lower()
     phrases = re.findall(r"(?<![\w'&/-])[^\W\d_]{2,}(?: [^\W\d_]{2,})*(?![\w'&/-])", text)
     words = max(phrases, key=len, default="").split()
@@ -202,5 +215,5 @@ def _gives_away(prompt: str, field: str, answer: str) -> bool:
 
 
 def _content_hash(mail: Mail) -> int:
-    """Leaves out the date and the addresses, which differ between exports of one mail."""
+    """Hashes a mail without its date and addresses, which differ between exports of it."""
     return seeds.derive(*split_words(mail.subject), "".join(split_words(mail.body[:1000]))[:100])

@@ -1,4 +1,19 @@
-"""Scores an answer and its source, with part credit for the steps towards them."""
+"""The families of questions about mail, their reward, and their demonstrations.
+
+An answer is the value alone, then its source in brackets. Case, punctuation and the spelling of a
+date, time or amount do not matter. A sentence, a list of candidates or a wrong source fails.
+
+    No answer, or giving up before any call             0
+    "I don't know"                                      0.05
+    Wrong                                               credits for finding and reading
+    The asked field of another shown mail, with an id   0.2 + credits
+    Right, with no source or a wrong one                0.5 + credits
+    Right and sourced (success)                         1 with exactly the needed tools, else 0.9
+
+A credit is 0.1 each for finding a source, reading it where needed, and citing it, so with the right
+mail in sight any attempt beats giving up. The credits follow OpenPipe's ART-E; the numbers are
+ours.
+"""
 
 import random
 import re
@@ -7,12 +22,11 @@ from dataclasses import dataclass
 from typing import Literal, TypedDict
 
 from grpo_jax import seeds
-from grpo_jax.tasks.enron.mailbox import UNKNOWN, parse_period, parse_result, split_words
+from grpo_jax.tasks.enron.mailbox import UNKNOWN, parse_period, parse_result
 from grpo_jax.tasks.suite import DemonstrationKind, play
 from grpo_jax.testing import calling
+from grpo_jax.text import split_words
 from grpo_jax.types import Environment, Message, Task, Trajectory, Verdict
-
-# MERGED: The kinds of question that are asked about mail, and their wordings.
 
 FACTS = {
     "phone": re.compile(r"(?<![\w-])(?:1-)?(?:\(\d{3}\) ?|\d{3}[-./ ])?\d{3}[-.]\d{4}(?![\w-])"),
@@ -26,8 +40,21 @@ FACTS = {
 SUBJECT_PREFIX = re.compile(r"^(?:\s*(?:re|fwd?)\s*:)+\s*", re.I)
 
 
+_GAVE_UP = 0.05  # Less than the credit for finding: with the right mail in sight, trying pays.
+_WRONG_MAIL = 0.2
+_UNSOURCED = 0.5
+_CREDIT = 0.1  # Each for finding, reading (where needed) and citing the right mail.
+_CITATION = re.compile(r"\[\s*(\d+)\s*]")
+
+
+_WRONG_CALL_SHARE = 0.25
+_READ_SHARE = 0.5
+
+
 @dataclass(frozen=True)
 class Family:
+    """One kind of question: what it asks for, its clues, and each split's wordings."""
+
     field: str  # What is asked for: a label in a tool's result, or one of FACTS.
     clues: Mapping[str, str]  # Search argument -> the slot of the wording that fills it.
     train: tuple[str, ...]
@@ -36,6 +63,7 @@ class Family:
 
     @property
     def needs_reading(self) -> bool:
+        """Returns whether only `read` shows the answer."""
         return self.field == "to" or self.field in FACTS
 
 
@@ -160,17 +188,8 @@ FAMILIES = {
 }
 
 
-# MERGED: Scores an answer and its source, with part credit for the steps towards them.
-
-_GAVE_UP = 0.05  # Less than the credit for finding: with the right mail in sight, trying pays.
-_WRONG_MAIL = 0.2
-_UNSOURCED = 0.5
-_CREDIT = 0.1  # Each for finding, reading (where needed) and citing the right mail.
-_CITATION = re.compile(r"\[\s*(\d+)\s*]")
-
-
 class Reference(TypedDict):
-    """`Task.reference` of a question about mail. Plain JSON."""
+    """The `Task.reference` of a question about mail, as plain JSON."""
 
     field: str
     answer: str
@@ -181,6 +200,7 @@ class Reference(TypedDict):
 
 
 def verify(task: Task, trajectory: Trajectory) -> Verdict:
+    """Scores an answer and its source by the table in this module's docstring."""
     reference: Reference = task.reference
     called = [call.name for call in trajectory.tool_calls]
     right_tools = called == reference["tools"]
@@ -200,13 +220,13 @@ def verify(task: Task, trajectory: Trajectory) -> Verdict:
     elif citations and answer in _candidates(reference["field"], trajectory):
         reward = _WRONG_MAIL + credit
     else:
-        # Were another field paid for, a small policy would settle on the easiest one to copy.
+        # No credit for citing here, or a small policy settles on the field easiest to copy.
         reward = _CREDIT * _progress(reference, trajectory)
     return Verdict(False, round(reward, 2), right_tools)
 
 
 def normalise(field: str, text: str) -> str:
-    """Equal for two spellings of one value. The whole text counts, so a list matches nothing."""
+    """Returns one form for all spellings of a value. It uses the whole text, so a list fails."""
     if field == "date" and (period := parse_period(text)):
         return "..".join(period)
     if field == "subject":
@@ -221,7 +241,7 @@ def normalise(field: str, text: str) -> str:
 
 
 def _progress(reference: Reference, trajectory: Trajectory) -> int:
-    """One for a source among the hits, and one for opening it if the question needs that."""
+    """Counts one for a source among the hits, and one for opening it if the question needs that."""
     shown = [mail for mail in _shown(trajectory) if mail["id"] in reference["sources"]]
     found = any("subject" in mail for mail in shown)
     read = "read" in reference["tools"] and any("text" in mail for mail in shown)
@@ -233,7 +253,7 @@ def _shown(trajectory: Trajectory) -> list[dict[str, str]]:
 
 
 def _candidates(field: str, trajectory: Trajectory) -> set[str]:
-    """Every value of the kind that was asked for, in any mail that the tools showed."""
+    """Returns every value of `field` in the mails that the tools showed."""
     mails = _shown(trajectory)
     if field in FACTS:
         values = [fact for mail in mails for fact in FACTS[field].findall(mail.get("text", ""))]
@@ -242,15 +262,14 @@ def _candidates(field: str, trajectory: Trajectory) -> set[str]:
     return {normalise(field, value) for value in values}
 
 
-# MERGED: Episodes written by rule for the warm start, with real tool results.
-
-_WRONG_CALL_SHARE = 0.25
-_READ_SHARE = 0.5
-
-
 async def demonstrate(
     environment: Environment, task: Task, kind: DemonstrationKind, seed: int
 ) -> Trajectory:
+    """Returns an episode written by rule, with real tool results.
+
+    A "correct" one solves the question. Of "format" ones, a quarter start with the wrong tool or
+    search field, half go on to read, and the answer is a random field of a mail in the last result.
+    """
     rng = random.Random(seeds.derive(seed, task.id, kind))
 
     def turn(number: int, result: str) -> Message | str:
@@ -269,7 +288,7 @@ def _correct_step(reference: Reference, turn: int) -> Message | str:
 
 
 def _first_call(search: dict[str, str], rng: random.Random) -> Message:
-    """Sometimes the wrong tool, or a value in the wrong field."""
+    """Returns the right search, or sometimes the wrong tool or a value in the wrong field."""
     if rng.random() >= _WRONG_CALL_SHARE:
         return calling("search", **search)
     if rng.random() < 0.5:
@@ -280,7 +299,7 @@ def _first_call(search: dict[str, str], rng: random.Random) -> Message:
 
 
 def _random_step(result: str, rng: random.Random) -> Message | str:
-    """Knows nothing of the question: any mail of the result, and any of its fields."""
+    """Reads or cites a random mail of the result, without regard to the question."""
     mails = parse_result(result)
     if not mails:
         return UNKNOWN

@@ -1,4 +1,12 @@
-"""Questions that the mail answers, or the web, or the two in turn, or neither."""
+"""Questions that the mail answers, or the web, or the two in turn, or neither.
+
+A coordinator asks an email agent and a web agent, each with its own conversation and tools. One
+model plays all three. `world` places each answer, and `team` has the prompts, the reward and the
+demonstrations. The web is HotpotQA's Wikipedia paragraphs; its questions are not used.
+
+Training, validation and test share no mailbox, topic or document that is asked about. They share
+the web and the wordings. An episode that meets a search outage is scored as a failure.
+"""
 
 import functools
 import itertools
@@ -24,10 +32,17 @@ from grpo_jax.tools.searxng import SearxNG
 from grpo_jax.tools.web import SearchOutage, WebTools
 from grpo_jax.types import InputError, Task
 
-# MERGED: Questions that the mail answers, or the web, or the two in turn, or neither.
-
 _SUBJECT_CHARS = 2 * NAME_CHARS + len(f" is {RENAMED} ")
 _PROBES = 8
+
+
+# The words of the sample pages.
+_FIRST_NAMES = ("Ines", "Jonas", "Kira", "Lorne", "Mina", "Nils", "Opal", "Piet", "Quinn", "Rosa")
+_LAST_NAMES = ("Garland", "Holloway", "Ingram", "Jessop", "Kendrick", "Lowell", "Marsh", "Norcott")
+_DIRECTORS = ("Sven Oakley", "Tilda Pryce", "Ugo Rourke", "Vera Stanhope", "Wim Thorne")
+_PARAGRAPHS_IN_A_ROW = 4
+_ADJECTIVES = ("Silent", "Amber", "Hollow", "Distant", "Velvet", "Frozen", "Crooked", "Golden")
+_NOUNS = ("River", "Lantern", "Winter", "Garden", "Mirror", "Voyage", "Tower", "Letter", "Island")
 
 
 def build(config: ConfigDict) -> Suite:
@@ -76,7 +91,7 @@ def build(config: ConfigDict) -> Suite:
 
 
 def _solvable(tasks: list[Task], mail: MailTools, world: World) -> Iterator[Task]:
-    """Leaves out the rare task whose document the moves of others have pushed out of the hits."""
+    """Yields the tasks whose documents are among the hits. Moved ones can push a few out."""
     for task in tasks:
         reference: Reference = task.reference
         mails = parse_result(mail.search(task.context["mailbox"], reference["topic"]))
@@ -87,7 +102,7 @@ def _solvable(tasks: list[Task], mail: MailTools, world: World) -> Iterator[Task
 
 
 def _require_same_pages(server: SearxNG, world: World) -> None:
-    """Against other pages, the references would be wrong and nothing would say so."""
+    """Refuses a server with other pages, against which the references would silently be wrong."""
     advice = f"Serve the pages with: third_party/searxng/serve-pages {world.pages.file}"
     try:
         for task in world.tasks["test"][:_PROBES]:
@@ -97,18 +112,6 @@ def _require_same_pages(server: SearxNG, world: World) -> None:
                 raise InputError(f"The search server does not hold this run's pages. {advice}")
     except SearchOutage as outage:
         raise InputError(f"{outage} {advice}") from None
-
-
-# MERGED: Questions for a team that searches the mail, and then the web.
-
-
-# The words of the sample pages.
-_FIRST_NAMES = ("Ines", "Jonas", "Kira", "Lorne", "Mina", "Nils", "Opal", "Piet", "Quinn", "Rosa")
-_LAST_NAMES = ("Garland", "Holloway", "Ingram", "Jessop", "Kendrick", "Lowell", "Marsh", "Norcott")
-_DIRECTORS = ("Sven Oakley", "Tilda Pryce", "Ugo Rourke", "Vera Stanhope", "Wim Thorne")
-_PARAGRAPHS_IN_A_ROW = 4
-_ADJECTIVES = ("Silent", "Amber", "Hollow", "Distant", "Velvet", "Frozen", "Crooked", "Golden")
-_NOUNS = ("River", "Lantern", "Winter", "Garden", "Mirror", "Voyage", "Tower", "Letter", "Island")
 
 
 def write_sample_hotpot(folder: str | Path, seed: int) -> None:

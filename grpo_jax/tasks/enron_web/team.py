@@ -1,4 +1,19 @@
-"""The coordinator, the email agent and the web agent: what each is told, and its tools."""
+"""The team's prompts, its families of questions, their reward, and their demonstrations.
+
+No wording depends on where its answer lies. An answer is the value alone, then [mail] or [web]. An
+episode has the right source (`right_source`) if all three of these hold, whatever value it gives.
+`right_tools` is the first alone.
+
+    1. The coordinator asked the mail first, and the web if and only if the mail lacks the answer.
+    2. The tools showed each needed document. Where a source has none, a search there held all of
+       the topic's words, and none from outside the question.
+    3. The answer cites the place that holds it, and gives up only if there is none.
+
+Success is the right value, cited, from a document that was shown, or rightly giving up after
+searching both. It earns 1 with the right source, and otherwise 0.8. An unfinished episode earns 0.
+Any other earns 0.6 times its share of the steps: each needed search and read, each specialist's
+right report, rule 1, and the right source.
+"""
 
 import random
 import re
@@ -10,14 +25,13 @@ from typing import Literal, TypedDict
 from grpo_jax import seeds
 from grpo_jax.agents.coordinator import Coordinator, Specialist, Team
 from grpo_jax.models.call_syntax import json_object
-from grpo_jax.tasks.enron.mailbox import UNKNOWN, MailTools, parse_result, split_words
+from grpo_jax.tasks.enron.mailbox import UNKNOWN, MailTools, parse_result
 from grpo_jax.tasks.enron.scoring import normalise
 from grpo_jax.tasks.suite import DemonstrationKind
 from grpo_jax.testing import ScriptedModel, calling
+from grpo_jax.text import split_words
 from grpo_jax.tools.web import WebTools, parse_hits, show_title
 from grpo_jax.types import Environment, Message, Options, Task, Trajectory, Verdict
-
-# MERGED: The coordinator, the email agent and the web agent: what each is told, and its tools.
 
 RENAMED = "now called"
 COORDINATOR = (
@@ -28,7 +42,31 @@ EMAIL_AGENT = f"Search the mail. Reply: the answer, {RENAMED} NAME, or {UNKNOWN}
 WEB_AGENT = f"Search the web. Reply: the answer, or {UNKNOWN}"
 
 
+_DAY = r"[A-Z][a-z]+ \d\d?, \d{4}|\d\d? [A-Z][a-z]+ \d{4}"
+_NAME = r"[A-Z][\w'-]+(?: [A-Z]\.)?(?: [A-Z][\w'-]+){1,2}"
+_LAST_OF_ITS_LIST = r"(?![\w'-]|,? [A-Z&]|,? and [A-Z])"
+_IS_A = r"[^.]*?\b(?:is|was) an? "  # Within the first sentence, so that the title is its subject.
+
+
+Source = Literal["mail", "web", "both", "none"]
+
+_DETOUR = 0.8
+_ALL_STEPS = 0.6
+_CITATION = re.compile(r"\[\s*(mail|web)\s*]", re.I)
+_CITED: dict[Source, set[str]] = {"mail": {"mail"}, "web": {"web"}, "both": {"web"}, "none": set()}
+
+
+_WRONG_ROUTE_SHARE = 0.25
+_READ_SHARE = 0.5
+_VALUE_KINDS = (
+    re.compile(r"\d{4}-\d\d-\d\d|[A-Z][a-z]+ \d\d?, \d{4}|\d\d? [A-Z][a-z]+ \d{4}"),
+    re.compile(r"(?<= )(?:19|20)\d\d(?= )"),
+    re.compile(r"(?<=[a-z] )[A-Z][\w'-]+(?: [A-Z]\.)?(?: [A-Z][\w'-]+){1,2}"),
+)
+
+
 def team(mail: MailTools, web: WebTools) -> Team:
+    """Returns the environment in which a coordinator can ask the email agent and the web agent."""
     specialists = (
         Specialist("mail", "Ask the email agent.", mail.environment(EMAIL_AGENT)),
         Specialist("web", "Ask the web agent.", web.environment(WEB_AGENT)),
@@ -36,17 +74,11 @@ def team(mail: MailTools, web: WebTools) -> Team:
     return Team(COORDINATOR, specialists)
 
 
-# MERGED: The kinds of question that a team is asked. No wording depends on where its answer lies.
-
-_DAY = r"[A-Z][a-z]+ \d\d?, \d{4}|\d\d? [A-Z][a-z]+ \d{4}"
-_NAME = r"[A-Z][\w'-]+(?: [A-Z]\.)?(?: [A-Z][\w'-]+){1,2}"
-_LAST_OF_ITS_LIST = r"(?![\w'-]|,? [A-Z&]|,? and [A-Z])"
-_IS_A = r"[^.]*?\b(?:is|was) an? "  # Within the first sentence, so that the title is its subject.
-
-
 @dataclass(frozen=True)
 class Family:
-    field: str  # How answers are compared: see `mail_verifier.normalise`.
+    """One kind of question: how its answers compare, its wordings, and where its answer stands."""
+
+    field: str  # How answers are compared: see `enron.scoring.normalise`.
     wordings: tuple[str, ...]
     pattern: re.Pattern[str] | None = None  # Finds the answer in a paragraph. None for headers.
 
@@ -103,18 +135,8 @@ FAMILIES = {
 }
 
 
-# MERGED: Scores a team's answer and its choice of source, with part credit for each agent's share.
-
-Source = Literal["mail", "web", "both", "none"]
-
-_DETOUR = 0.8
-_ALL_STEPS = 0.6
-_CITATION = re.compile(r"\[\s*(mail|web)\s*]", re.I)
-_CITED: dict[Source, set[str]] = {"mail": {"mail"}, "web": {"web"}, "both": {"web"}, "none": set()}
-
-
 class Reference(TypedDict):
-    """`Task.reference` of a question for the team. Plain JSON."""
+    """The `Task.reference` of a question for the team, as plain JSON."""
 
     source: Source
     answer: str
@@ -126,6 +148,7 @@ class Reference(TypedDict):
 
 
 def verify(task: Task, trajectory: Trajectory) -> Verdict:
+    """Scores the team's answer and choice of source, as this module's docstring says."""
     reference: Reference = task.reference
     source, family = reference["source"], FAMILIES[task.family]
     mail, web = (_Work(trajectory, role, family.field) for role in (EMAIL_AGENT, WEB_AGENT))
@@ -167,7 +190,7 @@ def verify(task: Task, trajectory: Trajectory) -> Verdict:
 
 
 class _Work:
-    """What one specialist did, over all of its conversations."""
+    """The searches, results and reports of one specialist, over all of its conversations."""
 
     def __init__(self, trajectory: Trajectory, instructions: str, field: str) -> None:
         self._field = field
@@ -194,7 +217,7 @@ class _Work:
             self._queries.append(set(split_words(str(arguments["words"]))))
 
     def searched_for(self, topic: str, question: str) -> bool:
-        """With a word from elsewhere, a search could not have found the topic anyway."""
+        """Returns whether a search had all of the topic's words, and only the question's."""
         least, most = set(split_words(topic)), set(split_words(question))
         return any(least <= query <= most for query in self._queries)
 
@@ -202,20 +225,14 @@ class _Work:
         return normalise(self._field, answer) in self._reports
 
 
-# MERGED: A team's episodes written by rule for the warm start, with real tool results.
-
-_WRONG_ROUTE_SHARE = 0.25
-_READ_SHARE = 0.5
-_VALUE_KINDS = (
-    re.compile(r"\d{4}-\d\d-\d\d|[A-Z][a-z]+ \d\d?, \d{4}|\d\d? [A-Z][a-z]+ \d{4}"),
-    re.compile(r"(?<= )(?:19|20)\d\d(?= )"),
-    re.compile(r"(?<=[a-z] )[A-Z][\w'-]+(?: [A-Z]\.)?(?: [A-Z][\w'-]+){1,2}"),
-)
-
-
 async def demonstrate(
     environment: Environment, task: Task, kind: DemonstrationKind, seed: int
 ) -> Trajectory:
+    """Returns a team's episode written by rule, with real tool results.
+
+    A "correct" one solves the question. Of "format" ones, a quarter ask the wrong agent or stop at
+    the wrong time, and the specialists find the topic but report a random name, date or year.
+    """
     rng = random.Random(seeds.derive(seed, task.id, kind))
     is_correct = kind == "correct"
     is_lost = not is_correct and rng.random() < _WRONG_ROUTE_SHARE
@@ -232,7 +249,7 @@ async def demonstrate(
 
 @dataclass(frozen=True)
 class _Script:
-    """Unless it `is_correct`, a specialist finds the topic but ignores what is asked about it."""
+    """The turns of all three agents. Unless `is_correct`, they ignore what is asked."""
 
     task: Task
     reference: Reference

@@ -1,7 +1,15 @@
-"""Mailboxes and a web in which a draw, and nothing in a question, decides where its answer lies.
+"""Builds mailboxes and a web in which a seeded draw decides where each answer lies.
 
-Real mail and real paragraphs are about such different things that a question would give its
-source away. So each topic's document is moved to the mailbox, moved to the web, or taken away.
+Real mail and real paragraphs are about such different things that a question would give its source
+away. So topics are chosen first, and a draw that never sees the question then moves each one's
+document:
+
+    mail  40%  into the asker's mailbox; a paragraph becomes a mail, and must be read
+    web   30%  onto the web; a mail becomes a page that gives its author and date
+    both  15%  nowhere; a made-up mail renames the topic to that of another page on the web
+    none  15%  nowhere; the answer is "I don't know"
+
+The cached pages hold names and subjects from the mail, so do not publish them.
 """
 
 import functools
@@ -35,8 +43,6 @@ from grpo_jax.text import clip
 from grpo_jax.tools.web import Page, PageIndex, write_pages
 from grpo_jax.types import InputError, Task
 
-# MERGED: The real mails and paragraphs that a question can be about, chosen before they are placed.
-
 FACT_CHARS = 140  # An answer lies within this much of the start of its paragraph.
 NAME_CHARS = 28
 _TITLE = re.compile(r"([^\W_]+(?: [^\W_]+){0,3})(?: \(.*\))?")
@@ -48,9 +54,17 @@ _DATE_SHARE = 0.2  # Of the mail that could be asked about either way.
 _STREAM_SHARE = 0.25  # Of the training mailboxes' topics.
 
 
+_WORLD_VERSION = 1
+# How many of each 20 topics get each source.
+_DECK: dict[Source, int] = {"mail": 8, "web": 6, "both": 3, "none": 3}
+_NOTICE_SENDER = Person("Records", "records@example.com")
+
+_log = logging.getLogger(__name__)
+
+
 @dataclass(frozen=True)
-class Topic:
-    """One document, in both of its forms: the real one, and a copy for the other source."""
+class _Topic:
+    """One document that a question can be about, as a mail and as a page. One of them is real."""
 
     name: str
     family: str
@@ -61,108 +75,10 @@ class Topic:
     page: Page
 
 
-def choose_topics(
-    index: MailIndex,
-    mailboxes: dict[Split, list[str]],
-    pages: Sequence[Page],
-    seed: int,
-    scratch: Path,
-) -> list[Topic]:
-    """Topics that one document alone answers for, so that taking it away leaves no answer."""
-    rng = random.Random(seeds.derive(seed, "topics"))
-    of_mail = [
-        topic
-        for split in ("train", "validation", "test")
-        for mailbox in mailboxes[split]
-        for topic in _mail_topics(index, mailbox, split, rng)
-    ]
-    of_pages = list(_page_topics(index, mailboxes, pages, rng))
-    write_pages(scratch, [*pages, *(topic.page for topic in of_mail)])
-    everything = PageIndex(scratch)
-    topics = [topic for topic in of_mail + of_pages if _has_no_rival_page(everything, topic)]
-    scratch.unlink()
-    return topics
-
-
-def _mail_topics(
-    index: MailIndex, mailbox: str, split: Split, rng: random.Random
-) -> Iterator[Topic]:
-    box = index.mailboxes[mailbox]
-    for id in rng.sample(range(1, box.size + 1), min(box.size, _MAX_MAILS_TRIED)):
-        mail = index.get(mailbox, id)
-        assert mail is not None
-        name, author = topic_of(clip(mail.subject, 2 * NAME_CHARS)), plain_name(mail.sender.name)
-        if not (name and author and mail.date) or len(name) > NAME_CHARS:
-            continue
-        if index.search(mailbox, Query(words=name), 2) != [mail]:  # A reply may quote the answer.
-            continue
-        is_free_guess = author == box.owner
-        family = "date" if is_free_guess or rng.random() < _DATE_SHARE else "author"
-        answer = mail.date if family == "date" else author
-        if not _gives_away(name, answer):
-            url = f"https://memos.example/{quote(name)}"
-            page = Page(name, url, f"Memo by {author}, dated {mail.date}.")
-            is_streamed = split == "train" and rng.random() < _STREAM_SHARE
-            yield Topic(
-                name, family, answer, "stream" if is_streamed else split, mailbox, mail, page
-            )
-
-
-def _page_topics(
-    index: MailIndex, mailboxes: dict[Split, list[str]], pages: Sequence[Page], rng: random.Random
-) -> Iterator[Topic]:
-    facts = [(page, found) for page in pages if (found := list(_facts(page)))]
-    for page, found in rng.sample(facts, min(len(facts), _MAX_PAGE_TOPICS)):
-        name, family, answer = rng.choice(found)
-        (split,) = rng.choices(list(_PAGE_SHARES), list(_PAGE_SHARES.values()))
-        mailbox = rng.choice(mailboxes[split])
-        mentions = index.search(mailbox, Query(words=name), _MAX_MENTIONS + 1)
-        is_unanswered = not any(answer in " ".join(mail.body.split()) for mail in mentions)
-        is_unused = not index.search(mailbox, Query(subject=name), 1)
-        if is_unanswered and is_unused and len(mentions) <= _MAX_MENTIONS:
-            envelope = index.get(mailbox, rng.randint(1, index.mailboxes[mailbox].size))
-            assert envelope is not None
-            owner = Person(index.mailboxes[mailbox].owner, "")
-            mail = replace(envelope, recipients=(owner,), subject=name, body=page.text, id=0)
-            yield Topic(name, family, answer, split, mailbox, mail, page)
-
-
-def _facts(page: Page) -> Iterator[tuple[str, str, str]]:
-    """(name, family, answer) for each question that the page's opening answers."""
-    title = _TITLE.fullmatch(page.title)
-    if title and len(name := title[1]) <= NAME_CHARS:
-        for family, kind in FAMILIES.items():
-            fact = kind.pattern.match(page.text) if kind.pattern else None
-            is_shown = fact and clip(page.text, FACT_CHARS).startswith(page.text[: fact.end()])
-            if fact and is_shown and not _gives_away(name, fact[1]):
-                yield name, family, fact[1]
-
-
-def _gives_away(name: str, answer: str) -> bool:
-    return not set(name.lower().split()).isdisjoint(answer.lower().split())
-
-
-def _has_no_rival_page(pages: PageIndex, topic: Topic) -> bool:
-    if pages.search(topic.name, 2, in_title=True) != [topic.page]:
-        return False
-    first, *others = pages.search(topic.name, _MAX_MENTIONS + 1)
-    is_unanswered = not any(topic.answer in page.text for page in others)
-    return first == topic.page and is_unanswered and len(others) < _MAX_MENTIONS
-
-
-# MERGED: Mailboxes and a web in which a draw, and nothing in a question, decides where its answer lies.
-#
-# Real mail and real paragraphs are about such different things that a question would give its
-# source away. So each topic's document is moved to the mailbox, moved to the web, or taken away.
-
-_WORLD_VERSION = 1
-_DECK: dict[Source, int] = {"mail": 8, "web": 6, "both": 3, "none": 3}
-_NOTICE_SENDER = Person("Records", "records@example.com")
-_log = logging.getLogger(__name__)
-
-
 @dataclass(frozen=True)
 class World:
+    """The mail and the pages after the moves, and each split's tasks."""
+
     mail: MailIndex
     pages: PageIndex
     tasks: dict[Split, list[Task]]  # Any prefix of a list has about the shares of `_DECK`.
@@ -170,14 +86,14 @@ class World:
 
 @dataclass(frozen=True)
 class _Placed:
-    topic: Topic
+    topic: _Topic
     source: Source
     mail: Mail | None  # What the mailbox holds on the topic.
-    online: Topic | None  # Whose page the web holds for it.
+    online: _Topic | None  # Whose page the web holds for it.
 
 
 def load_world(mail_path: str, web_path: str, *, cache_dir: str, seed: int) -> World:
-    """Builds it once for each seed and each state of the data."""
+    """Returns the world, which is built once for each seed and each state of the data."""
     files = hotpotqa.locate(web_path)
     data = fingerprint([locate(mail_path), *files], list_folder)
     name = f"enron-web-v{_WORLD_VERSION}.{FORMAT_VERSION}-{data}-{seed}"
@@ -197,7 +113,7 @@ def _build(mail_path: str, files: Sequence[Path], cache_dir: str, seed: int, fol
     index = load_index(mail_path, cache_dir)
     mailboxes = split_mailboxes(sorted(index.mailboxes), mail_path, seed)
     _log.info("Choosing topics from the mail and from %d pages.", len(pages))
-    topics = choose_topics(index, mailboxes, pages, seed, folder / "candidates.sqlite")
+    topics = _choose_topics(index, mailboxes, pages, seed, folder / "candidates.sqlite")
     rng = random.Random(seeds.derive(seed, "sources"))
     placed = [
         place
@@ -219,8 +135,97 @@ def _build(mail_path: str, files: Sequence[Path], cache_dir: str, seed: int, fol
     (folder / "tasks.json").write_text(json.dumps(tasks))
 
 
-def _deal(topics: Sequence[Topic], rng: random.Random) -> Iterator[_Placed]:
-    """The families take turns, and each topic's source is the next card of a shuffled deck."""
+def _choose_topics(
+    index: MailIndex,
+    mailboxes: dict[Split, list[str]],
+    pages: Sequence[Page],
+    seed: int,
+    scratch: Path,
+) -> list[_Topic]:
+    """Returns topics that only one document answers for, so that removing it leaves no answer."""
+    rng = random.Random(seeds.derive(seed, "topics"))
+    of_mail = [
+        topic
+        for split in ("train", "validation", "test")
+        for mailbox in mailboxes[split]
+        for topic in _mail_topics(index, mailbox, split, rng)
+    ]
+    of_pages = list(_page_topics(index, mailboxes, pages, rng))
+    write_pages(scratch, [*pages, *(topic.page for topic in of_mail)])
+    everything = PageIndex(scratch)
+    topics = [topic for topic in of_mail + of_pages if _has_no_rival_page(everything, topic)]
+    scratch.unlink()
+    return topics
+
+
+def _mail_topics(
+    index: MailIndex, mailbox: str, split: Split, rng: random.Random
+) -> Iterator[_Topic]:
+    box = index.mailboxes[mailbox]
+    for id in rng.sample(range(1, box.size + 1), min(box.size, _MAX_MAILS_TRIED)):
+        mail = index.get(mailbox, id)
+        assert mail is not None
+        name, author = topic_of(clip(mail.subject, 2 * NAME_CHARS)), plain_name(mail.sender.name)
+        if not (name and author and mail.date) or len(name) > NAME_CHARS:
+            continue
+        if index.search(mailbox, Query(words=name), 2) != [mail]:  # A reply may quote the answer.
+            continue
+        is_free_guess = author == box.owner
+        family = "date" if is_free_guess or rng.random() < _DATE_SHARE else "author"
+        answer = mail.date if family == "date" else author
+        if not _gives_away(name, answer):
+            url = f"https://memos.example/{quote(name)}"
+            page = Page(name, url, f"Memo by {author}, dated {mail.date}.")
+            is_streamed = split == "train" and rng.random() < _STREAM_SHARE
+            yield _Topic(
+                name, family, answer, "stream" if is_streamed else split, mailbox, mail, page
+            )
+
+
+def _page_topics(
+    index: MailIndex, mailboxes: dict[Split, list[str]], pages: Sequence[Page], rng: random.Random
+) -> Iterator[_Topic]:
+    facts = [(page, found) for page in pages if (found := list(_facts(page)))]
+    for page, found in rng.sample(facts, min(len(facts), _MAX_PAGE_TOPICS)):
+        name, family, answer = rng.choice(found)
+        (split,) = rng.choices(list(_PAGE_SHARES), list(_PAGE_SHARES.values()))
+        mailbox = rng.choice(mailboxes[split])
+        mentions = index.search(mailbox, Query(words=name), _MAX_MENTIONS + 1)
+        is_unanswered = not any(answer in " ".join(mail.body.split()) for mail in mentions)
+        is_unused = not index.search(mailbox, Query(subject=name), 1)
+        if is_unanswered and is_unused and len(mentions) <= _MAX_MENTIONS:
+            envelope = index.get(mailbox, rng.randint(1, index.mailboxes[mailbox].size))
+            assert envelope is not None
+            owner = Person(index.mailboxes[mailbox].owner, "")
+            mail = replace(envelope, recipients=(owner,), subject=name, body=page.text, id=0)
+            yield _Topic(name, family, answer, split, mailbox, mail, page)
+
+
+def _facts(page: Page) -> Iterator[tuple[str, str, str]]:
+    """Yields (name, family, answer) for each question that the page's opening answers."""
+    title = _TITLE.fullmatch(page.title)
+    if title and len(name := title[1]) <= NAME_CHARS:
+        for family, kind in FAMILIES.items():
+            fact = kind.pattern.match(page.text) if kind.pattern else None
+            is_shown = fact and clip(page.text, FACT_CHARS).startswith(page.text[: fact.end()])
+            if fact and is_shown and not _gives_away(name, fact[1]):
+                yield name, family, fact[1]
+
+
+def _gives_away(name: str, answer: str) -> bool:
+    return not set(name.lower().split()).isdisjoint(answer.lower().split())
+
+
+def _has_no_rival_page(pages: PageIndex, topic: _Topic) -> bool:
+    if pages.search(topic.name, 2, in_title=True) != [topic.page]:
+        return False
+    first, *others = pages.search(topic.name, _MAX_MENTIONS + 1)
+    is_unanswered = not any(topic.answer in page.text for page in others)
+    return first == topic.page and is_unanswered and len(others) < _MAX_MENTIONS
+
+
+def _deal(topics: Sequence[_Topic], rng: random.Random) -> Iterator[_Placed]:
+    """Yields topics with sources drawn from a shuffled `_DECK`. The families take turns."""
     piles = [[topic for topic in topics if topic.family == family] for family in FAMILIES]
     for pile in piles:
         rng.shuffle(pile)
@@ -239,7 +244,7 @@ def _deal(topics: Sequence[Topic], rng: random.Random) -> Iterator[_Placed]:
                 yield _Placed(topic, source, mail, topic if source == "web" else None)
 
 
-def _notice(topic: Topic, successor: Topic) -> Mail:
+def _notice(topic: _Topic, successor: _Topic) -> Mail:
     subject = f"{topic.name} is {RENAMED} {successor.name}"
     return replace(topic.mail, sender=_NOTICE_SENDER, subject=subject, body=f"{subject}.")
 
@@ -247,7 +252,7 @@ def _notice(topic: Topic, successor: Topic) -> Mail:
 def _refile(
     index: MailIndex, mailbox: str, placed: Sequence[_Placed], ids: dict[tuple[str, Mail], int]
 ) -> Iterator[Mail]:
-    """The mailbox after the moves, numbered anew by date. Notes the moved mail's ids in `ids`."""
+    """Yields a mailbox after the moves, renumbered by date, and records moved mail in `ids`."""
     here = [place for place in placed if place.topic.mailbox == mailbox]
     taken = {place.topic.mail.id for place in here}
     given = [place.mail for place in here if place.mail]

@@ -1,4 +1,12 @@
-"""Requests that need the right tool with the right arguments, or no call at all."""
+"""Requests that need the right tool with the right arguments, or no call at all.
+
+Each request comes with its own tools, and the agent writes one message. No tool is run. `files`
+reads the cases, and `scoring` has the reward.
+
+Cases stay in one split if they share a request, or the name of a function that they call (or offer,
+where no call fits). So no function that the test calls was called in training, and scores are not
+comparable with the leaderboard's.
+"""
 
 import collections
 import json
@@ -36,7 +44,13 @@ from grpo_jax.types import (
     Trajectory,
 )
 
-# MERGED: The agent of function calling: its calls are its answer.
+_DECLINED_SHARE = 0.15
+_GUESSED_SHARE = 0.5
+_NUMBER = re.compile(r"\d{1,15}(?:\.\d+)?")
+
+_Call = tuple[str, Any]
+
+_log = logging.getLogger(__name__)
 
 
 def build(config: ConfigDict) -> Suite:
@@ -64,6 +78,7 @@ def build(config: ConfigDict) -> Suite:
 
 
 def _flaw(task: Task) -> str:
+    """Returns why a case cannot be scored, or "" if it can."""
     if not task.prompt.strip():
         return "the question is not one message from the user"
     tools = {tool.name: tool for tool in tools_of(task)}
@@ -74,34 +89,31 @@ def _flaw(task: Task) -> str:
 
 
 def _ties(task: Task) -> list[Hashable]:
-    """Categories reuse each other's requests and functions, which must not cross splits."""
+    """Returns a case's request and functions, which other categories may reuse."""
     names = [name for name, _ in task.reference] or [tool.name for tool in tools_of(task)]
     return [tuple(task.prompt.casefold().split()), *names]
 
 
 @dataclass(frozen=True)
 class SingleTurn:
-    """Writes one message. It sees no result, so it cannot repair a call."""
+    """An agent that writes one message. It sees no result, so it cannot repair a call."""
 
     model: LanguageModel
 
     async def __call__(
         self, task: Task, session: Session, memory: Memory | None, options: Options
     ) -> Trajectory:
+        """Runs one turn, and counts its calls as the answer."""
         episode = await ToolLoop(self.model, max_turns=1)(task, session, memory, options)
         return replace(episode, status="answered") if episode.status == "out_of_turns" else episode
 
 
-# MERGED: Function calls for the warm start.
-
-_DECLINED_SHARE = 0.15
-_GUESSED_SHARE = 0.5
-_NUMBER = re.compile(r"\d{1,15}(?:\.\d+)?")
-
-_Call = tuple[str, Any]
-
-
 async def demonstrate(task: Task, kind: DemonstrationKind, seed: int) -> Trajectory:
+    """Returns an episode written by rule.
+
+    A "correct" one makes the expected calls with the fewest arguments. A "format" one declines 15%
+    of the time, or else calls any offered tool, with guesses for half of the values.
+    """
     tools = {tool.name: tool for tool in tools_of(task)}
     calls = [(name, passing_arguments(tools[name], allowed)) for name, allowed in task.reference]
     if kind == "format":
@@ -118,7 +130,7 @@ async def demonstrate(task: Task, kind: DemonstrationKind, seed: int) -> Traject
 def _random_calls(
     prompt: str, tools: Mapping[str, Tool], right: list[_Call], rng: random.Random
 ) -> list[_Call]:
-    """Whether to call, and what, is left to chance. Half of the values are guesses."""
+    """Returns calls of a random tool, or none. Half of their plain values are guesses."""
     if not tools or rng.random() < _DECLINED_SHARE:
         return []
     tool = rng.choice(list(tools.values()))
@@ -141,7 +153,7 @@ def _random_calls(
 
 
 def _guess(prompt: str, schema: Any, rng: random.Random) -> Any:
-    """Any value of the right type, from the request where it has one."""
+    """Returns any value of the right type, from the request where it has one."""
     match schema:
         case {"enum": [_, *_] as values}:
             return rng.choice(values)
@@ -155,14 +167,3 @@ def _guess(prompt: str, schema: Any, rng: random.Random) -> Any:
         case {"type": "object"}:
             return {}
     return rng.choice(re.findall(r"\w{4,}", prompt) or [prompt])
-
-
-# MERGED: The TFDS builder of function-calling cases.
-
-
-# MERGED: Requests that need the right tool with the right arguments, or no call at all.
-
-_log = logging.getLogger(__name__)
-
-
-# MERGED: Function calling, on BFCL or cases in its format.

@@ -1,4 +1,10 @@
-"""Reads cases in the format of the Berkeley Function Calling Leaderboard."""
+"""Reads cases in the format of the Berkeley Function Calling Leaderboard (BFCL), and makes some up.
+
+A case has `id`, `question` and `function`. Its `ground_truth` stands in the case itself, or under
+its id in `possible_answer/SAME_NAME`. It lists the calls, with the values that pass for each
+parameter; "" allows leaving one out. [] means that no call fits, which is the default in a file
+with `irrelevance` in its name.
+"""
 
 import itertools
 import json
@@ -15,8 +21,6 @@ from grpo_jax.data.records import read_records
 from grpo_jax.tasks.function_calling.scoring import declare
 from grpo_jax.types import InputError, Task, Tool
 
-# MERGED: Reads cases in the format of the Berkeley Function Calling Leaderboard.
-
 _ANSWERS = "possible_answer"
 # The leaderboard's folder has these too. They need code to run, or another language's literals.
 _OTHER_KINDS = ("multi_turn", "memory", "web_search", "format_sensitivity", "java", "_relevance")
@@ -24,6 +28,21 @@ _JSON_TYPES = {"dict": "object", "float": "number", "tuple": "array"}
 _NO_CALL_FITS = "irrelevance"
 
 Expected = dict[str, dict[str, list[Any]]]  # {tool: {parameter: the values that pass}}
+
+
+# The values of the sample cases.
+_VERBS = ("order", "return", "reserve", "count")
+_GOODS = ("lamps", "desks", "chairs", "rugs", "clocks", "shelves", "mirrors", "stools", "vases")
+_TOWNS = ("Ashby", "Brook", "Corve", "Dunmere")
+_PARAMETERS = {
+    "type": "dict",
+    "properties": {
+        "amount": {"type": "integer"},
+        "town": {"type": "string"},
+        "speed": {"type": "string", "enum": ["slow", "fast"]},
+    },
+    "required": ["amount", "town"],
+}
 
 
 class _CaseMessage(pydantic.BaseModel):
@@ -49,7 +68,7 @@ class _Answer(pydantic.BaseModel, coerce_numbers_to_str=True):
 
 
 def locate(path: str) -> tuple[list[Path], list[Path]]:
-    """The files of cases at `path`, and those of kinds that cannot be scored here."""
+    """Returns the files of cases at `path`, and those of kinds that cannot be scored here."""
     given = Path(path).expanduser()
     if not path or not given.exists():
         raise InputError(f"There is nothing at {path!r}. Give a folder of BFCL's files, or one.")
@@ -63,6 +82,10 @@ def locate(path: str) -> tuple[list[Path], list[Path]]:
 
 
 def read_cases(files: Sequence[Path]) -> Iterator[Task]:
+    """Yields each case as a task, whose family is its file's name.
+
+    The prompt is empty if the case is a longer conversation.
+    """
     places: dict[str, str] = {}
     for file in files:
         answers: dict[str, dict[str, Any]] = {}
@@ -122,12 +145,12 @@ def _tool(place: str, function: _Function) -> Tool:
 
 
 def _tool_name(name: str) -> str:
-    """OpenAI's API allows no dot."""
+    """Replaces the dots in a name, since OpenAI's API allows none."""
     return name.replace(".", "_")
 
 
 def _json_schema(schema: Any) -> Any:
-    """BFCL writes some types as Python does."""
+    """Converts the Python type names that BFCL uses (dict, float, tuple, any) to JSON Schema."""
     if not isinstance(schema, dict):
         return schema
     schema = dict(schema)
@@ -140,22 +163,6 @@ def _json_schema(schema: Any) -> Any:
     if isinstance(schema.get("properties"), dict):
         schema["properties"] = {k: _json_schema(v) for k, v in schema["properties"].items()}
     return schema
-
-
-# MERGED: Made-up function-calling cases, in BFCL's format.
-
-_VERBS = ("order", "return", "reserve", "count")
-_GOODS = ("lamps", "desks", "chairs", "rugs", "clocks", "shelves", "mirrors", "stools", "vases")
-_TOWNS = ("Ashby", "Brook", "Corve", "Dunmere")
-_PARAMETERS = {
-    "type": "dict",
-    "properties": {
-        "amount": {"type": "integer"},
-        "town": {"type": "string"},
-        "speed": {"type": "string", "enum": ["slow", "fast"]},
-    },
-    "required": ["amount", "town"],
-}
 
 
 def write_sample_cases(folder: Path, seed: int) -> None:

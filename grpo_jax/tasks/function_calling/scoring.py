@@ -1,6 +1,13 @@
-"""Compares calls with those that a case allows, by the rules of BFCL's syntax-tree check.
+"""Checks calls against a task's declared tools, and scores them by BFCL's syntax-tree rules.
 
 `Task.reference` is a list of `[tool, {parameter: [the values that pass]}]`, empty if no call fits.
+Success is each expected call once, in any order, and no other; each has its required parameters, no
+unknown one, and an allowed value of the right type. Text is compared without case, spaces and
+`,./-_*^`. An integer passes for a float, and not the reverse.
+
+A message that is cut off, a call where none fits, and none where one does, earn 0. Other failures
+earn the mean over the calls, at most 0.6: a right call counts 1, and the right tool 0.2 plus 0.4
+times its share of right arguments.
 """
 
 import contextlib
@@ -16,25 +23,36 @@ from scipy.optimize import linear_sum_assignment
 from grpo_jax import records
 from grpo_jax.types import Message, Session, Task, Tool, ToolCall, Trajectory, Verdict
 
-# MERGED: Tools that a task declares and nothing runs: a call is only checked against its schema.
-
 NO_CALL = "none"
 _INSTRUCTIONS = f"Call what fits, or reply {NO_CALL}."
 
 
+OMITTED = ""  # Among a parameter's values, this allows leaving it out.
+
+_CREDIT_FOR_TOOL = 0.2
+_CREDIT_FOR_ARGUMENTS = 0.4
+_IGNORED_IN_TEXT = re.compile(r"[ ,./\-_*^]")
+
+Allowed = Mapping[str, Sequence[Any]]
+
+
 def declare(tools: Sequence[Tool], system: str = "") -> dict[str, str]:
-    """The context of a task with these tools, and perhaps a system prompt of its own."""
+    """Returns the context of a task with these tools, and perhaps a system prompt of its own."""
     context = {"tools": json.dumps(list(map(records.to_data, tools)), ensure_ascii=False)}
     return context | ({"system": system} if system else {})
 
 
 def tools_of(task: Task) -> tuple[Tool, ...]:
+    """Returns the tools that `declare` put in a task's context."""
     return tuple(records.from_data(Tool, tool) for tool in json.loads(task.context["tools"]))
 
 
 class DeclaredTools:
+    """An environment that runs no tool, and only checks each call against its schema."""
+
     @contextlib.asynccontextmanager
     async def open(self, task: Task) -> AsyncIterator[Session]:
+        """Opens a session with the task's own tools."""
         instructions = f"{_INSTRUCTIONS}\n{task.context.get('system', '')}".strip()
         yield _DeclaredSession(instructions, tools_of(task))
 
@@ -61,20 +79,8 @@ class _DeclaredSession:
         return next((error.message for error in errors), "")
 
 
-# MERGED: Compares calls with those that a case allows, by the rules of BFCL's syntax-tree check.
-#
-# `Task.reference` is a list of `[tool, {parameter: [the values that pass]}]`, empty if no call fits.
-
-OMITTED = ""  # Among a parameter's values, this allows leaving it out.
-
-_CREDIT_FOR_TOOL = 0.2
-_CREDIT_FOR_ARGUMENTS = 0.4
-_IGNORED_IN_TEXT = re.compile(r"[ ,./\-_*^]")
-
-Allowed = Mapping[str, Sequence[Any]]
-
-
 def verify(task: Task, trajectory: Trajectory) -> Verdict:
+    """Scores an episode's calls, as this module's docstring says."""
     calls, expected = trajectory.tool_calls, task.reference
     right_tools = sorted(call.name for call in calls) == sorted(name for name, _ in expected)
     if trajectory.status != "answered":
@@ -96,7 +102,7 @@ def verify(task: Task, trajectory: Trajectory) -> Verdict:
 
 
 def passing_arguments(tool: Tool, allowed: Allowed) -> dict[str, Any] | None:
-    """The fewest arguments that pass, or None if the case contradicts its own schema."""
+    """Returns the fewest arguments that pass, or None if the case contradicts its own schema."""
     arguments = _example(allowed, tool.parameters.get("required", ()))
     return arguments if all(_marks(arguments, tool, allowed)) else None
 
@@ -128,7 +134,7 @@ def _score(call: ToolCall, tool: Tool, allowed: Allowed) -> float:
 
 
 def _marks(arguments: Mapping[str, Any], tool: Tool, allowed: Allowed) -> list[bool]:
-    """Whether each parameter that is given or needed is right."""
+    """Returns, for each parameter that is given or needed, whether it is right."""
     schemas = tool.parameters.get("properties", {})
 
     def is_right(name: str) -> bool:
@@ -164,7 +170,7 @@ def _equal(value: Any, expected: Any) -> bool:
 
 
 def _choices(expected: Mapping[str, Any]) -> Allowed:
-    """An object lists the values that pass under each key. A few give one value bare."""
+    """Returns the values that pass under each key of an object. A few cases give one bare value."""
     return {key: value if isinstance(value, list) else [value] for key, value in expected.items()}
 
 

@@ -1,4 +1,14 @@
-"""A generated helpdesk of mail, tickets and web pages: a tool task that needs no data."""
+"""A generated helpdesk of mail, tickets and web pages: a tool task that needs no data.
+
+Prompts, records and answers are a few tokens long, so a 135M model can train on a CPU. `world` has
+the records, the tools and the nine families of questions. Seven need one call, and two need a value
+from the first result for a second. No two splits share a case, and a quarter of the held-out
+questions use wordings that training never does.
+
+An episode succeeds, for a reward of 1, if it fetched the record that holds the answer and replied
+with that value alone. A failure earns 0.2 times the share of needed records that it fetched, and an
+unfinished episode 0. Each needless call costs 0.05, up to four.
+"""
 
 import functools
 import json
@@ -13,8 +23,6 @@ from grpo_jax.tasks.helpdesk import world as questions
 from grpo_jax.tasks.helpdesk.world import LINKS, NUM_CASES, TOOLS, World, normalise, render
 from grpo_jax.tasks.suite import DemonstrationKind, Suite, split_sizes
 from grpo_jax.types import Conversation, InputError, Message, Task, ToolCall, Trajectory, Verdict
-
-# MERGED: A generated helpdesk of mail, tickets and web pages: a tool task that needs no data.
 
 # Each split has cases of its own, and held-out wordings. Neither depends on the splits' sizes.
 _SPLITS = {
@@ -34,13 +42,17 @@ _SECOND_CALL_SHARE = 0.3  # As among the questions whose first result offers a s
 
 
 def build(config: ConfigDict) -> Suite:
+    """Returns `helpdesk_suite` for the config's seed and sizes."""
     if config.data.path:
         raise InputError("The helpdesk is generated, so it has no use for data.path.")
     return helpdesk_suite(seed=config.data.seed, sizes=split_sizes(config))
 
 
 def helpdesk_suite(*, seed: int, sizes: Mapping[str, int]) -> Suite:
-    """A task's reference is {"answer": text, "calls": [[tool, argument], ...]}."""
+    """Returns the helpdesk, with `sizes` questions for "train", "validation" and "test".
+
+    A task's reference is {"answer": text, "calls": [[tool, argument], ...]}.
+    """
     world = World(seed)
     return Suite(
         environment=world.environment,
@@ -54,7 +66,7 @@ def helpdesk_suite(*, seed: int, sizes: Mapping[str, int]) -> Suite:
 
 
 def _tasks(world: World, split: str, n: int, seed: int) -> list[Task]:
-    """Families take turns, so that any prefix is balanced. No question is asked twice."""
+    """Returns `n` distinct questions. The families take turns, so that any prefix is balanced."""
     cases, own_wordings = _SPLITS[split]
     most = len(cases) * len(questions.FAMILIES)
     if not 0 <= n <= most:
@@ -76,7 +88,7 @@ def _tasks(world: World, split: str, n: int, seed: int) -> list[Task]:
 
 
 def _stream(world: World, n: int, seed: int) -> list[Task]:
-    """A fifth of the queries repeat an earlier one: the k-th to be asked, with weight 1 / k."""
+    """Returns `n` queries, of which a fifth repeat the k-th distinct one with weight 1 / k."""
     rng = random.Random(seeds.derive("helpdesk stream", seed))
     num_repeats = round(_REPEAT_SHARE * n)
     fresh = _tasks(world, "stream", n - num_repeats, seed)
@@ -111,7 +123,11 @@ def _verify(world: World, task: Task, trajectory: Trajectory) -> Verdict:
 
 
 def _random_solution(world: World, task: Task, seed: int) -> tuple[list[list[str]], str]:
-    """Calls and an answer of the right form. Only the first call depends on the question."""
+    """Returns the calls and answer of a "format" demonstration.
+
+    A quarter call a wrong tool. The rest make the right first call, sometimes follow its link to a
+    second record, and answer with a random field.
+    """
     rng = random.Random(seeds.derive("helpdesk format", task.id, seed))
     tool, key = task.reference["calls"][0]
     if rng.random() < _WRONG_TOOL_SHARE:
@@ -139,6 +155,3 @@ async def _demonstrate(world: World, task: Task, kind: DemonstrationKind, seed: 
             messages += [Message("assistant", tool_calls=(call,)), await session.call(call)]
         messages.append(Message("assistant", answer))
         return Trajectory((Conversation(tuple(messages), session.tools),), answer)
-
-
-# MERGED: The generated helpdesk.

@@ -1,4 +1,9 @@
-"""The helpdesk's generated records, and the three tools that read them."""
+"""The helpdesk's generated records, the three tools that read them, and its questions.
+
+mail(late refund)  -> sender: Ann; month: May; ticket: 4821
+ticket(4821)       -> owner: Tom; status: open; product: solar lamp
+web(solar lamp)    -> price: $49; city: Rome; stars: 4
+"""
 
 import functools
 import itertools
@@ -9,8 +14,6 @@ from dataclasses import dataclass
 
 from grpo_jax import seeds
 from grpo_jax.tools.functions import FunctionEnvironment, FunctionTool, ToolError
-
-# MERGED: The helpdesk's generated records, and the three tools that read them.
 
 TOOLS = ("mail", "ticket", "web")
 # A mail names a ticket, and a ticket a product: tool -> (field, the tool that takes its value).
@@ -38,13 +41,19 @@ _SUBJECT_NOUNS = """refund invoice order parcel payment delivery receipt login p
     shipment warranty deposit booking survey review form claim code key card plan fee offer notice
     request"""
 
+# Which of a family's wordings each split may use. Validation and test also use training's.
+TRAIN_WORDINGS = slice(0, 6)
+VALIDATION_WORDINGS = slice(6, 8)
+TEST_WORDINGS = slice(8, 10)
+
 
 def normalise(text: str) -> str:
-    """Leaves the words and numbers, without case or punctuation."""
+    """Returns the words and numbers of `text`, without case or punctuation."""
     return " ".join(re.findall(r"\w+", text.casefold()))
 
 
 def render(record: Mapping[str, str]) -> str:
+    """Returns a record as a tool shows it."""
     return "; ".join(f"{field}: {value}" for field, value in record.items())
 
 
@@ -54,7 +63,7 @@ def _two_word_names(rng: random.Random, firsts: str, seconds: str) -> list[str]:
 
 
 class World:
-    """Cases that share nothing: each is one mail, its ticket, and its product's web page.
+    """The generated cases. Each is one mail, its ticket, and its product's web page.
 
     `keys[tool][case]` is the argument that fetches `records[tool][key]`.
     """
@@ -89,6 +98,8 @@ class World:
 
     @functools.cached_property
     def environment(self) -> FunctionEnvironment:
+        """Returns the tools `mail`, `ticket` and `web`, whose docstrings the model is told."""
+
         async def mail(subject: str) -> str:
             """Read a mail."""
             return self._look_up("mail", subject)
@@ -111,12 +122,9 @@ class World:
         return render(record)
 
 
-# MERGED: What the helpdesk is asked, and in which words.
-
-
 @dataclass(frozen=True)
 class Family:
-    """The answer is `field` of the last record on the way through `tools`."""
+    """One kind of question. Its answer is `field` of the record that the last of `tools` gives."""
 
     tools: tuple[str, ...]
     field: str
@@ -124,13 +132,9 @@ class Family:
 
     @property
     def name(self) -> str:
+        """Returns the family's name, such as `mail_ticket_status`."""
         return "_".join((*self.tools, self.field))
 
-
-# Which of a family's wordings each split may use. Validation and test also use training's.
-TRAIN_WORDINGS = slice(0, 6)
-VALIDATION_WORDINGS = slice(6, 8)
-TEST_WORDINGS = slice(8, 10)
 
 FAMILIES = (
     Family(

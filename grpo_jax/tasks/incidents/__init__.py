@@ -1,4 +1,8 @@
-"""An incident desk over a ServiceNow event log: questions to answer, and changes to make."""
+"""An incident desk over a ServiceNow event log: questions to answer, and changes to make.
+
+`log` reads the data, `desk` has the state and the tools, `requests` draws the tasks, and `scoring`
+has the reward and the demonstrations.
+"""
 
 import functools
 import itertools
@@ -12,11 +16,6 @@ from grpo_jax.tasks.incidents.requests import Split, generate_tasks
 from grpo_jax.tasks.incidents.scoring import demonstrate, verify
 from grpo_jax.tasks.suite import Suite, data_path
 from grpo_jax.types import InputError, Task
-
-# MERGED: The TFDS builder of an incident log.
-
-
-# MERGED: An incident desk over a ServiceNow event log: questions to answer, and changes to make.
 
 
 def build(config: ConfigDict) -> Suite:
@@ -48,6 +47,3 @@ def build(config: ConfigDict) -> Suite:
         demonstrate=functools.partial(demonstrate, environment),
         stream=stream,
     )
-
-
-# MERGED: An incident desk over a ServiceNow event log.

@@ -1,4 +1,7 @@
-"""Incidents as they stood at one moment, and a desk at which one episode may change them."""
+"""Incidents as they stood at one moment, and the tools that read and change them.
+
+Changes go to a copy that is private to the episode. `assign` and `resolve` are not replayable.
+"""
 
 import contextlib
 import functools
@@ -11,8 +14,6 @@ from typing import NamedTuple
 from grpo_jax.tools.functions import FunctionEnvironment, FunctionTool, ToolError
 from grpo_jax.types import Session, Task
 
-# MERGED: Incidents as they stood at one moment, and a desk at which one episode may change them.
-
 FIELDS = ("state", "priority", "group", "assignee", "caller", "category")
 MISSING = "none"
 RESOLVED = "Resolved"
@@ -23,6 +24,12 @@ _OPEN = re.compile(
     r"\b(new|open|re ?opened|active|(un)?assigned|acknowledged|accepted|escalated|queued|to do"
     r"|(work )?in progress|(on )?hold|pending|a?waiting|investigating)\b"
 )
+Changes = dict[str, dict[str, str]]  # {number: {field: its new value}}
+
+
+DONE = "done"
+CHANGING = ("assign", "resolve")  # Tools, and the methods of `Desk` behind them.
+_INSTRUCTIONS = f"Manage incidents. Reply with the value alone, or {DONE} after a change."
 
 
 @functools.cache
@@ -53,27 +60,28 @@ class Event(NamedTuple):
 
     @property
     def is_open(self) -> bool:
+        """Returns whether the incident is open after this update."""
         return bool(is_open_state(self.state))  # The reader lets no unknown state through.
 
 
 History = tuple[Event, ...]  # Oldest first.
-Changes = dict[str, dict[str, str]]  # {number: {field: its new value}}
 
 
 @dataclass(frozen=True)
 class Snapshot:
-    """Shared by all episodes, and never changed."""
+    """Every incident's history up to `now`. All episodes share it, and none changes it."""
 
     now: str
     histories: Mapping[str, History]  # By number, newest incident first.
 
     def number(self, text: str) -> str:
+        """Returns the log's own spelling of an incident's number, or raises `ToolError`."""
         if normalise(text) not in self._numbers:
             raise ToolError("no such incident")
         return self._numbers[normalise(text)]
 
     def value(self, field: str, text: str) -> str:
-        """The log's own spelling."""
+        """Returns the log's own spelling of a field's value, or raises `ToolError`."""
         if normalise(text) not in self._values[field]:
             raise ToolError(f"no such {field}")
         return self._values[field][normalise(text)]
@@ -98,11 +106,12 @@ class Desk:
         self._changed: dict[str, History] = {}
 
     def history(self, id: str) -> History:
+        """Returns an incident's events, with this desk's changes, oldest first."""
         number = self.snapshot.number(id)
         return self._changed.get(number) or self.snapshot.histories[number]
 
     def find(self, filters: Mapping[str, str]) -> list[str]:
-        """The incidents that have all these values now, newest first."""
+        """Returns the numbers of the incidents that have all these values now, newest first."""
         found = list({**self.snapshot.histories, **self._changed}.items())
         for field, text in filters.items():
             index, value = Event._fields.index(field), self.snapshot.value(field, text)
@@ -110,6 +119,7 @@ class Desk:
         return [number for number, _ in found]
 
     def assign(self, id: str, group: str = "", assignee: str = "") -> None:
+        """Sets an open incident's group, assignee or both, to values that the log knows."""
         given = {"group": group, "assignee": assignee}
         values = {field: self.snapshot.value(field, text) for field, text in given.items() if text}
         if not values:
@@ -117,10 +127,11 @@ class Desk:
         self._update(id, values)
 
     def resolve(self, id: str) -> None:
+        """Sets an open incident's state to Resolved."""
         self._update(id, {"state": self.snapshot.value("state", RESOLVED)})
 
     def changes(self) -> Changes:
-        """Each field that now differs from the snapshot, by incident."""
+        """Returns each field that now differs from the snapshot, by incident."""
         changes: Changes = {}
         for number, history in self._changed.items():
             for field in FIELDS:
@@ -138,13 +149,13 @@ class Desk:
 
 
 def changes_of(history: History, field: str) -> list[Event]:
-    """The events at which the field took a new value."""
+    """Returns the events at which the field took a new value."""
     values = [getattr(event, field) for event in history]
     return [event for i, event in enumerate(history) if i == 0 or values[i] != values[i - 1]]
 
 
 def normalise(text: str) -> str:
-    """Equal for two spellings that differ in case, spacing or punctuation at their ends."""
+    """Returns `text` without case, spaces, or punctuation at its ends."""
     return re.sub(r"\s+", "", text).strip(".,;:!?\"'").casefold()
 
 
@@ -152,15 +163,8 @@ def _by_spelling(values: Iterable[str]) -> dict[str, str]:
     return {normalise(value): value for value in values}
 
 
-# MERGED: The tools of an incident desk. Each episode gets a desk of its own.
-
-DONE = "done"
-CHANGING = ("assign", "resolve")  # Tools, and the methods of `Desk` behind them.
-_INSTRUCTIONS = f"Manage incidents. Reply with the value alone, or {DONE} after a change."
-
-
 class IncidentEnvironment:
-    """The docstrings of the tools are what the model is told.
+    """The desk's tools, whose docstrings are what the model is told.
 
     They are coroutines that never wait, so the calls of one message take effect in their order.
     """
@@ -177,6 +181,7 @@ class IncidentEnvironment:
 
     @contextlib.asynccontextmanager
     async def open(self, task: Task) -> AsyncIterator[Session]:
+        """Opens a session with a desk of its own."""
         desk = uuid.uuid4().hex
         self._desks[desk] = Desk(self._snapshot)
         try:

@@ -1,4 +1,14 @@
-"""Reads a ServiceNow event log, and stops its clock at a moment when there is work to do."""
+"""Reads a ServiceNow event log, and stops its clock at a moment when there is work to do.
+
+The log is a CSV, TSV or JSON file, a zip archive of one, or a folder that holds either. It has a
+row for each update, in any order, with `COLUMNS` or their aliases as display values. Updates of the
+same moment follow the file's order, or its reverse if the file runs from newest to oldest. `?` and
+empty cells become "none", and `3 - Moderate` becomes `Moderate`. Times with an offset are converted
+to UTC.
+
+A log with a state that `desk.is_open_state` does not know is refused, until `data.states` renames
+it. If at most one incident in 1,000 has one, those updates are left out with a warning.
+"""
 
 import collections
 import csv
@@ -22,8 +32,6 @@ from grpo_jax.tasks.incidents.desk import MISSING, Event, Snapshot, is_open_stat
 from grpo_jax.text import printable
 from grpo_jax.types import InputError
 
-# MERGED: Finds an export of incidents, and reads its rows.
-
 _TIME = "sys_updated_at"
 _VALUES = ("incident_state", "priority", "assignment_group", "assigned_to", "caller_id", "category")
 COLUMNS = ("number", _TIME, *_VALUES)  # After the number, in the order of `Event`'s fields.
@@ -42,6 +50,22 @@ _FIX_DATES = "Write dates as YYYY-MM-DD."
 _File = TypeVar("_File", bound=PurePath)
 
 
+_RANK = re.compile(r"^\d+ [-\u2013\u2014] ")  # As in "3 - Moderate".
+_MAX_UNKNOWN_SHARE = 0.001  # Of the incidents.
+_MAX_NAMED_STATES = 20
+
+
+# The values of the sample log.
+_INCIDENTS = 240
+_STATES = ("New", "Active", "Awaiting User Info", "Active", "Resolved", "Closed")
+_PRIORITIES = ("1 - Critical", "2 - High", "3 - Moderate", "4 - Low")
+_TEAMS = ("Network", "Desktop", "Payroll", "Storage")
+_PEOPLE = ("?", "Ada Moss", "Ben Reed", "Cy Hart", "Di Lowe")
+_CATEGORIES = ("Printing", "Access", "Mail")
+
+_log = logging.getLogger(__name__)
+
+
 def load_snapshot(path: str, states: str = "") -> Snapshot:
     """Returns the desk's starting state from the log at `path`. See `read_incidents`."""
     histories = read_incidents(locate(path), states)
@@ -57,7 +81,7 @@ def load_snapshot(path: str, states: str = "") -> Snapshot:
 
 
 def locate(path: str) -> Path:
-    """The file or zip archive that `path` is, or holds."""
+    """Returns the file or zip archive at `path`, or the only one in that folder."""
     given = Path(path).expanduser()
     if not path or not given.exists():
         raise InputError(f"There is no event log at {path!r}. Give a CSV file or a zip of one.")
@@ -75,7 +99,7 @@ def read_incidents(file: Path, states: str = "") -> dict[str, list[Event]]:
 
     @functools.cache
     def spelled(column: str, cell: str) -> str:
-        """One spelling for each value, since the tools cannot tell two of them apart."""
+        """Returns one spelling for each value, since the tools cannot tell two of them apart."""
         value = (
             MISSING if cell in ("", "?") else " ".join(unicodedata.normalize("NFC", cell).split())
         )
@@ -107,7 +131,7 @@ def read_incidents(file: Path, states: str = "") -> dict[str, list[Event]]:
 
 
 def _take_snapshot(histories: Mapping[str, Sequence[Event]]) -> Snapshot:
-    """At the last moment with half as many open incidents as the log ever had.
+    """Returns the log at the last moment with half as many open incidents as it ever had.
 
     A finished log ends with everything closed, which would leave nothing to assign or resolve.
     """
@@ -125,7 +149,7 @@ def _take_snapshot(histories: Mapping[str, Sequence[Event]]) -> Snapshot:
 
 
 def _read_rows(file: Path) -> Iterator[tuple[str, list[str]]]:
-    """Each row's place, and its text under each of `COLUMNS`."""
+    """Yields each row's place, and its text under each of `COLUMNS`."""
     for place, record in _records(file):
         yield place, [_text(place, record, column) for column in COLUMNS]
 
@@ -206,16 +230,6 @@ def _text(place: str, record: dict[str, Any], column: str) -> str:
     raise InputError(f"{place}: {column} is not text. Export display values.")
 
 
-# MERGED: Reads a ServiceNow event log, and stops its clock at a moment when there is work to do.
-
-
-_RANK = re.compile(r"^\d+ [-\u2013\u2014] ")  # As in "3 - Moderate".
-_MAX_UNKNOWN_SHARE = 0.001  # Of the incidents.
-_MAX_NAMED_STATES = 20
-
-_log = logging.getLogger(__name__)
-
-
 def _renamed_states(states: str) -> dict[str, str]:
     """Returns the new name of each state in "OLD=NEW,...". An old name may hold a comma."""
     pairs = re.findall(r"([^=]*)=([^,=]*)(?:,|$)", states)
@@ -254,17 +268,6 @@ def _report_unknown_states(updates: Sequence[Sequence[str]], places: Sequence[st
 def _is_newest_first(histories: Iterable[list[Event]]) -> bool:
     pairs = (pair for history in histories for pair in itertools.pairwise(history))
     return sum((a.time > b.time) - (a.time < b.time) for a, b in pairs) > 0
-
-
-# MERGED: A made-up event log, with the columns and spellings of the UCI one.
-
-# The values of the sample log.
-_INCIDENTS = 240
-_STATES = ("New", "Active", "Awaiting User Info", "Active", "Resolved", "Closed")
-_PRIORITIES = ("1 - Critical", "2 - High", "3 - Moderate", "4 - Low")
-_TEAMS = ("Network", "Desktop", "Payroll", "Storage")
-_PEOPLE = ("?", "Ada Moss", "Ben Reed", "Cy Hart", "Di Lowe")
-_CATEGORIES = ("Printing", "Access", "Mail")
 
 
 def write_sample_log(folder: Path, seed: int) -> None:

@@ -1,4 +1,11 @@
-"""Questions and orders about a snapshot of incidents, each with the calls that settle it."""
+"""Draws questions and orders about a snapshot of incidents, each with the calls that settle it.
+
+Callers, with all their incidents, are divided among the splits: half for training, a twelfth for
+validation, a quarter for testing and a sixth for the stream. Counts are divided by their filters.
+So no incident, caller or count is asked about in two splits, though the tools see the whole desk.
+The last of each family's wordings is used in a quarter of the held-out tasks, and never in
+training.
+"""
 
 import collections
 import dataclasses
@@ -19,8 +26,6 @@ from grpo_jax.tasks.incidents.desk import (
     changes_of,
 )
 from grpo_jax.types import Task
-
-# MERGED: How each kind of request is worded. The last wording of each is never used in training.
 
 WORDINGS = {
     "look_up": (
@@ -80,12 +85,10 @@ WORDINGS = {
 }
 
 
-# MERGED: Questions and orders about a snapshot of incidents, each with the calls that settle it.
-
 Split = Literal["train", "validation", "test", "stream"]
 Call = tuple[str, dict[str, str]]
 
-_LOTS = ("train",) * 6 + ("validation",) + ("test",) * 3 + ("stream",) * 2
+_SPLIT_BUCKETS = ("train",) * 6 + ("validation",) + ("test",) * 3 + ("stream",) * 2
 _UNSEEN_SHARE = 0.25
 _OWNERS = ("group", "assignee")
 _COUNTED = [
@@ -96,7 +99,7 @@ _COUNTED = [
 
 
 class Reference(TypedDict):
-    """`Task.reference` of a request to the desk. Plain JSON."""
+    """The `Task.reference` of a request to the desk, as plain JSON."""
 
     calls: list[Call]
     answer: str
@@ -105,7 +108,7 @@ class Reference(TypedDict):
 
 
 @dataclasses.dataclass(frozen=True)
-class _Request:
+class _TaskDraft:
     slots: Mapping[str, str]  # Of its wordings.
     calls: list[Call]
     answer: str = DONE
@@ -113,14 +116,14 @@ class _Request:
 
 
 def generate_tasks(snapshot: Snapshot, split: Split, seed: int, order: int = 0) -> Iterator[Task]:
-    """The families take turns until they run out, so that any prefix is balanced.
+    """Yields a split's tasks. The families take turns, so that any prefix is balanced.
 
-    `seed` deals the callers and counts to the splits, and `order` draws another sample of a split.
+    `seed` divides the callers and counts among the splits, and `order` draws another sample of one.
     """
     rng = random.Random(seeds.derive(seed, split, order))
 
     def is_ours(key: str) -> bool:
-        return _LOTS[seeds.derive(seed, key) % len(_LOTS)] == split
+        return _SPLIT_BUCKETS[seeds.derive(seed, key) % len(_SPLIT_BUCKETS)] == split
 
     families = _Families(snapshot, is_ours, rng)
     streams = [zip(itertools.repeat(name), getattr(families, name)()) for name in WORDINGS]
@@ -139,7 +142,7 @@ def generate_tasks(snapshot: Snapshot, split: Split, seed: int, order: int = 0) 
 
 
 class _Families:
-    """A method for each key of `WORDINGS`. None asks twice about one incident."""
+    """The generators of tasks: a method for each key of `WORDINGS`. None repeats an incident."""
 
     def __init__(
         self, snapshot: Snapshot, is_ours: Callable[[str], bool], rng: random.Random
@@ -151,19 +154,19 @@ class _Families:
         self._open = [number for number in self._ours if now[number].is_open]
         self._alike = collections.Counter((event.caller, event.state) for event in now.values())
 
-    def look_up(self) -> Iterator[_Request]:
-        """Of open incidents: the state of the others could be guessed."""
+    def look_up(self) -> Iterator[_TaskDraft]:
+        """Asks for a field of an open incident. The state of the others could be guessed."""
         for id in self._shuffled(self._open):
             field = self._rng.choice([f for f in FIELDS if self._value(id, f) != MISSING] or FIELDS)
             calls = [("get", {"id": id})]
-            yield _Request({"id": id, "field": field}, calls, self._value(id, field))
+            yield _TaskDraft({"id": id, "field": field}, calls, self._value(id, field))
 
-    def filter(self) -> Iterator[_Request]:
+    def filter(self) -> Iterator[_TaskDraft]:
         for id, filters in self._singled_out():
-            yield _Request({"filters": _spelled(filters)}, [("find", filters)], id)
+            yield _TaskDraft({"filters": _spelled(filters)}, [("find", filters)], id)
 
-    def count(self) -> Iterator[_Request]:
-        """A count spans all callers, so it is dealt to a split by its filters."""
+    def count(self) -> Iterator[_TaskDraft]:
+        """Asks for a count. It spans all callers, so its filters decide its split."""
         asked = set()
         for id in self._shuffled(list(self._now)):
             filters = {field: self._value(id, field) for field in self._rng.choice(_COUNTED)}
@@ -171,46 +174,46 @@ class _Families:
             if text not in asked and MISSING not in filters.values() and self._is_ours(text):
                 asked.add(text)
                 answer = str(len(self._desk.find(filters)))
-                yield _Request({"filters": text}, [("count", filters)], answer)
+                yield _TaskDraft({"filters": text}, [("count", filters)], answer)
 
-    def first(self) -> Iterator[_Request]:
+    def first(self) -> Iterator[_TaskDraft]:
         return self._from_history(0)
 
-    def previous(self) -> Iterator[_Request]:
+    def previous(self) -> Iterator[_TaskDraft]:
         return self._from_history(-2)
 
-    def assign(self) -> Iterator[_Request]:
+    def assign(self) -> Iterator[_TaskDraft]:
         for id, field, _, value in self._handovers():
             calls = [("assign", {"id": id, field: value})]
             slots = {"id": id, "value": _named(field, value)}
-            yield _Request(slots, calls, changes={id: {field: value}})
+            yield _TaskDraft(slots, calls, changes={id: {field: value}})
 
-    def resolve(self) -> Iterator[_Request]:
+    def resolve(self) -> Iterator[_TaskDraft]:
         for id in self._shuffled(self._open):
-            yield _Request({"id": id}, [("resolve", {"id": id})], changes=self._resolved(id))
+            yield _TaskDraft({"id": id}, [("resolve", {"id": id})], changes=self._resolved(id))
 
-    def assign_alike(self) -> Iterator[_Request]:
+    def assign_alike(self) -> Iterator[_TaskDraft]:
         for id, field, other, value in self._handovers():
             calls = [("get", {"id": other}), ("assign", {"id": id, field: value})]
             slots = {"id": id, "field": field, "other": other}
-            yield _Request(slots, calls, changes={id: {field: value}})
+            yield _TaskDraft(slots, calls, changes={id: {field: value}})
 
-    def resolve_found(self) -> Iterator[_Request]:
+    def resolve_found(self) -> Iterator[_TaskDraft]:
         for id, filters in self._singled_out():
             calls = [("find", filters), ("resolve", {"id": id})]
-            yield _Request({"filters": _spelled(filters)}, calls, changes=self._resolved(id))
+            yield _TaskDraft({"filters": _spelled(filters)}, calls, changes=self._resolved(id))
 
-    def _from_history(self, position: int) -> Iterator[_Request]:
-        """The answer is never the present value, so `get` cannot give it."""
+    def _from_history(self, position: int) -> Iterator[_TaskDraft]:
+        """Asks for an earlier value that differs from the present one, so `get` cannot give it."""
         for id in self._shuffled(self._ours):
             field = self._rng.choice(_OWNERS)
             values = [getattr(event, field) for event in changes_of(self._histories[id], field)]
             if len(values) > 1 and values[position] not in (MISSING, values[-1]):
                 slots = {"id": id, "field": field}
-                yield _Request(slots, [("history", slots)], values[position])
+                yield _TaskDraft(slots, [("history", slots)], values[position])
 
     def _singled_out(self) -> Iterator[tuple[str, dict[str, str]]]:
-        """Open incidents that their caller and state tell from all others."""
+        """Yields the open incidents that their caller and state identify, with those filters."""
         for id in self._shuffled(self._open):
             event = self._now[id]
             filters = {"caller": event.caller, "state": event.state}
@@ -218,7 +221,7 @@ class _Families:
                 yield id, filters
 
     def _handovers(self) -> Iterator[tuple[str, str, str, str]]:
-        """An open incident, a field, another incident, and that one's different value."""
+        """Yields an open incident, a field, another incident, and that one's different value."""
         for id in self._shuffled(self._open):
             field, other = self._rng.choice(_OWNERS), self._rng.choice(self._ours)
             if (value := self._value(other, field)) not in (MISSING, self._value(id, field)):
@@ -239,5 +242,5 @@ def _spelled(filters: Mapping[str, str]) -> str:
 
 
 def _named(field: str, value: str) -> str:
-    """A value such as `Group 7` says what it is, and `Active` does not."""
+    """Puts the field's name before a value such as `Active`, but not before `Group 7`."""
     return value if value.lower().startswith(field) else f"{field} {value}"

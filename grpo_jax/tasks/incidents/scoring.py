@@ -1,4 +1,4 @@
-"""Scores an order by the desk's final state, and a question by its answer."""
+"""Scores an order by the desk's final state and a question by its answer, and demonstrates both."""
 
 import json
 import random
@@ -21,15 +21,25 @@ from grpo_jax.tasks.suite import DemonstrationKind, play
 from grpo_jax.testing import calling
 from grpo_jax.types import Environment, Message, Task, Trajectory, Verdict
 
-# MERGED: Scores an order by the desk's final state, and a question by its answer.
-
 _CREDIT_FOR_TOOL = 0.1
 _CREDIT_FOR_CALLS = 0.3
 _COST_OF_NEEDLESS_CALL = 0.05
 _MAX_CALLS_CHARGED = 4  # So that a wasteful success still beats every failure.
 
 
+_WRONG_TOOL_SHARE = 0.25
+_SECOND_CALL_SHARE = 0.5
+
+
 def verify(snapshot: Snapshot, task: Task, trajectory: Trajectory) -> Verdict:
+    """Scores an episode at the desk.
+
+    An order succeeds if the final state differs from the start by exactly what was asked. A
+    question succeeds if the reply is the value alone, a call asked for it, and nothing changed. An
+    unfinished episode or an unasked change earns 0. Other failures earn 0.1 for starting with the
+    right tool, and up to 0.3 for the needed calls. Each call beyond the needed number costs 0.05,
+    up to four.
+    """
     reference: Reference = task.reference
     needed, made = reference["calls"], _calls_that_ran(trajectory)
     called = [call.name for call in trajectory.tool_calls]
@@ -64,7 +74,7 @@ def _calls_that_ran(trajectory: Trajectory) -> list[Call]:
 
 
 def _final_state(snapshot: Snapshot, calls: Sequence[Call]) -> Changes:
-    """The episode's desk is gone, but a fresh one under the same calls ends the same way."""
+    """Returns the episode's changes, by repeating its calls on a fresh desk."""
     desk = Desk(snapshot)
     for name, arguments in calls:
         if name in CHANGING:
@@ -80,15 +90,14 @@ def _pairs(call: Call) -> set[tuple[str, str]]:
     return {(key, normalise(value)) for key, value in call[1].items() if value}
 
 
-# MERGED: Episodes at the incident desk for the warm start.
-
-_WRONG_TOOL_SHARE = 0.25
-_SECOND_CALL_SHARE = 0.5
-
-
 async def demonstrate(
     environment: Environment, task: Task, kind: DemonstrationKind, seed: int
 ) -> Trajectory:
+    """Returns an episode written by rule, with real tool results.
+
+    Of "format" ones, a quarter use a wrong tool, half stop before a second call, and the answer is
+    a random value of the last result. Many results hold one value, so about half are right.
+    """
     rng = random.Random(seeds.derive(seed, task.id, kind))
     reference: Reference = task.reference
     calls = reference["calls"]
@@ -120,6 +129,6 @@ def _with_another_tool(call: Call, rng: random.Random) -> Call:
 
 
 def _random_value(result: str, rng: random.Random) -> str:
-    """Knows nothing of the question: any value that the result shows."""
+    """Returns any value that the result shows, without regard to the question."""
     items = re.split(r", |\n", re.sub(r" and \d+ more$", "", result))
     return rng.choice(items).rpartition(": ")[2]

@@ -1,4 +1,12 @@
-"""The user's own prompts, tools and rewards as a suite."""
+"""The user's own prompts, tools and rewards as a suite.
+
+Prompts come from a file (`data.records`) or a prepared TFDS data set (`data.tfds`). A row has
+`prompt`, and perhaps `reference` and `split`. Its other fields reach the user's code as `row`, and
+never the model. `data.columns` renames columns to those: `reference=answers.text` takes a nested
+field, and `prompt=context+question` joins several with a blank line between.
+
+`environment` runs the task file's tools and an MCP server's, and `scoring` has the rewards.
+"""
 
 import functools
 import json
@@ -22,12 +30,13 @@ from grpo_jax.tasks.own.environment import OwnAgent, OwnEnvironment, read_module
 from grpo_jax.tasks.suite import Suite, data_path, split_sizes
 from grpo_jax.types import InputError, Task, Verifier
 
-# MERGED: The user's own prompts, tools and rewards as a suite.
+_SAMPLE = "prompts.jsonl"
 
 _log = logging.getLogger(__name__)
 
 
 def build(config: ConfigDict) -> Suite:
+    """Returns the prompts at `data.path`, with the tools of `data.task_file` and `data.mcp`."""
     require_unmasked(config, "data.mcp")
     data, server = config.data, None
     source = data.task_file or (stockroom.__name__ if data.sample and not data.path else "")
@@ -168,7 +177,7 @@ def _is_blank(reference: Any) -> bool:
 def _report_blank_references(
     places: Sequence[str], total: int, rewards: Sequence[scoring.Reward]
 ) -> None:
-    """Refuses them where references are what scores. A user's reward may expect some blanks."""
+    """Refuses blank references if references are the score, and warns if a reward reads them."""
     problem = f"{places[0]}: the reference is blank (in {len(places)} of {total} rows)."
     if not rewards:
         raise InputError(
@@ -186,11 +195,6 @@ def _verifier(rewards: Sequence[scoring.Reward], tasks: Sequence[Task]) -> Verif
         return scoring.verify_by_reference
     _log.info("There are no references and no rewards, so a judge scores every prompt.")
     return None
-
-
-# MERGED: The user's own prompts, with tools from a Python file, an MCP server or both.
-
-_SAMPLE = "prompts.jsonl"
 
 
 def _write_sample(folder: Path, seed: int) -> None:

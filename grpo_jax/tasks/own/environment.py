@@ -1,4 +1,10 @@
-"""The user's functions and MCP server as an environment, in which a bad tool costs one turn."""
+"""Checks a user's task file, and runs its tools and an MCP server's as an environment.
+
+A tool that raises or times out gives the model an error, and the episode goes on. A plain function
+that hangs is left running, and the episode continues in another thread. If the teardown then fails
+or hangs, that is only logged; if `final_state` does, the episode scores 0. `async` tools share an
+event loop apart from the run's, so that they cannot block or end the run.
+"""
 
 import asyncio
 import contextlib
@@ -35,9 +41,21 @@ from grpo_jax.types import (
     Trajectory,
 )
 
-# MERGED: What a user's task file defines, checked before any work is done.
-
 _REWARD_PARAMETERS = ("prompt", "answer", "reference", "row", "calls", "state", "status")
+
+
+_Job = tuple[Future[Any], Callable[[], Any]]
+
+
+_GRACE_SECONDS = 0.1
+
+
+if TYPE_CHECKING:
+    from grpo_jax.tools.mcp_client import McpServer
+
+LOST_STATE = ""  # In place of the final state's JSON.
+
+_log = logging.getLogger(__name__)
 
 
 class _Names(pydantic.BaseModel):
@@ -52,6 +70,8 @@ class _Names(pydantic.BaseModel):
 
 @dataclass(frozen=True)
 class OwnModule:
+    """The checked contents of a task file."""
+
     system_prompt: str
     rubric: str
     tools: Sequence[FunctionTool]
@@ -62,6 +82,7 @@ class OwnModule:
 
 
 def read_module(source: str, names: dict[str, Any]) -> OwnModule:
+    """Checks the `names` that the task file `source` defines, before any work is done."""
     try:
         given = _Names.model_validate(names)
     except pydantic.ValidationError as invalid:
@@ -76,7 +97,7 @@ def read_module(source: str, names: dict[str, Any]) -> OwnModule:
         unknown = inspect.signature(reward).parameters.keys() - set(_REWARD_PARAMETERS)
         if unknown or inspect.iscoroutinefunction(reward):
             raise InputError(
-                f"{source}: the reward {name_of(reward)} must be a plain function of any of"
+                f"{source}: the reward {_name_of(reward)} must be a plain function of any of"
                 f" {', '.join(_REWARD_PARAMETERS)}."
             )
     tools = [_as_tool(source, function) for function in given.TOOLS]
@@ -85,7 +106,7 @@ def read_module(source: str, names: dict[str, Any]) -> OwnModule:
     return OwnModule(*texts, tools, given.REPLAYABLE_TOOLS, given.REWARDS, *hooks)
 
 
-def name_of(function: Callable[..., Any]) -> str:
+def _name_of(function: Callable[..., Any]) -> str:
     return getattr(function, "__name__", repr(function))
 
 
@@ -99,16 +120,14 @@ def _as_tool(source: str, function: Callable[..., Any]) -> FunctionTool:
         return FunctionTool(function, bound=["state"] * ("state" in parameters))
     except Exception as error:
         cause = str(error).partition("\n")[0]
-        raise InputError(f"{source}: {name_of(function)} cannot be a tool: {cause}") from None
+        raise InputError(f"{source}: {_name_of(function)} cannot be a tool: {cause}") from None
 
 
-# MERGED: One thread for an episode's blocking code, since a connection often belongs to its thread.
+class _EpisodeThread:
+    """One thread for an episode's blocking code, since a connection often belongs to its thread.
 
-_Job = tuple[Future[Any], Callable[[], Any]]
-
-
-class EpisodeThread:
-    """Python cannot stop a thread. One that hangs is left behind, and does not delay the exit."""
+    Python cannot stop a thread. One that hangs is left behind, and does not delay the exit.
+    """
 
     def __init__(self) -> None:
         self._jobs: queue.SimpleQueue[_Job | None] | None = None
@@ -143,13 +162,11 @@ def _work(jobs: queue.SimpleQueue[_Job | None]) -> None:
                 future.set_exception(error)
 
 
-# MERGED: An event loop apart from the run's, so that a user's `async` tool cannot block or end the run.
+class _SideLoop:
+    """The event loop of `async` tools, which is replaced if one of them blocks it.
 
-_GRACE_SECONDS = 0.1
-
-
-class SideLoop:
-    """All calls share it, as they may share a client. If one blocks it, later ones get another."""
+    All calls share it, since they may share a client.
+    """
 
     def __init__(self) -> None:
         self._loop: asyncio.AbstractEventLoop | None = None
@@ -175,7 +192,10 @@ class SideLoop:
 
 
 async def _held(coroutine: Coroutine[Any, Any, Any]) -> Any:
-    """An exit would stop the loop, and a cancellation of the tool's own would pass for ours."""
+    """Awaits a tool, and turns its own exit or cancellation into an ordinary error.
+
+    An exit would stop the loop, and a cancellation would be mistaken for our timeout.
+    """
     try:
         return await coroutine
     except (SystemExit, asyncio.CancelledError) as error:
@@ -184,28 +204,19 @@ async def _held(coroutine: Coroutine[Any, Any, Any]) -> Any:
         raise RuntimeError(repr(error)) from None
 
 
-# MERGED: The user's functions and MCP server as an environment, in which a bad tool costs one turn.
-
-if TYPE_CHECKING:
-    from grpo_jax.tools.mcp_client import McpServer
-
-LOST_STATE = ""  # In place of the final state's JSON.
-
-_log = logging.getLogger(__name__)
-
-
 def row_of(task: Task) -> dict[str, Any]:
+    """Returns the fields of a task's row other than `prompt`, `reference` and `split`."""
     return {name: json.loads(value) for name, value in task.context.items()}
 
 
 class OwnEnvironment:
-    """A call is given up after `seconds`, and its result is cut to `characters`."""
+    """The user's tools. A call is given up after `seconds`, and its result cut to `characters`."""
 
     def __init__(
         self, module: OwnModule, server: "McpServer | None", seconds: float, characters: int
     ) -> None:
         self.module, self.server = module, server
-        self.seconds, self.characters, self.loop = seconds, characters, SideLoop()
+        self.seconds, self.characters, self.loop = seconds, characters, _SideLoop()
         self.functions = {function.spec.name: function for function in module.tools}
         tools = [*(function.spec for function in module.tools), *(server.tools if server else ())]
         self.names = distinct_names(tools)
@@ -215,6 +226,7 @@ class OwnEnvironment:
 
     @contextlib.asynccontextmanager
     async def open(self, task: Task) -> AsyncIterator[Session]:
+        """Opens a session, and runs the user's teardown when it ends."""
         session = _Session(self, task)
         try:
             yield session
@@ -223,12 +235,15 @@ class OwnEnvironment:
 
 
 class _Session:
-    """The agent sets it up, so that reading its prompt and tools runs none of the user's code."""
+    """One episode's state and tools.
+
+    The agent calls `set_up`, so that reading the prompt and the tools runs none of the user's code.
+    """
 
     def __init__(self, environment: OwnEnvironment, task: Task) -> None:
         self.instructions, self.tools = environment.module.system_prompt, environment.tools
         self._environment, self._task = environment, task
-        self._thread, self._cleanup, self._state = EpisodeThread(), contextlib.ExitStack(), None
+        self._thread, self._cleanup, self._state = _EpisodeThread(), contextlib.ExitStack(), None
 
     async def set_up(self) -> None:
         if episode := self._environment.module.episode:
@@ -264,7 +279,10 @@ class _Session:
         raise no_such_tool(environment.names)
 
     async def _hook(self, name: str, function: Callable[[], Any]) -> Any:
-        """A tool that hung may still hold the state, so a failure after that is only logged."""
+        """Runs the user's set-up, teardown or `final_state`, whose failure stops the run.
+
+        A tool that hung may still hold the state, so a failure after that is only logged.
+        """
         after_a_hang = self._thread.has_hung
         try:
             async with asyncio.timeout(self._environment.seconds if after_a_hang else None):
@@ -279,7 +297,7 @@ class _Session:
 
 @dataclass(frozen=True)
 class OwnAgent:
-    """The tool loop, between the user's set-up and a note of the final state."""
+    """The tool loop, which first runs the user's set-up and afterwards notes the final state."""
 
     model: LanguageModel
     max_turns: int
@@ -287,6 +305,7 @@ class OwnAgent:
     async def __call__(
         self, task: Task, session: Session, memory: Memory | None, options: Options
     ) -> Trajectory:
+        """Runs an episode, and stores its final state as JSON in the note `state`."""
         assert isinstance(session, _Session)
         await session.set_up()
         trajectory = await ToolLoop(self.model, self.max_turns)(task, session, memory, options)

@@ -1,4 +1,17 @@
-"""Scores an episode by the user's reward functions, or else by the reference."""
+"""Scores an episode by the user's reward functions, or else by the reference.
+
+Against a reference, words are compared after NFKC normalisation, without case or punctuation, and
+numbers by their exact value:
+
+    Same                            Different
+    1,250 and 1250; 12.50 and 12.5  1,25 and 125 or 1.25, since a comma only groups digits
+    -$5, $-5 and ($5)               -5 and 5
+    $5 and 5; 50% and 50            $5 and €5; 50% and 0.5
+    3/4 and ¾                       3/4 and 3-4
+    **José**. and josé              007 and 7; 1.2.10 and 1.2.1; C++ and C#
+
+Where 3.10 is a version and not a number, write a reward.
+"""
 
 import contextlib
 import functools
@@ -20,7 +33,25 @@ import numpy as np
 from grpo_jax.tasks.own.environment import LOST_STATE, row_of
 from grpo_jax.types import InputError, Task, Trajectory, Verdict
 
-# MERGED: Compares an answer with a reference: numbers by value, and words after Unicode normalisation.
+_DASHES = dict.fromkeys(map(ord, "\u02d7\u2010\u2011\u2012\u2013\u2014\u2015\u2796"), "-")
+
+# NFKC would run these into the digits before them, and make 5² into 52.
+_POWER = re.compile("[\u00b2\u00b3\u00b9\u2070\u2074-\u207b]+")
+_FRACTION = re.compile("[\u00bc-\u00be\u2150-\u215e]")
+_THOUSANDS_MARK = re.compile(r"(?<=\d)[\u00a0\u2009\u202f'\u2019](?=\d{3}(?!\d))")
+# Chinese and Japanese put no space between a word and a number.
+_UNSPACED = re.compile("[\u3040-\u30ff\u3400-\u9fff]+")
+_QUOTIENT = re.compile(r"(?<![\d/])(\d+) ?/ ?(?=\d+(?![\d/]))")  # 3/4, but not 3/4/2016.
+# Commas may group thousands, or lakhs. Anything else, such as 007, 1,25 or 1.2.10, is a word.
+_NUMBER = re.compile(r"[-+]?(0|[1-9]\d*|[1-9]\d{0,2}(,\d\d)*(,\d{3})+|(?=\.))(\.\d+)?(e[-+]?\d+)?")
+
+
+Reward = Callable[..., Any]
+
+# The names that metrics, summaries and reports already use beside a user's rewards.
+_OUR_NAMES = """success reward verifier ruler length bonus mixed gain reward_gain chain_success
+    right_tools tool_accuracy used_tools had_tool_error turns tokens tied_groups
+    n tasks values positions clusters unjudged refused"""
 
 
 def _characters(*categories: str) -> str:
@@ -31,16 +62,7 @@ def _characters(*categories: str) -> str:
 
 _LETTER = rf"[\w{_characters('Mn', 'Mc')}]"  # `\w` alone drops the vowel signs of Indic scripts.
 _CURRENCY = rf"[{_characters('Sc')}]"
-_DASHES = dict.fromkeys(map(ord, "\u02d7\u2010\u2011\u2012\u2013\u2014\u2015\u2796"), "-")
-
-# NFKC would run these into the digits before them, and make 5² into 52.
-_POWER = re.compile("[\u00b2\u00b3\u00b9\u2070\u2074-\u207b]+")
-_FRACTION = re.compile("[\u00bc-\u00be\u2150-\u215e]")
-_THOUSANDS_MARK = re.compile(r"(?<=\d)[\u00a0\u2009\u202f'\u2019](?=\d{3}(?!\d))")
-# Chinese and Japanese put no space between a word and a number.
-_UNSPACED = re.compile("[\u3040-\u30ff\u3400-\u9fff]+")
 _MINUS_BEFORE_CURRENCY = re.compile(rf"(?<![\w%])-([a-z]{{0,3}}{_CURRENCY} ?)(?=\.?\d)")
-_QUOTIENT = re.compile(r"(?<![\d/])(\d+) ?/ ?(?=\d+(?![\d/]))")  # 3/4, but not 3/4/2016.
 _DEBIT = re.compile(rf"\A\s*\(({_CURRENCY}) ?([\d.,]+)\)\s*\Z")  # ($5), as accounts write -$5.
 
 _TOKEN = re.compile(
@@ -54,67 +76,11 @@ _TOKEN = re.compile(
     """,
     re.VERBOSE,
 )
-# Commas may group thousands, or lakhs. Anything else, such as 007, 1,25 or 1.2.10, is a word.
-_NUMBER = re.compile(r"[-+]?(0|[1-9]\d*|[1-9]\d{0,2}(,\d\d)*(,\d{3})+|(?=\.))(\.\d+)?(e[-+]?\d+)?")
 
 
 class _Token(NamedTuple):
     value: str | Decimal
     unit: str = ""  # A number's currency sign or percent sign.
-
-
-def matches_reference(answer: str, reference: Any) -> float:
-    """Returns 1 for the same words and numbers in the same order, or else half their F1.
-
-    Any of a list of references will do. A unit counts only where both sides give one.
-    """
-    if isinstance(reference, list):
-        choices = (one for one in reference if one is not None and str(one).strip())
-        return max((matches_reference(answer, one) for one in choices), default=0.0)
-    given, wanted = _tokens(answer), _tokens(str(reference))
-    is_same_text = _folded(answer).split() == _folded(str(reference)).split()
-    if is_same_text or (len(given) == len(wanted) and all(map(_agree, given, wanted))):
-        return 1.0
-    shared = Counter(token.value for token in given) & Counter(token.value for token in wanted)
-    return shared.total() / (len(given) + len(wanted))
-
-
-def _agree(one: _Token, other: _Token) -> bool:
-    return one.value == other.value and (one.unit == other.unit or not (one.unit and other.unit))
-
-
-def _tokens(text: str) -> list[_Token]:
-    text = _folded(_THOUSANDS_MARK.sub(",", text))
-    text = re.sub(r"(?<![\w%)] )\u2212 ?|\u2212", "-", text).translate(_DASHES)
-    text = _MINUS_BEFORE_CURRENCY.sub(r"\1-", _UNSPACED.sub(r" \g<0> ", text))
-    text = _QUOTIENT.sub("\\1\u00f7", _DEBIT.sub(r"\1-\2", text))
-    return [_token(found) for found in _TOKEN.finditer(text)] or [_Token(text.strip())]
-
-
-def _token(found: re.Match[str]) -> _Token:
-    if not (written := found["number"]):
-        return _Token(found[0])
-    value = Decimal(written.replace(",", "")) if _NUMBER.fullmatch(written) else written
-    return _Token(value, found["before"] or found["after"] or "")
-
-
-def _folded(text: str) -> str:
-    """Returns text in NFKC and without case, with ASCII digits and no invisible characters."""
-    text = _FRACTION.sub(r" \g<0>", _POWER.sub(r"^\g<0>", text))
-    text = "".join(c for c in text if unicodedata.category(c) != "Cf")
-    text = unicodedata.normalize("NFKC", unicodedata.normalize("NFKC", text).casefold())
-    text = text.replace("\u2044", "/").replace("\u066b", ".").replace("\u066c", ",")
-    return re.sub(r"\d", lambda digit: str(int(digit[0])), text)
-
-
-# MERGED: Scores an episode by the user's reward functions, or else by the reference.
-
-Reward = Callable[..., Any]
-
-# The names that metrics, summaries and reports already use beside a user's rewards.
-_OUR_NAMES = """success reward verifier ruler length bonus mixed gain reward_gain chain_success
-    right_tools tool_accuracy used_tools had_tool_error turns tokens tied_groups
-    n tasks values positions clusters unjudged refused"""
 
 
 def verify(rewards: Mapping[str, Reward], task: Task, trajectory: Trajectory) -> Verdict:
@@ -141,6 +107,7 @@ def verify_by_reference(task: Task, trajectory: Trajectory) -> Verdict:
 
 
 def asks_for(reward: Reward, parameter: str) -> bool:
+    """Returns whether a reward function has this parameter."""
     return parameter in inspect.signature(reward).parameters
 
 
@@ -189,3 +156,47 @@ def _score(name: str, reward: Reward, known: dict[str, Any], task: Task) -> floa
     if not isinstance(score, numbers.Real | np.bool_) or not 0 <= float(score) <= 1:
         raise InputError(f"{where} gave {score!r}, not a number from 0 to 1.")
     return float(score)
+
+
+def matches_reference(answer: str, reference: Any) -> float:
+    """Returns 1 for the same words and numbers in the same order, or else half their F1.
+
+    Any of a list of references will do. A unit counts only where both sides give one.
+    """
+    if isinstance(reference, list):
+        choices = (one for one in reference if one is not None and str(one).strip())
+        return max((matches_reference(answer, one) for one in choices), default=0.0)
+    given, wanted = _tokens(answer), _tokens(str(reference))
+    is_same_text = _folded(answer).split() == _folded(str(reference)).split()
+    if is_same_text or (len(given) == len(wanted) and all(map(_agree, given, wanted))):
+        return 1.0
+    shared = Counter(token.value for token in given) & Counter(token.value for token in wanted)
+    return shared.total() / (len(given) + len(wanted))
+
+
+def _agree(one: _Token, other: _Token) -> bool:
+    return one.value == other.value and (one.unit == other.unit or not (one.unit and other.unit))
+
+
+def _tokens(text: str) -> list[_Token]:
+    text = _folded(_THOUSANDS_MARK.sub(",", text))
+    text = re.sub(r"(?<![\w%)] )\u2212 ?|\u2212", "-", text).translate(_DASHES)
+    text = _MINUS_BEFORE_CURRENCY.sub(r"\1-", _UNSPACED.sub(r" \g<0> ", text))
+    text = _QUOTIENT.sub("\\1\u00f7", _DEBIT.sub(r"\1-\2", text))
+    return [_token(found) for found in _TOKEN.finditer(text)] or [_Token(text.strip())]
+
+
+def _token(found: re.Match[str]) -> _Token:
+    if not (written := found["number"]):
+        return _Token(found[0])
+    value = Decimal(written.replace(",", "")) if _NUMBER.fullmatch(written) else written
+    return _Token(value, found["before"] or found["after"] or "")
+
+
+def _folded(text: str) -> str:
+    """Returns text in NFKC and without case, with ASCII digits and no invisible characters."""
+    text = _FRACTION.sub(r" \g<0>", _POWER.sub(r"^\g<0>", text))
+    text = "".join(c for c in text if unicodedata.category(c) != "Cf")
+    text = unicodedata.normalize("NFKC", unicodedata.normalize("NFKC", text).casefold())
+    text = text.replace("\u2044", "/").replace("\u066b", ".").replace("\u066c", ",")
+    return re.sub(r"\d", lambda digit: str(int(digit[0])), text)

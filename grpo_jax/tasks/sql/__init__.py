@@ -1,4 +1,13 @@
-"""Questions about SQLite databases, answered by a query and scored by running it."""
+"""Questions about SQLite databases, answered by a query and scored by running it.
+
+`files` reads the data, `scoring` has the reward and the demonstrations, and `tools.sql` the tools.
+
+Questions with the same text or the same query stay in one split. Spider is split by database.
+GeoQuery keeps its published split, in which about 40% of the test questions reword a training
+query; the measure `success_on_new_queries` leaves those out. A question is left out, with a
+warning, if its database is missing, or its query fails, times out, or returns no rows or over
+100,000. So scores are not comparable with published ones.
+"""
 
 import atexit
 import collections
@@ -20,14 +29,9 @@ from grpo_jax.tools.functions import ToolError
 from grpo_jax.tools.sql import Database, SqlEnvironment
 from grpo_jax.types import InputError, Task, Trajectory, Verdict
 
-# MERGED: The TFDS builder of questions about databases.
-
-
-# MERGED: Questions about SQLite databases, answered by a query and scored by running it.
-
 
 class _Unusable(Exception):
-    """Why a question cannot be scored, and the particulars."""
+    """A question that cannot be scored. Its arguments are the reason and the details."""
 
 
 def build(config: ConfigDict) -> Suite:
@@ -62,7 +66,7 @@ def build(config: ConfigDict) -> Suite:
     trained = set(map(_query_of, splits.train))
 
     def verify_by_novelty(task: Task, episode: Trajectory) -> Verdict:
-        """A published split may test a training query again, in other words."""
+        """Verifies an episode, and also measures success on queries that training never had."""
         verdict = verify(databases, task, episode)
         is_new = _query_of(task) not in trained
         return replace(
@@ -116,6 +120,3 @@ def _reference(question: Question, database: Database) -> Reference:
             if same_answer(database.run(spelling, MAX_ROWS), gold, question.sql):
                 return {"sql": question.sql, "shown": spelling}
     return {"sql": question.sql, "shown": question.sql}
-
-
-# MERGED: Questions about SQLite databases.

@@ -1,4 +1,11 @@
-"""Finds databases and questions at a path: a user's own, GeoQuery's or Spider's."""
+"""Finds databases and their questions (a user's own, GeoQuery's or Spider's), and makes some up.
+
+A user's question has `question`, `sql` or `query`, and perhaps `database` (the file's name without
+its ending) and `split`. Beside other files, one called `validation` or `test` gives that split.
+GeoQuery has families of sentences over one query, with variables for the values. Spider has
+`tables.json`, `database/NAME/NAME.sqlite` and `dev.json`, which is the test if there are training
+files.
+"""
 
 import collections
 import contextlib
@@ -15,8 +22,6 @@ from grpo_jax.data.records import read_records, split_name
 from grpo_jax.tools.sql import is_database
 from grpo_jax.types import InputError
 
-# MERGED: GeoQuery's format: families of sentences over one query, with variables for the values.
-
 _STRING = re.compile(r"('(?:[^']|'')*')")
 _TABLE_ALIAS = r"\w+alias\d+"
 _KEYWORDS = re.compile(
@@ -25,65 +30,36 @@ _KEYWORDS = re.compile(
 )
 
 
-def expand(place: str, family: Mapping[str, Any]) -> list[dict[str, str]]:
-    """The question, sql and split of each sentence, with its values in place."""
-    try:
-        examples = {variable["name"]: variable["example"] for variable in family["variables"]}
-        expanded = []
-        for sentence in family["sentences"]:
-            values = examples | {k: v for k, v in sentence["variables"].items() if v}
-            question, sql = _fill(sentence["text"], values), _fill_query(family["sql"][0], values)
-            expanded.append({"question": question, "sql": sql, "split": sentence["question-split"]})
-    except (LookupError, TypeError, AttributeError) as error:
-        raise InputError(f"{place}: not a family in GeoQuery's format ({error!r}).") from None
-    return expanded
-
-
-def shorter_spellings(sql: str) -> list[str]:
-    """Without the tables' aliases, and then with short ones. They take most of a query's tokens."""
-    numbers = {a: i for i, a in enumerate(dict.fromkeys(re.findall(_TABLE_ALIAS, sql)), start=1)}
-
-    def without_aliases(code: str) -> str:
-        return re.sub(rf" AS {_TABLE_ALIAS}|{_TABLE_ALIAS}\.", "", code)
-
-    def short_aliases(code: str) -> str:
-        return re.sub(_TABLE_ALIAS, lambda alias: f"t{numbers[alias[0]]}", code)
-
-    parts = _STRING.split(sql.rstrip("; "))
-    return [
-        "".join(part if i % 2 else _tidy(shorten(part)) for i, part in enumerate(parts))
-        for shorten in (without_aliases, short_aliases)
-    ]
-
-
-def _tidy(code: str) -> str:
-    code = _KEYWORDS.sub(lambda word: word[0].upper(), code.lower())
-    return re.sub(r"(?<=\() | (?=[),])", "", code)
-
-
-def _fill(text: str, values: Mapping[str, str]) -> str:
-    return re.sub(r"\w+", lambda word: values.get(word[0], word[0]), text)
-
-
-def _fill_query(sql: str, values: Mapping[str, str]) -> str:
-    """Strings go in single quotes: in double ones, SQLite would first look for such a column."""
-
-    def fill(token: re.Match[str]) -> str:
-        if token[1] is None:
-            return _fill(token[0], values)
-        return "'" + _fill(token[1], values).replace("'", "''") + "'"
-
-    return re.sub(r'"([^"]*)"|\w+', fill, sql)
-
-
-# MERGED: Finds databases and questions at a path: a user's own, GeoQuery's or Spider's.
-
 _QUESTION_ENDINGS = (".json", ".jsonl", ".csv", ".tsv")
 _SPIDER_FILES = ("train_spider.json", "train_others.json", "dev.json")
 
 
+# The values of the sample database.
+_TOWNS = ("Ashby", "Brook", "Corve", "Dunmere", "Elwick")
+_SHOPS = tuple(
+    f"{colour} {animal}"
+    for colour in ("Red", "Blue", "Gold", "Grey")
+    for animal in ("Fox", "Owl", "Elk", "Hen", "Ram")
+)
+_ABOUT_A_SHOP = {
+    "Where is {}?": "SELECT town FROM shop WHERE name = '{}'",
+    "How many people work at {}?": "SELECT staff FROM shop WHERE name = '{}'",
+    "Which county is {} in?": (
+        "SELECT county FROM town JOIN shop ON town.name = shop.town WHERE shop.name = '{}'"
+    ),
+}
+_ABOUT_A_TOWN = {
+    "How many shops has {}?": "SELECT count(*) FROM shop WHERE town = '{}'",
+    "List the shops of {}, largest first.": (
+        "SELECT name FROM shop WHERE town = '{}' ORDER BY staff DESC"
+    ),
+}
+
+
 @dataclass(frozen=True)
 class Question:
+    """One question, with the query that answers it."""
+
     id: str  # Its file's name, and its place there.
     text: str
     sql: str
@@ -94,18 +70,21 @@ class Question:
 
 @dataclass(frozen=True)
 class Source:
+    """The files of questions and the databases, by name, that a path holds."""
+
     question_files: tuple[Path, ...]
     databases: Mapping[str, Path]
     is_spider: bool = False
 
     def questions(self) -> Iterator[Question]:
+        """Yields the questions of every file."""
         for file in self.question_files:
             split = self._split_of(file)
             for place, record in read_records(file, ["question"]):
                 id = file.name + re.sub(r", line \d+(?=, item)", "", place.removeprefix(str(file)))
                 if "sentences" in record:
-                    for n, sentence in enumerate(expand(place, record), start=1):
-                        shorter = shorter_spellings(sentence["sql"])
+                    for n, sentence in enumerate(_expand(place, record), start=1):
+                        shorter = _shorter_spellings(sentence["sql"])
                         yield _question(f"{id}.{n}", place, sentence, shorter)
                 else:
                     named = {"split": record.get("split") or split}
@@ -120,7 +99,7 @@ class Source:
 
 
 def locate(path: str) -> Source:
-    """`path` is a folder, or a database or a file of questions within one."""
+    """Returns the data at `path`: a folder, or a database or a file of questions within one."""
     given = Path(path).expanduser()
     if not path or not given.exists():
         raise InputError(f"There is nothing at {path!r}. Give a SQLite file and its questions.")
@@ -162,27 +141,55 @@ def _question(id: str, place: str, record: Mapping[str, Any], shorter: list[str]
     return Question(id, question, sql, shorter, text("database", "db_id"), split)
 
 
-# MERGED: A made-up database of shops, with questions in the format of a user's own.
+def _expand(place: str, family: Mapping[str, Any]) -> list[dict[str, str]]:
+    """Returns the question, sql and split of each sentence in a GeoQuery family."""
+    try:
+        examples = {variable["name"]: variable["example"] for variable in family["variables"]}
+        expanded = []
+        for sentence in family["sentences"]:
+            values = examples | {k: v for k, v in sentence["variables"].items() if v}
+            question, sql = _fill(sentence["text"], values), _fill_query(family["sql"][0], values)
+            expanded.append({"question": question, "sql": sql, "split": sentence["question-split"]})
+    except (LookupError, TypeError, AttributeError) as error:
+        raise InputError(f"{place}: not a family in GeoQuery's format ({error!r}).") from None
+    return expanded
 
-_TOWNS = ("Ashby", "Brook", "Corve", "Dunmere", "Elwick")
-_SHOPS = tuple(
-    f"{colour} {animal}"
-    for colour in ("Red", "Blue", "Gold", "Grey")
-    for animal in ("Fox", "Owl", "Elk", "Hen", "Ram")
-)
-_ABOUT_A_SHOP = {
-    "Where is {}?": "SELECT town FROM shop WHERE name = '{}'",
-    "How many people work at {}?": "SELECT staff FROM shop WHERE name = '{}'",
-    "Which county is {} in?": (
-        "SELECT county FROM town JOIN shop ON town.name = shop.town WHERE shop.name = '{}'"
-    ),
-}
-_ABOUT_A_TOWN = {
-    "How many shops has {}?": "SELECT count(*) FROM shop WHERE town = '{}'",
-    "List the shops of {}, largest first.": (
-        "SELECT name FROM shop WHERE town = '{}' ORDER BY staff DESC"
-    ),
-}
+
+def _shorter_spellings(sql: str) -> list[str]:
+    """Returns a query without its tables' long aliases, and with short ones, to save tokens."""
+    numbers = {a: i for i, a in enumerate(dict.fromkeys(re.findall(_TABLE_ALIAS, sql)), start=1)}
+
+    def without_aliases(code: str) -> str:
+        return re.sub(rf" AS {_TABLE_ALIAS}|{_TABLE_ALIAS}\.", "", code)
+
+    def short_aliases(code: str) -> str:
+        return re.sub(_TABLE_ALIAS, lambda alias: f"t{numbers[alias[0]]}", code)
+
+    parts = _STRING.split(sql.rstrip("; "))
+    return [
+        "".join(part if i % 2 else _tidy(shorten(part)) for i, part in enumerate(parts))
+        for shorten in (without_aliases, short_aliases)
+    ]
+
+
+def _tidy(code: str) -> str:
+    code = _KEYWORDS.sub(lambda word: word[0].upper(), code.lower())
+    return re.sub(r"(?<=\() | (?=[),])", "", code)
+
+
+def _fill(text: str, values: Mapping[str, str]) -> str:
+    return re.sub(r"\w+", lambda word: values.get(word[0], word[0]), text)
+
+
+def _fill_query(sql: str, values: Mapping[str, str]) -> str:
+    """Fills in a query's values, in single quotes: SQLite takes double ones for a column first."""
+
+    def fill(token: re.Match[str]) -> str:
+        if token[1] is None:
+            return _fill(token[0], values)
+        return "'" + _fill(token[1], values).replace("'", "''") + "'"
+
+    return re.sub(r'"([^"]*)"|\w+', fill, sql)
 
 
 def write_sample_database(folder: Path, seed: int) -> None:

@@ -1,4 +1,10 @@
-"""Scores an episode's last query by running it, with part credit for coming near."""
+"""Scores an episode's last query by running it, and writes demonstrations.
+
+A query is right if it reads a table and returns the same distinct rows as the reference. The
+columns' order counts, and fractions are compared to 10 digits. One database cannot tell a right
+query from one with the same result by chance, and a right query can fail by breaking ties in ORDER
+BY another way.
+"""
 
 import functools
 import json
@@ -14,8 +20,6 @@ from grpo_jax.tools.functions import ToolError
 from grpo_jax.tools.sql import DONE, Database, QueryResult, quoted, shows_columns
 from grpo_jax.types import Environment, Message, Task, ToolCall, Trajectory, Verdict
 
-# MERGED: Scores an episode's last query by running it, with part credit for coming near.
-
 MAX_ROWS = 100_000  # That are compared.
 
 _CREDIT_FOR_RUNNING = 0.05
@@ -27,14 +31,24 @@ _MAX_ERRORS_CHARGED = 4  # So that a clumsy success still beats every failure.
 _QUOTED_OR_COMMENT = re.compile(r"'[^']*'|\"[^\"]*\"|`[^`]*`|\[[^]]*]|--.*|(?s:/\*.*?\*/)")
 
 
+_WRONG_TABLE_SHARE = 0.25
+_STRING_OR_NAME = re.compile(r"'[^']*'|\"[^\"]*\"|\w+\b(?!\s*[.(])")
+
+
 class Reference(TypedDict):
-    """`Task.reference` of a question about a database. Plain JSON."""
+    """The `Task.reference` of a question about a database, as plain JSON."""
 
     sql: str
     shown: str  # A spelling with the same result, for demonstrations.
 
 
 def verify(databases: Mapping[str, Database], task: Task, trajectory: Trajectory) -> Verdict:
+    """Scores the last query of an episode that ends in a reply.
+
+    The right rows earn 1, less 0.05 for each of up to four errors on the way. Other rows earn 0.05,
+    plus 0.05 for any row, and up to 0.2 each for the overlap of columns read and of rows. A query
+    that fails or reads no table earns 0.
+    """
     queries = [
         (call, result)
         for call, result in zip(trajectory.tool_calls, trajectory.results, strict=False)
@@ -68,14 +82,14 @@ def verify(databases: Mapping[str, Database], task: Task, trajectory: Trajectory
 
 
 def same_answer(found: QueryResult, gold: QueryResult, gold_sql: str) -> bool:
-    """The same distinct rows, and in the same order if the reference query sorts its result."""
+    """Returns whether the distinct rows are the same, in order too if the reference sorts them."""
     kind = list if _is_sorted(gold_sql) else set
     return found.is_whole and kind(_distinct_rows(found)) == kind(_distinct_rows(gold))
 
 
 @functools.lru_cache(maxsize=64)
 def _gold_result(database: Database, sql: str) -> QueryResult:
-    """It ended in time once. A busy machine must not make it fail now."""
+    """Runs the reference query with ample time, so that a busy machine cannot make it fail."""
     return Database(database.file, 100 * database.seconds).run(sql, MAX_ROWS)
 
 
@@ -84,7 +98,7 @@ def _distinct_rows(result: QueryResult) -> list[tuple[Any, ...]]:
 
 
 def _rounded(cell: Any) -> Any:
-    """Sums taken in another order differ in their last digits."""
+    """Rounds a fraction to 10 digits, since sums taken in another order differ in the last ones."""
     return float(f"{cell:.10g}") if isinstance(cell, float) and not cell.is_integer() else cell
 
 
@@ -99,12 +113,6 @@ def _overlap(one: Set[Any], other: Set[Any]) -> float:
     return len(one & other) / len(one | other)
 
 
-# MERGED: Episodes with a database for the warm start.
-
-_WRONG_TABLE_SHARE = 0.25
-_STRING_OR_NAME = re.compile(r"'[^']*'|\"[^\"]*\"|\w+\b(?!\s*[.(])")
-
-
 async def demonstrate(
     environment: Environment,
     databases: Mapping[str, Database],
@@ -112,6 +120,11 @@ async def demonstrate(
     kind: DemonstrationKind,
     seed: int,
 ) -> Trajectory:
+    """Returns an episode written by rule, with real tool results.
+
+    A "correct" one runs the reference query, after looking up its tables if the prompt does not
+    show their columns. A "format" one puts a random column first, and a quarter use a wrong table.
+    """
     rng = random.Random(seeds.derive(seed, task.id, kind))
     database, sql = databases[task.context["database"]], task.reference["shown"]
     reads = sorted(read for read in database.run(sql, 1).reads if read[0] in database.tables)
