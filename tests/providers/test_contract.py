@@ -1,6 +1,12 @@
 """Runs one conversation with two calls against every quirk, and through every client.
 
-To run it against a real server too, set GRPO_JAX_TEST_URL as docs/proxy.md shows.
+The proxy and `MemoryClient` run it plain and streamed: from the model, from memory, and handed over
+midway. To add a quirk, add a row to quirks.py. It also runs against a real server that calls tools:
+
+    llama-server -m granite-4.0-350m-Q8_0.gguf --jinja -c 4096 --port 8080 &
+    GRPO_JAX_TEST_URL=http://127.0.0.1:8080/v1 pytest tests/providers -k real_server
+
+Set GRPO_JAX_TEST_MODEL and GRPO_JAX_TEST_KEY too if the server needs a model's name or a key.
 """
 
 import asyncio

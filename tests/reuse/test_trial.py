@@ -46,6 +46,7 @@ async def serve(memory, tasks=STREAM, concurrency=32, **options):
     return trial, len(model.requests)
 
 
+@pytest.mark.slow
 def test_a_filled_memory_saves_calls(memory):
     asyncio.run(fill(memory))
     progress = []
@@ -59,6 +60,7 @@ def test_a_filled_memory_saves_calls(memory):
     assert progress == 6 * [32]
 
 
+@pytest.mark.slow
 def test_an_empty_memory_only_replays_the_repeats_of_earlier_batches(memory):
     trial, _ = asyncio.run(serve(memory, concurrency=48))
     earlier = {task.prompt for task in STREAM[:48]}

@@ -11,6 +11,8 @@ from starlette.responses import JSONResponse
 from tests.serving import stack
 from tests.serving.stack import TOOLS, run_tool
 
+pytestmark = pytest.mark.slow
+
 FLAT_TOOLS = [{"type": "function", **tool["function"]} for tool in TOOLS]
 
 

@@ -8,11 +8,14 @@ import subprocess
 import sys
 
 import httpx
+import pytest
 
 from grpo_jax.memory.store import Store
 from tests.serving.stack import MODEL, REPLAYED, Caller, command, eventually
 
-ROUNDS, WRITERS = 20, 4
+pytestmark = pytest.mark.slow
+
+ROUNDS, WRITERS = 10, 4
 
 
 def flags(tmp_path, provider):

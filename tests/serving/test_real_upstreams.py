@@ -21,6 +21,8 @@ from grpo_jax.training.checkpoint import Checkpoints, Progress
 from grpo_jax.types import Conversation, Message, Tool, Trajectory
 from tests.serving import stack
 
+pytestmark = pytest.mark.slow
+
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TOOLS = [{"type": "function", "function": {"name": "ticket", "parameters": stack.SCHEMA}}]
 

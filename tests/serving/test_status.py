@@ -1,7 +1,10 @@
+import pytest
+
 from tests.browser import HOSTILE, browser
 from tests.serving.stack import Caller
 
 
+@pytest.mark.slow
 def test_the_page_shows_a_tenant_its_own_text_as_text(caller, tmp_path_factory, monkeypatch):
     monkeypatch.setenv("no_proxy", "127.0.0.1,localhost")
     caller.learn(HOSTILE)

@@ -165,6 +165,7 @@ def test_audits_take_whole_episodes_and_count_disagreements(tmp_path):
     assert desk.reuse.stats().items() >= {"audited_repeats": 1, "model_disagreed": 1}.items()
 
 
+@pytest.mark.slow
 def test_it_backs_off_when_the_model_begins_to_act_otherwise(tmp_path):
     desk = Desk(tmp_path, audit_rate=0.5)
     desk.warm(100)
@@ -178,6 +179,7 @@ def test_it_backs_off_when_the_model_begins_to_act_otherwise(tmp_path):
     assert any(wrong[:20]) and not any(wrong[30:]) and desk.reuse.stats()["drifts"] == 1
 
 
+@pytest.mark.slow
 def test_what_another_process_forgets_is_unlearned(desk, tmp_path):
     ids = desk.warm()
     Store(tmp_path).forget(ids[1:])
@@ -185,6 +187,7 @@ def test_what_another_process_forgets_is_unlearned(desk, tmp_path):
     assert desk.actions("Who owns 0?") == REPLAYED
 
 
+@pytest.mark.slow
 def test_forgotten_text_leaves_an_idle_partition_and_the_caches(desk, tmp_path):
     ids = desk.warm()
     parsed = weakref.ref(read_query("Who owns 7?"))
@@ -195,6 +198,7 @@ def test_forgotten_text_leaves_an_idle_partition_and_the_caches(desk, tmp_path):
     assert desk.actions("Who owns 500?") == ADAPTED
 
 
+@pytest.mark.slow
 def test_requests_do_not_wait_for_training_and_a_reopened_store_is_learned_again(desk, tmp_path):
     desk.warm()
     release = threading.Event()
