@@ -32,7 +32,7 @@ _log = logging.getLogger(__name__)
 
 
 class _InRun:
-    """Wraps a remote model that is one part of a run's agent, such as Memento's planner.
+    """Wraps a remote model that is one part of a run's agent, such as a planner or an expert.
 
     A refused request gives an empty, cut-off turn, since it would be refused again after a resume.
     An outage stops the run, which can be resumed, because it says nothing of the agent.

@@ -1,4 +1,4 @@
-"""Whole runs at smoke size, each in a process of its own."""
+"""Whole runs at smoke size, by command and from Python."""
 
 import asyncio
 import contextlib
@@ -26,13 +26,8 @@ from grpo_jax.training.checkpoint import Checkpoints
 pytestmark = pytest.mark.slow
 
 # A random model never succeeds, but a random judge tells its attempts apart, so it is updated.
-JUDGED = [
-    "--config=quickstart:smoke",
-    "--config.reward.weights.ruler=1",
-    "--config.grpo.kl=0.1",
-    "--config.grpo.steps=4",
-    "--config.eval.baselines=false",
-]
+OVERRIDES = {"reward.weights.ruler": 1, "grpo.kl": 0.1, "grpo.steps": 4, "eval.baselines": False}
+JUDGED = ["--config=quickstart:smoke", *(f"--config.{k}={v}" for k, v in OVERRIDES.items())]
 CLI = "from grpo_jax.experiments import cli; cli.main()"
 KILLED_IN_STEP_4 = f"""
 import itertools, os, signal
@@ -67,7 +62,7 @@ def finish(process, status=0):
 @pytest.fixture(scope="module")
 def whole(tmp_path_factory):
     workdir = tmp_path_factory.mktemp("whole")
-    finish(start("train", *JUDGED, f"--workdir={workdir}"))
+    asyncio.run(api.train(api.load_config("quickstart:smoke", OVERRIDES), workdir))
     return workdir
 
 

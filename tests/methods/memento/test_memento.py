@@ -17,9 +17,10 @@ from grpo_jax.methods.memento import bank
 from grpo_jax.reporting.metrics import read_metrics
 from grpo_jax.runs.evaluate import evaluate
 from grpo_jax.runs.train import train
+from grpo_jax.runs.workdir import Workdir
 from grpo_jax.tasks.suite import build_suite
 from grpo_jax.training import trainer as loop
-from grpo_jax.training.checkpoint import Checkpoints
+from grpo_jax.training.checkpoint import Checkpoints, Progress
 from grpo_jax.types import InputError
 from tests.remote import remote_model
 
@@ -176,6 +177,33 @@ def test_a_teams_specialists_are_the_executors_tools(remote, tmp_path):
     suite, episode = one_episode(config)
     asked = [message.content for message in episode.conversations[1].messages[1:]]
     assert asked == ["Who?", "Ann"] and not suite.verify(suite.test[0], episode).success
+
+
+def stored(folder, config):
+    """Returns a run that has saved its config and one checkpoint without weights."""
+    run = Workdir(folder)
+    run.create()
+    run.write("config", {"config": config.to_dict()})
+    Checkpoints(run.checkpoints).save(Progress(0))
+    return run
+
+
+def test_a_resume_keeps_the_rule_for_guesses_that_its_run_began_with(tmp_path):
+    def configure(value):
+        return api.load_config("memento:smoke", {"memento.keep_guesses": value})
+
+    run = stored(tmp_path / "run", configure(True))
+    run.require_same(run.carried_over(configure(None)))
+    assert Workdir(tmp_path / "new").carried_over(configure(None)).memento.keep_guesses is None
+    with pytest.raises(InputError, match="keep_guesses was True"):
+        run.require_same(run.carried_over(configure(False)))
+
+
+def test_a_stored_config_has_no_secret_of_a_server(tmp_path):
+    servers = "db postgres://me:SECRET@db/x; http://127.0.0.1:9/mcp?key=SECRET"
+    config = api.load_config("memento:smoke", {"memento.servers": servers})
+    stored(tmp_path, config).require_same(config)
+    assert "SECRET" not in (tmp_path / "config.json").read_text()
 
 
 @pytest.mark.parametrize(

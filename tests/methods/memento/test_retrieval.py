@@ -50,6 +50,7 @@ def test_soft_q_bootstraps_from_the_next_task():
 
 
 @pytest.mark.parametrize("objective", ["cross_entropy", "soft_q"])
+@pytest.mark.slow
 def test_learned_retrieval_overtakes_cosine_where_the_nearest_case_misleads(store, objective):
     """Each customer's one case has the other verb. Only a case with the right verb helps."""
     rng = random.Random(0)

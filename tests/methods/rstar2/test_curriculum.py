@@ -38,6 +38,7 @@ def test_limits_rise_by_step_to_the_agents_own():
     assert limits == [(8, 1)] * 2 + [(16, 3)] * 3 and staged[5] is trainer
 
 
+@pytest.mark.slow
 def test_the_last_stage_drops_what_is_always_solved_and_resets_the_optimiser():
     (trainer, start), config = warm_started(), from_fields({"curriculum.hard_from": 1})
     state, at, *_ = asyncio.run(trainer.step(trainer.trainee.init(start), Progress(0)))

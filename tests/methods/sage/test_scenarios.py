@@ -109,7 +109,7 @@ def test_only_the_final_state_counts(suite):
     assert judged(change, "done") == (False, 0.25)
     assert judged(change, mail, mail, "done") == (False, 0.33)
     assert judged(change, mail, f"resolve({id!r})", "done") == (False, 0.33)
-    assert judged(change, mail) == (False, 0.5)
+    assert judged(change, mail) == (False, 0)  # It never said that it was done.
     assert judged(f"print({change + mail!r})", "done") == (False, 0)
 
 
