@@ -262,7 +262,7 @@ class _Stream(openai.Stream[ChatCompletionChunk]):
 
     def __init__(self, call: SdkCall, chunks: Iterable[Any], source: Any) -> None:
         self._call, self._chunks, self._source = call, iter(chunks), source
-        self.response = getattr(source, "response", None) or httpx.Response(200)
+        self.response = _response_of(source)
 
     def __iter__(self) -> Iterator[ChatCompletionChunk]:
         return self
@@ -286,7 +286,7 @@ class _AsyncStream(openai.AsyncStream[ChatCompletionChunk]):
 
     def __init__(self, call: SdkCall, chunks: Any, source: Any) -> None:
         self._call, self._chunks, self._source = call, aiter(chunks), source
-        self.response = getattr(source, "response", None) or httpx.Response(200)
+        self.response = _response_of(source)
 
     def __aiter__(self) -> AsyncIterator[ChatCompletionChunk]:
         return self
@@ -305,6 +305,10 @@ class _AsyncStream(openai.AsyncStream[ChatCompletionChunk]):
         if hasattr(self._source, "close"):
             await _awaited(self._source.close())
         await asyncio.to_thread(self._call.finish)
+
+
+def _response_of(source: Any) -> Any:
+    return getattr(source, "response", None) or httpx.Response(200)
 
 
 async def _chained(first: list[Any], rest: AsyncIterator[Any] | None = None) -> AsyncIterator[Any]:
