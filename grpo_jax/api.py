@@ -7,7 +7,8 @@
     Memory        MemoryClient
     Plug-ins      the records, and the helpers for a loss, a stage, a data set or a method
 
-Each name is imported when it is first used, so `MemoryClient` and `load_run` do not load JAX.
+Each name is imported when it is first used. So `load_run` does not load JAX, and `MemoryClient`
+does not load the training code.
 """
 
 import importlib

@@ -30,9 +30,9 @@ def loaded(*prefixes):
 
 dir(api)
 assert loaded("grpo_jax.", "numpy.") == ["grpo_jax", "grpo_jax.api"]
-api.MemoryClient
-found = loaded("jax.", "grpo_jax.training.", "grpo_jax.learning.", "grpo_jax.runs.")
 api.load_run
-print(found + loaded("jax."))
+assert not loaded("jax.")
+api.MemoryClient
+print(loaded("grpo_jax.training.", "grpo_jax.learning.", "grpo_jax.sampling.", "orbax."))
 """
     assert subprocess.check_output([sys.executable, "-c", program], text=True) == "[]\n"

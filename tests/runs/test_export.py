@@ -2,7 +2,6 @@ import json
 
 import jax
 import numpy as np
-import peft
 import pytest
 import torch
 import transformers
@@ -17,6 +16,8 @@ from grpo_jax.types import Message, Options, Tool, ToolCall
 from tests import tiny
 from tests.models.test_decoder import SMALL
 from tests.models.tiny_tokenizers import write_tokenizer
+
+pytestmark = pytest.mark.slow
 
 TOKENS = np.arange(40)[None] * 7 % 96
 FIND = {"words": {"type": "string"}, "order": {"enum": ["new", 2]}, "ids": {"type": "array"}}
@@ -61,6 +62,8 @@ def logits(model):
 
 @pytest.mark.parametrize(("kind", "rank"), [("llama", 4), ("qwen3", 4), ("qwen2", 0)])
 def test_transformers_and_peft_give_our_logits(tmp_path, kind, rank):
+    import peft  # Late, since it takes seconds, even where this test is left out.
+
     ours = trained_run(tmp_path, kind, rank)
     merged, *adapters = api.export(tmp_path / "run", tmp_path / "out")
     loaded = [transformers.AutoModelForCausalLM.from_pretrained(merged)]

@@ -76,7 +76,7 @@ def test_a_runs_policy_chats_and_acts_as_in_its_test(trained, policy):
 @pytest.mark.slow
 def test_mistakes_name_their_fix(trained, policy, tmp_path, caplog):
     config, folder = trained
-    learner = asyncio.run(api.load_policy(config))
+    learner = asyncio.run(api.load_policy(folder, stages=[api.per_trajectory(by_text)]))
     group = asyncio.run(learner.rollout(learner.suite.test[0]))
     stored = tuple((x,) for x in api.load_run(folder).trajectories(step=1).trajectory)
     for advice, mistake in {
@@ -86,6 +86,7 @@ def test_mistakes_name_their_fix(trained, policy, tmp_path, caplog):
         "use `ask`": lambda: asyncio.run(learner.rollout("Who?")),
         "a role and text": lambda: asyncio.run(learner.chat(["Hello"])),
         "without inference_only": lambda: asyncio.run(policy.score(group)),
+        "grpo.stages": lambda: asyncio.run(api.load_policy(folder)),
         "holds no run": lambda: asyncio.run(api.load_policy(tmp_path)),
         "is for a run": lambda: asyncio.run(api.load_policy(config, checkpoint=2)),
     }.items():
