@@ -10,6 +10,7 @@ from grpo_jax.runs.config import from_fields, load_config
 from grpo_jax.types import InputError
 
 
+@pytest.mark.slow
 def test_a_step_computes_each_distinct_token_once():
     overrides = {"model.name": "random:tiny", "system.buckets": 1, "system.max_batch": 4}
     config = workloads.workload_config("shared_prompt", overrides)
@@ -21,6 +22,7 @@ def test_a_step_computes_each_distinct_token_once():
     assert sum(result["seconds"].values()) <= result["seconds_per_step"] and result["peak_gb"] > 0
 
 
+@pytest.mark.slow
 def test_the_agent_workload_steps_from_a_warm_start():
     brief = {"grpo.groups_per_step": 1, "grpo.group_size": 2}
     result = asyncio.run(step.measure("agent", load_config("quickstart:smoke", brief), 1, []))
@@ -33,6 +35,7 @@ def test_the_updates_memory_grows_no_faster_than_the_tokens():
     assert short["working_gb"] < long["working_gb"] < 4.4 * short["working_gb"]
 
 
+@pytest.mark.slow
 def test_qwen3_4b_at_8000_tokens_fits_one_device_of_80_gb():
     config = load_config("qwen3_gpu", {"model.name": "random:qwen3-4b"})
     result = fit.check(config, devices=1, device_gb=80)
@@ -40,6 +43,7 @@ def test_qwen3_4b_at_8000_tokens_fits_one_device_of_80_gb():
     assert result["fits"] and min(result["microbatch_tokens"], result["cache_slots"]) >= 8000
 
 
+@pytest.mark.slow
 def test_a_7b_models_weights_optimiser_and_cache_are_split_over_eight_devices():
     overrides = {"model.name": "random:qwen2.5-7b", "model.lora_rank": 0}
     result = fit.check(load_config("qwen3_tpu", overrides), devices=8, device_gb=80)
@@ -57,6 +61,7 @@ def test_what_cannot_fit_or_run_is_refused():
         peers.check(["verl"], config)
 
 
+@pytest.mark.slow
 def test_the_proxys_benchmark_sends_hits_and_misses_without_error(monkeypatch):
     monkeypatch.setenv("no_proxy", "127.0.0.1")
     result = latency.measure(from_fields({"reuse.embedder": "hashing"}), entries=200, seconds=1)

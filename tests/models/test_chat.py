@@ -229,6 +229,7 @@ def test_a_lone_surrogate_is_replaced():
     assert "a?b" in chat.decode(chat.prompt([Message("user", "a\udc80b")], ()))
 
 
+@pytest.mark.slow
 def test_smollm2_gets_the_compact_format_in_its_own_frame():
     chat = load_chat_format("HuggingFaceTB/SmolLM2-135M-Instruct")
     assert chat.prompt(EPISODE[:-1], TOOLS) == chat.encode(

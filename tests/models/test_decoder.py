@@ -76,6 +76,7 @@ def test_bfloat16_is_close_and_gives_float32_logits(tmp_path):
     assert 1e-4 < np.abs(found - expected).mean() < 0.03
 
 
+@pytest.mark.slow
 def test_logits_match_transformers_for_the_real_model():
     name = "HuggingFaceTB/SmolLM2-135M-Instruct"
     tokens = np.random.default_rng(0).integers(49152, size=(1, 32))

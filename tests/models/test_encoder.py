@@ -12,6 +12,7 @@ from grpo_jax.types import InputError
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 
 
+@pytest.mark.slow
 def test_embeddings_match_transformers_on_the_real_model():
     folder = model_folder(MINILM)
     tokenizer = transformers.AutoTokenizer.from_pretrained(folder)

@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from scipy import stats
+from scipy import special, stats
 
 from grpo_jax.models import sharding, weights
 from grpo_jax.sampling import steps
@@ -19,14 +19,23 @@ STOPS = tuple(range(0, 320, 12))
 
 def run(sampler, requests):
     async def together():
-        engine = Batcher(sampler)
-        return await asyncio.gather(*map(engine.run, requests))
+        batcher = Batcher(sampler)
+        return await asyncio.gather(*map(batcher.run, requests))
 
     return asyncio.run(together())
 
 
+def plain_logprobs(tree, prompt, ids, temperature):
+    """Indexes on the host, since JAX would compile that again for each length."""
+    tokens = np.array([*prompt, *ids])
+    padded = np.pad(tokens, (0, -len(tokens) % 128))
+    table = np.asarray(tiny.plain_logits(tiny.DECODER, tree, padded[None]))[0] / temperature
+    positions = np.arange(len(prompt), len(tokens))
+    return special.log_softmax(table, -1)[positions - 1, tokens[positions]]
+
+
 def assert_exact(request, tree=None, atol=1e-4):
-    expected = tiny.plain_logprobs(
+    expected = plain_logprobs(
         tree or tiny.tiny_weights(), request.prompt, request.ids, request.temperature or 1.0
     )
     np.testing.assert_allclose(request.logprobs, expected, atol=atol)
@@ -81,15 +90,14 @@ def test_episodes_wait_their_turn_and_survive_eviction():
     assert sampler.work["tokens/prefill"] > 3 * sampler.sizes.cache_slots
 
 
+@pytest.mark.slow
 def test_the_distribution_is_exact_while_rows_merge_and_split():
     n, temperature = 3000, 0.3
     sampler = tiny.tiny_sampler(max_batch=64)
     requests = run(sampler, [SamplingRequest(PROMPT, 2, temperature, seed=i) for i in range(n)])
     pairs, counts = np.unique([r.ids for r in requests], axis=0, return_counts=True)
     common = counts >= 15
-    chances = [
-        tiny.plain_logprobs(tiny.tiny_weights(), PROMPT, p, temperature) for p in pairs[common]
-    ]
+    chances = [plain_logprobs(tiny.tiny_weights(), PROMPT, p, temperature) for p in pairs[common]]
     expected = n * np.exp(np.sum(chances, axis=1, dtype=float))
     observed = counts[common]
     assert len(observed) > 8
@@ -131,6 +139,7 @@ def test_no_cached_prefix_outlives_its_weights_and_donation_is_harmless(trained)
     assert_exact(run(sampler, [SamplingRequest(PROMPT, 4)])[0], tiny.tiny_weights(seed=1))
 
 
+@pytest.mark.slow
 def test_eight_devices_sample_what_one_does():
     def sample(sampler):
         return run(sampler, [SamplingRequest(PROMPT, 6, seed=i) for i in range(2)])

@@ -91,6 +91,7 @@ def assert_learner_sees_what_was_sampled(family, episode):
 @pytest.mark.parametrize(
     ("family", "thinking"), [("qwen3", False), ("qwen3", True), ("llama3", False), ("llama3", True)]
 )
+@pytest.mark.slow
 def test_parallel_calls_then_an_answer(family, thinking):
     model = taught(family)[0]
     episode = play(model, thinking=thinking)
@@ -103,6 +104,7 @@ def test_parallel_calls_then_an_answer(family, thinking):
     assert_learner_sees_what_was_sampled(family, episode)
 
 
+@pytest.mark.slow
 def test_a_budget_closes_the_thinking_with_tokens_that_get_no_gradient():
     model = taught("qwen3")[0]
     episode = play(model, thinking=True, thinking_budget=BUDGET)
@@ -112,6 +114,7 @@ def test_a_budget_closes_the_thinking_with_tokens_that_get_no_gradient():
     assert_learner_sees_what_was_sampled("qwen3", episode)
 
 
+@pytest.mark.slow
 def test_a_cut_inside_the_thinking_gives_no_answer_and_no_call():
     episode = play(taught("qwen3")[0], thinking=True, max_tokens=9)
     (turn,) = episode.turns
@@ -120,6 +123,7 @@ def test_a_cut_inside_the_thinking_gives_no_answer_and_no_call():
     assert_learner_sees_what_was_sampled("qwen3", episode)
 
 
+@pytest.mark.slow
 def test_an_episode_keeps_its_cache_across_tool_calls():
     model = taught("llama3")[0]
     model.sampler.forget()
@@ -129,6 +133,7 @@ def test_an_episode_keeps_its_cache_across_tool_calls():
     assert work["tokens/prefill"] + work["tokens/decode"] == len(last.prompt + last.ids) - 1
 
 
+@pytest.mark.slow
 def test_scores_equal_a_full_forward_pass():
     model, _, state = taught("llama3")
     messages, texts = [Message("user", "Well?")], ["Yes", "No"]
@@ -138,6 +143,7 @@ def test_scores_equal_a_full_forward_pass():
     np.testing.assert_allclose(found, [x.sum() for x in expected], atol=1e-3)
 
 
+@pytest.mark.slow
 def test_a_full_context_ends_the_episode_but_a_first_prompt_past_it_is_an_error():
     model = taught("llama3")[0]
     first = play(model).turns[0].tokens

@@ -336,6 +336,7 @@ asyncio.run(main())
 
 
 @pytest.mark.parametrize("user", [None, 65534], ids=["this user", "an ordinary user"])
+@pytest.mark.slow
 def test_the_process_limit_holds_and_everything_dies_with_its_host(user):
     python = "/usr/bin/python3" if user else sys.executable
     if user and (os.getuid() or not Path(python).exists()):
@@ -351,6 +352,7 @@ def test_the_process_limit_holds_and_everything_dies_with_its_host(user):
     assert_all_end(started)
 
 
+@pytest.mark.slow
 def test_the_benchmark_loses_and_mixes_up_nothing():
     result = asyncio.run(benchmark.measure(from_fields({}), 300))
     ways = ("warm", "fresh_same_limits", "fresh_bare")

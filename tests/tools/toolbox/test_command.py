@@ -15,6 +15,8 @@ from grpo_jax.tools.functions import ToolError
 from grpo_jax.tools.mcp_client import McpServer
 from grpo_jax.tools.sandbox import IsolationUnavailable, Sandbox
 
+pytestmark = pytest.mark.slow
+
 COMMAND = [sys.executable, "-m", "grpo_jax.experiments.cli", "toolbox"]
 
 
