@@ -31,20 +31,17 @@ from grpo_jax.types import InputError
 
 _SPACE = re.compile(r"\s*")
 
-
 _ONE_COLUMN = "\x1f"  # A delimiter that no text has: without a second column, commas are text.
 _DELIMITERS = _ONE_COLUMN + ",;\t|"
 _DIALECT: dict[str, Any] = {"skipinitialspace": True, "strict": True}
 _MAX_TITLE_LINES = 20
 _MAX_CELL_CHARS = 2**31 - 1  # The most that `csv` accepts on every platform.
 
-
 Placed = tuple[str, dict[str, Any]]  # "FILE, line N", and the record there.
 
 _JSON_START = re.compile(r"\s*(\{|\[\s*[{\]])")  # "[Draft] Prompts" is a title.
 SPLIT_NAMES = {name: name for name in ("", "train", "validation", "test")}
 SPLIT_NAMES |= dict.fromkeys(["dev", "val", "valid"], "validation")
-
 
 _Row = TypeVar("_Row", bound=pydantic.BaseModel)
 _Item = TypeVar("_Item")

@@ -12,6 +12,7 @@ Nothing is downloaded. The files may be TFRecord, ArrayRecord or Parquet. Featur
 import itertools
 import logging
 import math
+import os
 import struct
 from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
@@ -27,8 +28,8 @@ _INFO_FILE = "dataset_info.json"
 _TFRECORD_HEADER = struct.Struct("<Q4x")  # The record's length, and a checksum of that.
 _TFRECORD_FOOTER_BYTES = 4
 _HOW_TO_PREPARE = (
-    "Prepare it with `tfds build NAME --file_format=array_record`, and set TFDS_DATA_DIR if it is "
-    "not in ~/tensorflow_datasets."
+    "Prepare it with `tfds build NAME --file_format=array_record`, or set TFDS_DATA_DIR to where "
+    "it is."
 )
 
 _log = logging.getLogger(__name__)
@@ -52,9 +53,11 @@ def read_dataset(path: str, splits: Mapping[str, str]) -> Iterator[Placed]:
     """
     import tensorflow_datasets as tfds  # It takes seconds, and only this reader needs it.
 
+    data_dir = Path(os.environ.get("TFDS_DATA_DIR") or "~/tensorflow_datasets").expanduser()
     try:
         if path.startswith(_PREFIX):
-            builder = tfds.core.read_only_builder.builder_from_files(path.removeprefix(_PREFIX))
+            name = path.removeprefix(_PREFIX)
+            builder = tfds.core.read_only_builder.builder_from_files(name, data_dir=data_dir)
         else:
             builder = tfds.builder_from_directory(_prepared_folder(Path(path)))
         features = _without_media(path, builder.info.features, tfds.features)
@@ -69,7 +72,7 @@ def read_dataset(path: str, splits: Mapping[str, str]) -> Iterator[Placed]:
         raise
     except tfds.core.registered.DatasetNotFoundError:
         raise InputError(
-            f"{path} is not prepared in {tfds.core.file_utils.get_default_data_dir()}. "
+            f"{path} is not prepared in {data_dir}. "
             f"{_HOW_TO_PREPARE} If it has several configs, name one: tfds:NAME/CONFIG."
         ) from None
     except Exception as error:  # TFDS and its readers have no common type of error.
@@ -191,6 +194,6 @@ def _as_json(value: Any, feature: Any, kinds: Any) -> Any:
             return feature.int2str(value) if value >= 0 else None
         case float() if math.isnan(value):
             return None
-        case float() if feature.np_dtype == np.float32:
+        case float() if float(np.float32(value)) == value:  # TFDS stores floats in 32 bits.
             return float(str(np.float32(value)))  # 0.1, and not 0.10000000149.
     return value

@@ -44,7 +44,6 @@ _ENDINGS = (".json", ".jsonl", ".csv", ".tsv")
 
 _Text = Annotated[str, pydantic.StringConstraints(strip_whitespace=True, min_length=1)]
 
-
 _MIN_F1 = 0.5
 _CITATION = re.compile(r"\[\s*\d+\s*]")
 _SENTENCE_END = re.compile(r"(?<=[.!?])\s+(?=[A-Z])")

@@ -32,18 +32,16 @@ _ENDINGS = (".jsonl", ".json", ".csv", ".tsv")
 _SPLITS = ("train", "validation", "test")
 _NUMBER = re.compile(r"-?(\d{1,30}|\d{1,3}(,\d{3}){1,9})?(\.\d{1,30})?")
 
-
+# For "format" demonstrations.
 _RANDOM_OPERATOR_SHARE = 0.5
 _REPAIR_SHARE = 0.25
 _OPERAND = re.compile(r"[\d.]+")
-
 
 INSTRUCTIONS = r"Use Python. End with \boxed{number}."
 
 _STEP = re.compile(r"<<([\d.+\-*/() ]+)=([^<>=]+)>>")
 _NUMBER_IN_TEXT = re.compile(r"\d+(?:,\d{3})*(?:\.\d+)?|\.\d+")
 _BOXED = re.compile(r"\\boxed\{([^{}]*)\}")
-
 
 _SAMPLE_PROBLEMS = (
     ("Ann has {} pens and gets {}. How many now?", "+", operator.add),

@@ -30,7 +30,6 @@ from grpo_jax.types import InputError, Task
 _INDEX_VERSION = 1
 _INSTRUCTIONS = "Search for names. Then reply with the short answer alone."
 
-
 # The words of the sample questions.
 _ADJECTIVES = ("Pale", "Iron", "Quiet", "Last", "Salt", "Wild", "Glass", "Slow")
 _NOUNS = ("Harbor", "Orchard", "Bridge", "Meadow", "Signal", "Feather", "Canyon", "Clock")

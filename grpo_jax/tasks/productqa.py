@@ -35,7 +35,6 @@ from grpo_jax.types import InputError, Session, Task
 _TABLE, _KEY, _NOTHING = "products", "asin", "none"
 _KEY_CHARS = 40
 
-
 _QUESTIONS, _PRODUCTS = "qa.jsonl", "metadata.json"
 
 Products = Mapping[str, Mapping[str, str]]  # By asin, and then by column.
@@ -44,9 +43,7 @@ _SELECT = re.compile(r"^\s*SELECT\s+\w+\s+FROM\s+\S+?(\s+|;|$)", re.IGNORECASE)
 _Text = Annotated[str, pydantic.StringConstraints(strip_whitespace=True, min_length=1)]
 _METADATA = pydantic.TypeAdapter(dict[str, dict[str, str | int | float | None]])
 
-
 _TABLE_VERSION = 1
-
 
 _SAMPLE_CATEGORIES = {"lamps": "train", "kettles": "train", "fans": "test"}
 _SAMPLE_BRANDS = ("Alder", "Birch", "Cedar", "Damson")

@@ -16,7 +16,6 @@ _ARTICLES = ("a", "an", "the")
 _NO_PUNCTUATION = str.maketrans("", "", string.punctuation)
 _ALL_OR_NOTHING = (["yes"], ["no"], ["noanswer"])
 
-
 SEARCH = "search"
 ASK = Tool("ask", "Ask an expert, at a cost.", {"type": "object", "properties": {}})
 ABOUT = "about"  # The key in a task's context of what it asks about, such as a product.

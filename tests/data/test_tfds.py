@@ -60,9 +60,11 @@ def prepared(tmp_path_factory):
 
     root = tmp_path_factory.mktemp("tfds")
     builder = SizeQuiz(data_dir=root, file_format="array_record")
-    builder.download_and_prepare(
-        download_config=tfds.download.DownloadConfig(try_download_gcs=False)
-    )
+    config = tfds.download.DownloadConfig(try_download_gcs=False)
+    with pytest.MonkeyPatch.context() as patch:
+        # Writing a sequence of sequences asks TensorFlow for this.
+        patch.setattr(kinds.TensorInfo, "dtype", property(lambda info: info.np_dtype))
+        builder.download_and_prepare(download_config=config)
     return root / "size_quiz" / "1.0.0"
 
 

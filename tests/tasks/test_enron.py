@@ -197,6 +197,7 @@ def test_wrong_input_gives_one_message(sample, build, tmp_path):
 
 
 @pytest.mark.parametrize("archive", ["maildir.tar.gz", "kaminski-v.tar.gz"])
+@pytest.mark.slow
 def test_real_mail_parses(public_data, archive):
     files = list(itertools.islice(mail_files.read_files(public_data / "enron" / archive), 300))
     assert len({mailbox for mailbox, _, _ in files}) == 1

@@ -213,6 +213,7 @@ def test_wrong_settings_give_one_message(data):
             build(data, search_url=url, tool_seconds=0.2)
 
 
+@pytest.mark.slow
 def test_searx_and_the_index_give_the_same_episodes(data, suite, searx):
     served, tasks = build(data, search_url=searx), suite.test[:15]
     assert demonstrations(served, tasks, "correct") == demonstrations(suite, tasks, "correct")
@@ -228,12 +229,14 @@ def test_searx_and_the_index_give_the_same_episodes(data, suite, searx):
         ("- film", 0),
     ],
 )
+@pytest.mark.slow
 def test_searx_pages_and_takes_syntax_as_text(world, searx, words, skip):
     expected = world.pages.search(words, 3, skip)
     assert SearxNG(searx, retries=0).search(words, 3, skip) == expected
     assert bool(expected) == (words in ("painter", "- film"))
 
 
+@pytest.mark.slow
 def test_a_server_with_other_pages_is_refused(data, world, searx, monkeypatch):
     monkeypatch.setattr(world.pages, "search", lambda *args: [])
     monkeypatch.setattr("grpo_jax.tasks.enron_web.load_world", lambda *args, **kwargs: world)

@@ -152,6 +152,7 @@ def test_bad_input_is_named(build, tmp_path, second, message):
         build(write(tmp_path / "mine.json", [case(0), second]))
 
 
+@pytest.mark.slow
 def test_bfcl_is_split_by_function_and_the_compact_syntax_can_write_it(build, public_data):
     suite, syntax = build(public_data / "bfcl"), CompactSyntax()
     assert len(every_task(suite)) == 1298 - 2 and len(suite.test) >= 300

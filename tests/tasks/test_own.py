@@ -170,6 +170,7 @@ def test_mistakes_are_named(tmp_path, code, prompts, message):
         suite.verify(suite.test[0], play(suite, "Hi")[0])
 
 
+@pytest.mark.slow
 def test_an_mcp_server_over_stdio_may_hang_block_or_die(tmp_path, monkeypatch):
     (script := tmp_path / "server.py").write_text(SERVER)
     suite = suite_of(tmp_path, mcp=f"{sys.executable} {script}", tool_seconds=60)
@@ -188,6 +189,7 @@ def test_an_mcp_server_over_stdio_may_hang_block_or_die(tmp_path, monkeypatch):
         suite_of(tmp_path, mcp="/no/such/program")
 
 
+@pytest.mark.slow
 def test_an_mcp_server_over_http(tmp_path, monkeypatch):
     monkeypatch.setenv("no_proxy", "127.0.0.1")
     (script := tmp_path / "server.py").write_text(SERVER)

@@ -44,7 +44,6 @@ _MAIL_ENDINGS = (".eml", ".mbox", ".mbx")
 
 _Parts = tuple[str, ...]
 
-
 Found = tuple[str, str, bytes]  # A mailbox, a place, and what may be a message.
 
 _MAX_MESSAGE_BYTES = 500_000_000  # A message is read whole. An mbox or a table may be any size.
@@ -57,7 +56,6 @@ _TABLE_HEADER = re.compile(r"\bfile\b[^\r\n]*\bmessage\b|\bmessage\b[^\r\n]*\bfi
 _SEPARATOR = re.compile(r"From (\S*\s*$|(?=.*\d{4}).*\d:\d\d)")
 _HEADER = re.compile(r"[\w-]+:")
 _ESCAPED = re.compile(r">+From ")
-
 
 _USUAL_NAMES = ("maildir", "maildir.tar*", "maildir.tgz", "maildir.zip", "enron_mail_*gz")
 _ARCHIVE_ENDINGS = (".tar", ".tgz", ".gz", ".bz2", ".xz", ".zip")

@@ -34,7 +34,6 @@ CREATE VIRTUAL TABLE terms USING fts5(
 """
 _RELEVANCE = "bm25(terms, 10.0, 1.0, 0.0, 0.0)"  # Names filter the hits; they do not rank them.
 
-
 UNKNOWN = "I don't know"
 _INSTRUCTIONS = f"Search the mail. Reply: answer [id], or {UNKNOWN}"
 _NAME_CHARS = 40

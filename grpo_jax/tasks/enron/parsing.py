@@ -36,7 +36,6 @@ _MAIL_LABELS = re.compile(r"(unicode-1-1-)?utf-7|iso-2022-(kr|jp-.*)|hz.*|(cp|ib
 _SOFT_BREAK = re.compile(r"(?m)(?<!^--) \n(?!>) ?")
 _BLOCKS = ["blockquote", "br", "div", "h1", "h2", "h3", "h4", "h5", "h6", "li", "p", "pre", "tr"]
 
-
 _ADDRESS = re.compile(r"(?<![\w.+'&=-])[\w.+'&=-]+@[\w.-]*\w")
 _QUOTED_NAME = re.compile(r'"[^"<>]*"(?=\s*<)')
 _NAME_AS_COMMENT = re.compile(r"([^\s,<>]+@[^\s,<>]+) \(([^()]+)\)")

@@ -39,14 +39,13 @@ FACTS = {
 }
 SUBJECT_PREFIX = re.compile(r"^(?:\s*(?:re|fwd?)\s*:)+\s*", re.I)
 
-
 _GAVE_UP = 0.05  # Less than the credit for finding: with the right mail in sight, trying pays.
 _WRONG_MAIL = 0.2
 _UNSOURCED = 0.5
 _CREDIT = 0.1  # Each for finding, reading (where needed) and citing the right mail.
 _CITATION = re.compile(r"\[\s*(\d+)\s*]")
 
-
+# For "format" demonstrations.
 _WRONG_CALL_SHARE = 0.25
 _READ_SHARE = 0.5
 

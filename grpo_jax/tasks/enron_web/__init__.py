@@ -35,7 +35,6 @@ from grpo_jax.types import InputError, Task
 _SUBJECT_CHARS = 2 * NAME_CHARS + len(f" is {RENAMED} ")
 _PROBES = 8
 
-
 # The words of the sample pages.
 _FIRST_NAMES = ("Ines", "Jonas", "Kira", "Lorne", "Mina", "Nils", "Opal", "Piet", "Quinn", "Rosa")
 _LAST_NAMES = ("Garland", "Holloway", "Ingram", "Jessop", "Kendrick", "Lowell", "Marsh", "Norcott")

@@ -41,21 +41,19 @@ COORDINATOR = (
 EMAIL_AGENT = f"Search the mail. Reply: the answer, {RENAMED} NAME, or {UNKNOWN}"
 WEB_AGENT = f"Search the web. Reply: the answer, or {UNKNOWN}"
 
-
 _DAY = r"[A-Z][a-z]+ \d\d?, \d{4}|\d\d? [A-Z][a-z]+ \d{4}"
 _NAME = r"[A-Z][\w'-]+(?: [A-Z]\.)?(?: [A-Z][\w'-]+){1,2}"
 _LAST_OF_ITS_LIST = r"(?![\w'-]|,? [A-Z&]|,? and [A-Z])"
 _IS_A = r"[^.]*?\b(?:is|was) an? "  # Within the first sentence, so that the title is its subject.
 
-
 Source = Literal["mail", "web", "both", "none"]
 
-_DETOUR = 0.8
-_ALL_STEPS = 0.6
+_REWARD_WITH_DETOUR = 0.8
+_CREDIT_FOR_STEPS = 0.6
 _CITATION = re.compile(r"\[\s*(mail|web)\s*]", re.I)
 _CITED: dict[Source, set[str]] = {"mail": {"mail"}, "web": {"web"}, "both": {"web"}, "none": set()}
 
-
+# For "format" demonstrations.
 _WRONG_ROUTE_SHARE = 0.25
 _READ_SHARE = 0.5
 _VALUE_KINDS = (
@@ -177,7 +175,7 @@ def verify(task: Task, trajectory: Trajectory) -> Verdict:
     measures = {"right_source": float(right_source)}
     is_grounded = evidence[-1] if source == "web" else all(evidence)
     if is_attributed and is_grounded and answer == normalise(family.field, reference["answer"]):
-        return Verdict(True, 1.0 if right_source else _DETOUR, is_routed, measures)
+        return Verdict(True, 1.0 if right_source else _REWARD_WITH_DETOUR, is_routed, measures)
 
     expected = {"mail": reference["answer"], "both": f"{RENAMED} {reference['web_topic']}"}
     steps = [*evidence, evidence[0] and mail.reported(expected.get(source, UNKNOWN))]
@@ -186,7 +184,9 @@ def verify(task: Task, trajectory: Trajectory) -> Verdict:
     elif family.pattern:  # The answer is in the text, which a search does not show.
         steps.append(any(hit["id"] == reference["mail"] and "text" in hit for hit in mail.mails))
     steps += [is_routed, right_source]
-    return Verdict(False, round(_ALL_STEPS * statistics.fmean(steps), 3), is_routed, measures)
+    return Verdict(
+        False, round(_CREDIT_FOR_STEPS * statistics.fmean(steps), 3), is_routed, measures
+    )
 
 
 class _Work:
@@ -218,8 +218,8 @@ class _Work:
 
     def searched_for(self, topic: str, question: str) -> bool:
         """Returns whether a search had all of the topic's words, and only the question's."""
-        least, most = set(split_words(topic)), set(split_words(question))
-        return any(least <= query <= most for query in self._queries)
+        needed, allowed = set(split_words(topic)), set(split_words(question))
+        return any(needed <= query <= allowed for query in self._queries)
 
     def reported(self, answer: str) -> bool:
         return normalise(self._field, answer) in self._reports

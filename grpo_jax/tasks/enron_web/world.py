@@ -53,7 +53,6 @@ _PAGE_SHARES: dict[Split, int] = {"train": 5, "validation": 1, "test": 2, "strea
 _DATE_SHARE = 0.2  # Of the mail that could be asked about either way.
 _STREAM_SHARE = 0.25  # Of the training mailboxes' topics.
 
-
 _WORLD_VERSION = 1
 # How many of each 20 topics get each source.
 _DECK: dict[Source, int] = {"mail": 8, "web": 6, "both": 3, "none": 3}

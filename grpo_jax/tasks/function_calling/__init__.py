@@ -44,6 +44,7 @@ from grpo_jax.types import (
     Trajectory,
 )
 
+# For "format" demonstrations.
 _DECLINED_SHARE = 0.15
 _GUESSED_SHARE = 0.5
 _NUMBER = re.compile(r"\d{1,15}(?:\.\d+)?")

@@ -29,7 +29,6 @@ _NO_CALL_FITS = "irrelevance"
 
 Expected = dict[str, dict[str, list[Any]]]  # {tool: {parameter: the values that pass}}
 
-
 # The values of the sample cases.
 _VERBS = ("order", "return", "reserve", "count")
 _GOODS = ("lamps", "desks", "chairs", "rugs", "clocks", "shelves", "mirrors", "stools", "vases")

@@ -26,7 +26,6 @@ from grpo_jax.types import Message, Session, Task, Tool, ToolCall, Trajectory, V
 NO_CALL = "none"
 _INSTRUCTIONS = f"Call what fits, or reply {NO_CALL}."
 
-
 OMITTED = ""  # Among a parameter's values, this allows leaving it out.
 
 _CREDIT_FOR_TOOL = 0.2

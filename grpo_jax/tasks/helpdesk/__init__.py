@@ -37,6 +37,7 @@ _CREDIT_FOR_RECORDS = 0.2
 _COST_OF_NEEDLESS_CALL = 0.05
 _MAX_CALLS_CHARGED = 4  # So that a wasteful success still beats every failure.
 
+# For "format" demonstrations.
 _WRONG_TOOL_SHARE = 0.25
 _SECOND_CALL_SHARE = 0.3  # As among the questions whose first result offers a second call.
 

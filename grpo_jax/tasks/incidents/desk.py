@@ -26,7 +26,6 @@ _OPEN = re.compile(
 )
 Changes = dict[str, dict[str, str]]  # {number: {field: its new value}}
 
-
 DONE = "done"
 CHANGING = ("assign", "resolve")  # Tools, and the methods of `Desk` behind them.
 _INSTRUCTIONS = f"Manage incidents. Reply with the value alone, or {DONE} after a change."

@@ -49,11 +49,9 @@ _FIX_DATES = "Write dates as YYYY-MM-DD."
 
 _File = TypeVar("_File", bound=PurePath)
 
-
 _RANK = re.compile(r"^\d+ [-\u2013\u2014] ")  # As in "3 - Moderate".
 _MAX_UNKNOWN_SHARE = 0.001  # Of the incidents.
 _MAX_NAMED_STATES = 20
-
 
 # The values of the sample log.
 _INCIDENTS = 240

@@ -84,7 +84,6 @@ WORDINGS = {
     ),
 }
 
-
 Split = Literal["train", "validation", "test", "stream"]
 Call = tuple[str, dict[str, str]]
 

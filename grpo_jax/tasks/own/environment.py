@@ -41,17 +41,14 @@ from grpo_jax.types import (
     Trajectory,
 )
 
-_REWARD_PARAMETERS = ("prompt", "answer", "reference", "row", "calls", "state", "status")
+if TYPE_CHECKING:
+    from grpo_jax.tools.mcp_client import McpServer
 
+_REWARD_PARAMETERS = ("prompt", "answer", "reference", "row", "calls", "state", "status")
 
 _Job = tuple[Future[Any], Callable[[], Any]]
 
-
-_GRACE_SECONDS = 0.1
-
-
-if TYPE_CHECKING:
-    from grpo_jax.tools.mcp_client import McpServer
+_GRACE_SECONDS = 0.1  # How long the async tools' loop has to show that it is not blocked.
 
 LOST_STATE = ""  # In place of the final state's JSON.
 

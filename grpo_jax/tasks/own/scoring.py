@@ -45,7 +45,6 @@ _QUOTIENT = re.compile(r"(?<![\d/])(\d+) ?/ ?(?=\d+(?![\d/]))")  # 3/4, but not 
 # Commas may group thousands, or lakhs. Anything else, such as 007, 1,25 or 1.2.10, is a word.
 _NUMBER = re.compile(r"[-+]?(0|[1-9]\d*|[1-9]\d{0,2}(,\d\d)*(,\d{3})+|(?=\.))(\.\d+)?(e[-+]?\d+)?")
 
-
 Reward = Callable[..., Any]
 
 # The names that metrics, summaries and reports already use beside a user's rewards.

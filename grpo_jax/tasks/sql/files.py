@@ -22,6 +22,7 @@ from grpo_jax.data.records import read_records, split_name
 from grpo_jax.tools.sql import is_database
 from grpo_jax.types import InputError
 
+# For respelling GeoQuery's queries.
 _STRING = re.compile(r"('(?:[^']|'')*')")
 _TABLE_ALIAS = r"\w+alias\d+"
 _KEYWORDS = re.compile(
@@ -29,10 +30,8 @@ _KEYWORDS = re.compile(
     r"desc|limit|all|count|max|min|sum|avg)\b"
 )
 
-
 _QUESTION_ENDINGS = (".json", ".jsonl", ".csv", ".tsv")
 _SPIDER_FILES = ("train_spider.json", "train_others.json", "dev.json")
-
 
 # The values of the sample database.
 _TOWNS = ("Ashby", "Brook", "Corve", "Dunmere", "Elwick")

@@ -30,7 +30,7 @@ _COST_OF_ERROR = 0.05
 _MAX_ERRORS_CHARGED = 4  # So that a clumsy success still beats every failure.
 _QUOTED_OR_COMMENT = re.compile(r"'[^']*'|\"[^\"]*\"|`[^`]*`|\[[^]]*]|--.*|(?s:/\*.*?\*/)")
 
-
+# For "format" demonstrations.
 _WRONG_TABLE_SHARE = 0.25
 _STRING_OR_NAME = re.compile(r"'[^']*'|\"[^\"]*\"|\w+\b(?!\s*[.(])")
 
