@@ -11,13 +11,12 @@ import json
 from collections import defaultdict
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 from urllib.parse import quote
 
 from grpo_jax import seeds
 from grpo_jax.memory.records import digest
 from grpo_jax.memory.store import Store
-from grpo_jax.reuse.adapter.templates import Rewording
 from grpo_jax.reuse.episodes import (
     MAX_PER_QUERY,
     SUCCESS,
@@ -41,6 +40,9 @@ from grpo_jax.types import (
     Task,
     Trajectory,
 )
+
+if TYPE_CHECKING:  # `memory stats` imports this module, and need not wait for scikit-learn.
+    from grpo_jax.reuse.adapter.templates import Rewording
 
 _HELD_OUT_EVERY = 5  # One query in this many is held out.
 _TENANT_KEYS = ("proxy.tenant", "client.tenant")
@@ -156,7 +158,7 @@ class Attempt:
 
 
 async def attempt(
-    model: LanguageModel, example: DistillationExample, options: Options, rewording: Rewording
+    model: LanguageModel, example: DistillationExample, options: Options, rewording: "Rewording"
 ) -> Attempt:
     """Has the model write each turn of an example after the stored earlier ones. No tool runs."""
     (conversation,) = example.trajectory.conversations

@@ -12,6 +12,7 @@ from grpo_jax.types import InputError
 CONFIG = from_fields({"reuse.embedder": "hashing"})
 
 
+@pytest.mark.slow
 def test_multi_step_episodes_with_reworded_arguments_are_served_within_the_budget(tmp_path):
     stream = shop.shop(seed=7)
     stream = replace(stream, requests=stream.requests[:500], measured=200)

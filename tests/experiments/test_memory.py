@@ -28,6 +28,7 @@ def store(tmp_path):
     return store
 
 
+@pytest.mark.slow
 def test_stats_search_show_and_forget(store):
     where, owns = f"--store={store.file.parent}", store.entries()[0].id
     assert json.loads(memory("stats", where))["entries"] == 2
@@ -40,6 +41,7 @@ def test_stats_search_show_and_forget(store):
     assert not store.holds(owns) and len(store.entries()) == 1
 
 
+@pytest.mark.slow
 def test_forget_reaches_the_logs_of_a_run_that_has_no_memory(tmp_path):
     (tmp_path / "config.json").write_text('{"format_version": 1}')
     (log := tmp_path / "trajectories/test.txt").parent.mkdir()
@@ -48,6 +50,7 @@ def test_forget_reaches_the_logs_of_a_run_that_has_no_memory(tmp_path):
     assert log.read_text() == "=== 2\nuser       Bob?\n"
 
 
+@pytest.mark.slow
 def test_an_export_imports_whole_and_once(store, tmp_path):
     file, other = tmp_path / "all.jsonl", tmp_path / "other"
     memory("export", file, f"--store={store.file}")

@@ -30,6 +30,7 @@ def test_a_small_index_is_exact():
     assert Index().search(vectors[0], 5) == []
 
 
+@pytest.mark.slow
 def test_scann_is_built_in_the_background_and_new_vectors_stay_findable():
     pytest.importorskip("scann")
     vectors = clustered(1400)
@@ -66,6 +67,7 @@ def test_nan_is_refused():
         Index().add(np.full((1, 4), np.nan, np.float32))
 
 
+@pytest.mark.slow
 def test_shards_together_cover_every_vector():
     pytest.importorskip("scann")
     vectors = np.random.default_rng(1).standard_normal((950, 32), np.float32)

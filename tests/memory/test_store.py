@@ -114,6 +114,7 @@ def test_a_store_remembers_its_first_caller(path):
     assert [Store(path, Counting()).claim(caller) for caller in "aba"] == [True, False, True]
 
 
+@pytest.mark.slow
 def test_a_large_store_finds_its_entries(path):
     store = Store(path, Counting(), exact_below=256)
     for n in range(300):
@@ -190,6 +191,7 @@ for n in itertools.count():
 """
 
 
+@pytest.mark.slow
 def test_every_acknowledged_write_survives_kill_9(path):
     acknowledged = set()
     for round in range(3):

@@ -328,6 +328,7 @@ def test_a_bad_rating_retires_the_same_episode_under_other_times(tmp_path):
     assert front.ask(third) == MODEL
 
 
+@pytest.mark.slow
 def test_the_adapter_serves_new_queries_across_ids_and_times(tmp_path):
     def model(system, query, results):
         day = str(time_of(system).date())
@@ -397,7 +398,9 @@ USES_OF_A_TIME = {
 }
 
 
-@pytest.mark.parametrize("seed", range(6))
+@pytest.mark.parametrize(
+    "seed", [0, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(1, 6))]
+)
 def test_no_reply_holds_another_users_data_or_a_stale_time(tmp_path, seed):
     """Each draw is a partition, in which every episode must be the model's own."""
     rng, served = random.Random(seed), 0

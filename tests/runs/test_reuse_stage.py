@@ -6,11 +6,11 @@ from dataclasses import replace
 
 import pytest
 
-from grpo_jax.training.checkpoint import Progress
 from grpo_jax.memory.embedders import load_embedder
 from grpo_jax.memory.records import Record
 from grpo_jax.memory.store import Store
 from grpo_jax.runs.memory import open_store
+from grpo_jax.training.checkpoint import Progress
 from grpo_jax.types import Entry
 
 

@@ -50,7 +50,6 @@ class GoldCall:
 
     def run(self, call: Call) -> None:
         """Returns no result, which ends the episode."""
-        return
 
     def is_right(self, so_far: Episode, turn: Turn) -> bool:
         """Returns whether the turn is exactly the gold call."""
