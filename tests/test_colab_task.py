@@ -17,4 +17,4 @@ def test_the_notebooks_rewards_pass_a_right_episode():
     said = (Message("assistant", "", (call,)), Message("tool", "3219", tool_call_id="a"))
     episode = Trajectory((Conversation(said),), "3219")
     task = Task("1", "How many metres are 2 miles?", reference="3219")
-    assert scoring.verify(defined["REWARDS"], task, episode).success
+    assert scoring.verify(scoring.by_name(defined["REWARDS"]), task, episode).success

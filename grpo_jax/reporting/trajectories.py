@@ -98,7 +98,7 @@ def keep_evaluation(workdir: epath.Path, split: str, agent: str, groups: Sequenc
 def find_logs(workdir: epath.Path) -> list[Log]:
     """Returns a run's logs: its steps in order, its validation and tests, then each evaluation."""
     logs = []
-    for number, folder in {None: workdir / "trajectories", **_evaluations(workdir)}.items():
+    for number, folder in [(None, workdir / "trajectories"), *_evaluations(workdir).items()]:
         for file in folder.iterdir() if folder.is_dir() else ():
             if file.suffix == ".jsonl" and (name := _LOG_NAME.fullmatch(file.stem)):
                 step = int(name["step"]) if name["step"] else None

@@ -275,7 +275,7 @@ class Run:
 
     def metrics(self) -> pd.DataFrame:
         """Returns a table that is indexed by step, with NaN where a metric was not logged."""
-        rows = read_metrics(self._folder.path) or {"step": []}
+        rows: Any = read_metrics(self._folder.path) or {"step": []}
         return pd.DataFrame(rows, dtype=float).astype({"step": int}).groupby("step").last()
 
     def trajectories(
