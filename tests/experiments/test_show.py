@@ -10,7 +10,7 @@ from etils import epath
 
 from grpo_jax.memory.store import Store
 from grpo_jax.reporting.trajectories import keep_evaluation, save_groups
-from grpo_jax.runs.memory import forget
+from grpo_jax.runs.forget import forget
 from grpo_jax.types import Conversation, Group, InputError, Message, Task, ToolCall, Trajectory
 from tests.release.conftest import ARCHIVES
 
