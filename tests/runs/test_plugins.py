@@ -208,9 +208,9 @@ def test_an_optimiser_gets_the_settings_that_it_names_and_ignores_none(tmp_path)
         first_update(smoke(decayed, optimizer=optax.sgd))
     with pytest.raises(InputError, match="must return an optax optimiser"):
         first_update(smoke(optimizer=lambda rate: rate))
-    stateless, checkpoints = optax.sgd(0.1).init(1.0), Checkpoints(tmp_path)
-    checkpoints.save(Progress(0), optimizer=stateless)
-    assert checkpoints.restore(0, optimizer=stateless) == {"optimizer": stateless}
+    stateless = {"trainable": {"w": np.ones(1)}, "optimizer": optax.sgd(0.1).init(1.0)}
+    Checkpoints(tmp_path).save(Progress(0), **stateless)
+    assert Checkpoints(tmp_path).restore(0, **stateless) == stateless
 
 
 def test_a_plugin_that_the_method_never_loads_is_refused():
@@ -374,3 +374,14 @@ def test_a_sweep_over_a_loss_shares_a_warm_start_that_never_uses_it(ideas):
     assert len(list(Path("sweep/.starts").iterdir())) == 1
     page = api.report("sweep", "report.html").read_text()
     assert "extra.beta" in page and "object unused" in page
+
+
+@pytest.mark.slow
+def test_a_stage_may_drop_every_attempt(tmp_path):
+    config = smoke(tiny.BRIEF_RUN | {"warm_start.demonstrations": 0})
+    rows = []
+    dropping = api.train(
+        config, tmp_path, lambda _, row: rows.append(row), stages=lambda g: replace(g, chains=())
+    )
+    asyncio.run(dropping)
+    assert rows[0]["tokens/update"] == 0
