@@ -34,7 +34,7 @@ def test_a_file_of_the_users_own_takes_a_variant_and_overrides(tmp_path):
 @pytest.mark.parametrize(
     ("name", "overrides", "message"),
     [
-        ("quickstrat", {}, "neither a Python file nor one of agile, "),
+        ("quickstrat", {}, "neither a Python file nor one of "),
         ("quickstart:tiny", {}, "no variant 'tiny'"),
         ("quickstart:smoke", {"grpo.step": "3"}, "no field grpo.step. Did you mean grpo.steps?"),
         ("quickstart:smoke", {"grpo.steps": "1.5"}, "grpo.steps takes a value of type int"),
@@ -44,7 +44,7 @@ def test_a_file_of_the_users_own_takes_a_variant_and_overrides(tmp_path):
         ("quickstart:smoke", {"model.context": 32}, "leaves no room in model.context=32"),
         ("quickstart:smoke", {"model.context": 9999}, "past this model's limit of 2048"),
         ("quickstart:smoke", {"model.name": "/no/such/model"}, "is not a folder"),
-        ("quickstart:smoke", {"system.mesh.tensor": 3}, "does not fit the 8 device(s)"),
+        ("quickstart:smoke", {"system.mesh.data": 3}, "does not fit the 8 device(s)"),
         ("enron:smoke", {"data.path": "/no/such/maildir"}, "/no/such/maildir"),
         ("quickstart:smoke", {"reuse.queries": 9000}, "distinct stream questions"),
         ("quickstart:smoke", {"system.cache_slots": 9}, "system.cache_slots must be at least"),

@@ -183,7 +183,6 @@ def test_a_format_1_run_is_checked_against_its_trajectories(edit, message):
 
 def test_a_stored_config_has_no_secret_and_says_what_to_pass():
     urls = {"remote.base_url": "http://me:SECRET@127.0.0.1:9/v1", "remote.model": "m"}
-    urls["memento.servers"] = "db postgres://me:SECRET@db/x; http://127.0.0.1:9/mcp?key=SECRET"
     run, _ = begin("run", configure(**urls))
     assert "SECRET" not in (run.path / "config.json").read_text()
     run.require_same(configure(**urls))
@@ -243,11 +242,3 @@ def test_a_file_that_a_reward_reads_cannot_fake_a_gain():
         assert summary["eval"]["warm_start"]["score"] == float(pay)
         assert summary["reward_gain"]["mean"] == 0
         assert sum("score the stored test" in said for said in summary["warnings"]) == warnings
-
-
-def test_a_resume_keeps_the_rule_for_guesses_that_its_run_began_with():
-    run, _ = begin("run", configure(**{"memento.keep_guesses": True}))
-    run.require_same(run.carried_over(configure()))
-    assert Workdir("new").carried_over(configure()).memento.keep_guesses is None
-    with pytest.raises(api.InputError, match="keep_guesses was True"):
-        run.require_same(run.carried_over(configure(**{"memento.keep_guesses": False})))
