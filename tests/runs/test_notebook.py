@@ -86,7 +86,7 @@ def test_mistakes_name_their_fix(trained, policy, tmp_path, caplog):
         "use `ask`": lambda: asyncio.run(learner.rollout("Who?")),
         "a role and text": lambda: asyncio.run(learner.chat(["Hello"])),
         "without inference_only": lambda: asyncio.run(policy.score(group)),
-        "grpo.stages": lambda: asyncio.run(api.load_policy(folder)),
+        "Pass the object again": lambda: asyncio.run(api.load_policy(folder)),
         "holds no run": lambda: asyncio.run(api.load_policy(tmp_path)),
         "is for a run": lambda: asyncio.run(api.load_policy(config, checkpoint=2)),
     }.items():
