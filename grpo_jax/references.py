@@ -189,7 +189,7 @@ def _resolve(text: str) -> Any:
     if is_object(text):
         raise InputError(
             f"The run was given {text} from Python, and stores only its name and source. "
-            "Pass the object again, in the config or as an argument of `train`."
+            "Pass the object again, in the config or as an argument of `train` or `load_policy`."
         )
     source, _, name = text.rpartition(":")
     with contextlib.suppress(AttributeError):
