@@ -81,7 +81,7 @@ setup(
         "tpu": ["jax[tpu]", "gcsfs"],
         "gcs": ["gcsfs"],
         "test": [
-            "import-linter",
+            "import-linter>=2.18",
             "hypothesis",
             "ipykernel",
             "mypy",

@@ -2,7 +2,11 @@
 
 import logging
 import re
+import shlex
 import textwrap
+from typing import Any
+
+from grpo_jax.types import InputError
 
 MASK = "***"
 
@@ -104,3 +108,12 @@ def clip(text: str, limit: int) -> str:
 def split_words(text: str) -> list[str]:
     """Returns the lower-case runs of letters and digits, none of which FTS5 reads as syntax."""
     return re.findall(r"[^\W_]+", text.lower())
+
+
+def require_unmasked(config: Any, *names: str) -> None:
+    """Refuses addresses that came from a stored config, which keeps no password or token."""
+    if lacking := [name for name in names if "://" in config[name] and MASK in config[name]]:
+        flags = " ".join(f"--config.{name}={shlex.quote(masked(config[name]))}" for name in lacking)
+        raise InputError(
+            f"A run stores no password or token. Pass {flags} with the real text for {MASK}."
+        )

@@ -9,7 +9,6 @@ import inspect
 import json
 import math
 import os
-import shlex
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -18,7 +17,7 @@ from ml_collections import ConfigDict
 
 from grpo_jax import references, registry
 from grpo_jax.runs import definitions, split_variant
-from grpo_jax.text import MASK, masked
+from grpo_jax.text import masked, require_unmasked
 from grpo_jax.types import InputError
 
 CHECKPOINTS = '"best", "latest" or the number of a step'
@@ -151,15 +150,6 @@ def require(config: ConfigDict, name: str, holds: bool, what: str) -> None:
     """Raises an `InputError` that says the field must be `what`, unless the condition `holds`."""
     if not holds:
         raise InputError(masked(f"The config field {name} must be {what}, not {config[name]!r}."))
-
-
-def require_unmasked(config: ConfigDict, *names: str) -> None:
-    """Refuses addresses that came from a stored config, which keeps no password or token."""
-    if lacking := [name for name in names if "://" in config[name] and MASK in config[name]]:
-        flags = " ".join(f"--config.{name}={shlex.quote(masked(config[name]))}" for name in lacking)
-        raise InputError(
-            f"A run stores no password or token. Pass {flags} with the real text for {MASK}."
-        )
 
 
 def require_servers(config: ConfigDict) -> None:

@@ -24,11 +24,12 @@ from grpo_jax.models.chat import ChatFormat
 from grpo_jax.models.decoder import Weights
 from grpo_jax.reporting.progress import progress
 from grpo_jax.runs import inputs
-from grpo_jax.runs.config import changed_fields, fields, require_servers, require_unmasked
+from grpo_jax.runs.config import changed_fields, fields, require_servers
 from grpo_jax.runs.export import restore, step_of
 from grpo_jax.runs.inputs import Inputs
 from grpo_jax.runs.workdir import Busy, Workdir, listing, locked
 from grpo_jax.tasks.suite import DemonstrationKind, Suite, build_suite
+from grpo_jax.text import require_unmasked
 from grpo_jax.training.checkpoint import Checkpoints, Progress
 from grpo_jax.training.evaluation import Assess
 from grpo_jax.training.judges import for_suite

@@ -8,11 +8,11 @@ from ml_collections import ConfigDict
 from grpo_jax.clients.costs import Cached, Metered
 from grpo_jax.clients.openai_chat import OpenAIChat
 from grpo_jax.models import sharding
-from grpo_jax.runs.config import overridden, require_unmasked
 from grpo_jax.stages.pointwise_judges import GradingJudge, VerdictJudge
 from grpo_jax.stages.ruler import Judge
 from grpo_jax.stages.ruler_listwise import ListwiseJudge
 from grpo_jax.tasks.suite import Suite, cache_dir
+from grpo_jax.text import require_unmasked
 from grpo_jax.training import evaluation, policy
 from grpo_jax.types import InputError, LanguageModel
 
@@ -67,4 +67,6 @@ def for_suite(config: ConfigDict, suite: Suite) -> ConfigDict:
             )
         given["reward.weights.ruler"] = config.reward.weights.ruler or 1.0
         given["reward.weights.verifier"] = 0.0
-    return overridden(config, given)
+    scored = config.copy_and_resolve_references()
+    scored.update_from_flattened_dict(given)
+    return scored

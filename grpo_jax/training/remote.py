@@ -9,8 +9,8 @@ from ml_collections import ConfigDict
 
 from grpo_jax.clients.endpoint import Refusals, Refused
 from grpo_jax.clients.openai_chat import OpenAIChat
-from grpo_jax.runs.config import require_unmasked
 from grpo_jax.tasks.suite import Suite
+from grpo_jax.text import require_unmasked
 from grpo_jax.training.evaluation import Assess
 from grpo_jax.training.rollout import Rollout
 from grpo_jax.types import (

@@ -21,13 +21,13 @@ from ml_collections import ConfigDict
 from grpo_jax import seeds
 from grpo_jax.agents.coordinator import Coordinator
 from grpo_jax.data.splits import stream_from
-from grpo_jax.runs.config import require_unmasked
 from grpo_jax.tasks.enron.mailbox import MailTools, parse_result
 from grpo_jax.tasks.enron.questions import Split
 from grpo_jax.tasks.enron_web.team import RENAMED, Reference, demonstrate, team, verify
 from grpo_jax.tasks.enron_web.world import FACT_CHARS, NAME_CHARS, World, load_world
 from grpo_jax.tasks.mail_sample import write_sample_maildir
 from grpo_jax.tasks.suite import Suite, cache_dir, data_path
+from grpo_jax.text import require_unmasked
 from grpo_jax.tools.searxng import SearxNG
 from grpo_jax.tools.web import SearchOutage, WebTools
 from grpo_jax.types import InputError, Task

@@ -24,10 +24,10 @@ from grpo_jax.data.records import Placed, field_names, read_records, split_name
 from grpo_jax.data.splits import split_tasks
 from grpo_jax.examples import stockroom
 from grpo_jax.references import load_module
-from grpo_jax.runs.config import require_unmasked
 from grpo_jax.tasks.own import scoring
 from grpo_jax.tasks.own.environment import OwnAgent, OwnEnvironment, read_module
 from grpo_jax.tasks.suite import Suite, data_path, split_sizes
+from grpo_jax.text import require_unmasked
 from grpo_jax.types import InputError, Task, Verifier
 
 _SAMPLE = "prompts.jsonl"
