@@ -20,6 +20,7 @@ from pathlib import Path
 from scipy.cluster.hierarchy import DisjointSet
 
 from grpo_jax import seeds
+from grpo_jax.data.records import require_records
 from grpo_jax.memory.records import digest
 from grpo_jax.types import InputError, Task
 
@@ -252,28 +253,32 @@ def _remove_overlap(dealt: dict[str, list[Task]]) -> None:
     warn_left_out({"a held-out split asks the same question": repeats})
 
 
-def answered_files(path: str, what: str) -> list[Path]:
+def json_files(path: str, what: str, without: Sequence[str] = ()) -> list[Path]:
     """Returns the file at `path`, or the JSON files in that folder.
 
-    A folder's test file is passed over, since published ones have no answers.
+    A folder's files that are named after one of the splits in `without` are passed over.
     """
     source = Path(path).expanduser()
     if path and source.is_file():
         return [source]
     held = sorted(source.glob("[!.]*")) if path else []
     files = [file for file in held if file.suffix.lower() in (".json", ".jsonl")]
-    if files := [file for file in files if not _is_named(file.name, "test")]:
+    if files := [file for file in files if not _is_named(file.name, *without)]:
         return files
     raise InputError(f"There is no {what} at {path!r}. Give a JSON file, or a folder of them.")
 
 
 def split_by_file(
-    placed: Sequence[tuple[Task, str]], sizes: Mapping[str, int], seed: int
+    files: Sequence[Path],
+    read: Callable[[Path], Iterable[Task]],
+    sizes: Mapping[str, int],
+    seed: int,
 ) -> Splits:
-    """Splits tasks that each come with their file's name.
+    """Splits the tasks that `read` finds in each of `files`.
 
     Beside a training file, the dev file is the test.
     """
+    placed = require_records(((task, file.name) for file in files for task in read(file)), files)
     tasks = {task.id: task for task, _ in placed}
     tested = {task.id: "test" for task, file in placed if _is_named(file, "dev", "validation")}
     given = tested if len(tested) < len(tasks) else {}

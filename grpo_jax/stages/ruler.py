@@ -228,9 +228,8 @@ class JudgeRequest:
 
     def __post_init__(self) -> None:
         self._tokens = min(self.needed + self.thinking.count, self.max_tokens)
-        self._min_tokens = min(
-            self.needed, self.max_tokens
-        )  # A smaller reply is known to be no use.
+        # A smaller reply is known to be no use.
+        self._min_tokens = min(self.needed, self.max_tokens)
 
     async def send(
         self, instructions: str, transcripts: Sequence[Transcript], options: Options

@@ -102,9 +102,7 @@ def build_mail_questions(config: ConfigDict) -> Suite:
     index, tasks = load_questions(config.data.path, cache_dir(config))
     environment = MailTools(index, config.data.max_hits, config.data.read_chars).environment()
     splits = split_tasks(tasks, _source_mails, {}, split_sizes(config), config.data.seed)
-    return Suite(
-        environment, splits.train, splits.validation, splits.test, verify, None, splits.stream
-    )
+    return Suite(environment, verify=verify, **vars(splits))
 
 
 def load_questions(path: str, cache_dir: str) -> tuple[MailIndex, list[Task]]:

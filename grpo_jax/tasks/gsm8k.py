@@ -15,7 +15,6 @@ import re
 import statistics
 import string
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 from pathlib import Path
 
 from ml_collections import ConfigDict
@@ -52,15 +51,6 @@ _SAMPLE_PROBLEMS = (
 _log = logging.getLogger(__name__)
 
 
-@dataclass(frozen=True)
-class _Problem:
-    id: str
-    split: str  # Empty if its file names none.
-    question: str
-    solution: str  # Each step stands in it as <<a*b=c>>.
-    answer: str
-
-
 def build(config: ConfigDict) -> Suite:
     """Returns the problems at `data.path`, with the Python sandbox as their tool.
 
@@ -71,17 +61,9 @@ def build(config: ConfigDict) -> Suite:
     with data_path(config, "GSM8K: a folder or a file", write_sample_problems) as path:
         problems = _load_problems(path)
     environment = PythonEnvironment(build_sandbox(config), INSTRUCTIONS)
-    tasks, given, max_steps = [], {}, config.data.max_steps
-    for problem in problems:
-        steps, answer = _STEP.findall(problem.solution), _read_number(problem.answer)
-        if not steps or _read_number(steps[-1][1]) != answer:
-            steps = []
-        if not max_steps or 0 < _count_operations(problem.question, steps) <= max_steps:
-            tasks.append(
-                Task(problem.id, problem.question, reference={"answer": answer, "steps": steps})
-            )
-            given[problem.id] = problem.split or "train"
-    if max_steps:
+    tasks, given = [task for task, _ in problems], {task.id: split for task, split in problems}
+    if max_steps := config.data.max_steps:
+        tasks = [task for task in tasks if 0 < _count_operations(task) <= max_steps]
         _log.info(
             "%d of %d problems need at most %d operations.", len(tasks), len(problems), max_steps
         )
@@ -104,10 +86,10 @@ def verify(task: Task, episode: Trajectory) -> Verdict:
     return Verdict(success, float(success), None, measures)
 
 
-def _count_operations(question: str, steps: Sequence[tuple[str, str]]) -> float:
+def _count_operations(task: Task) -> float:
     """Counts the steps' operations, or returns infinity if one uses an unexplained number."""
-    known, count = set(map(_read_number, _NUMBER_IN_TEXT.findall(question))), 0
-    for expression, value in steps:
+    known, count = set(map(_read_number, _NUMBER_IN_TEXT.findall(task.prompt))), 0
+    for expression, value in task.reference["steps"]:
         operands = [_read_number(figure) for figure in _NUMBER_IN_TEXT.findall(expression)]
         if not known.issuperset(operands):
             return math.inf
@@ -116,7 +98,7 @@ def _count_operations(question: str, steps: Sequence[tuple[str, str]]) -> float:
     return count
 
 
-def _load_problems(path: str) -> list[_Problem]:
+def _load_problems(path: str) -> list[tuple[Task, str]]:
     found = Path(path)
     files = [found] if found.is_file() else sorted(found.glob("*"))
     if not (files := [file for file in files if file.suffix.lower() in _ENDINGS]):
@@ -132,20 +114,25 @@ def _read_number(text: str) -> float | None:
     return None
 
 
-def _read(file: Path) -> Iterator[_Problem]:
-    split = next((name for name in _SPLITS if file.name.lower().startswith(name)), "")
+def _read(file: Path) -> Iterator[tuple[Task, str]]:
+    """Yields each problem with its split. A solution's steps stand in it as <<a*b=c>>."""
+    split = next((name for name in _SPLITS if file.name.lower().startswith(name)), "train")
     for number, (place, record) in enumerate(read_records(file, ("question", "answer"))):
         question = record.get("question")
         solution, _, answer = str(record.get("answer")).rpartition("####")
         if not isinstance(question, str) or not question.strip():
             raise InputError(f"{place}: the question is missing.")
-        if _read_number(answer) is None:
+        if (value := _read_number(answer)) is None:
             raise InputError(f"{place}: the answer must be a number, or end in `#### NUMBER`.")
         if not solution and re.fullmatch(r"-?\d{1,3},\d{3}", answer.strip()):
             raise InputError(
                 f"{place}: the comma in {answer} may be decimal. Write it without one."
             )
-        yield _Problem(f"{file.name}/{number}", split, question.strip(), solution, answer.strip())
+        steps = _STEP.findall(solution)
+        if steps and _read_number(steps[-1][1]) != value:
+            steps = []
+        reference = {"answer": value, "steps": steps}
+        yield Task(f"{file.name}/{number}", question.strip(), reference=reference), split
 
 
 async def demonstrate(

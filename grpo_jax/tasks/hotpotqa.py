@@ -9,7 +9,6 @@ import json
 import random
 import unicodedata
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any
 from urllib.parse import quote
@@ -19,8 +18,8 @@ from ml_collections import ConfigDict
 
 from grpo_jax import seeds
 from grpo_jax.data.cache import built_once, fingerprint
-from grpo_jax.data.records import read_checked, require_records
-from grpo_jax.data.splits import answered_files, split_by_file
+from grpo_jax.data.records import read_checked
+from grpo_jax.data.splits import json_files, split_by_file
 from grpo_jax.tasks.short_answers import Gold, short_answer_suite
 from grpo_jax.tasks.suite import Suite, cache_dir, data_path, split_sizes
 from grpo_jax.text import replace_surrogates
@@ -35,17 +34,6 @@ _ADJECTIVES = ("Pale", "Iron", "Quiet", "Last", "Salt", "Wild", "Glass", "Slow")
 _NOUNS = ("Harbor", "Orchard", "Bridge", "Meadow", "Signal", "Feather", "Canyon", "Clock")
 _AUTHORS = ("Abel Finch", "Bea Corwin", "Cyril Dunn", "Dora Ellery", "Emil Frost", "Faye Gale")
 _TOWNS = ("Ardmoor", "Belwick", "Corven", "Dunley", "Eastmere")
-
-
-@dataclass(frozen=True)
-class Question:
-    """One question, with its answer and the facts that support it."""
-
-    file: str
-    question: str
-    answer: str
-    titles: tuple[str, ...]  # Of the pages that hold the answer.
-    support: str  # The sentences there that do, the one with the answer first.
 
 
 def _paired(left: str, right: str) -> pydantic.BeforeValidator:
@@ -80,9 +68,8 @@ def build(config: ConfigDict) -> Suite:
     """Returns the questions at `data.path`, with a search over the paragraphs of all of them."""
     data = config.data
     with data_path(config, "HotpotQA: a file or a folder", write_sample_questions) as path:
-        files = answered_files(path, "HotpotQA")
-        tasks = [(_task(q), q.file) for q in require_records(read_questions(files), files)]
-        splits = split_by_file(tasks, split_sizes(config), data.seed)
+        files = json_files(path, "HotpotQA", without=["test"])  # The published one has no answers.
+        splits = split_by_file(files, read_questions, split_sizes(config), data.seed)
         folder = built_once(
             cache_dir(config),
             f"hotpot_index-{_INDEX_VERSION}-{fingerprint(files)}",
@@ -90,26 +77,6 @@ def build(config: ConfigDict) -> Suite:
         )
     tools = WebTools(PageIndex(folder / "pages.sqlite"), data.max_hits, data.read_chars)
     return short_answer_suite(tools.environment(_INSTRUCTIONS), splits)
-
-
-def _task(found: Question) -> Task:
-    names = (title.partition(" (")[0] for title in found.titles)  # No text says "Casey (actor)".
-    # A page that the question names leads to the other, so it is searched for first.
-    searches = tuple({"words": n} for n in sorted(names, key=lambda n: n not in found.question))
-    is_choice = found.answer in ("yes", "no")
-    gold = Gold((found.answer,), found.support, searches, is_choice, searches_names=True)
-    return Task(f"hotpotqa/{seeds.derive(found.question):016x}", found.question, reference=gold)
-
-
-def locate(path: str) -> list[Path]:
-    """Returns the file at `path`, or all JSON files in that folder."""
-    source = Path(path).expanduser()
-    if path and source.is_file():
-        return [source]
-    held = sorted(source.glob("[!.]*")) if path else []
-    if files := [file for file in held if file.suffix.lower() in (".json", ".jsonl")]:
-        return files
-    raise InputError(f"There is no HotpotQA at {path!r}. Give a JSON file, or a folder of them.")
 
 
 def read_pages(files: Sequence[Path]) -> list[Page]:
@@ -128,16 +95,23 @@ def read_pages(files: Sequence[Path]) -> list[Page]:
     ]
 
 
-def read_questions(files: Sequence[Path]) -> Iterator[Question]:
-    """Yields the questions in `files`, each of which must have an answer."""
-    for file in files:
-        for row in read_checked(file, _AnsweredRow):
-            pages, answer, facts = dict(row.context), _tidy(row.answer), row.supporting_facts
-            titles = tuple(dict.fromkeys(_tidy(title) for title, _ in facts))
-            # Some facts point past the end of their page, or at a page that the row lacks.
-            found = (_tidy(s) for title, n in facts for s in pages.get(title, [])[n : n + 1])
-            support = " ".join(sorted(found, key=lambda sentence: answer not in sentence))
-            yield Question(file.name, _tidy(row.question), answer, titles, support)
+def read_questions(file: Path) -> Iterator[Task]:
+    """Yields the questions in `file`, each of which must have an answer.
+
+    A reference's explanation is the supporting sentences, the one with the answer first.
+    """
+    for row in read_checked(file, _AnsweredRow):
+        question, answer = _tidy(row.question), _tidy(row.answer)
+        pages, facts = dict(row.context), row.supporting_facts
+        # Some facts point past the end of their page, or at a page that the row lacks.
+        found = (_tidy(s) for title, n in facts for s in pages.get(title, [])[n : n + 1])
+        support = " ".join(sorted(found, key=lambda sentence: answer not in sentence))
+        titles = dict.fromkeys(_tidy(title) for title, _ in facts)
+        names = (title.partition(" (")[0] for title in titles)  # No text says "Casey (actor)".
+        # A page that the question names leads to the other, so it is searched for first.
+        searches = tuple({"words": n} for n in sorted(names, key=lambda n: n not in question))
+        gold = Gold((answer,), support, searches, answer in ("yes", "no"), searches_names=True)
+        yield Task(f"hotpotqa/{seeds.derive(question):016x}", question, reference=gold)
 
 
 def _tidy(text: str) -> str:

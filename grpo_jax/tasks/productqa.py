@@ -14,7 +14,6 @@ import random
 import re
 import sqlite3
 from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -23,7 +22,7 @@ from ml_collections import ConfigDict
 
 from grpo_jax import seeds
 from grpo_jax.data.cache import built_once
-from grpo_jax.data.records import read_checked, require_records
+from grpo_jax.data.records import read_bytes, read_checked, require_records
 from grpo_jax.data.splits import split_tasks
 from grpo_jax.tasks.short_answers import ABOUT, TOPIC, Gold, short_answer_suite, words
 from grpo_jax.tasks.suite import Suite, cache_dir, data_path, split_sizes
@@ -49,33 +48,35 @@ _SAMPLE_CATEGORIES = {"lamps": "train", "kettles": "train", "fans": "test"}
 _SAMPLE_BRANDS = ("Alder", "Birch", "Cedar", "Damson")
 
 
-@dataclass(frozen=True)
-class Question:
-    """One question about a product, with its answers."""
-
-    asin: str
-    question: str
-    answers: tuple[str, ...]  # For a search, every product that fits.
-    explanation: str
-    knowledge: str
-    sql: str  # Empty unless it is a search.
-
-
 class _Match(pydantic.BaseModel):
     asin: _Text
 
 
 class _Extra(pydantic.BaseModel):
     knowledge: str = ""
-    sql: str = ""
+    sql: str = ""  # Empty unless it is a search.
 
 
-class _Row(pydantic.BaseModel):
+class Question(pydantic.BaseModel):
+    """One question about a product, with its answers."""
+
     asin: _Text
     question: _Text
     short_answer: _Text | list[_Match]
     long_answer: str = ""
     extra_data: _Extra | None = None
+
+    @property
+    def extra(self) -> _Extra:
+        """Returns the extra data, which is empty where the row has none."""
+        return self.extra_data or _Extra()
+
+    @property
+    def answers(self) -> tuple[str, ...]:
+        """Returns the right answers. For a search, that is every product that fits."""
+        if isinstance(self.short_answer, str):
+            return (self.short_answer,)
+        return tuple(match.asin for match in self.short_answer) or (_NOTHING,)
 
 
 class ProductEnvironment:
@@ -93,8 +94,7 @@ class ProductEnvironment:
         """Opens a session whose instructions list the columns of the task's category."""
         columns = self._databases[task.context["topic"]].tables[_TABLE]
         instructions = f"Answer briefly.\n{_TABLE}: {', '.join(map(quoted, columns))}"
-        async with FunctionEnvironment(self._tools, instructions).open(task) as session:
-            yield session
+        yield FunctionEnvironment(self._tools, instructions).session(task.context)
 
     def search(self, topic: str, clauses: str) -> str:
         """SELECT asin FROM products ..."""
@@ -141,21 +141,14 @@ def locate(path: str) -> list[Path]:
 
 def read_questions(folder: Path) -> Iterator[Question]:
     """Yields the questions of one category."""
-    for row in read_checked(folder / _QUESTIONS, _Row):
-        given, extra = row.short_answer, row.extra_data or _Extra()
-        answers = (
-            (given,) if isinstance(given, str) else tuple(m.asin for m in given) or (_NOTHING,)
-        )
-        yield Question(row.asin, row.question, answers, row.long_answer, extra.knowledge, extra.sql)
+    return read_checked(folder / _QUESTIONS, Question)
 
 
 def read_products(folder: Path) -> Products:
     """Returns the features of one category's products, under names that SQL accepts."""
     file = folder / _PRODUCTS
     try:
-        products = _METADATA.validate_json(file.read_bytes())
-    except OSError as error:
-        raise InputError(f"Cannot read {file}: {error.strerror}.") from None
+        products = _METADATA.validate_json(read_bytes(file))
     except pydantic.ValidationError as invalid:
         reason = invalid.errors()[0]["msg"]
         raise InputError(f"{file} must map each asin to its features: {reason}.") from None
@@ -207,12 +200,12 @@ def _tasks(folder: Path, products: Products, chars: int) -> Iterator[Task]:
     for number, found in enumerate(questions):
         if found.asin not in descriptions:
             raise InputError(f"{source} asks about {found.asin!r}, which {_PRODUCTS} lacks.")
-        if found.sql:
-            clauses = clauses_of(found.sql)
+        if found.extra.sql:
+            clauses = clauses_of(found.extra.sql)
             gold = Gold(found.answers, clauses, ({"clauses": clauses},))
         else:
             is_choice = words(found.answers[0]) in (["yes"], ["no"])
-            gold = Gold(found.answers, found.explanation, (), is_choice, found.knowledge)
+            gold = Gold(found.answers, found.long_answer, (), is_choice, found.extra.knowledge)
         context = {TOPIC: category, ABOUT: descriptions[found.asin], "product": found.asin}
         yield Task(f"{category}/{number}", found.question, context, category, gold)
 

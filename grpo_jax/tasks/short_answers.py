@@ -68,9 +68,7 @@ class Gold:
 def short_answer_suite(environment: Environment, splits: Splits) -> Suite:
     """Returns a suite over `splits` with this module's verifier and demonstrations."""
     shown = functools.partial(demonstrate, environment)
-    return Suite(
-        environment, splits.train, splits.validation, splits.test, verify, shown, splits.stream
-    )
+    return Suite(environment, verify=verify, demonstrate=shown, **vars(splits))
 
 
 def verify(task: Task, episode: Trajectory) -> Verdict:

@@ -5,7 +5,15 @@ import contextlib
 import functools
 import inspect
 import json
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Mapping, Sequence
+from collections.abc import (
+    AsyncIterator,
+    Awaitable,
+    Callable,
+    Coroutine,
+    Iterable,
+    Mapping,
+    Sequence,
+)
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -135,6 +143,15 @@ def as_json(value: Any) -> str:
 
 
 @dataclass(frozen=True)
+class SimpleSession:
+    """Holds a `Session`'s instructions and tools, and the async function that answers a call."""
+
+    instructions: str
+    tools: tuple[Tool, ...]
+    call: Callable[[ToolCall], Coroutine[Any, Any, Message]]
+
+
+@dataclass(frozen=True)
 class FunctionEnvironment:
     """Offers the same functions, and the same instructions, to every task."""
 
@@ -147,20 +164,16 @@ class FunctionEnvironment:
     @contextlib.asynccontextmanager
     async def open(self, task: Task) -> AsyncIterator[Session]:
         """Opens a session whose bound arguments come from the task's context."""
-        yield _FunctionSession(self, task)
+        yield self.session(task.context)
 
+    def session(self, supplied: Mapping[str, Any]) -> Session:
+        """Returns a session whose bound arguments have these values."""
+        functions = {function.spec.name: function for function in self.functions}
 
-class _FunctionSession:
-    def __init__(self, environment: FunctionEnvironment, task: Task) -> None:
-        self.instructions = environment.instructions
-        self.tools = tuple(function.spec for function in environment.functions)
-        self._functions = {function.spec.name: function for function in environment.functions}
-        self._task = task
+        async def run(call: ToolCall) -> str:
+            if call.name not in functions:
+                raise no_such_tool(functions)
+            return await functions[call.name].run(call.arguments, supplied)
 
-    async def call(self, call: ToolCall) -> Message:
-        return await tool_result(call, self._run(call))
-
-    async def _run(self, call: ToolCall) -> str:
-        if call.name not in self._functions:
-            raise no_such_tool(self._functions)
-        return await self._functions[call.name].run(call.arguments, self._task.context)
+        tools = tuple(function.spec for function in self.functions)
+        return SimpleSession(self.instructions, tools, lambda call: tool_result(call, run(call)))

@@ -2,7 +2,7 @@
 
 import contextlib
 import json
-from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from collections.abc import AsyncIterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,8 +10,7 @@ import mcp
 import mcp.server
 from mcp import types as wire
 
-from grpo_jax.tools import mcp_client, mcp_connection
-from grpo_jax.tools.functions import bounded_result, distinct_names, no_such_tool, tool_result
+from grpo_jax.tools import functions, mcp_client, mcp_connection
 from grpo_jax.types import Message, Session, Tool, ToolCall
 
 
@@ -54,7 +53,7 @@ class McpTools:
                 raised.append(error)
                 return Message("tool", is_error=True)
 
-        server = as_server(_Session(session.instructions, session.tools, guarded))
+        server = as_server(functions.SimpleSession(session.instructions, session.tools, guarded))
         # In any other mode the SDK skips JSON-RPC for a server in the same process.
         async with mcp.Client(server, mode="legacy") as client:
             try:
@@ -68,29 +67,19 @@ class McpTools:
 
     def _join(self, instructions: str, own: Sequence[Tool], client: mcp.Client) -> Session:
         tools = (*own, *(tool for server in self.servers for tool in server.tools))
-        names = distinct_names(tools)
+        names = functions.distinct_names(tools)
         owners = {tool.name: server for server in self.servers for tool in server.tools}
 
         async def run_own(call: ToolCall) -> str:
             if call.name not in names:
-                raise no_such_tool(names)
+                raise functions.no_such_tool(names)
             arguments = mcp_client.read_arguments(call.arguments)
             return mcp_client.read_result(await client.call_tool(call.name, arguments))
 
         async def answer(call: ToolCall) -> Message:
             if server := owners.get(call.name):
                 calling = server.call(call.name, call.arguments)
-                return await bounded_result(call, calling, self.seconds, self.characters)
-            return await tool_result(call, run_own(call))
+                return await functions.bounded_result(call, calling, self.seconds, self.characters)
+            return await functions.tool_result(call, run_own(call))
 
-        return _Session(instructions, tools, answer)
-
-
-@dataclass(frozen=True)
-class _Session:
-    instructions: str
-    tools: tuple[Tool, ...]
-    answer: Callable[[ToolCall], Awaitable[Message]]
-
-    async def call(self, call: ToolCall) -> Message:
-        return await self.answer(call)
+        return functions.SimpleSession(instructions, tools, answer)

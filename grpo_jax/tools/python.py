@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from ml_collections import ConfigDict
 
 from grpo_jax.models.call_syntax import parameter_schemas
-from grpo_jax.tools.functions import FunctionTool, ToolError, no_such_tool
+from grpo_jax.tools.functions import FunctionTool, SimpleSession, ToolError, no_such_tool
 from grpo_jax.tools.sandbox import Interpreter, IsolationUnavailable, Limits, Result, Sandbox
 from grpo_jax.types import Environment, Message, Session, Task, Tool, ToolCall
 
@@ -38,7 +38,8 @@ class PythonEnvironment:
             inner = await stack.enter_async_context(self.inner.open(task)) if self.inner else None
             interpreter = await stack.enter_async_context(self.sandbox.interpreter(inner))
             lines = [self.instructions, *map(signature, inner.tools if inner else ())]
-            yield _PythonSession(interpreter, "\n".join(filter(None, lines)))
+            call = functools.partial(_run, interpreter)
+            yield SimpleSession("\n".join(filter(None, lines)), (_PYTHON.spec,), call)
 
 
 def signature(tool: Tool) -> str:
@@ -56,24 +57,14 @@ async def python(code: str) -> str:  # It never waits, so the calls of a message
 _PYTHON = FunctionTool(python)  # Its schema is the tool's, and running it checks the arguments.
 
 
-class _PythonSession:
-    def __init__(self, interpreter: Interpreter, instructions: str) -> None:
-        self.instructions, self.tools = instructions, (_PYTHON.spec,)
-        self._interpreter = interpreter
-
-    async def call(self, call: ToolCall) -> Message:
-        try:
-            result = await self._interpreter.run(await _code(call))
-        except ToolError as error:
-            result = Result(error=f"Error: {error}")
-        text = result.text or NO_OUTPUT
-        return Message("tool", text, tool_call_id=call.id, is_error=result.is_error)
-
-
-async def _code(call: ToolCall) -> str:
-    if call.name != _PYTHON.spec.name:
-        raise no_such_tool([_PYTHON.spec.name])
-    return await _PYTHON.run(call.arguments, {})
+async def _run(interpreter: Interpreter, call: ToolCall) -> Message:
+    try:
+        if call.name != _PYTHON.spec.name:
+            raise no_such_tool([_PYTHON.spec.name])
+        result = await interpreter.run(await _PYTHON.run(call.arguments, {}))
+    except ToolError as error:
+        result = Result(error=f"Error: {error}")
+    return Message("tool", result.text or NO_OUTPUT, tool_call_id=call.id, is_error=result.is_error)
 
 
 def build_sandbox(config: ConfigDict) -> Sandbox:

@@ -141,9 +141,8 @@ class SqlEnvironment:
     async def open(self, task: Task) -> AsyncIterator[Session]:
         """Opens a session whose instructions describe the task's database."""
         overview = _overview(self._databases[task.context["database"]])
-        environment = FunctionEnvironment(self._tools, f"{_INSTRUCTIONS}\n{overview}".strip())
-        async with environment.open(task) as session:
-            yield session
+        instructions = f"{_INSTRUCTIONS}\n{overview}".strip()
+        yield FunctionEnvironment(self._tools, instructions).session(task.context)
 
     def tables(self, database: str) -> str:
         """List the tables."""

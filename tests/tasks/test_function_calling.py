@@ -125,7 +125,7 @@ def test_a_users_file_becomes_standard_tools_and_flaws_are_counted(build, tmp_pa
     tasks = {task.id: task for task in every_task(suite)}
     assert len(tasks) == 9 and every_task(build(file)) == every_task(suite)
     assert "such as 9: the question is not" in caplog.text and "such as 10: no call" in caplog.text
-    (tool,) = tools_of(tasks["8"])
+    (tool,) = tools_of(tasks["8"]).values()
     assert tool.name == "m_f8"
     assert tool.parameters == {
         "type": "object",

@@ -70,10 +70,10 @@ def test_the_dev_file_is_the_test_and_the_unanswered_file_is_passed_over(tmp_pat
 def test_a_question_without_an_answer_is_refused(tmp_path):
     (file := tmp_path / "q.json").write_text('{"context": [], "question": "Why?"}')
     with pytest.raises(InputError, match="line 1: answer"):
-        list(hotpotqa.read_questions([file]))
+        list(hotpotqa.read_questions(file))
 
 
 def test_real_questions_are_read(public_data):
-    questions = list(hotpotqa.read_questions([public_data / "hotpotqa" / "dev.jsonl"]))
-    assert len(questions) == 300 and all(len(q.titles) == 2 for q in questions)
-    assert sum(q.answer in q.support for q in questions) > 270
+    golds = [q.reference for q in hotpotqa.read_questions(public_data / "hotpotqa" / "dev.jsonl")]
+    assert len(golds) == 300 and all(len(gold.searches) == 2 for gold in golds)
+    assert sum(gold.answers[0] in gold.explanation for gold in golds) > 270

@@ -2,6 +2,7 @@ import json
 
 import pytest
 
+from grpo_jax.data.splits import json_files
 from grpo_jax.tasks import hotpotqa
 from grpo_jax.tools.web import Page
 from grpo_jax.types import InputError
@@ -13,7 +14,7 @@ PAIRS = {"context": list(zip(TITLES, SENTENCES, strict=True))}
 
 def read(folder, text):
     (folder / "dev.json").write_text(text)
-    return hotpotqa.read_pages(hotpotqa.locate(str(folder)))
+    return hotpotqa.read_pages(json_files(str(folder), "HotpotQA"))
 
 
 @pytest.mark.parametrize("text", [f"{COLUMNS}\n\n{COLUMNS}\n", json.dumps([PAIRS], indent=1)])
@@ -40,7 +41,7 @@ def test_a_bad_file_is_refused_with_its_line(tmp_path, text, message):
 
 def test_a_folder_without_json_is_refused(tmp_path):
     with pytest.raises(InputError, match="no HotpotQA"):
-        hotpotqa.locate(str(tmp_path))
+        json_files(str(tmp_path), "HotpotQA")
 
 
 def test_real_paragraphs_are_read(public_data):
@@ -51,9 +52,9 @@ def test_supporting_facts_are_paired_like_paragraphs(tmp_path):
     def questions(facts):
         row = PAIRS | {"question": "Who digs?", "answer": "Ants", "supporting_facts": facts}
         (tmp_path / "dev.json").write_text(json.dumps(row))
-        return list(hotpotqa.read_questions([tmp_path / "dev.json"]))
+        return list(hotpotqa.read_questions(tmp_path / "dev.json"))
 
     (question,) = questions({"title": ["Ant"], "sent_id": [0]})
-    assert [question] == questions([["Ant", 0]]) and question.support == "Ants dig."
+    assert [question] == questions([["Ant", 0]]) and question.reference.explanation == "Ants dig."
     with pytest.raises(InputError, match=r"line 1: supporting_facts: .* 'sent_id' has 2"):
         questions({"title": ["Ant"], "sent_id": [0, 1]})

@@ -10,7 +10,8 @@ import pydantic
 
 from grpo_jax import seeds
 from grpo_jax.clients.endpoint import Refusals
-from grpo_jax.models.call_syntax import last_json, to_json
+from grpo_jax.models.call_syntax import last_json
+from grpo_jax.stages.ruler import as_evidence
 from grpo_jax.tasks.enron import files
 from grpo_jax.tasks.enron.mailbox import Mail
 from grpo_jax.tasks.enron.parsing import MESSAGE_ID, identity_of, parse_mail
@@ -81,10 +82,7 @@ async def _write(model: LanguageModel, options: Options, source: _Source) -> dic
     mail = source.mail
     shown = {"mailbox": source.mailbox, "from": mail.sender.name, "date": mail.date}
     shown |= {"subject": mail.subject, "body": mail.body[:_MAX_BODY_CHARS]}
-    request = [
-        Message("system", _INSTRUCTIONS),
-        Message("user", to_json(shown).replace("<", "\\u003c")),
-    ]
+    request = [Message("system", _INSTRUCTIONS), Message("user", as_evidence(shown))]
     reply = await model.complete(request, (), options)
     try:
         written = _Written.model_validate(last_json(reply.content, r"\{"))

@@ -25,6 +25,7 @@ from urllib.parse import quote
 
 from grpo_jax import records, seeds
 from grpo_jax.data.cache import built_once, fingerprint
+from grpo_jax.data.splits import json_files
 from grpo_jax.tasks import hotpotqa
 from grpo_jax.tasks.enron import load_index, split_mailboxes
 from grpo_jax.tasks.enron.files import list_folder, locate
@@ -93,7 +94,7 @@ class _Placed:
 
 def load_world(mail_path: str, web_path: str, *, cache_dir: str, seed: int) -> World:
     """Returns the world, which is built once for each seed and each state of the data."""
-    files = hotpotqa.locate(web_path)
+    files = json_files(web_path, "HotpotQA")
     data = fingerprint([locate(mail_path), *files], list_folder)
     name = f"enron-web-v{_WORLD_VERSION}.{FORMAT_VERSION}-{data}-{seed}"
     folder = built_once(

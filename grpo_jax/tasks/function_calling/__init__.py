@@ -82,7 +82,7 @@ def _flaw(task: Task) -> str:
     """Returns why a case cannot be scored, or "" if it can."""
     if not task.prompt.strip():
         return "the question is not one message from the user"
-    tools = {tool.name: tool for tool in tools_of(task)}
+    tools = tools_of(task)
     for name, allowed in task.reference:
         if name not in tools or passing_arguments(tools[name], allowed) is None:
             return "no call can pass, since the ground truth contradicts the functions"
@@ -91,7 +91,7 @@ def _flaw(task: Task) -> str:
 
 def _ties(task: Task) -> list[Hashable]:
     """Returns a case's request and functions, which other categories may reuse."""
-    names = [name for name, _ in task.reference] or [tool.name for tool in tools_of(task)]
+    names = [name for name, _ in task.reference] or list(tools_of(task))
     return [tuple(task.prompt.casefold().split()), *names]
 
 
@@ -115,7 +115,7 @@ async def demonstrate(task: Task, kind: DemonstrationKind, seed: int) -> Traject
     A "correct" one makes the expected calls with the fewest arguments. A "format" one declines 15%
     of the time, or else calls any offered tool, with guesses for half of the values.
     """
-    tools = {tool.name: tool for tool in tools_of(task)}
+    tools = tools_of(task)
     calls = [(name, passing_arguments(tools[name], allowed)) for name, allowed in task.reference]
     if kind == "format":
         rng = random.Random(seeds.derive(seed, task.id, kind))

@@ -14,13 +14,13 @@ import contextlib
 import json
 import re
 from collections.abc import AsyncIterator, Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import jsonschema
 from scipy.optimize import linear_sum_assignment
 
 from grpo_jax import records
+from grpo_jax.tools.functions import SimpleSession
 from grpo_jax.types import Message, Session, Task, Tool, ToolCall, Trajectory, Verdict
 
 NO_CALL = "none"
@@ -41,9 +41,10 @@ def declare(tools: Sequence[Tool], system: str = "") -> dict[str, str]:
     return context | ({"system": system} if system else {})
 
 
-def tools_of(task: Task) -> tuple[Tool, ...]:
-    """Returns the tools that `declare` put in a task's context."""
-    return tuple(records.from_data(Tool, tool) for tool in json.loads(task.context["tools"]))
+def tools_of(task: Task) -> dict[str, Tool]:
+    """Returns the tools that `declare` put in a task's context, by name."""
+    tools = (records.from_data(Tool, tool) for tool in json.loads(task.context["tools"]))
+    return {tool.name: tool for tool in tools}
 
 
 class DeclaredTools:
@@ -53,29 +54,25 @@ class DeclaredTools:
     async def open(self, task: Task) -> AsyncIterator[Session]:
         """Opens a session with the task's own tools."""
         instructions = f"{_INSTRUCTIONS}\n{task.context.get('system', '')}".strip()
-        yield _DeclaredSession(instructions, tools_of(task))
+        tools = tools_of(task)
+
+        async def check(call: ToolCall) -> Message:
+            fault = _fault(call, tools)
+            content = f"Error: {fault}" if fault else "ok"
+            return Message("tool", content, tool_call_id=call.id, is_error=bool(fault))
+
+        yield SimpleSession(instructions, tuple(tools.values()), check)
 
 
-@dataclass(frozen=True)
-class _DeclaredSession:
-    instructions: str
-    tools: tuple[Tool, ...]
-
-    async def call(self, call: ToolCall) -> Message:
-        fault = self._fault(call)
-        content = f"Error: {fault}" if fault else "ok"
-        return Message("tool", content, tool_call_id=call.id, is_error=bool(fault))
-
-    def _fault(self, call: ToolCall) -> str:
-        tool = next((tool for tool in self.tools if tool.name == call.name), None)
-        if tool is None:
-            return "no such tool"
-        try:
-            arguments = json.loads(call.arguments or "{}")
-        except (ValueError, RecursionError):
-            return "the arguments are not JSON"
-        errors = jsonschema.Draft202012Validator(tool.parameters).iter_errors(arguments)
-        return next((error.message for error in errors), "")
+def _fault(call: ToolCall, tools: Mapping[str, Tool]) -> str:
+    if call.name not in tools:
+        return "no such tool"
+    try:
+        arguments = json.loads(call.arguments or "{}")
+    except (ValueError, RecursionError):
+        return "the arguments are not JSON"
+    errors = jsonschema.Draft202012Validator(tools[call.name].parameters).iter_errors(arguments)
+    return next((error.message for error in errors), "")
 
 
 def verify(task: Task, trajectory: Trajectory) -> Verdict:
@@ -87,7 +84,7 @@ def verify(task: Task, trajectory: Trajectory) -> Verdict:
     if not calls or not expected:
         declined = right_tools and bool(trajectory.answer.strip())
         return Verdict(declined, float(declined), right_tools)
-    tools = {tool.name: tool for tool in tools_of(task)}
+    tools = tools_of(task)
     scores = [[_score(call, tools[name], allowed) for name, allowed in expected] for call in calls]
     # Parallel calls may come in any order. A right call outweighs any sum of part credit.
     weights = [[s + len(calls) * (s == 1) for s in row] for row in scores]

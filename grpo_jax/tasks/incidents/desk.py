@@ -6,9 +6,8 @@ Changes go to a copy that is private to the episode. `assign` and `resolve` are 
 import contextlib
 import functools
 import re
-import uuid
 from collections.abc import AsyncIterator, Iterable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from grpo_jax.tools.functions import FunctionEnvironment, FunctionTool, ToolError
@@ -170,7 +169,6 @@ class IncidentEnvironment:
 
     def __init__(self, snapshot: Snapshot, max_rows: int) -> None:
         self._snapshot, self._max_rows = snapshot, max_rows
-        self._desks: dict[str, Desk] = {}
         methods = (self.get, self.history, self.find, self.count, self.assign, self.resolve)
         tools = [
             FunctionTool(method, replayable=method.__name__ not in CHANGING, bound=["desk"])
@@ -181,29 +179,23 @@ class IncidentEnvironment:
     @contextlib.asynccontextmanager
     async def open(self, task: Task) -> AsyncIterator[Session]:
         """Opens a session with a desk of its own."""
-        desk = uuid.uuid4().hex
-        self._desks[desk] = Desk(self._snapshot)
-        try:
-            async with self._functions.open(replace(task, context={"desk": desk})) as session:
-                yield session
-        finally:
-            del self._desks[desk]
+        yield self._functions.session({"desk": Desk(self._snapshot)})
 
-    async def get(self, desk: str, id: str) -> str:
+    async def get(self, desk: Desk, id: str) -> str:
         """Show an incident."""
-        event = self._desks[desk].history(id)[-1]
+        event = desk.history(id)[-1]
         return ", ".join(f"{field}: {getattr(event, field)}" for field in FIELDS)
 
-    async def history(self, desk: str, id: str, field: str) -> str:
+    async def history(self, desk: Desk, id: str, field: str) -> str:
         """List the values that a field has had."""
         if (field := normalise(field)) not in FIELDS:
             raise ToolError(f"the field is one of {', '.join(FIELDS)}")
-        events = changes_of(self._desks[desk].history(id), field)
+        events = changes_of(desk.history(id), field)
         return "\n".join(f"{event.time[:10]}: {getattr(event, field)}" for event in events)
 
     async def find(
         self,
-        desk: str,
+        desk: Desk,
         state: str = "",
         priority: str = "",
         group: str = "",
@@ -218,7 +210,7 @@ class IncidentEnvironment:
 
     async def count(
         self,
-        desk: str,
+        desk: Desk,
         state: str = "",
         priority: str = "",
         group: str = "",
@@ -229,16 +221,16 @@ class IncidentEnvironment:
         """Count incidents."""
         return str(len(self._matching(desk, state, priority, group, assignee, caller, category)))
 
-    async def assign(self, desk: str, id: str, group: str = "", assignee: str = "") -> str:
+    async def assign(self, desk: Desk, id: str, group: str = "", assignee: str = "") -> str:
         """Hand an incident over."""
-        self._desks[desk].assign(id, group, assignee)
+        desk.assign(id, group, assignee)
         return "Assigned."
 
-    async def resolve(self, desk: str, id: str) -> str:
+    async def resolve(self, desk: Desk, id: str) -> str:
         """Mark an incident resolved."""
-        self._desks[desk].resolve(id)
+        desk.resolve(id)
         return "Resolved."
 
-    def _matching(self, desk: str, *values: str) -> list[str]:
+    def _matching(self, desk: Desk, *values: str) -> list[str]:
         filters = {field: value for field, value in zip(FIELDS, values, strict=True) if value}
-        return self._desks[desk].find(filters)
+        return desk.find(filters)

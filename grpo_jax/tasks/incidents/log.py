@@ -106,7 +106,8 @@ def read_incidents(file: Path, states: str = "") -> dict[str, list[Event]]:
         return spellings.setdefault((column, normalise(value)), value)
 
     updates, written = [], []
-    for place, (number, time, *cells) in _read_rows(file):
+    for place, record in _records(file):
+        number, time, *cells = (_text(place, record, column) for column in COLUMNS)
         if spelled("number", number) == MISSING:
             raise InputError(f"{place}: the incident has no number.")
         updates.append((spelled("number", number), *map(spelled, _VALUES, cells)))
@@ -144,12 +145,6 @@ def _take_snapshot(histories: Mapping[str, Sequence[Event]]) -> Snapshot:
     newest_first = sorted(histories, key=lambda n: (histories[n][0].time, n), reverse=True)
     so_far = {n: tuple(e for e in histories[n] if e.time <= now) for n in newest_first}
     return Snapshot(now, {number: history for number, history in so_far.items() if history})
-
-
-def _read_rows(file: Path) -> Iterator[tuple[str, list[str]]]:
-    """Yields each row's place, and its text under each of `COLUMNS`."""
-    for place, record in _records(file):
-        yield place, [_text(place, record, column) for column in COLUMNS]
 
 
 def read_times(written: Iterable[tuple[str, str]]) -> list[datetime]:

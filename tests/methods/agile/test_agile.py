@@ -223,13 +223,14 @@ def test_options_counted_from_zero_are_refused(tmp_path):
     row = {"question": "Which?", "opa": "a", "opb": "b", "opc": "c", "opd": "d", "cop": 0}
     (file := tmp_path / "dev.json").write_text(json.dumps(row))
     with pytest.raises(InputError, match="line 1: cop"):
-        list(medmcqa.read_questions([file]))
+        list(medmcqa.read_questions(file))
 
 
 @pytest.mark.slow
 def test_real_exam_questions_are_read(public_data):
-    questions = list(medmcqa.read_questions([public_data / "medmcqa" / "dev.json"]))
-    assert len(questions) == 4183 and sum(q.letter == "A" for q in questions) == 1348
+    questions = list(medmcqa.read_questions(public_data / "medmcqa" / "dev.json"))
+    assert len(questions) == 4183
+    assert sum(q.reference.answers == ("A",) for q in questions) == 1348
 
 
 @pytest.mark.slow
@@ -237,7 +238,7 @@ def test_every_real_gold_query_finds_a_right_product(public_data, tmp_path):
     for folder in productqa.locate(str(public_data / "productqa")):
         productqa.write_table(tmp_path / folder.name, productqa.read_products(folder))
         shop = ProductEnvironment({"shop": Database(tmp_path / folder.name, 10)}, max_rows=1)
-        searches = [found for found in productqa.read_questions(folder) if found.sql]
+        searches = [found for found in productqa.read_questions(folder) if found.extra.sql]
         assert len(searches) > 400
         for found in searches:
-            assert shop.search("shop", productqa.clauses_of(found.sql)) in found.answers
+            assert shop.search("shop", productqa.clauses_of(found.extra.sql)) in found.answers
