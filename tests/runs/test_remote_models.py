@@ -11,19 +11,17 @@ from pathlib import Path
 import pytest
 
 from grpo_jax import api
-from grpo_jax.training import evaluation
+from grpo_jax.clients.costs import Price
 from grpo_jax.clients.openai_wire import write_message
 from grpo_jax.runs.judge_check import check
+from grpo_jax.tasks.enron.question_writer import write_questions
+from grpo_jax.tasks.mail_sample import write_sample_maildir
+from grpo_jax.tasks.suite import build_suite
+from grpo_jax.testing import calling
+from grpo_jax.training import evaluation
 from grpo_jax.training.remote import remote_demonstrations
 from grpo_jax.training.remote import remote_model as configured
-from grpo_jax.tasks.suite import build_suite
-from grpo_jax.clients.costs import Price
-from grpo_jax.tasks.mail_sample import write_sample_maildir
-from grpo_jax.tasks.enron.question_writer import write_questions
-from grpo_jax.testing import calling
-from grpo_jax.types import Message
-from grpo_jax.types import ModelError
-from grpo_jax.types import Options
+from grpo_jax.types import Message, ModelError, Options
 from tests.remote import remote_model
 
 TUTORIAL = Path(__file__).parents[2] / "docs" / "train.md"
