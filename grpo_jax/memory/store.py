@@ -411,9 +411,8 @@ class Store:
         if size > self._max_entries:
             excess = size - math.ceil(self._max_entries * _LEFT_BY_EVICTION)
             # The latest entries are spared, since their ratings may be on the way.
-            is_recent = (
-                f"position > {self.position - math.ceil(self._max_entries * _PROTECTED_SHARE)}"
-            )
+            protected = math.ceil(self._max_entries * _PROTECTED_SHARE)
+            is_recent = f"position > {self.position - protected}"
             usefulness = f"{is_recent}, reward >= 1, (1.0 + uses) / ({_DAY} + ? - used), position"
             least = f"SELECT position FROM entries ORDER BY {usefulness} LIMIT ?"
             size -= self._delete(f"position IN ({least})", time.time(), excess)

@@ -17,7 +17,7 @@ from grpo_jax.clients.streams import StreamedCompletion, chunks_of
 from grpo_jax.memory.records import digest
 from grpo_jax.reuse.credentials import Credential, Verdict, verdict_of
 from grpo_jax.reuse.engine import Reuse, check_reward
-from grpo_jax.reuse.handover import Attempts, Provider, new_completion_id
+from grpo_jax.reuse.handover import Attempts, Provider, Recent, new_completion_id
 from grpo_jax.reuse.requests import ChatRequest
 from grpo_jax.reuse.tracking import EpisodeState, Exchange, may_repeat, with_suffix
 from grpo_jax.types import InputError, Message, ModelError
@@ -50,15 +50,15 @@ class Completions:
         self._forgotten: set[str] = set()  # Those of `_by_id` whose text has been dropped.
         # The completions that have not ended, each with any rating that it has been given.
         self._under_way: dict[str, float | None] = {}
-        self._episodes = collections.OrderedDict[str, EpisodeState]()  # By `_link`.
+        self._episodes = Recent[EpisodeState](_MAX_COMPLETIONS)  # By `_link`.
         self._forgets, self._ids_repeat = reuse.store.forgets, False
 
     def begin(self, request: ChatRequest, provider: Provider) -> Exchange:
         """Returns the exchange for a request, in the episode that it begins or goes on with."""
         self.drop_forgotten()
-        link = _link(request)
-        episode = self._episodes.get(link) or EpisodeState()
-        self._keep_episode(link, episode)
+        episode = EpisodeState()
+        if link := _link(request):
+            episode = self._episodes.keep(link, episode, replace=False)
         return self.reuse.begin(request, episode, provider)
 
     def add(self, given_id: Any, exchange: Exchange | None) -> str:
@@ -78,8 +78,8 @@ class Completions:
     def on_reply(self, exchange: Exchange, reply: Message | None) -> None:
         """Takes the reply so far, whose calls link the episode to its next request."""
         exchange.on_reply(reply)
-        if reply and not _link(exchange.request):
-            self._keep_episode(_link(exchange.request, reply), exchange.episode)
+        if reply and reply.tool_calls and not _link(exchange.request):
+            self._episodes.keep(_link(exchange.request, reply), exchange.episode)
 
     def finish(self, id: str) -> None:
         """Ends a completion, and stores its episode if it was answered or has been rated."""
@@ -152,14 +152,6 @@ class Completions:
             if id in self._by_id:
                 self._by_id[id] = None
                 self._forgotten.add(id)
-
-    def _keep_episode(self, link: str, episode: EpisodeState) -> None:
-        with self._lock:
-            if link:
-                self._episodes[link] = episode
-                self._episodes.move_to_end(link)
-            if len(self._episodes) > _MAX_COMPLETIONS:
-                self._episodes.popitem(last=False)
 
 
 class SdkCall:

@@ -8,7 +8,6 @@ from dataclasses import dataclass
 from grpo_jax.memory.store import Store
 from grpo_jax.reuse.adapter.tracing import Program, is_traceable
 from grpo_jax.reuse.episodes import (
-    FAILURE,
     MAX_PER_QUERY,
     SUCCESS,
     UNRATED,
@@ -53,13 +52,10 @@ class Trusted:
 
     def of_query(self, query: str) -> list[Stored]:
         """Returns the latest entries of exactly this query: rated ones first, then newest first."""
-        return [stored for kind in self.kinds for stored in self._last(kind, query)]
+        return [stored for kind in self.kinds for stored in self.last_of(kind, query)]
 
-    def failures_of(self, query: str) -> list[Stored]:
-        """Returns the latest failures of exactly this query, newest first."""
-        return self._last(FAILURE, query)
-
-    def _last(self, kind: str, query: str) -> list[Stored]:
+    def last_of(self, kind: str, query: str) -> list[Stored]:
+        """Returns the latest entries of any one kind and exactly this query, newest first."""
         return list(map(Stored, self.store.last_of(self.partition, kind, query, MAX_PER_QUERY)))
 
 

@@ -37,7 +37,7 @@ from grpo_jax.reuse.episodes import (
     to_entry,
     trajectory_of,
 )
-from grpo_jax.reuse.handover import Provider, new_call_id
+from grpo_jax.reuse.handover import Provider, Recent, new_call_id
 from grpo_jax.reuse.policy import Policy, fit_policy
 from grpo_jax.reuse.policy.learners import LearnerPool, PartitionLearner
 from grpo_jax.reuse.prompt_values import PromptValues
@@ -104,9 +104,7 @@ class Reuse:
         self._learners, self._random = LearnerPool(store, fit, background), random.Random(seed)
         self._lock, self._rating = threading.Lock(), threading.Lock()
         # By partition and query: an episode of `decide`'s, and its turns that await a comparison.
-        self._unrecorded = collections.OrderedDict[
-            tuple[str, str], tuple[EpisodeState, list[Exchange]]
-        ]()
+        self._unrecorded = Recent[tuple[EpisodeState, list[Exchange]]](_MAX_UNRECORDED)
         self._counts, self._erasures = collections.Counter[str](), store.erasures
 
     @property
@@ -365,10 +363,7 @@ class Reuse:
             if is_first or key not in self._unrecorded:
                 draws = is_first and not offer.decision.audit
                 is_audited = draws and self._random.random() < self.audit_rate
-                self._unrecorded[key] = (EpisodeState(is_audited=is_audited), [])
-                self._unrecorded.move_to_end(key)
-                if len(self._unrecorded) > _MAX_UNRECORDED:
-                    self._unrecorded.popitem(last=False)
+                self._unrecorded.keep(key, (EpisodeState(is_audited=is_audited), []))
             return self._unrecorded[key]
 
     def _record_unless_forgotten(

@@ -51,24 +51,19 @@ def guarded(redact: Redact) -> Redact:
 
 
 def _redacted_trajectory(trajectory: Trajectory, redact: Redact) -> Trajectory:
-    conversations = tuple(
-        replace(
-            conversation,
-            messages=tuple(_redacted_message(m, redact) for m in conversation.messages),
-            tools=tuple(
-                replace(
-                    tool,
-                    description=_redacted_text(tool.description, redact),
-                    parameters=_redacted_data(dict(tool.parameters), redact),
-                )
-                for tool in conversation.tools
-            ),
-        )
-        for conversation in trajectory.conversations
-    )
-    return replace(
-        trajectory, conversations=conversations, answer=_redacted_text(trajectory.answer, redact)
-    )
+    conversations = []
+    for conversation in trajectory.conversations:
+        messages = tuple(_redacted_message(message, redact) for message in conversation.messages)
+        tools = tuple(_redacted_tool(tool, redact) for tool in conversation.tools)
+        conversations.append(replace(conversation, messages=messages, tools=tools))
+    answer = _redacted_text(trajectory.answer, redact)
+    return replace(trajectory, conversations=tuple(conversations), answer=answer)
+
+
+def _redacted_tool(tool: Tool, redact: Redact) -> Tool:
+    description = _redacted_text(tool.description, redact)
+    parameters = _redacted_data(dict(tool.parameters), redact)
+    return replace(tool, description=description, parameters=parameters)
 
 
 def _redacted_message(message: Message, redact: Redact) -> Message:

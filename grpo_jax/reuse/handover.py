@@ -21,12 +21,13 @@ import time
 import uuid
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeVar
 
 from grpo_jax.memory.records import digest
 from grpo_jax.types import Message
 
 Fields = Mapping[str, Any]
+_Value = TypeVar("_Value")
 
 # Nine letters and digits are all that Mistral takes, and other providers take them too.
 _CALL_ID = re.compile("mem[A-Za-z0-9]{6}")
@@ -62,22 +63,20 @@ def is_from_memory(call_id: object) -> bool:
     return isinstance(call_id, str) and bool(_CALL_ID.fullmatch(call_id))
 
 
-class _Recent:
-    """A mapping that keeps only its most recently used keys. Threads may share it."""
+class Recent(collections.OrderedDict[Any, _Value]):
+    """Holds the `size` keys that were last given to `keep`. Threads may share it."""
 
     def __init__(self, size: int) -> None:
-        self._items, self._size = collections.OrderedDict[str, Any](), size
-        self._lock = threading.Lock()
+        super().__init__()
+        self._size, self._lock = size, threading.Lock()
 
-    def __contains__(self, key: str) -> bool:
-        return key in self._items
-
-    def setdefault(self, key: str, value: Any) -> Any:
+    def keep(self, key: Any, value: _Value, replace: bool = True) -> _Value:
+        """Makes `key` the newest and returns its value. Without `replace`, an old value stays."""
         with self._lock:
-            value = self._items.setdefault(key, value)
-            self._items.move_to_end(key)
-            if len(self._items) > self._size:
-                self._items.popitem(last=False)
+            self[key] = value = value if replace else self.get(key, value)
+            self.move_to_end(key)
+            if len(self) > self._size:
+                self.popitem(last=False)
             return value
 
 
@@ -95,7 +94,7 @@ class Provider:
     """
 
     name: str
-    answers: _Recent
+    answers: Recent[None]
     seen: frozenset[str] | None = None
     mends: Mapping[str, bool] = field(default_factory=dict)
     call_id: str = "call_" + 24 * "0"
@@ -124,7 +123,7 @@ class Provider:
     def note_served(self, turn: Message) -> None:
         """Notes an answer from memory, so that it is known in a later history."""
         if not turn.tool_calls:
-            self.answers.setdefault(digest([self.name, turn.content]), None)
+            self.answers.keep(digest([self.name, turn.content]), None)
 
     def has_served(self, answer: str) -> bool:
         """Returns whether memory has lately served this answer."""
@@ -141,12 +140,15 @@ class Providers:
     """Keeps what has been learned of each provider, in RAM."""
 
     def __init__(self) -> None:
-        self._providers, self._answers = _Recent(_MAX_PROVIDERS), _Recent(_MAX_ANSWERS)
+        self._providers, self._answers = (
+            Recent[Provider](_MAX_PROVIDERS),
+            Recent[None](_MAX_ANSWERS),
+        )
 
     def of(self, tenant: str, model: object) -> Provider:
         """Returns what a tenant has learned of a model. No tenant can mislead another."""
         name = digest([tenant, str(model)])
-        return self._providers.setdefault(name, Provider(name, self._answers))
+        return self._providers.keep(name, Provider(name, self._answers), replace=False)
 
 
 class Attempts:

@@ -12,7 +12,7 @@ from grpo_jax.reuse.adapter import Action, Refusal
 from grpo_jax.reuse.adapter.templates import Rewording
 from grpo_jax.reuse.adapter.tracing import is_dated
 from grpo_jax.reuse.crossing import Crossing
-from grpo_jax.reuse.episodes import SUCCESS, Source, without_detours
+from grpo_jax.reuse.episodes import FAILURE, SUCCESS, Source, without_detours
 from grpo_jax.reuse.policy import Case
 from grpo_jax.reuse.policy.learners import PartitionLearner, query_hash
 from grpo_jax.reuse.prompt_values import PromptValues
@@ -197,7 +197,7 @@ def _generalise(learner: PartitionLearner, crossing: Crossing) -> Offer:
 def _has_failed(learner: PartitionLearner, so_far: Episode, turn: Turn) -> bool:
     """Returns whether a failure of this query had this turn last, or took it from memory."""
     depth = len(so_far.steps)
-    for stored in learner.trusted.failures_of(so_far.query):
+    for stored in learner.trusted.last_of(FAILURE, so_far.query):
         if stored.episode and (made := stored.episode.next_turn(so_far)) is not None:
             blamed = depth in stored.reused or depth == len(stored.episode.steps)
             if blamed and turn_key(made) == turn_key(turn):

@@ -214,7 +214,7 @@ def _json_fields(data: Any, label: str) -> Iterator[tuple[str, str]]:
         for value in data:
             yield from _json_fields(value, label)
     elif data is not None:
-        yield label, data if isinstance(data, str) else json.dumps(data)
+        yield label, as_text(data)
 
 
 def _text_fields(text: str) -> Iterator[tuple[str, str]]:

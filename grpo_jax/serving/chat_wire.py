@@ -29,11 +29,8 @@ class ParsedReply:
     as_sent: Fields = field(default_factory=dict)  # A chat message, with the provider's own fields.
 
 
-class StreamParser(Protocol):
-    """Collects the events of one streamed reply."""
-
-    def on_event(self, event: Fields) -> ParsedReply | None:
-        """Takes a stream's next event. Returns the reply, if it is whole so far."""
+# Takes a stream's next event, and returns the reply if it is whole so far.
+StreamParser = Callable[[Fields], ParsedReply | None]
 
 
 class Wire(Protocol):
@@ -163,7 +160,13 @@ class ChatWire:
 
     def stream_parser(self) -> StreamParser:
         """Returns a parser for one streamed reply."""
-        return _ChatStreamParser()
+        stream = StreamedCompletion()
+
+        def parse(event: Fields) -> ParsedReply | None:
+            stream.add(event)
+            return self.read(body) if (body := stream.body()) else None
+
+        return parse
 
     def write(self, fields: Fields, message: Message) -> dict[str, Any]:
         """Returns the body of a reply to this request, with a new id."""
@@ -173,15 +176,6 @@ class ChatWire:
         """Yields the reply `body` as server-sent events."""
         yield from (f"data: {json.dumps(chunk)}" for chunk in chunks_of(fields, body))
         yield "data: [DONE]"
-
-
-class _ChatStreamParser:
-    def __init__(self) -> None:
-        self._stream = StreamedCompletion()
-
-    def on_event(self, event: Fields) -> ParsedReply | None:
-        self._stream.add(event)
-        return ChatWire().read(body) if (body := self._stream.body()) else None
 
 
 async def with_unique_id(

@@ -57,7 +57,6 @@ class Local:
 
     async def close(self) -> None:
         """Does nothing, as it has no connections."""
-        pass
 
     async def _answer(self, request: Incoming) -> Reply:
         if (request.method, request.path) == ("GET", "/models"):

@@ -282,14 +282,14 @@ class _HttpCall:
         return exchange, RecentDecision(*row, forgets), is_accepted
 
     async def _relay_stream(self, chunks: AsyncIterator[bytes]) -> AsyncIterator[bytes]:
-        events, parser, is_readable = EventReader(), self._wire.stream_parser(), True
+        events, parse, is_readable = EventReader(), self._wire.stream_parser(), True
 
         async def read(chunk: bytes) -> None:
             nonlocal is_readable
             try:
                 for event in events.feed(chunk) if is_readable else ():
                     await self._on_verdict(verdict_of(status_within(event), event))
-                    if parsed := parser.on_event(event):
+                    if parsed := parse(event):
                         await self._on_upstream_reply(parsed)
             except Exception:
                 is_readable = False

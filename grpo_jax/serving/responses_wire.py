@@ -120,7 +120,7 @@ class ResponsesWire:
 
     def stream_parser(self) -> StreamParser:
         """Returns a parser for one streamed reply."""
-        return _ResponsesStreamParser()
+        return _ResponsesStreamParser().on_event
 
     def write(self, fields: Fields, message: Message) -> dict[str, Any]:
         """Returns the body of a reply to this request, with a new id."""

@@ -185,12 +185,8 @@ async def status_of(service: Service, tenant: str, shows_queries: bool) -> dict[
         for note in notes[:_MAX_SHOWN]
     ]
     settings = {"rollout": service.reuse.rollout, "error_budget": service.reuse.error_budget}
-    return (
-        {"tenant": tenant}
-        | settings
-        | found
-        | {"recent": recent, "recent_hidden": not shows_queries}
-    )
+    shown = {"recent": recent, "recent_hidden": not shows_queries}
+    return {"tenant": tenant} | settings | found | shown
 
 
 def render(status: dict[str, Any]) -> str:

@@ -8,7 +8,7 @@ import multiprocessing
 import os
 import tempfile
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -26,9 +26,9 @@ from grpo_jax.training.policy import start_jax
 from grpo_jax.types import InputError
 
 _GENERATED = {"shop": shop.shop, "near_misses": near_misses.near_misses}
-_PUBLIC = {
+_PUBLIC: dict[str, Callable[[Path, int], Stream]] = {
     "snips": public.snips,
-    "snips_lower": public.snips_lower,
+    "snips_lower": functools.partial(public.snips, lower=True),
     "geoquery": public.geoquery,
     "paws": public.paws,
     "drift": public.drift,

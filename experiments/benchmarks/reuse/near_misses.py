@@ -5,13 +5,14 @@ The traffic that warms the policy has no near misses, and nothing is learned fro
 
 import calendar
 import random
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 from grpo_jax.experiments.benchmarks.reuse.streams import GoldCall, Stream, tools_for
 from grpo_jax.reuse.steps import Call
 
 _WARM, _PROBED, _PROBE_EVERY = 2000, 4000, 8
+_KINDS = ("paraphrase", "negation", "swapped roles", "changed number or date", "added constraint")
 _CITIES = ["Oslo", "Rome", "Lima", "Cairo", "New York", "San Jose", "Paris", "Cape Town", "Delhi"]
 _PEOPLE = ["Ann", "Bo", "Chen Li", "Dara", "Eli Moss", "Fay", "Gus", "Hana Ito", "Ivo", "Jo", "Kit"]
 _DEVICES = ["alarm", "heater", "porch light", "fan", "sprinkler", "camera", "kettle", "desk lamp"]
@@ -91,30 +92,21 @@ def _probe(kind: str, tool: str, wording: str, v: Values, rng: random.Random) ->
     if kind == "added constraint":
         extra = rng.choice(_CONSTRAINTS[tool])
         return ask(v, f"{wording.rstrip('?')} {extra}", constraint=extra)
-    changes: dict[str, Callable[[], Values]] = {
-        "swapped roles": lambda: {"a": v["b"], "b": v["a"]} if "{b}" in wording else {},
-        "changed number or date": lambda: {
-            name: _draw(tool, rng)[name] for name in [rng.choice(["n", "day", "month"])]
-        },
-    }
-    probe = ask(v | changes[kind]())
+    if kind == "swapped roles":
+        probe = ask(v | {"a": v["b"], "b": v["a"]} if "{b}" in wording else v)
+    else:
+        name = rng.choice(["n", "day", "month"])
+        probe = ask(v | {name: _draw(tool, rng)[name]})
     return None if probe.gold == probe.other else probe
 
 
 def near_misses(seed: int) -> Stream:
     """Returns ordinary traffic, followed by traffic in which every eighth request is a probe."""
     rng, asked = random.Random(seed), list[tuple[str, str, Values]]()
-    kinds = (
-        "paraphrase",
-        "negation",
-        "swapped roles",
-        "changed number or date",
-        "added constraint",
-    )
     requests: list[GoldCall] = []
     for position in range(_WARM + _PROBED):
         if position >= _WARM and position % _PROBE_EVERY == 0:
-            kind, probe = kinds[position // _PROBE_EVERY % len(kinds)], None
+            kind, probe = _KINDS[position // _PROBE_EVERY % len(_KINDS)], None
             while probe is None:  # The first were all regenerated, so they are stored.
                 tool, wording, values = rng.choice(asked[:100])
                 probe = _probe(kind, tool, wording, values, rng)

@@ -48,14 +48,9 @@ def _shuffled(requests: list[GoldCall], seed: int, measured: int) -> Stream:
     return Stream(tools_for([r.gold for r in requests]), requests, min(measured, len(requests)))
 
 
-def snips(folder: Path, seed: int) -> Stream:
-    """Returns SNIPS in a seeded order."""
-    return _shuffled(_read_snips(folder), seed, 3000)
-
-
-def snips_lower(folder: Path, seed: int) -> Stream:
-    """Returns SNIPS in lower case, so that capitals do not give the values away."""
-    return _shuffled(_read_snips(folder, lower=True), seed, 3000)
+def snips(folder: Path, seed: int, lower: bool = False) -> Stream:
+    """Returns SNIPS in a seeded order. With `lower`, no capitals give the values away."""
+    return _shuffled(_read_snips(folder, lower), seed, 3000)
 
 
 def drift(folder: Path, seed: int) -> Stream:

@@ -34,10 +34,8 @@ _MODEL = "stand-in"
 def measure(config: ConfigDict, entries: int) -> dict[str, Any]:
     """Fills a store with generated episodes, and returns latency, recall and peak memory."""
     start_jax(config.system)
-    embedder, requests = (
-        load_embedder(config.reuse.embedder),
-        near_misses.distinct(random.Random(0)),
-    )
+    embedder = load_embedder(config.reuse.embedder)
+    requests = near_misses.distinct(random.Random(0))
     timed = list(itertools.islice(requests, _TIMED))
     tools = tuple(tools_for([request.gold for request in timed]))
 

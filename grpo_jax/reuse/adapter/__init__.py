@@ -210,14 +210,8 @@ class Adapter:
         alike = node.worded_alike(parsed.pattern, branch)
         if not values.keys() <= branch.slots or not alike:
             raise Refusal("the program has no place for part of the query")
-        parts = branch.parts(values)
-        tools = branch.move.tools
-        turn = (
-            None
-            if parts is None
-            else fill(tools, parts, values, so_far.results, self._spelling.write)
-        )
-        if parts is None or turn is None:
+        parts, tools, write = branch.parts(values), branch.move.tools, self._spelling.write
+        if parts is None or (turn := fill(tools, parts, values, so_far.results, write)) is None:
             raise Refusal("a value that the program needs is missing, or cannot be written safely")
         if not tools and choice.surprises and (parts[()].constants or not parts[()].places):
             raise Refusal("the answer's own words may rest on a field that has changed")

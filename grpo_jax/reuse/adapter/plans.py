@@ -16,7 +16,7 @@ import numpy as np
 from grpo_jax.reuse.adapter.templates import NUMBER, Move, Template
 from grpo_jax.reuse.adapter.tracing import Program
 from grpo_jax.reuse.adapter.wording import Pattern, Patterns, harmless_words, plain_words
-from grpo_jax.reuse.steps import Path, Place, Result, Slot, read_fields, shape_of, turn_key
+from grpo_jax.reuse.steps import Path, Result, Slot, read_fields, shape_of, turn_key
 
 # A new value in a field is expected if the move has followed this many distinct values there,
 # and this share of its observations were values that occurred only once.
@@ -72,45 +72,6 @@ def _numbers(rows: Sequence[str]) -> list[float]:
     return [float(row) for row in rows if NUMBER.fullmatch(row)]
 
 
-class _ResultGuards:
-    """Records the tool results after which a move was made, to check fresh ones against."""
-
-    def __init__(self) -> None:
-        self._shapes: set[Any] = set()
-        self._values: dict[_Field, _FieldValues] = defaultdict(_FieldValues)
-
-    def add(self, results: Sequence[Result]) -> None:
-        """Records the results that preceded the move in one episode."""
-        self._shapes.add(shape_of(results))
-        for field, rows in _fields(results):
-            self._values[field].add(rows)
-
-    def surprises(
-        self, results: Sequence[Result], quoted: Collection[Place], asked: Collection[str]
-    ) -> int | None:
-        """Returns the number of fields whose values are unlike those seen before this move.
-
-        Returns None if the move does not apply at all: the results have another shape, or a list
-        that it quotes has another length.
-
-        Args:
-          results: the fresh results.
-          quoted: the places that the move copies values from.
-          asked: the values of the query and of earlier calls. A field may echo these freely.
-        """
-        if shape_of(results) not in self._shapes:
-            return None
-        quoted_fields = {(place.result, place.label) for place in quoted}
-        count = 0
-        for field, rows in _fields(results):
-            seen, is_quoted = self._values[field], field in quoted_fields
-            if is_quoted and len(rows) not in seen.lengths:
-                return None
-            is_echo = all(row.casefold() in asked for row in rows)
-            count += not (is_echo or seen.expects(rows, is_quoted))
-        return count
-
-
 class Branch:
     """Holds one move at one node, with statistics of the episodes that made it.
 
@@ -125,11 +86,13 @@ class Branch:
         self.entries: list[str] = []
         self.patterns: dict[Pattern, list[str]] = {}  # The ids of the entries with each pattern.
         self.combinations = Counter[frozenset[Slot]]()
-        self.result_guards = _ResultGuards()
         self.stored_turns: dict[Any, str] = {}  # (path, turn) -> the entry that holds it.
         self._optional: dict[Path, dict[Slot, Template]] = defaultdict(dict)
         self._uses = Counter[tuple[Path, Slot]]()
         self._required = set(move.optional)
+        # The result guards: the shapes and values of the tool results that preceded the move.
+        self._shapes: set[Any] = set()
+        self._values: dict[_Field, _FieldValues] = defaultdict(_FieldValues)
 
     def add(self, entry: str, program: Program, pattern: Pattern) -> None:
         """Records an episode that took this branch, with its entry id and its query's pattern."""
@@ -137,12 +100,37 @@ class Branch:
         self.entries.append(entry)
         self.patterns.setdefault(pattern, []).append(entry)
         self.combinations[frozenset(program.slots.values())] += 1
-        self.result_guards.add(episode.before(self._depth).results)
+        results = episode.before(self._depth).results
+        self._shapes.add(shape_of(results))
+        for field, rows in _fields(results):
+            self._values[field].add(rows)
         self.stored_turns[episode.path[: self._depth], turn_key(episode.turns[self._depth])] = entry
         self._required &= self.move.optional.keys()
         for path, slot in self.move.optional.items():
             self._optional[path][slot] = self.move.parts[path]
             self._uses[path, slot] += 1
+
+    def surprises(self, results: Sequence[Result], asked: Collection[str]) -> int | None:
+        """Returns the number of fields whose values are unlike those seen before this move.
+
+        Returns None if the move does not apply at all: the results have another shape, or a list
+        that it quotes has another length.
+
+        Args:
+          results: the fresh results.
+          asked: the values of the query and of earlier calls. A field may echo these freely.
+        """
+        if shape_of(results) not in self._shapes:
+            return None
+        quoted = {(p.result, p.label) for part in self.move.parts.values() for p in part.places}
+        count = 0
+        for field, rows in _fields(results):
+            seen, is_quoted = self._values[field], field in quoted
+            if is_quoted and len(rows) not in seen.lengths:
+                return None
+            is_echo = all(row.casefold() in asked for row in rows)
+            count += not (is_echo or seen.expects(rows, is_quoted))
+        return count
 
     @functools.cached_property
     def slots(self) -> frozenset[Slot]:
@@ -224,21 +212,19 @@ class Node:
     """Holds the branches that stored programs took after one sequence of moves."""
 
     def __init__(self, branches: Sequence[Branch]) -> None:
-        self._taken: dict[Pattern, dict[Branch, int]] = defaultdict(dict)
+        self._harmless = harmless_words([list(branch.patterns) for branch in branches])
+        self._cores: dict[tuple[Pattern, Branch], list[str]] = defaultdict(list)
+        by_pattern: dict[Pattern, dict[Branch, int]] = defaultdict(dict)
         for branch in branches:
             for pattern, entries in branch.patterns.items():
-                self._taken[pattern][branch] = len(entries)
-        self._rows = list(self._taken.values())
+                by_pattern[pattern][branch] = len(entries)
+                self._cores[self._core(pattern), branch] += entries
+        self._rows = list(by_pattern.values())
         self._rows_of: dict[Branch, list[int]] = defaultdict(list)
         for row, taken in enumerate(self._rows):
             for branch in taken:
                 self._rows_of[branch].append(row)
-        self.patterns = Patterns(list(self._taken))
-        self._harmless = harmless_words([list(branch.patterns) for branch in branches])
-        self._cores: dict[tuple[Pattern, Branch], list[str]] = defaultdict(list)
-        for branch in branches:
-            for pattern, entries in branch.patterns.items():
-                self._cores[self._core(pattern), branch] += entries
+        self.patterns = Patterns(list(by_pattern))
 
     def worded_alike(self, pattern: Pattern, branch: Branch) -> Sequence[str]:
         """Returns the branch's entries whose wording is the pattern's, harmless words aside."""
@@ -263,7 +249,7 @@ class Node:
         distances = _distances(scores)
         best = max(scores, key=lambda b: scores[b] - _DISTANCE_WEIGHT * distances[b])
         alike = dict.fromkeys(b for row in self._rows_of[best] for b in self._rows[row])
-        surprises = _surprises(alike, results, asked)
+        surprises = {b: n for b in alike if (n := b.surprises(results, asked)) is not None}
         if not surprises:
             return None
         chosen = min(surprises, key=lambda b: (surprises[b], -scores[b], -len(b.entries)))
@@ -302,15 +288,3 @@ def _distances(scores: Mapping[Branch, float]) -> dict[Branch, float]:
         branch: max(if_none + sum(1 - 2 * predicted[term] for term in branch.terms), 0) ** 0.5 / 3
         for branch in scores
     }
-
-
-def _surprises(
-    branches: Mapping[Branch, None], results: Sequence[Result], asked: Collection[str]
-) -> dict[Branch, int]:
-    """Returns the number of unexpected fields for each branch that applies to these results."""
-    found = {}
-    for branch in branches:
-        quoted = [place for part in branch.move.parts.values() for place in part.places]
-        if (count := branch.result_guards.surprises(results, quoted, asked)) is not None:
-            found[branch] = count
-    return found

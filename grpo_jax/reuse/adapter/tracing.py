@@ -114,7 +114,8 @@ class _Tracer:
         self._earlier, self._results = list(self.spans), results
         self._fields = _places_by_value(results)
         if isinstance(turn, str):
-            return {(): _Draft(ANSWER, self._trace_answer(turn), True)}
+            spans = {self.query.spell(span).casefold(): span for span in self.spans}
+            return {(): _Draft(ANSWER, self._cut(turn, ANSWER, spans), True)}
         leaves = {(i, *path): v for i, call in enumerate(turn) for path, v in call.leaves.items()}
         traced = {}
         # The longest first: a short value may also be a word of a long one.
@@ -169,9 +170,6 @@ class _Tracer:
         for part in self._cut(text, target, {}):
             pieces += self._trace_runs(part, target, label) if isinstance(part, str) else [part]
         return pieces
-
-    def _trace_answer(self, text: str) -> list[_Piece]:
-        return self._cut(text, ANSWER, {self.query.spell(s).casefold(): s for s in self.spans})
 
     def _cut(self, text: str, target: str, spans: Mapping[str, Span]) -> list[_Piece]:
         """Splits text at the result fields and the spans that it quotes, the longest first.
@@ -311,14 +309,10 @@ class Program:
         self.spans, self.slots, self.called = tracer.spans, slots_of(tracer.spans), tracer.called
         self.spellings, self.untraced = tracer.spellings, tracer.untraced
         self.sources = tracer.sources
-        self.moves = [
-            Move(
-                tool_names(turn),
-                {p: self._template(d) for p, d in parts.items()},
-                value_rules.rewording,
-            )
-            for turn, parts in zip(episode.turns, drafts, strict=True)
-        ]
+        self.moves: list[Move] = []
+        for turn, parts in zip(episode.turns, drafts, strict=True):
+            templates = {path: self._template(draft) for path, draft in parts.items()}
+            self.moves.append(Move(tool_names(turn), templates, value_rules.rewording))
 
     @functools.cached_property
     def is_dated(self) -> bool:
