@@ -12,6 +12,7 @@ import dis
 import functools
 import hashlib
 import importlib
+import importlib.machinery
 import importlib.util
 import inspect
 import operator
@@ -49,7 +50,7 @@ _used: contextvars.ContextVar[set[str]] = contextvars.ContextVar("used")
 
 
 @dataclasses.dataclass(frozen=True)
-class Source:
+class SourceRecord:
     """Identifies a plug-in's code. `text` is the source of an object, which has no file."""
 
     digest: str
@@ -125,7 +126,7 @@ def require_used(config: Any) -> Iterator[None]:
         )
 
 
-def source_of(text: str) -> Source:
+def source_of(text: str) -> SourceRecord:
     """Returns the record of a plug-in's code.
 
     A reference's digest covers its whole file and, unless that is installed, the files beside it
@@ -136,7 +137,7 @@ def source_of(text: str) -> Source:
     module = _module(text.rpartition(":")[0])
     if not getattr(module, "__file__", None):  # A notebook's `__main__`.
         return _object_source(_resolve(text))
-    return Source(_sha256(repr(sorted(_module_digests(module).items())).encode()))
+    return SourceRecord(_sha256(repr(sorted(_module_digests(module).items())).encode()))
 
 
 def load_function(reference: str) -> Any:
@@ -147,9 +148,15 @@ def load_function(reference: str) -> Any:
 
 
 def load_module(source: str) -> ModuleType:
-    """Runs a Python file, which may import the files beside it, or imports a module by name."""
+    """Runs a Python file, which may import the files beside it, or imports a module by name.
+
+    A module that is not installed may be in the current folder, as under `python -m`.
+    """
     try:
         if not source.endswith(".py"):
+            top = source.partition(".")[0]
+            if top not in sys.modules and not importlib.util.find_spec(top):
+                _search_current_folder(top)
             return importlib.import_module(source)
         file = Path(source).expanduser().absolute()
         spec = importlib.util.spec_from_file_location(f"user_{file.stem}", file)
@@ -237,6 +244,12 @@ def _module(source: str) -> ModuleType:
     return module
 
 
+def _search_current_folder(module: str) -> None:
+    """Lets imports find a module in the current folder, which a command's `sys.path` lacks."""
+    if importlib.machinery.PathFinder.find_spec(module, [folder := str(Path.cwd())]):
+        sys.path.append(folder)
+
+
 def _module_digests(module: ModuleType) -> dict[str, str]:
     """Returns the digests of a module's file and, unless it is installed, of those it imports."""
     if not (name := getattr(module, "__file__", None)):
@@ -289,7 +302,7 @@ def _imports(code: bytes, package: tuple[str, ...]) -> Iterator[tuple[str, ...]]
                 yield from (parts[:length] for length in range(1, len(parts) + 1))
 
 
-def _object_source(root: Any) -> Source:
+def _object_source(root: Any) -> SourceRecord:
     """Returns the source of an object and of the user's functions that it refers to.
 
     The digest also covers the numbers and texts that it holds: its defaults, closure, attributes
@@ -357,7 +370,7 @@ def _object_source(root: Any) -> Source:
                 visit(name, value)
 
     visit("object", root)
-    return Source(_sha256("\n".join(settings).encode()), "\n".join(texts))
+    return SourceRecord(_sha256("\n".join(settings).encode()), "\n".join(texts))
 
 
 def _own_methods(kind: type) -> list[FunctionType]:

@@ -51,7 +51,7 @@ class Inputs:
     tasks: Mapping[str, str] = field(default_factory=dict)  # A digest of each split.
     task_files: Mapping[str, str] = field(default_factory=dict)  # Digests, by file name.
     # The code of each plug-in, by its reference or its object's name.
-    plugins: Mapping[str, references.Source] = field(default_factory=dict)
+    plugins: Mapping[str, references.SourceRecord] = field(default_factory=dict)
     start: str = ""  # Identifies the checkpoint that a branch began with.
     inherited: TrainedTasks = NO_TASKS  # What the weights were trained on before this run.
     trained: TrainedTasks = NO_TASKS  # Those, and this run's own.

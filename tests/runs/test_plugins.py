@@ -7,6 +7,7 @@ import linecache
 import math
 import re
 import shlex
+import sys
 import textwrap
 from dataclasses import replace
 from pathlib import Path
@@ -19,13 +20,14 @@ import pytest
 
 from grpo_jax import api, references
 from grpo_jax.learning import losses, packing
+from grpo_jax.models.byte_tokenizer import byte_chat_format
 from grpo_jax.runs import inputs
 from grpo_jax.runs.config import fields, overridden, with_plugins
 from grpo_jax.runs.sweep_cells import cells_of, grid
 from grpo_jax.runs.workdir import Workdir
 from grpo_jax.stages.advantages import advantages_by
 from grpo_jax.stages.base import per_trajectory
-from grpo_jax.tasks.suite import Suite
+from grpo_jax.tasks.suite import Suite, check_prompts
 from grpo_jax.training import builders
 from grpo_jax.training.checkpoint import Checkpoints, Progress
 from grpo_jax.types import InputError, Task, Verdict
@@ -213,6 +215,16 @@ def test_an_optimiser_gets_the_settings_that_it_names_and_ignores_none(tmp_path)
     assert Checkpoints(tmp_path).restore(0, **stateless) == stateless
 
 
+def test_a_command_finds_a_module_in_the_current_folder(tmp_path, monkeypatch):
+    (tmp_path / "idea_here.py").write_text("def negated(rewards):\n    return -rewards\n")
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("sys.path", [entry for entry in sys.path if entry not in ("", ".")])
+    attempts = staged(smoke(advantage="idea_here:negated"), 1, 0)
+    assert [attempt.advantage for attempt in attempts] == [-1, 0]
+    with pytest.raises(InputError, match="No module named 'idea_nowhere'"):
+        staged(smoke(advantage="idea_nowhere:negated"), 1, 0)
+
+
 def test_a_plugin_that_the_method_never_loads_is_refused():
     config = smoke(advantage=np.sign, optimizer="optax:sgd")
     with (
@@ -327,6 +339,7 @@ def test_the_pages_examples_compute_what_they_say(ideas):
 
     suite = references.plugin(config, "data.name")(config)
     assert len({task.id for task in (*suite.train, *suite.validation, *suite.test)}) == 24
+    asyncio.run(check_prompts(config, suite, byte_chat_format()))  # As a run does at its start.
     task = suite.test[0]
     assert suite.verify(task, replace(attempt(), answer=task.reference)).success
 
