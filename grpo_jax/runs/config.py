@@ -88,6 +88,11 @@ def without_training_plugins(config: ConfigDict) -> ConfigDict:
     return overridden(config, dict.fromkeys(references.TRAINING_FIELDS, ""))
 
 
+def without_judge(config: ConfigDict) -> ConfigDict:
+    """Returns a checked copy of `config` in which the verifier's reward replaces the judge's."""
+    return overridden(config, {"reward.weights.ruler": 0.0, "reward.weights.verifier": 1.0})
+
+
 def fields(config: ConfigDict | Mapping[str, Any]) -> dict[str, Any]:
     """Returns the config's values by their dotted names."""
     flat: dict[str, Any] = {}

@@ -12,23 +12,17 @@ from grpo_jax import methods
 from grpo_jax.data.splits import NO_TASKS
 from grpo_jax.reporting.trajectories import keep_evaluation
 from grpo_jax.runs import inputs, memory
-from grpo_jax.runs.config import (
-    overridden,
-    require_servers,
-    require_unmasked,
-    without_training_plugins,
-)
+from grpo_jax.runs.config import require_servers, without_judge, without_training_plugins
 from grpo_jax.runs.export import restore, step_of
 from grpo_jax.runs.workdir import Workdir
 from grpo_jax.tasks.suite import Suite, build_suite
+from grpo_jax.text import require_unmasked
 from grpo_jax.training import evaluation, hosts, policy
 from grpo_jax.training.checkpoint import Checkpoints
 from grpo_jax.training.judges import Judges, for_suite
 from grpo_jax.training.remote import remote_rollout
 from grpo_jax.training.rollout import Rollout
 from grpo_jax.types import Group, InputError
-
-_NO_JUDGE = {"reward.weights.ruler": 0.0, "reward.weights.verifier": 1.0}
 
 _log = logging.getLogger(__name__)
 
@@ -61,7 +55,7 @@ async def evaluate(
         raise InputError("Reuse needs a run with a memory, and reuse.queries above 0.")
     policy.start_jax(config.system)
     suite = held_out_suite(config, run, remote)
-    config = overridden(config, _NO_JUDGE) if suite.verify else for_suite(config, suite)
+    config = without_judge(config) if suite.verify else for_suite(config, suite)
     require_servers(config)
     loading = inputs.config_for(folder, config) if folder else config
     given = inputs.of_suite(config, suite)

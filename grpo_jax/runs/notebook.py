@@ -34,8 +34,6 @@ if TYPE_CHECKING:
     from grpo_jax.training.checkpoint import Progress
     from grpo_jax.training.trainer import Trainer
 
-_NO_JUDGE = {"reward.weights.ruler": 0.0, "reward.weights.verifier": 1.0}
-
 _log = logging.getLogger(__name__)
 
 
@@ -95,9 +93,9 @@ class Policy:
         if (model := getattr(self.trainer.trainee, "model", None)) is None:
             raise InputError(f"{self.config.method} trains no language model. Use `ask` instead.")
         said = [Message("user", messages)] if isinstance(messages, str) else messages
-        usual = replace(self._evaluation_options(), max_tokens=Options().max_tokens)
+        chosen = self._options({"max_tokens": Options().max_tokens} | options)
         self._act()
-        return await model.complete(list(map(_as_message, said)), tools, replace(usual, **options))
+        return await model.complete(list(map(_as_message, said)), tools, chosen)
 
     async def ask(self, task: str | Task, **options: Any) -> Trajectory:
         """Returns one unscored episode of the agent, with its tools, on a task or a question.
@@ -112,7 +110,7 @@ class Policy:
                     "dataclasses.replace(policy.suite.test[0], prompt=...)."
                 )
             task = Task("question", task, first.context)
-        chosen = replace(self._evaluation_options(), **options)
+        chosen = self._options(options)
         rollout = replace(self.trainer.rollout, options=chosen)
         self._act()
         return await rollout.episode(task, rollout.fork(self.trainer.memory), chosen.seed)
@@ -164,8 +162,12 @@ class Policy:
                 self._is_acting = False
             return self._scheduled
 
-    def _evaluation_options(self) -> Options:
-        return self.trainer.rollout.at_temperature(self.config.eval.temperature).options
+    def _options(self, given: Mapping[str, Any]) -> Options:
+        """Returns the options of an evaluation, with the given ones in their place."""
+        usual = self.trainer.rollout.at_temperature(self.config.eval.temperature).options
+        if unknown := given.keys() - vars(usual).keys():
+            raise InputError(f"There is no option {min(unknown)}, only {', '.join(vars(usual))}.")
+        return replace(usual, **given)
 
     def _require_training(self) -> None:
         if self._inference_only:
@@ -230,7 +232,7 @@ async def load_policy(
     parent = Workdir(config.warm_start.run) if warm_start and config.warm_start.run else run
     suite = held_out_suite(config, parent)
     if inference_only:
-        config = configs.overridden(configs.without_training_plugins(config), _NO_JUDGE)
+        config = configs.without_judge(configs.without_training_plugins(config))
     else:
         config = for_suite(config, suite)
     configs.require_servers(config)

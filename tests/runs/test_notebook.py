@@ -85,6 +85,7 @@ def test_mistakes_name_their_fix(trained, policy, tmp_path, caplog):
         "no token ids": lambda: learner.update(replace(group, chains=stored)),
         "use `ask`": lambda: asyncio.run(learner.rollout("Who?")),
         "a role and text": lambda: asyncio.run(learner.chat(["Hello"])),
+        "no option max_token,": lambda: asyncio.run(learner.chat("Hello", max_token=3)),
         "without inference_only": lambda: asyncio.run(policy.score(group)),
         "Pass the object again": lambda: asyncio.run(api.load_policy(folder)),
         "holds no run": lambda: asyncio.run(api.load_policy(tmp_path)),
