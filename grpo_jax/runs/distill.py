@@ -26,8 +26,8 @@ from grpo_jax.reporting import intervals
 from grpo_jax.reuse.adapter.templates import learn_rewording
 from grpo_jax.runs import inputs
 from grpo_jax.runs.distill_data import (
-    Attempt,
     DistillationExample,
+    ExampleResult,
     attempt,
     judge_answers,
     read_distillation_data,
@@ -160,7 +160,7 @@ async def distill(
     rewording = learn_rewording(example.episode for example in examples)
     options = Options(config.agent.max_tokens, 0.0, thinking=config.agent.thinking)
 
-    async def test(trainable: Weights) -> list[Attempt]:
+    async def test(trainable: Weights) -> list[ExampleResult]:
         model.load(learner.frozen | trainable, 0)
         attempts = await asyncio.gather(*(attempt(model, x, options, rewording) for x in held_out))
         model.sampler.release()

@@ -144,7 +144,7 @@ def read_distillation_data(store: Store) -> list[DistillationExample]:
 
 
 @dataclass(frozen=True)
-class Attempt:
+class ExampleResult:
     """Holds how a model did on one example.
 
     Attributes:
@@ -159,7 +159,7 @@ class Attempt:
 
 async def attempt(
     model: LanguageModel, example: DistillationExample, options: Options, rewording: "Rewording"
-) -> Attempt:
+) -> ExampleResult:
     """Has the model write each turn of an example after the stored earlier ones. No tool runs."""
     (conversation,) = example.trajectory.conversations
     messages, tools = conversation.messages, conversation.tools
@@ -178,20 +178,20 @@ async def attempt(
         both_answer = isinstance(turn, str) and isinstance(stored, str)
         success &= turn is not None and (both_answer or rewording.same(turn, stored))
     if not isinstance(example.episode.reply, str):
-        return Attempt(success, None)
+        return ExampleResult(success, None)
     last, ended = replies[-1], replace(conversation, messages=(*messages[:-1], replies[-1]))
     if last.truncated or last.tool_calls:
-        return Attempt(
+        return ExampleResult(
             success, Trajectory((ended,), "", "truncated" if last.truncated else "out_of_turns")
         )
-    return Attempt(success, Trajectory((ended,), last.content))
+    return ExampleResult(success, Trajectory((ended,), last.content))
 
 
 async def judge_answers(
     judge: Judge,
     examples: Sequence[DistillationExample],
-    old: Sequence[Attempt],
-    new: Sequence[Attempt],
+    old: Sequence[ExampleResult],
+    new: Sequence[ExampleResult],
 ) -> list[tuple[str, float, float]]:
     """Returns (query, old score, new score) for each answer. The judge sees no stored answer."""
     asked = [

@@ -41,7 +41,7 @@ Start = tuple[Weights, dict[str, Any]]  # The first weights, and each test's sum
 Test = Callable[[str, Weights], Awaitable[dict[str, Any]]]
 
 # Prefixes of the fields that act only after the warm start and its tests.
-_TRAINING_FIELDS = (
+_AFTER_WARM_START = (
     *("grpo.", "ppo.", "optimizer.", "reward.weights.", "system.", "eval.every"),
     *("agent.temperature", "reuse.queries", "reuse.error_budget"),
     *registry.listed("training_fields"),
@@ -186,7 +186,7 @@ async def shared(
     make: Callable[[], Awaitable[Start]],
 ) -> Start:
     """Returns the start that `make` makes, which runs with the same start share under `folder`."""
-    later = _TRAINING_FIELDS
+    later = _AFTER_WARM_START
     if references.is_plugin(config.method):  # It may read any field.
         later = ("system.",)
     elif not references.is_plugin(config.data.name):

@@ -31,7 +31,7 @@ _FINAL_LEARNING_RATE = 0.1  # Of the peak, under a decaying schedule.
 
 
 @dataclass(frozen=True)
-class Variant:
+class GrpoVariant:
     """Holds what distinguishes one variant of GRPO from another."""
 
     objective: Objective
@@ -41,12 +41,14 @@ class Variant:
 
 
 VARIANTS = {
-    "grpo": Variant(Objective()),
-    "dr_grpo": Variant(Objective(average="constant"), divide_by_std=False),
-    "dapo": Variant(Objective(clip_high=0.28, average="token"), refills=3, length_weight=1.0),
-    "gspo": Variant(Objective(losses.gspo_loss, clip_low=3e-4, clip_high=4e-4)),
-    "cispo": Variant(Objective(losses.cispo_loss, clip_low=1.0, clip_high=4.0, average="token")),
-    "ppo": Variant(Objective(average="token", critic=Critic())),
+    "grpo": GrpoVariant(Objective()),
+    "dr_grpo": GrpoVariant(Objective(average="constant"), divide_by_std=False),
+    "dapo": GrpoVariant(Objective(clip_high=0.28, average="token"), refills=3, length_weight=1.0),
+    "gspo": GrpoVariant(Objective(losses.gspo_loss, clip_low=3e-4, clip_high=4e-4)),
+    "cispo": GrpoVariant(
+        Objective(losses.cispo_loss, clip_low=1.0, clip_high=4.0, average="token")
+    ),
+    "ppo": GrpoVariant(Objective(average="token", critic=Critic())),
 }
 
 
@@ -142,7 +144,7 @@ def build_learner(config: ConfigDict, plan: policy.Plan) -> Learner:
     )
 
 
-def variant_of(config: ConfigDict) -> Variant:
+def variant_of(config: ConfigDict) -> GrpoVariant:
     """Returns the named variant, with each of its settings that the config gives a value."""
     given = {name: value for name, value in config.grpo.items() if value is not None}
     del given["loss"]  # It is a reference, which `build_learner` loads.
@@ -158,7 +160,7 @@ def variant_of(config: ConfigDict) -> Variant:
         return {field.name: given[field.name] for field in fields(kind) if field.name in given}
 
     objective = replace(variant.objective, **given_for(Objective))
-    return replace(variant, objective=objective, **given_for(Variant))
+    return replace(variant, objective=objective, **given_for(GrpoVariant))
 
 
 def _critic(config: ConfigDict) -> Critic:

@@ -12,7 +12,7 @@ from grpo_jax.agents.tool_loop import ToolLoop, drop_until_it_fits
 from grpo_jax.methods.memento import bank, prompts
 from grpo_jax.methods.memento.bank import Retriever
 from grpo_jax.methods.memento.prompts import Case, Examples, Plan, Subtask
-from grpo_jax.methods.memento.q_function import Choice
+from grpo_jax.methods.memento.q_function import CandidateFeatures
 from grpo_jax.tools.mcp_session import McpTools
 from grpo_jax.types import (
     ContextOverflow,
@@ -135,11 +135,11 @@ class _Solver:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Attempt(Trajectory):
+class CaseTrajectory(Trajectory):
     """An episode, with what the bank and the Q-function take from it."""
 
     case: Case
-    choice: Choice = field(compare=False, repr=False)
+    choice: CandidateFeatures = field(compare=False, repr=False)
 
 
 @runtime_checkable
@@ -165,14 +165,14 @@ class CaseAgent:
 
     async def __call__(
         self, task: Task, session: Session, memory: Memory | None, options: Options
-    ) -> Attempt:
+    ) -> CaseTrajectory:
         """Runs one episode."""
         async with self.places:
             cases, choice = self.retriever.retrieve(memory, task.prompt, options)
             cases = [bank.shortened(case, self.case_chars) for case in cases]
             episode, case, shown = await self._solve(task, session, cases, options)
         listing = {"cases": "\n".join(c.question for c in cases[:shown])} if shown else {}
-        return Attempt(
+        return CaseTrajectory(
             **vars(replace(episode, notes={**episode.notes, **listing})),
             case=case,
             choice=choice._replace(shown=np.arange(self.retriever.candidates) < shown),
@@ -204,7 +204,7 @@ def remember(memory: Memory, task: Task, attempt: Trajectory, keep_guesses: bool
     A guess is an attempt without a step. `keep_guesses` makes it an ordinary case (True), drops it
     (False), or leaves the bank to show it only where guessing works (None).
     """
-    assert isinstance(attempt, Attempt)
+    assert isinstance(attempt, CaseTrajectory)
     success, is_guess = attempt.rewards.get("success"), not attempt.case.steps
     if success is None or (is_guess and keep_guesses is False):
         return

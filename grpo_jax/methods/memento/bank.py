@@ -15,7 +15,7 @@ import numpy as np
 from grpo_jax import records, seeds
 from grpo_jax.memory.embedders import Embedder
 from grpo_jax.methods.memento.prompts import Case, Subtask
-from grpo_jax.methods.memento.q_function import Choice, QFunction
+from grpo_jax.methods.memento.q_function import CandidateFeatures, QFunction
 from grpo_jax.models.decoder import Weights
 from grpo_jax.text import clip
 from grpo_jax.types import Entry, Hit, Memory, Options
@@ -133,7 +133,7 @@ class Retriever:
 
     def retrieve(
         self, memory: Memory | None, question: str, options: Options
-    ) -> tuple[list[Case], Choice]:
+    ) -> tuple[list[Case], CandidateFeatures]:
         """Returns the cases to show, best first, and the choice as Q sees it.
 
         At a temperature above 0, Q's cases are drawn from softmax(Q / alpha).
@@ -151,7 +151,7 @@ class Retriever:
             choice = self.describe(question, found)
         return [candidate.case for candidate in found[: self.count]], choice
 
-    def describe(self, question: str, found: list[Candidate]) -> Choice:
+    def describe(self, question: str, found: list[Candidate]) -> CandidateFeatures:
         """Returns the question and its candidates as the Q-function's padded input."""
         task = self._embed(question)
         cases = np.zeros((self.candidates, len(task)), np.float32)
@@ -163,4 +163,6 @@ class Retriever:
             similarity[i], succeeded[i] = candidate.similarity, case.succeeded
         places = np.arange(self.candidates)
         present = places < len(found)
-        return Choice(task, cases, similarity, succeeded, present, present & (places < self.count))
+        return CandidateFeatures(
+            task, cases, similarity, succeeded, present, present & (places < self.count)
+        )

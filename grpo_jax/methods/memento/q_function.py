@@ -14,7 +14,7 @@ from grpo_jax.models.decoder import Weights
 _WIDTH = 32
 
 
-class Choice(NamedTuple):
+class CandidateFeatures(NamedTuple):
     """A task and its candidate cases, padded to m. Those that were shown come first."""
 
     task: Float[ArrayLike, "... d"]  # The embedding of its question.
@@ -28,7 +28,7 @@ class Choice(NamedTuple):
 class Replay(NamedTuple):
     """The latest n episodes, oldest first."""
 
-    choices: Choice
+    choices: CandidateFeatures
     rewards: Float[ArrayLike, " n"]
     held_out: Bool[ArrayLike, " n"]
 
@@ -37,7 +37,7 @@ class QNetwork(nn.Module):
     """An MLP that adds a correction to the cosine. It starts at 0, and so ranks by cosine."""
 
     @nn.compact
-    def __call__(self, choice: Choice) -> Float[Array, "... m"]:
+    def __call__(self, choice: CandidateFeatures) -> Float[Array, "... m"]:
         """Returns each candidate's logit or value."""
         task, cases = jnp.asarray(choice.task)[..., None, :], jnp.asarray(choice.cases)
         agreement = task * cases * cases.shape[-1] ** 0.5  # About as long as a unit vector.
@@ -71,7 +71,7 @@ class QFunction:
     alpha: float = 0.05
     gamma: float = 0.5
 
-    def values(self, weights: Weights, choice: Choice) -> Float[Array, "... m"]:
+    def values(self, weights: Weights, choice: CandidateFeatures) -> Float[Array, "... m"]:
         """Returns Q for each candidate."""
         outputs = jnp.asarray(QNetwork().apply(weights, choice))
         return jax.nn.sigmoid(outputs) if self.objective == "cross_entropy" else outputs
@@ -103,7 +103,7 @@ class QFunction:
         """
         targets, known = self.targets(weights, replay)
         task, *per_case = map(jnp.asarray, replay.choices)
-        choices = Choice(task, *(array[:, :max_shown] for array in per_case))
+        choices = CandidateFeatures(task, *(array[:, :max_shown] for array in per_case))
         held_out = jnp.asarray(replay.held_out)
 
         def losses(weights: Weights) -> tuple[Array, Array]:

@@ -12,7 +12,7 @@ import optax
 from grpo_jax import seeds
 from grpo_jax.learning.learner import State
 from grpo_jax.methods.memento import bank
-from grpo_jax.methods.memento.agent import Attempt
+from grpo_jax.methods.memento.agent import CaseTrajectory
 from grpo_jax.methods.memento.bank import Retriever
 from grpo_jax.methods.memento.q_function import QNetwork, Replay
 from grpo_jax.models import sharding
@@ -96,6 +96,6 @@ class QTrainee:
 
 
 def _row(attempt: Trajectory) -> Replay:
-    assert isinstance(attempt, Attempt)
+    assert isinstance(attempt, CaseTrajectory)
     reward = np.float32(attempt.rewards["success"])
     return Replay(attempt.choice, reward, np.bool_(is_held_out(attempt.case.question)))

@@ -18,7 +18,7 @@ from grpo_jax.data.cache import built_once
 from grpo_jax.data.splits import stream_from
 from grpo_jax.methods.sage.agent import DONE, NO_OUTPUT, SkillAgent, trace_of
 from grpo_jax.methods.sage.library import Library, Skill
-from grpo_jax.methods.sage.office import OfficeEnvironment, World
+from grpo_jax.methods.sage.office import OfficeData, OfficeEnvironment
 from grpo_jax.methods.sage.scenarios import (
     Procedure,
     draw_tasks,
@@ -96,7 +96,7 @@ def build_scenarios(config: ConfigDict) -> Suite:
     )
 
 
-def _load_world(config: ConfigDict) -> World:
+def _load_world(config: ConfigDict) -> OfficeData:
     """Returns the user's incidents and their largest mailbox. Without a path, either is made up."""
     data, cache = config.data, cache_dir(config)
 
@@ -107,7 +107,7 @@ def _load_world(config: ConfigDict) -> World:
     snapshot = load_snapshot(data.path or sample("incidents", write_sample_log), data.states)
     mail = load_index(data.mail_path or sample("mail", write_sample_maildir), cache)
     mailbox = max(sorted(mail.mailboxes), key=lambda name: mail.mailboxes[name].size)
-    return World(snapshot, mail, mailbox)
+    return OfficeData(snapshot, mail, mailbox)
 
 
 async def skill_bonus(group: Group) -> Group:

@@ -18,7 +18,7 @@ _DESCRIPTIONS = {"find": "open ids"}
 
 
 @dataclass(frozen=True)
-class World:
+class OfficeData:
     """The incidents and the mail, which all episodes share and none changes."""
 
     snapshot: Snapshot
@@ -29,7 +29,7 @@ class World:
 class Office:
     """One episode's copy of the world. All its methods but `effects` are the agent's tools."""
 
-    def __init__(self, world: World) -> None:
+    def __init__(self, world: OfficeData) -> None:
         self._world, self._desk = world, Desk(world.snapshot)
         self._sent: list[tuple[str, str]] = []
 
@@ -81,7 +81,7 @@ _TOOLS = {
 class OfficeEnvironment:
     """The `Environment` of the scenarios."""
 
-    world: World
+    world: OfficeData
     instructions: str
 
     @contextlib.asynccontextmanager

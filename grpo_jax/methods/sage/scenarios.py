@@ -14,7 +14,7 @@ from dataclasses import dataclass
 from grpo_jax import seeds
 from grpo_jax.methods.sage.agent import trace_of
 from grpo_jax.methods.sage.library import SCENARIO
-from grpo_jax.methods.sage.office import CHANGING, Effects, Office, World
+from grpo_jax.methods.sage.office import CHANGING, Effects, Office, OfficeData
 from grpo_jax.tasks.enron.mailbox import Query
 from grpo_jax.tasks.incidents.desk import MISSING, Snapshot
 from grpo_jax.types import Chain, InputError, Task, Trajectory, Verdict
@@ -144,7 +144,7 @@ def _quoted(text: str) -> str:
 
 
 @dataclass(frozen=True)
-class Reference:
+class Solution:
     """A task's procedure and arguments, with the effects that solving it has."""
 
     procedure: Procedure
@@ -157,7 +157,7 @@ class Reference:
 
 
 def draw_tasks(
-    world: World, sizes: Mapping[str, int], chain_length: int, seed: int
+    world: OfficeData, sizes: Mapping[str, int], chain_length: int, seed: int
 ) -> dict[str, list[Task]]:
     """Returns each split's tasks. No procedure is in two splits.
 
@@ -203,14 +203,14 @@ def training_chains(tasks: Sequence[Task], length: int) -> list[Chain]:
     ]
 
 
-def _task(scenario: str, position: int, reference: Reference) -> Task:
+def _task(scenario: str, position: int, reference: Solution) -> Task:
     prompt = reference.procedure.prompt(reference.target, reference.subject)
     ties = (repr(reference.procedure),)  # A large split has several scenarios of one procedure.
     return Task(f"{scenario}/{position}", prompt, {SCENARIO: scenario}, scenario, reference, ties)
 
 
 class _Targets:
-    def __init__(self, world: World) -> None:
+    def __init__(self, world: OfficeData) -> None:
         self._world = world
         now_open = {id: h[-1] for id, h in world.snapshot.histories.items() if h[-1].is_open}
         callers = collections.Counter(event.caller for event in now_open.values())
@@ -220,7 +220,7 @@ class _Targets:
 
     def scenarios(
         self, procedures: Sequence[Procedure], size: int, rng: random.Random
-    ) -> Iterator[list[Reference]]:
+    ) -> Iterator[list[Solution]]:
         """Yields scenarios without end. A procedure comes round again with other targets."""
         while True:
             drawn = (self._scenario(procedure, size, rng) for procedure in procedures)
@@ -233,20 +233,20 @@ class _Targets:
             yield first
             yield from whole
 
-    def _scenario(self, procedure: Procedure, size: int, rng: random.Random) -> list[Reference]:
+    def _scenario(self, procedure: Procedure, size: int, rng: random.Random) -> list[Solution]:
         pool, scenario = self._callers if procedure.for_each else self._incidents, []
         if len(pool) < size:
             return []
         for target in rng.sample(pool, min(len(pool), _TRIES * size)):
             office, subject = Office(self._world), rng.choice(self._subjects)
             if procedure.apply(office, target, subject):
-                scenario.append(Reference(procedure, target, subject, office.effects()))
+                scenario.append(Solution(procedure, target, subject, office.effects()))
             if len(scenario) == size:
                 break
         return scenario
 
 
-def _plain_subjects(world: World) -> list[str]:
+def _plain_subjects(world: OfficeData) -> list[str]:
     """Returns the short subjects whose words only one sender has used."""
     mails = world.mail.search(world.mailbox, Query(), _MAILS_READ)
     subjects = []
@@ -259,7 +259,7 @@ def _plain_subjects(world: World) -> list[str]:
     return subjects
 
 
-def verify(world: World, task: Task, trajectory: Trajectory) -> Verdict:
+def verify(world: OfficeData, task: Task, trajectory: Trajectory) -> Verdict:
     """Scores a task by the office's final state, whatever code led to it.
 
     The episode's calls are replayed in a fresh office. A failure earns half the overlap

@@ -8,7 +8,7 @@ import pytest
 
 from grpo_jax.memory.store import Store
 from grpo_jax.methods.memento import bank
-from grpo_jax.methods.memento.agent import Attempt, PlannerExecutor, Role, remember
+from grpo_jax.methods.memento.agent import CaseTrajectory, PlannerExecutor, Role, remember
 from grpo_jax.runs.config import from_fields
 from grpo_jax.stages.base import with_rewards
 from grpo_jax.testing import ScriptedModel, calling
@@ -47,7 +47,9 @@ def search_rates(folder, keep_guesses, wordings, seed, search_success=1.0, tools
         searched[wording].append(bool(case.steps))
         chances = {COMPARE: (0.5, search_success), ECHO: (1.0, 0.2)}[wording]
         success = rng.random() < chances[bool(case.steps)]
-        return task, with_rewards(Attempt(**vars(episode), case=case, choice=None), success=success)
+        return task, with_rewards(
+            CaseTrajectory(**vars(episode), case=case, choice=None), success=success
+        )
 
     async def train(store):
         for _ in range(10):

@@ -8,10 +8,16 @@ import pytest
 
 from grpo_jax.memory.store import Store
 from grpo_jax.methods.memento import bank
-from grpo_jax.methods.memento.agent import Attempt
+from grpo_jax.methods.memento.agent import CaseTrajectory
 from grpo_jax.methods.memento.bank import Retriever
 from grpo_jax.methods.memento.prompts import Case, Subtask
-from grpo_jax.methods.memento.q_function import Choice, QFunction, QNetwork, Replay, soft_q_target
+from grpo_jax.methods.memento.q_function import (
+    CandidateFeatures,
+    QFunction,
+    QNetwork,
+    Replay,
+    soft_q_target,
+)
 from grpo_jax.methods.memento.trainee import QTrainee, is_held_out
 from grpo_jax.types import Entry, InputError, Options
 
@@ -42,7 +48,7 @@ def test_the_soft_q_target_matches_a_worked_example():
 
 def test_soft_q_bootstraps_from_the_next_task():
     similarity, yes = np.array([[0.1, 0.1], [0.2, 0.8]], np.float32), np.ones((2, 2), bool)
-    choices = Choice(np.ones((2, 3)), np.ones((2, 2, 3)), similarity, yes, yes, yes)
+    choices = CandidateFeatures(np.ones((2, 3)), np.ones((2, 2, 3)), similarity, yes, yes, yes)
     untrained = jax.jit(QNetwork().init)(jax.random.key(0), choices)  # Its Q is the similarity.
     replay = Replay(choices, np.array([1.0, 0.0]), np.zeros(2, bool))
     targets, known = jax.jit(QFunction("soft_q", alpha=0.5, gamma=0.9).targets)(untrained, replay)
@@ -68,7 +74,7 @@ def test_learned_retrieval_overtakes_cosine_where_the_nearest_case_misleads(stor
     def attempt(question, options):
         (shown,), choice = retriever.retrieve(store, question, options)
         rewards = {"success": float(shown.steps[0] == question.split()[0])}
-        return Attempt((), rewards=rewards, case=case(question), choice=choice)
+        return CaseTrajectory((), rewards=rewards, case=case(question), choice=choice)
 
     def success():
         return np.mean([attempt(question, GREEDY).rewards["success"] for question in unseen])
@@ -95,7 +101,7 @@ def test_held_out_queries_give_no_gradient_and_veto_an_update(store):
 
     def moves(*outcomes):
         attempts = [
-            Attempt(
+            CaseTrajectory(
                 (), rewards=rewards, case=case(q), choice=retriever.retrieve(store, q, GREEDY)[1]
             )
             for q, rewards in outcomes
