@@ -24,6 +24,8 @@ NAMES = {
     "tasks.mail_sample": "write_sample_maildir",
     "tools.python": "PythonEnvironment",
     "tools.sandbox": "Limits Sandbox",
+    "tools.searxng": "SearxNG",
+    "tools.web": "WebTools",
 }
 
 
