@@ -212,7 +212,7 @@ def _chunk(temperature: float, states: Array, table: _Table, labels: Array) -> t
 def _forward(
     temperature: float, states: _States, table: _Table, labels: _Labels, count: _Count
 ) -> tuple[Array, tuple[Array, ...]]:
-    """Also saves each log-prob's gradient in its hidden state, so no logits need be kept."""
+    """Returns the log-probs, and saves their gradients in the hidden states in place of logits."""
 
     def add_chunk(i: Array, found: tuple[Array, Array]) -> tuple[Array, Array]:
         logprobs, slope = _chunk(temperature, states[i], table, labels[i])
