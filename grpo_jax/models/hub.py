@@ -89,7 +89,7 @@ def _sha256(file: Path, state: tuple[int, ...]) -> str:
         return hashlib.file_digest(content, "sha256").hexdigest()
 
 
-class Stored(NamedTuple):
+class TensorLocation(NamedTuple):
     """Says where a tensor is stored: in `file`, under `name`."""
 
     file: Path
@@ -103,7 +103,7 @@ def _entry_file(folder: Path) -> Path | None:
     return next((file for file in files if file.is_file()), None)
 
 
-def find_tensors(folder: Path, prefix: str = "model.") -> dict[str, Stored]:
+def find_tensors(folder: Path, prefix: str = "model.") -> dict[str, TensorLocation]:
     """Returns where each tensor is stored. Files that the index does not list are ignored.
 
     A model can be saved with or without its head, which adds `prefix` to its other names or
@@ -116,11 +116,11 @@ def find_tensors(folder: Path, prefix: str = "model.") -> dict[str, Stored]:
             "and write it with save_pretrained."
         )
     index = _read_index(entry) if entry.suffix == ".json" else {}
-    found: dict[str, Stored] = {}
+    found: dict[str, TensorLocation] = {}
     for file in sorted(set(index.values())) or [entry]:
         for name in _names_in(file):
             if name not in found or index.get(name) == file:
-                found[name] = Stored(file, name)
+                found[name] = TensorLocation(file, name)
     bare = {name.removeprefix(prefix): stored for name, stored in found.items()}
     return {prefix + name: stored for name, stored in bare.items()} | bare | found
 
@@ -135,7 +135,7 @@ def has_own_head(folder: Path) -> bool:
 
 
 @functools.cache
-def _are_equal(one: Stored, other: Stored, times_written: tuple[int, ...]) -> bool:
+def _are_equal(one: TensorLocation, other: TensorLocation, times_written: tuple[int, ...]) -> bool:
     """Compares two matrices a few rows at a time. `times_written` keeps the cache fresh."""
     with (
         safetensors.safe_open(one.file, "numpy") as first,

@@ -16,7 +16,14 @@ from jax.sharding import Mesh
 from grpo_jax.models import sharding
 from grpo_jax.models.attention import TreeAttention
 from grpo_jax.models.decoder import SHAPES, Architecture, Decoder, Weights, read_architecture
-from grpo_jax.models.hub import EMBEDDING, HEAD, Stored, find_tensors, has_own_head, model_folder
+from grpo_jax.models.hub import (
+    EMBEDDING,
+    HEAD,
+    TensorLocation,
+    find_tensors,
+    has_own_head,
+    model_folder,
+)
 from grpo_jax.types import InputError
 
 RANDOM = "random:"  # A model named "random:SHAPE" has random weights.
@@ -147,7 +154,9 @@ def _stored_as(path: tuple[Any, ...]) -> tuple[str, bool, int]:
     return name, stacked, -1 if keys[-1] == "kernel" else 1
 
 
-def _read(folder: Path, stored: dict[str, Stored], path: tuple[Any, ...], like: Any) -> jax.Array:
+def _read(
+    folder: Path, stored: dict[str, TensorLocation], path: tuple[Any, ...], like: Any
+) -> jax.Array:
     """Reads only the slices that this host's devices hold."""
     name, stacked, order = _stored_as(path)
 

@@ -87,14 +87,14 @@ class Credential:
       accepted: marks the acceptance of all its parts together.
       accepted_on_route: the same, with this organization, project and query string.
       refused: marks the refusal of each of its keys, within its tenant.
-      doubted: marks the refusal of each key with any other headers. A 401 does not say which part
-        was wrong, and the users of a gateway may share a key, so the others are only asked again.
+      key_refused: marks the refusal of each key with any other headers. A 401 does not say which
+        part was wrong, and a gateway's users may share a key, so the others are only asked again.
     """
 
     accepted: str
     accepted_on_route: str
     refused: tuple[str, ...]
-    doubted: tuple[str, ...]
+    key_refused: tuple[str, ...]
 
     @classmethod
     def of(cls, tenant: str, parts: Sequence[str], route: object) -> "Credential":
@@ -103,13 +103,13 @@ class Credential:
             digest(["accepted", tenant, parts]),
             digest(["accepted", tenant, parts, route]),
             tuple(digest(["refused", tenant, part]) for part in parts or [""]),
-            tuple(digest(["doubted", part]) for part in parts),
+            tuple(digest(["doubted", part]) for part in parts),  # Stored, so the word must stay.
         )
 
     @property
     def marks(self) -> tuple[str, ...]:
         """Returns every mark that `standing` reads."""
-        return (self.accepted, self.accepted_on_route, *self.refused, *self.doubted)
+        return (self.accepted, self.accepted_on_route, *self.refused, *self.key_refused)
 
     def marks_of(self, verdict: Verdict, asked: float) -> dict[str, float]:
         """Returns the times to store for a verdict on a request that was sent at `asked`.
@@ -118,7 +118,7 @@ class Credential:
         """
         if verdict == "accepted":
             return dict.fromkeys((self.accepted, self.accepted_on_route), asked)
-        return dict.fromkeys((*self.refused, *self.doubted), time.time())
+        return dict.fromkeys((*self.refused, *self.key_refused), time.time())
 
     def standing(
         self, time_of: Callable[[str], float], on_route: bool = True, max_age: float | None = None
@@ -128,10 +128,10 @@ class Credential:
         if max(at[mark] for mark in self.refused) > at[self.accepted]:
             return "refused"
         accepted = at[self.accepted_on_route if on_route else self.accepted]
-        doubted = max(at[mark] for mark in (*self.refused, *self.doubted))
-        if accepted > doubted and 0 <= time.time() - accepted < (max_age or ACCEPTED_SECONDS):
+        last_refusal = max(at[mark] for mark in (*self.refused, *self.key_refused))
+        if accepted > last_refusal and 0 <= time.time() - accepted < (max_age or ACCEPTED_SECONDS):
             return "accepted"
-        return "unconfirmed" if accepted or doubted else "new"
+        return "unconfirmed" if accepted or last_refusal else "new"
 
 
 def verdict_of(error_status: int | None, body: Any = None) -> Verdict | None:

@@ -38,7 +38,7 @@ from grpo_jax.reuse.episodes import (
     trajectory_of,
 )
 from grpo_jax.reuse.handover import Provider, Recent, new_call_id
-from grpo_jax.reuse.policy import Policy, fit_policy
+from grpo_jax.reuse.policy import ReusePolicy, fit_policy
 from grpo_jax.reuse.policy.learners import LearnerPool, PartitionLearner
 from grpo_jax.reuse.prompt_values import PromptValues
 from grpo_jax.reuse.recall import Decision, Neighbour, Offer, recall
@@ -90,7 +90,7 @@ class Reuse:
         redact: Redact | None = None,
         seed: int = 0,
         background: bool = True,
-        fit: Callable[..., Policy] = fit_policy,
+        fit: Callable[..., ReusePolicy] = fit_policy,
     ) -> None:
         for name, share in (("error budget", error_budget), ("audit rate", audit_rate)):
             if not 0 <= share <= 1:

@@ -13,7 +13,7 @@ from grpo_jax.reuse.adapter.templates import Rewording
 from grpo_jax.reuse.adapter.tracing import is_dated
 from grpo_jax.reuse.crossing import Crossing
 from grpo_jax.reuse.episodes import FAILURE, SUCCESS, Source, without_detours
-from grpo_jax.reuse.policy import Case
+from grpo_jax.reuse.policy import PolicyInput
 from grpo_jax.reuse.policy.learners import PartitionLearner, query_hash
 from grpo_jax.reuse.prompt_values import PromptValues
 from grpo_jax.reuse.steps import Episode, Turn, read_turn, tool_names, turn_key, write_turn
@@ -162,7 +162,7 @@ def _generalise(learner: PartitionLearner, crossing: Crossing) -> Offer:
     is_familiar = False
     try:
         proposal = learned.adapter.propose(so_far, learned.neighbours, learner.trusted.holds)
-        case = Case(query_hash(so_far.query), proposal.action, proposal.features)
+        case = PolicyInput(query_hash(so_far.query), proposal.action, proposal.features)
         chance, threshold = learned.policy.chance(case), learned.policy.threshold(case)
         learner.traffic.append(case)
         is_familiar = chance >= 0.5

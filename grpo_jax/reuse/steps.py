@@ -66,7 +66,7 @@ def _flatten(data: Any, path: Path) -> Iterator[tuple[Path, Any]]:
 
 
 @dataclass(frozen=True)
-class Result:
+class CallResult:
     """Holds what a tool returned for one call."""
 
     text: str
@@ -78,7 +78,7 @@ class Step:
     """Holds the calls of one turn, with their results."""
 
     calls: tuple[Call, ...]
-    results: tuple[Result, ...]  # One for each call.
+    results: tuple[CallResult, ...]  # One for each call.
 
 
 Turn = tuple[Call, ...] | str  # What the assistant writes at once: tool calls, or the answer.
@@ -116,7 +116,7 @@ class Episode:
         return calls if self.reply is None else (*calls, self.reply)
 
     @property
-    def results(self) -> tuple[Result, ...]:
+    def results(self) -> tuple[CallResult, ...]:
         """Returns the results of all steps, in order."""
         return tuple(result for step in self.steps for result in step.results)
 
@@ -158,7 +158,7 @@ def read_episode(messages: Sequence[Message]) -> Episode | None:
             return Episode(query.content, tuple(steps), calls)
         if not isinstance(calls, tuple):
             return None
-        by_id = {m.tool_call_id: Result(m.content, m.is_error) for m in rest[: len(calls)]}
+        by_id = {m.tool_call_id: CallResult(m.content, m.is_error) for m in rest[: len(calls)]}
         if len(by_id) < len(calls) or by_id.keys() != {call.id for call in reply.tool_calls}:
             return None
         steps.append(Step(calls, tuple(by_id[call.id] for call in reply.tool_calls)))
@@ -225,7 +225,7 @@ def _text_fields(text: str) -> Iterator[tuple[str, str]]:
         yield from zip(parts[::2], map(str.strip, parts[1::2]), strict=True)
 
 
-def shape_of(results: Sequence[Result]) -> tuple[Any, ...]:
+def shape_of(results: Sequence[CallResult]) -> tuple[Any, ...]:
     """Returns, for each result, whether it is an error and which labels it has."""
     return tuple((result.is_error, frozenset(read_fields(result.text))) for result in results)
 
@@ -252,7 +252,7 @@ class Place:
     row: int
     pattern: str = ""
 
-    def read(self, results: Sequence[Result]) -> str | None:
+    def read(self, results: Sequence[CallResult]) -> str | None:
         """Returns the value at this place in `results`, or None if there is none."""
         rows = read_fields(results[self.result].text).get(self.label, ())
         if self.row >= len(rows):
@@ -263,7 +263,7 @@ class Place:
         return match[1] if match else None
 
 
-def all_fields(results: Sequence[Result]) -> Iterator[tuple[Place, str]]:
+def all_fields(results: Sequence[CallResult]) -> Iterator[tuple[Place, str]]:
     """Yields the place and the value of every field in `results`."""
     for index, result in enumerate(results):
         for label, rows in read_fields(result.text).items():
@@ -271,7 +271,7 @@ def all_fields(results: Sequence[Result]) -> Iterator[tuple[Place, str]]:
                 yield Place(index, label, row), value
 
 
-def place_within(value: str, results: Sequence[Result]) -> Place | None:
+def place_within(value: str, results: Sequence[CallResult]) -> Place | None:
     """Returns the place of `value` inside a longer field, or None. Later results come first.
 
     The place finds the value again by the two words before it and the word after it.

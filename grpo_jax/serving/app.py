@@ -25,7 +25,7 @@ from fastapi.responses import HTMLResponse, JSONResponse
 
 from grpo_jax.serving import http
 from grpo_jax.serving.chat_wire import ChatWire, Wire
-from grpo_jax.serving.http import Headers, Incoming, Refused, Relay, Upstream
+from grpo_jax.serving.http import Headers, Incoming, ProxyError, Relay, Upstream
 from grpo_jax.serving.proxy import Proxy
 from grpo_jax.serving.ratings import BackgroundJudge, take_feedback
 from grpo_jax.serving.responses_wire import ResponsesWire
@@ -80,8 +80,8 @@ def build_app(
     def admitted(request: Request) -> Headers:
         return http.admitted(request.headers.items(), access_token)
 
-    @app.exception_handler(Refused)
-    async def refuse(request: Request, refused: Refused) -> Response:
+    @app.exception_handler(ProxyError)
+    async def refuse(request: Request, refused: ProxyError) -> Response:
         asks = refused.status == 401 and request.url.path == "/status"
         login = {"www-authenticate": 'Basic realm="The password is your API key"'} if asks else {}
         return JSONResponse(refused.body, refused.status, login)
@@ -93,7 +93,9 @@ def build_app(
         path, query = (scope[part].decode("latin-1") for part in ("raw_path", "query_string"))
         climbs = ".." in scope["path"].replace("\\", "/").split("/")
         if climbs or not path.startswith(("/v1/", "/openai/")):
-            raise Refused(404, "unknown_route", "Only paths within /v1 and /openai are passed on.")
+            raise ProxyError(
+                404, "unknown_route", "Only paths within /v1 and /openai are passed on."
+            )
         body = await http.read_body(request, max_body_bytes)
         incoming = Incoming(request.method, path.removeprefix("/v1"), query, headers, body)
         tenant, wire = tenants.of(headers, query), wire_of(incoming)
@@ -124,7 +126,7 @@ def build_app(
         # Without a key or the access token, anyone who reaches the port is this tenant.
         is_public = tenant.is_anonymous and not access_token
         if is_public and "authorization" not in request.headers:
-            raise Refused(401, "login", "Send your API key, as you do with a completion.")
+            raise ProxyError(401, "login", "Send your API key, as you do with a completion.")
         is_accepted = await service.keys.admit(tenant.credential) == "accepted"
         try:
             return await status_of(service, tenant.name, is_accepted and not is_public)
@@ -134,7 +136,7 @@ def build_app(
     @app.get("/status")
     async def status_page(request: Request) -> Response:
         if "authorization" not in request.headers:
-            raise Refused(401, "login", "Log in, with your API key as the password.")
+            raise ProxyError(401, "login", "Log in, with your API key as the password.")
         page = render(await callers_status(request))
         return HTMLResponse(page, headers=PAGE_HEADERS)
 

@@ -21,7 +21,7 @@ _log = logging.getLogger(__name__)
 
 
 @dataclass(eq=False)
-class Branch:
+class EpisodeBranch:
     """One line of an episode's turns. A turn that is asked for twice begins another.
 
     Attributes:
@@ -57,18 +57,18 @@ class OpenEpisodes:
 
     def __init__(self, reuse: Reuse, ledger: Ledger, workers: Workers) -> None:
         self._reuse, self._ledger, self._workers = reuse, ledger, workers
-        self._open: dict[Branch, None] = {}
-        self._by_alias: dict[str, list[Branch]] = collections.defaultdict(list)
+        self._open: dict[EpisodeBranch, None] = {}
+        self._by_alias: dict[str, list[EpisodeBranch]] = collections.defaultdict(list)
         self._claiming: set[str] = set()
         self._saves: set[asyncio.Task[None]] = set()
 
-    async def begin_turn(self, tenant: str, link: Any | None, opening: str | None) -> Branch:
+    async def begin_turn(self, tenant: str, link: Any | None, opening: str | None) -> EpisodeBranch:
         """Returns the branch that awaited this request, or a new one. `end_turn` must follow."""
         branch = None if link is None else await self._find(digest([tenant, link]), opening)
         if branch and (branch.is_answered or (branch.requests and not branch.awaited)):
-            branch = Branch(branch.episode, tenant)  # Each reply has a rating of its own.
+            branch = EpisodeBranch(branch.episode, tenant)  # Each reply has a rating of its own.
         elif branch is None:
-            branch = Branch(EpisodeState(), tenant)
+            branch = EpisodeBranch(EpisodeState(), tenant)
             self.add_alias(branch, branch.episode.id)
         self._open[branch] = None
         branch.awaited, branch.opening = None, opening
@@ -76,7 +76,7 @@ class OpenEpisodes:
         branch.version += 1
         return branch
 
-    def end_turn(self, branch: Branch) -> None:
+    def end_turn(self, branch: EpisodeBranch) -> None:
         """Notes that a request has ended, and starts to store the branch if it is answered."""
         branch.requests -= 1
         branch.touched = time.monotonic()
@@ -85,7 +85,7 @@ class OpenEpisodes:
             self._saves.add(task)
             task.add_done_callback(self._saves.discard)
 
-    def add_alias(self, branch: Branch, name: Any) -> str:
+    def add_alias(self, branch: EpisodeBranch, name: Any) -> str:
         """Makes `name` lead to the branch, and returns the alias that stands for it."""
         alias = digest([branch.tenant, name])
         branch.version += 1
@@ -94,7 +94,7 @@ class OpenEpisodes:
             self._by_alias[alias].append(branch)
         return alias
 
-    async def claim(self, branch: Branch, id: str) -> bool:
+    async def claim(self, branch: EpisodeBranch, id: str) -> bool:
         """Returns whether a completion's id is new to the tenant. If so, it names the branch."""
         alias = digest([branch.tenant, id])
         if alias in self._claiming:
@@ -110,7 +110,7 @@ class OpenEpisodes:
             self.add_alias(branch, id)
         return not is_taken
 
-    def note_repeated(self, branch: Branch, id: str) -> None:
+    def note_repeated(self, branch: EpisodeBranch, id: str) -> None:
         """Notes an id that a client now holds for more than one reply."""
         self.add_alias(branch, ["repeated", id])
 
@@ -148,7 +148,7 @@ class OpenEpisodes:
     async def _is_known(self, alias: str) -> bool:
         return alias in self._by_alias or bool(await self._workers.run(self._ledger.find, alias))
 
-    async def _find(self, alias: str, opening: str | None) -> Branch | None:
+    async def _find(self, alias: str, opening: str | None) -> EpisodeBranch | None:
         if found := self._by_alias.get(alias):
             return max(found[::-1], key=lambda b: (b.awaited == alias, b.opening == opening))
         try:
@@ -166,16 +166,16 @@ class OpenEpisodes:
             mode=receipt.mode,
         )
         episode.add_entry(receipt.entry)
-        return Branch(episode, receipt.tenant, receipt.branch, receipt.is_answered)
+        return EpisodeBranch(episode, receipt.tenant, receipt.branch, receipt.is_answered)
 
-    async def _try_to_save(self, branch: Branch) -> None:
+    async def _try_to_save(self, branch: EpisodeBranch) -> None:
         try:
             await self._save(branch)
         except Exception as error:
             branch.touched = time.monotonic()
             _log.warning("An episode could not be stored yet: %r", error)
 
-    async def _save(self, branch: Branch) -> None:
+    async def _save(self, branch: EpisodeBranch) -> None:
         def write(turn: Exchange | None, aliases: list[str]) -> None:
             episode, entry = branch.episode, self._reuse.record_exchange(turn) if turn else None
             receipt = Receipt(
@@ -197,7 +197,7 @@ class OpenEpisodes:
                 if branch.version == version:
                     self._drop(branch)
 
-    def _drop(self, branch: Branch) -> None:
+    def _drop(self, branch: EpisodeBranch) -> None:
         if branch in self._open and not branch.requests:
             del self._open[branch]
             for alias in branch.aliases:

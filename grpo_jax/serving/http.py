@@ -75,7 +75,7 @@ class Upstream(Protocol):
         """Closes its connections."""
 
 
-class Refused(Exception):
+class ProxyError(Exception):
     """An error that the proxy itself answers with, in OpenAI's form."""
 
     def __init__(self, status: int, code: str, message: str) -> None:
@@ -94,9 +94,9 @@ class BrokenStream(Exception):
     """The upstream's connection broke inside a reply."""
 
 
-def memory_failed(message: str = "The memory cannot be read just now.") -> Refused:
+def memory_failed(message: str = "The memory cannot be read just now.") -> ProxyError:
     """Returns the error for a route that cannot do without the memory."""
-    return Refused(503, "memory_failed", message)
+    return ProxyError(503, "memory_failed", message)
 
 
 def json_reply(data: Any, status: int = 200) -> Reply:
@@ -142,8 +142,8 @@ class Relay(Response):
 
 
 async def read_body(request: Request, max_bytes: int) -> bytes:
-    """Returns a request's body. Raises `Refused` if it is too large or cut short."""
-    too_large = Refused(413, "body_too_large", f"The body is larger than {max_bytes} bytes.")
+    """Returns a request's body. Raises `ProxyError` if it is too large or cut short."""
+    too_large = ProxyError(413, "body_too_large", f"The body is larger than {max_bytes} bytes.")
     if int(request.headers.get("content-length", 0)) > max_bytes:
         raise too_large
     body = bytearray()
@@ -153,13 +153,13 @@ async def read_body(request: Request, max_bytes: int) -> bytes:
             if len(body) > max_bytes:
                 raise too_large
     except ClientDisconnect:
-        raise Refused(400, "body_cut_short", "The body was cut short.") from None
+        raise ProxyError(400, "body_cut_short", "The body was cut short.") from None
     return bytes(body)
 
 
 def read_object(body: bytes) -> dict[str, Any] | None:
-    """Returns the JSON object in a body, or None. Raises `Refused` if it is nested too deep."""
-    too_deep = Refused(400, "body_too_deep", f"The body is nested more than {_MAX_DEPTH} deep.")
+    """Returns the JSON object in a body, or None. Raises `ProxyError` if it is nested too deep."""
+    too_deep = ProxyError(400, "body_too_deep", f"The body is nested more than {_MAX_DEPTH} deep.")
     try:
         data = json.loads(body)
     except RecursionError:
@@ -175,7 +175,7 @@ def read_object(body: bytes) -> dict[str, Any] | None:
 
 
 def admitted(headers: Headers, token: str) -> Headers:
-    """Returns the headers without the access token, which is ours alone. Raises `Refused`."""
+    """Returns the headers without the access token, which is ours alone. Raises `ProxyError`."""
     if not token:
         return headers
     forms = {_TOKEN_HEADER: token, "authorization": f"Bearer {token}"}
@@ -185,12 +185,12 @@ def admitted(headers: Headers, token: str) -> Headers:
         if name not in forms or not hmac.compare_digest(value.encode(), forms[name].encode())
     ]
     if len(others) == len(headers):
-        raise Refused(401, "access_token", f"Send the proxy's access token as {_TOKEN_HEADER}.")
+        raise ProxyError(401, "access_token", f"Send the proxy's access token as {_TOKEN_HEADER}.")
     return others
 
 
 def logged_in(headers: Headers, access_token: str) -> Headers:
-    """Admits a request for the status, which may come with a browser's login. Raises `Refused`.
+    """Admits a request for the status, which may come with a browser's login. Raises `ProxyError`.
 
     The name is the access token, if there is one, and the password is the key. The browser's
     cookies and other headers are left out, since the agent did not send them.
@@ -201,6 +201,6 @@ def logged_in(headers: Headers, access_token: str) -> Headers:
     try:
         token, _, key = base64.b64decode(login).decode().partition(":")
     except ValueError:
-        raise Refused(401, "login", "The login cannot be read.") from None
+        raise ProxyError(401, "login", "The login cannot be read.") from None
     named = [(_TOKEN_HEADER, token)] if access_token else []
     return admitted([*named, ("authorization", f"Bearer {key}")], access_token)

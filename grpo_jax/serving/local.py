@@ -13,7 +13,7 @@ from grpo_jax.clients.openai_wire import read_message, read_tool
 from grpo_jax.reuse.requests import Bypass
 from grpo_jax.serving.app import wire_of
 from grpo_jax.serving.chat_wire import Fields, reply_with
-from grpo_jax.serving.http import Incoming, Refused, Reply, json_reply, read_object
+from grpo_jax.serving.http import Incoming, ProxyError, Reply, json_reply, read_object
 from grpo_jax.types import ContextOverflow, LanguageModel, Message, Options
 
 
@@ -51,7 +51,7 @@ class Local:
         """Gives the model's reply, or a 400 for a request that it cannot honour."""
         try:
             reply = await self._answer(request)
-        except Refused as refused:
+        except ProxyError as refused:
             reply = refused.reply
         yield reply
 
@@ -63,7 +63,7 @@ class Local:
             model = {"id": self.name, "object": "model", "created": 0, "owned_by": "local"}
             return json_reply({"object": "list", "data": [model]})
         if (wire := wire_of(request)) is None:
-            raise Refused(
+            raise ProxyError(
                 404, "unknown_route", "A checkpoint serves chat completions and responses."
             )
         fields = {"model": self.name} | (read_object(request.body) or {})
@@ -72,11 +72,13 @@ class Local:
         except pydantic.ValidationError as invalid:
             first = invalid.errors()[0]
             cause = f"{'.'.join(map(str, first['loc']))}: {first['msg']}"
-            raise Refused(400, "unsupported", f"A checkpoint cannot take {cause}.") from None
+            raise ProxyError(400, "unsupported", f"A checkpoint cannot take {cause}.") from None
         except ContextOverflow as overflow:
-            raise Refused(400, "context_length_exceeded", str(overflow)) from None
+            raise ProxyError(400, "context_length_exceeded", str(overflow)) from None
         except (Bypass, ValueError, LookupError, TypeError, AttributeError) as error:
-            raise Refused(400, "unsupported", f"A checkpoint cannot take this: {error}") from None
+            raise ProxyError(
+                400, "unsupported", f"A checkpoint cannot take this: {error}"
+            ) from None
         return reply_with(wire, fields, wire.write(fields, message))
 
     async def _complete(self, fields: Fields) -> Message:

@@ -25,8 +25,8 @@ from grpo_jax.serving.chat_wire import (
     status_within,
     with_unique_id,
 )
-from grpo_jax.serving.episodes import Branch
-from grpo_jax.serving.http import BrokenStream, Incoming, Refused, Reply, Upstream, memory_failed
+from grpo_jax.serving.episodes import EpisodeBranch
+from grpo_jax.serving.http import BrokenStream, Incoming, ProxyError, Reply, Upstream, memory_failed
 from grpo_jax.serving.responses_wire import OURS, ResponsesWire, with_stored_items
 from grpo_jax.serving.service import RecentDecision, Service
 from grpo_jax.serving.tenants import Tenant
@@ -113,13 +113,13 @@ class Proxy:
         try:
             standing = await self._service.keys.admit(tenant.credential)
             await self._service.drop_forgotten()
-        except Refused as refused:
+        except ProxyError as refused:
             return refused.reply
         except Exception:
             return memory_failed().reply
         if standing != "accepted" and incoming.method != "DELETE":
             cause = "The provider has not accepted this key lately. Ask for a completion first."
-            return Refused(403, "key_unconfirmed", cause).reply
+            return ProxyError(403, "key_unconfirmed", cause).reply
         return self._responses.answer(tenant.name, incoming)
 
 
@@ -130,7 +130,7 @@ class _HttpCall:
     always `end`.
     """
 
-    branch: Branch
+    branch: EpisodeBranch
 
     def __init__(
         self, service: Service, wire: Wire, tenant: Tenant, incoming: Incoming, fields: Fields
@@ -191,7 +191,9 @@ class _HttpCall:
         try:
             body = b"".join([chunk async for chunk in chunks])
         except BrokenStream:
-            return Refused(502, "upstream_broke_off", "The upstream's reply was cut short.").reply
+            return ProxyError(
+                502, "upstream_broke_off", "The upstream's reply was cut short."
+            ).reply
         with contextlib.suppress(Exception):
             data = json.loads(body)
             await self._on_verdict(verdict_of(status_within(data), data))

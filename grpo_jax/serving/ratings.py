@@ -11,7 +11,7 @@ import pydantic
 from grpo_jax.clients.costs import Metered
 from grpo_jax.reuse.episodes import UNRATED, trajectory_of
 from grpo_jax.serving.chat_wire import Fields
-from grpo_jax.serving.http import Refused, memory_failed
+from grpo_jax.serving.http import ProxyError, memory_failed
 from grpo_jax.serving.ledger import Receipt
 from grpo_jax.serving.service import Service
 from grpo_jax.serving.tenants import Tenant
@@ -36,7 +36,7 @@ class _Feedback(pydantic.BaseModel, strict=True):
 async def take_feedback(service: Service, tenant: Tenant, fields: Fields | None) -> dict[str, Any]:
     """Rates an episode, and returns only once the rating is in the store.
 
-    `stored` is false in the result if the episode was not one to remember. Raises `Refused`:
+    `stored` is false in the result if the episode was not one to remember. Raises `ProxyError`:
     401 for a refused key, 404 for an unknown or forgotten id, 409 for an id that the provider gave
     to several Responses, 422 for a wrong body, and 503 if the rating could not be stored.
     """
@@ -45,20 +45,20 @@ async def take_feedback(service: Service, tenant: Tenant, fields: Fields | None)
         given = _Feedback.model_validate(fields)
     except pydantic.ValidationError:
         form = '{"trajectory_id": a trajectory\'s or a completion\'s id, "reward": from 0 to 1}'
-        raise Refused(422, "invalid_feedback", f"The body must be {form}.") from None
+        raise ProxyError(422, "invalid_feedback", f"The body must be {form}.") from None
     cause = "This credential has no trajectory with that id."
     if names := ", ".join(tenant.unknown_headers):
         cause += f" These count as part of it, unless --harmless_headers names them: {names}."
-    unknown = Refused(404, "unknown_trajectory", cause)
+    unknown = ProxyError(404, "unknown_trajectory", cause)
     try:
         if await service.episodes.is_repeated(tenant.name, given.id):
             cause = "The provider gave this id to several replies. Use the x-trajectory-id header."
-            raise Refused(409, "repeated_id", cause)
+            raise ProxyError(409, "repeated_id", cause)
         receipt = await service.episodes.receipt(tenant.name, given.id)
         if receipt and receipt.entry:
             await service.workers.run(service.reuse.feedback, receipt.entry, given.reward)
             service.metrics.feedback.labels("caller").inc()
-    except Refused:
+    except ProxyError:
         raise
     except InputError:  # It has been forgotten, or evicted.
         raise unknown from None

@@ -9,7 +9,7 @@ from typing import ClassVar
 import aiohttp
 import yarl
 
-from grpo_jax.serving.http import BrokenStream, Incoming, Refused, Reply
+from grpo_jax.serving.http import BrokenStream, Incoming, ProxyError, Reply
 from grpo_jax.types import InputError
 
 # These describe one hop, not the message.
@@ -83,7 +83,7 @@ class Remote:
             )
         except (aiohttp.ClientError, TimeoutError) as error:
             cause = f"The upstream gave no reply ({type(error).__name__})."
-            yield Refused(502, "upstream_unreachable", cause).reply
+            yield ProxyError(502, "upstream_unreachable", cause).reply
             return
         async with response:
             raw = (

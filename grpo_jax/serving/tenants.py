@@ -18,7 +18,7 @@ from grpo_jax.data import records
 from grpo_jax.data.records import json_values
 from grpo_jax.memory.records import digest
 from grpo_jax.reuse.credentials import KEY_NAME, Credential, HeaderRules, Standing, Verdict
-from grpo_jax.serving.http import Headers, Refused, memory_failed
+from grpo_jax.serving.http import Headers, ProxyError, memory_failed
 from grpo_jax.serving.ledger import Ledger, Workers
 from grpo_jax.types import InputError
 
@@ -143,7 +143,7 @@ class Keys:
         return credential.standing(lambda m: max(unwritten[m], written.get(m, 0.0)), on_route)
 
     async def admit(self, credential: Credential) -> Standing:
-        """Returns the standing, for a route that never asks the provider. Raises `Refused`."""
+        """Returns the standing, for a route that never asks the provider. Raises `ProxyError`."""
         try:
             standing = await self._workers.run(self.standing, credential, False)
         except Exception as error:
@@ -151,7 +151,7 @@ class Keys:
             raise memory_failed() from None
         if standing == "refused":
             cause = "The provider has refused this key. It works again once a completion succeeds."
-            raise Refused(401, "key_refused", cause)
+            raise ProxyError(401, "key_refused", cause)
         return standing
 
     async def write(self) -> None:

@@ -15,9 +15,9 @@ from grpo_jax.stages.ruler import (
     BadReply,
     Judgement,
     JudgeRequest,
-    Step,
     ThinkingTokens,
     Transcript,
+    TranscriptStep,
     TruncatedReply,
     as_evidence,
     ask_judge,
@@ -31,10 +31,13 @@ _HALVINGS = 3
 
 # Without examples, a small model rates any value from a result almost as high as the right one.
 _FLIGHT = (
-    Step("call", "flight(LH210)"),
-    Step("result", "gate: B12; airline: Condor; departs: 14:05"),
+    TranscriptStep("call", "flight(LH210)"),
+    TranscriptStep("result", "gate: B12; airline: Condor; departs: 14:05"),
 )
-_BOOK = Step("call", "book(Emma)"), Step("result", "author: Jane Austen; pages: 474")
+_BOOK = (
+    TranscriptStep("call", "book(Emma)"),
+    TranscriptStep("result", "author: Jane Austen; pages: 474"),
+)
 _EXAMPLES = (
     (_FLIGHT, "When does flight LH210 leave?", "Condor", "No"),
     (_BOOK, "Who wrote Emma?", "Jane Austen", "Yes"),
@@ -105,7 +108,7 @@ def _opening(rubric: str) -> list[Message]:
         return [Message("system", rubric)]
     messages = [Message("system", _VERDICT_RUBRIC)]
     for steps, question, answer, verdict in _EXAMPLES:
-        shown = _as_lines(question, [(*steps, Step("answer", answer))])
+        shown = _as_lines(question, [(*steps, TranscriptStep("answer", answer))])
         messages += [Message("user", shown), Message("assistant", verdict)]
     return messages
 
@@ -117,7 +120,7 @@ def _as_lines(question: str, transcripts: Sequence[Transcript]) -> str:
     return "\n".join([*steps, _line("Question", question), answer, _QUESTION])
 
 
-def _as_shown(step: Step) -> tuple[str, str]:
+def _as_shown(step: TranscriptStep) -> tuple[str, str]:
     if step.kind == "unfinished":
         return "Answer", f"none, {step.text}"
     return step.kind.capitalize(), step.text or "none"

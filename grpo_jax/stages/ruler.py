@@ -32,14 +32,14 @@ _CHARS_PER_TOKEN = 4
 _MIN_CROWDING_CHARS = 4000  # A text with fewer characters is not why a reply had no room.
 
 
-class Step(NamedTuple):
+class TranscriptStep(NamedTuple):
     """Holds one step of a transcript: what kind it is, and its text."""
 
     kind: Literal["system", "user", "agent", "call", "result", "error", "answer", "unfinished"]
     text: str
 
 
-Transcript = tuple[Step, ...]
+Transcript = tuple[TranscriptStep, ...]
 
 
 def transcribe(task: Task, trajectory: Trajectory) -> Transcript:
@@ -47,23 +47,27 @@ def transcribe(task: Task, trajectory: Trajectory) -> Transcript:
 
     It leaves out the task's prompt, and always ends in an "answer" or "unfinished" step.
     """
-    steps: list[Step] = []
+    steps: list[TranscriptStep] = []
     for conversation in trajectory.conversations:
         for message in conversation.messages:
             if message.role == "tool":
-                steps.append(Step("error" if message.is_error else "result", message.content))
+                steps.append(
+                    TranscriptStep("error" if message.is_error else "result", message.content)
+                )
             elif message.role == "assistant":
-                steps += [Step("agent", message.content)] if message.content else []
+                steps += [TranscriptStep("agent", message.content)] if message.content else []
                 for call in message.tool_calls:
                     calls = [CallText(call.name, call.arguments)]
-                    steps.append(Step("call", CompactSyntax().write("", calls, conversation.tools)))
+                    steps.append(
+                        TranscriptStep("call", CompactSyntax().write("", calls, conversation.tools))
+                    )
             elif message.content != task.prompt:
-                steps.append(Step(message.role, message.content))
+                steps.append(TranscriptStep(message.role, message.content))
     if trajectory.status != "answered":
-        return (*steps, Step("unfinished", trajectory.status.replace("_", " ")))
-    if steps[-1:] == [Step("agent", trajectory.answer)]:
+        return (*steps, TranscriptStep("unfinished", trajectory.status.replace("_", " ")))
+    if steps[-1:] == [TranscriptStep("agent", trajectory.answer)]:
         steps.pop()
-    return (*steps, Step("answer", trajectory.answer))
+    return (*steps, TranscriptStep("answer", trajectory.answer))
 
 
 def fit(
@@ -94,12 +98,12 @@ def as_evidence(document: Any) -> str:
     return to_json(document).replace("<", "\\u003c")
 
 
-def _cut(step: Step, length: int) -> Step:
+def _cut(step: TranscriptStep, length: int) -> TranscriptStep:
     if len(step.text) <= length:
         return step
     gap = " [cut] "
     half = (length - len(gap)) // 2
-    return Step(step.kind, step.text[:half] + gap + step.text[-half:])
+    return TranscriptStep(step.kind, step.text[:half] + gap + step.text[-half:])
 
 
 @dataclass(frozen=True)

@@ -19,24 +19,11 @@ from grpo_jax.data.records import read_checked
 from grpo_jax.data.splits import split_tasks
 from grpo_jax.reporting import intervals
 from grpo_jax.tasks.enron import files, load_index
-from grpo_jax.tasks.enron.mailbox import (
-    Mail,
-    MailIndex,
-    MailTools,
-    Query,
-    parse_result,
-)
+from grpo_jax.tasks.enron.mailbox import Mail, MailIndex, MailQuery, MailTools, parse_result
 from grpo_jax.tasks.enron.parsing import MESSAGE_ID, identity_of, parse_mail
 from grpo_jax.tasks.suite import Suite, cache_dir, split_sizes
 from grpo_jax.text import replace_surrogates, split_words
-from grpo_jax.types import (
-    Conversation,
-    InputError,
-    Message,
-    Task,
-    Trajectory,
-    Verdict,
-)
+from grpo_jax.types import Conversation, InputError, Message, Task, Trajectory, Verdict
 
 _FILE = "art_e_questions.jsonl"
 _MAIL_BESIDE = ("maildir", "*.tar*", "*.tgz", "*.zip", "*.mbox", "emails.csv")
@@ -58,7 +45,7 @@ _FUNCTION_WORDS = frozenset(
 _log = logging.getLogger(__name__)
 
 
-class Reference(TypedDict):
+class ArtEReference(TypedDict):
     """The `Task.reference` of a question: its answer, and the ids of its source mails."""
 
     answer: str
@@ -125,7 +112,7 @@ def load_questions(path: str, cache_dir: str) -> tuple[MailIndex, list[Task]]:
         if found := [mails[key] for key in row.keys if key in mails]:
             mailbox = found[0][0]
             ids = {_id_of(index, mailbox, mail) for box, mail in found if box == mailbox}
-            reference = Reference(answer=row.answer, sources=sorted(map(str, ids)))
+            reference = ArtEReference(answer=row.answer, sources=sorted(map(str, ids)))
             task = Task(f"art_e/{number}", row.question, {"mailbox": mailbox}, "art_e", reference)
             tasks.append(task)
         else:
@@ -163,7 +150,7 @@ def _find_mail(file: Path, keys: Collection[bytes]) -> tuple[Path, dict[bytes, t
 
 def _id_of(index: MailIndex, mailbox: str, mail: Mail) -> int:
     """Returns a mail's id by searching for it, since the index keeps no Message-ID."""
-    that_day = Query(period=(mail.date, mail.date))
+    that_day = MailQuery(period=(mail.date, mail.date))
     mails = index.search(mailbox, that_day, index.mailboxes[mailbox].size)
     return next(other.id for other in mails if identity_of(other) == identity_of(mail))
 
@@ -179,7 +166,7 @@ def verify(task: Task, trajectory: Trajectory) -> Verdict:
     Success is an F1 of at least 0.5. Function words and the question's own words do not count. No
     judge is used, so a paraphrase can fail.
     """
-    reference: Reference = task.reference
+    reference: ArtEReference = task.reference
     shown = {mail["id"] for result in trajectory.results for mail in parse_result(result.content)}
     # An answer earns nothing for repeating the question.
     asked = _keywords(task.prompt)
@@ -205,7 +192,7 @@ def keyword_scores(tools: MailTools, tasks: Sequence[Task]) -> dict[str, interva
 def _keyword_search(tools: MailTools, task: Task) -> Trajectory:
     """Runs one BM25 search, and answers with the top hit's sentence that best fits the question."""
     mailbox, keywords = task.context["mailbox"], _keywords(task.prompt)
-    query = Query(words=" ".join(sorted(keywords)))
+    query = MailQuery(words=" ".join(sorted(keywords)))
     hits = tools.index.search(mailbox, query, tools.max_hits, any_word=True) if keywords else []
     text = parse_result(tools.show_opened(hits[0]))[0]["text"] if hits else ""
     answer = max(_SENTENCE_END.split(text), key=lambda part: len(_keywords(part) & keywords))

@@ -28,7 +28,7 @@ from grpo_jax.tasks.short_answers import ABOUT, TOPIC, Gold, short_answer_suite,
 from grpo_jax.tasks.suite import Suite, cache_dir, data_path, split_sizes
 from grpo_jax.text import clip
 from grpo_jax.tools.functions import FunctionEnvironment, FunctionTool
-from grpo_jax.tools.sql import Database, quoted
+from grpo_jax.tools.sql import SqlDatabase, quoted
 from grpo_jax.types import InputError, Session, Task
 
 _TABLE, _KEY, _NOTHING = "products", "asin", "none"
@@ -85,7 +85,7 @@ class ProductEnvironment:
     Its docstring is what the model is told. A query may leave out `SELECT asin FROM products`.
     """
 
-    def __init__(self, databases: Mapping[str, Database], max_rows: int) -> None:
+    def __init__(self, databases: Mapping[str, SqlDatabase], max_rows: int) -> None:
         self._databases, self._max_rows = databases, max_rows
         self._tools = [FunctionTool(self.search, replayable=True, bound=["topic"])]
 
@@ -117,7 +117,7 @@ def build(config: ConfigDict, product_run: int = 1, product_chars: int = 600) ->
         for folder in locate(path):
             products = read_products(folder)
             table = _cached_table(products, cache_dir(config))
-            databases[folder.name] = Database(table, data.tool_seconds)
+            databases[folder.name] = SqlDatabase(table, data.tool_seconds)
             found = list(_tasks(folder, products, product_chars))
             tasks += found
             given |= {task.id: "test" for task in found if folder.parent.name == "test"}

@@ -36,7 +36,7 @@ class QueryResult:
 
 
 @dataclass(frozen=True)
-class Database:
+class SqlDatabase:
     """Runs untrusted queries on a SQLite file, under limits of time and size.
 
     Each query has a connection of its own, so episodes share no state and wait for no lock.
@@ -130,7 +130,7 @@ class SqlEnvironment:
     The docstrings of `tables`, `schema` and `query` are what the model is told.
     """
 
-    def __init__(self, databases: Mapping[str, Database], max_rows: int) -> None:
+    def __init__(self, databases: Mapping[str, SqlDatabase], max_rows: int) -> None:
         self._databases, self._max_rows = databases, max_rows
         self._tools = [
             FunctionTool(method, replayable=True, bound=["database"])
@@ -165,12 +165,12 @@ class SqlEnvironment:
         return "\n".join(lines if result.is_whole else [*lines, "..."])
 
 
-def shows_columns(database: Database) -> bool:
+def shows_columns(database: SqlDatabase) -> bool:
     """Returns whether the system prompt lists every column, so that `schema` is not needed."""
     return len(_columns(database)) <= _SCHEMA_CHARS
 
 
-def _overview(database: Database) -> str:
+def _overview(database: SqlDatabase) -> str:
     """Returns the fullest description that is short enough: all columns, the tables, or nothing."""
     if shows_columns(database):
         return _columns(database)
@@ -178,14 +178,14 @@ def _overview(database: Database) -> str:
     return f"Tables: {names}" if len(names) <= _SCHEMA_CHARS else ""
 
 
-def _columns(database: Database) -> str:
+def _columns(database: SqlDatabase) -> str:
     return "\n".join(
         f"{quoted(table)}: {', '.join(map(quoted, columns))}"
         for table, columns in database.tables.items()
     )
 
 
-def _table_names(database: Database) -> str:
+def _table_names(database: SqlDatabase) -> str:
     return ", ".join(map(quoted, database.tables))
 
 

@@ -7,14 +7,14 @@ from grpo_jax.memory.embedders import load_embedder
 from grpo_jax.reuse.adapter import Adapter, Refusal
 from grpo_jax.reuse.adapter.templates import learn_rewording
 from grpo_jax.reuse.adapter.tracing import Program
-from grpo_jax.reuse.steps import Call, Episode, Result, Step
+from grpo_jax.reuse.steps import Call, CallResult, Episode, Step
 
 CITIES = ["Rome", "Oslo", "Lima", "New York", "Cairo", "Bern", "San Jose"]
 PEOPLE = ["Ann", "Bo", "Cy Young", "Di", "Ed", "Flo", "Gil", "Hal"]
 
 
 def step(name, result, /, is_error=False, **arguments):
-    return Step((Call(name, arguments),), (Result(result, is_error),))
+    return Step((Call(name, arguments),), (CallResult(result, is_error),))
 
 
 def asked(query, /, **arguments):

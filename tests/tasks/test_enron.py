@@ -10,7 +10,7 @@ import pytest
 from grpo_jax.tasks import enron
 from grpo_jax.tasks.enron import enron_suite, load_index
 from grpo_jax.tasks.enron import files as mail_files
-from grpo_jax.tasks.enron.mailbox import MailTools, Query
+from grpo_jax.tasks.enron.mailbox import MailQuery, MailTools
 from grpo_jax.tasks.enron.parsing import parse_mail
 from grpo_jax.tasks.enron.questions import generate_questions
 from grpo_jax.tasks.enron.scoring import FAMILIES
@@ -127,7 +127,7 @@ def test_one_mbox_is_divided_by_thread(sample, build, tmp_path):
     assert mailboxes(suite.test) == {"ada/test"}
 
     index, _ = enron._load_splits(str(tmp_path / "ada.mbox"), str(tmp_path / "cache"), 0)
-    parts = [index.search(name, Query(), 999) for name in index.mailboxes]
+    parts = [index.search(name, MailQuery(), 999) for name in index.mailboxes]
     threads = [{mail.subject.removeprefix("AW: [ext] Re: ") for mail in part} for part in parts]
     assert sum(map(len, parts)) == 160
     assert all(a.isdisjoint(b) for a, b in itertools.combinations(threads, 2))
@@ -159,7 +159,7 @@ def test_copies_merge_strays_are_reported_and_changes_rebuild(tmp_path, caplog, 
     write_mail(box / "inbox" / "1.", body="One two")
     write_mail(box / "all_documents" / "9.", body="One \ntwo", newline="\r\n")
     (box / "inbox" / "notes").write_text("No mail here.")
-    (mail,) = load_index(str(tmp_path), str(cache)).search("ben", Query(words="two"), 9)
+    (mail,) = load_index(str(tmp_path), str(cache)).search("ben", MailQuery(words="two"), 9)
     assert (mail.id, mail.sender.name, mail.recipients[0].name) == (1, "Ada Moss", "Ben Reed")
     assert [record.getMessage()[:15] for record in caplog.records] == ["Skipped 1 files"]
     assert capfd.readouterr().out == ""

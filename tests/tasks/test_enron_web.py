@@ -12,7 +12,7 @@ from sklearn.feature_extraction.text import TfidfVectorizer
 from sklearn.linear_model import LogisticRegression
 from sklearn.model_selection import cross_val_score
 
-from grpo_jax.tasks.enron.mailbox import UNKNOWN, Query
+from grpo_jax.tasks.enron.mailbox import UNKNOWN, MailQuery
 from grpo_jax.tasks.enron_web import write_sample_hotpot
 from grpo_jax.tasks.enron_web.team import COORDINATOR, EMAIL_AGENT, FAMILIES
 from grpo_jax.tasks.enron_web.world import load_world
@@ -123,7 +123,7 @@ def test_a_topic_is_found_only_where_it_was_put(suite, world):
     assert sources == {"mail": 24, "web": 18, "both": 9, "none": 9}
     for task in suite.train:
         source, topic = task.reference["source"], task.reference["topic"]
-        mails = world.mail.search(task.context["mailbox"], Query(words=topic), 9)
+        mails = world.mail.search(task.context["mailbox"], MailQuery(words=topic), 9)
         in_mail = any(topic.lower() in mail.subject.lower() for mail in mails)
         assert in_mail == (source in ("mail", "both"))
         assert bool(world.pages.search(topic, 1, in_title=True)) == (source == "web")

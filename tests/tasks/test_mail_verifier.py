@@ -3,7 +3,7 @@ from dataclasses import replace
 
 import pytest
 
-from grpo_jax.tasks.enron.scoring import Reference, verify
+from grpo_jax.tasks.enron.scoring import MailReference, verify
 from grpo_jax.testing import calling
 from grpo_jax.types import Conversation, Message, Task, Trajectory
 
@@ -15,7 +15,7 @@ OTHER = [calling("read", id=9), Message("tool", "[9] to: Cy Dunn, text: Hi")]
 
 
 def task(field="to", answer="Ben Reed"):
-    reference = Reference(
+    reference = MailReference(
         field=field,
         answer=answer,
         sources=["7", "8"],

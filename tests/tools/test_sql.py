@@ -5,7 +5,7 @@ import sqlite3
 import pytest
 
 from grpo_jax.testing import calling
-from grpo_jax.tools.sql import Database, SqlEnvironment
+from grpo_jax.tools.sql import SqlDatabase, SqlEnvironment
 from grpo_jax.types import Task
 
 ENDLESS = "WITH RECURSIVE n(i) AS (SELECT 1 UNION ALL SELECT i + 1 FROM n) SELECT {} FROM n"
@@ -28,7 +28,7 @@ def file(tmp_path):
 
 def call(file, name, **arguments):
     async def run():
-        environment = SqlEnvironment({"db": Database(file, seconds=0.2)}, max_rows=2)
+        environment = SqlEnvironment({"db": SqlDatabase(file, seconds=0.2)}, max_rows=2)
         async with environment.open(Task("t", "?", {"database": "db"})) as session:
             return await session.call(*calling(name, **arguments).tool_calls)
 

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from grpo_jax.experiments.benchmarks.reuse.streams import Stream
-from grpo_jax.reuse.steps import Call, Episode, Result, Turn
+from grpo_jax.reuse.steps import Call, CallResult, Episode, Turn
 from grpo_jax.types import Tool
 
 _QUERIES, _MEASURED, _CUSTOMERS = 3000, 1000, 400
@@ -169,11 +169,15 @@ class _ShopRequest:
     def upstream(self, so_far: Episode) -> Turn:
         return self.shop.rng.choice(self._right_turns(so_far))
 
-    def run(self, call: Call) -> Result:
+    def run(self, call: Call) -> CallResult:
         if call.name == "find_customer":
             self.shop.change()
         record = self.shop.records.get(_meaning(call))
-        return Result("Error: not found", True) if record is None else Result(json.dumps(record))
+        return (
+            CallResult("Error: not found", True)
+            if record is None
+            else CallResult(json.dumps(record))
+        )
 
     def is_right(self, so_far: Episode, turn: Turn) -> bool:
         right = self._right_turns(so_far)

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
-from grpo_jax.reuse.steps import Call, Episode, Result, Turn
+from grpo_jax.reuse.steps import Call, CallResult, Episode, Turn
 from grpo_jax.types import Tool
 
 
@@ -19,7 +19,7 @@ class StreamRequest(Protocol):
     def upstream(self, so_far: Episode) -> Turn:
         """Returns the turn that the stand-in for the model writes."""
 
-    def run(self, call: Call) -> Result | None:
+    def run(self, call: Call) -> CallResult | None:
         """Returns a call's result, or None to end the episode at its calls."""
 
     def is_right(self, so_far: Episode, turn: Turn) -> bool:

@@ -13,7 +13,7 @@ from grpo_jax.memory.embedders import Embedder
 from grpo_jax.memory.index import Index
 from grpo_jax.memory.store import Store
 from grpo_jax.reuse.engine import Reuse
-from grpo_jax.reuse.policy import Case, Outcome, Policy, Thresholds, fit_policy
+from grpo_jax.reuse.policy import Outcome, PolicyInput, ReusePolicy, Thresholds, fit_policy
 from grpo_jax.reuse.steps import fold
 from grpo_jax.types import Message, Tool, Trajectory
 
@@ -73,23 +73,23 @@ class Ours:
         self.reuse.feedback(self.reuse.record(trajectory, _MODEL), reward)
 
 
-class _ReplayOnly(Policy):
-    def threshold(self, case: Case) -> float:
+class _ReplayOnly(ReusePolicy):
+    def threshold(self, case: PolicyInput) -> float:
         return super().threshold(case) if case.action == "replay" else np.inf
 
 
 def _fit_replay_only(
-    outcomes: Sequence[Outcome], *, traffic: Sequence[Case], **options: Any
-) -> Policy:
+    outcomes: Sequence[Outcome], *, traffic: Sequence[PolicyInput], **options: Any
+) -> ReusePolicy:
     replays = [outcome for outcome in outcomes if outcome.action == "replay"]
     fitted = fit_policy(replays, traffic=[c for c in traffic if c.action == "replay"], **options)
     return _ReplayOnly(fitted.params, fitted.thresholds)
 
 
-class _Fixed(Policy):
+class _Fixed(ReusePolicy):
     """Trusts the adapter's own confidence, with nothing learned about when it is right."""
 
-    def chance(self, case: Case) -> float:
+    def chance(self, case: PolicyInput) -> float:
         found = case.features
         return float(expit(4 * found.route) * expit(4 * found.tagging) * np.clip(found.score, 0, 1))
 

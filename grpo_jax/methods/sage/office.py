@@ -6,7 +6,7 @@ from collections.abc import AsyncIterator, Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
-from grpo_jax.tasks.enron.mailbox import MailIndex, Query
+from grpo_jax.tasks.enron.mailbox import MailIndex, MailQuery
 from grpo_jax.tasks.incidents.desk import FIELDS, Desk, Snapshot, normalise
 from grpo_jax.tools.functions import FunctionTool, ToolError, no_such_tool, tool_result
 from grpo_jax.types import Message, Session, Task, ToolCall
@@ -54,7 +54,7 @@ class Office:
 
     def sender(self, subject: str) -> str:
         """Returns who sent the mail with this subject."""
-        hits = self._world.mail.search(self._world.mailbox, Query(subject=subject), 1)
+        hits = self._world.mail.search(self._world.mailbox, MailQuery(subject=subject), 1)
         if not hits or not any(map(str.isalnum, subject)):
             raise ToolError("no such mail")
         return hits[0].sender.name

@@ -15,7 +15,7 @@ from grpo_jax import seeds
 from grpo_jax.methods.sage.agent import trace_of
 from grpo_jax.methods.sage.library import SCENARIO
 from grpo_jax.methods.sage.office import CHANGING, Effects, Office, OfficeData
-from grpo_jax.tasks.enron.mailbox import Query
+from grpo_jax.tasks.enron.mailbox import MailQuery
 from grpo_jax.tasks.incidents.desk import MISSING, Snapshot
 from grpo_jax.types import Chain, InputError, Task, Trajectory, Verdict
 
@@ -248,10 +248,10 @@ class _Targets:
 
 def _plain_subjects(world: OfficeData) -> list[str]:
     """Returns the short subjects whose words only one sender has used."""
-    mails = world.mail.search(world.mailbox, Query(), _MAILS_READ)
+    mails = world.mail.search(world.mailbox, MailQuery(), _MAILS_READ)
     subjects = []
     for subject in dict.fromkeys(m.subject for m in mails if _PLAIN_SUBJECT.fullmatch(m.subject)):
-        alike = world.mail.search(world.mailbox, Query(subject=subject), _MAILS_READ)
+        alike = world.mail.search(world.mailbox, MailQuery(subject=subject), _MAILS_READ)
         if len({mail.sender.name for mail in alike}) == 1:
             subjects.append(subject)
     if not subjects:

@@ -16,7 +16,7 @@ import numpy as np
 from grpo_jax.reuse.adapter.templates import NUMBER, Move, Template
 from grpo_jax.reuse.adapter.tracing import Program
 from grpo_jax.reuse.adapter.wording import Pattern, Patterns, harmless_words, plain_words
-from grpo_jax.reuse.steps import Path, Result, Slot, read_fields, shape_of, turn_key
+from grpo_jax.reuse.steps import CallResult, Path, Slot, read_fields, shape_of, turn_key
 
 # A new value in a field is expected if the move has followed this many distinct values there,
 # and this share of its observations were values that occurred only once.
@@ -30,7 +30,7 @@ _DISTANCE_WEIGHT = 2
 _RARE_SHARE = 0.1
 
 
-def _fields(results: Sequence[Result]) -> Iterator[tuple[_Field, tuple[str, ...]]]:
+def _fields(results: Sequence[CallResult]) -> Iterator[tuple[_Field, tuple[str, ...]]]:
     for index, result in enumerate(results):
         for label, rows in read_fields(result.text).items():
             yield (index, label), tuple(rows)
@@ -110,7 +110,7 @@ class Branch:
             self._optional[path][slot] = self.move.parts[path]
             self._uses[path, slot] += 1
 
-    def surprises(self, results: Sequence[Result], asked: Collection[str]) -> int | None:
+    def surprises(self, results: Sequence[CallResult], asked: Collection[str]) -> int | None:
         """Returns the number of fields whose values are unlike those seen before this move.
 
         Returns None if the move does not apply at all: the results have another shape, or a list
@@ -231,7 +231,7 @@ class Node:
         return self._cores.get((self._core(pattern), branch), ())
 
     def choose(
-        self, pattern: Pattern, results: Sequence[Result], asked: Collection[str]
+        self, pattern: Pattern, results: Sequence[CallResult], asked: Collection[str]
     ) -> Choice | None:
         """Returns the best branch, or None if the results fit none.
 

@@ -15,10 +15,10 @@ from typing import Any
 
 from grpo_jax.reuse.steps import (
     Call,
+    CallResult,
     Episode,
     Path,
     Place,
-    Result,
     Slot,
     Turn,
     as_text,
@@ -54,7 +54,7 @@ class Lookup:
 
     places: tuple[Place, ...]
 
-    def read(self, results: Sequence[Result]) -> str | None:
+    def read(self, results: Sequence[CallResult]) -> str | None:
         """Returns the value, or None if the places now disagree and so leave it ambiguous."""
         value, *others = {place.read(results) for place in self.places}
         return None if others else value
@@ -98,7 +98,7 @@ class Template:
         return tuple(p for hole in self.holes if isinstance(hole, Lookup) for p in hole.places)
 
     def fill(
-        self, values: Mapping[Slot, str], results: Sequence[Result], write: Write
+        self, values: Mapping[Slot, str], results: Sequence[CallResult], write: Write
     ) -> str | None:
         """Returns the filled text, or None if a value is missing or would need escaping."""
         text = ""
@@ -172,7 +172,7 @@ def learn_rewording(episodes: Iterable[Episode]) -> Rewording:
         for call, result in zip(step.calls, step.results, strict=True)
         if not result.is_error
     ]
-    by_result: dict[tuple[str, Result], dict[Any, Call]] = defaultdict(dict)
+    by_result: dict[tuple[str, CallResult], dict[Any, Call]] = defaultdict(dict)
     for call, result in exchanges:
         by_result[call.name, result][call.key] = call
     witnesses, shared = Counter[_Term](), Counter[_Term]()
@@ -191,7 +191,7 @@ def learn_rewording(episodes: Iterable[Episode]) -> Rewording:
     return Rewording({name: frozenset(w for n, w in harmless if n == name) for name in loose})
 
 
-def _without_effect(candidates: set[_Term], exchanges: list[tuple[Call, Result]]) -> set[_Term]:
+def _without_effect(candidates: set[_Term], exchanges: list[tuple[Call, CallResult]]) -> set[_Term]:
     """Returns the candidates that change a result hardly more often than repeating a call does.
 
     This drops, for example, a filter that seldom excludes anything.
@@ -277,7 +277,7 @@ def fill(
     tools: Sequence[str],
     parts: Mapping[Path, Template],
     values: Mapping[Slot, str],
-    results: Sequence[Result],
+    results: Sequence[CallResult],
     write: Write,
 ) -> Turn | None:
     """Returns the turn that a move's templates give, or None if one cannot be filled.

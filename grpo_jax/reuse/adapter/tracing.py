@@ -35,11 +35,11 @@ from grpo_jax.reuse.adapter.templates import (
 )
 from grpo_jax.reuse.steps import (
     TOKEN,
+    CallResult,
     Episode,
     Path,
     Place,
     Query,
-    Result,
     Span,
     Turn,
     all_fields,
@@ -109,7 +109,7 @@ class _Tracer:
         self.sources: list[tuple[Any, ...]] = []  # Every key of `ValueRules.sources` that fits.
         self.untraced: list[tuple[str, str]] = []  # (target, value) of each short constant.
 
-    def trace(self, turn: Turn, results: Sequence[Result]) -> dict[Path, _Draft]:
+    def trace(self, turn: Turn, results: Sequence[CallResult]) -> dict[Path, _Draft]:
         """Returns a draft for each argument of the next turn, or for its answer."""
         self._earlier, self._results = list(self.spans), results
         self._fields = _places_by_value(results)
@@ -266,7 +266,7 @@ class _Tracer:
         return Lookup(tuple(sorted(place for place, count in counts.items() if count == most)))
 
 
-def _places_by_value(results: Sequence[Result]) -> dict[str, list[Place]]:
+def _places_by_value(results: Sequence[CallResult]) -> dict[str, list[Place]]:
     places: dict[str, list[Place]] = defaultdict(list)
     rows = Counter[tuple[str, int, str]]()
     for place, value in all_fields(results):

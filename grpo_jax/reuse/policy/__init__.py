@@ -134,7 +134,7 @@ def _best_of_each_query(scored: _Scored) -> Bool[np.ndarray, " n"]:
 
 
 @dataclass(frozen=True)
-class Case:
+class PolicyInput:
     """Holds what the policy sees of a proposal."""
 
     query: int  # A hash, so that no text is kept.
@@ -143,7 +143,7 @@ class Case:
 
 
 @dataclass(frozen=True)
-class Outcome(Case):
+class Outcome(PolicyInput):
     """Holds a case with its label: whether the proposal was right."""
 
     right: bool
@@ -196,7 +196,7 @@ class _Network(nn.Module):
 
 
 @dataclass(frozen=True)
-class Policy:
+class ReusePolicy:
     """Holds one network for each fold of the queries, and the calibrated thresholds.
 
     Each network is trained on the other folds, and a query is always scored by its own fold's. So
@@ -206,11 +206,11 @@ class Policy:
     params: Any
     thresholds: Thresholds  # Infinite until the evidence suffices.
 
-    def chance(self, case: Case) -> float:
+    def chance(self, case: PolicyInput) -> float:
         """Returns the predicted probability that the proposal is right."""
         return float(_chances(self.params, [case], 1)[0])
 
-    def threshold(self, case: Case) -> float:
+    def threshold(self, case: PolicyInput) -> float:
         """Returns the minimum chance at which the proposal is served."""
         minimum = self.thresholds.answers if case.features.is_answer else self.thresholds.calls
         return minimum - 1e-6  # One row and a batch may round differently.
@@ -222,8 +222,8 @@ def fit_policy(
     seed: int,
     *,
     recent: int = _MAX_OUTCOMES,
-    traffic: Sequence[Case] = (),
-) -> Policy:
+    traffic: Sequence[PolicyInput] = (),
+) -> ReusePolicy:
     """Trains a policy and calibrates its thresholds.
 
     Args:
@@ -241,7 +241,7 @@ def fit_policy(
     seen = (folds != np.arange(_FOLDS)[:, None]) & (np.arange(size) < len(outcomes))
     params = _train(jax.random.key(seeds.derive("reuse policy", seed) % 2**31), inputs, right, seen)
 
-    def scored(cases: Sequence[Case]) -> _Scored:
+    def scored(cases: Sequence[PolicyInput]) -> _Scored:
         return _Scored(
             _chances(params, cases, _padded(len(cases))),
             np.array([case.query for case in cases], np.int64),
@@ -251,14 +251,14 @@ def fit_policy(
 
     labelled = scored(outcomes[max(len(outcomes) - recent, 0) :])
     expected = scored(traffic) if len(traffic) >= _MIN_IN_TRAFFIC else labelled
-    return Policy(params, _calibrate(labelled, expected, error_budget))
+    return ReusePolicy(params, _calibrate(labelled, expected, error_budget))
 
 
 def _padded(count: int) -> int:
     return next(size for size in _SIZES if size >= count)
 
 
-def _arrays(cases: Sequence[Case], size: int) -> tuple[np.ndarray, np.ndarray]:
+def _arrays(cases: Sequence[PolicyInput], size: int) -> tuple[np.ndarray, np.ndarray]:
     inputs = np.zeros((size, len(Features._fields) + len(ACTIONS)), np.float32)
     folds = np.zeros(size, np.int32)
     for i, case in enumerate(cases):
@@ -267,7 +267,7 @@ def _arrays(cases: Sequence[Case], size: int) -> tuple[np.ndarray, np.ndarray]:
     return inputs, folds
 
 
-def _chances(params: Any, cases: Sequence[Case], size: int) -> Float[np.ndarray, " n"]:
+def _chances(params: Any, cases: Sequence[PolicyInput], size: int) -> Float[np.ndarray, " n"]:
     return np.asarray(_predict(params, *_arrays(cases, size)), np.float64)[: len(cases)]
 
 

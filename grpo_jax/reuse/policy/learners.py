@@ -19,7 +19,14 @@ from grpo_jax.reuse.adapter import Adapter, Neighbours
 from grpo_jax.reuse.adapter.tagger import word_shape
 from grpo_jax.reuse.corpus import Corpus, Trusted
 from grpo_jax.reuse.episodes import Schemas
-from grpo_jax.reuse.policy import Case, Drift, Outcome, Policy, Thresholds, label_episode
+from grpo_jax.reuse.policy import (
+    Drift,
+    Outcome,
+    PolicyInput,
+    ReusePolicy,
+    Thresholds,
+    label_episode,
+)
 from grpo_jax.reuse.precedents import Precedents
 from grpo_jax.reuse.steps import read_fields, read_query
 
@@ -52,7 +59,7 @@ class Learned:
     """
 
     adapter: Adapter
-    policy: Policy
+    policy: ReusePolicy
     erasures: int
     neighbours: Callable[[str], Neighbours]
 
@@ -79,13 +86,13 @@ class PartitionLearner:
         self,
         trusted: Trusted,
         schemas: Schemas,
-        fit: Callable[..., Policy],
+        fit: Callable[..., ReusePolicy],
         yield_to_requests: Callable[[], None],
     ) -> None:
         self.trusted, self.schemas = trusted, schemas
         self.store, self.partition = trusted.store, trusted.partition
         self.learned: Learned | None = None
-        self.traffic = collections.deque[Case](maxlen=_MAX_TRAFFIC)
+        self.traffic = collections.deque[PolicyInput](maxlen=_MAX_TRAFFIC)
         self.drift, self.drifts = Drift(), 0
         self.branches_to_audit: set[int] = set()
         self.precedents = Precedents(trusted, schemas)
@@ -250,7 +257,7 @@ class LearnerPool:
     `background`, updates run in the caller's thread.
     """
 
-    def __init__(self, store: Store, fit: Callable[..., Policy], background: bool) -> None:
+    def __init__(self, store: Store, fit: Callable[..., ReusePolicy], background: bool) -> None:
         self._store, self._fit = store, fit
         self._worker = concurrent.futures.ThreadPoolExecutor(1) if background else None
         self._lock = threading.RLock()

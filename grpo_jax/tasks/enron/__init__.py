@@ -34,15 +34,9 @@ from grpo_jax import records, seeds
 from grpo_jax.data.cache import built_once, fingerprint
 from grpo_jax.data.splits import arrival_order
 from grpo_jax.tasks.enron.files import list_folder, locate, read_files
-from grpo_jax.tasks.enron.mailbox import (
-    FORMAT_VERSION,
-    Mail,
-    MailIndex,
-    MailTools,
-    write_index,
-)
+from grpo_jax.tasks.enron.mailbox import FORMAT_VERSION, Mail, MailIndex, MailTools, write_index
 from grpo_jax.tasks.enron.parsing import identity_of, parse_mail
-from grpo_jax.tasks.enron.questions import Question, Split, generate_questions
+from grpo_jax.tasks.enron.questions import MailQuestion, Split, generate_questions
 from grpo_jax.tasks.enron.scoring import demonstrate, verify
 from grpo_jax.tasks.mail_sample import write_sample_maildir
 from grpo_jax.tasks.suite import Suite, cache_dir, data_path, split_sizes
@@ -91,8 +85,8 @@ def enron_suite(
     tools = MailTools(index, max_hits, read_chars)
 
     def draw(
-        split: Split, count: int, seed: int, is_allowed: Callable[[Question], bool]
-    ) -> list[Question]:
+        split: Split, count: int, seed: int, is_allowed: Callable[[MailQuestion], bool]
+    ) -> list[MailQuestion]:
         if count < 0:
             raise InputError(f"The number of {split} questions cannot be {count}.")
         generated = generate_questions(tools, mailboxes[split], split, seed, is_allowed)
@@ -193,7 +187,7 @@ def split_mailboxes(names: list[str], path: str, seed: int) -> dict[Split, list[
     }
 
 
-def _apart_from(others: Sequence[Question]) -> Callable[[Question], bool]:
+def _apart_from(others: Sequence[MailQuestion]) -> Callable[[MailQuestion], bool]:
     """Returns a filter that refuses the prompts of `others`, and any copy of their mail."""
     prompts = {question.task.prompt for question in others}
     mails = {mail for question in others for mail in question.mails}

@@ -65,7 +65,7 @@ class Mail:
 
 
 @dataclass(frozen=True)
-class Query:
+class MailQuery:
     """The filters of a search. A mail must meet every field that is set."""
 
     words: str = ""  # In the subject or the body.
@@ -145,7 +145,7 @@ class MailIndex:
         return self._select(mailbox, "SELECT record FROM mail WHERE id = ?", [id])[0]
 
     def search(
-        self, mailbox: str, query: Query, limit: int, *, any_word: bool = False
+        self, mailbox: str, query: MailQuery, limit: int, *, any_word: bool = False
     ) -> list[Mail]:
         """Returns up to `limit` mails, most relevant first and then newest first.
 
@@ -184,7 +184,7 @@ def _open_read_only(folder: Path, file: str) -> sqlite3.Connection:
     return sqlite3.connect(f"{(folder / file).as_uri()}?mode=ro&immutable=1", uri=True)
 
 
-def _match_expression(query: Query, any_word: bool) -> str:
+def _match_expression(query: MailQuery, any_word: bool) -> str:
     fields = [
         ("subject body", query.words, " OR " if any_word else " AND "),
         ("subject", query.subject, " AND "),
@@ -230,7 +230,7 @@ class MailTools:
         period = parse_period(date)
         if date.strip() and not period:
             raise ToolError("write a date as 2001-05-31, 2001-05 or 2001-05-01..2001-05-09")
-        query = Query(words=words, sender=sender, recipient=recipient, period=period)
+        query = MailQuery(words=words, sender=sender, recipient=recipient, period=period)
         hits = self.index.search(mailbox, query, self.max_hits)
         if not hits and self.is_lenient:
             hits = self.index.search(mailbox, query, self.max_hits, any_word=True)

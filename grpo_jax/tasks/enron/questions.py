@@ -16,19 +16,13 @@ from datetime import date
 from typing import Literal
 
 from grpo_jax import seeds
-from grpo_jax.tasks.enron.mailbox import (
-    Mail,
-    MailTools,
-    Query,
-    parse_period,
-    parse_result,
-)
+from grpo_jax.tasks.enron.mailbox import Mail, MailQuery, MailTools, parse_period, parse_result
 from grpo_jax.tasks.enron.scoring import (
     FACTS,
     FAMILIES,
     SUBJECT_PREFIX,
-    Family,
-    Reference,
+    MailFamily,
+    MailReference,
     normalise,
 )
 from grpo_jax.text import split_words
@@ -45,7 +39,7 @@ _QUOTED = re.compile(r"Forwarded by|Original Message|\b(?:From|To|Sent):|\d\d/\d
 
 
 @dataclass(frozen=True)
-class Question:
+class MailQuestion:
     """A task, and the mails that it is about."""
 
     task: Task
@@ -57,14 +51,14 @@ def generate_questions(
     mailboxes: Sequence[str],
     split: Split,
     seed: int,
-    is_allowed: Callable[[Question], bool],
-) -> Iterator[Question]:
+    is_allowed: Callable[[MailQuestion], bool],
+) -> Iterator[MailQuestion]:
     """Yields distinct questions about `mailboxes` that `is_allowed` accepts.
 
     The families take turns until each runs out of mail, so large sets hold fewer facts from bodies.
     """
 
-    def of_family(name: str) -> Iterator[Question]:
+    def of_family(name: str) -> Iterator[MailQuestion]:
         rng = random.Random(seeds.derive(seed, split, name))
         asked: set[str | int] = set()
         for mailbox, id in rng.sample(places, len(places)):
@@ -89,7 +83,7 @@ def generate_questions(
 
 def _ask(
     tools: MailTools, mailbox: str, id: int, name: str, split: Split, rng: random.Random
-) -> Question | None:
+) -> MailQuestion | None:
     """Returns a question about one mail, or None unless it has one answer that the tools find."""
     family, mail = FAMILIES[name], tools.index.get(mailbox, id)
     assert mail is not None
@@ -114,7 +108,7 @@ def _ask(
     last = tools.read(mailbox, id) if family.needs_reading else result
     assert answer in last, f"The tools do not show the answer to {prompt!r}."
 
-    reference = Reference(
+    reference = MailReference(
         field=family.field,
         answer=answer,
         sources=[str(id), *(str(source.id) for source in sources if source != mail)],
@@ -123,10 +117,10 @@ def _ask(
         wording="seen" if wording in family.train else "unseen",
     )
     task = Task(f"{mailbox}/{id}/{name}", prompt, {"mailbox": mailbox}, name, reference)
-    return Question(task, frozenset(map(_content_hash, sources)))
+    return MailQuestion(task, frozenset(map(_content_hash, sources)))
 
 
-def _wordings(family: Family, split: Split, rng: random.Random) -> tuple[str, ...]:
+def _wordings(family: MailFamily, split: Split, rng: random.Random) -> tuple[str, ...]:
     if split == "stream":  # Real users may use any wording.
         return family.train + family.validation + family.test
     return family.train if rng.random() < 0.5 else getattr(family, split)
@@ -140,7 +134,7 @@ def _sources(
     A mail is about a topic if its subject holds the words. Mail that has them only in its body is
     not a source, but still turns up among the hits.
     """
-    query = Query(
+    query = MailQuery(
         subject=search.get("words", ""),
         sender=search.get("sender", ""),
         recipient=search.get("recipient", ""),

@@ -51,7 +51,7 @@ _READ_SHARE = 0.5
 
 
 @dataclass(frozen=True)
-class Family:
+class MailFamily:
     """One kind of question: what it asks for, its clues, and each split's wordings."""
 
     field: str  # What is asked for: a label in a tool's result, or one of FACTS.
@@ -66,11 +66,11 @@ class Family:
         return self.field == "to" or self.field in FACTS
 
 
-def _fact_family(field: str, noun: str) -> Family:
+def _fact_family(field: str, noun: str) -> MailFamily:
     def worded(*wordings: str) -> tuple[str, ...]:
         return tuple(wording.replace("{fact}", noun) for wording in wordings)
 
-    return Family(
+    return MailFamily(
         field,
         {"words": "topic", "sender": "sender"},
         train=worded(
@@ -91,7 +91,7 @@ def _fact_family(field: str, noun: str) -> Family:
 
 
 FAMILIES = {
-    "sender_by_topic": Family(
+    "sender_by_topic": MailFamily(
         "from",
         {"words": "topic"},
         train=(
@@ -109,7 +109,7 @@ FAMILIES = {
             "Tell me who was behind the {topic} message.",
         ),
     ),
-    "sender_by_recipient": Family(
+    "sender_by_recipient": MailFamily(
         "from",
         {"recipient": "recipient", "date": "day"},
         train=(
@@ -127,7 +127,7 @@ FAMILIES = {
             "Tell me who contacted {recipient} on {day}.",
         ),
     ),
-    "date": Family(
+    "date": MailFamily(
         "date",
         {"words": "topic", "sender": "sender"},
         train=(
@@ -145,7 +145,7 @@ FAMILIES = {
             "Tell me when the {topic} message by {sender} was sent.",
         ),
     ),
-    "subject": Family(
+    "subject": MailFamily(
         "subject",
         {"sender": "sender", "date": "day"},
         train=(
@@ -163,7 +163,7 @@ FAMILIES = {
             "Tell me the title of what {sender} sent on {day}.",
         ),
     ),
-    "recipient": Family(
+    "recipient": MailFamily(
         "to",
         {"words": "topic", "date": "month"},
         train=(
@@ -187,7 +187,7 @@ FAMILIES = {
 }
 
 
-class Reference(TypedDict):
+class MailReference(TypedDict):
     """The `Task.reference` of a question about mail, as plain JSON."""
 
     field: str
@@ -200,7 +200,7 @@ class Reference(TypedDict):
 
 def verify(task: Task, trajectory: Trajectory) -> Verdict:
     """Scores an answer and its source by the table in this module's docstring."""
-    reference: Reference = task.reference
+    reference: MailReference = task.reference
     called = [call.name for call in trajectory.tool_calls]
     right_tools = called == reference["tools"]
     answer = normalise(reference["field"], _CITATION.sub("", trajectory.answer))
@@ -239,7 +239,7 @@ def normalise(field: str, text: str) -> str:
     return "".join(split_words(text))
 
 
-def _progress(reference: Reference, trajectory: Trajectory) -> int:
+def _progress(reference: MailReference, trajectory: Trajectory) -> int:
     """Counts one for a source among the hits, and one for opening it if the question needs that."""
     shown = [mail for mail in _shown(trajectory) if mail["id"] in reference["sources"]]
     found = any("subject" in mail for mail in shown)
@@ -279,7 +279,7 @@ async def demonstrate(
     return await play(environment, task, turn)
 
 
-def _correct_step(reference: Reference, turn: int) -> Message | str:
+def _correct_step(reference: MailReference, turn: int) -> Message | str:
     source = reference["sources"][0]
     if turn == len(reference["tools"]):
         return f"{reference['answer']} [{source}]"

@@ -23,8 +23,8 @@ from grpo_jax.agents.coordinator import Coordinator
 from grpo_jax.data.splits import stream_from
 from grpo_jax.tasks.enron.mailbox import MailTools, parse_result
 from grpo_jax.tasks.enron.questions import Split
-from grpo_jax.tasks.enron_web.team import RENAMED, Reference, demonstrate, team, verify
-from grpo_jax.tasks.enron_web.world import FACT_CHARS, NAME_CHARS, World, load_world
+from grpo_jax.tasks.enron_web.team import RENAMED, TeamReference, demonstrate, team, verify
+from grpo_jax.tasks.enron_web.world import FACT_CHARS, NAME_CHARS, MailAndWeb, load_world
 from grpo_jax.tasks.mail_sample import write_sample_maildir
 from grpo_jax.tasks.suite import Suite, cache_dir, data_path
 from grpo_jax.text import require_unmasked
@@ -89,10 +89,10 @@ def build(config: ConfigDict) -> Suite:
     )
 
 
-def _solvable(tasks: list[Task], mail: MailTools, world: World) -> Iterator[Task]:
+def _solvable(tasks: list[Task], mail: MailTools, world: MailAndWeb) -> Iterator[Task]:
     """Yields the tasks whose documents are among the hits. Moved ones can push a few out."""
     for task in tasks:
-        reference: Reference = task.reference
+        reference: TeamReference = task.reference
         mails = parse_result(mail.search(task.context["mailbox"], reference["topic"]))
         pages = world.pages.search(reference["web_topic"], mail.max_hits)
         shows_mail = reference["mail"] in ["", *(hit["id"] for hit in mails)]
@@ -100,7 +100,7 @@ def _solvable(tasks: list[Task], mail: MailTools, world: World) -> Iterator[Task
             yield task
 
 
-def _require_same_pages(server: SearxNG, world: World) -> None:
+def _require_same_pages(server: SearxNG, world: MailAndWeb) -> None:
     """Refuses a server with other pages, against which the references would silently be wrong."""
     advice = f"Serve the pages with: third_party/searxng/serve-pages {world.pages.file}"
     try:

@@ -73,7 +73,7 @@ def team(mail: MailTools, web: WebTools) -> Team:
 
 
 @dataclass(frozen=True)
-class Family:
+class TeamFamily:
     """One kind of question: how its answers compare, its wordings, and where its answer stands."""
 
     field: str  # How answers are compared: see `enron.scoring.normalise`.
@@ -82,7 +82,7 @@ class Family:
 
 
 FAMILIES = {
-    "author": Family(
+    "author": TeamFamily(
         "from",
         (
             "Who wrote the memo on {topic}?",
@@ -91,7 +91,7 @@ FAMILIES = {
             "Who is the memo on {topic} by?",
         ),
     ),
-    "date": Family(
+    "date": TeamFamily(
         "date",
         (
             "When was the memo on {topic} written?",
@@ -100,7 +100,7 @@ FAMILIES = {
             "How is the memo on {topic} dated?",
         ),
     ),
-    "birth": Family(
+    "birth": TeamFamily(
         "date",
         (
             "When was {topic} born?",
@@ -110,7 +110,7 @@ FAMILIES = {
         ),
         re.compile(rf"[^()]*\([^()]*\bborn ({_DAY})\)"),
     ),
-    "director": Family(
+    "director": TeamFamily(
         "from",
         (
             "Who directed {topic}?",
@@ -120,7 +120,7 @@ FAMILIES = {
         ),
         re.compile(rf"{_IS_A}[^.]*?\bfilm\b[^.]*? directed by ({_NAME}){_LAST_OF_ITS_LIST}"),
     ),
-    "year": Family(
+    "year": TeamFamily(
         "date",
         (
             "In what year did {topic} come out?",
@@ -133,7 +133,7 @@ FAMILIES = {
 }
 
 
-class Reference(TypedDict):
+class TeamReference(TypedDict):
     """The `Task.reference` of a question for the team, as plain JSON."""
 
     source: Source
@@ -147,7 +147,7 @@ class Reference(TypedDict):
 
 def verify(task: Task, trajectory: Trajectory) -> Verdict:
     """Scores the team's answer and choice of source, as this module's docstring says."""
-    reference: Reference = task.reference
+    reference: TeamReference = task.reference
     source, family = reference["source"], FAMILIES[task.family]
     mail, web = (_Work(trajectory, role, family.field) for role in (EMAIL_AGENT, WEB_AGENT))
 
@@ -252,7 +252,7 @@ class _Script:
     """The turns of all three agents. Unless `is_correct`, they ignore what is asked."""
 
     task: Task
-    reference: Reference
+    reference: TeamReference
     is_correct: bool
     mistake: str
     rng: random.Random

@@ -34,12 +34,12 @@ from grpo_jax.tasks.enron.mailbox import (
     UNKNOWN,
     Mail,
     MailIndex,
+    MailQuery,
     Person,
-    Query,
     write_index,
 )
 from grpo_jax.tasks.enron.questions import Split, plain_name, topic_of
-from grpo_jax.tasks.enron_web.team import FAMILIES, RENAMED, Reference, Source
+from grpo_jax.tasks.enron_web.team import FAMILIES, RENAMED, Source, TeamReference
 from grpo_jax.text import clip
 from grpo_jax.tools.web import Page, PageIndex, write_pages
 from grpo_jax.types import InputError, Task
@@ -76,7 +76,7 @@ class _Topic:
 
 
 @dataclass(frozen=True)
-class World:
+class MailAndWeb:
     """The mail and the pages after the moves, and each split's tasks."""
 
     mail: MailIndex
@@ -92,7 +92,7 @@ class _Placed:
     online: _Topic | None  # Whose page the web holds for it.
 
 
-def load_world(mail_path: str, web_path: str, *, cache_dir: str, seed: int) -> World:
+def load_world(mail_path: str, web_path: str, *, cache_dir: str, seed: int) -> MailAndWeb:
     """Returns the world, which is built once for each seed and each state of the data."""
     files = json_files(web_path, "HotpotQA")
     data = fingerprint([locate(mail_path), *files], list_folder)
@@ -105,7 +105,7 @@ def load_world(mail_path: str, web_path: str, *, cache_dir: str, seed: int) -> W
         tasks = {split: records.from_data(list[Task], stored[split]) for split in stored}
     except (OSError, ValueError) as error:
         raise InputError(f"{folder} is damaged ({type(error).__name__}). Delete it.") from None
-    return World(MailIndex(folder / "mail"), PageIndex(folder / "pages.sqlite"), tasks)
+    return MailAndWeb(MailIndex(folder / "mail"), PageIndex(folder / "pages.sqlite"), tasks)
 
 
 def _build(mail_path: str, files: Sequence[Path], cache_dir: str, seed: int, folder: Path) -> None:
@@ -168,7 +168,9 @@ def _mail_topics(
         name, author = topic_of(clip(mail.subject, 2 * NAME_CHARS)), plain_name(mail.sender.name)
         if not (name and author and mail.date) or len(name) > NAME_CHARS:
             continue
-        if index.search(mailbox, Query(words=name), 2) != [mail]:  # A reply may quote the answer.
+        if index.search(mailbox, MailQuery(words=name), 2) != [
+            mail
+        ]:  # A reply may quote the answer.
             continue
         is_free_guess = author == box.owner
         family = "date" if is_free_guess or rng.random() < _DATE_SHARE else "author"
@@ -190,9 +192,9 @@ def _page_topics(
         name, family, answer = rng.choice(found)
         (split,) = rng.choices(list(_PAGE_SHARES), list(_PAGE_SHARES.values()))
         mailbox = rng.choice(mailboxes[split])
-        mentions = index.search(mailbox, Query(words=name), _MAX_MENTIONS + 1)
+        mentions = index.search(mailbox, MailQuery(words=name), _MAX_MENTIONS + 1)
         is_unanswered = not any(answer in " ".join(mail.body.split()) for mail in mentions)
-        is_unused = not index.search(mailbox, Query(subject=name), 1)
+        is_unused = not index.search(mailbox, MailQuery(subject=name), 1)
         if is_unanswered and is_unused and len(mentions) <= _MAX_MENTIONS:
             envelope = index.get(mailbox, rng.randint(1, index.mailboxes[mailbox].size))
             assert envelope is not None
@@ -268,7 +270,7 @@ def _refile(
 def _task(place: _Placed, mail_id: int, rng: random.Random) -> Task:
     topic, online = place.topic, place.online
     wording = rng.choice(FAMILIES[topic.family].wordings)
-    reference = Reference(
+    reference = TeamReference(
         source=place.source,
         answer=UNKNOWN if place.source == "none" else (online or topic).answer,
         topic=topic.name,

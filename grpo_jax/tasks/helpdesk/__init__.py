@@ -20,7 +20,7 @@ from ml_collections import ConfigDict
 
 from grpo_jax import seeds
 from grpo_jax.tasks.helpdesk import world as questions
-from grpo_jax.tasks.helpdesk.world import LINKS, NUM_CASES, TOOLS, World, normalise, render
+from grpo_jax.tasks.helpdesk.world import LINKS, NUM_CASES, TOOLS, HelpdeskWorld, normalise, render
 from grpo_jax.tasks.suite import DemonstrationKind, Suite, split_sizes
 from grpo_jax.types import Conversation, InputError, Message, Task, ToolCall, Trajectory, Verdict
 
@@ -54,7 +54,7 @@ def helpdesk_suite(*, seed: int, sizes: Mapping[str, int]) -> Suite:
 
     A task's reference is {"answer": text, "calls": [[tool, argument], ...]}.
     """
-    world = World(seed)
+    world = HelpdeskWorld(seed)
     return Suite(
         environment=world.environment,
         train=_tasks(world, "train", sizes["train"], seed),
@@ -66,7 +66,7 @@ def helpdesk_suite(*, seed: int, sizes: Mapping[str, int]) -> Suite:
     )
 
 
-def _tasks(world: World, split: str, n: int, seed: int) -> list[Task]:
+def _tasks(world: HelpdeskWorld, split: str, n: int, seed: int) -> list[Task]:
     """Returns `n` distinct questions. The families take turns, so that any prefix is balanced."""
     cases, own_wordings = _SPLITS[split]
     most = len(cases) * len(questions.FAMILIES)
@@ -88,7 +88,7 @@ def _tasks(world: World, split: str, n: int, seed: int) -> list[Task]:
     return tasks
 
 
-def _stream(world: World, n: int, seed: int) -> list[Task]:
+def _stream(world: HelpdeskWorld, n: int, seed: int) -> list[Task]:
     """Returns `n` queries, of which a fifth repeat the k-th distinct one with weight 1 / k."""
     rng = random.Random(seeds.derive("helpdesk stream", seed))
     num_repeats = round(_REPEAT_SHARE * n)
@@ -107,7 +107,7 @@ def _stream(world: World, n: int, seed: int) -> list[Task]:
     return queries
 
 
-def _verify(world: World, task: Task, trajectory: Trajectory) -> Verdict:
+def _verify(world: HelpdeskWorld, task: Task, trajectory: Trajectory) -> Verdict:
     needed = task.reference["calls"]
     right_tools = [call.name for call in trajectory.tool_calls] == [tool for tool, _ in needed]
     if trajectory.status != "answered":
@@ -123,7 +123,7 @@ def _verify(world: World, task: Task, trajectory: Trajectory) -> Verdict:
     return Verdict(success, max(0.0, credit - _COST_OF_NEEDLESS_CALL * needless), right_tools)
 
 
-def _random_solution(world: World, task: Task, seed: int) -> tuple[list[list[str]], str]:
+def _random_solution(world: HelpdeskWorld, task: Task, seed: int) -> tuple[list[list[str]], str]:
     """Returns the calls and answer of a "format" demonstration.
 
     A quarter call a wrong tool. The rest make the right first call, sometimes follow its link to a
@@ -141,7 +141,9 @@ def _random_solution(world: World, task: Task, seed: int) -> tuple[list[list[str
     return calls, rng.choice(list(world.records[tool][key].values()))
 
 
-async def _demonstrate(world: World, task: Task, kind: DemonstrationKind, seed: int) -> Trajectory:
+async def _demonstrate(
+    world: HelpdeskWorld, task: Task, kind: DemonstrationKind, seed: int
+) -> Trajectory:
     if kind == "correct":
         calls, answer = task.reference["calls"], task.reference["answer"]
     elif kind == "format":

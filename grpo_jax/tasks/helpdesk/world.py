@@ -62,7 +62,7 @@ def _two_word_names(rng: random.Random, firsts: str, seconds: str) -> list[str]:
     return [" ".join(pair) for pair in rng.sample(pairs, NUM_CASES)]
 
 
-class World:
+class HelpdeskWorld:
     """The generated cases. Each is one mail, its ticket, and its product's web page.
 
     `keys[tool][case]` is the argument that fetches `records[tool][key]`.
@@ -123,7 +123,7 @@ class World:
 
 
 @dataclass(frozen=True)
-class Family:
+class HelpdeskFamily:
     """One kind of question. Its answer is `field` of the record that the last of `tools` gives."""
 
     tools: tuple[str, ...]
@@ -137,7 +137,7 @@ class Family:
 
 
 FAMILIES = (
-    Family(
+    HelpdeskFamily(
         ("ticket",),
         "owner",
         (
@@ -153,7 +153,7 @@ FAMILIES = (
             "Ticket {} has which owner?",
         ),
     ),
-    Family(
+    HelpdeskFamily(
         ("ticket",),
         "status",
         (
@@ -169,7 +169,7 @@ FAMILIES = (
             "Ticket {} has which status?",
         ),
     ),
-    Family(
+    HelpdeskFamily(
         ("ticket",),
         "product",
         (
@@ -185,7 +185,7 @@ FAMILIES = (
             "Ticket {} covers which product?",
         ),
     ),
-    Family(
+    HelpdeskFamily(
         ("mail",),
         "sender",
         (
@@ -201,7 +201,7 @@ FAMILIES = (
             "The {} email came from whom?",
         ),
     ),
-    Family(
+    HelpdeskFamily(
         ("mail",),
         "month",
         (
@@ -217,7 +217,7 @@ FAMILIES = (
             "The {} email came in which month?",
         ),
     ),
-    Family(
+    HelpdeskFamily(
         ("web",),
         "price",
         (
@@ -233,7 +233,7 @@ FAMILIES = (
             "The {} has what price?",
         ),
     ),
-    Family(
+    HelpdeskFamily(
         ("web",),
         "city",
         (
@@ -249,7 +249,7 @@ FAMILIES = (
             "The {} comes from which city?",
         ),
     ),
-    Family(
+    HelpdeskFamily(
         ("mail", "ticket"),
         "status",
         (
@@ -265,7 +265,7 @@ FAMILIES = (
             "The ticket in the {} email has which status?",
         ),
     ),
-    Family(
+    HelpdeskFamily(
         ("ticket", "web"),
         "price",
         (

@@ -97,7 +97,7 @@ _COUNTED = [
 ]
 
 
-class Reference(TypedDict):
+class DeskReference(TypedDict):
     """The `Task.reference` of a request to the desk, as plain JSON."""
 
     calls: list[Call]
@@ -131,7 +131,7 @@ def generate_tasks(snapshot: Snapshot, split: Split, seed: int, order: int = 0) 
         *seen, unseen = WORDINGS[family]
         is_unseen = split != "train" and rng.random() < _UNSEEN_SHARE
         prompt = (unseen if is_unseen else rng.choice(seen)).format(**request.slots)
-        reference: Reference = {
+        reference: DeskReference = {
             "calls": request.calls,
             "answer": request.answer,
             "changes": request.changes,

@@ -16,7 +16,7 @@ from grpo_jax.tasks.incidents.desk import (
     Snapshot,
     normalise,
 )
-from grpo_jax.tasks.incidents.requests import Call, Reference
+from grpo_jax.tasks.incidents.requests import Call, DeskReference
 from grpo_jax.tasks.suite import DemonstrationKind, play
 from grpo_jax.testing import calling
 from grpo_jax.types import Environment, Message, Task, Trajectory, Verdict
@@ -40,7 +40,7 @@ def verify(snapshot: Snapshot, task: Task, trajectory: Trajectory) -> Verdict:
     right tool, and up to 0.3 for the needed calls. Each call beyond the needed number costs 0.05,
     up to four.
     """
-    reference: Reference = task.reference
+    reference: DeskReference = task.reference
     needed, made = reference["calls"], _calls_that_ran(trajectory)
     called = [call.name for call in trajectory.tool_calls]
     right_tools = called == [name for name, _ in needed]
@@ -99,7 +99,7 @@ async def demonstrate(
     a random value of the last result. Many results hold one value, so about half are right.
     """
     rng = random.Random(seeds.derive(seed, task.id, kind))
-    reference: Reference = task.reference
+    reference: DeskReference = task.reference
     calls = reference["calls"]
     if kind == "format" and rng.random() < _WRONG_TOOL_SHARE:
         calls = [_with_another_tool(calls[0], rng)]

@@ -22,11 +22,11 @@ from ml_collections import ConfigDict
 from grpo_jax.data.records import require_records
 from grpo_jax.data.splits import split_tasks, warn_left_out
 from grpo_jax.tasks.sql import files
-from grpo_jax.tasks.sql.files import Question, write_sample_database
-from grpo_jax.tasks.sql.scoring import MAX_ROWS, Reference, demonstrate, same_answer, verify
+from grpo_jax.tasks.sql.files import SqlQuestion, write_sample_database
+from grpo_jax.tasks.sql.scoring import MAX_ROWS, SqlReference, demonstrate, same_answer, verify
 from grpo_jax.tasks.suite import Suite, data_path, split_sizes
 from grpo_jax.tools.functions import ToolError
-from grpo_jax.tools.sql import Database, SqlEnvironment
+from grpo_jax.tools.sql import SqlDatabase, SqlEnvironment
 from grpo_jax.types import InputError, Task, Trajectory, Verdict
 
 
@@ -86,8 +86,8 @@ def _query_of(task: Task) -> Hashable:
     return task.context["database"], *task.reference["sql"].rstrip(";").casefold().split()
 
 
-def _open(file: Path, seconds: float) -> Database:
-    database = Database(file, seconds)
+def _open(file: Path, seconds: float) -> SqlDatabase:
+    database = SqlDatabase(file, seconds)
     try:
         if database.tables:
             return database
@@ -96,7 +96,7 @@ def _open(file: Path, seconds: float) -> Database:
     raise InputError(f"The database {file} has no tables.")
 
 
-def _task(question: Question, databases: Mapping[str, Database]) -> Task:
+def _task(question: SqlQuestion, databases: Mapping[str, SqlDatabase]) -> Task:
     if not question.database and len(databases) > 1:
         raise InputError(f"{question.id}: give its 'database', one of {', '.join(databases)}.")
     name = question.database or next(iter(databases))
@@ -106,7 +106,7 @@ def _task(question: Question, databases: Mapping[str, Database]) -> Task:
     return Task(question.id, question.text, {"database": name}, name, reference)
 
 
-def _reference(question: Question, database: Database) -> Reference:
+def _reference(question: SqlQuestion, database: SqlDatabase) -> SqlReference:
     try:
         gold = database.run(question.sql, MAX_ROWS)
     except ToolError as error:

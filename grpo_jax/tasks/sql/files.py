@@ -56,7 +56,7 @@ _ABOUT_A_TOWN = {
 
 
 @dataclass(frozen=True)
-class Question:
+class SqlQuestion:
     """One question, with the query that answers it."""
 
     id: str  # Its file's name, and its place there.
@@ -68,14 +68,14 @@ class Question:
 
 
 @dataclass(frozen=True)
-class Source:
+class SqlSource:
     """The files of questions and the databases, by name, that a path holds."""
 
     question_files: tuple[Path, ...]
     databases: Mapping[str, Path]
     is_spider: bool = False
 
-    def questions(self) -> Iterator[Question]:
+    def questions(self) -> Iterator[SqlQuestion]:
         """Yields the questions of every file."""
         for file in self.question_files:
             split = self._split_of(file)
@@ -97,7 +97,7 @@ class Source:
         return file.stem.lower() if file.stem.lower() in ("validation", "test") else ""
 
 
-def locate(path: str) -> Source:
+def locate(path: str) -> SqlSource:
     """Returns the data at `path`: a folder, or a database or a file of questions within one."""
     given = Path(path).expanduser()
     if not path or not given.exists():
@@ -125,10 +125,10 @@ def locate(path: str) -> Source:
     name, count = collections.Counter(file.stem for file in databases).most_common(1)[0]
     if count > 1:
         raise InputError(f"{folder} holds {count} databases called {name}. Give the path of one.")
-    return Source(tuple(questions), {file.stem: file for file in databases}, is_spider)
+    return SqlSource(tuple(questions), {file.stem: file for file in databases}, is_spider)
 
 
-def _question(id: str, place: str, record: Mapping[str, Any], shorter: list[str]) -> Question:
+def _question(id: str, place: str, record: Mapping[str, Any], shorter: list[str]) -> SqlQuestion:
     def text(*names: str) -> str:
         values = (record.get(name) for name in names)
         return next((str(value).strip() for value in values if isinstance(value, str | int)), "")
@@ -137,7 +137,7 @@ def _question(id: str, place: str, record: Mapping[str, Any], shorter: list[str]
     if not question or not sql:
         raise InputError(f"{place}: there is no text under {'sql' if question else 'question'!r}.")
     split = split_name(place, record.get("split"))
-    return Question(id, question, sql, shorter, text("database", "db_id"), split)
+    return SqlQuestion(id, question, sql, shorter, text("database", "db_id"), split)
 
 
 def _expand(place: str, family: Mapping[str, Any]) -> list[dict[str, str]]:

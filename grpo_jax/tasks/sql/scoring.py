@@ -17,7 +17,7 @@ from grpo_jax import seeds
 from grpo_jax.tasks.suite import DemonstrationKind, play
 from grpo_jax.testing import calling
 from grpo_jax.tools.functions import ToolError
-from grpo_jax.tools.sql import DONE, Database, QueryResult, quoted, shows_columns
+from grpo_jax.tools.sql import DONE, QueryResult, SqlDatabase, quoted, shows_columns
 from grpo_jax.types import Environment, Message, Task, ToolCall, Trajectory, Verdict
 
 MAX_ROWS = 100_000  # That are compared.
@@ -35,14 +35,14 @@ _WRONG_TABLE_SHARE = 0.25
 _STRING_OR_NAME = re.compile(r"'[^']*'|\"[^\"]*\"|\w+\b(?!\s*[.(])")
 
 
-class Reference(TypedDict):
+class SqlReference(TypedDict):
     """The `Task.reference` of a question about a database, as plain JSON."""
 
     sql: str
     shown: str  # A spelling with the same result, for demonstrations.
 
 
-def verify(databases: Mapping[str, Database], task: Task, trajectory: Trajectory) -> Verdict:
+def verify(databases: Mapping[str, SqlDatabase], task: Task, trajectory: Trajectory) -> Verdict:
     """Scores the last query of an episode that ends in a reply.
 
     The right rows earn 1, less 0.05 for each of up to four errors on the way. Other rows earn 0.05,
@@ -88,9 +88,9 @@ def same_answer(found: QueryResult, gold: QueryResult, gold_sql: str) -> bool:
 
 
 @functools.lru_cache(maxsize=64)
-def _gold_result(database: Database, sql: str) -> QueryResult:
+def _gold_result(database: SqlDatabase, sql: str) -> QueryResult:
     """Runs the reference query with ample time, so that a busy machine cannot make it fail."""
-    return Database(database.file, 100 * database.seconds).run(sql, MAX_ROWS)
+    return SqlDatabase(database.file, 100 * database.seconds).run(sql, MAX_ROWS)
 
 
 def _distinct_rows(result: QueryResult) -> list[tuple[Any, ...]]:
@@ -115,7 +115,7 @@ def _overlap(one: Set[Any], other: Set[Any]) -> float:
 
 async def demonstrate(
     environment: Environment,
-    databases: Mapping[str, Database],
+    databases: Mapping[str, SqlDatabase],
     task: Task,
     kind: DemonstrationKind,
     seed: int,
@@ -146,7 +146,7 @@ async def demonstrate(
 
 
 def _with_random_column(
-    sql: str, reads: Iterable[tuple[str, str]], database: Database, rng: random.Random
+    sql: str, reads: Iterable[tuple[str, str]], database: SqlDatabase, rng: random.Random
 ) -> str:
     """Replaces the first column that the query names by any column of its table."""
     table_of = {column.lower(): table for table, column in reads}

@@ -14,7 +14,7 @@ from typing import Any
 
 from grpo_jax.tools.functions import ToolError
 from grpo_jax.tools.sandbox import Sandbox
-from grpo_jax.tools.sql import Database, SqlEnvironment, is_database
+from grpo_jax.tools.sql import SqlDatabase, SqlEnvironment, is_database
 from grpo_jax.types import InputError
 
 _Number = Fraction | float  # Exact for as long as it can be.
@@ -33,7 +33,7 @@ class Sql:
     def __init__(self, file: str | Path, seconds: float) -> None:
         if not is_database(file := Path(file).expanduser()):
             raise InputError(f"{file} is not a SQLite database.")
-        self._tools = SqlEnvironment({"": Database(file, seconds)}, _MAX_ROWS)
+        self._tools = SqlEnvironment({"": SqlDatabase(file, seconds)}, _MAX_ROWS)
 
     def describe_sql(self, table: str = "") -> str:
         """List the database's tables, or one table's columns."""

@@ -15,7 +15,7 @@ from grpo_jax.tasks import medmcqa, productqa
 from grpo_jax.tasks.productqa import ProductEnvironment, write_sample_shop
 from grpo_jax.tasks.suite import build_suite
 from grpo_jax.testing import calling
-from grpo_jax.tools.sql import Database
+from grpo_jax.tools.sql import SqlDatabase
 from grpo_jax.training import builders, policy
 from grpo_jax.types import InputError, Message, Options
 from tests.methods.checks import assert_unfinished_is_unpaid
@@ -124,8 +124,8 @@ def test_informed_demonstrations_repeat_an_earlier_answer_only_if_it_holds(confi
     assert not was_advised(repeated) and repeated.answer == earlier.reference.answers[0]
     misleading = replace(earlier, reference=replace(earlier.reference, answers=("maybe",)))
     suite.demonstrate.chain_of[later.id] = (misleading, later)
-    ((doubted, _),) = demonstrated(suite, [later], "correct")
-    assert was_advised(doubted)
+    ((corrected, _),) = demonstrated(suite, [later], "correct")
+    assert was_advised(corrected)
 
 
 def test_training_chains_may_be_shorter_and_each_has_its_forced_start(configure):
@@ -237,7 +237,7 @@ def test_real_exam_questions_are_read(public_data):
 def test_every_real_gold_query_finds_a_right_product(public_data, tmp_path):
     for folder in productqa.locate(str(public_data / "productqa")):
         productqa.write_table(tmp_path / folder.name, productqa.read_products(folder))
-        shop = ProductEnvironment({"shop": Database(tmp_path / folder.name, 10)}, max_rows=1)
+        shop = ProductEnvironment({"shop": SqlDatabase(tmp_path / folder.name, 10)}, max_rows=1)
         searches = [found for found in productqa.read_questions(folder) if found.extra.sql]
         assert len(searches) > 400
         for found in searches:
