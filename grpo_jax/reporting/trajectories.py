@@ -32,7 +32,8 @@ _FORMAT_VERSION = 1
 _LOG_NAME = re.compile(r"step_(?P<step>\d+)|(?P<split>validation|test)(?:_(?P<agent>.+))?")
 _EVALUATION_FOLDER = re.compile(r"evaluation_(\d+)")
 _LABEL_WIDTH = 11
-_LABEL = re.compile(rf"^(?:[a-z ]{{{_LABEL_WIDTH - 1}}} |--- \d+ of \d+: .*)")
+# Transcripts of format 1 may lack the word "attempts" in their headings.
+_LABEL = re.compile(rf"^(?:[a-z ]{{{_LABEL_WIDTH - 1}}} |--- \d+ (?:attempts? )?of \d+: .*)")
 
 _log = logging.getLogger(__name__)
 
@@ -176,7 +177,7 @@ def show(
             if not chosen or family not in (None, task.family) or task_id not in (None, task.id):
                 continue
             if shown == limit:
-                yield f"More tasks match than these {limit}. Raise --limit, or set it to 0 for all."
+                yield f"More tasks match. Raise --limit from {limit}, or set it to 0 for all."
                 return
             yield heading + "\n".join(_section(task, chosen, len(attempts), prompts)) + "\n"
             heading, shown = "", shown + 1
@@ -286,7 +287,8 @@ def _section(
     # Attempts that read the same are shown once, even if their call ids or log-probs differ.
     texts = ["\n".join(_trajectory(t, len(opening))) for t in best_first(trajectories)]
     for text, count in collections.Counter(texts).items():
-        yield f"\n--- {count} of {out_of or len(trajectories)}: {text}"
+        attempts = "attempt" if count == 1 else "attempts"
+        yield f"\n--- {count} {attempts} of {out_of or len(trajectories)}: {text}"
 
 
 def _shared_opening(trajectories: Sequence[Trajectory]) -> list[Message]:
@@ -310,7 +312,8 @@ def _trajectory(trajectory: Trajectory, skip: int) -> Iterator[str]:
     if trajectory.rewards:
         yield _field("rewards", ", ".join(f"{k} {v:.3f}" for k, v in trajectory.rewards.items()))
     for name, note in trajectory.notes.items():
-        yield _field("note", f"{name}: {note}")
+        if note != "null":  # JSON for nothing, such as the state of an episode that has none.
+            yield _field("note", f"{name}: {note}")
 
 
 def _message(message: Message) -> Iterator[str]:

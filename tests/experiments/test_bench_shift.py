@@ -7,7 +7,7 @@ from grpo_jax.experiments.benchmarks.shift import arms, report
 from grpo_jax.experiments.benchmarks.shift.traffic import AFTER, BEFORE, Mixture
 from grpo_jax.runs.config import load_config
 from grpo_jax.tasks.suite import Suite
-from grpo_jax.types import Task
+from grpo_jax.types import InputError, Task
 
 
 def test_the_stream_shifts_after_a_quarter():
@@ -41,3 +41,10 @@ def test_four_arms_serve_the_same_stream(tmp_path):
     assert "| both | Second half | 4 |" in report.table(result)
     report.plot(result, tmp_path / "shift.png")
     assert (tmp_path / "shift.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_a_plot_that_cannot_be_written_is_refused(tmp_path):
+    (tmp_path / "file").touch()
+    result = {"shift_at": 1, "arms": {"frozen": {"success": [0, 1], "calls": [2, 2]}}}
+    with pytest.raises(InputError, match="Cannot write"):
+        report.plot(result, str(tmp_path / "file" / "shift.png"))

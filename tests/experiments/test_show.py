@@ -104,7 +104,7 @@ def test_a_run_that_has_not_ended_shows_its_latest_steps(shown, run):
 
 def test_only_the_failed_attempts_of_a_group_are_shown(shown):
     text = shown("--step=1", "--failed")
-    assert "--- 1 of 2" in text and "s1 said 0" in text and "said 1" not in text
+    assert "--- 1 attempt of 2" in text and "s1 said 0" in text and "said 1" not in text
     assert shown("--step=1", "--failed", "--family=count") == "No trajectory matches.\n"
 
 

@@ -7,14 +7,14 @@ EXPECTED = """\
 reference  Ann
 user       Who?
 
---- 2 of 3: answered, reward 1.000, advantage +0.500
+--- 2 attempts of 3: answered, reward 1.000, advantage +0.500
 call       ticket {"id": 7}
 result     owner: Ann
 assistant  Ann
 rewards    judge 1.000
 note       judge: right
 
---- 1 of 3: truncated, reward none, advantage none
+--- 1 attempt of 3: truncated, reward none, advantage none
 call       ticket {"id": 7}
 result     owner: Ann
 assistant  \\x1b[2J\\r\\u202e
@@ -31,7 +31,7 @@ def attempt(reply, **outcome):
 def test_a_group_is_folded_sorted_and_safe_to_print(tmp_path):
     judged = {"rewards": {"judge": 1}, "notes": {"judge": "right"}, "reward": 1, "advantage": 0.5}
     right = attempt("Ann", answer="Ann", **judged)
-    garbled = attempt("\x1b[2J\r\u202e\n=== t2", status="truncated")
+    garbled = attempt("\x1b[2J\r\u202e\n=== t2", status="truncated", notes={"state": "null"})
     task = Task("t1", "Who?", family="owner", reference="Ann")
     write_groups(tmp_path / "logs" / "1.txt", [Group((task,), (garbled, right, right))])
     assert (tmp_path / "logs" / "1.txt").read_text() == EXPECTED

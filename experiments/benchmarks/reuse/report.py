@@ -2,13 +2,12 @@
 
 import itertools
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
 from matplotlib.figure import Figure
 from matplotlib.ticker import PercentFormatter
 
-from grpo_jax.types import InputError
+from grpo_jax.experiments.benchmarks import save_figure
 
 _NAMES = {
     "learned": "Learned policy, budget",
@@ -70,8 +69,4 @@ def plot(result: Mapping[str, Any], path: str) -> None:
         axes.yaxis.set_major_formatter(PercentFormatter(1))
         axes.spines[["top", "right"]].set_visible(False)
         axes.legend(fontsize="small")
-    try:
-        Path(path).parent.mkdir(parents=True, exist_ok=True)
-        figure.savefig(path, dpi=110)
-    except (OSError, ValueError) as error:
-        raise InputError(f"Cannot write {path}: {error}.") from None
+    save_figure(figure, path)

@@ -2,11 +2,11 @@
 
 import statistics
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
 from matplotlib.figure import Figure
 
+from grpo_jax.experiments.benchmarks import save_figure
 from grpo_jax.reporting import intervals
 from grpo_jax.reporting.comparison import with_interval
 
@@ -49,5 +49,4 @@ def plot(result: Mapping[str, Any], path: str) -> None:
         )
         axes.spines[["top", "right"]].set_visible(False)
     figure.axes[0].legend(frameon=False)
-    Path(path).parent.mkdir(parents=True, exist_ok=True)
-    figure.savefig(path, dpi=110)
+    save_figure(figure, path)
