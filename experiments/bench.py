@@ -31,6 +31,8 @@ from grpo_jax.experiments.launch import launch, write_json
 from grpo_jax.runs.config import from_fields, load_config
 from grpo_jax.types import InputError
 
+MAX_WORDS = 1  # Positional arguments.
+
 _BENCHMARKS = ("step", "gradient", "length", "fit", "reuse", "recall", "serve", "shift", "sandbox")
 
 _WORKLOAD: Any = flags.DEFINE_enum(
@@ -119,10 +121,5 @@ def _budgets() -> list[float]:
     return [config.reuse.error_budget for config in checked]
 
 
-def run() -> None:
-    """Runs the command with the process's arguments."""
-    launch(main, __doc__, words=1)
-
-
 if __name__ == "__main__":
-    run()
+    launch(main)

@@ -4,6 +4,7 @@ import importlib
 import sys
 import textwrap
 
+from grpo_jax.experiments.launch import launch
 from grpo_jax.runs import shipped
 
 _COMMANDS = {
@@ -29,8 +30,7 @@ def main() -> None:
     command = sys.argv[1] if len(sys.argv) > 1 else "--help"
     if command in _COMMANDS:
         sys.argv[:2] = [f"grpo-jax {command}"]
-        importlib.import_module(f"grpo_jax.experiments.{command}").run()
-        return
+        launch(importlib.import_module(f"grpo_jax.experiments.{command}").main)
     lines = [f"  {name:<11}{purpose}" for name, purpose in _COMMANDS.items()]
     configs = textwrap.fill(f"Shipped configs: {', '.join(shipped('configs'))}.", 100)
     usage = "\n".join(["Usage: grpo-jax COMMAND [--help]", "", *lines, "", configs])

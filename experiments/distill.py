@@ -51,10 +51,5 @@ def main(words: list[str], overrides: dict[str, str]) -> None:
     write_json(_JSON.value, result)
 
 
-def run() -> None:
-    """Parses the command line and runs `main`."""
-    launch(main, __doc__)
-
-
 if __name__ == "__main__":
-    run()
+    launch(main)

@@ -44,10 +44,5 @@ def main(words: list[str], overrides: dict[str, str]) -> None:
     write_json(_JSON.value, summary)
 
 
-def run() -> None:
-    """Runs the command."""
-    launch(main, __doc__)
-
-
 if __name__ == "__main__":
-    run()
+    launch(main)

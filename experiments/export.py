@@ -26,10 +26,5 @@ def main(words: list[str], overrides: dict[str, str]) -> None:
     print(f"Wrote {' and '.join(map(str, written))}.")
 
 
-def run() -> None:
-    """Runs the command."""
-    launch(main, __doc__)
-
-
 if __name__ == "__main__":
-    run()
+    launch(main)

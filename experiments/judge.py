@@ -46,10 +46,5 @@ def main(words: list[str], overrides: dict[str, str]) -> None:
     write_json(_JSON.value, result)
 
 
-def run() -> None:
-    """Runs the command with the process's arguments."""
-    launch(main, __doc__)
-
-
 if __name__ == "__main__":
-    run()
+    launch(main)

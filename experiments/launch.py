@@ -20,15 +20,21 @@ _OVERRIDE = "--config."
 Main = Callable[[list[str], dict[str, str]], None]
 
 
-def launch(main: Main, usage: str | None, words: int | None = 0) -> NoReturn:
-    """Runs `main` and exits. `words` limits the positional arguments; None allows any number."""
+def launch(main: Main) -> NoReturn:
+    """Runs a command's `main` and exits.
+
+    The docstring of its module is the help. The module's `MAX_WORDS` limits the positional
+    arguments: there are none by default, and None allows any number.
+    """
+    command = sys.modules[main.__module__]
+    words = getattr(command, "MAX_WORDS", 0)
     overrides: dict[str, str] = {}
 
     def parse(argv: list[str]) -> list[str]:
         others, arguments = [], iter(argv)
         for argument in arguments:
             if argument in ("--help", "-h"):
-                print(usage, flags.FLAGS.module_help(sys.modules[main.__module__]), sep="\n")
+                print(command.__doc__, flags.FLAGS.module_help(command), sep="\n")
                 sys.exit(0)
             elif argument.startswith(_OVERRIDE):
                 name, equals, value = argument.removeprefix(_OVERRIDE).partition("=")

@@ -27,6 +27,8 @@ if TYPE_CHECKING:
     from grpo_jax.memory.records import Record
     from grpo_jax.memory.store import Store
 
+MAX_WORDS = None  # Any number of positional arguments.
+
 _STORE = flags.DEFINE_string("store", None, "The memory's folder or file.")
 _PARTITION = flags.DEFINE_string("partition", None, "Use only this partition, as stats names it.")
 _K = flags.DEFINE_integer("k", 10, "For search: how many entries to list.", 1)
@@ -149,10 +151,5 @@ def _list_logs(logs: Sequence[Path]) -> None:
         print(printable(f"{'Would erase' if _DRY_RUN.value else 'Erased'} episodes from {log}."))
 
 
-def run() -> None:
-    """Parses the command line and runs `main`."""
-    launch(main, __doc__, words=None)
-
-
 if __name__ == "__main__":
-    run()
+    launch(main)

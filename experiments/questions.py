@@ -47,10 +47,5 @@ def main(words: list[str], overrides: dict[str, str]) -> None:
     print(f"Wrote {len(rows)} questions. The other {asked - len(rows)} mails gave no usable one.")
 
 
-def run() -> None:
-    """Runs the command."""
-    launch(main, __doc__)
-
-
 if __name__ == "__main__":
-    run()
+    launch(main)

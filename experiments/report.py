@@ -10,6 +10,8 @@ from absl import flags
 from grpo_jax.experiments.launch import launch
 from grpo_jax.types import InputError
 
+MAX_WORDS = None  # Any number of positional arguments.
+
 _OUT = flags.DEFINE_string("out", "report.html", "The page.")
 _BASELINE = flags.DEFINE_string("baseline", None, "The variant to compare with; else the first.")
 
@@ -25,10 +27,5 @@ def main(words: list[str], overrides: dict[str, str]) -> None:
     print(f"The page is {page}.")
 
 
-def run() -> None:
-    """Runs the command."""
-    launch(main, __doc__, words=None)
-
-
 if __name__ == "__main__":
-    run()
+    launch(main)

@@ -13,6 +13,8 @@ from grpo_jax.experiments.launch import launch
 from grpo_jax.reuse import read_rollout
 from grpo_jax.types import InputError
 
+MAX_WORDS = 1  # Positional arguments.
+
 _STORE = flags.DEFINE_string("store", None, "The proxy's --store.")
 
 
@@ -32,10 +34,5 @@ def main(words: list[str], overrides: dict[str, str]) -> None:
         print(json.dumps({"rollout": ledger.rollout(), "tenants": tenants}, indent=1))
 
 
-def run() -> None:
-    """Runs the command."""
-    launch(main, __doc__, words=1)
-
-
 if __name__ == "__main__":
-    run()
+    launch(main)

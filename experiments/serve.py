@@ -158,10 +158,5 @@ def _judge() -> "BackgroundJudge | None":
     return BackgroundJudge(model, _JUDGE.value, _JUDGE_RUBRIC.value, _JUDGE_AFTER.value)
 
 
-def run() -> None:
-    """Runs the command."""
-    launch(main, __doc__)
-
-
 if __name__ == "__main__":
-    run()
+    launch(main)

@@ -22,6 +22,8 @@ from grpo_jax.types import InputError
 if TYPE_CHECKING:
     from grpo_jax.reporting.trajectories import Log
 
+MAX_WORDS = 1  # Positional arguments.
+
 _STEP = flags.DEFINE_string("step", None, "Show this training step: a number, or last.")
 _SPLIT: Any = flags.DEFINE_enum(
     "split", None, ["train", "validation", "test"], "Show this split. Training is newest first."
@@ -81,10 +83,5 @@ def _chosen_logs(name: str) -> list["Log"]:
     return (final if has_ended else steps) or steps or final or own[::-1] or logs[-1:]
 
 
-def run() -> None:
-    """Runs the command."""
-    launch(main, __doc__, words=1)
-
-
 if __name__ == "__main__":
-    run()
+    launch(main)

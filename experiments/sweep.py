@@ -94,10 +94,5 @@ def _run_each(cells: list[Cell], workdir: str) -> None:
         raise InputError(f"These failed, and the same command tries them again: {' '.join(failed)}")
 
 
-def run() -> None:
-    """Runs the command."""
-    launch(main, __doc__)
-
-
 if __name__ == "__main__":
-    run()
+    launch(main)

@@ -88,10 +88,5 @@ def _functions(overrides: dict[str, str]) -> list[Callable[..., Any]]:
     return functions
 
 
-def run() -> None:
-    """Runs the command with the process's arguments."""
-    launch(main, __doc__)
-
-
 if __name__ == "__main__":
-    run()
+    launch(main)

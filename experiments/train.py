@@ -42,10 +42,5 @@ def _stop(number: int, _: object) -> None:
     sys.exit(128 + number)
 
 
-def run() -> None:
-    """Runs the command."""
-    launch(main, __doc__)
-
-
 if __name__ == "__main__":
-    run()
+    launch(main)

@@ -10,7 +10,4 @@ SETTINGS = {
     "reward.judge.dtype": "bfloat16",
     "reward.judge.context": 512,
 }
-VARIANTS = {
-    "verifier": {},
-    "ruler": {"reward.weights.ruler": 1.0},
-}
+VARIANTS = {"verifier": {}, "ruler": {"reward.weights.ruler": 1.0}}

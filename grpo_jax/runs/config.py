@@ -311,7 +311,7 @@ def _check(config: ConfigDict) -> None:
         must(name, values[name] < 1, "below 1")
     for name in _AT_MOST_ONE.split():
         must(name, values[name] <= 1, "at most 1")
-    is_grpo = config.method in registry.method_names() and registry.method_of(config).trains_model
+    is_grpo = config.method in names and registry.method_of(config).trains_model
     if is_grpo and config.grpo.variant != "ppo" and not config.grpo.advantage:
         must("grpo.group_size", config.grpo.group_size >= 2, "at least 2")
     for method in registry.declared().values():

@@ -153,10 +153,8 @@ async def distill(
     if not fitting:
         raise InputError(f"No stored episode fits model.context={config.model.context}.")
     judge = Judges(loading).relative
-    model, learner = (
-        builders.build_model(loading, chat, plan),
-        builders.build_learner(loading, plan),
-    )
+    model = builders.build_model(loading, chat, plan)
+    learner = builders.build_learner(loading, plan)
     rewording = learn_rewording(example.episode for example in examples)
     options = Options(config.agent.max_tokens, 0.0, thinking=config.agent.thinking)
 

@@ -57,7 +57,7 @@ async def evaluate(
     suite = held_out_suite(config, run, remote)
     config = without_judge(config) if suite.verify else for_suite(config, suite)
     require_servers(config)
-    loading = inputs.config_for(folder, config) if folder else config
+    loading = inputs.config_for(folder, config)
     given = inputs.of_suite(config, suite)
     summary: dict[str, Any] = {"inputs": given.digests()}
     record = inputs.recorded(folder) if folder else None
@@ -125,8 +125,7 @@ def held_out_suite(config: ConfigDict, run: Workdir | None, remote: bool = False
     if remote:
         is_run = run is not None and run.holds_run()
         return build_suite(config, inputs.trained_tasks(run, config) if is_run else NO_TASKS)
-    loading = inputs.config_for(run, config) if run else config
-    return build_suite(config, inputs.trained_tasks(run, loading))
+    return build_suite(config, inputs.trained_tasks(run, inputs.config_for(run, config)))
 
 
 def _earlier_memory(run: Workdir, checkpoint: str | int) -> int | None:

@@ -54,8 +54,8 @@ def language_weights(run: Workdir, plan: policy.Plan, checkpoint: str | int = "b
 
 def load_trained(workdir: str | Path | None, config: ConfigDict) -> LocalModel:
     """Loads a run's best weights on the base that it recorded, or else the untrained model."""
-    if run := Workdir(workdir) if workdir else None:
-        config = inputs.config_for(run, config)
+    run = Workdir(workdir) if workdir else None
+    config = inputs.config_for(run, config)
     policy.start_jax(config.system)
     plan = policy.plan(config)
     chat = policy.chat_format(config.model.name, config.model.call_syntax)

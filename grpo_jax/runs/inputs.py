@@ -160,9 +160,9 @@ def models_for(run: Workdir, config: ConfigDict) -> Models:
     return models_of(config, kept, run.path)
 
 
-def config_for(run: Workdir, config: ConfigDict) -> ConfigDict:
-    """Returns `config`, pinned to the base that the run's weights were trained on."""
-    return pinned(config, models_for(run, config))
+def config_for(run: Workdir | None, config: ConfigDict) -> ConfigDict:
+    """Returns `config`, pinned to the base that the run's weights were trained on, if any."""
+    return pinned(config, models_for(run, config)) if run else config
 
 
 def trained_tasks(run: Workdir | None, config: ConfigDict, depth: int = 0) -> TrainedTasks:

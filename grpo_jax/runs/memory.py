@@ -51,11 +51,7 @@ def embedder_for(config: ConfigDict) -> Embedder | None:
 
 
 def open_store(
-    path: Path,
-    embedder: Embedder,
-    at: Progress | None,
-    rollout: Rollout,
-    was_finished: bool,
+    path: Path, embedder: Embedder, at: Progress | None, rollout: Rollout, was_finished: bool
 ) -> Store:
     """Opens a run's store, without what the run wrote after its checkpoint.
 

@@ -236,8 +236,7 @@ async def load_policy(
     else:
         config = for_suite(config, suite)
     configs.require_servers(config)
-    loading = inputs.config_for(parent, config) if parent else config
-    trainer = await methods.build_trainer(loading, suite)
+    trainer = await methods.build_trainer(inputs.config_for(parent, config), suite)
     if run:
         _, weights = restore(run, trainer.trainee.shapes, checkpoint)
     elif warm_start:

@@ -110,9 +110,8 @@ async def _retest(cell: Cell, folder: Workdir, run: Workdir) -> dict[str, Any]:
         raise InputError(f"{folder.path} holds a run, which a retest would overwrite.")
     summary, config = folder.read("summary"), folder.carried_over(cell.config)
     if summary and not changed_fields(fields(folder.stored_config()), all_masked(fields(config))):
-        given = inputs.of_suite(
-            without_training_plugins(config), held_out_suite(config, run)
-        ).digests()
+        testing, suite = without_training_plugins(config), held_out_suite(config, run)
+        given = inputs.of_suite(testing, suite).digests()
         if summary.get("inputs", given) == given:
             return scores.upgraded(summary, config.data.name)
     found = await evaluate(config, str(run.path))

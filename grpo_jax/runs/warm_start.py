@@ -48,11 +48,7 @@ _AFTER_WARM_START = (
 )
 # Runs in which these fields are equal should have the same tasks.
 _TASK_FIELDS = (
-    "data.",
-    "extra.",
-    "method",
-    "warm_start.run",
-    "model.name",
+    *("data.", "extra.", "method", "warm_start.run", "model.name"),
     *registry.listed("task_fields"),
 )
 
@@ -65,9 +61,7 @@ def begin(config: ConfigDict, sweep: Workdir | None) -> tuple[Suite, Inputs]:
     parent = Workdir(settings.run) if settings.run else None
     if settings.kind == "remote" and settings.demonstrations and not parent:
         require_unmasked(config, "remote.base_url")
-    inherited = inputs.trained_tasks(
-        parent, inputs.config_for(parent, config) if parent else config
-    )
+    inherited = inputs.trained_tasks(parent, inputs.config_for(parent, config))
     suite = build_suite(config, inherited)
     if not suite.train:
         raise InputError(f"The {config.data.name} tasks are for evaluation only.")

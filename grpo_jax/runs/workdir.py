@@ -174,9 +174,8 @@ class Workdir:
         def may_change(name: str) -> bool:
             if name.startswith("extra."):
                 return False
-            if name in ("data.mcp", *registry.listed("mcp_fields")) or _MODEL_SERVERS.fullmatch(
-                name
-            ):
+            is_mcp = name in ("data.mcp", *registry.listed("mcp_fields"))
+            if is_mcp or _MODEL_SERVERS.fullmatch(name):
                 return bool(now[name]) == bool(before[name])
             return bool(_FREE_ON_RESUME.fullmatch(name))
 

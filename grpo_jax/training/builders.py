@@ -174,18 +174,11 @@ def _critic(config: ConfigDict) -> Critic:
     )
 
 
-def adamw(
-    learning_rate: optax.Schedule, b1: float, b2: float, weight_decay: float
-) -> optax.GradientTransformation:
-    """Returns AdamW. This is the default `optimizer.factory`."""
-    return optax.adamw(learning_rate, b1, b2, weight_decay=weight_decay)
-
-
 def build_optimizer(config: ConfigDict, updates_per_step: int = 1) -> optax.GradientTransformation:
     """Returns the optimiser: clipping by the global norm, then what `optimizer.factory` makes.
 
     The factory gets the learning rate's schedule, and `b1`, `b2` and `weight_decay` if it has
-    parameters of those names.
+    parameters of those names. The default is AdamW.
     """
     settings, steps = config.optimizer, config.grpo.steps
     peak, warmup = settings.learning_rate, settings.warmup_steps * updates_per_step
@@ -198,7 +191,8 @@ def build_optimizer(config: ConfigDict, updates_per_step: int = 1) -> optax.Grad
     rising = optax.linear_schedule(peak / (warmup + 1), peak, max(warmup, 1))
     schedule = optax.join_schedules([rising, after_warmup], [warmup])
     offered = {name: settings[name] for name in ("b1", "b2", "weight_decay")}
-    factory = _factory(config, offered) if settings.factory else functools.partial(adamw, **offered)
+    adamw = functools.partial(optax.adamw, **offered)
+    factory = _factory(config, offered) if settings.factory else adamw
     if not isinstance(optimizer := factory(schedule), optax.GradientTransformation):
         raise InputError(
             f"optimizer.factory must return an optax optimiser, but {settings.factory} returned a "

@@ -97,11 +97,8 @@ async def remote_demonstrations(
 ) -> list[Trajectory]:
     """Returns the remote model's successes on the training tasks, without its reasoning."""
     rollout, wanted = remote_rollout(config, suite), config.warm_start.demonstrations
-    tasks, tried, shown = (
-        suite.train[: _MAX_TASKS_PER_DEMONSTRATION * wanted],
-        0,
-        list[Trajectory](),
-    )
+    tasks = suite.train[: _MAX_TASKS_PER_DEMONSTRATION * wanted]
+    tried, shown = 0, list[Trajectory]()
 
     async def attempt(task: Task) -> Trajectory | None:
         try:

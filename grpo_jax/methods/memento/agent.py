@@ -8,7 +8,7 @@ from typing import Protocol, runtime_checkable
 import numpy as np
 
 from grpo_jax.agents.coordinator import Handoffs, TeamSession
-from grpo_jax.agents.tool_loop import ToolLoop, drop_until_it_fits
+from grpo_jax.agents.tool_loop import ToolLoop, drop_until_it_fits, opening, run_calls
 from grpo_jax.methods.memento import bank, prompts
 from grpo_jax.methods.memento.bank import Retriever
 from grpo_jax.methods.memento.prompts import Case, Examples, Plan, Subtask
@@ -63,8 +63,7 @@ class PlannerExecutor:
             if not solver.said:
                 raise ContextOverflow(f"Task {task.id}: {overflow}") from None
             status, answer = "out_of_context", ""
-        opening = [Message("system", session.instructions)] if session.instructions else []
-        said = Conversation((*opening, Message("user", task.prompt), *solver.said), session.tools)
+        said = Conversation((*opening(task, session), *solver.said), session.tools)
         case = Case(task.prompt, tuple(solver.subtask_memory), answer)
         return Trajectory((said,), answer, status), case, len(solver.cases)
 
@@ -116,14 +115,14 @@ class _Solver:
         """
         executor, session = self.agent.executor, self.session
         options = replace(self.options, max_tokens=executor.max_tokens, temperature=0.0)
-        opening = (prompts.executor_opening(session), *self.agent.examples.executor)
+        preamble = (prompts.executor_opening(session), *self.agent.examples.executor)
         self.tool_memory.append(Message("user", subtask))
         results: list[Message] = []
         for _ in range(self.agent.executor_turns):
-            prompt = (*opening, *self.tool_memory)
+            prompt = (*preamble, *self.tool_memory)
             reply = await executor.model.complete(prompt, session.tools, options)
             reply = replace(reply, tool_calls=()) if reply.truncated else reply
-            latest = await asyncio.gather(*map(session.call, reply.tool_calls))
+            latest = await run_calls(session, reply)
             self.tool_memory += [reply, *latest]
             self.said += [reply, *latest]
             if not latest:
