@@ -1,9 +1,11 @@
-"""Converts records to and from JSON data, and checks a stored format's version."""
+"""Converts records to and from JSON data, checks a stored format's version, and hashes files."""
 
 import contextlib
 import functools
+import hashlib
 import json
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any, TypeVar
 
 import pydantic
@@ -45,3 +47,9 @@ def reading(name: object, stored: Any, known_version: int) -> Iterator[dict[str,
     except (KeyError, TypeError, ValueError):
         raise InputError(f"{name} is damaged, or was not written by grpo-jax.") from None
     raise InputError(f"{name} is from a newer grpo-jax. Upgrade to read it.")
+
+
+def file_sha256(path: Path) -> bytes:
+    """Returns the SHA-256 of a file's bytes, without holding them all in memory."""
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").digest()

@@ -6,6 +6,7 @@ import tempfile
 from collections.abc import Callable, Iterable
 from pathlib import Path
 
+from grpo_jax.records import file_sha256
 from grpo_jax.types import InputError
 
 # Raise it whenever a reader gives another result for the same file, so that no cache is stale.
@@ -45,8 +46,7 @@ def fingerprint(
                     status = (path / name).stat()
                     digest.update(ascii((name, status.st_size, status.st_mtime_ns)).encode())
             else:
-                with path.open("rb") as file:
-                    digest.update(hashlib.file_digest(file, "sha256").digest())
+                digest.update(file_sha256(path))
         except OSError as error:
             raise InputError(f"Cannot read {path}: {error}") from None
     return digest.hexdigest()[:16]

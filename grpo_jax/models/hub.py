@@ -2,7 +2,6 @@
 
 import fnmatch
 import functools
-import hashlib
 import json
 from pathlib import Path
 from typing import NamedTuple
@@ -11,6 +10,7 @@ import huggingface_hub
 import jax.numpy as jnp
 import safetensors
 
+from grpo_jax.records import file_sha256
 from grpo_jax.types import InputError
 
 EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
@@ -85,8 +85,7 @@ def _weight_patterns(folder: Path) -> list[str]:
 @functools.cache
 def _sha256(file: Path, state: tuple[int, ...]) -> str:
     """Reads a file once for each `state` of it, since weights take seconds to read."""
-    with file.open("rb") as content:
-        return hashlib.file_digest(content, "sha256").hexdigest()
+    return file_sha256(file).hex()
 
 
 class TensorLocation(NamedTuple):
