@@ -131,8 +131,8 @@ def from_fields(values: Mapping[str, Any], *overrides: Mapping[str, Any]) -> Con
             _set_extra(config, name, value)
         elif name not in defaults:
             nearest = difflib.get_close_matches(name, defaults, n=1)
-            hint = f" Did you mean {nearest[0]}?" if nearest else ""
-            raise InputError(f"The config has no field {name}.{hint} Yours go under extra.")
+            hint = f"Did you mean {nearest[0]}?" if nearest else "Your own fields go under extra."
+            raise InputError(f"The config has no field {name}. {hint}")
         else:
             parent = config[section] if section else config
             if name == "grpo.stages":

@@ -29,6 +29,7 @@ def test_the_agent_workload_steps_from_a_warm_start():
     assert 0 < result["tokens"]["distinct"] < result["tokens"]["in_trajectories"]
 
 
+@pytest.mark.slow
 def test_the_updates_memory_grows_no_faster_than_the_tokens():
     config = from_fields({"model.name": "random:tiny"})
     short, long = length.measure(config, ["1000", "4000"])["groups"]

@@ -62,7 +62,8 @@ def finish(process, status=0):
 @pytest.fixture(scope="module")
 def whole(tmp_path_factory):
     workdir = tmp_path_factory.mktemp("whole")
-    asyncio.run(api.train(api.load_config("quickstart:smoke", OVERRIDES), workdir))
+    # In a process like those it is compared with, since the number of devices changes last bits.
+    finish(start("train", *JUDGED, f"--workdir={workdir}"))
     return workdir
 
 

@@ -65,6 +65,7 @@ def test_advantages_are_whitened_over_all_batches_but_a_tiny_spread_stays_tiny()
         assert [x[0] for x in found] == pytest.approx([-expected, expected], rel=1e-4)
 
 
+@pytest.mark.slow
 def test_the_packed_gradient_equals_ppo_written_out_for_each_trajectory():
     learner, state = make_learner()
     tokens = np.array([[1, 2, 3, 4, 5, 6, 7, 8, 9], [1, 10, 11, 12, 0, 0, 0, 0, 0]])

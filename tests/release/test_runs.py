@@ -79,6 +79,7 @@ def test_a_sweep_is_not_run_again_and_its_report_is_drawn():
     assert "Say " in api.report("run", "run.html").read_text()
 
 
+@pytest.mark.slow
 def test_a_student_is_evaluated_trained_on_and_rolled_back():
     versions, config = Versions("student"), Workdir("student/current").config()
     assert versions.current == 1 and versions.folder(1).read("promotion")["trained_on"] == 16

@@ -49,6 +49,7 @@ def judge(score):
     return reply
 
 
+@pytest.mark.slow
 def test_the_tutorial_runs(tmp_path):
     commands, *_ = re.findall(r"```sh\n(.*?)```", TUTORIAL.read_text(), re.DOTALL)
     path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
@@ -128,6 +129,7 @@ def test_inside_a_run_a_refusal_cuts_one_turn_and_many_stop_it(tmp_path):
             ask()
 
 
+@pytest.mark.slow
 def test_without_references_a_teacher_and_a_judge_train_and_evaluate(tmp_path):
     (tmp_path / "p.csv").write_text("prompt\n" + "".join(f"I need {n} nuts.\n" for n in range(20)))
     (tmp_path / "task.py").write_text(

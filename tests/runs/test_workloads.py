@@ -13,6 +13,7 @@ from tests import tiny
     "name",
     ["enron_web", "incidents", "sql", "function_calling"],
 )
+@pytest.mark.slow
 def test_a_smoke_run_trains_and_is_tested(name, tmp_path):
     summary = asyncio.run(api.train(api.load_config(f"{name}:smoke", tiny.BRIEF_RUN), tmp_path))
     assert summary["eval"]["warm_start"]["n"] == summary["eval"]["final"]["n"] == 4
