@@ -3,7 +3,7 @@
     summary = await train(load_config("quickstart", {"grpo.steps": 40}), "runs/short")
 
     Whole runs    load_config, train, evaluate, sweep, report, export
-    Notebooks     load_policy, Policy, load_run, Run
+    Notebooks     load_policy, Policy, load_run, LoadedRun
     Memory        MemoryClient
     Plug-ins      the records, and the helpers for a loss, a stage, a data set or a method
 
@@ -23,8 +23,8 @@ if TYPE_CHECKING:  # "X as X" tells type checkers that the name is exported.
     from grpo_jax.runs.config import load_config as load_config
     from grpo_jax.runs.evaluate import evaluate as evaluate
     from grpo_jax.runs.export import export as export
+    from grpo_jax.runs.notebook import LoadedRun as LoadedRun
     from grpo_jax.runs.notebook import Policy as Policy
-    from grpo_jax.runs.notebook import Run as Run
     from grpo_jax.runs.notebook import load_policy as load_policy
     from grpo_jax.runs.notebook import load_run as load_run
     from grpo_jax.runs.report import report as report
@@ -52,7 +52,7 @@ _NAMES = {
     "runs.config": "load_config",
     "runs.evaluate": "evaluate",
     "runs.export": "export",
-    "runs.notebook": "Policy Run load_policy load_run",
+    "runs.notebook": "LoadedRun Policy load_policy load_run",
     "runs.report": "report",
     "runs.sweep": "sweep",
     "runs.train": "train",

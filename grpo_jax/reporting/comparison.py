@@ -30,7 +30,7 @@ _BOUNDS = ("", "_low", "_high")
 
 
 @dataclass(frozen=True)
-class RunResults:
+class Run:
     """Holds what a report reads from one run."""
 
     settings: Mapping[str, Any]  # Dotted fields.
@@ -44,7 +44,7 @@ class Variant:
     """Holds runs that differ only by seed."""
 
     name: str
-    runs: Sequence[RunResults]
+    runs: Sequence[Run]
 
     def tested(self, agent: str = "final") -> dict[int, Scores]:
         """Returns the agent's evaluation in each run that has one, by seed."""

@@ -253,7 +253,7 @@ async def load_policy(
     return policy
 
 
-class Run:
+class LoadedRun:
     """A run's folder, to be read. Each call reads it anew, so the run may still be training."""
 
     def __init__(self, workdir: str | Path) -> None:
@@ -261,7 +261,7 @@ class Run:
         self._folder.stored_config()  # It refuses a folder that holds no run.
 
     def __repr__(self) -> str:
-        return f"Run({str(self._folder.path)!r})"
+        return f"LoadedRun({str(self._folder.path)!r})"
 
     @property
     def config(self) -> ConfigDict:
@@ -318,9 +318,9 @@ class Run:
         return pd.DataFrame(rows).astype(numbers | {"step": "Int64", "evaluation": "Int64"})
 
 
-def load_run(workdir: str | Path) -> Run:
+def load_run(workdir: str | Path) -> LoadedRun:
     """Returns the run in a folder, to read its config, summary, metrics and trajectories."""
-    return Run(workdir)
+    return LoadedRun(workdir)
 
 
 async def _warm_started(config: ConfigDict, suite: "Suite", trainer: "Trainer") -> "Weights":
@@ -349,7 +349,7 @@ def _as_message(said: Message | Mapping[str, Any]) -> Message:
 def _row(
     log: trajectories.Log, group: int, member: int, task: Task, attempt: Trajectory
 ) -> dict[str, Any]:
-    """Returns an attempt as a row of `Run.trajectories`."""
+    """Returns an attempt as a row of `LoadedRun.trajectories`."""
     row = {
         "split": log.split,
         "step": log.step,

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from grpo_jax.reporting import comparison, page
-from grpo_jax.reporting.comparison import RunResults, Variant, are_comparable, compare
+from grpo_jax.reporting.comparison import Run, Variant, are_comparable, compare
 from grpo_jax.reporting.metrics import read_metrics
 from grpo_jax.reporting.scores import upgraded
 from grpo_jax.reporting.trajectories import find_logs, load_groups
@@ -87,7 +87,7 @@ def _find(folders: Sequence[str | Path]) -> tuple[list[Workdir], list[Workdir]]:
 
 def _variants(folders: Sequence[Workdir]) -> list[Variant]:
     """Groups runs into variants: those that differ only by seed and layout, on the same test."""
-    alike: dict[str, list[RunResults]] = collections.defaultdict(list)
+    alike: dict[str, list[Run]] = collections.defaultdict(list)
     names: dict[str, str] = {}
     for folder in folders:
         settings = {
@@ -106,11 +106,11 @@ def _variants(folders: Sequence[Workdir]) -> list[Variant]:
         if key not in names:
             names[key] = _shown(folder) if name in names.values() else name
         groups = {} if alike[key] else _sample(folder)
-        alike[key].append(RunResults(settings, summary, read_metrics(folder.path), groups))
+        alike[key].append(Run(settings, summary, read_metrics(folder.path), groups))
     return [Variant(names[key], runs) for key, runs in alike.items()]
 
 
-def _clashes(run: RunResults, seed: int, summary: dict | None) -> bool:
+def _clashes(run: Run, seed: int, summary: dict | None) -> bool:
     """Returns whether two runs of one config must be separate variants.
 
     A seed counts only once, and tasks, code or weights can change under one path.

@@ -5,7 +5,7 @@ import pytest
 from scipy import special, stats
 
 from grpo_jax.reporting import intervals, scores
-from grpo_jax.reporting.comparison import RunResults, Variant, compare
+from grpo_jax.reporting.comparison import Run, Variant, compare
 
 TRIALS = 300
 
@@ -18,9 +18,7 @@ def evaluated(success, **fields):
 def variant(name, finals, start=None, first_seed=0):
     starts = {"warm_start": start} if start else {}
     summaries = ({"eval": {**starts, "final": final}} for final in finals)
-    return Variant(
-        name, [RunResults({"seed": i}, s, [], {}) for i, s in enumerate(summaries, first_seed)]
-    )
+    return Variant(name, [Run({"seed": i}, s, [], {}) for i, s in enumerate(summaries, first_seed)])
 
 
 def row(ours, baseline, measure="success"):
@@ -131,7 +129,7 @@ def test_no_difference_is_given_across_an_edit(path, changed, is_compared):
     def recorded(name, path, **inputs):
         inputs = dict.fromkeys(["train", "test", "task_file"], "old") | inputs
         summary = {"eval": {"final": solving(9)}, "inputs": inputs}
-        return Variant(name, [RunResults({"seed": 0, "data.task_file": path}, summary, [], {})])
+        return Variant(name, [Run({"seed": 0, "data.task_file": path}, summary, [], {})])
 
     found = row(recorded("b", path, **{changed: "new"}), recorded("a", "a.py"))
     assert (found.difference is not None) == is_compared
