@@ -19,7 +19,7 @@ _OPEN_THOUGHT = re.compile(
 _TAG_TOKENS = 32
 
 
-class Batcher:
+class SamplingEngine:
     """Batches the requests of concurrent episodes onto one sampler.
 
     The sampler runs in a thread, so that tools and judges go on while it decodes.
@@ -81,7 +81,7 @@ class LocalModel:
 
     def __init__(self, sampler: Sampler, chat: ChatFormat, context: int) -> None:
         self.sampler, self.chat, self.context = sampler, chat, context
-        self._batcher = Batcher(sampler)
+        self._engine = SamplingEngine(sampler)
         self._version = 0
 
     def load(self, weights: Weights, version: int = 0) -> None:
@@ -107,7 +107,7 @@ class LocalModel:
             request = SamplingRequest(
                 (*prompt, *ids), up_to - len(ids), options.temperature, options.seed
             )
-            await self._batcher.run(request)
+            await self._engine.run(request)
             ids.extend(request.ids)
             logprobs.extend(request.logprobs)
             return request.stopped
@@ -139,7 +139,7 @@ class LocalModel:
         endings = [self.chat.encode(text) for text in continuations]
         self._room_after(prompt, max(map(len, endings), default=0))
         requests = [SamplingRequest(prompt, len(ids), forced=ids) for ids in endings]
-        return [sum(r.logprobs) for r in await asyncio.gather(*map(self._batcher.run, requests))]
+        return [sum(r.logprobs) for r in await asyncio.gather(*map(self._engine.run, requests))]
 
     def _room_after(self, prompt: tuple[int, ...], needed: int) -> int:
         if (room := self.context - len(prompt)) < needed:

@@ -11,7 +11,7 @@ from grpo_jax.learning import losses, packing
 from grpo_jax.learning.learner import Learner
 from grpo_jax.learning.losses import Objective
 from grpo_jax.models import sharding
-from grpo_jax.sampling.local_model import Batcher
+from grpo_jax.sampling.local_model import SamplingEngine
 from grpo_jax.sampling.sampler import SamplingRequest
 from grpo_jax.training.trainer import learn
 from grpo_jax.types import Tokens
@@ -144,7 +144,7 @@ def test_forced_tokens_get_no_gradient_and_ties_make_no_update():
 @pytest.mark.slow
 def test_sampler_and_learner_agree_at_the_same_temperature(learner_temperature, agree):
     request = SamplingRequest(tuple(range(30)), 20, temperature=0.7)
-    asyncio.run(Batcher(tiny.tiny_sampler()).run(request))
+    asyncio.run(SamplingEngine(tiny.tiny_sampler()).run(request))
     tokens = Tokens(request.prompt, tuple(request.ids), tuple(request.logprobs))
     learner, state = make_learner(objective=Objective(temperature=learner_temperature))
     gap = learn(learner, state, [tiny.trajectory(tokens)])[1]["logprob_gap"]

@@ -8,7 +8,7 @@ from scipy import special, stats
 
 from grpo_jax.models import sharding, weights
 from grpo_jax.sampling import steps
-from grpo_jax.sampling.local_model import Batcher
+from grpo_jax.sampling.local_model import SamplingEngine
 from grpo_jax.sampling.sampler import SamplingRequest
 from grpo_jax.types import ContextOverflow
 from tests import tiny
@@ -19,8 +19,8 @@ STOPS = tuple(range(0, 320, 12))
 
 def run(sampler, requests):
     async def together():
-        batcher = Batcher(sampler)
-        return await asyncio.gather(*map(batcher.run, requests))
+        engine = SamplingEngine(sampler)
+        return await asyncio.gather(*map(engine.run, requests))
 
     return asyncio.run(together())
 

@@ -179,6 +179,6 @@ def test_an_answer_is_scored_after_a_thought_that_the_template_opens(cue, closin
         prompts.append(model.chat.decode(request.prompt))
         return request
 
-    model._batcher.run = record
+    model._engine.run = record
     asyncio.run(model.score([Message("user", "Yes or No? <think>")], ["Yes"]))
     assert prompts[0].endswith(f"<s>assistant:{cue}{closing}")
