@@ -31,12 +31,16 @@ def main() -> None:
     if command in _COMMANDS:
         sys.argv[:2] = [f"grpo-jax {command}"]
         launch(importlib.import_module(f"grpo_jax.experiments.{command}").main)
+    elif command in ("--help", "-h", "help"):
+        print(_usage())
+    else:
+        sys.exit(f"There is no command {command!r}.\n{_usage()}")
+
+
+def _usage() -> str:
     lines = [f"  {name:<11}{purpose}" for name, purpose in _COMMANDS.items()]
     configs = textwrap.fill(f"Shipped configs: {', '.join(shipped('configs'))}.", 100)
-    usage = "\n".join(["Usage: grpo-jax COMMAND [--help]", "", *lines, "", configs])
-    if command not in ("--help", "-h", "help"):
-        sys.exit(f"There is no command {command!r}.\n{usage}")
-    print(usage)
+    return "\n".join(["Usage: grpo-jax COMMAND [--help]", "", *lines, "", configs])
 
 
 if __name__ == "__main__":
