@@ -144,8 +144,8 @@ class Precedents:
         """Reads the new episodes if they are few, and returns whether none is left unread."""
         with self.lock:
             self.drop_forgotten()
-            unread = self._unread(_MAX_READ_IN_A_REQUEST + 1)
-            if len(unread) > _MAX_READ_IN_A_REQUEST:
+            unread, count = self._unread(_MAX_READ_IN_A_REQUEST + 1)
+            if count > _MAX_READ_IN_A_REQUEST:
                 return False
             for position, id in unread:
                 self._read(position, id)
@@ -156,7 +156,7 @@ class Precedents:
         with self.lock:
             if len(self._undo_steps) > _MAX_HELD:
                 self._clear()
-            unread, points = self._unread(_MAX_READ), self._points
+            (unread, _), points = self._unread(_MAX_READ), self._points
         for position, id in unread:
             yield_to_requests()
             with self.lock:
@@ -199,11 +199,19 @@ class Precedents:
         self._cases: dict[int, dict[int, set[str]]] = defaultdict(lambda: defaultdict(set))
         self._undo_steps: dict[str, list[Callable[[], object]]] = {}  # By entry id.
 
-    def _unread(self, n: int) -> list[tuple[int, str]]:
-        kinds = () if self._is_plain else (SUCCESS, UNRATED, FAILURE)
-        partition = self._trusted.partition
-        found = (self._store.newest(partition, kind, n, self._position) for kind in kinds)
-        return sorted(itertools.chain(*found))
+    def _unread(self, n: int) -> tuple[list[tuple[int, str]], int]:
+        """Returns the last n unread entries of each kind, and how many were found.
+
+        Entries that arrive meanwhile are counted, but left for the next call. Each kind has its own
+        query, so reading one of them could move the position past another that was not seen.
+        """
+        if self._is_plain:
+            return [], 0
+        end, partition = self._store.position, self._trusted.partition
+        kinds = (SUCCESS, UNRATED, FAILURE)
+        by_kind = (self._store.newest(partition, kind, n, self._position) for kind in kinds)
+        found = sorted(itertools.chain(*by_kind))
+        return [(position, id) for position, id in found if position <= end], len(found)
 
     def _read(self, position: int, id: str) -> None:
         if position <= self._position:

@@ -170,6 +170,23 @@ def test_a_move_that_was_declined_for_anyone_crosses_to_nobody(tmp_path, reward,
     assert front.ask(*customers(1), "Salary of Tom") == REPLAYED
 
 
+def test_a_refusal_that_arrives_while_the_evidence_is_read_is_not_missed(tmp_path, monkeypatch):
+    front, other = Front(tmp_path, salary), Front(tmp_path, salary, audit_rate=1)
+    front.learn(customers(1, 2, 3), "Salary of Tom")
+    newest = front.reuse.store.newest
+
+    def interrupted(partition, kind, *limits):
+        if kind == "failure":  # The unrated episodes have just been listed.
+            monkeypatch.undo()
+            other.ask(*customers(666), "Salary of Tom")
+            other.ask(*customers(4), "Salary of Sue", reward=0)
+        return newest(partition, kind, *limits)
+
+    monkeypatch.setattr(front.reuse.store, "newest", interrupted)
+    front.ask(*customers(8), "Salary of Tom")
+    assert front.ask(*customers(9), "Salary of Tom") == MODEL
+
+
 def test_other_questions_and_coincidences_are_no_refusals(tmp_path):
     def model(system, query, results):
         number = re.search(r"\d+", query)
