@@ -88,6 +88,12 @@ def get_config() -> ConfigDict:
     grpo.group_size = 8  # The number of attempts at each task.
     grpo.updates_per_batch = 1  # The number of passes over a step's trajectories.
     grpo.kl = 0.0  # The weight of the KL divergence from the warm-started policy.
+    # How many updates the sampler may be behind. 0 is on-policy. With 1, the next step's rollouts
+    # run while this step's slow tools, judge and update finish.
+    grpo.staleness = 0
+    # The cap of the importance weights that correct for the gap between sampler and learner. 0 does
+    # not correct. None is 2, except on-policy in float32 on a CPU, where there is no real gap.
+    grpo.importance_cap = placeholder(float)
     # The floor of the standard deviation that the built-in advantages divide by. It keeps a tiny
     # gap in reward from becoming a full advantage. 0 gives the usual formula.
     grpo.min_std = 0.1

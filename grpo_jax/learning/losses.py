@@ -3,10 +3,11 @@
 Axis N is a flat list of sampled tokens. Each trajectory's tokens are adjacent, in the order that
 they were sampled. An update minimises
 
-    L = sum_t w_t (loss_t + kl * k3_t + value_weight * value_loss_t)
+    L = sum_t w_t (c_t loss_t + kl * k3_t + value_weight * value_loss_t)
 
-where w is from `token_weights`, `loss` is a `Loss`, and the last term exists only under PPO. Below,
-A is a token's advantage and rho = exp(logprobs - old_logprobs) is its importance ratio.
+where w is from `token_weights`, c is from `importance_weights`, `loss` is a `Loss`, and the last
+term exists only under PPO. Below, A is a token's advantage and rho = exp(logprobs - old_logprobs)
+is its importance ratio.
 """
 
 from collections.abc import Callable, Sequence
@@ -41,7 +42,7 @@ class LossInputs(NamedTuple):
     clip_low: float = 0.2
     clip_high: float = 0.2
     mask: Flags | None = None  # False for padding.
-    sampler_logprobs: PerToken | None = None  # As the sampler computed them.
+    sampler_logprobs: PerToken | None = None  # As the sampler computed them, when it sampled.
     reference_logprobs: PerToken | None = None  # Under the run's start. None without a KL.
 
 
@@ -95,6 +96,7 @@ class Objective:
     constant_length: int = 1  # What the "constant" average divides by.
     temperature: float = 1.0
     critic: Critic | None = None  # With one, advantages come from rewards and a value head: PPO.
+    importance_cap: float = 0.0  # The cap of `importance_weights`. 0 leaves the weights out.
 
     @property
     def skips_zero_advantages(self) -> bool:
@@ -114,7 +116,7 @@ def policy_loss(
     objective: Objective,
     **others: Any,
 ) -> tuple[PerToken, Flags]:
-    """Returns each token's loss under the objective, and whether it was clipped.
+    """Returns each token's loss, times its importance weight, and whether it was clipped.
 
     `others` are the optional fields of `LossInputs`.
     """
@@ -122,7 +124,27 @@ def policy_loss(
         raise ValueError("Every argument needs one value for each token.")
     bounds = objective.clip_low, objective.clip_high
     tokens = LossInputs(logprobs, old_logprobs, advantages, sequence, *bounds, **others)
-    return _with_flags(objective.loss(tokens))
+    each, clipped = _with_flags(objective.loss(tokens))
+    if objective.importance_cap and tokens.sampler_logprobs is not None:
+        each *= importance_weights(old_logprobs, tokens.sampler_logprobs, objective)[0]
+    return each, clipped
+
+
+def importance_weights(
+    old_logprobs: Float[Array, "*N"], sampler_logprobs: Float[Array, "*N"], objective: Objective
+) -> tuple[Float[Array, "*N"], Bool[Array, "*N"]]:
+    """Returns each token's weight c, and whether the cap binds. Without a cap, c is 1.
+
+        c = stop_gradient(min(exp(old_logprobs - sampler_logprobs), importance_cap))
+
+    The tokens came from the sampler, which may round differently or hold older weights. Below the
+    cap, c rho = exp(logprobs - sampler_logprobs) is the ratio to the policy that really sampled,
+    while the clips still bound the move from the weights that the update starts with.
+    """
+    if not (cap := objective.importance_cap):
+        return jnp.ones_like(old_logprobs), jnp.zeros(old_logprobs.shape, bool)
+    ratio = jnp.exp(jnp.minimum(old_logprobs - sampler_logprobs, _MAX_LOG_RATIO))
+    return jax.lax.stop_gradient(jnp.minimum(ratio, cap)), ratio > cap
 
 
 def checked(loss: Loss, name: str, has_reference: bool) -> Loss:

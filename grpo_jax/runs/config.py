@@ -36,6 +36,7 @@ _CHOICES = {
     "warm_start.kind": ("format", "correct", "remote"),
     "grpo.variant": ("grpo", "dr_grpo", "dapo", "gspo", "cispo", "ppo"),
     "grpo.average": (None, "sequence", "token", "constant"),
+    "grpo.staleness": (0, 1),
     "optimizer.schedule": ("constant", "linear", "cosine"),
     "reward.judge.dtype": (None, "float32", "bfloat16"),
     "system.attention": ("auto", "blocks", "fused"),
@@ -311,6 +312,7 @@ def _check(config: ConfigDict) -> None:
         must(name, values[name] < 1, "below 1")
     for name in _AT_MOST_ONE.split():
         must(name, values[name] <= 1, "at most 1")
+    must("grpo.importance_cap", (config.grpo.importance_cap or 1) >= 1, "0, or at least 1")
     is_grpo = config.method in names and registry.method_of(config).trains_model
     if is_grpo and config.grpo.variant != "ppo" and not config.grpo.advantage:
         must("grpo.group_size", config.grpo.group_size >= 2, "at least 2")
