@@ -23,6 +23,28 @@ _VERDICTS = """CREATE TABLE verdicts (
     mark TEXT PRIMARY KEY, -- A digest of a `MemoryClient`'s key, and of what the provider said.
     time REAL NOT NULL
 )"""
+_LEARNED = (
+    """CREATE TABLE learned (
+        partition TEXT NOT NULL,
+        name TEXT NOT NULL,
+        created REAL NOT NULL,
+        data BLOB NOT NULL, -- An .npz archive of JSON and arrays.
+        PRIMARY KEY (partition, name)
+    )""",
+    """CREATE TABLE sketches (
+        number INTEGER PRIMARY KEY AUTOINCREMENT,
+        scope TEXT NOT NULL,
+        conversation TEXT NOT NULL,
+        partition TEXT NOT NULL, -- That of the conversation's entries.
+        created REAL NOT NULL,
+        is_served INTEGER NOT NULL,
+        entries TEXT NOT NULL, -- Their ids, as a JSON list.
+        data BLOB NOT NULL, -- JSON, compressed by zlib.
+        UNIQUE (conversation, scope)
+    )""",
+    "CREATE INDEX sketches_by_scope ON sketches (scope, is_served)",
+    "CREATE INDEX sketches_by_age ON sketches (created)",
+)
 _FIRST_CALLER = "first_caller TEXT NOT NULL DEFAULT ''"
 _SCHEMA = (
     f"CREATE TABLE state (embedder TEXT NOT NULL, erasures INTEGER NOT NULL, {_FIRST_CALLER})",
@@ -45,6 +67,7 @@ _SCHEMA = (
     "CREATE INDEX entries_by_age ON entries (created)",
     _FORGETS,
     _VERDICTS,
+    *_LEARNED,
 )
 _MIGRATIONS = {
     1: (
@@ -52,6 +75,7 @@ _MIGRATIONS = {
         "ALTER TABLE entries ADD COLUMN by_run INTEGER",
         _FORGETS,
         _VERDICTS,
+        *_LEARNED,
     )
 }
 

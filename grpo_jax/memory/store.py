@@ -21,6 +21,7 @@ from grpo_jax.memory.embedders import DEFAULT_EMBEDDER, Embedder, load_embedder
 from grpo_jax.memory.forgetting import Forgotten, Notice, Phrase, WasForgotten
 from grpo_jax.memory.fork import Fork
 from grpo_jax.memory.index import EXACT_BELOW, Index
+from grpo_jax.memory.learned import LearnedModels, Sketches
 from grpo_jax.memory.records import COLUMNS, Record, from_row, identified, to_row
 from grpo_jax.text import replace_surrogates
 from grpo_jax.types import Entry, Hit, InputError
@@ -45,7 +46,8 @@ class _KindIndex:
 class Store:
     """Holds a set of entries by id. Threads and processes may share it, and each write commits.
 
-    Each entry has a position, which rises with every addition.
+    Each entry has a position, which rises with every addition. `learned` and `sketches` hold what
+    reuse has learned, in the same file.
 
     Args:
       path: an SQLite file, or a folder for one.
@@ -75,6 +77,7 @@ class Store:
         wanted = self._embedder and self._embedder.name
         self._database = connect(self.file, wanted or DEFAULT_EMBEDDER)
         self._run, self._lock = self._database.run, self._database.lock
+        self.learned, self.sketches = LearnedModels(self._database), Sketches(self._database)
         self._max_entries, self._max_age = max_entries or math.inf, max_age_days or math.inf
         self._exact_below, self._for_run = exact_below, for_run
         self._indexes: dict[tuple[str, str], _KindIndex] = {}
@@ -84,6 +87,7 @@ class Store:
         if wanted and wanted != self.embedder_name:
             self._embed_again(wanted)
         self._blank_old_notices()
+        self._expire()
 
     @property
     def embedder(self) -> Embedder:
@@ -275,8 +279,8 @@ class Store:
     ) -> int:
         """Erases the entries that meet every condition given, and returns how many there were.
 
-        They and their vectors leave the file's bytes. Other processes learn of it through
-        `forgotten_since`, even if no entry matched.
+        They leave the file's bytes, with their vectors, their sketches and all trained models.
+        Other processes learn of it through `forgotten_since`, even if no entry matched.
         """
         notice = _notice(ids, containing, partition)
         # The notice comes before the search, so a write is either refused or found.
@@ -286,6 +290,8 @@ class Store:
         with self._lock:
             with self._database.transaction():
                 count = sum(self._delete("id = ?", id) for id in chosen)
+                is_whole = ids is None and containing is None
+                self.sketches.forget(chosen, partition if is_whole else None)
                 # A new number also covers what was served from these entries during the search.
                 self._add_notice(notice)
                 self._run("DELETE FROM forgets WHERE number = ?", first)
@@ -320,7 +326,7 @@ class Store:
             self._delete("id IN (SELECT value FROM json_each(?))", json.dumps(list(also)))
             last = "max(?, (SELECT coalesce(max(position), 0) FROM entries))"
             self._run(f"UPDATE sqlite_sequence SET seq = {last} WHERE name = 'entries'", position)
-            self._run("UPDATE state SET erasures = erasures + 1")
+            self._note_erasure()
 
     def unmarked(self, after: int) -> Iterator[Record]:
         """Yields the records after a position that format 1 wrote, whose writer is unknown."""
@@ -378,9 +384,14 @@ class Store:
 
     def _add_notice(self, notice: Notice) -> int:
         """Records a forget, and returns its number. The caller holds a transaction."""
-        self._run("UPDATE state SET erasures = erasures + 1")
+        self._note_erasure()
         sql = "INSERT INTO forgets VALUES (NULL, ?, ?) RETURNING number"
         return self._run(sql, time.time(), notice.to_json())[0][0]
+
+    def _note_erasure(self) -> None:
+        """Deletes the trained models, and tells every process to drop its own copies of them."""
+        self._run("UPDATE state SET erasures = erasures + 1")
+        self.learned.clear()
 
     def _blank_old_notices(self) -> None:
         """Empties old notices. An empty one covers every episode that began before it."""
@@ -398,8 +409,12 @@ class Store:
 
     def _expire(self) -> None:
         cutoff = time.time() - self._max_age * _DAY
-        if cutoff > 0 and self._run("SELECT 1 FROM entries WHERE created < ? LIMIT 1", cutoff):
+        old = "SELECT 1 FROM entries WHERE created < ? UNION ALL"
+        old += " SELECT 1 FROM sketches WHERE created < ? LIMIT 1"
+        if cutoff > 0 and self._run(old, cutoff, cutoff):
             with self._database.transaction():
+                self.learned.expire(cutoff)
+                self.sketches.expire(cutoff)
                 self._delete("created < ?", cutoff)
 
     def _evict(self) -> None:
