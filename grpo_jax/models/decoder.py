@@ -1,26 +1,35 @@
 """Defines one decoder for the Llama, Qwen2 and Qwen3 families, and reads their configs.
 
+A collection of weights holds its layers under "layers", in one of two layouts:
+
+    stacked   {"q": {"kernel": [layers, in, out]}, ...}    trained, as checkpoints store it
+    listed    ({"q": {"kernel_t": [out, in]}, ...}, ...)   frozen, a subtree for each layer
+
+The sampler needs the second, since slicing a stack would copy the weights for each token. The
+learner takes either, so the two share one copy of the frozen weights.
+
 Axes: B rows, T tokens, D width, H query heads, K key-value heads, E head size, V vocabulary.
 """
 
+import functools
 import json
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Protocol
 
-import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.ad_checkpoint import checkpoint_name
 from jax.sharding import Mesh
 from jaxtyping import Array, Float, Int
 
+from grpo_jax.models import projections
 from grpo_jax.models.sharding import ROWS, place
 from grpo_jax.types import InputError
 
-Weights = dict[str, Any]  # The Flax collections "params" and, if there is an adapter, "lora".
-_Rotation = tuple[Float[Array, "B T 1 E/2"], Float[Array, "B T 1 E/2"]]
+Weights = dict[str, Any]  # The collections "params" and, if there is an adapter, "lora".
+Rotation = tuple[Float[Array, "B T 1 E/2"], Float[Array, "B T 1 E/2"]]
 
 _FAMILIES = ("llama", "qwen2", "qwen3")
 # What the backward pass keeps; the rest it computes again.
@@ -148,92 +157,12 @@ class Attend(Protocol):
         """Returns the attention's output, and this layer's updated cache."""
 
 
-class _Linear(nn.Module):
-    """Computes x W + b, plus `lora_scale` x A B where the "lora" collection has an A and a B."""
-
-    features: int
-    use_bias: bool
-    lora_scale: float
-
-    @nn.compact
-    def __call__(self, x: Array) -> Array:
-        kernel = self.param("kernel", nn.initializers.lecun_normal(), (x.shape[-1], self.features))
-        y = _product(x, kernel.astype(x.dtype))
-        if self.use_bias:
-            y += self.param("bias", nn.initializers.zeros, (self.features,)).astype(x.dtype)
-        if self.has_variable("lora", "a"):
-            a, b = (self.variables["lora"][name].astype(x.dtype) for name in "ab")
-            y += _product(checkpoint_name(_matmul(x, a) * self.lora_scale, "projection"), b)
-        return checkpoint_name(y, "projection")
-
-
-def _matmul(x: Array, w: Array) -> Array:
-    """Returns x @ w, summed in float32, which is the only fast bfloat16 product on a CPU."""
-    return jnp.matmul(x, w, preferred_element_type=jnp.float32).astype(x.dtype)
-
-
-@jax.custom_vjp
-def _product(x: Float[Array, "B T I"], w: Float[Array, "I O"]) -> Float[Array, "B T O"]:
-    """Returns x @ w, with a gradient that neither mixes types nor transposes the wide side."""
-    return _matmul(x, w)
-
-
-def _product_backward(saved: tuple[Array, Array], d_out: Array) -> tuple[Array, Array]:
-    x, w = saved
-    d_w = jnp.tensordot(x, d_out, ((0, 1), (0, 1)), preferred_element_type=jnp.float32)
-    return _matmul(d_out, w.T), d_w.astype(w.dtype)
-
-
-_product.defvjp(lambda x, w: (_matmul(x, w), (x, w)), _product_backward)
-
-
-class _Block(nn.Module):
-    """Applies one pre-norm layer: grouped-query attention with RoPE, and then a SwiGLU MLP."""
-
-    architecture: Architecture
-    dtype: Any
-    lora_scale: float
-    mesh: Mesh | None
-
-    @nn.compact
-    def __call__(
-        self, x: Float[Array, "B T D"], rotation: _Rotation, attend: Attend, cache: Any
-    ) -> tuple[Float[Array, "B T D"], Any]:
-        arch = self.architecture
-
-        def linear(name: str, features: int, h: Array) -> Array:
-            return _Linear(features, name in arch.biased, self.lora_scale, name=name)(h)
-
-        def norm(name: str, h: Array) -> Array:
-            flat = h.reshape(-1, h.shape[-1])  # On a CPU, an axis of 1 slows the sums tenfold.
-            return nn.RMSNorm(arch.norm_epsilon, self.dtype, name=name)(flat).reshape(h.shape)
-
-        def heads(name: str, count: int, h: Array) -> Array:
-            return linear(name, count * arch.head_size, h).reshape(*h.shape[:2], count, -1)
-
-        if self.mesh is not None and cache is None:
-            x = jax.lax.with_sharding_constraint(x, place(self.mesh, x.shape, (ROWS, None, None)))
-        h = norm("attention_norm", x)
-        q, k = heads("q", arch.heads, h), heads("k", arch.kv_heads, h)
-        v = heads("v", arch.kv_heads, h)
-        if arch.qk_norm:
-            q, k = norm("q_norm", q), norm("k_norm", k)
-        attended, cache = attend(_rotate(q, rotation), _rotate(k, rotation), v, cache)
-        x += linear("o", arch.width, attended.reshape(*x.shape[:2], -1))
-
-        h = norm("mlp_norm", x)
-        h = nn.silu(linear("gate", arch.mlp_width, h)) * linear("up", arch.mlp_width, h)
-        return x + linear("down", arch.width, h), cache
-
-
-_apply_block = jax.jit(_Block.apply, static_argnums=0)  # Traced once for all the layers.
-
-
-class Decoder(nn.Module):
+@dataclass(frozen=True)
+class Decoder:
     """Maps tokens to final hidden states. `logits` then projects only those that are needed.
 
-    Without a cache the layers are stacked under "layers" and scanned, which compiles fast. With one
-    they are "layer_0", "layer_1", ...: slicing a stack would copy the weights for each token.
+    It holds settings only, and its methods are pure. The learner calls `apply`. The sampler calls
+    `embed`, then `layer` for each layer with its cache, and then `final`.
     """
 
     architecture: Architecture
@@ -243,41 +172,91 @@ class Decoder(nn.Module):
     mesh: Mesh | None = None  # The learner's mesh, over which rows are split.
     fused_attention: bool = False  # Whether the learner uses `FusedAttention`.
 
-    @nn.compact
-    def __call__(
+    def clone(self, **changes: Any) -> "Decoder":
+        """Returns a decoder with some settings changed."""
+        return replace(self, **changes)
+
+    def embed(
+        self, weights: Weights, tokens: Int[Array, "B T"], positions: Int[Array, "B T"]
+    ) -> tuple[Float[Array, "B T D"], Rotation]:
+        """Returns the first residual stream, which stays in float32, and RoPE's rotation."""
+        angles = positions[..., None, None] * self.architecture.rope_frequencies()
+        x = weights["params"]["embedding"][tokens].astype(jnp.float32)
+        return x, (jnp.cos(angles), jnp.sin(angles))
+
+    def layer(
         self,
+        weights: Weights,
+        x: Float[Array, "B T D"],
+        rotation: Rotation,
+        attend: Attend,
+        cache: Any,
+    ) -> tuple[Float[Array, "B T D"], Any]:
+        """Applies one pre-norm layer: grouped-query attention with RoPE, and then a SwiGLU MLP.
+
+        `weights` and `cache` are that layer's own. Returns the new `x` and the updated cache.
+        """
+        params = weights["params"]
+
+        def project(h: Array, *names: str) -> list[Array]:
+            return projections.project(weights, names, h, self.lora_scale)
+
+        projected = project(self._norm(params["attention_norm"], x), "q", "k", "v")
+        q, k, v = (y.reshape(*x.shape[:2], -1, self.architecture.head_size) for y in projected)
+        if self.architecture.qk_norm:
+            q, k = self._norm(params["q_norm"], q), self._norm(params["k_norm"], k)
+        attended, cache = attend(_rotate(q, rotation), _rotate(k, rotation), v, cache)
+        x += project(attended.reshape(*x.shape[:2], -1), "o")[0]
+
+        gate, up = project(self._norm(params["mlp_norm"], x), "gate", "up")
+        return x + project(jax.nn.silu(gate) * up, "down")[0], cache
+
+    def final(self, weights: Weights, x: Float[Array, "*T D"]) -> Float[Array, "*T D"]:
+        """Returns the hidden states: the last residual stream after the final norm."""
+        return self._norm(weights["params"]["final_norm"], x)
+
+    def apply(
+        self,
+        weights: Weights,
         tokens: Int[Array, "B T"],
         positions: Int[Array, "B T"],
         attend: Attend,
-        cache: tuple[Any, ...] | None = None,
-    ) -> tuple[Float[Array, "B T D"], tuple[Any, ...] | None]:
-        """Returns the hidden states after the final norm, and the updated cache if there is one."""
-        arch = self.architecture
-        init = nn.initializers.normal(arch.width**-0.5)
-        embedding = self.param("embedding", init, (arch.vocab_size, arch.width))
-        if not arch.tied_embeddings:
-            self.param("unembedding", init, (arch.vocab_size, arch.width))
-        angles = positions[..., None, None] * arch.rope_frequencies()
-        rotation = jnp.cos(angles), jnp.sin(angles)
-        settings = arch, self.dtype, self.lora_scale, self.mesh
+        cache: Any = None,
+    ) -> tuple[Float[Array, "B T D"], Any]:
+        """Returns the hidden states and the updated cache, which is stacked by layer if given.
 
-        x = embedding[tokens].astype(jnp.float32)  # The residual stream stays in float32.
-        if cache is None:
-            stack = nn.scan(
-                nn.remat(_Block, policy=_REMAT_POLICIES[self.remat], prevent_cse=False),
-                variable_axes={"params": 0, "lora": 0},
-                split_rngs={"params": True},
-                in_axes=nn.broadcast,
-                length=arch.layers,
-            )
-            x, _ = stack(*settings, name="layers")(x, rotation, attend, None)
-        else:
-            block, layers = _Block(*settings, parent=None), list(cache)
-            for i in range(arch.layers):
-                own = {name: tree[f"layer_{i}"] for name, tree in self.variables.items()}
-                x, layers[i] = _apply_block(block, own, x, rotation, attend, layers[i])
-            cache = tuple(layers)
-        return nn.RMSNorm(arch.norm_epsilon, self.dtype, name="final_norm")(x), cache
+        The layers are scanned, so one is compiled. Frozen layers, which are not stacked, are
+        fetched inside the rematerialised step, so that the backward pass keeps no copy of them.
+        """
+        layers = {name: tree["layers"] for name, tree in weights.items() if "layers" in tree}
+        frozen = () if is_stacked(weights["params"]) else layers.pop("params")
+        x, rotation = self.embed(weights, tokens, positions)
+
+        @functools.partial(jax.checkpoint, policy=_REMAT_POLICIES[self.remat], prevent_cse=False)
+        def step(x: Array, scanned: tuple[Array, Weights, Any]) -> tuple[Array, Any]:
+            i, own, cache = scanned
+            if frozen:
+                own = own | {"params": jax.lax.switch(i, [lambda w=w: w for w in frozen])}
+            if self.mesh is not None:
+                rows = place(self.mesh, x.shape, (ROWS, None, None))
+                x = jax.lax.with_sharding_constraint(x, rows)
+            return self.layer(own, x, rotation, attend, cache)
+
+        x, cache = jax.lax.scan(step, x, (jnp.arange(self.architecture.layers), layers, cache))
+        return self.final(weights, x), cache
+
+    def _norm(self, params: dict[str, Array], x: Array) -> Array:
+        """Returns the RMS norm over the last axis, computed in float32."""
+        flat = x.reshape(-1, x.shape[-1])  # On a CPU, an axis of 1 slows the sums tenfold.
+        flat = flat.astype(jnp.float32)
+        mean_square = jnp.square(flat).mean(-1, keepdims=True)
+        factor = jax.lax.rsqrt(mean_square + self.architecture.norm_epsilon) * params["scale"]
+        return (flat * factor).astype(self.dtype).reshape(x.shape)
+
+
+def is_stacked(params: dict[str, Any]) -> bool:
+    """Returns whether the layers are stacked, as trained weights are, or listed, as frozen ones."""
+    return isinstance(params["layers"], Mapping)
 
 
 def unembedding(weights: Weights) -> Float[Array, "V D"]:
@@ -292,7 +271,7 @@ def logits(table: Float[Array, "V D"], hidden: Float[Array, "*T D"]) -> Float[Ar
     return jnp.einsum("...d,vd->...v", hidden, table, preferred_element_type=jnp.float32)
 
 
-def _rotate(x: Float[Array, "B T H E"], rotation: _Rotation) -> Float[Array, "B T H E"]:
+def _rotate(x: Float[Array, "B T H E"], rotation: Rotation) -> Float[Array, "B T H E"]:
     """Applies RoPE, pairing each feature in a head's first half with one in its second."""
     cos, sin = rotation
     first, second = jnp.split(x, 2, axis=-1)

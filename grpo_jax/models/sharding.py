@@ -57,6 +57,7 @@ def shardings(mesh: Mesh, tree: Any) -> Any:
         into, out = ("tensor", "fsdp") if module in ("o", "down") else ("fsdp", "tensor")
         axes: dict[str | None, tuple[Axis, ...]] = {
             "kernel": (into, out),
+            "kernel_t": (out, into),
             "a": (into, None),
             "b": (None, out),
             "embedding": ("tensor", "fsdp"),

@@ -11,11 +11,18 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import safetensors.numpy
+from flax.core.scope import LazyRng
 from jax.sharding import Mesh
 
 from grpo_jax.models import sharding
-from grpo_jax.models.attention import TreeAttention
-from grpo_jax.models.decoder import SHAPES, Architecture, Decoder, Weights, read_architecture
+from grpo_jax.models.decoder import (
+    SHAPES,
+    Architecture,
+    Decoder,
+    Weights,
+    is_stacked,
+    read_architecture,
+)
 from grpo_jax.models.hub import (
     EMBEDDING,
     HEAD,
@@ -55,24 +62,84 @@ def architecture_of(model: str) -> Architecture:
     return SHAPES[shape]
 
 
-def abstract_params(architecture: Architecture, mesh: Mesh, dtype: Any) -> Any:
-    """Returns the parameters' shapes and shardings, without allocating them."""
-    shapes = jax.eval_shape(functools.partial(_random_params, architecture, dtype))
-    return sharding.abstract(mesh, shapes)
+def abstract_params(
+    architecture: Architecture, mesh: Mesh, dtype: Any, *, frozen: bool = False
+) -> Any:
+    """Returns the shapes and shardings of what `load_params` returns, without allocating it."""
+    arch, count = architecture, architecture.layers
+
+    def array(*shape: int) -> jax.ShapeDtypeStruct:
+        return jax.ShapeDtypeStruct(shape, dtype)
+
+    queries, keys = arch.heads * arch.head_size, arch.kv_heads * arch.head_size
+    inputs = {"o": queries, "down": arch.mlp_width}
+    outputs = {"q": queries, "k": keys, "v": keys, "gate": arch.mlp_width, "up": arch.mlp_width}
+    norms = dict.fromkeys(("attention_norm", "mlp_norm"), arch.width)
+    norms |= dict.fromkeys(("q_norm", "k_norm") if arch.qk_norm else (), arch.head_size)
+    stack = () if frozen else (count,)
+    layer = {name: {"scale": array(*stack, size)} for name, size in norms.items()}
+    for name in (*inputs, *outputs):
+        into, out = inputs.get(name, arch.width), outputs.get(name, arch.width)
+        layer[name] = (
+            {"kernel_t": array(out, into)} if frozen else {"kernel": array(count, into, out)}
+        )
+        if name in arch.biased:
+            layer[name]["bias"] = array(*stack, out)
+    tables = ("embedding",) if arch.tied_embeddings else ("embedding", "unembedding")
+    params: dict[str, Any] = dict.fromkeys(tables, array(arch.vocab_size, arch.width))
+    params["final_norm"] = {"scale": array(arch.width)}
+    return sharding.abstract(mesh, params | {"layers": (layer,) * count if frozen else layer})
 
 
-def load_params(model: str, mesh: Mesh, dtype: Any = jnp.float32) -> Any:
-    """Returns the parameters of a Hugging Face name, a folder or "random:SHAPE", on `mesh`."""
+def load_params(model: str, mesh: Mesh, dtype: Any = jnp.float32, *, frozen: bool = False) -> Any:
+    """Returns the parameters of a Hugging Face name, a folder or "random:SHAPE", on `mesh`.
+
+    The layers of `frozen` parameters are listed, so that a sampler can share them. Those of others
+    are stacked, ready to be trained.
+    """
     architecture = architecture_of(model)
-    shapes = abstract_params(architecture, mesh, dtype)
+    shapes = abstract_params(architecture, mesh, dtype, frozen=frozen)
     if model.startswith(RANDOM):
-        draw = functools.partial(_random_params, architecture, dtype)
-        return jax.jit(draw, out_shardings=sharding.shardings(mesh, shapes))()
+        return jax.tree.map_with_path(functools.partial(_draw, architecture), shapes)
     folder = model_folder(model)
     tensors = find_tensors(folder)
     if architecture.tied_embeddings and HEAD in tensors:  # Of a tied pair, either may be stored.
         tensors.setdefault(EMBEDDING, tensors[HEAD])
     return jax.tree.map_with_path(functools.partial(_read, folder, tensors), shapes)
+
+
+def for_sampling(decoder: Decoder, mesh: Mesh, weights: Weights) -> tuple[Weights, list[Weights]]:
+    """Returns the weights for `Decoder.embed` and `final`, and those for each call of `layer`.
+
+    Frozen arrays are shared. Stacked ones are copied, in the type that the decoder computes in,
+    since the learner's next update donates them.
+    """
+    params, count = weights["params"], decoder.architecture.layers
+    outer = {name: tree for name, tree in params.items() if name != "layers"}
+    stacks = {name: tree["layers"] for name, tree in weights.items() if "layers" in tree}
+    if is_stacked(params):
+        outer, shared = _copy(decoder.dtype, mesh, outer), [{}] * count
+    else:
+        shared = [{"params": layer} for layer in stacks.pop("params")]
+    # One small program runs for each layer, since one for all of them takes seconds to compile.
+    layers = [own | _unstack(decoder.dtype, mesh, stacks, i) for i, own in enumerate(shared)]
+    return {"params": outer}, layers
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _copy(dtype: Any, mesh: Mesh, tree: Any) -> Any:
+    copy = jax.tree.map(lambda w: jnp.array(w, dtype), tree)
+    return jax.lax.with_sharding_constraint(copy, sharding.shardings(mesh, copy))
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _unstack(dtype: Any, mesh: Mesh, stacks: Weights, i: int) -> Weights:
+    """Returns layer `i` of each stacked collection, laid out as a frozen layer is."""
+    layer = jax.tree.map(lambda w: w[i], stacks)
+    for module in layer.get("params", {}).values():
+        if "kernel" in module:
+            module["kernel_t"] = module.pop("kernel").T
+    return _copy(dtype, mesh, layer)
 
 
 def save_params(params: Any, model: str, folder: Path) -> None:
@@ -115,7 +182,13 @@ def save_adapter(lora: Any, model: str, alpha: float, folder: Path) -> None:
 
 def init_lora(params: Any, rank: int, key: jax.Array) -> Any:
     """Returns an adapter for each projection in the blocks. B is zero, so it has no effect yet."""
-    kernels = {name: p["kernel"].shape for name, p in params["layers"].items() if "kernel" in p}
+    if is_stacked(params):
+        kernels = {name: p["kernel"].shape for name, p in params["layers"].items() if "kernel" in p}
+    else:
+        count, first = len(params["layers"]), params["layers"][0].items()
+        kernels = {
+            name: (count, *p["kernel_t"].shape[::-1]) for name, p in first if "kernel_t" in p
+        }
     adapters = {}
     for i, (name, (layers, into, out)) in enumerate(sorted(kernels.items())):
         a = jax.random.uniform(jax.random.fold_in(key, i), (layers, into, rank), minval=-1)
@@ -125,11 +198,21 @@ def init_lora(params: Any, rank: int, key: jax.Array) -> Any:
 
 def merge_lora(weights: Weights, lora_scale: float) -> Weights:
     """Returns weights that compute the same function without an adapter: W + scale A B."""
-    layers = dict(weights["params"]["layers"])
-    for name, lora in weights.get("lora", {}).get("layers", {}).items():
-        change = jnp.matmul(lora["a"] * lora_scale, lora["b"], precision="highest")
-        layers[name] = layers[name] | {"kernel": layers[name]["kernel"] + change}
-    return {"params": weights["params"] | {"layers": layers}}
+    params, adapters = weights["params"], weights.get("lora", {}).get("layers", {})
+
+    def merged(layer: dict[str, Any], which: int | slice) -> dict[str, Any]:
+        layer = {name: dict(module) for name, module in layer.items()}
+        for name, lora in adapters.items():
+            a, b = lora["a"][which], lora["b"][which]
+            change = jnp.matmul(a * lora_scale, b, precision="highest")
+            key, change = ("kernel", change) if is_stacked(params) else ("kernel_t", change.T)
+            layer[name][key] = layer[name][key] + change
+        return layer
+
+    if is_stacked(params):
+        return {"params": params | {"layers": merged(params["layers"], slice(None))}}
+    layers = tuple(merged(layer, i) for i, layer in enumerate(params["layers"]))
+    return {"params": params | {"layers": layers}}
 
 
 def _copy_all_but_weights(model: str, folder: Path, *left_out: str) -> None:
@@ -140,18 +223,42 @@ def _copy_all_but_weights(model: str, folder: Path, *left_out: str) -> None:
             shutil.copyfile(file, folder / file.name)
 
 
-def _random_params(architecture: Architecture, dtype: Any) -> Any:
-    ones = jnp.ones((1, 1), jnp.int32)
-    params = Decoder(architecture).init(jax.random.key(0), ones, ones, TreeAttention(ones))
-    return jax.tree.map(lambda p: p.astype(dtype), params["params"])
+def _draw(arch: Architecture, path: tuple[Any, ...], like: Any) -> jax.Array:
+    """Returns a random weight, which is the same in both layouts.
+
+    Its key comes from its name and a count, as in a scanned Flax module. That must not change,
+    since the checkpoint of an adapter on a random model does not hold the model.
+    """
+    *modules, name = (key.key for key in path if hasattr(key, "key"))
+    if name in ("scale", "bias"):
+        ones = np.full(like.shape, name == "scale", like.dtype)
+        return jax.make_array_from_callback(like.shape, like.sharding, ones.__getitem__)
+    keys, count = [jax.random.key(0)], 1 + (name == "unembedding")
+    if modules:
+        keys, count = list(jax.random.split(keys[0], arch.layers)), 2 + (modules[-1] in arch.biased)
+    keys = [keys[path[1].idx]] if name == "kernel_t" else keys
+    return _normal(name, like, [LazyRng.create(key, *modules, count).as_jax_rng() for key in keys])
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _normal(name: str, like: Any, keys: list[jax.Array]) -> jax.Array:
+    kernel = jax.nn.initializers.lecun_normal()
+    if name == "kernel":
+        drawn = jax.vmap(lambda key: kernel(key, like.shape[1:]))(jnp.stack(keys))
+    elif name == "kernel_t":
+        drawn = kernel(keys[0], like.shape[::-1]).T
+    else:
+        drawn = jax.random.normal(keys[0], like.shape) * like.shape[1] ** -0.5
+    return jax.lax.with_sharding_constraint(drawn.astype(like.dtype), like.sharding)
 
 
 def _stored_as(path: tuple[Any, ...]) -> tuple[str, bool, int]:
-    """Returns a weight's Hugging Face name, whether each layer has one, and -1 if transposed."""
-    keys = [key.key for key in path]
-    stacked = keys[0] == "layers"
-    name = _HUGGING_FACE_NAMES[keys[stacked]] + (".bias" if keys[-1] == "bias" else ".weight")
-    return name, stacked, -1 if keys[-1] == "kernel" else 1
+    """Returns a weight's Hugging Face name, whether it is stacked, and -1 if it is transposed."""
+    keys = [key.key for key in path if hasattr(key, "key")]
+    in_layer, listed = keys[0] == "layers", len(keys) < len(path)
+    name = _HUGGING_FACE_NAMES[keys[in_layer]] + (".bias" if keys[-1] == "bias" else ".weight")
+    name = name.format(path[1].idx) if listed else name
+    return name, in_layer and not listed, -1 if keys[-1] == "kernel" else 1
 
 
 def _read(

@@ -18,9 +18,8 @@ import jax.numpy as jnp
 from jax.sharding import Mesh
 from jaxtyping import Array, Bool, Float, Int, UInt32
 
-from grpo_jax.models import sharding
 from grpo_jax.models.decoder import Decoder, Weights, logits, unembedding
-from grpo_jax.models.weights import merge_lora
+from grpo_jax.models.weights import for_sampling
 from grpo_jax.sampling.cache import Cache, CacheAttention
 
 # Tokens that read the cache together. Those of a prefill mostly share their prefix; rows may not.
@@ -55,26 +54,19 @@ class Decoded(NamedTuple):
 
 
 def sampling_weights(decoder: Decoder, mesh: Mesh, weights: Weights) -> Weights:
-    """Returns a copy with one subtree for each layer, which outlives the learner's donation."""
-    stacked = {
-        name: {"layers": tree["layers"]} for name, tree in weights.items() if "layers" in tree
-    }
-    others = {name: w for name, w in weights["params"].items() if name != "layers"}
-    take = jnp.asarray if "lora" in weights else jnp.array  # Frozen weights are never donated.
-    copy = {"params": jax.tree.map(lambda w: take(w, decoder.dtype), others)}
-    for i in range(decoder.architecture.layers):
-        for name, tree in _layer(decoder, mesh, stacked, i).items():
-            copy.setdefault(name, {})[f"layer_{i}"] = tree["layers"]
-    return copy
+    """Returns the weights with one subtree for each layer; they outlive the learner's donation."""
+    outer, layers = for_sampling(decoder, mesh, weights)
+    return outer | {"each": layers}
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1))
-def _layer(decoder: Decoder, mesh: Mesh, stacked: Weights, i: int) -> Weights:
-    layer = jax.tree.map(lambda w: w[i].astype(decoder.dtype), stacked)
-    # Merging saves two products for each projection, but bfloat16 would round the adapter away.
-    if decoder.dtype == jnp.float32:
-        layer = merge_lora(layer, decoder.lora_scale)
-    return jax.lax.with_sharding_constraint(layer, sharding.shardings(mesh, layer))
+def _forward(
+    decoder: Decoder, weights: Weights, tokens: Array, positions: Array, attend: Any, cache: Any
+) -> tuple[Array, Any]:
+    x, rotation = decoder.embed(weights, tokens, positions)
+    layer, cache = jax.jit(decoder.layer), list(cache)
+    for i, own in enumerate(weights["each"]):
+        x, cache[i] = layer(own, x, rotation, attend, cache[i])
+    return decoder.final(weights, x), tuple(cache)
 
 
 def prefill(
@@ -92,7 +84,7 @@ def prefill(
     `visible[t]` marks the slots of token t and of its ancestors, which may be in the same call.
     """
     attend = CacheAttention.over(slots, visible, _PREFILL_TILE, block)
-    return decoder.apply(weights, tokens[None], positions[None], attend, cache)[1]  # type: ignore[return-value]
+    return _forward(decoder, weights, tokens[None], positions[None], attend, cache)[1]
 
 
 def draw(
@@ -191,8 +183,8 @@ def decode(
         visible = live[:, None] & (rows.visible | (jnp.arange(pool) == slots[:, None]))
         attend = CacheAttention.over(slots, visible, _DECODE_TILE, block)
         cache: Any
-        hidden, cache = decoder.apply(
-            weights, rows.token[None], rows.position[None], attend, loop.cache
+        hidden, cache = _forward(
+            decoder, weights, rows.token[None], rows.position[None], attend, loop.cache
         )
         keys = jax.vmap(_key_at)(members.key, rows.position[members.row])
         forced = members.forced[loop.step]

@@ -10,7 +10,7 @@ import pytest
 from grpo_jax.learning import losses, packing
 from grpo_jax.learning.learner import Learner
 from grpo_jax.learning.losses import Objective
-from grpo_jax.models import sharding
+from grpo_jax.models import sharding, weights
 from grpo_jax.sampling.local_model import SamplingEngine
 from grpo_jax.sampling.sampler import SamplingRequest
 from grpo_jax.training.trainer import learn
@@ -42,6 +42,8 @@ def make_learner(mesh=None, collection="lora", objective=OBJECTIVE, sizes=(256,)
     mesh = mesh or tiny.one_device()
     frozen = tiny.tiny_weights(mesh)
     trainable = {collection: frozen.pop(collection)}
+    if "params" in frozen:
+        frozen["params"] = weights.load_params("random:tiny", mesh, frozen=True)
     decoder = tiny.DECODER.clone(mesh=mesh, remat=settings.pop("remat", "elementwise"))
     learner = Learner(decoder, mesh, frozen, SGD, objective, sizes, **settings)
     return learner, learner.init(trainable)

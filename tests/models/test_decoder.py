@@ -1,4 +1,5 @@
 import json
+import operator
 
 import jax
 import jax.numpy as jnp
@@ -50,9 +51,9 @@ def save_random(folder, family):
     return model
 
 
-def our_logits(name, tokens, mesh, dtype=jnp.float32):
+def our_logits(name, tokens, mesh, dtype=jnp.float32, frozen=True):
     decoder = Decoder(weights.architecture_of(name), dtype)
-    tree = {"params": weights.load_params(name, mesh, dtype)}
+    tree = {"params": weights.load_params(name, mesh, dtype, frozen=frozen)}
     positions = np.arange(tokens.shape[1])[None]
     attend = TreeAttention(np.full_like(tokens, tokens.size), block=16)
     return jax.jit(
@@ -64,8 +65,9 @@ def our_logits(name, tokens, mesh, dtype=jnp.float32):
 def test_logits_match_transformers(tmp_path, family):
     tokens = np.random.default_rng(0).integers(96, size=(1, 48))
     expected = save_random(tmp_path, family)(torch.tensor(tokens)).logits.detach().numpy()
-    found = our_logits(str(tmp_path), tokens, sharding.make_mesh(2, 2, 2))
-    np.testing.assert_allclose(found, expected, atol=2e-4)
+    for frozen in (True, False) if family in ("biased_llama", "qwen3") else (True,):
+        found = our_logits(str(tmp_path), tokens, sharding.make_mesh(2, 2, 2), frozen=frozen)
+        np.testing.assert_allclose(found, expected, atol=2e-4)
 
 
 def test_bfloat16_is_close_and_gives_float32_logits(tmp_path):
@@ -88,12 +90,41 @@ def test_logits_match_transformers_for_the_real_model():
 def test_weights_load_straight_into_their_shardings(tmp_path):
     save_random(tmp_path, "qwen2")
     params = weights.load_params(str(tmp_path), sharding.make_mesh(1, 4, 2))
-    for array in (params["embedding"], params["layers"]["down"]["kernel"]):
+    frozen = weights.load_params(str(tmp_path), sharding.make_mesh(1, 4, 2), frozen=True)
+    kernels = params["layers"]["down"]["kernel"], frozen["layers"][1]["down"]["kernel_t"]
+    for array in (params["embedding"], *kernels):
         assert {shard.data.size for shard in array.addressable_shards} == {array.size // 8}
 
 
-def test_merging_an_adapter_keeps_the_function():
-    tree, tokens = tiny.tiny_weights(), np.arange(12)[None]
+def tiny_weights(frozen):
+    params = weights.load_params("random:tiny", tiny.one_device(), frozen=frozen)
+    return tiny.tiny_weights() | {"params": params}
+
+
+@pytest.mark.parametrize("frozen", [True, False])
+def test_sampling_weights_share_what_is_frozen_and_outlive_what_is_trained(frozen):
+    tree, tokens = tiny_weights(frozen), np.arange(12)[None]
+    expected = tiny.plain_logits(tiny.DECODER, tiny.tiny_weights(), tokens)
+    outer, layers = weights.for_sampling(tiny.DECODER, tiny.one_device(), tree)
+    if frozen:
+        shared = outer["params"] | {"layers": tuple(layer["params"] for layer in layers)}
+        assert jax.tree.all(jax.tree.map(operator.is_, shared, tree.pop("params")))
+    for donated in jax.tree.leaves(tree):
+        donated.delete()
+
+    @jax.jit
+    def layer_by_layer(outer, layers):
+        x, rotation = tiny.DECODER.embed(outer, tokens, tokens)
+        for layer in layers:
+            x, _ = tiny.DECODER.layer(layer, x, rotation, tiny.Causal(), None)
+        return logits(unembedding(outer), tiny.DECODER.final(outer, x))
+
+    np.testing.assert_allclose(layer_by_layer(outer, layers), expected, atol=1e-4)
+
+
+@pytest.mark.parametrize("frozen", [True, False])
+def test_merging_an_adapter_keeps_the_function(frozen):
+    tree, tokens = tiny_weights(frozen), np.arange(12)[None]
     adapted = tiny.plain_logits(tiny.DECODER, tree, tokens)
     merged = tiny.plain_logits(tiny.DECODER, weights.merge_lora(tree, 2.0), tokens)
     base = tiny.plain_logits(tiny.DECODER, {"params": tree["params"]}, tokens)
