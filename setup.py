@@ -81,6 +81,7 @@ setup(
         "tpu": ["jax[tpu]", "gcsfs"],
         "gcs": ["gcsfs"],
         "test": [
+            "anthropic",
             "import-linter>=2.18",
             "hypothesis",
             "ipykernel",
