@@ -26,7 +26,9 @@ def get_config() -> ConfigDict:
     # The policy, of the Llama, Qwen2 or Qwen3 family in safetensors: a name on the Hugging Face
     # Hub, NAME@REVISION, a folder, or "random:SHAPE" for random weights.
     model.name = "HuggingFaceTB/SmolLM2-135M-Instruct"
-    model.dtype = "float32"  # Or "bfloat16". Log-probs and optimiser state are always float32.
+    # "float32", "bfloat16", or "auto": bfloat16 on a TPU and on GPUs from Ampere on, and float32 on
+    # a CPU or a T4. Log-probs and optimiser state are always float32.
+    model.dtype = "auto"
     model.lora_rank = 16  # The rank of the LoRA adapter. 0 trains every weight instead.
     model.lora_alpha = 32.0  # The adapter's output is scaled by alpha / rank.
     model.context = 512  # The maximum number of tokens in a conversation.
@@ -193,14 +195,15 @@ def get_config() -> ConfigDict:
     # The learner's attention: "fused", "blocks", or "auto" for fused wherever there is a kernel.
     system.attention = "auto"
     # What the backward pass computes again. "elementwise" keeps each projection's output. "full"
-    # keeps only each layer's input: a third more arithmetic, for far less memory.
-    system.remat = "elementwise"
+    # keeps only each layer's input: a third more arithmetic, for far less memory. "auto" takes the
+    # first if a whole conversation then fits.
+    system.remat = "auto"
     # The maximum number of tokens in one prefix tree. It is lowered if memory is short.
     system.microbatch_tokens = 1280
     system.buckets = 5  # The number of microbatch shapes: more compilation for less padding.
     system.max_batch = 32  # The number of episodes that are decoded at once. The others wait.
     system.prefill_tokens = 128  # The number of prompt tokens that the sampler reads at once.
-    # The tokens in the KV cache. 0 takes what memory allows, up to max_batch * model.context.
+    # The tokens in the KV cache. 0 is max_batch * model.context. It is lowered if memory is short.
     system.cache_slots = 0
     system.cache_block = (
         128  # The number of cache slots that the sampler's attention reads at once.

@@ -14,7 +14,7 @@ from grpo_jax.models import sharding
 from grpo_jax.models.decoder import Weights
 from grpo_jax.sampling import steps
 from grpo_jax.sampling.sampler import Sampler
-from grpo_jax.training import builders, policy
+from grpo_jax.training import builders, policy, sizing
 
 
 def check(config: ConfigDict, devices: int, device_gb: float) -> dict[str, Any]:
@@ -34,7 +34,7 @@ def check(config: ConfigDict, devices: int, device_gb: float) -> dict[str, Any]:
         "sampler_weights": _sampler_weights(plan),
         "cache": _sampler(plan).cache_shapes,
     }
-    gb = {name: policy.bytes_per_device(tree) / 1e9 for name, tree in held.items()}
+    gb = {name: sizing.bytes_per_device(tree) / 1e9 for name, tree in held.items()}
     # A CPU would copy every bfloat16 array to float32. Compiling in float32 gives an upper bound.
     gb |= _working_gb(config, _in_float32(plan) if jax.default_backend() == "cpu" else plan)
 

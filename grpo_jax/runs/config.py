@@ -32,15 +32,15 @@ _KEYWORDS = {
     "method": "method",
 }
 _CHOICES = {
-    "model.dtype": ("float32", "bfloat16"),
+    "model.dtype": ("auto", "float32", "bfloat16"),
     "warm_start.kind": ("format", "correct", "remote"),
     "grpo.variant": ("grpo", "dr_grpo", "dapo", "gspo", "cispo", "ppo"),
     "grpo.average": (None, "sequence", "token", "constant"),
     "grpo.staleness": (0, 1),
     "optimizer.schedule": ("constant", "linear", "cosine"),
-    "reward.judge.dtype": (None, "float32", "bfloat16"),
+    "reward.judge.dtype": (None, "auto", "float32", "bfloat16"),
     "system.attention": ("auto", "blocks", "fused"),
-    "system.remat": ("elementwise", "full"),
+    "system.remat": ("auto", "elementwise", "full"),
 }
 _POSITIVE = """model.context model.lora_alpha
     data.num_train data.max_hits data.read_chars data.result_chars data.max_rows data.tool_seconds

@@ -158,8 +158,12 @@ class Workdir:
         return self.config(mesh | {"system.distributed": False} | overrides)
 
     def carried_over(self, config: ConfigDict) -> ConfigDict:
-        """Returns a checked copy of `config`, in which an unset sticky field is the run's own."""
+        """Returns a checked copy of `config`, in which an unset sticky field is the run's own.
+
+        So is `model.dtype` if it is "auto", since a run that named its dtype must keep it.
+        """
         names = [name for name in registry.listed("sticky_fields") if config[name] is None]
+        names += ["model.dtype"] * (config.model.dtype == "auto")
         is_kept = names and (self.path / "config.json").exists()
         is_kept = is_kept and (self.holds_run() or self.read("summary") is not None)
         kept = {name: self.stored_config()[name] for name in names if is_kept}

@@ -1,0 +1,97 @@
+"""Chooses the dtype and the attention kernels for a device, and says how much memory it has.
+
+    device                  dtype     learner   sampler
+    CPU                     float32   blocks    xla
+    GPU before Ampere (T4)  float32   blocks    xla
+    later GPU               bfloat16  cuDNN     cudnn
+    TPU                     bfloat16  Splash    tpu
+
+A T4 has no bfloat16 arithmetic: XLA widens each weight to float32 for each product, which saves
+memory but moves 2.5 times the bytes. Its float16 is fast, but has too small a range for unscaled
+gradients. So it computes in float32.
+
+Every choice reads the device that it is given and never the default backend, so that it also holds
+when compiling for a device that is not here.
+"""
+
+import os
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import psutil
+
+from grpo_jax.models.decoder import Architecture
+from grpo_jax.types import InputError
+
+_AMPERE = 8.0
+# JAX takes only 75% of a GPU unless told otherwise. The rest is for CUDA's own context and kernels.
+_GPU_FRACTION = 0.9
+_FRACTION_VARIABLES = ("XLA_PYTHON_CLIENT_MEM_FRACTION", "XLA_CLIENT_MEM_FRACTION")
+
+
+def has_bfloat16(device: Any) -> bool:
+    """Returns whether the device multiplies bfloat16 matrices without widening them."""
+    if device.platform != "gpu":
+        return device.platform == "tpu"
+    capability = _cuda_capability(device)
+    return capability is None or capability >= _AMPERE
+
+
+def dtype(setting: str, device: Any) -> Any:
+    """Returns the dtype that a setting such as `model.dtype` means on this device."""
+    if setting == "auto":
+        setting = "bfloat16" if has_bfloat16(device) else "float32"
+    return jnp.dtype(setting)
+
+
+def fuses_attention(setting: str, device: Any, dtype: Any, architecture: Architecture) -> bool:
+    """Returns whether the learner uses a fused kernel, given `system.attention`."""
+    if device.platform != "gpu":
+        return setting == "fused" or (setting == "auto" and device.platform == "tpu")
+    has_kernel = _has_cudnn_attention(device, dtype, architecture)
+    if setting == "fused" and not has_kernel:
+        raise InputError(
+            f"system.attention=fused needs an Ampere or later GPU, bfloat16, and heads of at most "
+            f"128 features. This is a {device.device_kind} in {dtype}, with heads of "
+            f"{architecture.head_size}. Set system.attention=auto."
+        )
+    return has_kernel and setting != "blocks"
+
+
+def sampler_kernel(device: Any, dtype: Any, architecture: Architecture) -> str:
+    """Returns the sampler's attention kernel: "cudnn", "tpu" or "xla"."""
+    if device.platform == "tpu" and architecture.head_size % 128 == 0:  # A TPU's lanes.
+        return "tpu"
+    return "cudnn" if _has_cudnn_attention(device, dtype, architecture) else "xla"
+
+
+def claim_gpu_memory() -> None:
+    """Lets JAX take 90% of each GPU, unless the user chose a share or JAX has already started."""
+    if not any(map(os.environ.get, _FRACTION_VARIABLES)):
+        os.environ[_FRACTION_VARIABLES[0]] = str(_GPU_FRACTION)
+
+
+def gpu_fraction() -> float:
+    """Returns the share of a GPU's memory that a run started from this environment would have."""
+    return float(next(filter(None, map(os.environ.get, _FRACTION_VARIABLES)), _GPU_FRACTION))
+
+
+def memory() -> int:
+    """Returns the bytes that JAX may use on a device here. Free bytes would vary between hosts."""
+    stats = jax.local_devices()[0].memory_stats()
+    if stats:
+        return stats["bytes_limit"]
+    return psutil.virtual_memory().total // jax.local_device_count()
+
+
+def _cuda_capability(device: Any) -> float | None:
+    """Returns an NVIDIA GPU's compute capability, or None for any other device."""
+    text = str(getattr(device, "compute_capability", ""))  # AMD's read like "gfx942".
+    return float(text) if text[:1].isdigit() else None
+
+
+def _has_cudnn_attention(device: Any, dtype: Any, architecture: Architecture) -> bool:
+    is_ampere = (_cuda_capability(device) or 0) >= _AMPERE
+    head_fits = architecture.head_size <= 128 and architecture.head_size % 8 == 0
+    return is_ampere and dtype == jnp.bfloat16 and head_fits
