@@ -29,7 +29,8 @@ from grpo_jax.types import Trajectory
 
 _CHUNK = 128
 _MAX_FUSED = 16384  # A fused kernel needs the whole mask: 268 million flags at this length.
-_MEANS = ("kl", "clipped", "logprob_gap")  # Metrics that are averaged over the sampled tokens.
+# Metrics that are averaged over the sampled tokens.
+_MEANS = ("kl", "clipped", "logprob_gap", "importance_capped")
 _CRITIC_MEANS = ("value", "value_loss")
 
 _States = Float[Array, "C B S D"]
@@ -312,7 +313,8 @@ def _accumulate(
             terms |= {"value": values, "value_loss": errors}
         total = ((token_losses + objective.kl * kl) * batch.weight).sum()
         gap = jnp.abs(old - batch.sampler_logprobs)
-        terms |= {"logprob_gap": gap, "tokens": real}
+        _, capped = losses.importance_weights(old, batch.sampler_logprobs, objective)
+        terms |= {"logprob_gap": gap, "importance_capped": capped, "tokens": real}
         return total, {"loss": total, **{name: (x * real).sum() for name, x in terms.items()}}
 
     return _placed(mesh, jax.tree.map(jnp.add, sums, jax.grad(loss, has_aux=True)(trainable)))
