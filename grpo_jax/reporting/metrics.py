@@ -13,7 +13,6 @@ from pathlib import Path
 from typing import Any
 
 from etils import epath
-from tensorboardX import SummaryWriter
 
 from grpo_jax.records import reading
 from grpo_jax.text import printable
@@ -50,6 +49,8 @@ class MetricsWriter:
         resume_step: int,
         callback: Callable[[int, Mapping[str, float]], None] | None = None,
     ) -> None:
+        from tensorboardX import SummaryWriter  # It imports PyTorch if that is installed.
+
         self._path = Path(workdir) / _FILE
         self._callback = callback
         self._path.parent.mkdir(parents=True, exist_ok=True)
