@@ -29,6 +29,8 @@ _GENERATED = {"shop": shop.shop, "near_misses": near_misses.near_misses}
 _PUBLIC: dict[str, Callable[[Path, int], Stream]] = {
     "snips": public.snips,
     "snips_lower": functools.partial(public.snips, lower=True),
+    "hwu64": public.requests,
+    "requests": public.requests,
     "geoquery": public.geoquery,
     "paws": public.paws,
     "drift": public.drift,

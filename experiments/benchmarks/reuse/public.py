@@ -1,4 +1,4 @@
-"""Reads streams from SNIPS, GeoQuery and PAWS, in the formats that their authors publish."""
+"""Reads streams from SNIPS, GeoQuery and PAWS as their authors publish them, or from a file."""
 
 import csv
 import json
@@ -14,6 +14,7 @@ from grpo_jax.types import InputError
 
 _HALF_OF_DRIFT = 4000
 _MISTAKES = 0.1
+_REQUEST = {"query": str, "tool": str, "arguments": dict}
 _PAWS_PAIRS = 2000
 _PAWS_DELAY = 50  # Pairs between a sentence and its twin.
 
@@ -51,6 +52,22 @@ def _shuffled(requests: list[GoldCall], seed: int, measured: int) -> Stream:
 def snips(folder: Path, seed: int, lower: bool = False) -> Stream:
     """Returns SNIPS in a seeded order. With `lower`, no capitals give the values away."""
     return _shuffled(_read_snips(folder, lower), seed, 3000)
+
+
+def requests(folder: Path, seed: int) -> Stream:
+    """Returns any set of requests with their right calls, such as HWU64, in a seeded order.
+
+    Each line of `requests.jsonl` holds a `query`, a `tool` and its `arguments`.
+    """
+    with (folder / "requests.jsonl").open(encoding="utf-8-sig") as file:
+        rows = [json.loads(line) for line in file if line.strip()]
+    if not rows:
+        raise ValueError("requests.jsonl is empty")
+    for number, row in enumerate(rows, 1):
+        if not all(isinstance(row, dict) and isinstance(row.get(k), t) for k, t in _REQUEST.items()):
+            raise ValueError(f"request {number} needs text in query and tool, and object arguments")
+    found = [GoldCall(row["query"], Call(row["tool"], row["arguments"])) for row in rows]
+    return _shuffled(found, seed, min(3000, (len(found) + 2) // 3))
 
 
 def drift(folder: Path, seed: int) -> Stream:
