@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING
 from absl import flags
 
 from grpo_jax.experiments.launch import launch
-from grpo_jax.reuse import AUDIT_RATE, ERROR_BUDGET, read_rollout
+from grpo_jax.reuse import AUDIT_RATE, ERROR_BUDGET, WASTE_BUDGET, read_rollout
 from grpo_jax.types import InputError, Options
 
 if TYPE_CHECKING:
@@ -33,6 +33,12 @@ _REPLAYABLE = flags.DEFINE_list(
 )
 _BUDGET = flags.DEFINE_float(
     "error_budget", ERROR_BUDGET, "The share of reused episodes that may get a wrong turn.", 0, 1
+)
+_WASTE = flags.DEFINE_float(
+    "waste_budget", WASTE_BUDGET, "The share of look-ups' reads that may be wasted; 0 is off.", 0, 1
+)
+_EXAMPLES = flags.DEFINE_bool(
+    "examples", False, "Show the model the nearest successful conversation."
 )
 _AUDIT = flags.DEFINE_float(
     "audit_rate", AUDIT_RATE, "The share of episodes that go to the model as a check.", 0, 1
@@ -108,6 +114,8 @@ def main(words: list[str], overrides: dict[str, str]) -> None:
     reuse = Reuse(
         store,
         error_budget=_BUDGET.value,
+        waste_budget=_WASTE.value,
+        examples=_EXAMPLES.value,
         audit_rate=_AUDIT.value,
         reuse_unrated=_UNRATED.value,
         redact=redact,
