@@ -55,6 +55,11 @@ _HARMLESS = {
         x-client-version x-fern-* x-goog-api-client x-initiator x-ms-return-client-request-id
         x-ms-useragent x-openai-client-user-agent x-openrouter-categories x-openrouter-title
         x-sdk-version x-session-affinity x-stainless-* x-title x-user-agent""",
+    "Anthropic's clients": """
+        anthropic-beta x-app x-claude-code-agent-id x-claude-code-agent-type
+        x-claude-code-compaction x-claude-code-context-compacted x-claude-code-parent-agent-id
+        x-claude-code-prev-tool-durations x-claude-code-prompt-id x-claude-code-request-class
+        x-claude-code-session-id""",
     "load balancers and CDNs": """
         cdn-loop cf-connecting-ip cf-connecting-ipv6 cf-ew-via cf-ipcountry cf-ray cf-visitor
         client-ip cloudfront-forwarded-proto cloudfront-is-* cloudfront-viewer-* disguised-host
@@ -142,7 +147,10 @@ def verdict_of(error_status: int | None, body: Any = None) -> Verdict | None:
     """
     if error_status is not None:
         return "refused" if error_status == 401 else None
-    is_completion = isinstance(body, Mapping) and body.keys() & {"choices", "output", "response"}
+    is_completion = isinstance(body, Mapping) and (
+        body.keys() & {"choices", "output", "response"}
+        or body.get("type") in ("message", "message_start")  # Anthropic's.
+    )
     return "accepted" if is_completion else None
 
 

@@ -1,7 +1,8 @@
 """Reads a chat completions request for the engine, or says why it must bypass the memory."""
 
+import itertools
 import json
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -12,6 +13,8 @@ from grpo_jax.reuse.recall import fits
 from grpo_jax.reuse.steps import read_episode
 from grpo_jax.types import Conversation, Message, Tool, Trajectory
 
+# A request has this field if calls would need a thinking block, which only the provider can sign.
+MUST_THINK = "reuse.must_think"
 # Any other field scopes the memory, since it may change what a good reply is.
 _ROUTINE = frozenset(
     [
@@ -31,6 +34,7 @@ _ROUTINE = frozenset(
         "prompt_cache_retention",
         "reasoning_effort",
         "prediction",
+        MUST_THINK,
     ]
 )
 _DEFAULTS = {"tool_choice": "auto", "n": 1, "logprobs": False, "parallel_tool_calls": True}
@@ -43,26 +47,12 @@ _MAX_MESSAGES = 512
 
 
 class Bypass(Exception):
-    """Says that a request goes straight to the model. Its argument is the reason.
-
-    | Reason                    | The request                                                    |
-    |---------------------------|----------------------------------------------------------------|
-    | follow_up                 | has more than one user message                                 |
-    | other_conversation        | has, say, a call with broken arguments or no result            |
-    | not_text, other_tools     | has images, audio or files; has tools that are not functions   |
-    | several_choices, logprobs | asks for them                                                  |
-    | provider_state            | refers to a response, conversation or prompt that the provider |
-    |                           | holds, or runs in the background                               |
-    | too_long, unreadable      | has over 512 messages (or 1 MB at the proxy); is malformed     |
-    | off                       | came while the rollout was off                                 |
-
-    The proxy also counts `memory_failed` (an error, or over 5 s of waiting) and `other_route`.
-    """
+    """Says that a request goes straight to the model. Its argument is a code from `reasons.py`."""
 
 
 @dataclass(frozen=True)
 class ChatRequest:
-    """Holds one user message and the calls and results that have followed it."""
+    """Holds a conversation so far, which ends in a user's message or in the results of calls."""
 
     messages: tuple[Message, ...]
     tools: tuple[Tool, ...]
@@ -70,11 +60,23 @@ class ChatRequest:
     context: Mapping[str, str]  # Each field that scopes the memory, as JSON.
     tool_choice: Any = "auto"
     response_format: Any = None
+    must_think: bool = False
+
+    @property
+    def round(self) -> tuple[Message, ...]:
+        """Returns the latest user message, and the calls and results that have followed it."""
+        return _last_round(self.messages)
 
     @property
     def query(self) -> str:
-        """Returns the user's message."""
-        return next(message.content for message in self.messages if message.role == "user")
+        """Returns the latest user message."""
+        return self.round[0].content
+
+    @property
+    def is_first_round(self) -> bool:
+        """Returns whether nothing but the system prompt stands before the latest user message."""
+        spoken = itertools.dropwhile(lambda message: message.role == "system", self.messages)
+        return len(list(spoken)) == len(self.round)
 
     def ended_by(self, reply: Message) -> Trajectory:
         """Returns the episode as it stands with this reply."""
@@ -83,9 +85,11 @@ class ChatRequest:
         return Trajectory((conversation,), reply.content, status)  # type: ignore[arg-type]
 
     def previous_turn(self) -> "tuple[ChatRequest, Message] | None":
-        """Returns the episode's request before this one and its reply, if there was one."""
-        at = max((i for i, m in enumerate(self.messages) if m.role == "assistant"), default=0)
-        return (replace(self, messages=self.messages[:at]), self.messages[at]) if at else None
+        """Returns the round's request before this one and its reply, if there was one."""
+        if len(self.round) == 1:
+            return None
+        at = max(i for i, message in enumerate(self.messages) if message.role == "assistant")
+        return replace(self, messages=self.messages[:at]), self.messages[at]
 
     def allows(self, turn: Message) -> bool:
         """Returns whether the turn keeps to the request's `tool_choice` and `response_format`."""
@@ -120,11 +124,10 @@ def read_request(fields: Mapping[str, Any], replayable: Collection[str]) -> Chat
         messages = tuple(_marked(read_message(message)) for message in sent)
     except ValueError:
         raise Bypass("not_text") from None
-    if (episode := read_episode(messages)) is None or episode.reply is not None:
-        asked = sum(message.role == "user" for message in messages)
-        raise Bypass("follow_up" if asked > 1 else "other_conversation")
-    if speakers := [m["name"] for m in sent if m["role"] == "user" and m.get("name")]:
-        given["speaker"] = speakers[0]
+    if (so_far := read_episode(_last_round(messages))) is None or so_far.reply is not None:
+        raise Bypass("other_conversation")
+    if speakers := sorted({str(m["name"]) for m in sent if m["role"] == "user" and m.get("name")}):
+        given["speaker"] = speakers if len(speakers) > 1 else speakers[0]
     if given.get("temperature") != 0:
         given[SAMPLED] = True
     try:
@@ -133,7 +136,13 @@ def read_request(fields: Mapping[str, Any], replayable: Collection[str]) -> Chat
         raise Bypass("unreadable") from None
     tools = tuple(replace(tool, replayable=tool.name in replayable) for tool in tools)
     constraints = (given.get("tool_choice", "auto"), given.get("response_format"))
-    return ChatRequest(messages, tools, model, context, *constraints)
+    return ChatRequest(messages, tools, model, context, *constraints, MUST_THINK in given)
+
+
+def _last_round(messages: Sequence[Message]) -> tuple[Message, ...]:
+    """Returns the messages from the latest user message on, without any system messages."""
+    users = [i for i, message in enumerate(messages) if message.role == "user"]
+    return tuple(m for m in messages[users[-1] :] if m.role != "system") if users else ()
 
 
 def _marked(message: Message) -> Message:

@@ -26,6 +26,7 @@ from fastapi.responses import HTMLResponse, JSONResponse
 from grpo_jax.serving import http
 from grpo_jax.serving.chat_wire import ChatWire, Wire
 from grpo_jax.serving.http import Headers, Incoming, ProxyError, Relay, Upstream
+from grpo_jax.serving.messages_wire import MessagesWire
 from grpo_jax.serving.proxy import Proxy
 from grpo_jax.serving.ratings import BackgroundJudge, take_feedback
 from grpo_jax.serving.responses_wire import ResponsesWire
@@ -49,8 +50,11 @@ _log = logging.getLogger(__name__)
 
 def wire_of(request: Incoming) -> Wire | None:
     """Returns the API of a request for a completion, whatever deployment its path names."""
-    found = (wire for route, wire in _WIRES.items() if request.path.endswith(route))
-    return next(found, None) if request.method == "POST" else None
+    if request.method != "POST":
+        return None
+    if request.path == "/messages":  # Not OpenAI's /threads/ID/messages.
+        return MessagesWire()
+    return next((wire for route, wire in _WIRES.items() if request.path.endswith(route)), None)
 
 
 def build_app(
@@ -84,7 +88,8 @@ def build_app(
     async def refuse(request: Request, refused: ProxyError) -> Response:
         asks = refused.status == 401 and request.url.path == "/status"
         login = {"www-authenticate": 'Basic realm="The password is your API key"'} if asks else {}
-        return JSONResponse(refused.body, refused.status, login)
+        body = refused.body_for(request.url.path, request.headers.items())
+        return JSONResponse(body, refused.status, login)
 
     @app.api_route("/v1/{_:path}", methods=_METHODS)
     @app.api_route("/openai/{_:path}", methods=_METHODS)

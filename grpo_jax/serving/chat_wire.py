@@ -1,6 +1,6 @@
 """Defines what the proxy needs of a wire format, and implements `/v1/chat/completions`.
 
-It also reads server-sent events, which both formats use.
+It also reads server-sent events, which all formats use.
 """
 
 import contextlib
@@ -11,13 +11,15 @@ from typing import Any, Protocol
 
 from grpo_jax.clients.openai_wire import error_status, read_reply, write_completion
 from grpo_jax.clients.streams import StreamedCompletion, chunks_of
+from grpo_jax.reuse.examples import with_note
 from grpo_jax.reuse.handover import new_completion_id
 from grpo_jax.serving.http import BrokenStream, Reply, json_reply
 from grpo_jax.types import Message
 
 Fields = Mapping[str, Any]
 
-_OPENING_EVENTS = ("response.created", "response.queued", "response.in_progress")
+_OPENING_EVENTS = ["response.created", "response.queued", "response.in_progress"]
+_OPENING_EVENTS += ["message_start", "ping"]
 
 
 @dataclass(frozen=True)
@@ -41,8 +43,14 @@ class Wire(Protocol):
     def as_chat(self, fields: Fields) -> Fields:
         """Returns the request as a chat completions request. Raises `Bypass`."""
 
-    def thread(self, fields: Fields) -> tuple[Any, Sequence[str]]:
-        """Returns the last thing that the user said, and the ids of the calls answered since."""
+    def transcript(self, fields: Fields) -> Sequence[Fields]:
+        """Returns the history as chat messages, even that of a request which bypasses the memory.
+
+        Only their roles, texts and call ids are read, to follow the conversation.
+        """
+
+    def with_note(self, fields: Fields, index: int, text: str) -> Fields:
+        """Returns the request with `text` appended to one of its user messages, by its index."""
 
     def read(self, body: Fields) -> ParsedReply:
         """Returns the reply in a body that was not streamed."""
@@ -124,8 +132,10 @@ async def peek(reply: Reply) -> tuple[Reply, int | None, str]:
 
 def status_within(data: Any) -> int | None:
     """Returns the status of an error inside a 200 or an event, or None if there is none."""
-    is_event = isinstance(data, dict) and data.get("type") == "response.failed"
-    return error_status(data["response"] if is_event else data)
+    kind = data.get("type") if isinstance(data, dict) else None
+    if kind == "message_start":  # Its `message` is the reply, not an error's text.
+        return None
+    return error_status(data["response"] if kind == "response.failed" else data)
 
 
 def _has_content(event: Fields) -> bool:
@@ -143,15 +153,13 @@ class ChatWire:
         """Returns the request, which already has that form."""
         return fields
 
-    def thread(self, fields: Fields) -> tuple[Any, Sequence[str]]:
-        """Returns the last thing that the user said, and the ids of the calls answered since."""
-        said, answered = None, list[str]()
-        for message in fields["messages"]:
-            if message["role"] == "user":
-                said, answered = message["content"], []
-            elif message["role"] == "tool":
-                answered.append(message["tool_call_id"])
-        return said, answered
+    def transcript(self, fields: Fields) -> Sequence[Fields]:
+        """Returns the history, which already has that form."""
+        return fields["messages"]
+
+    def with_note(self, fields: Fields, index: int, text: str) -> Fields:
+        """Returns the request with `text` appended to one of its user messages, by its index."""
+        return {**fields, "messages": with_note(fields["messages"], index, text)}
 
     def read(self, body: Fields) -> ParsedReply:
         """Returns the reply in a body that was not streamed."""

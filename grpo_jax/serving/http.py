@@ -18,6 +18,8 @@ Headers = Sequence[tuple[str, str]]  # Names are in lower case.
 
 _MAX_DEPTH = 64
 _TOKEN_HEADER = "x-access-token"
+_ANTHROPIC_ERRORS = {401: "authentication_error", 403: "permission_error", 404: "not_found_error"}
+_ANTHROPIC_ERRORS |= {413: "request_too_large"}
 
 
 @dataclass(frozen=True)
@@ -33,7 +35,8 @@ class Incoming:
     @property
     def deployment(self) -> str:
         """Returns what stands before a completion's route, such as Azure's /deployments/NAME."""
-        return re.sub(r"^(/openai\b)?(/v1\b)?|/(chat/completions|responses)$", "", self.path)
+        around = r"^/messages$|^(/openai\b)?(/v1\b)?|/(chat/completions|responses)$"
+        return re.sub(around, "", self.path)
 
 
 @dataclass(frozen=True)
@@ -76,18 +79,25 @@ class Upstream(Protocol):
 
 
 class ProxyError(Exception):
-    """An error that the proxy itself answers with, in OpenAI's form."""
+    """An error that the proxy itself answers with."""
 
     def __init__(self, status: int, code: str, message: str) -> None:
         super().__init__(message)
-        kind = "server_error" if status >= 500 else "invalid_request_error"
-        self.status = status
-        self.body = {"error": {"message": message, "type": kind, "param": None, "code": code}}
+        self.status, self.code = status, code
 
-    @property
-    def reply(self) -> Reply:
+    def body_for(self, path: str, headers: Headers) -> dict[str, Any]:
+        """Returns the error in Anthropic's form if the request is of that API, or in OpenAI's."""
+        error, is_ours = {"message": str(self), "code": self.code}, self.status >= 500
+        if path.removeprefix("/v1") == "/messages" or "anthropic-version" in dict(headers):
+            kind = "api_error" if is_ours else "invalid_request_error"
+            kind = _ANTHROPIC_ERRORS.get(self.status, kind)
+            return {"type": "error", "error": error | {"type": kind}}
+        kind = "server_error" if is_ours else "invalid_request_error"
+        return {"error": error | {"type": kind, "param": None}}
+
+    def reply_to(self, request: Incoming) -> Reply:
         """Returns the error as a reply."""
-        return json_reply(self.body, self.status)
+        return json_reply(self.body_for(request.path, request.headers), self.status)
 
 
 class BrokenStream(Exception):
@@ -178,7 +188,7 @@ def admitted(headers: Headers, token: str) -> Headers:
     """Returns the headers without the access token, which is ours alone. Raises `ProxyError`."""
     if not token:
         return headers
-    forms = {_TOKEN_HEADER: token, "authorization": f"Bearer {token}"}
+    forms = {_TOKEN_HEADER: token, "x-api-key": token, "authorization": f"Bearer {token}"}
     others = [
         (name, value)
         for name, value in headers

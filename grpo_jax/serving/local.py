@@ -52,7 +52,7 @@ class Local:
         try:
             reply = await self._answer(request)
         except ProxyError as refused:
-            reply = refused.reply
+            reply = refused.reply_to(request)
         yield reply
 
     async def close(self) -> None:
@@ -63,9 +63,8 @@ class Local:
             model = {"id": self.name, "object": "model", "created": 0, "owned_by": "local"}
             return json_reply({"object": "list", "data": [model]})
         if (wire := wire_of(request)) is None:
-            raise ProxyError(
-                404, "unknown_route", "A checkpoint serves chat completions and responses."
-            )
+            served = "A checkpoint serves chat completions, responses and messages."
+            raise ProxyError(404, "unknown_route", served)
         fields = {"model": self.name} | (read_object(request.body) or {})
         try:
             message = await self._complete(wire.as_chat(fields))

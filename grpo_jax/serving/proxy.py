@@ -6,11 +6,10 @@ import logging
 import time
 from collections.abc import AsyncIterator
 from dataclasses import replace
-from typing import Any
 
-from grpo_jax.memory.records import digest
+from grpo_jax.reuse.conversations import CONVERSATION_HEADER, Thread, user_of
 from grpo_jax.reuse.credentials import Verdict, verdict_of
-from grpo_jax.reuse.handover import Attempts
+from grpo_jax.reuse.handover import Attempts, Provider
 from grpo_jax.reuse.recall import Decision
 from grpo_jax.reuse.requests import Bypass, ChatRequest, read_request
 from grpo_jax.reuse.tracking import Exchange, with_suffix
@@ -25,8 +24,9 @@ from grpo_jax.serving.chat_wire import (
     status_within,
     with_unique_id,
 )
-from grpo_jax.serving.episodes import EpisodeBranch
+from grpo_jax.serving.episodes import OpenRound
 from grpo_jax.serving.http import BrokenStream, Incoming, ProxyError, Reply, Upstream, memory_failed
+from grpo_jax.serving.messages_wire import MessagesAttempts, MessagesWire
 from grpo_jax.serving.responses_wire import OURS, ResponsesWire, with_stored_items
 from grpo_jax.serving.service import RecentDecision, Service
 from grpo_jax.serving.tenants import Tenant
@@ -35,6 +35,7 @@ from grpo_jax.types import Message
 _MAX_TRACED_BYTES = 2**20  # Tracing a longer request would take more time than it could save.
 _MAX_SHOWN_QUERY = 200
 _CLIENT_LEFT = 499
+_OTHER_ROUTE = {"x-reuse-action": "bypass", "x-reuse-reason": "other_route"}
 
 _log = logging.getLogger(__name__)
 
@@ -60,24 +61,26 @@ class Proxy:
                 fields, incoming = full, replace(incoming, body=json.dumps(full).encode())
         call, status = _HttpCall(self._service, wire, tenant, incoming, fields), _CLIENT_LEFT
         await call.begin()
-        episode = call.branch.episode
+        episode = call.opened.round.episode
         try:
             async with contextlib.AsyncExitStack() as stack:
                 if message := await call.decide():
                     body = wire.write(fields, message)
                     if keeps_state:
                         self._responses.keep(tenant.name, episode, fields, body, len(incoming.body))
-                    else:
+                    elif isinstance(wire, ChatWire):
                         body = call.provider.with_placeholders(body)
                     call.on_reply(ParsedReply(body["id"], message))
                     reply = reply_with(wire, fields, body)
                 else:
-                    attempts = Attempts(call.provider, fields, wire.history)
+                    if (shown := call.with_example()) is not None:
+                        fields, incoming = shown, replace(incoming, body=json.dumps(shown).encode())
+                    attempts = self._attempts(wire, call.provider, fields)
                     reply = await stack.enter_async_context(self._ask(incoming, attempts))
                     reply = await call.relay(reply)
                 status = reply.status
                 ours = {"x-trajectory-id": episode.id, "x-reuse-action": call.action}
-                yield reply.with_headers(ours)
+                yield reply.with_headers(ours | {"x-reuse-reason": call.code})
         finally:
             call.end(status)
 
@@ -85,16 +88,25 @@ class Proxy:
     async def other_route(self, tenant: Tenant, incoming: Incoming) -> AsyncIterator[Reply]:
         """Relays any other request. Its success says nothing of the key, which it may not need."""
         if ours := await self._stored_response(tenant, incoming):
-            yield ours
+            yield ours.with_headers(_OTHER_ROUTE)
             return
         self._service.metrics.bypasses.labels("other_route").inc()
         async with self._upstream.open(incoming) as reply:
             self._service.metrics.requests.labels("bypass", reply.status).inc()
             await self._service.keys.note(tenant.credential, verdict_of(reply.status), time.time())
-            yield reply.with_headers({"x-reuse-action": "bypass"})
+            yield reply.with_headers(_OTHER_ROUTE)
+
+    def _attempts(
+        self, wire: Wire, provider: Provider, fields: Fields
+    ) -> Attempts | MessagesAttempts:
+        if isinstance(wire, MessagesWire):
+            return MessagesAttempts(provider, fields)
+        return Attempts(provider, fields, wire.history)
 
     @contextlib.asynccontextmanager
-    async def _ask(self, incoming: Incoming, attempts: Attempts) -> AsyncIterator[Reply]:
+    async def _ask(
+        self, incoming: Incoming, attempts: Attempts | MessagesAttempts
+    ) -> AsyncIterator[Reply]:
         """Sends a request upstream, and again in another form while our turns in it are refused."""
         while True:
             changed = attempts.changed
@@ -114,12 +126,12 @@ class Proxy:
             standing = await self._service.keys.admit(tenant.credential)
             await self._service.drop_forgotten()
         except ProxyError as refused:
-            return refused.reply
+            return refused.reply_to(incoming)
         except Exception:
-            return memory_failed().reply
+            return memory_failed().reply_to(incoming)
         if standing != "accepted" and incoming.method != "DELETE":
             cause = "The provider has not accepted this key lately. Ask for a completion first."
-            return ProxyError(403, "key_unconfirmed", cause).reply
+            return ProxyError(403, "key_unconfirmed", cause).reply_to(incoming)
         return self._responses.answer(tenant.name, incoming)
 
 
@@ -130,7 +142,7 @@ class _HttpCall:
     always `end`.
     """
 
-    branch: EpisodeBranch
+    opened: OpenRound
 
     def __init__(
         self, service: Service, wire: Wire, tenant: Tenant, incoming: Incoming, fields: Fields
@@ -139,22 +151,22 @@ class _HttpCall:
         self._incoming, self._fields = incoming, fields
         model = [incoming.deployment, fields.get("model")]
         self.provider = service.providers.of(tenant.name, model)
-        self.action, self._reason = "bypass", "unreadable"
+        self.action, self.code, self._reason = "bypass", "unreadable", ""
         self._exchange: Exchange | None = None  # None for a bypass.
         self._claims: dict[str, bool] = {}  # By completion id, whether it is this reply's alone.
         self._unshown: RecentDecision | None = None  # Until the key is known to be good.
         self._asked, self._deciding = time.time(), 0.0
 
     async def begin(self) -> None:
-        """Finds the branch of an episode that this request goes on with, or begins one."""
-        self._said, self._answered, opening = None, list[str](), None
-        with contextlib.suppress(Exception):  # Only the episode's id is lost.
-            said, answered = self._wire.thread(self._fields)
-            self._said, self._answered = said, list(map(str, answered))
-            opening = digest(self._fields.get("instructions") or self._fields["messages"][0])
-        link = self._link() if self._answered else None
-        self.branch = await self._service.episodes.begin_turn(self._tenant.name, link, opening)
-        self._earlier_turn = self.branch.last_turn
+        """Finds the conversation and the round that this request goes on with, or begins them."""
+        tenant, fields = self._tenant.name, self._fields
+        name = dict(self._incoming.headers).get(CONVERSATION_HEADER, "").strip()
+        try:
+            self._thread = Thread(tenant, user_of(fields), self._wire.transcript(fields), name)
+        except Exception:  # What is malformed is the provider's to refuse.
+            self._thread = Thread(tenant, user_of(fields), (), name)
+        self.opened = await self._service.episodes.begin_turn(tenant, self._thread, name)
+        self._earlier_turn = self.opened.last_turn
 
     async def decide(self) -> Message | None:
         """Returns the reply if memory serves it."""
@@ -162,19 +174,31 @@ class _HttpCall:
         try:
             decided = await self._service.workers.run(self._ask_engine, self._read())
         except Bypass as bypass:
-            self._reason = str(bypass)
+            self.code = str(bypass)
         except Exception as error:  # The agent must not fail for want of its memory.
             _log.warning("The memory failed, so the request went upstream: %r", error)
-            self._reason = "memory_failed"
+            self.code = "memory_failed"
         else:
             self._exchange, self._unshown, is_accepted = decided
             decision = self._exchange.decision
-            self.action, self._reason, message = decision.action, decision.reason, decision.message
+            self.action, self.code, self._reason = decision.action, decision.code, decision.reason
+            message = decision.message
             if is_accepted:
                 self._show()
         self._decided = time.perf_counter()
         self._deciding = self._decided - started
         return message
+
+    def with_example(self) -> Fields | None:
+        """Returns the request with the conversation's example in it, or None if it has none."""
+        if not (self._exchange and (example := self._exchange.example)):
+            return None
+        self._exchange.example = None  # It is another episode's text, which a forget would miss.
+        try:
+            return self._wire.with_note(self._fields, *example)
+        except Exception as error:
+            _log.warning("The example could not be shown: %r", error)
+            return None
 
     async def relay(self, reply: Reply) -> Reply:
         """Returns the upstream's reply, and reads it on its way. An unreadable one is relayed too.
@@ -191,9 +215,8 @@ class _HttpCall:
         try:
             body = b"".join([chunk async for chunk in chunks])
         except BrokenStream:
-            return ProxyError(
-                502, "upstream_broke_off", "The upstream's reply was cut short."
-            ).reply
+            broke_off = ProxyError(502, "upstream_broke_off", "The upstream's reply was cut short.")
+            return broke_off.reply_to(self._incoming)
         with contextlib.suppress(Exception):
             data = json.loads(body)
             await self._on_verdict(verdict_of(status_within(data), data))
@@ -205,52 +228,45 @@ class _HttpCall:
 
     def on_reply(self, parsed: ParsedReply | None) -> None:
         """Takes the reply so far. Call it before the client has it, since it may go on at once."""
-        episodes, branch, exchange = self._service.episodes, self.branch, self._exchange
-        branch.last_turn = self._earlier_turn
-        self._service.note_new_text(branch.episode)
+        service, opened, exchange = self._service, self.opened, self._exchange
+        opened.last_turn = self._earlier_turn
+        service.note_new_text(opened.round.episode)
         if exchange:
             exchange.on_reply(parsed.message if parsed else None)
         if parsed is None:
             return
-        episodes.add_alias(branch, branch.episode.id)  # It names the last branch with a reply.
         if parsed.id:
-            episodes.add_alias(branch, parsed.id)
-        calls = [call.id for call in parsed.message.tool_calls]
-        branch.is_answered = not calls
-        if calls:
-            branch.awaited = episodes.add_alias(branch, self._link(*calls))
+            service.episodes.add_alias(opened, parsed.id)
+        service.episodes.note_reply(opened, self._thread, parsed.message)
         if exchange and exchange.reply:
-            # As when live, an episode that memory would have ended costs no judgement.
+            # As when live, a round that memory would have ended costs no judgement. Nor does a
+            # later round, unless it can become an example.
             is_the_models = self.action == "regenerate" and not exchange.is_shadowed
-            branch.last_turn, branch.to_judge = exchange, self._service.has_judge and is_the_models
+            is_of_use = exchange.request.is_first_round or service.reuse.shows_examples
+            opened.last_turn = exchange
+            opened.to_judge = service.has_judge and is_the_models and is_of_use
 
     def end(self, status: int) -> None:
         """Counts and logs the request."""
         service, tenant, exchange = self._service, self._tenant, self._exchange
-        service.episodes.end_turn(self.branch)
+        service.episodes.end_turn(self.opened, exchange)
         service.metrics.requests.labels(self.action, status).inc()
         if exchange is None:
-            service.metrics.bypasses.labels(self._reason).inc()
-            service.accounts.count(tenant.name, "bypass", **{self._reason: 1})
+            service.metrics.bypasses.labels(self.code).inc()
+            service.accounts.count(tenant.name, "bypass", **{self.code: 1})
         else:
             seconds = (self._deciding, time.perf_counter() - self._decided)
             service.accounts.add_exchange(tenant.name, exchange, len(self._incoming.body), *seconds)
             findings = service.reuse.compare(exchange)
             service.accounts.count(tenant.name, exchange.episode.mode, **dict.fromkeys(findings, 1))
             # The proposal holds other episodes' text, which a forget would not find here.
-            exchange.decision = Decision(exchange.decision.action, self._reason)
-        facts = {"tenant": tenant.name, "trajectory_id": self.branch.episode.id, "status": status}
-        facts |= {"action": self.action, "reason": self._reason}
+            exchange.decision = Decision(exchange.decision.action, self._reason, code=self.code)
+        id = self.opened.round.episode.id
+        facts = {"tenant": tenant.name, "trajectory_id": id, "status": status}
+        facts |= {"action": self.action, "reason": self._reason or self.code, "code": self.code}
         if tenant.unknown_headers:
             facts["identity_headers"] = tenant.unknown_headers
         _log.info("turn", extra={"facts": facts | {"deciding_ms": round(1000 * self._deciding, 1)}})
-
-    def _link(self, *calls: str) -> Any:
-        """Returns the key that links a request to its episode.
-
-        It leaves out the system prompt, which may change at every turn.
-        """
-        return [self._fields.get("user"), self._said, sorted([*self._answered, *calls])]
 
     def _read(self) -> ChatRequest:
         incoming, service = self._incoming, self._service
@@ -269,8 +285,9 @@ class _HttpCall:
 
     def _ask_engine(self, request: ChatRequest) -> tuple[Exchange, RecentDecision | None, bool]:
         """Returns the exchange, its row of the status page, and whether the key is accepted."""
-        reuse, episode = self._service.reuse, self.branch.episode
-        forgets, exchange = reuse.store.forgets, reuse.begin(request, episode, self.provider)
+        reuse, round = self._service.reuse, self.opened.round
+        forgets, episode = reuse.store.forgets, round.episode
+        exchange = reuse.begin(request, episode, self.provider, round)
         is_accepted = self._service.keys.standing(self._tenant.credential) == "accepted"
         decision = reuse.resolve(exchange, is_accepted)
         if decision.message and isinstance(self._wire, ResponsesWire):
@@ -305,7 +322,7 @@ class _HttpCall:
     async def _on_upstream_reply(self, parsed: ParsedReply) -> None:
         self.provider.observe(parsed.as_sent)
         if parsed.id and not await self._claim(parsed.id):
-            self._service.episodes.note_repeated(self.branch, parsed.id)
+            self._service.episodes.note_repeated(self.opened, parsed.id)
             parsed = replace(parsed, id="")
         self.on_reply(parsed)
 
@@ -319,7 +336,7 @@ class _HttpCall:
 
     async def _claim(self, id: str) -> bool:
         if id not in self._claims:
-            self._claims[id] = await self._service.episodes.claim(self.branch, id)
+            self._claims[id] = await self._service.episodes.claim(self.opened, id)
         return self._claims[id]
 
     def _show(self) -> None:

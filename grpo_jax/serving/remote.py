@@ -83,7 +83,7 @@ class Remote:
             )
         except (aiohttp.ClientError, TimeoutError) as error:
             cause = f"The upstream gave no reply ({type(error).__name__})."
-            yield ProxyError(502, "upstream_unreachable", cause).reply
+            yield ProxyError(502, "upstream_unreachable", cause).reply_to(request)
             return
         async with response:
             raw = (

@@ -18,13 +18,14 @@ from grpo_jax.data import records
 from grpo_jax.data.records import json_values
 from grpo_jax.memory.records import digest
 from grpo_jax.reuse.credentials import KEY_NAME, Credential, HeaderRules, Standing, Verdict
+from grpo_jax.reuse.episodes import ASKER
 from grpo_jax.serving.http import Headers, ProxyError, memory_failed
 from grpo_jax.serving.ledger import Ledger, Workers
 from grpo_jax.types import InputError
 
 _MAX_UNWRITTEN = 100_000
 _USER_FIELDS = ("user", "safety_identifier")
-_ACCOUNT_HEADERS = ("openai-organization", "openai-project")
+_ACCOUNT_HEADERS = ("openai-organization", "openai-project", "anthropic-workspace-id")
 # Any query parameter separates memories. These also separate tenants, as a key does.
 _SECRET_PARAMETER = re.compile(r"auth|cred|jwt|key|pass|secret|sess|sig|ticket|token|^(code|sid)$")
 
@@ -54,6 +55,8 @@ class Tenant:
     def scope(self, context: Mapping[str, str], headers: Headers, query: str) -> dict[str, str]:
         """Returns a request's context, with all else that sets this caller's memory apart."""
         kept = {k: v for k, v in context.items() if not (self.shares_users and k in _USER_FIELDS)}
+        if self.shares_users:  # An example still shows no user another's values.
+            kept[ASKER] = digest([self.name, *map(context.get, _USER_FIELDS)])
         route = _route(headers, query)
         return (
             kept | {"proxy.tenant": self.name} | ({"proxy.route": digest(route)} if route else {})
