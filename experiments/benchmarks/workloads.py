@@ -1,23 +1,39 @@
 """Builds each of the step benchmark's workloads into the `Trainer` that `train` uses."""
 
+import asyncio
+import collections
+import contextlib
 import itertools
-from collections.abc import Mapping, Sequence
+import random
+from collections.abc import AsyncIterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 from ml_collections import ConfigDict
 
+from grpo_jax import seeds
 from grpo_jax.models.decoder import Weights
 from grpo_jax.runs.config import from_fields, load_config, overridden
 from grpo_jax.runs.warm_start import fine_tune
 from grpo_jax.tasks.suite import build_suite
-from grpo_jax.tools.functions import FunctionEnvironment
+from grpo_jax.tools.functions import FunctionEnvironment, SimpleSession
 from grpo_jax.training import policy
 from grpo_jax.training.builders import build_trainer
 from grpo_jax.training.evaluation import by_verifier
 from grpo_jax.training.trainer import LanguageTrainee, Trainer
-from grpo_jax.types import Conversation, Message, Task, Tokens, Tool, Trajectory, Verdict
+from grpo_jax.types import (
+    Conversation,
+    Environment,
+    Message,
+    Session,
+    Task,
+    Tokens,
+    Tool,
+    ToolCall,
+    Trajectory,
+    Verdict,
+)
 
 _GROUPS, _GROUP_SIZE = 2, 8
 _FIRST_PLAIN_TOKEN = 20  # Control tokens come before it.
@@ -55,17 +71,22 @@ def workload_config(workload: str, overrides: Mapping[str, Any]) -> ConfigDict:
     return from_fields(settings | dict(overrides))
 
 
-async def build(workload: str, config: ConfigDict, steps: int) -> tuple[Trainer, Weights]:
-    """Returns the workload's trainer, and the trainable weights that it starts from."""
+async def build(
+    workload: str, config: ConfigDict, steps: int, start: Weights | None = None
+) -> tuple[Trainer, Weights]:
+    """Returns the workload's trainer, and the trainable weights that it starts from.
+
+    Given the `start` of an earlier call, it does not make them again.
+    """
     config = overridden(config, {"grpo.steps": steps})
     suite, plan = build_suite(config), policy.plan(config)
-    untrained = policy.load_untrained(config, plan)
+    untrained = start or policy.load_untrained(config, plan)
     if workload not in FIXED_LENGTHS:
         chat = policy.chat_format(config.model.name, config.model.call_syntax)
         trainer = build_trainer(config, suite, chat, plan)
         assert suite.verify
         assess = by_verifier(suite.verify)
-        return trainer, await fine_tune(
+        return trainer, start or await fine_tune(
             config, trainer.trainee, suite, assess, config.warm_start.kind, untrained
         )
 
@@ -82,6 +103,30 @@ async def build(workload: str, config: ConfigDict, steps: int) -> tuple[Trainer,
 
     suite = replace(suite, environment=FunctionEnvironment([]), train=tasks, verify=grade)
     return build_trainer(config, suite, _DecimalTokens(), plan), untrained  # type: ignore[arg-type]
+
+
+class SlowTools:
+    """Wraps an environment so that each call first waits a uniform time, from 0 to `seconds`.
+
+    The waits follow from the seed, the task and the number of the episode at that task.
+    """
+
+    def __init__(self, environment: Environment, seconds: float, seed: int) -> None:
+        self._environment, self._seconds, self._seed = environment, seconds, seed
+        self._episodes: collections.Counter[str] = collections.Counter()
+
+    @contextlib.asynccontextmanager
+    async def open(self, task: Task) -> AsyncIterator[Session]:
+        """Starts a session whose calls are slow."""
+        self._episodes[task.id] += 1
+        rng = random.Random(seeds.derive(self._seed, "waits", task.id, self._episodes[task.id]))
+        async with self._environment.open(task) as session:
+
+            async def call(made: ToolCall) -> Message:
+                await asyncio.sleep(rng.uniform(0, self._seconds))
+                return await session.call(made)
+
+            yield SimpleSession(session.instructions, session.tools, call)
 
 
 def one_turn(

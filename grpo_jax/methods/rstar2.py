@@ -117,7 +117,8 @@ class Curriculum:
         self, trainer: Trainer, state: State, at: Progress
     ) -> tuple[Trainer, State, Progress]:
         """Returns the trainer of the stage that `at` is in, with the state and the progress."""
-        if self.settings.hard_from and at.step == self.settings.hard_from:
+        # A run that resumes with stale rollouts asks again for the trainer of its last step.
+        if self.settings.hard_from and at.step == self.settings.hard_from and not at.always_solved:
             state, at = await self._drop_solved(trainer, state, at)
         settings = self.settings
         if (stage := bisect.bisect_right(settings.until, at.step)) < len(settings.until):

@@ -137,12 +137,17 @@ class Policy:
         return await (await self._trainer_for_step()).stage(group)
 
     def update(self, groups: Group | Sequence[Group]) -> dict[str, float]:
-        """Takes one training step on scored groups, and returns its metrics."""
+        """Takes one training step on scored groups, and returns its metrics.
+
+        Groups from before an earlier update are corrected as under `grpo.staleness=1`.
+        """
         self._require_training()
         groups = [groups] if isinstance(groups, Group) else list(groups)
-        self._check_learnable(groups)
-        self._is_acting = False
         trainer = self._scheduled or self.trainer
+        if self._checked_versions(groups) - {self._at.step}:
+            _log.warning("Some groups were sampled before an earlier update, so are off-policy.")
+            trainer = self._correcting(trainer)
+        self._is_acting = False
         self._state, at, metrics = trainer.update(self._state, self._at, groups)
         self._at = replace(at, tasks_drawn=self._position)
         self._scheduled, self._scheduling = None, asyncio.Lock()
@@ -173,8 +178,20 @@ class Policy:
         if self._inference_only:
             raise InputError("To score or update, load the policy without inference_only.")
 
-    def _check_learnable(self, groups: Sequence[Group]) -> None:
-        """Refuses groups that would teach nothing, and warns of those from earlier weights."""
+    def _correcting(self, trainer: "Trainer") -> "Trainer":
+        """Returns the trainer with importance weights, unless the config has decided on them."""
+        from grpo_jax.training.builders import IMPORTANCE_CAP
+        from grpo_jax.training.trainer import LanguageTrainee
+
+        trainee = trainer.trainee
+        if self.config.grpo.importance_cap is not None or not isinstance(trainee, LanguageTrainee):
+            return trainer
+        objective = replace(trainee.learner.objective, importance_cap=IMPORTANCE_CAP)
+        learner = replace(trainee.learner, objective=objective)
+        return replace(trainer, trainee=replace(trainee, learner=learner))
+
+    def _checked_versions(self, groups: Sequence[Group]) -> set[int]:
+        """Returns the versions of the weights that sampled. Refuses groups that teach nothing."""
         if not groups:
             raise InputError("An update needs at least one group.")
         for group in groups:
@@ -185,8 +202,7 @@ class Policy:
         versions = {turn.tokens.policy_version for turn in turns if turn.tokens}
         if not versions and hasattr(self.trainer.trainee, "model"):
             raise InputError("These groups have no token ids, as in a log. Use `policy.rollout`.")
-        if versions - {self._at.step}:
-            _log.warning("Some groups were sampled before an earlier update, so are off-policy.")
+        return versions
 
 
 async def load_policy(

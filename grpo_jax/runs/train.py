@@ -29,9 +29,10 @@ from grpo_jax.runs.config import with_plugins
 from grpo_jax.runs.inputs import Inputs
 from grpo_jax.runs.workdir import Busy, Workdir, locked, require_free
 from grpo_jax.tasks.suite import Suite
-from grpo_jax.training import evaluation, hosts, policy
+from grpo_jax.training import concurrency, evaluation, hosts, policy
 from grpo_jax.training.checkpoint import Checkpoints, Progress
 from grpo_jax.training.judges import Judges, for_suite
+from grpo_jax.training.lookahead import Lookahead
 from grpo_jax.types import Group, InputError, Stopped, Task
 
 OnMetrics = Callable[[int, Mapping[str, float]], None]
@@ -106,7 +107,11 @@ class _Run:
             like = sharding.abstract(self.trainee.mesh, shapes)
             state = State(**self.checkpoints.restore(at.step, **like._asdict()))
             at = await self._rescored(at)
-        at = await self._train(state, at)
+        try:
+            at = await self._train(state, at)
+        finally:
+            if self.ahead:
+                await self.ahead.close()
         del state
         best = self.checkpoints.restore(at.best_step, trainable=self.trainee.shapes)["trainable"]
         return await self._conclude(best, at)
@@ -119,6 +124,9 @@ class _Run:
         memory.check(config, self.trainer.rollout)
         self.judges = self.trainer.judges or Judges(scored)
         self.trainee = self.trainer.trainee
+        self.ahead = Lookahead(self.trainer, config.grpo.steps) if config.grpo.staleness else None
+        # Rollouts that run ahead need the event loop: while it is blocked, their tools time out.
+        self._call = concurrency.in_thread if self.ahead else concurrency.inline
         embedder = memory.embedder_for(config) if hosts.is_leader() else None
         self.assess = self.judges.assessor(self.suite)
 
@@ -214,21 +222,26 @@ class _Run:
         if at.step < config.grpo.steps:
             _log.info("Compiling.")
             self.trainee.warm_up(state)
+            if self.ahead and at.previous:
+                older = self.checkpoints.restore(at.step, sampling=self.trainee.shapes)["sampling"]
+                await self.ahead.resume(self.trainer, state, at, older)
+                del older
         self._saved = time.monotonic()
         with progress("Training", config.grpo.steps, at.step) as advance, deferred_signals() as got:
             while at.step < config.grpo.steps:
-                state, at, groups, metrics = await self.trainer.step(state, at)
+                state, at, groups, metrics = await self.trainer.step(state, at, self.ahead)
                 self._record(at.step, metrics)
-                self._transcribe(f"step_{at.step:05d}", groups)
+                await self._call(self._transcribe, f"step_{at.step:05d}", groups)
                 for warning in health.observe(metrics):
                     _log.warning(warning)
                     at = replace(at, warnings=[*at.warnings, f"Step {at.step}: {warning}"])
                 advance(note=headline(metrics))
 
                 is_late = time.monotonic() - self._saved > 60 * config.system.checkpoint_minutes
-                is_due = at.step % config.system.checkpoint_every == 0 or hosts.on_any(is_late)
+                is_late = await self._call(hosts.on_any, is_late)
+                is_due = is_late or at.step % config.system.checkpoint_every == 0
                 at = await self._keep(state, at, is_due)
-                if hosts.on_any(bool(got)):
+                if await self._call(hosts.on_any, bool(got)):
                     self._stop(state, at, got[0] if got else signal.SIGTERM)
         return at
 
@@ -253,7 +266,7 @@ class _Run:
             success, reward = found["success"], found["reward"]
             if (success, reward) >= (at.best_success, at.best_reward):
                 at = replace(at, best_step=at.step, best_success=success, best_reward=reward)
-        return self._save(state, at) if validate or last or is_due else at
+        return await self._call(self._save, state, at) if validate or last or is_due else at
 
     def _save(self, state: State, at: Progress) -> Progress:
         if not self.config.eval.every:
@@ -263,7 +276,7 @@ class _Run:
             at = replace(at, memory_position=self.store.position)
         if hosts.is_leader():
             self.workdir.publish()  # First, since a resume can rewind the memory but not refill it.
-        self.checkpoints.save(at, **state._asdict())
+        self.checkpoints.save(at, sampling=self.ahead and self.ahead.weights, **state._asdict())
         self._saved = time.monotonic()
         return at
 
@@ -298,13 +311,13 @@ class _Run:
         return evaluation.summarise(await self._attempt(f"test_{name}", trainable, self.suite.test))
 
     async def _attempt(self, name: str, trainable: Weights, tasks: Sequence[Task]) -> list[Group]:
-        self.trainee.act_with(trainable)
+        await self._call(self.trainee.act_with, trainable)
         rollout = self.trainer.rollout
         chains = rollout.evaluation_chains(tasks)
         groups = await evaluation.attempt(
             name, rollout, self.assess, chains, self.store, self.config.eval.temperature
         )
-        self._transcribe(name, groups)
+        await self._call(self._transcribe, name, groups)
         return groups
 
     def _record(self, step: int, metrics: Mapping[str, float]) -> None:

@@ -5,6 +5,7 @@ import importlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, fields, replace
 
+import jax.numpy as jnp
 import optax
 from ml_collections import ConfigDict
 
@@ -13,7 +14,6 @@ from grpo_jax.learning import losses
 from grpo_jax.learning.learner import Learner
 from grpo_jax.learning.losses import Critic, Objective
 from grpo_jax.models.chat import ChatFormat
-from grpo_jax.sampling.local_model import LocalModel
 from grpo_jax.sampling.sampler import Sampler
 from grpo_jax.stages import rewards
 from grpo_jax.stages.advantages import advantages, advantages_by
@@ -23,11 +23,13 @@ from grpo_jax.stages.verify import verifier
 from grpo_jax.tasks.suite import Suite, one_by_one
 from grpo_jax.training import hosts, policy
 from grpo_jax.training.judges import Judges
+from grpo_jax.training.policy_model import PolicyModel
 from grpo_jax.training.rollout import Rollout
 from grpo_jax.training.trainer import LanguageTrainee, Schedule, Trainer
 from grpo_jax.types import Agent, Chain, InputError, LanguageModel, MemoryUse, Options, Stage, Task
 
 _FINAL_LEARNING_RATE = 0.1  # Of the peak, under a decaying schedule.
+IMPORTANCE_CAP = 2.0  # The default of `grpo.importance_cap`, where sampler and learner differ.
 
 
 @dataclass(frozen=True)
@@ -118,18 +120,32 @@ def build_rollout(
     return Rollout(acting, suite.environment, options, memory_use)
 
 
-def build_model(config: ConfigDict, chat: ChatFormat, plan: policy.Plan) -> LocalModel:
+def build_model(config: ConfigDict, chat: ChatFormat, plan: policy.Plan) -> PolicyModel:
     """Returns the policy as a language model, with no weights loaded yet."""
-    sampler = Sampler(plan.decoder, hosts.local_mesh(plan.mesh), plan.sampler_sizes, chat.stop_ids)
-    return LocalModel(sampler, chat, config.model.context)
+    settings = plan.decoder, hosts.local_mesh(plan.mesh), plan.sampler_sizes, chat.stop_ids
+    return PolicyModel(functools.partial(Sampler, *settings), chat, config.model.context)
 
 
-def build_learner(config: ConfigDict, plan: policy.Plan) -> Learner:
-    """Returns the learner, with the variant's loss or else the one in `grpo.loss`."""
-    objective, passes = variant_of(config).objective, config.grpo.updates_per_batch
+def build_objective(config: ConfigDict, plan: policy.Plan) -> Objective:
+    """Returns the variant's objective, with any `grpo.loss` and the cap that the devices call for.
+
+    On-policy in float32 on a CPU, the sampler differs from the learner only in its last bits, which
+    depend on how requests were batched. Importance weights would carry that into the gradient.
+    """
+    objective = variant_of(config).objective
     if name := config.grpo.loss:
         loss = losses.checked(references.plugin(config, "grpo.loss"), name, bool(objective.kl))
         objective = replace(objective, loss=loss)
+    # An accelerator rounds the inputs of a product even in float32.
+    is_exact = plan.mesh.devices.flat[0].platform == "cpu" and plan.decoder.dtype == jnp.float32
+    if config.grpo.importance_cap is None and (config.grpo.staleness or not is_exact):
+        objective = replace(objective, importance_cap=IMPORTANCE_CAP)
+    return objective
+
+
+def build_learner(config: ConfigDict, plan: policy.Plan) -> Learner:
+    """Returns the learner, with the config's objective and optimiser."""
+    objective, passes = build_objective(config, plan), config.grpo.updates_per_batch
     minibatches = config.ppo.minibatches if objective.critic else 1
     optimizer = build_optimizer(config, passes * minibatches)
     return Learner(
@@ -147,7 +163,7 @@ def build_learner(config: ConfigDict, plan: policy.Plan) -> Learner:
 def variant_of(config: ConfigDict) -> GrpoVariant:
     """Returns the named variant, with each of its settings that the config gives a value."""
     given = {name: value for name, value in config.grpo.items() if value is not None}
-    del given["loss"]  # It is a reference, which `build_learner` loads.
+    del given["loss"]  # It is a reference, which `build_objective` loads.
     given["temperature"] = config.agent.temperature
     given["constant_length"] = config.agent.max_turns * config.agent.max_tokens
     if config.reward.weights.length is not None:

@@ -31,6 +31,10 @@ class Progress:
     best_reward: float = -sys.float_info.max  # It breaks ties in success. Format 1 lacks it.
     evaluations: dict[str, Any] = field(default_factory=dict)  # Those made before training.
     warnings: list[str] = field(default_factory=list)
+    # Under `grpo.staleness=1`: the progress at which this step's rollouts were started, one step
+    # ago, and the position of their first group.
+    previous: "Progress | None" = None
+    next_position: int = 0
 
 
 class _LiteralPath(gpath.PosixGPath):
@@ -72,7 +76,8 @@ class Checkpoints:
         only_progress = ocp.args.Composite(progress=ocp.args.JsonRestore())
         stored = self._manager.restore(step, args=only_progress).progress
         with reading(self._manager.directory, stored, _FORMAT_VERSION) as fields:
-            return Progress(**fields)
+            previous = fields.get("previous")
+            return Progress(**fields | {"previous": previous and Progress(**previous)})
 
     def save(self, progress: Progress, **trees: Any) -> None:
         """Saves the named trees at `progress.step`, and deletes the checkpoints not kept."""

@@ -1,11 +1,11 @@
 """Runs an agent: for one episode, or for a group of chains of episodes."""
 
-import asyncio
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 from grpo_jax import seeds
 from grpo_jax.tasks.suite import one_by_one
+from grpo_jax.training import concurrency
 from grpo_jax.types import (
     Agent,
     Chain,
@@ -60,5 +60,5 @@ class Rollout:
             ]
             return tuple(episodes)
 
-        chains = await asyncio.gather(*map(chain, range(len(memories))))
+        chains = await concurrency.gather(*map(chain, range(len(memories))))
         return Group(tuple(tasks), tuple(chains), seed)

@@ -4,15 +4,17 @@ A `Trainer` runs the step, and a `Trainee` is what it trains: some weights, and 
 them. Every method builds a `Trainer`, and none changes the step.
 """
 
+import asyncio
 import collections
+import contextvars
 import functools
 import itertools
 import random
 import statistics
 import time
 from collections.abc import Awaitable, Callable, Sequence
-from dataclasses import dataclass, replace
-from typing import Protocol
+from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING, Protocol
 
 import jax
 import numpy as np
@@ -23,11 +25,14 @@ from grpo_jax.learning.learner import Learner, State
 from grpo_jax.models.decoder import Weights
 from grpo_jax.reporting.metrics import describe
 from grpo_jax.sampling.local_model import LocalModel
-from grpo_jax.training import hosts
+from grpo_jax.training import concurrency, hosts
 from grpo_jax.training.checkpoint import Progress
 from grpo_jax.training.judges import Judges
 from grpo_jax.training.rollout import Rollout
 from grpo_jax.types import Chain, Group, Memory, Stage, Task, Trajectory
+
+if TYPE_CHECKING:
+    from grpo_jax.training.lookahead import Lookahead
 
 Metrics = dict[str, float]
 # Returns the trainer, the state and the progress with which to take the next step. The trainer must
@@ -74,6 +79,8 @@ class LanguageTrainee:
     learner: Learner
     shapes: Weights
     untrained: Callable[[], Weights]
+    # The learner's frozen weights, and the same on this host's devices. `replace` shares them.
+    _gathered: list[Weights] = field(default_factory=list, repr=False, compare=False)
 
     @property
     def mesh(self) -> Mesh:
@@ -93,7 +100,10 @@ class LanguageTrainee:
     def act_with(self, trainable: Weights, version: int = 0) -> None:
         """Loads these weights into the sampler."""
         self.model.sampler.work.clear()
-        self.model.load(hosts.local_copy(self.learner.frozen | trainable, self.mesh), version)
+        frozen = self.learner.frozen
+        if not self._gathered or self._gathered[0] is not frozen:
+            self._gathered[:] = frozen, hosts.local_copy(frozen, self.mesh)
+        self.model.load(self._gathered[1] | hosts.local_copy(trainable, self.mesh), version)
 
     def stop_acting(self) -> Metrics:
         """Frees the sampler's cache, and returns its token counts and times."""
@@ -162,19 +172,30 @@ class Trainer:
     includes: Sequence[str] = ()
 
     async def step(
-        self, state: State, at: Progress
+        self, state: State, at: Progress, ahead: "Lookahead | None" = None
     ) -> tuple[State, Progress, list[Group], Metrics]:
-        """Takes one step, and returns the new state and progress, the scored groups and metrics."""
+        """Takes one step, and returns the new state and progress, the scored groups and metrics.
+
+        With `ahead`, the step learns from rollouts that the step before it started, and leaves
+        those of the next step running.
+        """
         trainer, state, at = await self.scheduled(state, at)
         started = time.perf_counter()
-        trainer.trainee.act_with(state.trainable, at.step)
-        groups = await trainer._collect(at)
-        rolled_out = time.perf_counter()
-        state, at, metrics = trainer.update(state, at, groups)
-        timed = (
-            x for k, x in metrics.items() if k.startswith("seconds/") and k != "seconds/update"
-        )
-        metrics["seconds/tools_and_stages"] = rolled_out - started - sum(timed)
+        if ahead:
+            trainer, rollouts, at = await ahead.advance(trainer, state, at)
+        else:
+            trainer.trainee.act_with(state.trainable, at.step)
+            rollouts = StepRollouts(trainer, at)
+        groups = await rollouts.collect()
+        waited = time.perf_counter() - started
+        call = concurrency.in_thread if ahead else concurrency.inline
+        state, at, metrics = await call(trainer.update, state, at, groups)
+        if ahead:  # The sampler's time overlaps the step before, so it is no part of this wait.
+            metrics["seconds/waiting"] = waited
+        else:
+            timed = {name: x for name, x in metrics.items() if name.startswith("seconds/")}
+            sampling = sum(timed.values()) - timed["seconds/update"]
+            metrics["seconds/tools_and_stages"] = waited - sampling
         metrics["seconds/step"] = time.perf_counter() - started
         return state, at, groups, metrics
 
@@ -225,29 +246,6 @@ class Trainer:
         )
         return state, at, metrics | {"seconds/update": seconds}
 
-    async def _collect(self, at: Progress) -> list[Group]:
-        """Returns a step's scored groups, with those that refill its tied ones."""
-        groups: list[Group] = []
-        missing = self.groups_per_step
-        for _ in range(1 + self.refills):
-            first = at.tasks_drawn + len(groups)
-            groups += await self._scored(at, range(first, first + missing))
-            if not (missing := self.groups_per_step - len(_untied(groups))):
-                break
-        return groups
-
-    async def _scored(self, at: Progress, positions: Sequence[int]) -> list[Group]:
-        """Rolls out groups side by side, and scores each as soon as it ends."""
-        forks = {position: self._forks() for position in positions}
-
-        async def score(position: int) -> Group:
-            return await self.stage(await self._attempt(at, position, forks[position]))
-
-        groups = await hosts.share_out(score, positions)
-        for position in positions:  # Only now, so that the memory does not depend on timing.
-            _commit(forks[position])
-        return groups
-
     def _forks(self) -> list[Memory | None]:
         return [self.rollout.fork(self.memory) for _ in range(self.group_size)]
 
@@ -260,6 +258,64 @@ class Trainer:
     ) -> Group:
         seed = seeds.derive(at.seed, at.step, position)
         return await self.rollout.group(tasks or self.chain(at.seed, position), forks, seed)
+
+
+class StepRollouts:
+    """Rolls out and scores one step's groups, which start running as soon as it is made.
+
+    Args:
+      trainer: gives the tasks, the agent, the memory and the stage.
+      at: gives the step, and the position of its first group.
+      context: the asyncio context to run in, which `PolicyModel` reads.
+
+    Attributes:
+      refill_position: the position of the next group that replaces a tied one.
+    """
+
+    def __init__(
+        self, trainer: Trainer, at: Progress, context: contextvars.Context | None = None
+    ) -> None:
+        self.trainer, self._at = trainer, at
+        self._context = contextvars.copy_context() if context is None else context
+        self.refill_position = at.tasks_drawn + trainer.groups_per_step
+        self._start(range(at.tasks_drawn, self.refill_position))
+
+    async def collect(self) -> list[Group]:
+        """Waits for every host's groups, and returns them with those that refill the tied ones."""
+        try:
+            groups = await self._finish()
+            for _ in range(self.trainer.refills):
+                if not (missing := self.trainer.groups_per_step - len(_untied(groups))):
+                    break
+                self._start(range(self.refill_position, self.refill_position + missing))
+                self.refill_position += missing
+                groups += await self._finish()
+            return groups
+        finally:
+            await self.cancel()
+
+    async def cancel(self) -> None:
+        """Stops the groups that are still running."""
+        await concurrency.cancel(self._tasks.values())
+
+    def _start(self, positions: Sequence[int]) -> None:
+        """Starts this host's share of the groups side by side. Each is scored once it ends."""
+        trainer = self.trainer
+        self._forks = forks = {position: trainer._forks() for position in positions}
+
+        async def score(position: int) -> Group:
+            return await trainer.stage(await trainer._attempt(self._at, position, forks[position]))
+
+        self._tasks = {
+            position: asyncio.create_task(score(position), context=self._context.copy())
+            for position in hosts.my_share(positions)
+        }
+
+    async def _finish(self) -> list[Group]:
+        groups = await hosts.share_out(self._tasks.__getitem__, list(self._forks))
+        for forks in self._forks.values():  # Only now, so that memory does not depend on timing.
+            _commit(forks)
+        return groups
 
 
 def _untied(groups: Sequence[Group]) -> list[Group]:

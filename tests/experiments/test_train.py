@@ -120,12 +120,12 @@ def test_a_run_resumes_on_another_mesh(whole, tmp_path):
     assert last["step"] == at.step + 1 and last["kl"] > 0 and last["logprob_gap"] < 1e-4
 
 
-def test_two_hosts_equal_one_and_their_checkpoint_opens_on_another_mesh(whole, tmp_path):
+def on_two_hosts(*arguments):
     with socket.create_server(("127.0.0.1", 0)) as free:
         address = f"127.0.0.1:{free.getsockname()[1]}"
     system = ["distributed=true", f"coordinator={address}", "num_hosts=2"]
     system += ["mesh.data=1", "mesh.fsdp=2"]
-    command = ["train", *JUDGED, f"--workdir={tmp_path}", *(f"--config.system.{s}" for s in system)]
+    command = [*arguments, *(f"--config.system.{s}" for s in system)]
     with contextlib.ExitStack() as running:
         hosts = [
             start(*command, f"--config.system.host_id={i}", JAX_COORDINATOR_BIND_ADDRESS=address)
@@ -135,6 +135,10 @@ def test_two_hosts_equal_one_and_their_checkpoint_opens_on_another_mesh(whole, t
             running.callback(host.kill)
         for host in hosts:
             finish(host)
+
+
+def test_two_hosts_equal_one_and_their_checkpoint_opens_on_another_mesh(whole, tmp_path):
+    on_two_hosts("train", *JUDGED, f"--workdir={tmp_path}")
     found = stored(tmp_path, sharding.make_mesh(2, 2, 2))
     assert not any(x.is_fully_replicated for x in jax.tree.leaves(found[0]))
     assert_same_run(found, stored(whole), atol=2e-5)

@@ -15,7 +15,6 @@ from grpo_jax.agents.tool_loop import ToolLoop
 from grpo_jax.learning.learner import Learner
 from grpo_jax.learning.losses import SFT, Objective
 from grpo_jax.models.byte_tokenizer import byte_chat_format
-from grpo_jax.sampling.local_model import LocalModel
 from grpo_jax.sampling.sampler import Sampler, Sizes
 from grpo_jax.stages import rewards
 from grpo_jax.stages.advantages import advantages
@@ -25,6 +24,7 @@ from grpo_jax.tasks.suite import one_by_one
 from grpo_jax.testing import ScriptedModel, calling
 from grpo_jax.tools.functions import FunctionEnvironment, FunctionTool
 from grpo_jax.training.checkpoint import Progress
+from grpo_jax.training.policy_model import PolicyModel
 from grpo_jax.training.rollout import Rollout
 from grpo_jax.training.trainer import LanguageTrainee, Trainer, learn
 from grpo_jax.types import Options, Task, Verdict
@@ -73,7 +73,8 @@ def warm_started():
     state = teacher.init({"params": tiny.tiny_weights()["params"]})
     for _ in range(60):
         state, _ = learn(teacher, state, lessons)
-    model = LocalModel(Sampler(tiny.DECODER, mesh, Sizes(1024, 8, 64), chat.stop_ids), chat, 256)
+    sampler = functools.partial(Sampler, tiny.DECODER, mesh, Sizes(1024, 8, 64), chat.stop_ids)
+    model = PolicyModel(sampler, chat, 256)
     learner = replace(teacher, optimizer=optax.adam(3e-4), objective=Objective())
     rollout = Rollout(ToolLoop(model, max_turns=2), ENVIRONMENT, options)
     trainee = LanguageTrainee(model, learner, state.trainable, lambda: state.trainable)

@@ -1,0 +1,119 @@
+"""Starts each step's rollouts one step early, so that the devices need not wait for slow tools.
+
+Under `grpo.staleness=1`, step t begins by starting the rollouts of step t+1. Only then does it wait
+for its own, which step t-1 started, and update the weights from w[t] to w[t+1]:
+
+    rollouts, even steps   [ 0 with w[0] ]        [ 2 with w[1] ]        [ 4 with w[3] ]
+    rollouts, odd steps    [ 1 with w[0]   ]             [ 3 with w[2] ]
+    updates                               [  0   ][  1  ]        [  2   ][  3  ]
+
+Nothing that is sampled depends on the timing. A step's rollouts have the weights, the scheduled
+trainer and the memory that the step before it began with, and their tasks are drawn at that moment
+too. A checkpoint holds no rollouts: it holds those older weights and that older progress, from
+which a resumed run starts the same rollouts again.
+
+Rollouts that run ahead use this host's devices only. Whatever involves other hosts is done by the
+step itself, one thing at a time, so all hosts do it in the same order.
+"""
+
+from dataclasses import replace
+
+import jax
+
+from grpo_jax.learning.learner import State
+from grpo_jax.memory.snapshot import Snapshot
+from grpo_jax.memory.store import Store
+from grpo_jax.models.decoder import Weights
+from grpo_jax.training.checkpoint import Progress
+from grpo_jax.training.concurrency import in_thread
+from grpo_jax.training.policy_model import PolicyModel
+from grpo_jax.training.trainer import LanguageTrainee, StepRollouts, Trainer
+from grpo_jax.types import InputError
+
+
+class Lookahead:
+    """Holds the rollouts that run from one call of `Trainer.step` to the next. Close it after.
+
+    Args:
+      trainer: one that trains a `PolicyModel`. Any other is refused.
+      steps: how many steps the run has. No rollouts are started for a later one.
+
+    Attributes:
+      weights: those that the next step's rollouts sample from, which a checkpoint must hold.
+    """
+
+    def __init__(self, trainer: Trainer, steps: int) -> None:
+        self._policy, self._steps = _policy_of(trainer), steps
+        self._started: dict[int, StepRollouts] = {}  # By step.
+        self.weights: Weights | None = None
+
+    async def resume(self, trainer: Trainer, state: State, at: Progress, weights: Weights) -> None:
+        """Starts again the rollouts that were running when a checkpoint was saved."""
+        assert at.previous
+        self.weights = weights
+        if trainer.schedule:
+            # The checkpoint has the schedule's changes already, so it gets a copy to change.
+            older = jax.device_put(state._replace(trainable=weights), may_alias=False)
+            trainer = (await trainer.scheduled(older, at.previous))[0]
+            del older
+        await self._start(trainer, at.previous, at.step, at.next_position)
+
+    async def advance(
+        self, trainer: Trainer, state: State, at: Progress
+    ) -> tuple[Trainer, StepRollouts, Progress]:
+        """Starts the next step's rollouts with the present weights, and returns this step's.
+
+        It also returns the trainer with this step's sampler, and the progress with a record of what
+        was started.
+        """
+        self._started.pop(at.step - 1, None)
+        self.weights = jax.device_put(state.trainable, may_alias=False)  # The update donates it.
+        memory = trainer.memory
+        position = memory.position if isinstance(memory, Store) else 0
+        now = replace(at, memory_position=position, previous=None)
+        if at.step not in self._started:  # The first step has no older weights.
+            await self._start(trainer, now, at.step, at.tasks_drawn)
+        rollouts = self._started[at.step]
+        # The last step draws the next one's tasks too, so that an extended run is like a whole one.
+        first = at.tasks_drawn + rollouts.trainer.groups_per_step
+        rollouts.refill_position = first + trainer.groups_per_step
+        if at.step + 1 < self._steps:
+            await self._start(trainer, now, at.step + 1, first)
+        at = replace(at, previous=now, next_position=first)
+        return self._sampling_for(trainer, at.step), rollouts, at
+
+    async def close(self) -> None:
+        """Cancels the rollouts that are still running, and frees their samplers."""
+        started, self._started, self.weights = self._started, {}, None
+        for rollouts in started.values():
+            await rollouts.cancel()
+        for model in (self._policy, self._policy.model_for(0), self._policy.model_for(1)):
+            await model.idle()
+            model.sampler.release()
+
+    async def _start(self, trainer: Trainer, then: Progress, step: int, position: int) -> None:
+        """Starts the rollouts of `step` at a position, with `weights` and the memory as it was."""
+        assert self.weights is not None
+        trainer.trainee.stop_acting()  # Frees what validation or the schedule sampled with.
+        trainer = self._sampling_for(trainer, step)
+        await in_thread(trainer.trainee.act_with, self.weights, then.step)
+        if isinstance(trainer.memory, Store):
+            trainer = replace(trainer, memory=Snapshot(trainer.memory, then.memory_position))
+        at = replace(then, step=step, tasks_drawn=position)
+        self._started[step] = StepRollouts(trainer, at, self._policy.context_for(step))
+
+    def _sampling_for(self, trainer: Trainer, step: int) -> Trainer:
+        """Returns the trainer with a trainee that loads and frees the sampler of `step`."""
+        assert isinstance(trainer.trainee, LanguageTrainee)
+        trainee = replace(trainer.trainee, model=self._policy.model_for(step))
+        return replace(trainer, trainee=trainee)
+
+
+def _policy_of(trainer: Trainer) -> PolicyModel:
+    trainee = trainer.trainee
+    if not (isinstance(trainee, LanguageTrainee) and isinstance(trainee.model, PolicyModel)):
+        raise InputError(
+            "grpo.staleness=1 samples from two versions of the language model that build_grpo "
+            "trains, and this method trains something else. Set grpo.staleness=0."
+        )
+    return trainee.model
