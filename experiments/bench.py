@@ -18,6 +18,10 @@ The shapes are tiny, smollm2-135m, qwen3-0.6b, qwen3-4b and qwen2.5-7b. The work
   shared_prompt    2 prompts of 384 tokens, 320 of them in common; 8 completions of 48 for each
   long_completion  2 prompts of 32 tokens; 8 completions of 192 for each
   agent            the quickstart's groups of multi-turn episodes, from its warm start, with no KL
+
+--arms times several settings in turn, with one warm start and one run of the peers:
+
+  grpo-jax bench step --workload=agent --tool_seconds=5 --arms=grpo.staleness=0,1
 """
 
 import asyncio
@@ -42,6 +46,10 @@ _WORKLOAD: Any = flags.DEFINE_enum(
     "For step: the work to time.",
 )
 _STEPS = flags.DEFINE_integer("steps", 3, "For step: how many to time, after one to warm up.", 1)
+_ARMS = flags.DEFINE_multi_string("arms", [], "For step: FIELD=A,B. Several make a grid.")
+_TOOL_SECONDS = flags.DEFINE_float(
+    "tool_seconds", 0, "For step: each tool call waits a seeded time, from 0 to this.", 0
+)
 _BESIDE = flags.DEFINE_list(
     "beside",
     [],
@@ -89,7 +97,8 @@ def main(words: list[str], overrides: dict[str, str]) -> None:
     match words[0]:
         case "step":
             config = workloads.workload_config(_WORKLOAD.value, overrides)
-            result = asyncio.run(step.measure(_WORKLOAD.value, config, _STEPS.value, _BESIDE.value))
+            timing = (_STEPS.value, _BESIDE.value, _ARMS.value, _TOOL_SECONDS.value)
+            result = asyncio.run(step.measure(_WORKLOAD.value, config, *timing))
         case "gradient":
             result = gradient.compare(from_fields(overrides))
         case "length":

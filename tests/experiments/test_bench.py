@@ -25,8 +25,25 @@ def test_a_step_computes_each_distinct_token_once():
 @pytest.mark.slow
 def test_the_agent_workload_steps_from_a_warm_start():
     brief = {"grpo.groups_per_step": 1, "grpo.group_size": 2}
-    result = asyncio.run(step.measure("agent", load_config("quickstart:smoke", brief), 1, []))
-    assert 0 < result["tokens"]["distinct"] < result["tokens"]["in_trajectories"]
+    config = load_config("quickstart:smoke", brief)
+    result = asyncio.run(step.measure("agent", config, 1, [], ["grpo.staleness=0,1"], 0.01))
+    assert list(result["arms"]) == ["grpo.staleness=0", "grpo.staleness=1"]
+    for arm, wait in zip(result["arms"].values(), ("tools_and_stages", "waiting"), strict=True):
+        assert 0 < arm["tokens"]["distinct"] < arm["tokens"]["in_trajectories"]
+        assert len(arm["step_seconds"]) == 2 and wait in arm["seconds"]
+
+
+@pytest.mark.parametrize(
+    ("workload", "given", "advice"),
+    [
+        ("agent", {"arms": ["grpo.group_size=2,4"]}, "leave the work as it is"),
+        ("agent", {"arms": ["grpo.staleness=0,2"]}, "one of 0, 1"),
+        ("shared_prompt", {"tool_seconds": 5}, "needs --workload=agent"),
+    ],
+)
+def test_arms_that_would_not_compare_are_refused(workload, given, advice):
+    with pytest.raises(InputError, match=advice):
+        asyncio.run(step.measure(workload, from_fields({}), 1, [], **given))
 
 
 @pytest.mark.slow
