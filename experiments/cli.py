@@ -16,6 +16,7 @@ _COMMANDS = {
     "export": "write a run's weights for transformers and PEFT",
     "judge": "check a judge's agreement, sensitivity to order, failures and cost",
     "questions": "have a remote model write questions about a mailbox",
+    "estimate": "replay a log of conversations, and print what a memory would have saved",
     "serve": "put a memory in front of an OpenAI-compatible API, or of a checkpoint",
     "rollout": "report what a proxy saves; set its shadow mode, percentage or off switch",
     "memory": "count, search, show, forget, export or import what a memory holds",
