@@ -11,6 +11,7 @@ from typing import Literal
 from grpo_jax.types import InputError
 
 ERROR_BUDGET = 0.02
+WASTE_BUDGET = 0.2
 AUDIT_RATE = 0.03
 
 # The percentage of episodes that memory may serve. The rest are in shadow: the model answers, and

@@ -1,6 +1,7 @@
 """`MemoryClient`: the reuse engine in front of the `openai` SDK, for an existing agent."""
 
 import asyncio
+import contextlib
 import functools
 import inspect
 import itertools
@@ -18,12 +19,14 @@ from openai.types.chat import ChatCompletionChunk
 
 from grpo_jax.memory.records import digest
 from grpo_jax.memory.store import Store
-from grpo_jax.reuse import AUDIT_RATE, ERROR_BUDGET
-from grpo_jax.reuse.client_completions import Completions, SdkCall, never_raising
+from grpo_jax.reuse import AUDIT_RATE, ERROR_BUDGET, WASTE_BUDGET
+from grpo_jax.reuse.client_completions import Completion, Completions, SdkCall, never_raising
+from grpo_jax.reuse.conversations import CONVERSATION_HEADER, Thread, user_of
 from grpo_jax.reuse.credentials import Credential, HeaderRules
 from grpo_jax.reuse.engine import Reuse
+from grpo_jax.reuse.examples import with_note
 from grpo_jax.reuse.handover import Attempts, Providers
-from grpo_jax.reuse.recall import Decision
+from grpo_jax.reuse.recall import Decision, declined
 from grpo_jax.reuse.requests import Bypass, read_request
 from grpo_jax.types import InputError
 
@@ -37,13 +40,16 @@ class MemoryClient:
 
     Only `chat.completions.create` and `chat.completions.stream` are changed. Other methods, and
     the copies that `with_options` makes, have no memory. A turn from memory reports no usage. If
-    the memory fails, the request goes to the model.
+    the memory fails, the request goes to the model. A conversation is followed by its content, or
+    by `extra_headers={"x-conversation-id": ...}`.
 
     Args:
       store: a folder, which is made if need be.
       replayable_tools: the tools that memory may call. Name only those that have no side effects,
         and that any of the tenant's users may call.
       error_budget: the share of reused episodes that may get a wrong turn.
+      waste_budget: the share of look-ups' reads that may be wasted. 0 turns look-ups off.
+      examples: shows the model the nearest successful conversation, after a user's message.
       audit_rate: the share of episodes that go to the model even if memory could serve them.
       rollout: the percentage of episodes that memory may serve. The rest are in shadow: the model
         answers, and `stats` counts how its turns compare with memory's. "shadow" is 0, and needs
@@ -66,6 +72,8 @@ class MemoryClient:
         *,
         replayable_tools: Collection[str] = (),
         error_budget: float = ERROR_BUDGET,
+        waste_budget: float = WASTE_BUDGET,
+        examples: bool = False,
         audit_rate: float = AUDIT_RATE,
         rollout: str | float = 100,
         reuse_unrated: bool = False,
@@ -84,6 +92,8 @@ class MemoryClient:
         self._reuse = Reuse(
             Store(store, embedder, max_entries=max_entries, max_age_days=max_age_days),
             error_budget=error_budget,
+            waste_budget=waste_budget,
+            examples=examples,
             audit_rate=audit_rate,
             rollout=rollout,
             reuse_unrated=reuse_unrated,
@@ -102,24 +112,32 @@ class MemoryClient:
         return getattr(self._client, name)
 
     def feedback(self, completion_id: str, reward: float) -> None:
-        """Rates the episode that this completion ended, from 0 to 1.
+        """Rates one round of a conversation or all of it, from 0 to 1.
 
-        Only a 1 makes it reusable, and the latest rating stands. It takes any of the last 10,000
-        completions, and a stream's id is in its chunks. If the reply broke off, was refused or is
-        empty, the rating goes to the turns before it.
+        A completion's id rates its round: the latest user message and the turns up to that reply.
+        It may be any of the last 10,000, and a stream's id is in its chunks. If the reply broke
+        off, was refused or is empty, the rating goes to the round's turns before it.
+
+        A `trajectory_id`, or the `x-conversation-id` that was sent, rates the latest round and
+        each earlier one that has no rating of its own. Only a 1 makes a round reusable.
         """
         self._completions.rate(completion_id, reward)
 
+    def trajectory_id(self, completion_id: str) -> str:
+        """Returns the id of this completion's conversation, which `feedback` also takes."""
+        return self._completions.find(completion_id).round.episode.id
+
     def explain(self, completion_id: str) -> Decision:
         """Returns what memory decided for this completion, and why."""
-        if (done := self._completions.find(completion_id)) is None:
-            return Decision("regenerate", "the request went straight to the model")
+        completion = self._completions.find(completion_id)
+        if (done := completion.exchange) is None:
+            return declined(completion.bypass)
         return self._reuse.explain(done.decision, done.episode.partition, done.request.query)
 
     def stats(self) -> dict[str, int]:
         """Returns these counts, since the client was made.
 
-        - `replay`, `adapt`, `regenerate`: turns, by what memory decided.
+        - `replay`, `adapt`, `look_up`, `regenerate`: turns, by what memory decided.
         - `audit`, `shadow`: turns that memory could have served, and left to the model as an audit
           or because of the rollout.
         - `audited_repeats`, `model_disagreed`: audited turns that were exact repeats, and those
@@ -204,16 +222,40 @@ class MemoryClient:
             call.credential = Credential.of(identity, [identity], extras)
             call.provider = self._providers.of(identity, given.get("model"))
             call.attempts = Attempts(call.provider, {"messages": given["messages"]})
+            self._follow(call, given, identity)
             try:
-                request = read_request(given, self._replayable)
-                request = replace(request, context={**request.context, **self._scope_of(identity)})
-                call.exchange = self._completions.begin(request, call.provider)
-            except Bypass:
-                return call
-            # Whoever makes this client can read the store anyway, so a new key is served.
-            standing = call.credential.standing(self._reuse.store.verdict_time)
-            self._reuse.resolve(call.exchange, standing in ("accepted", "new"))
+                self._decide(call, given, identity, call.credential)
+            except Bypass as bypass:
+                call.completion.bypass = str(bypass)
         return call
+
+    def _follow(self, call: SdkCall, given: Mapping[str, Any], identity: str) -> None:
+        """Places a call in its conversation."""
+        headers = call.fields.get("extra_headers") or {}
+        names = (v for k, v in headers.items() if k.lower() == CONVERSATION_HEADER and _is_given(v))
+        name, caller = str(next(names, "")).strip(), self._tenant or identity
+        with contextlib.suppress(
+            LookupError, TypeError, AttributeError
+        ):  # It is malformed.
+            call.thread = Thread(caller, user_of(given), given["messages"], name)
+            call.completion = Completion(self._completions.conversations.follow(call.thread), name)
+
+    def _decide(
+        self, call: SdkCall, given: Mapping[str, Any], identity: str, credential: Credential
+    ) -> None:
+        """Lets the engine decide, and adds its example to the request. Raises `Bypass`."""
+        request, round = read_request(given, self._replayable), call.completion.round
+        request = replace(request, context={**request.context, **self._scope_of(identity)})
+        self._completions.drop_forgotten()
+        exchange = self._reuse.begin(request, round.episode, call.provider, round)
+        call.completion.exchange = exchange
+        # Whoever makes this client can read the store anyway, so a new key is served.
+        standing = credential.standing(self._reuse.store.verdict_time)
+        self._reuse.resolve(exchange, standing in ("accepted", "new"))
+        if exchange.example and call.provider:
+            shown = {"messages": with_note(given["messages"], *exchange.example)}
+            call.fields, call.attempts = call.fields | shown, Attempts(call.provider, shown)
+            exchange.example = None
 
     def _as_data(self, fields: Mapping[str, Any]) -> dict[str, Any]:
         """Returns the request as plain data, with digests for the fields that may hold a key."""

@@ -7,6 +7,7 @@ import logging
 import threading
 import time
 from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
 from typing import Any
 
 import openai
@@ -14,13 +15,12 @@ from openai.types.chat import ChatCompletion, ChatCompletionChunk
 
 from grpo_jax.clients.openai_wire import error_status, read_reply, write_completion
 from grpo_jax.clients.streams import StreamedCompletion, chunks_of
-from grpo_jax.memory.records import digest
+from grpo_jax.reuse.conversations import Conversations, Thread, covered
 from grpo_jax.reuse.credentials import Credential, Verdict, verdict_of
 from grpo_jax.reuse.engine import Reuse, check_reward
-from grpo_jax.reuse.handover import Attempts, Provider, Recent, new_completion_id
-from grpo_jax.reuse.requests import ChatRequest
-from grpo_jax.reuse.tracking import EpisodeState, Exchange, may_repeat, with_suffix
-from grpo_jax.types import InputError, Message, ModelError
+from grpo_jax.reuse.handover import Attempts, Provider, new_completion_id
+from grpo_jax.reuse.tracking import EpisodeState, Exchange, Round, may_repeat, with_suffix
+from grpo_jax.types import InputError, ModelError
 
 _MAX_COMPLETIONS = 10_000
 _RENEWAL_SECONDS = 10  # A key's acceptance is written at most this often.
@@ -37,6 +37,26 @@ def never_raising(message: str = "An episode could not be remembered.") -> Itera
         _log.exception(message)
 
 
+@dataclass(eq=False)
+class Completion:
+    """Holds what is known of one completion.
+
+    Attributes:
+      conversation_id: the caller's own name for its conversation, if it gave one.
+      exchange: None if the request went straight to the model, or has been forgotten.
+      bypass: the code of the reason for which it went straight to the model.
+      early_reward: a rating that came before the reply had ended.
+    """
+
+    round: Round
+    conversation_id: str = ""
+    exchange: Exchange | None = None
+    bypass: str = "memory_failed"
+    is_under_way: bool = True
+    is_forgotten: bool = False
+    early_reward: float | None = None
+
+
 class Completions:
     """Keeps the latest completions, so that each can be rated and explained by its id.
 
@@ -45,83 +65,56 @@ class Completions:
 
     def __init__(self, reuse: Reuse) -> None:
         self.reuse, self._lock, self._sweeping = reuse, threading.Lock(), threading.Lock()
-        # None is for a request that went straight to the model.
-        self._by_id = collections.OrderedDict[str, Exchange | None]()
-        self._forgotten: set[str] = set()  # Those of `_by_id` whose text has been dropped.
-        # The completions that have not ended, each with any rating that it has been given.
-        self._under_way: dict[str, float | None] = {}
-        self._episodes = Recent[EpisodeState](_MAX_COMPLETIONS)  # By `_link`.
+        self.conversations = Conversations()
+        self._by_id = collections.OrderedDict[str, Completion]()
         self._forgets, self._ids_repeat = reuse.store.forgets, False
 
-    def begin(self, request: ChatRequest, provider: Provider) -> Exchange:
-        """Returns the exchange for a request, in the episode that it begins or goes on with."""
-        self.drop_forgotten()
-        episode = EpisodeState()
-        if link := _link(request):
-            episode = self._episodes.keep(link, episode, replace=False)
-        return self.reuse.begin(request, episode, provider)
-
-    def add(self, given_id: Any, exchange: Exchange | None) -> str:
+    def add(self, given_id: Any, completion: Completion) -> str:
         """Returns the completion's id: the provider's, with a suffix if that may not be unique."""
         id = str(given_id or "chatcmpl")
         with self._lock:
             self._ids_repeat |= id in self._by_id
             if self._ids_repeat or may_repeat(id):  # Another process may have been given it.
                 id = with_suffix(id)
-            self._by_id[id], self._under_way[id] = exchange, None
+            self._by_id[id] = completion
             if len(self._by_id) > _MAX_COMPLETIONS:
-                oldest, _ = self._by_id.popitem(last=False)
-                self._forgotten.discard(oldest)
-                self._under_way.pop(oldest, None)
+                self._by_id.popitem(last=False)
         return id
 
-    def on_reply(self, exchange: Exchange, reply: Message | None) -> None:
-        """Takes the reply so far, whose calls link the episode to its next request."""
-        exchange.on_reply(reply)
-        if reply and reply.tool_calls and not _link(exchange.request):
-            self._episodes.keep(_link(exchange.request, reply), exchange.episode)
-
-    def finish(self, id: str) -> None:
-        """Ends a completion, and stores its episode if it was answered or has been rated."""
+    def finish(self, completion: Completion) -> None:
+        """Ends a completion, and stores its round if that was answered or has been rated."""
         with self._lock:
-            exchange = self._by_id.get(id) if id in self._under_way else None
-            reward = self._under_way.pop(id, None)
+            exchange = completion.exchange if completion.is_under_way else None
+            completion.is_under_way = False
         if exchange is None:
             return
         self.reuse.compare(exchange)
         if exchange.episode.check_forgotten(self.reuse.store, exchange.text):
-            self._drop(id)
-        elif reward is not None:
-            self.rate(id, reward)
+            completion.exchange, completion.is_forgotten = None, True
+        elif completion.early_reward is not None:
+            self._rate(completion, completion.early_reward)
         elif exchange.reply and not exchange.reply.tool_calls:
             self.reuse.record_exchange(exchange)
 
     def rate(self, id: str, reward: float) -> None:
-        """Stores and rates the episode up to this completion.
-
-        If the reply broke off, the rating goes to the episode's last whole turn.
-        """
+        """Rates a completion's round, or the whole conversation that `id` names."""
         check_reward(reward)
-        if (exchange := self.find(id)) is None:
-            return
-        with self._lock:
-            if id in self._under_way:
-                self._under_way[id] = None if exchange.reply else reward
-                if not exchange.reply:
-                    return
-        if not exchange.reply and (previous := exchange.request.previous_turn()):
-            exchange = Exchange(previous[0], exchange.episode, reply=previous[1])
-        if exchange.reply:
-            self.reuse.compare(exchange)  # The agent may have left a stream at its finish reason.
-            if (entry := self.reuse.record_exchange(exchange)) is None:
-                raise _unknown(id)
-            self.reuse.feedback(entry, reward)
-
-    def find(self, id: str) -> Exchange | None:
-        """Returns None for a request that went straight to the model. Raises `InputError`."""
         self.drop_forgotten()
         with self._lock:
-            if id not in self._by_id or id in self._forgotten:
+            own = self._by_id.get(id)
+            *earlier, latest = [own] if own else self._covered(id)
+        for completion in filter(None, earlier):
+            self._rate(completion, reward)
+        if latest:
+            latest.round.is_rated = True
+            if not self._rate(latest, reward):
+                raise _unknown(id)
+
+    def find(self, id: str) -> Completion:
+        """Returns a completion by its id. Raises `InputError` if it is unknown or forgotten."""
+        self.drop_forgotten()
+        with self._lock:
+            if id not in self._by_id or self._by_id[id].is_forgotten:
                 raise _unknown(id)
             return self._by_id[id]
 
@@ -133,25 +126,57 @@ class Completions:
             if (forgets := store.forgets) == self._forgets:
                 return
             with self._lock:
-                held = {id: exchange for id, exchange in self._by_id.items() if exchange}
+                held = [(c, c.exchange) for c in self._by_id.values() if c.exchange]
             gone = {
                 (e.episode.partition, e.request.query)
-                for e in held.values()
-                if e.episode.check_forgotten(store, e.text)
+                for _, e in held
+                if e.episode.check_forgotten(store, e.text) and e.request.is_first_round
             }
-            for id, e in held.items():
+            for completion, e in held:
                 # Rating an abandoned opening of the same query would store that query again.
                 is_opening = not e.stored and (not e.reply or e.reply.tool_calls)
                 is_same = (e.episode.partition, e.request.query) in gone
                 if e.episode.is_forgotten or (is_opening and is_same):
-                    self._drop(id)
+                    completion.exchange, completion.is_forgotten = None, True
             self._forgets = forgets
 
-    def _drop(self, id: str) -> None:
+    def _covered(self, name: str) -> list[Completion | None]:
+        """Returns the last completion of each round that a conversation's rating goes to.
+
+        `name` is its trajectory id or the caller's own. A round that got no reply has None.
+        """
+        newest = reversed(self._by_id.values())
+        named = (
+            c for c in newest if name and name in (c.round.episode.id, c.conversation_id)
+        )
+        if (found := next(named, None)) is None:
+            raise _unknown(name)
+        id = found.round.episode.id
+        last: dict[Round, Completion | None] = {self.conversations.latest(id) or found.round: None}
+        last |= {c.round: c for c in self._by_id.values() if c.round.episode.id == id}
+        return [last[round] for round in covered(last)]
+
+    def _rate(self, completion: Completion, reward: float) -> bool:
+        """Stores and rates a round up to this completion. Returns False if it is forgotten.
+
+        If the reply broke off, the rating goes to the round's last whole turn.
+        """
+        if (exchange := completion.exchange) is None:
+            return not completion.is_forgotten
         with self._lock:
-            if id in self._by_id:
-                self._by_id[id] = None
-                self._forgotten.add(id)
+            if completion.is_under_way:
+                completion.early_reward = None if exchange.reply else reward
+                if not exchange.reply:
+                    return True
+        if not exchange.reply and (previous := exchange.request.previous_turn()):
+            exchange = Exchange(previous[0], exchange.episode, reply=previous[1])
+        if exchange.reply:
+            self.reuse.compare(exchange)  # The agent may have left a stream at its finish reason.
+            entry = self.reuse.record_exchange(exchange)
+            if entry is None or not self.reuse.store.holds(entry):
+                return False
+            self.reuse.feedback(entry, reward)
+        return True
 
 
 class SdkCall:
@@ -166,9 +191,15 @@ class SdkCall:
         self.credential: Credential | None = None
         self.provider: Provider | None = None
         self.attempts: Attempts | None = None
-        self.exchange: Exchange | None = None
+        self.thread: Thread | None = None
+        self.completion = Completion(Round(EpisodeState()))
         self._id, self._asked = "", time.time()
         self._stream: StreamedCompletion | None = StreamedCompletion()  # None once it is broken.
+
+    @property
+    def exchange(self) -> Exchange | None:
+        """Returns the engine's record of the call, or None if it goes straight to the model."""
+        return self.completion.exchange
 
     @property
     def may_be_refused(self) -> bool:
@@ -203,7 +234,7 @@ class SdkCall:
         """Takes a whole completion, and gives it a unique id."""
         with never_raising():
             if hasattr(reply, "id") or hasattr(reply, "to_dict"):
-                self._id = self._completions.add(getattr(reply, "id", None), self.exchange)
+                self._id = self._completions.add(getattr(reply, "id", None), self.completion)
                 reply.id = self._id
                 self._read(reply.to_dict(mode="json", warnings=False))
         self.finish()
@@ -213,7 +244,7 @@ class SdkCall:
         stream, self._stream = self._stream, None
         with never_raising():
             if not self._id and (getattr(chunk, "id", None) or getattr(chunk, "choices", None)):
-                self._id = self._completions.add(getattr(chunk, "id", None), self.exchange)
+                self._id = self._completions.add(getattr(chunk, "id", None), self.completion)
             if self._id:
                 chunk.id = self._id
             if stream:
@@ -231,7 +262,7 @@ class SdkCall:
         if error and self.exchange:
             self.exchange.on_reply(None)
         with never_raising():
-            self._completions.finish(self._id)
+            self._completions.finish(self.completion)
 
     def _read(self, body: Mapping[str, Any]) -> None:
         reply = self.exchange.decision.message if self.exchange else None
@@ -241,8 +272,11 @@ class SdkCall:
                 reply = read_reply(json.dumps(body), "call")
                 if self.provider:
                     self.provider.observe(body["choices"][0]["message"])
-        if self.exchange:
-            self._completions.on_reply(self.exchange, reply)
+        if reply and self.thread:
+            self._completions.conversations.note_reply(self.thread, self.completion.round, reply)
+        if exchange := self.exchange:
+            exchange.on_reply(reply)
+            self._completions.reuse.learn(exchange)  # The agent may read no further.
 
     def _note_error(self, error: openai.APIError) -> int:
         """Returns the status, or 0 if there was no reply. A stream's error has it in its body."""
@@ -263,15 +297,8 @@ class SdkCall:
                 store.note_verdict(mark, when)
 
 
-def _link(request: ChatRequest, *later: Message) -> str:
-    """Returns a key that all requests of an episode share, or "" before its first calls."""
-    calls = next((m.tool_calls for m in (*request.messages, *later) if m.tool_calls), None)
-    asker = [request.context.get(name) for name in ("client.tenant", "user")]
-    return digest([asker, request.query, calls[0].id]) if calls else ""
-
-
 def _unknown(id: str) -> InputError:
     return InputError(
-        f"The memory knows no completion {id!r}. It keeps the latest {_MAX_COMPLETIONS},"
-        " but none that was forgotten."
+        f"The memory knows no completion or conversation {id!r}. It keeps the latest"
+        f" {_MAX_COMPLETIONS} completions, but none that was forgotten."
     )

@@ -34,6 +34,7 @@ from grpo_jax.reuse.steps import Episode, Turn, words
 from grpo_jax.types import Message
 
 _MIN_ASKERS = 3
+ONE_OFF = "the answer may be a one-off: it needs temperature 0, or to be given twice"
 
 # A word that looks like a code: it has a digit, an inner capital, 16 letters, only capitals, or
 # no vowel.
@@ -113,9 +114,7 @@ class Crossing:
         if not sources:
             self.reason = "the stored prompt has another mail domain, or a time has passed another"
         elif not is_settled and may_be_invented(replace(self.so_far, reply=turn), self.prompt):
-            self.reason = (
-                "the answer may be a one-off: it needs temperature 0, or to be given twice"
-            )
+            self.reason = ONE_OFF
             return []
         return sources
 

@@ -2,14 +2,17 @@
 
 A front end that sees one request at a time (the proxy, `MemoryClient`) calls
 
-    exchange = reuse.begin(request, episode, provider)
-    reply = reuse.resolve(exchange).message or ask_the_model()
+    round = conversations.follow(thread)
+    exchange = reuse.begin(request, round.episode, provider, round)
+    reply = reuse.resolve(exchange).message or ask_the_model(exchange.example)
     exchange.on_reply(reply)
     reuse.compare(exchange)
+    reuse.learn(exchange)
     reuse.feedback(reuse.record_exchange(exchange), reward)
 
 One that holds whole trajectories (a run's trial, the benchmarks) calls `decide` at each turn and
-`record` at the end, which take the same steps.
+`record` at the end, which take the same steps. Those measure whole turns against the error budget,
+so they get no look-ups and no examples.
 """
 
 import collections
@@ -21,7 +24,7 @@ from dataclasses import replace
 
 from grpo_jax.memory.forgetting import WasForgotten
 from grpo_jax.memory.store import Store
-from grpo_jax.reuse import AUDIT_RATE, ERROR_BUDGET, Rollout, read_rollout
+from grpo_jax.reuse import AUDIT_RATE, ERROR_BUDGET, WASTE_BUDGET, Rollout, read_rollout
 from grpo_jax.reuse.crossing import may_be_invented
 from grpo_jax.reuse.episodes import (
     FAILURE,
@@ -37,30 +40,40 @@ from grpo_jax.reuse.episodes import (
     to_entry,
     trajectory_of,
 )
+from grpo_jax.reuse.examples import example_for
 from grpo_jax.reuse.handover import Provider, Recent, new_call_id
 from grpo_jax.reuse.policy import ReusePolicy, fit_policy
 from grpo_jax.reuse.policy.learners import LearnerPool, PartitionLearner
 from grpo_jax.reuse.prompt_values import PromptValues
-from grpo_jax.reuse.recall import Decision, Neighbour, Offer, recall
+from grpo_jax.reuse.reasons import LOOK_UP
+from grpo_jax.reuse.recall import Decision, Neighbour, Offer, declined, recall
 from grpo_jax.reuse.requests import Bypass, ChatRequest
 from grpo_jax.reuse.steps import read_episode
-from grpo_jax.reuse.tracking import EpisodeState, Exchange
+from grpo_jax.reuse.tracking import EpisodeState, Exchange, Round
 from grpo_jax.types import Entry, InputError, Message, Tool, Trajectory
 
 _MAX_UNRECORDED = 10_000  # Episodes that `decide` has seen and `record` has not.
 _COUNTS = (
-    *("replay", "adapt", "regenerate", "audit", "shadow"),
+    *("replay", "adapt", LOOK_UP, "regenerate", "audit", "shadow"),
     *("audits_wrong", "audited_repeats", "model_disagreed", "checked", "wrong", "wrong_calls"),
 )
-_KEY_UNCONFIRMED = Decision("regenerate", "the provider has not accepted this key lately")
-_NOT_ALLOWED = Decision("regenerate", "the turn breaks the request's constraints")
-_CALLS_REFUSED = Decision("regenerate", "the provider refuses calls that it did not write")
 
 
 def check_reward(reward: float) -> None:
     """Raises `InputError` unless the reward is a number from 0 to 1."""
     if isinstance(reward, str) or not 0 <= reward <= 1:
         raise InputError(f"A reward is a number from 0 to 1, not {reward!r}.")
+
+
+def _obstacle(exchange: Exchange, turn: Message) -> str | None:
+    """Returns the code of what in the request or its provider rules a turn out, or None."""
+    if not exchange.request.allows(turn):
+        return "constraints"
+    if turn.tool_calls and exchange.request.must_think:
+        return "thinking"
+    if turn.tool_calls and exchange.provider and not exchange.provider.takes_calls:
+        return "provider_refuses_calls"
+    return None
 
 
 class Reuse:
@@ -70,6 +83,8 @@ class Reuse:
 
     Args:
       error_budget: the share of reused episodes that may get a wrong turn.
+      waste_budget: the share of look-ups' reads that may be wasted. 0 turns look-ups off.
+      examples: shows the model the nearest successful conversation.
       audit_rate: the share of episodes that go to the model even if memory could serve them.
       rollout: the percentage of episodes that memory may serve, or "shadow" or "off".
       reuse_unrated: counts the model's own episodes as successes until they are rated.
@@ -84,6 +99,8 @@ class Reuse:
         store: Store,
         *,
         error_budget: float = ERROR_BUDGET,
+        waste_budget: float = WASTE_BUDGET,
+        examples: bool = False,
         audit_rate: float = AUDIT_RATE,
         rollout: str | float = 100,
         reuse_unrated: bool = False,
@@ -92,12 +109,14 @@ class Reuse:
         background: bool = True,
         fit: Callable[..., ReusePolicy] = fit_policy,
     ) -> None:
-        for name, share in (("error budget", error_budget), ("audit rate", audit_rate)):
+        shares = {"error budget": error_budget, "waste budget": waste_budget}
+        for name, share in (shares | {"audit rate": audit_rate}).items():
             if not 0 <= share <= 1:
                 raise InputError(f"The {name} is a share from 0 to 1, not {share}.")
         if redact is not None and not callable(redact):
             raise InputError(f"redact is a function from text to text, not {redact!r}.")
         self.store, self.error_budget, self.audit_rate = store, error_budget, audit_rate
+        self.waste_budget, self.shows_examples = waste_budget, examples
         self.rollout: Rollout = read_rollout(rollout)
         self.reuse_unrated, self.redact = reuse_unrated, redact and guarded(redact)
         fit = functools.partial(fit, error_budget=error_budget, seed=seed)
@@ -116,21 +135,25 @@ class Reuse:
         return self.reuse_unrated or self.rollout == 0
 
     def begin(
-        self, request: ChatRequest, episode: EpisodeState, provider: Provider | None = None
+        self,
+        request: ChatRequest,
+        episode: EpisodeState,
+        provider: Provider | None = None,
+        round: Round | None = None,
     ) -> Exchange:
         """Returns the exchange for an episode's next request. Raises `Bypass` if reuse is off.
 
-        Frameworks drop a forced `tool_choice` after its call, but it is still the same episode.
-        So the first request's choice selects the partition of every turn.
+        Frameworks drop a forced `tool_choice` after its call, but it is still the same round. So
+        the choice in the first request of `round` selects the partition of all its turns.
         """
         if self.rollout == "off":
             raise Bypass("off")
-        context = dict(request.context)
+        context, round = dict(request.context), round or Round(episode)
         choice = context.pop("tool_choice", "")
-        if episode.tool_choice is None:
-            episode.tool_choice = choice
-        if episode.tool_choice:
-            context["tool_choice"] = episode.tool_choice
+        if round.tool_choice is None:
+            round.tool_choice = choice
+        if round.tool_choice:
+            context["tool_choice"] = round.tool_choice
         if episode.since is None:
             episode.since = self.store.forgets
         if not episode.partition:
@@ -140,8 +163,16 @@ class Reuse:
 
     def resolve(self, exchange: Exchange, key_is_accepted: bool = True) -> Decision:
         """Decides who writes the exchange's reply. The decision has a `message` if memory does."""
-        offer = self._offer(exchange.request) if key_is_accepted else Offer(_KEY_UNCONFIRMED)
-        return self._settle(exchange, offer)
+        request, episode = exchange.request, exchange.episode
+        offer = self._offer(request) if key_is_accepted else Offer(declined("key_unconfirmed"))
+        decision = self._settle(exchange, offer)
+        if self.shows_examples and not decision.message and episode.mode == "live":
+            kinds = (SUCCESS, UNRATED) if self.reuse_unrated else (SUCCESS,)
+            exchange.example = example_for(request, episode, self.store, kinds, key_is_accepted)
+        return decision
+
+    def learn(self, exchange: Exchange) -> None:
+        """Lets look-ups learn from the model's reply, whether or not it is ever rated."""
 
     def compare(self, exchange: Exchange) -> frozenset[str]:
         """Compares the model's reply with the turn that memory withheld, and counts the result.
@@ -154,6 +185,8 @@ class Reuse:
             if offer is None or reply is None:
                 return frozenset()
             exchange.withheld = None
+        if offer.decision.code == LOOK_UP:  # Reads answer to the waste budget.
+            return frozenset()
         found, proposed = {"checked"}, offer.decision.proposed
         if not offer.check(reply):
             has_calls = reply.tool_calls or (proposed and proposed.tool_calls)
@@ -169,7 +202,7 @@ class Reuse:
         return new
 
     def record_exchange(self, exchange: Exchange) -> str | None:
-        """Stores the episode as this exchange's reply ends it, and returns the entry's id.
+        """Stores the round as this exchange's reply ends it, and returns the entry's id.
 
         Returns None if there is no whole reply, or if a forget covers the episode. A reply is
         stored only once, since a second time would count as the model giving it again.
@@ -298,11 +331,14 @@ class Reuse:
         self.store.close()
 
     def _offer(self, request: ChatRequest) -> Offer:
+        """Returns the whole turn that a repeat or the adapter has, in a first round only."""
         self.drop_forgotten()
+        if not request.is_first_round:
+            return Offer(declined("follow_up"))
         prompt = PromptValues(request.messages)
         so_far = read_episode(prompt.hide(request.messages) or ())
         if so_far is None or so_far.reply is not None:
-            return Offer(Decision("regenerate", "this is not one query and its tool calls"))
+            return Offer(declined("unfamiliar_query"))
         partition = partition_key(request.context, prompt, request.tools, request.model)
         learner = self._learners.get(partition, schemas_of(request.tools), self.trusts_unrated)
         with self._learners.gate.taken():
@@ -310,23 +346,21 @@ class Reuse:
 
     def _settle(self, exchange: Exchange, offer: Offer) -> Decision:
         """Serves, withholds or declines an offer, and counts the decision."""
-        decision, episode, provider = offer.decision, exchange.episode, exchange.provider
+        decision, episode = offer.decision, exchange.episode
         episode.mode = "live" if self._is_live(episode, offer) else "shadow"
         if episode.is_audited is None:
             episode.is_audited = episode.draw("audit") < self.audit_rate
         counted_as = "regenerate"
         if decision.action != "regenerate" and (proposed := decision.proposed):
-            if not exchange.request.allows(proposed):
-                decision = _NOT_ALLOWED
-            elif proposed.tool_calls and provider and not provider.takes_calls:
-                decision = _CALLS_REFUSED
+            if obstacle := _obstacle(exchange, proposed):
+                decision = declined(obstacle)
             elif decision.audit or episode.is_audited or episode.mode == "shadow":
                 # Once a turn is audited, so is the rest of its episode.
                 episode.is_audited = is_audit = decision.audit or episode.is_audited
                 counted_as, why = ("audit", "an audit") if is_audit else ("shadow", "in shadow")
                 reason = f"{why}; it could {decision.action}: {decision.reason}"
                 decision = replace(decision, action="regenerate", reason=reason, audit=is_audit)
-                exchange.withheld = offer
+                decision, exchange.withheld = replace(decision, code=counted_as), offer
             else:
                 counted_as, decision = decision.action, self._serve(exchange, decision, proposed)
         with self._lock:

@@ -27,6 +27,11 @@ SUCCESS, FAILURE, UNRATED, SERVED = KINDS = ("success", "failure", "unrated", "s
 MAX_PER_QUERY = 32  # Only a query's newest entries are read, since there may be thousands.
 # A request's context has this key unless it states a temperature of 0. Partitions ignore it.
 SAMPLED = "reuse.sampled"
+# Where users share a memory, the context has a digest of who asks. Partitions ignore it too.
+ASKER = "reuse.asker"
+# Ends the query of a later round's entry, so that it never displaces an exact repeat's.
+CONTINUED = " (continued)"
+_MAX_IN_QUERY = 3  # User messages, for a later round. Each new query costs an embedding.
 
 Schemas = Mapping[str, str]  # A digest of each tool's description and parameters, by its name.
 
@@ -106,11 +111,12 @@ def partition_key(
     It is a digest of all that a reply may depend on, except the query, the ids and times in the
     system prompt, and the tools' schemas. Those three are checked for each turn.
     """
-    return digest([_scope(context), prompt.template, sorted(tool.name for tool in tools), model])
+    return digest([scope_of(context), prompt.template, sorted(tool.name for tool in tools), model])
 
 
-def _scope(context: Mapping[str, str]) -> dict[str, str]:
-    return {name: value for name, value in context.items() if name != SAMPLED}
+def scope_of(context: Mapping[str, str]) -> dict[str, str]:
+    """Returns the part of a request's context that selects its partition."""
+    return {name: value for name, value in context.items() if name not in (SAMPLED, ASKER)}
 
 
 def schemas_of(tools: Sequence[Tool]) -> Schemas:
@@ -129,18 +135,22 @@ def to_entry(
 
     Under one system prompt an episode always gets the same id, whoever wrote its turns and however
     it is rated. Every stored text passes through `redact`, and only the turns before the first
-    redacted text can be reused.
+    redacted text can be reused. A conversation's later round is stored with the history before it,
+    and serves only as an example.
     """
     conversations = tuple(map(_canonical, trajectory.conversations))
     kept = Trajectory(conversations, trajectory.answer, trajectory.status)
     prompt, tools = PromptValues(conversations[0].messages), conversations[0].tools
     partition = partition_key(context, prompt, tools, model)
-    payload: dict[str, Any] = {"context": _scope(context), "model": model}
+    payload: dict[str, Any] = {"context": scope_of(context), "model": model}
     if prompt.spans:
         payload["prompt"] = to_data(prompt.fingerprint)
     if SAMPLED in context:
         payload["sampled"] = True
-    pattern = reusable = prompt.hide(conversations[0].messages) or ()
+    if ASKER in context:
+        payload["asker"] = context[ASKER]
+    is_later = sum(message.role == "user" for message in conversations[0].messages) > 1
+    pattern = reusable = () if is_later else prompt.hide(conversations[0].messages) or ()
     if redact:
         kept = _redacted_trajectory(kept, redact)
         # The function sees each text whole, since a placeholder could hide a match from it.
@@ -153,17 +163,22 @@ def to_entry(
         )
         reusable = _unredacted_prefix(reusable, pattern)
         payload |= {
-            "context": _redacted_data(_scope(context), redact),
+            "context": _redacted_data(scope_of(context), redact),
             "schemas": schemas_of(tools),
         }
     opening, *others = kept.conversations
-    if reusable != (spoken := tuple(m for m in opening.messages if m.role != "system")):
+    spoken = tuple(message for message in opening.messages if message.role != "system")
+    if reusable != spoken and not is_later:
         payload["pattern"] = list(map(to_data, reusable))
     payload["trajectory"] = to_data(kept)
     actions = [turn.action for turn in trajectory.turns]
     payload["reused"] = [i for i, action in enumerate(actions) if action != "regenerate"]
 
     query = next((m.content for m in pattern or spoken if m.role == "user"), "")
+    if is_later:  # What the user said before the first call is what the conversation is about.
+        before_calls = itertools.takewhile(lambda message: not message.tool_calls, spoken)
+        requests = [m.content for m in before_calls if m.role == "user"][:_MAX_IN_QUERY]
+        query = "\n".join(requests or [query]) + CONTINUED
     content = (Conversation(pattern or spoken, opening.tools), *others)
     said = to_data(Trajectory(content, status=kept.status))
     id = digest([partition, said, *prompt.fingerprint.values])

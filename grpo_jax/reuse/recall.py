@@ -11,16 +11,22 @@ import referencing.exceptions
 from grpo_jax.reuse.adapter import Action, Refusal
 from grpo_jax.reuse.adapter.templates import Rewording
 from grpo_jax.reuse.adapter.tracing import is_dated
-from grpo_jax.reuse.crossing import Crossing
+from grpo_jax.reuse.crossing import ONE_OFF, Crossing
 from grpo_jax.reuse.episodes import FAILURE, SUCCESS, Source, without_detours
 from grpo_jax.reuse.policy import PolicyInput
 from grpo_jax.reuse.policy.learners import PartitionLearner, query_hash
 from grpo_jax.reuse.prompt_values import PromptValues
+from grpo_jax.reuse.reasons import ADAPTED, EXACT_REPEAT, meaning_of
 from grpo_jax.reuse.steps import Episode, Turn, read_turn, tool_names, turn_key, write_turn
 from grpo_jax.types import Message, ReuseAction, Tool
 
 # Of the latest episodes behind a proposal, one must be allowed to cross to this prompt.
 _MAX_SOURCES = 256
+_DOUBTS = {
+    "error_budget": "its chance is below what the error budget needs",
+    "drift": "the traffic has drifted",
+    "failed_before": "it has already failed for this query",
+}
 
 
 @dataclass(frozen=True)
@@ -48,6 +54,7 @@ class Decision:
       threshold: the lowest chance that the policy serves.
       evidence: the policy's inputs.
       neighbours: the nearest stored queries. `Reuse.explain` fills it.
+      code: the reason as one of the codes in `reasons.py`.
     """
 
     action: ReuseAction
@@ -61,6 +68,13 @@ class Decision:
     threshold: float | None = None
     evidence: dict[str, float] = field(default_factory=dict)
     neighbours: tuple[Neighbour, ...] = ()
+    code: str = ""
+
+
+def declined(code: str) -> Decision:
+    """Returns the decision that leaves a turn to the model, for one of the codes in `reasons`."""
+    meaning = meaning_of(code)
+    return Decision("regenerate", meaning[0].lower() + meaning[1:-1], code=code)
 
 
 @dataclass(frozen=True)
@@ -94,15 +108,20 @@ def recall(
     """Returns memory's offer for the next turn. `is_greedy` is for a stated temperature of 0."""
     replayable = {tool.name: tool for tool in tools if tool.replayable}
     crossing = Crossing(learner.precedents, so_far, prompt, is_greedy)
+    if any(name not in replayable for turn in so_far.turns for name in tool_names(turn)):
+        return Offer(declined("not_replayable"), learner, so_far)
     try:
-        if any(name not in replayable for turn in so_far.turns for name in tool_names(turn)):
-            raise Refusal("the episode has called a tool that is not replayable")
         offer = _repeat(learner, crossing) or _generalise(learner, crossing)
     except Refusal as refusal:
-        return Offer(Decision("regenerate", crossing.reason or str(refusal)), learner, so_far)
+        code = "too_little_learned" if learner.learned is None else "unfamiliar_query"
+        if crossing.reason:
+            code = "one_off" if crossing.reason == ONE_OFF else "may_not_cross"
+        decision = Decision("regenerate", crossing.reason or str(refusal), code=code)
+        return Offer(decision, learner, so_far)
     if objection := _objection(offer.decision, replayable):
-        declined = replace(offer.decision, action="regenerate", reason=objection, audit=False)
-        return replace(offer, decision=declined)
+        code, reason = objection
+        decision = replace(offer.decision, action="regenerate", reason=reason, code=code)
+        return replace(offer, decision=replace(decision, audit=False))
     return offer
 
 
@@ -116,17 +135,18 @@ def fits(data: Any, schema: Mapping[str, Any]) -> bool:
         return False
 
 
-def _objection(decision: Decision, replayable: Mapping[str, Tool]) -> str | None:
+def _objection(decision: Decision, replayable: Mapping[str, Tool]) -> tuple[str, str] | None:
+    """Returns the code and the reason for which a proposed turn may not be served, or None."""
     if decision.proposed is None:
-        return "the turn needs a value that this system prompt does not have"
+        return "may_not_cross", "the turn needs a value that this system prompt does not have"
     turn = read_turn(decision.proposed)
     for call in turn if isinstance(turn, tuple) else ():
         if call.name not in replayable:
-            return f"{call.name} is not replayable"
+            return "not_replayable", f"{call.name} is not replayable"
         if decision.action == "adapt" and not fits(
             call.arguments, replayable[call.name].parameters
         ):
-            return "the call breaks its tool's schema"
+            return "unfamiliar_query", "the call breaks its tool's schema"
     return None
 
 
@@ -149,7 +169,7 @@ def _repeat(learner: PartitionLearner, crossing: Crossing) -> Offer | None:
             is_same = literal and literal.turns[len(so_far.steps)] == read_turn(proposed)
             reason = f"an exact repeat of {'a success' if is_rated else 'an unrated episode'}"
             action: Action = "replay" if is_same else "adapt"
-            decision = Decision(action, reason, None, proposed, source=source.id)
+            decision = Decision(action, reason, None, proposed, source=source.id, code=EXACT_REPEAT)
             return Offer(decision, learner, so_far)
     return None
 
@@ -174,15 +194,16 @@ def _generalise(learner: PartitionLearner, crossing: Crossing) -> Offer:
     if not crossing.allows_proposal(proposal.turn, sources, proposal.features.agreement == 1):
         raise Refusal(crossing.reason)
     doubts = {
-        "its chance is below what the error budget needs": chance < threshold,
-        "the traffic has drifted": learner.drift.alarm,
-        "it has already failed for this query": _has_failed(learner, so_far, proposal.turn),
+        "error_budget": chance < threshold,
+        "drift": learner.drift.alarm,
+        "failed_before": _has_failed(learner, so_far, proposal.turn),
     }
-    doubt = next((reason for reason, holds in doubts.items() if holds), None)
+    doubt = next((code for code, holds in doubts.items() if holds), None)
     proposed = crossing.prompt.show(written := write_turn(proposal.turn))
     decision = Decision(
         "regenerate" if doubt else proposal.action if proposed == written else "adapt",
-        doubt or "its chance is within the error budget",
+        _DOUBTS[doubt] if doubt else "its chance is within the error budget",
+        code=doubt or ADAPTED,
         proposed=proposed,
         audit=not doubt and proposal.branch in learner.branches_to_audit,
         source=proposal.source,

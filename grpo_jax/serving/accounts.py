@@ -9,7 +9,7 @@ from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, Proc
 
 from grpo_jax.clients.costs import Price, Prices
 from grpo_jax.reporting import intervals
-from grpo_jax.reuse import Mode
+from grpo_jax.reuse import Mode, reasons
 from grpo_jax.serving.ledger import Ledger
 from grpo_jax.types import Usage
 
@@ -63,13 +63,19 @@ class Accounts:
         """Counts a turn whose request had `read` bytes, and whose reply took `seconds`."""
         mode, decision, reply = exchange.episode.mode, exchange.decision, exchange.reply
         self.count(tenant, mode, calls=1, audits=decision.audit, deciding_seconds=deciding)
+        self.count(tenant, "reason", **{decision.code: 1})
+        self._metrics.reasons.labels(decision.code).inc()
         self._metrics.deciding.observe(deciding)
         if reply is None:
             return
         written = len(reply.content) + sum(len(c.name + c.arguments) for c in reply.tool_calls)
         call = (exchange.request.model, _Size(read, written), reply.usage)
         if decision.message:
-            self._add_saving(tenant, mode, *call, None)
+            share = 1.0
+            if decision.code == reasons.LOOK_UP:  # Wasted reads save no call.
+                share = decision.chance or 0.0
+                self.count(tenant, mode, look_ups=1, reads=len(reply.tool_calls))
+            self._add_saving(tenant, mode, *call, None, share)
             return
         self._update_rates(*call, seconds)
         self._metrics.upstream.observe(seconds)
@@ -95,32 +101,46 @@ class Accounts:
             ) * weight
 
     def _add_saving(
-        self, tenant: str, mode: Mode, model: str, size: _Size, usage: Usage, seconds: float | None
+        self,
+        tenant: str,
+        mode: Mode,
+        model: str,
+        size: _Size,
+        usage: Usage,
+        seconds: float | None,
+        share: float = 1.0,
     ) -> None:
-        """In shadow the call was made after all, so its `usage` and `seconds` may be known."""
+        """Counts `share` of a call as saved. In shadow its `usage` and `seconds` may be known."""
         rates = self._rates.get(model, _Rates())
         if usage.prompt_tokens <= 0:
             usage = Usage(round(size.read * rates.read), round(size.written * rates.written))
-        self._priced(tenant, mode, "saved", model, usage)
-        self.count(tenant, mode, saved_seconds=rates.seconds if seconds is None else seconds)
+        self._priced(tenant, mode, "saved", model, usage, share)
+        seconds = rates.seconds if seconds is None else seconds
+        self.count(tenant, mode, saved_seconds=share * seconds)
 
-    def _priced(self, tenant: str, mode: Mode, what: str, model: str, usage: Usage) -> None:
+    def _priced(
+        self, tenant: str, mode: Mode, what: str, model: str, usage: Usage, share: float = 1.0
+    ) -> None:
         amounts = {
-            f"{what}_calls": 1,
-            f"{what}_tokens": usage.prompt_tokens + usage.completion_tokens,
-            f"{what}_money": self._prices.get(model, Price(0, 0)).of(usage),
+            f"{what}_calls": share,
+            f"{what}_tokens": share * (usage.prompt_tokens + usage.completion_tokens),
+            f"{what}_money": share * self._prices.get(model, Price(0, 0)).of(usage),
         }
         self.count(tenant, mode, unpriced_calls=model not in self._prices, **amounts)
 
 
 def report(ledger: Ledger, tenant: str) -> dict[str, Any]:
-    """Returns a tenant's `bypasses` by reason, and these figures for `live` and `shadow`.
+    """Returns a tenant's `bypasses`, its `reasons` for not serving, and its figures.
+
+    `live` and `shadow` each have these:
 
     - `calls`, `audits`, `judge_calls`: the turns that memory considered, those that it sent to the
       model as a check, and the judge's calls.
     - `calls_saved`, `tokens_saved`, `money_saved`: less the judge's. An audited turn saves nothing.
       A live hit was never sent, so its tokens and time are estimated from its length and that
       model's recent calls. `unpriced_calls` had no price.
+    - `look_ups`, `reads`: the turns that were look-ups, and their calls. Each such turn counts as
+      saving a call with the chance that was predicted for it.
     - `seconds_saved`: less the time spent deciding, on every turn.
     - `checked`, `wrong`, `error`, `error_interval`: episodes with a turn that was compared, those
       in which one differed, and their share with its 95% interval.
@@ -130,13 +150,14 @@ def report(ledger: Ledger, tenant: str) -> dict[str, Any]:
     tallies = ledger.tallies(tenant)
     bypasses = {reason: int(count) for reason, count in tallies.get("bypass", {}).items()}
     modes = {mode: _net(tallies[mode]) for mode in ("live", "shadow") if mode in tallies}
-    return modes | {"bypasses": bypasses}
+    commonest = reasons.commonest(tallies.get("reason", {}) | bypasses)
+    return modes | {"bypasses": bypasses, "reasons": commonest}
 
 
 def _net(tallies: Mapping[str, float]) -> dict[str, Any]:
     found = collections.defaultdict(float, tallies)
     counts = ("calls", "audits", "judge_calls", "checked", "wrong", "wrong_calls", "unpriced_calls")
-    net: dict[str, Any] = {name: int(found[name]) for name in counts}
+    net: dict[str, Any] = {name: int(found[name]) for name in (*counts, "look_ups", "reads")}
     net |= {
         f"{n}_saved": int(found[f"saved_{n}"] - found[f"judge_{n}"]) for n in ("calls", "tokens")
     }
@@ -164,6 +185,7 @@ class Metrics:
 
         self.requests = counter("requests", "Requests, by what reuse did.", "action", "status")
         self.bypasses = counter("bypasses", "Requests that were passed through.", "reason")
+        self.reasons = counter("reasons", "Turns that memory decided on, by why.", "reason")
         self.feedback = counter("feedback", "Ratings that were stored.", "source")
         self.tallies = counter("tally", "The sums behind the status page.", "mode", "name")
         self.deciding = histogram("deciding_seconds", "Time taken to decide on a turn.")

@@ -15,19 +15,26 @@ from grpo_jax.reuse import Mode, Rollout
 _Result = TypeVar("_Result")
 
 _MAX_ROWS = 1_000_000  # Of receipts, and of verdicts.
+_MAX_ROUNDS = 1000  # That one rating covers.
 _VERDICTS = """CREATE TABLE verdicts (
     position INTEGER PRIMARY KEY, mark TEXT NOT NULL UNIQUE, time REAL NOT NULL
 )"""
+_SINCE_FORMAT_1 = (
+    *("forgets INTEGER NOT NULL DEFAULT 0", "asked TEXT NOT NULL DEFAULT ''", "previous TEXT"),
+    *("replied REAL NOT NULL DEFAULT 0", "example TEXT", "example_at INTEGER NOT NULL DEFAULT 0"),
+    "is_rated INTEGER NOT NULL DEFAULT 0",
+)
+_BY_EPISODE = "CREATE INDEX receipts_by_episode ON receipts (episode)"
 _FORMAT = Format(
     "proxy's ledger",
     version=2,
     schema=(
-        """CREATE TABLE receipts (
+        f"""CREATE TABLE receipts (
             position INTEGER PRIMARY KEY, branch TEXT NOT NULL UNIQUE, episode TEXT NOT NULL,
             tenant TEXT NOT NULL, entry TEXT, mode TEXT NOT NULL, tool_choice TEXT,
-            is_answered INTEGER NOT NULL, awaits_judge_since REAL,
-            forgets INTEGER NOT NULL DEFAULT 0
+            is_answered INTEGER NOT NULL, awaits_judge_since REAL, {", ".join(_SINCE_FORMAT_1)}
         )""",
+        _BY_EPISODE,
         "CREATE INDEX unjudged ON receipts (awaits_judge_since) WHERE awaits_judge_since > 0",
         "CREATE TABLE aliases (alias TEXT PRIMARY KEY, position INTEGER NOT NULL) WITHOUT ROWID",
         "CREATE INDEX aliases_by_age ON aliases (position)",
@@ -41,22 +48,35 @@ _FORMAT = Format(
     ),
     probe="SELECT rollout FROM state",
     migrations={
-        1: ("ALTER TABLE receipts ADD COLUMN forgets INTEGER NOT NULL DEFAULT 0", _VERDICTS)
+        1: (
+            *(f"ALTER TABLE receipts ADD COLUMN {column}" for column in _SINCE_FORMAT_1),
+            _BY_EPISODE,
+            _VERDICTS,
+        )
     },
 )
 
 
 class Receipt(NamedTuple):
-    """Says what became of one branch of an episode, so that it can be rated or continued."""
+    """Says what became of one round, so that it can be rated or continued.
 
-    branch: str  # An episode has several if a turn is asked for again after its answer.
+    `tracking.Round` and `tracking.EpisodeState` describe the fields that have no comment.
+    """
+
+    branch: str  # The round's id.
     episode: str  # The id that the client was given.
     tenant: str
     entry: str | None  # In the store. None if there was nothing to store.
     mode: Mode
     tool_choice: str | None
     is_answered: bool
-    forgets: int = 0  # `Store.forgets` when the episode began.
+    forgets: int  # `Store.forgets` when the episode began.
+    asked: str
+    previous: str | None
+    replied: float
+    example: str | None
+    example_at: int
+    is_rated: bool
 
 
 class Ledger:
@@ -67,13 +87,14 @@ class Ledger:
         self._run = self._database.run
 
     def add(self, receipt: Receipt, aliases: Iterable[str], to_judge: bool) -> None:
-        """Stores a receipt under its aliases, in place of any earlier one for its branch."""
+        """Stores a receipt under its aliases, in place of any earlier one for its round."""
         with self._database.transaction():
             ((position,),) = self._run(
                 f"INSERT INTO receipts ({', '.join(Receipt._fields)}, awaits_judge_since)"
-                " VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?) ON CONFLICT (branch)"
+                f" VALUES ({'?, ' * len(receipt)}?) ON CONFLICT (branch)"
                 " DO UPDATE SET entry = coalesce(excluded.entry, entry),"
-                " is_answered = excluded.is_answered,"
+                " is_answered = excluded.is_answered, replied = excluded.replied,"
+                " example = excluded.example, example_at = excluded.example_at,"
                 " awaits_judge_since = excluded.awaits_judge_since RETURNING position",
                 *receipt,
                 time.time() if to_judge else None,
@@ -87,6 +108,19 @@ class Ledger:
         """Returns the receipt that an alias leads to."""
         found = self._receipts("JOIN aliases USING (position) WHERE alias = ?", alias)
         return found[0] if found else None
+
+    def find_first(self, aliases: Iterable[str]) -> tuple[str, Receipt] | None:
+        """Returns the first of these aliases that leads to a receipt, with that receipt."""
+        return next(((alias, found) for alias in aliases if (found := self.find(alias))), None)
+
+    def rounds(self, tenant: str, episode: str) -> list[Receipt]:
+        """Returns the receipts of an episode's latest rounds, oldest first."""
+        where = "WHERE episode = ? AND tenant = ? ORDER BY position DESC LIMIT ?"
+        return self._receipts(where, episode, tenant, _MAX_ROUNDS)[::-1]
+
+    def mark_rated(self, receipt: Receipt) -> None:
+        """Notes that a round has a rating of its own, which its conversation's leaves alone."""
+        self._run("UPDATE receipts SET is_rated = 1 WHERE branch = ?", receipt.branch)
 
     def unjudged(self, before: float, n: int) -> list[Receipt]:
         """Returns the `n` receipts that have awaited the judge longest, and since `before`."""

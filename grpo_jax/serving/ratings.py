@@ -1,6 +1,7 @@
 """Rates episodes: from a caller's feedback, or by a judge for those that get none."""
 
 import asyncio
+import contextlib
 import logging
 import time
 from dataclasses import replace
@@ -28,15 +29,18 @@ _log = logging.getLogger(__name__)
 
 class _Feedback(pydantic.BaseModel, strict=True):
     id: str = pydantic.Field(
-        min_length=1, validation_alias=pydantic.AliasChoices("trajectory_id", "id", "completion_id")
+        min_length=1,
+        validation_alias=pydantic.AliasChoices(
+            "trajectory_id", "id", "completion_id", "conversation_id"
+        ),
     )
     reward: float = pydantic.Field(ge=0, le=1)
 
 
 async def take_feedback(service: Service, tenant: Tenant, fields: Fields | None) -> dict[str, Any]:
-    """Rates an episode, and returns only once the rating is in the store.
+    """Rates a round or a whole conversation, and returns only once the rating is in the store.
 
-    `stored` is false in the result if the episode was not one to remember. Raises `ProxyError`:
+    `stored` is false in the result if there was nothing in it to remember. Raises `ProxyError`:
     401 for a refused key, 404 for an unknown or forgotten id, 409 for an id that the provider gave
     to several Responses, 422 for a wrong body, and 503 if the rating could not be stored.
     """
@@ -54,10 +58,13 @@ async def take_feedback(service: Service, tenant: Tenant, fields: Fields | None)
         if await service.episodes.is_repeated(tenant.name, given.id):
             cause = "The provider gave this id to several replies. Use the x-trajectory-id header."
             raise ProxyError(409, "repeated_id", cause)
-        receipt = await service.episodes.receipt(tenant.name, given.id)
-        if receipt and receipt.entry:
-            await service.workers.run(service.reuse.feedback, receipt.entry, given.reward)
-            service.metrics.feedback.labels("caller").inc()
+        if not (receipts := await service.episodes.receipts(tenant.name, given.id)):
+            raise unknown
+        for receipt in receipts[:-1]:
+            with contextlib.suppress(InputError):  # An earlier round has gone from the store.
+                await _rate(service, receipt, given.reward)
+        await service.workers.run(service.ledger.mark_rated, receipts[-1])
+        await _rate(service, receipts[-1], given.reward)
     except ProxyError:
         raise
     except InputError:  # It has been forgotten, or evicted.
@@ -65,9 +72,14 @@ async def take_feedback(service: Service, tenant: Tenant, fields: Fields | None)
     except Exception as error:
         _log.warning("Feedback could not be stored: %r", error)
         raise memory_failed("The rating was not stored. Send it again.") from None
-    if receipt is None:
-        raise unknown
-    return {"trajectory_id": receipt.episode, "stored": bool(receipt.entry)}
+    if is_stored := any(receipt.entry for receipt in receipts):
+        service.metrics.feedback.labels("caller").inc()
+    return {"trajectory_id": receipts[-1].episode, "stored": is_stored}
+
+
+async def _rate(service: Service, receipt: Receipt, reward: float) -> None:
+    if receipt.entry:
+        await service.workers.run(service.reuse.feedback, receipt.entry, reward)
 
 
 class BackgroundJudge:

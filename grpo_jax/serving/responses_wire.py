@@ -10,6 +10,7 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 from urllib.parse import parse_qsl
 
+from grpo_jax.reuse.examples import with_note
 from grpo_jax.reuse.requests import Bypass
 from grpo_jax.reuse.tracking import EpisodeState
 from grpo_jax.serving.chat_wire import Fields, ParsedReply, StreamParser, reply_with
@@ -22,6 +23,7 @@ _HELD_BY_PROVIDER = ("previous_response_id", "conversation", "prompt", "backgrou
 _TRANSLATED = ("input", "instructions", "text", "include", "reasoning", "truncation")
 _ECHOED = ("instructions", "max_output_tokens", "metadata", "temperature", "text", "top_p")
 _BETWEEN_ITEMS = "\n\n"  # Joins the messages of one turn into one text.
+_PLAIN_ITEMS = ("message", "function_call", "function_call_output")
 _LAST_EVENTS = ("response.completed", "response.incomplete", "response.failed")
 _MAX_BYTES = 64 * 2**20  # Of the requests whose responses are kept.
 
@@ -83,15 +85,19 @@ class ResponsesWire:
         system = [{"role": "system", "content": instructions}] if instructions else []
         return chat | text | {"messages": system + _as_messages(items)}
 
-    def thread(self, fields: Fields) -> tuple[Any, Sequence[str]]:
-        """Returns the last thing that the user said, and the ids of the calls answered since."""
-        said, answered = None, list[str]()
+    def transcript(self, fields: Fields) -> Sequence[Fields]:
+        """Returns the history as chat messages, without the items and parts that are not text."""
+        items = []
         for item in _input_items(fields):
-            if item.get("role") == "user":
-                said, answered = item["content"], []
-            elif item.get("type") == "function_call_output":
-                answered.append(item["call_id"])
-        return said, answered
+            if (item.get("type") or "message") in _PLAIN_ITEMS and not _is_reference(item):
+                texts = {key: _text_in(item[key]) for key in item.keys() & {"content", "output"}}
+                items.append({**item, **texts})
+        system = {"role": "system", "content": fields.get("instructions")}
+        return [system, *_as_messages(items)]
+
+    def with_note(self, fields: Fields, index: int, text: str) -> Fields:
+        """Returns the request with `text` appended to one of its user messages, by its index."""
+        return {**fields, "input": with_note(_input_items(fields), index, text, "input_text")}
 
     def read(self, body: Fields) -> ParsedReply:
         """Returns the reply in a body that was not streamed."""
@@ -326,11 +332,14 @@ def _as_messages(items: Sequence[Fields]) -> list[dict[str, Any]]:
 
 
 def _as_text(content: Any) -> str:
-    if isinstance(content, str):
-        return content
-    if any(part["type"] not in ("input_text", "output_text") for part in content):
+    parts = () if isinstance(content, str) else content
+    if any(part["type"] not in ("input_text", "output_text") for part in parts):
         raise Bypass("not_text")
-    return "".join(part["text"] for part in content)
+    return _text_in(content)
+
+
+def _text_in(content: Any) -> str:
+    return content if isinstance(content, str) else "".join(p.get("text", "") for p in content)
 
 
 def _events(body: Fields) -> Iterator[tuple[str, dict[str, Any]]]:

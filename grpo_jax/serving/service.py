@@ -106,7 +106,7 @@ class Service:
         if not (amounts := self.accounts.take()):
             return
         for (_, mode, name), amount in amounts.items():
-            if mode != "bypass":
+            if mode in ("live", "shadow"):
                 self.metrics.tallies.labels(mode, name).inc(amount)
         try:
             await self.workers.run(self.ledger.count, amounts)
@@ -142,7 +142,7 @@ class Service:
 
     async def close(self) -> None:
         """Stores the open episodes, tallies and verdicts, and closes the ledger and the engine."""
-        await self.episodes.save_quiet(0)
+        await self.episodes.close()
         await self.write_tallies()
         await self.keys.write()
         self.workers.close()
@@ -184,7 +184,9 @@ async def status_of(service: Service, tenant: str, shows_queries: bool) -> dict[
         | {"action": note.action, "reason": note.reason}
         for note in notes[:_MAX_SHOWN]
     ]
-    settings = {"rollout": service.reuse.rollout, "error_budget": service.reuse.error_budget}
+    reuse = service.reuse
+    budgets = {"error_budget": reuse.error_budget, "waste_budget": reuse.waste_budget}
+    settings = {"rollout": reuse.rollout} | budgets
     shown = {"recent": recent, "recent_hidden": not shows_queries}
     return {"tenant": tenant} | settings | found | shown
 

@@ -21,7 +21,6 @@ BYPASSES = [
     ("logprobs", {"logprobs": True}),
     ("not_text", {"messages": [IMAGE]}),
     ("other_tools", {"tools": [{"type": "custom", "custom": {"name": "x"}}]}),
-    ("follow_up", {"messages": [QUERY, {"role": "assistant", "content": "Ann."}, QUERY]}),
     ("too_long", {"messages": [{"role": "user", "content": "a " * 2**20}]}),
     ("unreadable", {"messages": 7}),
     (
@@ -47,6 +46,7 @@ def test_what_is_not_understood_passes_unchanged_and_is_counted(caller, provider
         reply = caller.http.post("/v1/chat/completions", content=body)
         assert (provider.requests[-1].raw, reply.text) == (body.encode(), '{"id":  "odd"}')
         assert reply.headers["x-reuse-action"] == "bypass"
+        assert reply.headers["x-reuse-reason"] == reason
         assert caller.rate(reply.headers["x-trajectory-id"]).json()["stored"] is False
         assert f'bypasses_total{{reason="{reason}"}} 1.0' in caller.http.get("/metrics").text
     caller.http.post("/v1/responses", json={"model": "m", "input": "Hi", "conversation": "conv_1"})
