@@ -47,7 +47,7 @@ _OWN_WORDS = frozenset(
         ),
         *("system", "user", "assistant", "tool", "answered", "out_of_turns"),
         *("regenerate", "replay", "adapt", "trajectory", "model", "pattern", "reused", "schemas"),
-        *("sampled", "given_twice", "proxy.tenant", "proxy.route", "client.tenant"),
+        *("sampled", "given_twice", "proxy.tenant", "proxy.route", "client.tenant", "asker"),
         *("type", "object", "string", "properties", "required"),
     ]
 )

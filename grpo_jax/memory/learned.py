@@ -78,8 +78,8 @@ class Sketches:
 
     def put(
         self, scope: str, conversation: str, partition: str, is_served: bool, sketch: Any, keep: int
-    ) -> bool:
-        """Adds or replaces a conversation's sketch, which is JSON data. Returns whether it is new.
+    ) -> None:
+        """Adds or replaces a conversation's sketch, which is JSON data.
 
         A scope keeps its latest `keep` conversations in which memory served, and as many in which
         it did not, so that the former never crowd out the audits.
@@ -89,7 +89,7 @@ class Sketches:
             update = "UPDATE sketches SET is_served = ?, data = ?"
             update += " WHERE conversation = ? AND scope = ? RETURNING 1"
             if self._run(update, is_served, data, conversation, scope):
-                return False
+                return
             insert = "INSERT INTO sketches VALUES (NULL, ?, ?, ?, ?, ?, '[]', ?)"
             self._run(insert, scope, conversation, partition, time.time(), is_served, data)
             old = "SELECT number FROM sketches WHERE scope = ? AND is_served = ?"
@@ -98,7 +98,6 @@ class Sketches:
                 self._run(f"DELETE FROM sketches WHERE number IN ({old})", scope, kind, keep)
             newest = "SELECT max(number) FROM sketches"
             self._run(f"DELETE FROM sketches WHERE number <= ({newest}) - ?", _MAX_SKETCHES)
-        return True
 
     def link(self, conversation: str, entries: Collection[str]) -> None:
         """Notes entries of a conversation, so that forgetting one of them deletes its sketch."""
@@ -115,6 +114,11 @@ class Sketches:
         """Returns how many of a scope's sketches have a number above `after`."""
         sql = "SELECT count(*) FROM sketches WHERE scope = ? AND number > ?"
         return self._run(sql, scope, after)[0][0]
+
+    def newest(self, scope: str) -> int:
+        """Returns the number of a scope's newest sketch, or 0 if it has none."""
+        sql = "SELECT coalesce(max(number), 0) FROM sketches WHERE scope = ?"
+        return self._run(sql, scope)[0][0]
 
     def forget(self, entries: Collection[str], partition: str | None) -> None:
         """Deletes the sketches of these entries' conversations, and all those of a partition."""

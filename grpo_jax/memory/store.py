@@ -160,6 +160,10 @@ class Store:
                 return self.nearest(partition, kind, query, k)
             return hits
 
+    def vectors(self, queries: Sequence[str]) -> np.ndarray:
+        """Returns the queries' vectors as rows, and embeds only those that the file lacks."""
+        return np.stack([self._vector(queries[0])] if len(queries) == 1 else self._vectors(queries))
+
     def wait_for_index(self, partition: str, kind: str) -> None:
         """Returns once ScaNN has been built for a partition and kind, if a build is due."""
         with self._lock:
@@ -474,6 +478,7 @@ class Store:
                 for query, vector in zip(page, self._embed(page), strict=True):
                     self._run(update, vector.tobytes(), query)
             self._run("UPDATE state SET embedder = ?", embedder)
+            self.learned.clear()
         self.embedder_name = embedder
 
 

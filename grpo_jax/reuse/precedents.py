@@ -183,7 +183,12 @@ class Precedents:
         """Returns whether the model did something else for a query with this move's wording."""
         point = self._points.get(turn.point, _Point())
         alike = point.by_wording.get(turn.wording, {})
-        return turn.intent in point.declined or _departs(alike, turn.intent)
+        if turn.intent in point.declined or _departs(alike, turn.intent):
+            return True
+        # A wording that the model never acted on has not been matched against its refusals yet.
+        unread = point.unread.items() if turn.wording not in point.read else ()
+        fitting = (found for query, found in unread if _fits(query, turn.wording))
+        return any(_departs(found, turn.intent) for found in fitting)
 
     def has_varied(self, turn: TracedTurn, count_failures: bool) -> bool:
         """Returns whether the model wrote another turn after the same query and results."""
