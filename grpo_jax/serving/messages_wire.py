@@ -64,7 +64,7 @@ class MessagesWire:
 
     def transcript(self, fields: Fields) -> Sequence[Fields]:
         """Returns the history as chat messages, whether or not memory could serve it."""
-        return anthropic_wire.chat_messages(None, fields["messages"])
+        return anthropic_wire.chat_messages(fields.get("system"), fields["messages"])
 
     def with_note(self, fields: Fields, index: int, text: str) -> Fields:
         """Returns the request with `text` after the user's `index`-th message."""

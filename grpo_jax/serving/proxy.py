@@ -100,7 +100,7 @@ class Proxy:
         self, wire: Wire, provider: Provider, fields: Fields
     ) -> Attempts | MessagesAttempts:
         if isinstance(wire, MessagesWire):
-            return MessagesAttempts(provider, fields)
+            return MessagesAttempts(provider, fields, self._service.reuse.shows_examples)
         return Attempts(provider, fields, wire.history)
 
     @contextlib.asynccontextmanager
