@@ -201,13 +201,14 @@ def get_config() -> ConfigDict:
     # The maximum number of tokens in one prefix tree. It is lowered if memory is short.
     system.microbatch_tokens = 1280
     system.buckets = 5  # The number of microbatch shapes: more compilation for less padding.
-    system.max_batch = 32  # The number of episodes that are decoded at once. The others wait.
+    # The episodes that each data-parallel shard of the mesh decodes at once. The others wait.
+    system.max_batch = 32
     system.prefill_tokens = 128  # The number of prompt tokens that the sampler reads at once.
-    # The tokens in the KV cache. 0 is max_batch * model.context. It is lowered if memory is short.
+    # The tokens in each shard's KV cache, if memory allows. 0 is max_batch * model.context.
     system.cache_slots = 0
-    system.cache_block = (
-        128  # The number of cache slots that the sampler's attention reads at once.
-    )
+    system.cache_block = 128  # The cache slots that the sampler's attention reads at once on a CPU.
+    # The most tokens that the sampler guesses ahead for a row, and checks in one pass. 0 is none.
+    system.draft_tokens = 7
     system.checkpoint_every = 10  # The steps between checkpoints.
     system.checkpoint_minutes = 10.0  # A step also saves one if the last is older than this.
     system.cache_dir = "~/.cache/grpo_jax"  # Holds prepared data, judgements and compiled programs.

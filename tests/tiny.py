@@ -10,11 +10,12 @@ from flax import struct
 
 from grpo_jax.models import sharding, weights
 from grpo_jax.models.decoder import SHAPES, Decoder, logits, unembedding
-from grpo_jax.sampling.sampler import Sampler, Sizes
+from grpo_jax.sampling.layout import Sizes
+from grpo_jax.sampling.sampler import Sampler
 from grpo_jax.types import Conversation, Message, Tokens, Trajectory
 
 DECODER = Decoder(SHAPES["tiny"], lora_scale=2.0)
-SIZES = Sizes(cache_slots=256, max_batch=8, prefill_tokens=16, block=32)
+SIZES = Sizes(cache_slots=256, context=256, max_batch=8, prefill_tokens=16, page_size=8, block=32)
 # For a `:smoke` config, where only the run's course matters.
 BRIEF_RUN = {"grpo.steps": 1, "eval.every": 0, "eval.baselines": False, "reuse.queries": 0}
 
@@ -38,16 +39,10 @@ def _host_weights(seed):
     return params, jax.tree.map(lambda s: rng.normal(0, 0.1, s.shape).astype(s.dtype), shapes)
 
 
-@functools.cache
-def _sampler(sizes, stop_ids, mesh, dtype):
-    return Sampler(DECODER.clone(dtype=dtype), mesh, sizes, stop_ids)
-
-
-def tiny_sampler(stop_ids=(), mesh=None, dtype=jnp.float32, **sizes):
-    """Samplers are shared between tests, to share their compilations."""
-    sampler = _sampler(replace(SIZES, **sizes), stop_ids, mesh or one_device(), dtype)
+def tiny_sampler(stop_ids=(), mesh=None, dtype=jnp.float32, platform=None, **sizes):
+    decoder, sizes = DECODER.clone(dtype=dtype), replace(SIZES, **sizes)
+    sampler = Sampler(decoder, mesh or one_device(), sizes, stop_ids, platform)
     sampler.load(tiny_weights(mesh))
-    sampler.work.clear()
     return sampler
 
 

@@ -1,149 +1,327 @@
-"""Holds the KV cache: one pool of slots for all episodes, with one slot for each distinct token.
+"""Holds the paged KV cache on the devices, and attends over it.
 
-Each layer has keys and values of shape [K, P, E], so the pool takes 2 x layers x K x P x E numbers.
-A token sees its own slot and its ancestors', wherever they lie, so nothing is copied when episodes
-share a prefix or diverge:
+Each shard of rows has its own pool of pages. A pass first writes its tokens' keys and values, and
+then each token attends to its row's pages, up to its own position:
 
-    keys[slots[t]], values[slots[t]] = k[t], v[t]
-    out[t] = sum_p softmax_p(q[t] . keys[p] / sqrt(E), over p with visible[t, p]) values[p]
+    keys[table[position // S], position % S] = k
+    out = sum_p softmax_p(q . key(p) / sqrt(E), over p <= position) value(p)
 
-`CacheAttention` computes this on the device. `PrefixIndex` records on the host what each slot
-holds.
+Neighbouring tokens form a tile, which reads each page that any of them lists once. A mask, made on
+the device, hides the other rows' pages. So a group's prefix is read once for all its rows, at the
+price of arithmetic on their tails, which decoding has to spare. For three rows:
 
-Axes beside the decoder's: P slots in the pool, G tiles, Q tokens in a tile, N blocks of S slots.
+    tables   1 2 3      the tile reads   1 2 3 4 5 6
+             1 2 4 5
+             1 2 4 6
+
+The kernels are "cudnn", which reads the pages where they lie, "xla", which gathers them, and "tpu",
+JAX's ragged paged attention. That one takes no mask, so it reads a shared page for each row.
+
+Axes beside the decoder's: B shards, R rows, W pages in a row's table, P pages in a pool, S slots in
+a page, G tiles, Q tokens in a tile, J pages that a tile may read.
 """
 
-import math
-from collections.abc import Iterable, Sequence
-from typing import Any
+import functools
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from flax import struct
-from jax.sharding import Mesh
+from jax.sharding import Mesh, NamedSharding
 from jaxtyping import Array, Bool, Float, Int
 
 from grpo_jax.models import attention, sharding
 from grpo_jax.models.decoder import Architecture
+from grpo_jax.sampling.pages import PADDING_PAGE
 
-LayerCache = tuple[Float[Array, "K P E"], Float[Array, "K P E"]]
+# Keys and values, each [B x P, K, S, E]. The TPU's kernel has one array, [B x P, S, 2K, E].
+LayerCache = tuple[Array, ...]
 Cache = tuple[LayerCache, ...]
-SlotPath = list[int]  # The slots of a sequence's tokens, in order.
 
-_ROOT = -1
-
-
-def abstract_cache(arch: Architecture, mesh: Mesh, dtype: Any, slots: int) -> Any:
-    """Returns the shapes and shardings of each layer's keys and values, both [K, P, E]."""
-    shape = (arch.kv_heads, slots, arch.head_size)
-    placed = sharding.place(mesh, shape, ("tensor", sharding.ROWS, None))
-    return ((jax.ShapeDtypeStruct(shape, dtype, sharding=placed),) * 2,) * arch.layers
+_HIDDEN = -1e30
 
 
-class CacheAttention(struct.PyTreeNode):
-    """Writes T = G x Q new tokens into the pool, and attends from them to the slots that they see.
+class Inputs(NamedTuple):
+    """Holds the tokens of one pass. Those of a row are adjacent, and rows are numbered in order."""
 
-    Neighbouring tokens form a tile, which reads the slots that any of them sees. So a shared prefix
-    is read once for the tile, and other tiles' slots are not read at all. Tokens that share nothing
-    still score and mask each other's slots, which is up to Q times the arithmetic.
+    tokens: Int[Array, "B T"]
+    positions: Int[Array, "B T"]
+    rows: Int[Array, "B T"]  # -1 marks padding.
+    tables: Int[Array, "B R W"]  # Each row's pages, and then `PADDING_PAGE`.
+
+
+@dataclass(frozen=True)
+class Tiling:
+    """Holds the sizes from which the shapes of one pass follow.
 
     Attributes:
-      slots: [T], where each token goes. P, which is past the end, discards a padding token.
-      read: [N, G, S], each tile's slots, with those that it sees first.
-      visible: [N, G, Q, S], which of those slots each token of the tile sees.
-      count: how many of the N blocks hold a slot that some tile sees.
+      tokens: T.
+      tile: Q, which divides T.
+      reads: J. The host lays the rows out so that no tile lists more pages.
+      pieces: the parts into which J is cut. "cudnn" reads them side by side, to fill the GPU, and
+        "xla" in a loop that ends after the last page in use. With one piece there is no loop.
     """
 
-    slots: Int[Array, " T"]
-    read: Int[Array, "N G S"]
-    visible: Bool[Array, "N G Q S"]
-    count: Int[Array, ""]
+    tokens: int
+    tile: int
+    reads: int
+    pieces: int
+
+
+def by_shard(mesh: Mesh) -> NamedSharding:
+    """Returns the sharding of an array whose first axis is B."""
+    return sharding.place(mesh, (mesh.size,), (sharding.ROWS,))
+
+
+def abstract_cache(
+    arch: Architecture, mesh: Mesh, dtype: Any, pages: int, page_size: int, kernel: str
+) -> Any:
+    """Returns the shapes and shardings of a cache with `pages` usable pages on each shard."""
+    total, heads = sharding.count(mesh, sharding.ROWS) * (pages + 1), _heads(mesh, arch.kv_heads)
+    if kernel == "tpu":
+        shape = (total, page_size, 2 * arch.kv_heads, arch.head_size)
+        placed = sharding.place(mesh, shape, (sharding.ROWS, None, heads, None))
+    else:
+        shape = (total, arch.kv_heads, page_size, arch.head_size)
+        placed = sharding.place(mesh, shape, (sharding.ROWS, heads, None, None))
+    array = jax.ShapeDtypeStruct(shape, dtype, sharding=placed)
+    return ((array,) if kernel == "tpu" else (array, array),) * arch.layers
+
+
+def copy_pages(
+    placed: NamedSharding, cache: Any, sources: Int[Array, "B C"], targets: Int[Array, "B C"]
+) -> Any:
+    """Returns the cache, or any part of it, with each source page copied onto its target."""
+
+    def copy(pool: Array, sources: Array, targets: Array) -> Array:
+        return pool.at[targets[0]].set(pool[sources[0]])
+
+    rows = by_shard(placed.mesh).spec  # type: ignore[arg-type]
+    on_each_shard = jax.shard_map(
+        copy, mesh=placed.mesh, in_specs=(placed.spec, rows, rows), out_specs=placed.spec
+    )
+    return jax.tree.map(lambda pool: on_each_shard(pool, sources, targets), cache)
+
+
+class _Tiles(NamedTuple):
+    """Holds what each tile reads, cut into C pieces of N pages."""
+
+    pages: Int[Array, "G C N"]
+    counts: Int[Array, "G C"]  # The pages in use, which come first.
+    mask: Array  # [G, C, Q, N x S]. For "cudnn" it is a bias to add to the scores.
+
+
+class _Sequences(NamedTuple):
+    """Holds the rows as the TPU's kernel takes them."""
+
+    lengths: Int[Array, " R"]
+    tables: Int[Array, "R W"]
+    starts: Int[Array, " R+1"]  # Each row's first token in the pass.
+    rows_in_use: Int[Array, " 1"]
+
+
+class PagedAttention(struct.PyTreeNode):
+    """Writes a pass's keys and values into a layer's cache, and attends over it.
+
+    Attributes:
+      slots: [B, T], where each token goes, as page x S + its place in the page.
+      reads: each shard's `_Tiles` or `_Sequences`, which all layers share.
+    """
+
+    slots: Int[Array, "B T"]
+    reads: _Tiles | _Sequences
+    mesh: Mesh = struct.field(pytree_node=False)
+    kernel: str = struct.field(pytree_node=False)
 
     @classmethod
     def over(
-        cls, slots: Array, visible: Bool[Array, "T P"], tile: int, block: int
-    ) -> "CacheAttention":
-        """Returns the attention for a mask, with Q = gcd(T, `tile`) and S = `block`."""
-        tiles = visible.reshape(-1, math.gcd(len(slots), tile), visible.shape[1])
-        read, counts = attention.wanted_first(tiles.any(1))
-        seen = jnp.take_along_axis(tiles, read[:, None], axis=-1)
+        cls, inputs: Inputs, mesh: Mesh, kernel: str, tiling: Tiling, page_size: int, dtype: Any
+    ) -> "PagedAttention":
+        """Returns the attention for a pass."""
 
-        def in_blocks(x: Array) -> Array:
-            return jnp.moveaxis(x.reshape(*x.shape[:-1], -1, block), -2, 0)
+        def plan(inputs: Inputs) -> tuple[Array, _Tiles | _Sequences]:
+            depth, place = jnp.divmod(inputs.positions, page_size)
+            # A row may run on past its budget in a burst, and so past the end of its table.
+            page = inputs.tables.at[inputs.rows, depth].get(mode="fill", fill_value=PADDING_PAGE)
+            slots = jnp.where(inputs.rows >= 0, page, PADDING_PAGE) * page_size + place
+            if kernel == "tpu":
+                return slots, _sequences(inputs, page_size)
+            tiles = _tiles(inputs, tiling, page_size, interleaved=kernel == "cudnn")
+            if kernel == "cudnn":
+                tiles = tiles._replace(mask=jnp.where(tiles.mask, 0, _HIDDEN).astype(dtype))
+            return slots, tiles
 
-        return cls(slots, in_blocks(read), in_blocks(seen), -(-counts.max() // block))
+        rows = by_shard(mesh).spec
+        on_each_shard = jax.shard_map(
+            jax.vmap(plan), mesh=mesh, in_specs=rows, out_specs=rows, check_vma=False
+        )
+        return cls(*on_each_shard(inputs), mesh, kernel)
 
     def __call__(self, q: Array, k: Array, v: Array, cache: LayerCache) -> tuple[Array, LayerCache]:
-        """Returns the output [1, T, H, E] and the layer's new cache, for k, v [1, T, K, E]."""
-        _, tiles, tile, _ = self.visible.shape
-        *_, kv_heads, head_size = k.shape
-        keys, values = (
-            old.at[:, self.slots].set(new[0].swapaxes(0, 1), mode="drop")
-            for old, new in zip(cache, (k, v), strict=True)
+        """Returns the output [B, T, H, E] and the layer's new cache, for k, v [B, T, K, E]."""
+        attend = {"xla": _xla, "cudnn": _cudnn, "tpu": _ragged}[self.kernel]
+
+        def local(qkv: Any, plan: Any, cache: LayerCache) -> tuple[Array, LayerCache]:
+            (q, k, v), (slots, reads) = jax.tree.map(lambda x: x[0], (qkv, plan))
+            cache = _write(cache, slots, k, v)
+            return attend(q, reads, *cache)[None], cache  # type: ignore[operator]
+
+        rows, split = by_shard(self.mesh).spec, _heads(self.mesh, k.shape[2])
+        heads = sharding.place(self.mesh, k.shape, (sharding.ROWS, None, split, None)).spec
+        axes = (None, split) if self.kernel == "tpu" else (split, None)
+        pools = sharding.place(self.mesh, cache[0].shape, (sharding.ROWS, *axes, None)).spec
+        on_each_shard = jax.shard_map(
+            local,
+            mesh=self.mesh,
+            in_specs=(heads, rows, pools),
+            out_specs=(heads, pools),
+            check_vma=False,
         )
-
-        def key_block(n: Array) -> attention.KeyBlock:
-            rows = jnp.arange(kv_heads)[:, None, None], self.read[n]
-            visible = jnp.repeat(self.visible[n], q.shape[2] // kv_heads, axis=1)
-            return keys.at[rows].get(mode="clip"), values.at[rows].get(mode="clip"), visible
-
-        queries = jnp.moveaxis(q.reshape(tiles, tile, kv_heads, -1, head_size), 2, 0)
-        flat = queries.reshape(kv_heads, tiles, -1, head_size)
-        out, _ = attention.attend_by_blocks(flat, self.count, key_block)
-        return jnp.moveaxis(out.reshape(queries.shape), 0, 2).reshape(q.shape), (keys, values)
+        return on_each_shard((q, k, v), (self.slots, self.reads), cache)
 
 
-class PrefixIndex:
-    """Records which token, after which prefix, each slot holds. It is a trie over slots.
+def _heads(mesh: Mesh, kv_heads: int) -> str | None:
+    """Returns the mesh axis that splits the key-value heads, if they divide evenly."""
+    return None if kv_heads % sharding.count(mesh, "tensor") else "tensor"
 
-    The least recently used slots are evicted first, and held ones never.
+
+def _write(cache: LayerCache, slots: Int[Array, " T"], k: Array, v: Array) -> LayerCache:
+    """Returns the cache with k, v [T, K, E] in `slots`.
+
+    It scatters along the first axis of a flat view, since XLA would transpose the pool otherwise.
     """
 
-    def __init__(self, capacity: int) -> None:
-        self._slot_of: dict[tuple[int, int], int] = {}  # (parent's slot, token) -> slot
-        self._edge_of: dict[int, tuple[int, int]] = {}
-        self._last_used = np.zeros(capacity, np.int64)  # 0 marks a free slot.
-        self._now = 1
+    def put(pool: Array, index: Array, new: Array) -> Array:
+        flat = pool.reshape(-1, *new.shape[index.ndim :])
+        return flat.at[index].set(new.astype(pool.dtype)).reshape(pool.shape)
 
-    def match(self, tokens: Sequence[int]) -> SlotPath:
-        """Returns the slots of the longest cached prefix of `tokens`."""
-        path, slot = [], _ROOT
-        for token in tokens:
-            if (slot := self._slot_of.get((slot, token), _ROOT)) == _ROOT:
-                break
-            path.append(slot)
-        return path
+    if len(cache) == 1:
+        return (put(cache[0], slots, jnp.stack([k, v], 2).reshape(len(k), -1, k.shape[-1])),)
+    _, heads, size, _ = cache[0].shape
+    index = (slots[:, None] // size * heads + jnp.arange(heads)) * size + slots[:, None] % size
+    return put(cache[0], index, k), put(cache[1], index, v)
 
-    def extend(self, path: SlotPath, token: int, slot: int) -> None:
-        """Appends the token's slot to `path`: the one that it has already, or else `slot`."""
-        edge = (path[-1] if path else _ROOT, token)
-        slot = self._slot_of.setdefault(edge, slot)
-        self._edge_of[slot] = edge
-        self._last_used[slot] = self._now
-        path.append(slot)
 
-    def hold_only(self, paths: Iterable[SlotPath]) -> None:
-        """Protects these paths from eviction, and releases all others."""
-        self._now += 1
-        for path in paths:
-            self.hold(path)
+def _tiles(inputs: Inputs, tiling: Tiling, page_size: int, interleaved: bool) -> _Tiles:
+    """Returns the pages that each tile of one shard reads, and which slots each token sees."""
+    width = inputs.tables.shape[-1]
+    # An interleaved piece takes every C-th page, so that all pieces have equally much to read.
+    order = jnp.arange(tiling.reads)
+    order = order.reshape(-1, tiling.pieces).T if interleaved else order.reshape(tiling.pieces, -1)
 
-    def hold(self, path: SlotPath) -> None:
-        """Protects a path from eviction until the next `hold_only`."""
-        self._last_used[path] = self._now
+    def one_tile(rows: Int[Array, " Q"], positions: Int[Array, " Q"]) -> _Tiles:
+        reached = (rows >= 0)[:, None] & (jnp.arange(width) <= positions[:, None] // page_size)
+        tables = jnp.where(reached, inputs.tables[rows], PADDING_PAGE)
+        # Down a column of the tables, a run of tokens that list the same page reads it once.
+        starts_run = jnp.diff(tables, axis=0, prepend=-1) != 0
+        runs = jnp.cumsum(starts_run, axis=0)
+        wanted = (starts_run & (tables != PADDING_PAGE)).ravel()
+        nth = jnp.where(wanted, jnp.cumsum(wanted) - 1, tiling.reads)
+        found = jnp.zeros(tiling.reads, int).at[nth].set(jnp.arange(len(wanted)), mode="drop")
+        token, depth = jnp.divmod(found[order], width)
+        in_use = order < wanted.sum()
+        listed: Bool[Array, "Q C N"] = in_use & (runs[:, depth] == runs[token, depth])
+        seen = jnp.where(listed, positions[:, None, None] + 1 - depth * page_size, 0)
+        mask = jnp.arange(page_size) < seen.swapaxes(0, 1)[..., None]
+        return _Tiles(tables[token, depth], in_use.sum(1), mask.reshape(*mask.shape[:2], -1))
 
-    def room(self, beside: SlotPath) -> int:
-        """Returns how many slots would be free or evictable if `beside` were held too."""
-        loose = self._last_used < self._now
-        return int(loose.sum() - loose[beside].sum())
+    in_tiles = (x.reshape(-1, tiling.tile) for x in (inputs.rows, inputs.positions))
+    return jax.vmap(one_tile)(*in_tiles)
 
-    def free_slots(self, count: int) -> np.ndarray:
-        """Returns `count` free slots, evicting if it must. There has to be `room` for them."""
-        if count > len(self._last_used) - len(self._edge_of):
-            # No token was used later than its parent, so this leaves no orphan.
-            cutoff = np.partition(self._last_used, count - 1)[count - 1]
-            for slot in np.flatnonzero((self._last_used > 0) & (self._last_used <= cutoff)):
-                del self._slot_of[self._edge_of.pop(int(slot))]
-                self._last_used[slot] = 0
-        return np.flatnonzero(self._last_used == 0)[:count]
+
+def _sequences(inputs: Inputs, page_size: int) -> _Sequences:
+    """Returns one shard's rows for the TPU's kernel, which needs at least one, with a token."""
+    count, width = inputs.tables.shape
+    owns = inputs.rows.at[0].max(0) == jnp.arange(count)[:, None]
+    lengths = jnp.where(owns, inputs.positions + 1, 0).max(1)
+    starts = jnp.pad(jnp.cumsum(owns.sum(1)), (1, 0))
+    return _Sequences(
+        jnp.minimum(lengths, width * page_size), inputs.tables, starts, owns.any(1).sum()[None]
+    )
+
+
+def _by_kv_head(q: Float[Array, "T H E"], tiles: int, kv_heads: int) -> Float[Array, "G K Q*H/K E"]:
+    """Returns each tile's queries, with those of the heads that share a key-value head together."""
+    split = q.reshape(tiles, len(q) // tiles, kv_heads, -1, q.shape[-1])
+    return split.swapaxes(1, 2).reshape(tiles, kv_heads, -1, q.shape[-1])
+
+
+def _by_token(out: Float[Array, "G K Q*H/K E"], like: Array) -> Float[Array, "T H E"]:
+    """Undoes `_by_kv_head`."""
+    tiles, kv_heads, _, head_size = out.shape
+    split = out.reshape(tiles, kv_heads, len(like) // tiles, -1, head_size)
+    return split.swapaxes(1, 2).reshape(like.shape).astype(like.dtype)
+
+
+def _xla(q: Float[Array, "T H E"], reads: _Tiles, keys: Array, values: Array) -> Array:
+    tiles, pieces, _ = reads.pages.shape
+    _, kv_heads, _, head_size = keys.shape
+
+    def piece(c: Array | int) -> attention.KeyBlock:
+        index = reads.pages[:, c, None] * kv_heads + jnp.arange(kv_heads)[:, None]
+        k, v = (
+            pool.reshape(-1, *pool.shape[2:]).at[index].get(mode="promise_in_bounds")
+            for pool in (keys, values)
+        )
+        shape = tiles, kv_heads, -1, head_size
+        visible = jnp.repeat(reads.mask[:, c, None], q.shape[1] // kv_heads, axis=2)
+        return k.reshape(shape).astype(q.dtype), v.reshape(shape).astype(q.dtype), visible
+
+    count: Any = 1 if pieces == 1 else (reads.counts > 0).any(0).sum()
+    out, _ = attention.attend_by_blocks(_by_kv_head(q, tiles, kv_heads), count, piece)
+    return _by_token(out, q)
+
+
+def _cudnn(q: Float[Array, "T H E"], reads: _Tiles, keys: Array, values: Array) -> Array:
+    """Attends to each piece apart, and weighs the pieces by their shares of the softmax."""
+    tiles, pieces, _ = reads.pages.shape
+    # Pieces mean few queries. Those of one key-value head then go together, to read it only once.
+    heads = keys.shape[1] if pieces > 1 else q.shape[1]
+    out, log_totals = _cudnn_paged(
+        jnp.repeat(_by_kv_head(q, tiles, heads), pieces, axis=0),
+        keys,
+        values,
+        jnp.repeat(reads.mask.reshape(-1, 1, *reads.mask.shape[2:]), q.shape[1] // heads, axis=2),
+        reads.pages.reshape(tiles * pieces, -1),
+        jnp.maximum(reads.counts, 1).ravel() * keys.shape[2],
+    )
+    if pieces > 1:
+        shares = jax.nn.softmax(log_totals.reshape(tiles, pieces, heads, -1, 1), axis=1)
+        out = (out.reshape(tiles, pieces, *out.shape[1:]) * shares).sum(1)
+    return _by_token(out, q)
+
+
+def _cudnn_paged(
+    q: Array, keys: Array, values: Array, bias: Array, pages: Array, lengths: Array
+) -> tuple[Array, Array]:
+    """Returns cuDNN's paged attention for q [batch, heads, queries, E], and its log normalisers.
+
+    This calls what JAX's `paged_attention` calls. That function refuses tables which share pages,
+    since it expects their sizes to add up to the pool's.
+    """
+    from jax._src.cudnn import fused_attention_stablehlo as cudnn
+
+    unused, table = jnp.zeros(0, q.dtype), pages[:, None, :, None]
+    forward = functools.partial(
+        cudnn._dot_product_attention_fwd,
+        scale=q.shape[-1] ** -0.5,
+        seed=0,
+        dropout_rate=0.0,
+        variadic_args=(True, False),  # There is a bias, and it needs no gradient.
+        mask_type=cudnn.MaskType.PADDING,
+        layout=cudnn.AttentionLayout.BNTH.value,
+        sliding_window_length=None,
+        cudnn_version=cudnn.check_cudnn_version(),
+        return_residual=True,
+    )
+    queries = jnp.full(len(q), q.shape[2], jnp.int32)
+    return forward(q, keys, values, bias, queries, lengths, unused, unused, table, table)
+
+
+def _ragged(q: Float[Array, "T H E"], reads: _Sequences, pool: Array) -> Array:
+    from jax.experimental.pallas.ops.tpu.ragged_paged_attention import ragged_paged_attention
+
+    out = ragged_paged_attention(q, pool, *reads, sm_scale=q.shape[-1] ** -0.5)
+    # The kernel leaves padding unwritten, and a NaN there would reach the cache.
+    return jnp.where((jnp.arange(len(q)) < reads.starts[-1])[:, None, None], out, 0)

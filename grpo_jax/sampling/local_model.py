@@ -8,7 +8,8 @@ from dataclasses import replace
 
 from grpo_jax.models.chat import ChatFormat
 from grpo_jax.models.decoder import Weights
-from grpo_jax.sampling.sampler import Sampler, SamplingRequest
+from grpo_jax.sampling.sampler import Sampler
+from grpo_jax.sampling.scheduler import SamplingRequest
 from grpo_jax.types import ContextOverflow, Message, Options, Tokens, Tool, Usage
 
 _LINGER_SECONDS = 0.002
@@ -33,7 +34,7 @@ class SamplingEngine:
 
     async def run(self, request: SamplingRequest) -> SamplingRequest:
         """Returns the request with its `ids` and `logprobs` filled in."""
-        needed, slots = len(request.prompt) + request.max_tokens, self.sampler.sizes.cache_slots
+        needed, slots = len(request.prompt) + request.max_tokens, self.sampler.sizes.longest
         if needed > slots:
             raise ContextOverflow(f"{needed} tokens do not fit a cache of {slots}.")
         if request.budget > 0:
@@ -43,20 +44,22 @@ class SamplingEngine:
             await done
         return request
 
+    async def idle(self) -> None:
+        """Waits until no request is pending and no pass is running."""
+        if self._driver is not None and not self._driver.done():
+            await asyncio.wait([self._driver])
+
     async def _drive(self) -> None:
         """Advances the sampler until no request is pending. An error fails every pending one."""
-        active: list[SamplingRequest] = []
         try:
             while True:
                 await self._linger()
                 self._pending = {r: done for r, done in self._pending.items() if not done.done()}
                 if not self._pending:
                     return
-                active = [request for request in active if request in self._pending]
-                waiting = [request for request in self._pending if request not in active]
-                loop = asyncio.get_running_loop()
-                await loop.run_in_executor(self._thread, self.sampler.advance, active, waiting)
-                for request in active:
+                requests, loop = list(self._pending), asyncio.get_running_loop()
+                await loop.run_in_executor(self._thread, self.sampler.advance, requests)
+                for request in requests:
                     if request.budget == 0 and not self._pending[request].done():
                         self._pending[request].set_result(None)
         except Exception as error:
@@ -140,6 +143,10 @@ class LocalModel:
         self._room_after(prompt, max(map(len, endings), default=0))
         requests = [SamplingRequest(prompt, len(ids), forced=ids) for ids in endings]
         return [sum(r.logprobs) for r in await asyncio.gather(*map(self._engine.run, requests))]
+
+    async def idle(self) -> None:
+        """Waits until the sampler has stopped, as it does soon after its requests are cancelled."""
+        await self._engine.idle()
 
     def _room_after(self, prompt: tuple[int, ...], needed: int) -> int:
         if (room := self.context - len(prompt)) < needed:

@@ -1,23 +1,24 @@
-"""Advances a set of requests together: lays them out as arrays, and reads the results back.
+"""Advances a set of requests together, pass by pass.
 
 Each call of `Sampler.advance` does three things:
 
-  1. It admits waiting requests, while fewer than `max_batch` are active and
-     uncached prompt tokens + the sum of all budgets <= free and evictable slots.
-     So an admitted request never runs out of cache.
+  1. It admits the waiting requests that fit.
   2. It prefills the prompt tokens that the cache lacks, each distinct one once.
-  3. It decodes up to L = 32 tokens for every active request, without leaving the device.
+  3. It decodes, until half of the requests have finished or 32 steps have gone by.
 
-The axes are those of `steps`.
+A pass of decoding runs each row's last token and, where that is likely to pay, a draft of what
+follows. With no drafts, an accelerator gets a burst of passes, each of which feeds the next without
+waiting for the host. Either way, a request keeps its draws for as long as the row's next input is
+the token that it drew.
 """
 
 import collections
 import ctypes
 import functools
-import platform
+import platform as host
 import time
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import jax
@@ -27,132 +28,122 @@ from jax.sharding import Mesh
 
 from grpo_jax.models import sharding
 from grpo_jax.models.decoder import Decoder, Weights
-from grpo_jax.sampling import steps
-from grpo_jax.sampling.cache import PrefixIndex, SlotPath, abstract_cache
+from grpo_jax.models.weights import for_sampling
+from grpo_jax.sampling import layout, steps
+from grpo_jax.sampling.cache import Tiling, abstract_cache, by_shard, copy_pages
+from grpo_jax.sampling.drafts import Drafter, Guess
+from grpo_jax.sampling.layout import Run, Sizes
+from grpo_jax.sampling.pages import PagePool
+from grpo_jax.sampling.scheduler import Row, SamplingRequest, Shard, admit
 
-_BURST = 32  # The most tokens decoded between two visits to the host.
+_MAX_STEPS = 32  # The most steps of decoding before waiting requests get their turn.
+_BURST = 16
+_COPIES = 8  # The pages that one call copies.
+# About how many tokens' arithmetic takes as long as reading the weights once.
+_CPU_OVERHEAD, _ACCELERATOR_OVERHEAD = 12, 150
+_BURST_GAIN = 1.3  # About how much faster a pass goes when it need not wait for the host.
 
-
-@dataclass(frozen=True)
-class Sizes:
-    """Holds the sizes from which every shape that the sampler compiles follows.
-
-    Attributes:
-      cache_slots: P, the distinct tokens that the cache holds. It is a multiple of `block`.
-      max_batch: M, the most requests that are decoded together.
-      prefill_tokens: the most tokens in one prefill.
-      block: the slots that attention reads at a time.
-    """
-
-    cache_slots: int
-    max_batch: int = 32
-    prefill_tokens: int = 128
-    block: int = 128
-
-    @property
-    def rows(self) -> list[int]:
-        """Returns the row counts R that decoding is compiled for: M and three halvings of it."""
-        return sorted({max(self.max_batch >> halvings, 2) for halvings in range(4)})
-
-    @property
-    def chunks(self) -> list[int]:
-        """Returns the two token counts T that prefill is compiled for."""
-        return [max(self.prefill_tokens // 4, 1), self.prefill_tokens]
-
-
-@dataclass(eq=False)
-class SamplingRequest:
-    """Holds a prompt to continue, and the `ids` and `logprobs` that the sampler has added."""
-
-    prompt: tuple[int, ...]
-    max_tokens: int
-    temperature: float = 1.0
-    seed: int = 0
-    forced: tuple[int, ...] = ()  # Tokens to score rather than draw.
-    ids: list[int] = field(default_factory=list)
-    logprobs: list[float] = field(default_factory=list)
-    path: SlotPath = field(default_factory=list)  # The slots of every token but the last.
-    stopped: bool = False
-
-    @property
-    def budget(self) -> int:
-        """Returns how many more tokens may be sampled."""
-        return 0 if self.stopped else self.max_tokens - len(self.ids)
-
-    @property
-    def last_token(self) -> int:
-        """Returns the next input to the decoder, which is not yet in the cache."""
-        return (self.ids or self.prompt)[-1]
+_copy_pages = jax.jit(copy_pages, static_argnums=0, donate_argnums=1)
 
 
 class Sampler:
-    """Owns the cache, a copy of the weights, and the compiled prefill and decode functions.
+    """Owns a cache and a copy of the trainable weights, and samples with them.
 
     Attributes:
       work: running totals of seconds and tokens, by metric name.
       cache_shapes: the cache's shapes and shardings. It is allocated on first use.
+      platform: the kind of device that shapes and programs are chosen for. It is the mesh's own
+        unless one is given, as it is to test an accelerator's path on a CPU.
     """
 
-    def __init__(self, decoder: Decoder, mesh: Mesh, sizes: Sizes, stop_ids: Sequence[int]) -> None:
+    def __init__(
+        self,
+        decoder: Decoder,
+        mesh: Mesh,
+        sizes: Sizes,
+        stop_ids: Sequence[int],
+        platform: str | None = None,
+    ) -> None:
         self.decoder, self.mesh, self.sizes, self.stop_ids = decoder, mesh, sizes, tuple(stop_ids)
+        self.platform = platform or mesh.devices.flat[0].platform
         self.work: dict[str, float] = collections.defaultdict(float)
         self.cache_shapes = abstract_cache(
-            decoder.architecture, mesh, decoder.dtype, sizes.cache_slots
+            decoder.architecture, mesh, decoder.dtype, sizes.pages, sizes.page_size, sizes.kernel
         )
-        placed, everywhere = self.cache_shapes[0][0].sharding, sharding.place(mesh)
-        self.prefill = jax.jit(
-            functools.partial(steps.prefill, decoder, sizes.block),
-            donate_argnums=1,
-            out_shardings=placed,
-        )
-        self.decode = jax.jit(
-            functools.partial(steps.decode, decoder, sizes.block, self.stop_ids),
-            donate_argnums=1,
-            out_shardings=(everywhere, placed),
-        )
+        self.prefill_tilings = sizes.prefill_tilings(self.platform)
+        self.decode_tilings = sizes.decode_tilings(self.platform)
+        self._settings = steps.Settings(decoder, mesh, sizes.kernel, sizes.page_size)
+        self._forward = steps.forward if self.platform == "cpu" else steps.compiled(self.platform)
+        self._drafter = Drafter(self.stop_ids)  # It outlives the weights, to use earlier steps.
         self._weights: Any = None
         self._cache: Any = None
         self.forget()
 
     def load(self, weights: Weights) -> None:
-        """Takes a copy of the weights. What was cached under the old ones is forgotten."""
+        """Samples from these weights from now on. What was cached under the old ones is dropped."""
         started = time.perf_counter()
+        self._weights = None
         self.forget()
-        self._weights = jax.block_until_ready(
-            steps.sampling_weights(self.decoder, self.mesh, weights)
-        )
+        self._weights = jax.block_until_ready(for_sampling(self.decoder, self.mesh, weights))
         self.work["seconds/load"] += time.perf_counter() - started
 
     def forget(self) -> None:
         """Empties the cache."""
-        self._index = PrefixIndex(self.sizes.cache_slots)
+        count = sharding.count(self.mesh, sharding.ROWS)
+        self._shards = [
+            Shard(PagePool(self.sizes.pages, self.sizes.page_size)) for _ in range(count)
+        ]
         self._cache = None
 
     def release(self) -> None:
-        """Frees the weights and the cache, for the learner to use their memory."""
+        """Frees the cache and the copied weights, for the learner to use their memory."""
         self._weights = None
         self.forget()
         # glibc would keep these small arrays' pages, which the learner's one buffer cannot use.
-        if platform.libc_ver()[0] == "glibc":
+        if host.libc_ver()[0] == "glibc":
             ctypes.CDLL(None).malloc_trim(0)
 
     def warm_up(self) -> None:
-        """Compiles every shape, by running it on padding alone."""
+        """Compiles every shape, and runs it on padding alone."""
         self._allocate()
-        for size in self.sizes.chunks:
-            self._cache = self.prefill(self._weights, self._cache, *self.prefill_inputs([], size))
-        for width in self.sizes.rows:
-            _, self._cache = self.decode(self._weights, self._cache, *self.decode_inputs([], width))
+        shapes = [(tiling, False) for tiling in self.prefill_tilings]
+        shapes += [(tiling, True) for tiling in self.decode_tilings]
+        if self.platform != "cpu":
+            with ThreadPoolExecutor() as pool:
+                lowered = (self._lower(self._weights, self._cache, *shape) for shape in shapes)
+                list(pool.map(lambda program: program.compile(), lowered))
+        nothing: list[list[Run]] = [[] for _ in self._shards]
+        for tiling, decodes in shapes:
+            self._copy([[] for _ in self._shards])
+            self._run(nothing, tiling, passes=2 if decodes else 0)
+        jax.block_until_ready(self._cache)
 
-    def advance(self, active: list[SamplingRequest], waiting: list[SamplingRequest]) -> None:
-        """Moves what fits from `waiting` to `active`, and extends every active request."""
+    def lowered(self, weights: Weights) -> dict[str, Any]:
+        """Returns the largest programs of prefill and decoding, lowered for weights' shapes."""
+        own = jax.eval_shape(functools.partial(for_sampling, self.decoder, self.mesh), weights)
+        held = sharding.abstract(self.mesh, own), self.cache_shapes
+        return {
+            "prefill": self._lower(*held, self.prefill_tilings[-1], decodes=False),
+            "decode": self._lower(*held, self.decode_tilings[-1], decodes=True),
+        }
+
+    def advance(self, requests: Sequence[SamplingRequest]) -> None:
+        """Extends as many of `requests` as fit. Any other request that was under way is dropped."""
         started = time.perf_counter()
         self._allocate()
-        self._prefill(self._admit(active, waiting))
+        for shard in self._shards:
+            shard.keep(set(requests))
+        admit(self._shards, requests, self.sizes.max_batch)
+        self._prefill()
         prefilled = time.perf_counter()
-        self._decode(active)
+        running, taken = self._running(), 0
+        while taken < _MAX_STEPS and 2 * self._running() > running:
+            taken += self._decode()
         self.work["seconds/prefill"] += prefilled - started
         self.work["seconds/decode"] += time.perf_counter() - prefilled
+
+    def _running(self) -> int:
+        return sum(shard.members for shard in self._shards)
 
     def _allocate(self) -> None:
         if self._weights is None:
@@ -162,97 +153,164 @@ class Sampler:
                 lambda s: jnp.zeros(s.shape, s.dtype, device=s.sharding), self.cache_shapes
             )
 
-    def _admit(
-        self, active: list[SamplingRequest], waiting: list[SamplingRequest]
-    ) -> list[tuple[SamplingRequest, int]]:
-        """Admits what fits, and returns the prompt tokens to prefill, as (request, position)."""
-        index, missing = self._index, []
-        index.hold_only(request.path for request in active)
-        # Episodes under way go first, so that their cache is not evicted for a new one.
-        for request in sorted(waiting, key=lambda r: -len(index.match(r.prompt))):
-            if len(active) == self.sizes.max_batch:
+    def _prefill(self) -> None:
+        """Computes all but the last token of each row, in the order that they were admitted."""
+        self._copy_pending()
+        while True:
+            runs = [
+                [Run(row, row.cached, row.tokens(row.cached, -1)) for row in shard.rows]
+                for shard in self._shards
+            ]
+            runs = [[run for run in own if run.tokens] for own in runs]
+            if not (needed := max(sum(len(run.tokens) for run in own) for own in runs)):
                 break
-            path = index.match(request.prompt[:-1])
-            positions = range(len(path), len(request.prompt) - 1)
-            promised = sum(r.budget for r in (*active, request))
-            if len(positions) + promised > index.room(beside=path):
-                break
-            index.hold(path)
-            for i, slot in zip(positions, index.free_slots(len(positions)).tolist(), strict=True):
-                index.extend(path, request.prompt[i], slot)
-                missing.append((request, i))
-            request.path = path
-            waiting.remove(request)
-            active.append(request)
-        return missing
-
-    def _prefill(self, missing: list[tuple[SamplingRequest, int]]) -> None:
-        small, large = self.sizes.chunks
-        self.work["tokens/prefill"] += len(missing)
-        while missing:
-            size = large if len(missing) > 2 * small else small
-            inputs = self.prefill_inputs(missing[:size], size)
-            self._cache = self.prefill(self._weights, self._cache, *inputs)
-            self.work["tokens/prefill_padded"] += size
-            missing = missing[size:]
+            # The largest shape that is not mostly padding. Several small passes cost more.
+            snug = [t for t in self.prefill_tilings if t.tokens <= needed + self._overhead]
+            fitting = [t for t in snug if t.tokens >= needed]
+            tiling = (fitting or snug[-1:] or self.prefill_tilings)[0]
+            placed = [layout.place(own, tiling, self.sizes) for own in runs]
+            self._run(placed, tiling, passes=0)
+            for run in (run for own in placed for run in own):
+                run.row.cached += len(run.tokens)
+                self.work["tokens/prefill"] += len(run.tokens)
+            self.work["tokens/prefill_padded"] += tiling.tokens * len(placed)
+        for shard in self._shards:
+            shard.pool.mark_written()
         jax.block_until_ready(self._cache)
 
-    def prefill_inputs(
-        self, chunk: list[tuple[SamplingRequest, int]], size: int
-    ) -> tuple[Any, ...]:
-        """Returns tokens [T], positions [T], slots [T] and visible [T, P], padded to T = `size`."""
-        tokens, positions = np.zeros((2, size), np.int32)
-        slots = np.full(size, self.sizes.cache_slots, np.int32)
-        visible = np.zeros((size, self.sizes.cache_slots), bool)
-        path_of = functools.cache(lambda request: np.array(request.path))
-        for t, (request, i) in enumerate(chunk):
-            tokens[t], positions[t], slots[t] = request.prompt[i], i, request.path[i]
-            visible[t, path_of(request)[: i + 1]] = True
-        return tokens, positions, slots, visible
+    @property
+    def _overhead(self) -> int:
+        return _CPU_OVERHEAD if self.platform == "cpu" else _ACCELERATOR_OVERHEAD
 
-    def _decode(self, active: list[SamplingRequest]) -> None:
-        distinct = len({_row_key(request) for request in active})
-        width = min(size for size in self.sizes.rows if size >= distinct)
-        decoded, self._cache = self.decode(
-            self._weights, self._cache, *self.decode_inputs(active, width)
+    def _decode(self) -> int:
+        """Runs one pass with drafts, or one burst. Returns the number of passes."""
+        drafted, passes = self._plan()
+        for shard in self._shards:
+            counts = {row: min(drafted[row] + passes, row.budget) for row in shard.rows}
+            self.work["preempted"] += shard.reserve(counts)
+        self._copy_pending()
+        runs = [
+            [
+                Run(row, row.cached, row.tokens(-1) + [g.token for g in row.draft[: drafted[row]]])
+                for row in sorted(shard.rows, key=lambda row: row.pages)  # Groups side by side.
+            ]
+            for shard in self._shards
+        ]
+        for tiling in self.decode_tilings:
+            placed = [layout.place(own, tiling, self.sizes) for own in runs]
+            if all(layout.fits(*pair, tiling) for pair in zip(runs, placed, strict=True)):
+                break
+        drawn = jax.device_get(self._run(placed, tiling, passes))
+        tokens, logprobs = (np.stack(arrays, axis=-1) for arrays in zip(*drawn, strict=True))
+        for shard, *results in zip(self._shards, placed, tokens, logprobs, strict=True):
+            self._read(shard, *results)
+        self.work["tokens/decode_padded"] += tiling.tokens * passes * len(placed)
+        self.work["passes"] += passes
+        return passes
+
+    def _plan(self) -> tuple[dict[Row, int], int]:
+        """Returns how many tokens of each row's draft to try, and how many passes to run.
+
+        It takes the shape with the most tokens expected for its cost, which is its size plus a
+        fixed overhead, and fills that with the likeliest drafted tokens.
+        """
+        rows = [row for shard in self._shards for row in shard.rows]
+        for row in rows:
+            limit, first = min(self.sizes.draft_tokens, row.budget - 1), row.members[0]
+            if first.forced:
+                coming = first.forced[len(first.ids) :][:limit]
+                row.draft = [Guess(token, 1.0, ("forced", 0, 0)) for token in coming]
+            else:
+                row.draft = self._drafter.propose(row.text, limit)
+        offers = [
+            sorted(((g.chance, r) for r in shard.rows for g in r.draft), key=lambda o: -o[0])
+            for shard in self._shards
+        ]
+
+        def tried(size: int) -> list[tuple[float, Row]]:
+            spare = (size - len(shard.rows) for shard in self._shards)
+            return [offer for own, n in zip(offers, spare, strict=True) for offer in own[:n]]
+
+        def rate(size: int) -> float:
+            return (len(rows) + sum(chance for chance, _ in tried(size))) / (self._overhead + size)
+
+        most = max(len(shard.rows) for shard in self._shards)
+        sizes = [tiling.tokens for tiling in self.decode_tilings if tiling.tokens >= most]
+        best = max(sizes, key=rate)
+        # In a burst, the members that part from a row's first would wait for its end.
+        bursts = self.platform != "cpu" and all(
+            len(row.members) == 1 and not row.members[0].forced for row in rows
         )
-        tokens, logprobs, slots = jax.device_get(decoded)
-        for m, request in enumerate(active):
-            for step in np.flatnonzero(tokens[:, m] >= 0):
-                self._index.extend(request.path, request.last_token, int(slots[step, m]))
-                request.ids.append(int(tokens[step, m]))
-                request.logprobs.append(float(logprobs[step, m]))
-            request.stopped = not request.forced and request.last_token in self.stop_ids
-        self.work["tokens/decode"] += len(np.unique(slots[tokens >= 0]))
-        self.work["tokens/decode_padded"] += width * int((tokens >= 0).any(1).sum())
+        if bursts and rate(best) < _BURST_GAIN * len(rows) / (self._overhead + sizes[0]):
+            return collections.Counter(), min(_BURST, max(row.budget for row in rows))
+        return collections.Counter(row for _, row in tried(best)), 1
 
-    def decode_inputs(self, active: list[SamplingRequest], width: int) -> tuple[Any, ...]:
-        """Returns the arguments of `steps.decode` that follow the cache, for R = `width` rows."""
-        count, pool = self.sizes.max_batch, self.sizes.cache_slots
-        ints = functools.partial(np.zeros, dtype=np.int32)
-        token, position, temperature = ints(width), ints(width), np.ones(width, np.float32)
-        row, budget, forced = ints(count), ints(count), ints((_BURST, count)) - 1
-        visible, key = np.zeros((width, pool), bool), np.zeros((count, 2), np.uint32)
-        row_of: dict[Any, int] = {}
-        for m, request in enumerate(active):
-            r = row[m] = row_of.setdefault(_row_key(request), len(row_of))
-            token[r], position[r] = request.last_token, len(request.path)
-            temperature[r], visible[r, request.path] = request.temperature, True
-            key[m], budget[m] = divmod(request.seed % 2**64, 2**32), request.budget
-            coming = request.forced[len(request.ids) :][:_BURST]
-            forced[: len(coming), m] = coming
-        free = self._index.free_slots(min(_BURST * width, np.minimum(budget, _BURST).sum()))
-        free = np.pad(free, (0, _BURST * width - len(free)), constant_values=pool)
-        # Once a narrower shape would do, return: finished members leave, and others come in.
-        min_rows = 1 + max((size for size in self.sizes.rows if size < width), default=0)
-        return (
-            steps.Rows(token, position, temperature, visible),  # type: ignore[arg-type]
-            steps.Members(row, key, budget, forced),  # type: ignore[arg-type]
-            free.astype(np.int32),
-            np.int32(min_rows),
+    def _read(self, shard: Shard, runs: list[Run], tokens: Any, logprobs: Any) -> None:
+        """Gives each member its share of the draws, [D, passes], and splits rows that part."""
+        passes = tokens.shape[1]
+        tokens, logprobs, start = tokens.ravel().tolist(), logprobs.ravel().tolist(), 0
+        became: dict[Row, list[Row]] = {}
+        for run in runs:
+            inputs, written = run.tokens + tokens[start : start + passes - 1], []
+            for member in run.row.members:
+                kept = 0
+                while member.budget and kept < len(inputs):
+                    if kept and inputs[kept] != member.ids[-1]:
+                        break
+                    member.ids.append(tokens[start + kept])
+                    member.logprobs.append(logprobs[start + kept])
+                    member.stopped = not member.forced and member.ids[-1] in self.stop_ids
+                    kept += 1
+                written.append(tuple(member.ids[-kept:]))
+                start += len(inputs)
+            became[run.row] = shard.extend(run.row, inputs, written, self._drafter)
+            computed = max(map(len, written))
+            self.work["tokens/decode"] += computed
+            self.work["tokens/drafted"] += len(run.tokens) - 1
+            self.work["tokens/drafted_and_kept"] += min(computed, len(run.tokens)) - 1
+        shard.rows = [branch for row in shard.rows for branch in became[row]]
+        shard.pool.mark_written()
+
+    def _run(self, runs: list[list[Run]], tiling: Tiling, passes: int) -> list[tuple[Any, Any]]:
+        """Starts a prefill if `passes` is 0, or else a burst. Returns each pass's draws."""
+        inputs, draws = jax.device_put(self._arrays(runs, tiling, passes > 0), by_shard(self.mesh))
+        results = []
+        for _ in range(max(passes, 1)):
+            drawn, self._cache = self._forward(
+                self._settings, tiling, self._weights, self._cache, inputs, draws
+            )
+            if drawn is not None:
+                results.append((drawn.tokens, drawn.logprobs))
+                inputs = inputs._replace(tokens=drawn.next_tokens, positions=drawn.next_positions)
+        return results
+
+    def _arrays(self, runs: list[list[Run]], tiling: Tiling, decodes: bool) -> tuple[Any, Any]:
+        draws = layout.draws(runs, tiling, self.sizes) if decodes else None
+        return layout.inputs(runs, tiling, self.sizes), draws
+
+    def _lower(self, weights: Any, cache: Any, tiling: Tiling, decodes: bool) -> Any:
+        arrays = jax.tree.map(
+            lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=by_shard(self.mesh)),
+            self._arrays([[] for _ in self._shards], tiling, decodes),
         )
+        program = steps.compiled(self.platform)
+        return program.lower(self._settings, tiling, weights, cache, *arrays)
 
+    def _copy_pending(self) -> None:
+        pools = [shard.pool for shard in self._shards]
+        for start in range(0, max(len(pool.copies) for pool in pools), _COPIES):
+            self._copy([pool.copies[start : start + _COPIES] for pool in pools])
+        for pool in pools:
+            pool.copies.clear()
 
-def _row_key(request: SamplingRequest) -> tuple[Any, ...]:
-    """Returns the key of a request's row: requests with equal keys have the same next logits."""
-    return *request.path[-1:], request.last_token, request.temperature
+    def _copy(self, copies: list[list[tuple[int, int]]]) -> None:
+        """Copies up to `_COPIES` (source, target) pages on each shard."""
+        pairs = np.zeros((len(copies), _COPIES, 2), np.int32)
+        for b, own in enumerate(copies):
+            pairs[b, : len(own)] = np.reshape(own, (-1, 2))
+        pages = jax.device_put((pairs[..., 0], pairs[..., 1]), by_shard(self.mesh))
+        placed = self.cache_shapes[0][0].sharding
+        if self.platform == "cpu":  # As in a pass, a program for one layer compiles far faster.
+            self._cache = tuple(_copy_pages(placed, layer, *pages) for layer in self._cache)
+        else:
+            self._cache = _copy_pages(placed, self._cache, *pages)

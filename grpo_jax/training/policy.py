@@ -19,7 +19,8 @@ from grpo_jax.models.chat import ChatFormat, load_chat_format
 from grpo_jax.models.decoder import Architecture, Decoder, Weights
 from grpo_jax.models.hub import model_folder
 from grpo_jax.sampling.local_model import LocalModel
-from grpo_jax.sampling.sampler import Sampler, Sizes
+from grpo_jax.sampling.layout import Sizes
+from grpo_jax.sampling.sampler import Sampler
 from grpo_jax.training import devices, hosts, sizing
 from grpo_jax.types import InputError
 

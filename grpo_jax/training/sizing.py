@@ -24,7 +24,7 @@ from ml_collections import ConfigDict
 
 from grpo_jax.models import sharding, weights
 from grpo_jax.models.decoder import Architecture, Decoder, Weights
-from grpo_jax.sampling.sampler import Sizes
+from grpo_jax.sampling.layout import Sizes
 from grpo_jax.training import devices, hosts
 
 GRANULE = 128  # Microbatches come in whole numbers of this many tokens.
@@ -73,7 +73,7 @@ def room(
     tokens = _most(updating, free - stale * sampling(context), wanted, GRANULE)
     wanted = system.cache_slots or system.max_batch * context
     for_sampler = min(free / 2, free - updating(tokens)) if stale else free
-    return Room(sizes(_most(sampling, for_sampler, wanted, system.cache_block)), tokens)
+    return Room(sizes(_most(sampling, for_sampler, wanted, GRANULE)), tokens)
 
 
 def resident_bytes(config: ConfigDict, mesh: Mesh, frozen: Weights, trainable: Weights) -> int:
@@ -144,8 +144,15 @@ def _sampler_bytes(decoder: Decoder, mesh: Mesh, sizes: Sizes) -> int:
 def _sampler_sizes(
     system: ConfigDict, decoder: Decoder, mesh: Mesh, slots: int, context: int, max_batch: int
 ) -> Sizes:
-    block = system.cache_block
-    return Sizes(math.ceil(slots / block) * block, max_batch, system.prefill_tokens, block)
+    return Sizes(
+        slots,
+        context,
+        max_batch,
+        system.prefill_tokens,
+        draft_tokens=system.draft_tokens,
+        kernel=devices.sampler_kernel(_device(mesh), decoder.dtype, decoder.architecture),
+        block=system.cache_block,
+    )
 
 
 def _weight_copies(decoder: Decoder, mesh: Mesh) -> int:

@@ -12,7 +12,7 @@ from grpo_jax.learning.learner import Learner
 from grpo_jax.learning.losses import Objective
 from grpo_jax.models import sharding, weights
 from grpo_jax.sampling.local_model import SamplingEngine
-from grpo_jax.sampling.sampler import SamplingRequest
+from grpo_jax.sampling.scheduler import SamplingRequest
 from grpo_jax.training.trainer import learn
 from grpo_jax.types import Tokens
 from tests import tiny
@@ -131,6 +131,26 @@ def test_packing_holds_each_prefix_once_and_exactly_the_sampled_tokens(seed):
     ]
     assert sorted(targets) == sorted(sampled)
     assert row.weight.sum() == pytest.approx(len(kept) / (len(kept) + 2))  # Two had advantage 0.
+
+
+def test_rows_are_kept_short_where_attention_costs_their_square():
+    groups = [tiny.trajectory(([g] * 900, [m] * 30)) for g in range(4) for m in range(4)]
+
+    def sizes(dense_tokens):
+        batches = packing.pack(groups, OBJECTIVE, [1024, 2048, 4096], 1, dense_tokens)
+        assert sum(batch.weight.sum() for batch in batches) == pytest.approx(1)
+        return [batch.tokens.shape[1] for batch in batches]
+
+    assert sizes(None) == sizes(100_000) == [4096]
+    assert sizes(2000) == [1024] * 4
+
+
+def test_an_accelerators_gradient_equals_a_cpus(monkeypatch):
+    """Its products, blocks and chunks differ, and 640 is a multiple of neither."""
+    learner, state = make_learner()
+    expected = gradient(learner, state, episodes())
+    monkeypatch.setattr(sharding, "platform", lambda mesh: "gpu")
+    assert_close(gradient(replace(learner, sizes=(640,)), state, episodes()), expected)
 
 
 def test_forced_tokens_get_no_gradient_and_ties_make_no_update():

@@ -1,4 +1,5 @@
 import asyncio
+import functools
 
 import jax
 import jax.numpy as jnp
@@ -7,14 +8,19 @@ import pytest
 from scipy import special, stats
 
 from grpo_jax.models import sharding, weights
-from grpo_jax.sampling import steps
+from grpo_jax.sampling import cache, steps
+from grpo_jax.sampling.drafts import Drafter, as_text
 from grpo_jax.sampling.local_model import SamplingEngine
-from grpo_jax.sampling.sampler import SamplingRequest
+from grpo_jax.sampling.scheduler import SamplingRequest
 from grpo_jax.types import ContextOverflow
 from tests import tiny
 
 PROMPT = tuple(range(10, 45))
 STOPS = tuple(range(0, 320, 12))
+# "gpu" takes an accelerator's path here: one program for a pass, fixed shapes, and bursts.
+PLATFORMS = pytest.mark.parametrize(
+    "platform", ["cpu", pytest.param("gpu", marks=pytest.mark.slow)]
+)
 
 
 def run(sampler, requests):
@@ -61,11 +67,12 @@ def test_members_that_sample_alike_share_their_computation():
     assert 12 < sampler.work["tokens/decode"] == len(prefixes) < 8 * 12
 
 
-def test_tokens_depend_on_the_seed_and_not_on_the_company():
+@PLATFORMS
+def test_tokens_depend_on_the_seed_and_not_on_the_company(platform):
     def requests(seeds):
         return [SamplingRequest(PROMPT[: 20 + seed % 3], 40, seed=seed) for seed in seeds]
 
-    crowd = run(tiny.tiny_sampler(STOPS), requests(range(30)))  # More than fit at once.
+    crowd = run(tiny.tiny_sampler(STOPS, platform=platform), requests(range(30)))  # Some wait.
     assert len({tuple(request.ids) for request in crowd}) > 25
     for seed in (0, 13, 29):
         assert run(tiny.tiny_sampler(STOPS), requests([seed]))[0].ids == crowd[seed].ids
@@ -88,6 +95,114 @@ def test_episodes_wait_their_turn_and_survive_eviction():
             assert_exact(request)
         prompts = [(*r.prompt, *r.ids, 5) for r in requests]
     assert sampler.work["tokens/prefill"] > 3 * sampler.sizes.cache_slots
+
+
+@PLATFORMS
+def test_requests_are_admitted_by_use_and_pre_empted_when_pages_run_out(platform):
+    def requests():
+        return [SamplingRequest(PROMPT, 150 + 10 * i, seed=i) for i in range(6)]
+
+    sampler = tiny.tiny_sampler(platform=platform)
+    crowd = requests()  # Their budgets are four times the cache.
+    sampler.advance(crowd)
+    assert all(request.ids for request in crowd)
+    run(sampler, crowd)
+    assert sampler.work["preempted"] > 0
+    for request in crowd:
+        assert len(request.ids) == request.max_tokens
+        assert_exact(request)
+    assert run(tiny.tiny_sampler(), requests()[-1:])[0].ids == crowd[-1].ids
+
+
+def test_a_request_may_fill_the_whole_cache():
+    sampler = tiny.tiny_sampler()
+    for request in run(sampler, [SamplingRequest(PROMPT, 221, seed=i) for i in range(2)]):
+        assert len(request.ids) == 221
+        assert_exact(request)
+
+
+@PLATFORMS
+def test_drafts_save_passes_and_change_no_token(platform):
+    def two_steps(sampler):
+        for step in range(2):  # The second step can draft from the first.
+            sampler.load(tiny.tiny_weights())
+            sampler.work.clear()
+            requests = [SamplingRequest(PROMPT, 20, 0.05, seed=4 * step + i) for i in range(4)]
+            run(sampler, requests)
+        return requests, sampler.work
+
+    drafted, work = two_steps(tiny.tiny_sampler(platform=platform))
+    plain, plain_work = two_steps(tiny.tiny_sampler(draft_tokens=0))
+    assert [r.ids for r in drafted] == [r.ids for r in plain]
+    assert len({tuple(r.ids) for r in plain}) > 1
+    assert work["tokens/drafted"] > work["tokens/drafted_and_kept"] > 5
+    assert work["passes"] < plain_work["passes"] and plain_work["tokens/drafted"] == 0
+    for request in drafted:
+        assert_exact(request)
+
+
+def test_a_draft_copies_from_the_context_and_from_other_replies():
+    drafter, context = Drafter(stop_ids=[9]), as_text([1, 2, 3, 4, 5, 0, 1, 2])
+    assert drafter.propose(context, 7)[0].token == 3
+    for _ in range(10):
+        drafter.learn(context, drafter.propose(context, 7), [6, 7, 8, 9])
+    draft = drafter.propose(context, 7)
+    assert [guess.token for guess in draft] == [6, 7, 8]  # Nothing follows a stop.
+    assert 1 > draft[0].chance > draft[-1].chance > 0.3
+
+
+def test_a_tile_reads_a_shared_prefix_once():
+    tables = np.array([[[1, 2, 3, 0], [1, 2, 4, 5], [1, 2, 4, 6], [0, 0, 0, 0]]])
+    positions, rows = np.array([[9, 12, 15, 0]]), np.array([[0, 1, 2, -1]])
+    inputs = cache.Inputs(rows, positions, rows, tables)
+    plan = functools.partial(
+        cache.PagedAttention.over,
+        mesh=tiny.one_device(),
+        kernel="xla",
+        tiling=cache.Tiling(tokens=4, tile=4, reads=8, pieces=1),
+        page_size=4,
+        dtype=jnp.float32,
+    )
+    reads = jax.jit(plan)(inputs).reads
+    assert reads.pages.ravel()[: reads.counts.sum()].tolist() == [1, 2, 3, 4, 5, 6]
+    assert reads.mask.sum(-1).ravel().tolist() == [10, 13, 16, 0]
+
+
+def paged_in_xla(q, keys, values, bias, pages, lengths):
+    """What cuDNN's paged attention computes."""
+    k, v = (
+        jnp.repeat(x[pages].swapaxes(1, 2), q.shape[1] // x.shape[1], axis=1).reshape(
+            *q.shape[:2], -1, q.shape[-1]
+        )
+        for x in (keys, values)
+    )
+    inside = jnp.arange(k.shape[2]) < lengths[:, None, None, None]
+    scores = jnp.where(inside, q @ k.mT * q.shape[-1] ** -0.5 + bias, -jnp.inf)
+    return jax.nn.softmax(scores) @ v, jax.nn.logsumexp(scores, -1)
+
+
+def ragged_in_xla(q, pool, lengths, tables, starts, rows_in_use, sm_scale):
+    """What the TPU's kernel computes, with NaN where it writes nothing."""
+    t = jnp.arange(len(q))
+    row = jnp.searchsorted(starts, t, side="right") - 1
+    kv = pool[tables[row]].reshape(len(q), -1, *pool.shape[2:])
+    seen = (lengths[row] - (starts[row + 1] - t) + 1).astype(jnp.int32)
+    out = jax.nn.dot_product_attention(
+        q[:, None], kv[:, :, 0::2], kv[:, :, 1::2], key_value_seq_lengths=seen, scale=sm_scale
+    )
+    return jnp.where((t < starts[rows_in_use[0]])[:, None, None], out[:, 0], jnp.nan)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("kernel", "platform"), [("cudnn", "gpu"), ("tpu", "tpu")])
+def test_the_accelerators_kernels_are_given_the_right_pages(kernel, platform, monkeypatch):
+    monkeypatch.setattr(cache, "_cudnn_paged", paged_in_xla)
+    module = "jax.experimental.pallas.ops.tpu.ragged_paged_attention"
+    monkeypatch.setattr(f"{module}.ragged_paged_attention", ragged_in_xla)
+    sampler = tiny.tiny_sampler(STOPS, platform=platform, kernel=kernel, draft_tokens=2)
+    prompts = [PROMPT[: 25 + 10 * (i % 2)] + (i % 3, 1) for i in range(8)]
+    for request in run(sampler, [SamplingRequest(p, 12, 0.2, i) for i, p in enumerate(prompts)]):
+        assert_exact(request)
 
 
 @pytest.mark.slow
@@ -142,9 +257,11 @@ def test_no_cached_prefix_outlives_its_weights_and_donation_is_harmless(trained)
 @pytest.mark.slow
 def test_eight_devices_sample_what_one_does():
     def sample(sampler):
-        return run(sampler, [SamplingRequest(PROMPT, 6, seed=i) for i in range(2)])
+        return run(sampler, [SamplingRequest((i // 2, *PROMPT), 6, seed=i) for i in range(8)])
 
-    split = sample(tiny.tiny_sampler(mesh=sharding.make_mesh(2, 2, 2)))
+    sampler = tiny.tiny_sampler(mesh=sharding.make_mesh(2, 2, 2))
+    split = sample(sampler)
+    assert sampler.work["tokens/prefill_padded"] <= 4 * 48  # Each shard took one group, at once.
     assert [r.ids for r in split] == [r.ids for r in sample(tiny.tiny_sampler())]
     assert_exact(split[0])
 

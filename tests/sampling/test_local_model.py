@@ -14,8 +14,9 @@ from grpo_jax.learning.learner import Learner
 from grpo_jax.learning.losses import SFT, Objective
 from grpo_jax.models.byte_tokenizer import byte_tokenizer
 from grpo_jax.models.chat import ChatFormat
+from grpo_jax.sampling.layout import Sizes
 from grpo_jax.sampling.local_model import LocalModel
-from grpo_jax.sampling.sampler import Sampler, Sizes
+from grpo_jax.sampling.sampler import Sampler
 from grpo_jax.testing import ScriptedModel
 from grpo_jax.tools.functions import FunctionEnvironment, FunctionTool
 from grpo_jax.training.rollout import Rollout
@@ -71,7 +72,7 @@ def taught(family):
     state = learner.init({"params": tiny.tiny_weights()["params"]})
     for _ in range(150):
         state, _ = learn(learner, state, lessons)
-    sampler = Sampler(tiny.DECODER, mesh, Sizes(CONTEXT, 2, 128), chat.stop_ids)
+    sampler = Sampler(tiny.DECODER, mesh, Sizes(CONTEXT, CONTEXT, 2, 128), chat.stop_ids)
     model = LocalModel(sampler, chat, CONTEXT)
     model.load(state.trainable, version=7)
     return model, replace(learner, objective=Objective(temperature=TEMPERATURE)), state

@@ -15,7 +15,8 @@ from grpo_jax.agents.tool_loop import ToolLoop
 from grpo_jax.learning.learner import Learner
 from grpo_jax.learning.losses import SFT, Objective
 from grpo_jax.models.byte_tokenizer import byte_chat_format
-from grpo_jax.sampling.sampler import Sampler, Sizes
+from grpo_jax.sampling.layout import Sizes
+from grpo_jax.sampling.sampler import Sampler
 from grpo_jax.stages import rewards
 from grpo_jax.stages.advantages import advantages
 from grpo_jax.stages.base import chain
@@ -73,7 +74,7 @@ def warm_started():
     state = teacher.init({"params": tiny.tiny_weights()["params"]})
     for _ in range(60):
         state, _ = learn(teacher, state, lessons)
-    sampler = functools.partial(Sampler, tiny.DECODER, mesh, Sizes(1024, 8, 64), chat.stop_ids)
+    sampler = functools.partial(Sampler, tiny.DECODER, mesh, Sizes(1024, 256, 8, 64), chat.stop_ids)
     model = PolicyModel(sampler, chat, 256)
     learner = replace(teacher, optimizer=optax.adam(3e-4), objective=Objective())
     rollout = Rollout(ToolLoop(model, max_turns=2), ENVIRONMENT, options)
