@@ -234,9 +234,7 @@ class MemoryClient:
         headers = call.fields.get("extra_headers") or {}
         names = (v for k, v in headers.items() if k.lower() == CONVERSATION_HEADER and _is_given(v))
         name, caller = str(next(names, "")).strip(), self._tenant or identity
-        with contextlib.suppress(
-            LookupError, TypeError, AttributeError
-        ):  # It is malformed.
+        with contextlib.suppress(LookupError, TypeError, AttributeError):  # It is malformed.
             call.thread = Thread(caller, user_of(given), given["messages"], name)
             call.completion = Completion(self._completions.conversations.follow(call.thread), name)
 

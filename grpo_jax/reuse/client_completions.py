@@ -146,9 +146,7 @@ class Completions:
         `name` is its trajectory id or the caller's own. A round that got no reply has None.
         """
         newest = reversed(self._by_id.values())
-        named = (
-            c for c in newest if name and name in (c.round.episode.id, c.conversation_id)
-        )
+        named = (c for c in newest if name and name in (c.round.episode.id, c.conversation_id))
         if (found := next(named, None)) is None:
             raise _unknown(name)
         id = found.round.episode.id

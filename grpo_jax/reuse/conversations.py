@@ -12,6 +12,7 @@ Everything here is ids and digests, and none of it is anyone's text.
 import re
 import threading
 import time
+from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -195,12 +196,20 @@ class Conversations:
             self._links.keep(key, [*self._links.get(key, ())[1 - _MAX_ALIKE :], link])
 
     def _find(self, thread: Thread) -> tuple[_Link | None, _Reply | None]:
-        for reply in thread.replies:
-            links = [link for key in reply.keys for link in self._links.get(key, ())[::-1]]
-            links = [link for link in links if thread.episode in ("", link.round.episode.id)]
+        by_reply = [self._links_of(reply, thread.episode) for reply in thread.replies]
+        matches = Counter(id for links in by_reply for id in {x.round.episode.id for x in links})
+        for reply, links in zip(thread.replies, by_reply, strict=True):
+            # A conversation that was given more of these replies comes before any other.
+            most = max((matches[link.round.episode.id] for link in links), default=0)
+            links = [link for link in links if matches[link.round.episode.id] == most]
             if link := _choose(links, reply, reply is thread.replies[0]):
                 return link, reply
         return None, None
+
+    def _links_of(self, reply: _Reply, episode: str) -> list[_Link]:
+        """Returns a reply's links, newest first, and only those of `episode` if that is given."""
+        links = (link for key in reply.keys for link in reversed(self._links.get(key, ())))
+        return [link for link in links if episode in ("", link.round.episode.id)]
 
 
 def _choose(links: Sequence[_Link], reply: _Reply, is_latest: bool) -> _Link | None:
@@ -209,6 +218,7 @@ def _choose(links: Sequence[_Link], reply: _Reply, is_latest: bool) -> _Link | N
     Of those that are most alike, the newest that still awaits a request is taken, and then one
     whose request this repeats. A second, different request goes on from the same reply only if
     the match is no coincidence: a few-shot prompt may hold "positive" as the model once said it.
+    Failing all that, a less alike link that awaits a request is taken.
     """
 
     def score(link: _Link) -> list[bool]:
@@ -216,13 +226,14 @@ def _choose(links: Sequence[_Link], reply: _Reply, is_latest: bool) -> _Link | N
 
     best = max(map(score, links), default=None)
     alike = [link for link in links if score(link) == best]
-    for wanted in (None, reply.next) if is_latest else (reply.next, None):
+    for wanted in (None, reply.next) if is_latest else (reply.next,):
         if found := next((link for link in alike if link.next == wanted), None):
             return found
-    if len({link.round.episode.id for link in alike}) != 1:
-        return None
-    is_later = score(alike[0])[0] and alike[0].round.previous is not None
-    return alike[0] if reply.is_telling or is_later else None
+    if len({link.round.episode.id for link in alike}) == 1:
+        is_later = score(alike[0])[0] and alike[0].round.previous is not None
+        if reply.is_telling or is_later:
+            return alike[0]
+    return max((link for link in links if link.next is None), key=score, default=None)
 
 
 def covered(rounds: Iterable[Round]) -> list[Round]:

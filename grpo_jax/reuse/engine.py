@@ -42,6 +42,7 @@ from grpo_jax.reuse.episodes import (
 )
 from grpo_jax.reuse.examples import example_for
 from grpo_jax.reuse.handover import Provider, Recent, new_call_id
+from grpo_jax.reuse.lookups.pool import Lookup, Lookups
 from grpo_jax.reuse.policy import ReusePolicy, fit_policy
 from grpo_jax.reuse.policy.learners import LearnerPool, PartitionLearner
 from grpo_jax.reuse.prompt_values import PromptValues
@@ -53,6 +54,7 @@ from grpo_jax.reuse.tracking import EpisodeState, Exchange, Round
 from grpo_jax.types import Entry, InputError, Message, Tool, Trajectory
 
 _MAX_UNRECORDED = 10_000  # Episodes that `decide` has seen and `record` has not.
+_NO_LOOK_UP = ("key_unconfirmed", "failed_before")  # Codes that rule out reads too.
 _COUNTS = (
     *("replay", "adapt", LOOK_UP, "regenerate", "audit", "shadow"),
     *("audits_wrong", "audited_repeats", "model_disagreed", "checked", "wrong", "wrong_calls"),
@@ -63,6 +65,22 @@ def check_reward(reward: float) -> None:
     """Raises `InputError` unless the reward is a number from 0 to 1."""
     if isinstance(reward, str) or not 0 <= reward <= 1:
         raise InputError(f"A reward is a number from 0 to 1, not {reward!r}.")
+
+
+def _with_lookup(offer: Offer, lookup: Lookup | None, request: ChatRequest) -> Offer:
+    """Returns the offer of a look-up's reads, or else the more telling reason for having none."""
+    if lookup is None:
+        has_no_tools = not any(tool.replayable for tool in request.tools)
+        is_idle = offer.decision.code == "follow_up" and has_no_tools
+        return Offer(declined("no_replayable_tools")) if is_idle else offer
+    if lookup.calls:
+        turn = Message("assistant", tool_calls=lookup.calls)
+        decision = Decision("adapt", lookup.reason, None, turn, chance=lookup.chance, code=LOOK_UP)
+        return Offer(decision)
+    if request.is_first_round and lookup.code not in ("audit", "waste_budget"):
+        return offer
+    decision = replace(offer.decision, reason=lookup.reason, code=lookup.code)
+    return replace(offer, decision=decision)
 
 
 def _obstacle(exchange: Exchange, turn: Message) -> str | None:
@@ -121,6 +139,13 @@ class Reuse:
         self.reuse_unrated, self.redact = reuse_unrated, redact and guarded(redact)
         fit = functools.partial(fit, error_budget=error_budget, seed=seed)
         self._learners, self._random = LearnerPool(store, fit, background), random.Random(seed)
+        self._lookups = Lookups(
+            store,
+            waste_budget=waste_budget,
+            audit_rate=audit_rate,
+            seed=seed,
+            background=background,
+        )
         self._lock, self._rating = threading.Lock(), threading.Lock()
         # By partition and query: an episode of `decide`'s, and its turns that await a comparison.
         self._unrecorded = Recent[tuple[EpisodeState, list[Exchange]]](_MAX_UNRECORDED)
@@ -165,7 +190,10 @@ class Reuse:
         """Decides who writes the exchange's reply. The decision has a `message` if memory does."""
         request, episode = exchange.request, exchange.episode
         offer = self._offer(request) if key_is_accepted else Offer(declined("key_unconfirmed"))
-        decision = self._settle(exchange, offer)
+        lookup = self._look_up(exchange, offer.decision)
+        decision = self._settle(exchange, _with_lookup(offer, lookup, request))
+        if lookup and decision.code == LOOK_UP:
+            self._lookups.note_served(request, episode.id, lookup)
         if self.shows_examples and not decision.message and episode.mode == "live":
             kinds = (SUCCESS, UNRATED) if self.reuse_unrated else (SUCCESS,)
             exchange.example = example_for(request, episode, self.store, kinds, key_is_accepted)
@@ -173,6 +201,14 @@ class Reuse:
 
     def learn(self, exchange: Exchange) -> None:
         """Lets look-ups learn from the model's reply, whether or not it is ever rated."""
+        request, reply, episode = exchange.request, exchange.reply, exchange.episode
+        if reply is None or exchange.is_learned or not self._may_look_up(request):
+            return
+        exchange.is_learned = True
+        if not episode.check_forgotten(self.store, exchange.text):
+            self._lookups.observe(
+                request, reply, episode.id, partition=episode.partition, entries=episode.entries
+            )
 
     def compare(self, exchange: Exchange) -> frozenset[str]:
         """Compares the model's reply with the turn that memory withheld, and counts the result.
@@ -311,6 +347,7 @@ class Reuse:
             self._erasures = erasures
             self._unrecorded.clear()
         self._learners.drop_forgotten()
+        self._lookups.drop_forgotten()
 
     def stats(self) -> dict[str, int]:
         """Returns the counts since it was opened, which `MemoryClient.stats` describes."""
@@ -318,15 +355,17 @@ class Reuse:
         return counts | {"drifts": sum(learner.drifts for learner in self._learners)}
 
     def trainings(self) -> int:
-        """Returns how many times an adapter and a policy have been trained."""
-        return self._learners.trainings
+        """Returns how many times an adapter or a policy of look-ups has been trained."""
+        return self._learners.trainings + self._lookups.trainings
 
     def wait(self) -> None:
         """Returns once learning has caught up with all that is stored."""
         self._learners.wait()
+        self._lookups.wait()
 
     def close(self, wait: bool = True) -> None:
         """Closes the store. With `wait`, a training under way (which stores nothing) ends first."""
+        self._lookups.close(wait)
         self._learners.close(wait)
         self.store.close()
 
@@ -344,25 +383,37 @@ class Reuse:
         with self._learners.gate.taken():
             return recall(learner, so_far, request.tools, prompt, SAMPLED not in request.context)
 
+    def _may_look_up(self, request: ChatRequest) -> bool:
+        return self.waste_budget > 0 and any(tool.replayable for tool in request.tools)
+
+    def _look_up(self, exchange: Exchange, recalled: Decision) -> Lookup | None:
+        """Returns what look-ups make of a turn for which memory has no whole turn, if they may."""
+        is_open = recalled.action == "regenerate" and recalled.code not in _NO_LOOK_UP
+        if not (is_open and self._may_look_up(exchange.request)):
+            return None
+        with self._learners.gate.taken():
+            return self._lookups.propose(exchange.request, exchange.episode.id)
+
     def _settle(self, exchange: Exchange, offer: Offer) -> Decision:
         """Serves, withholds or declines an offer, and counts the decision."""
         decision, episode = offer.decision, exchange.episode
         episode.mode = "live" if self._is_live(episode, offer) else "shadow"
         if episode.is_audited is None:
             episode.is_audited = episode.draw("audit") < self.audit_rate
-        counted_as = "regenerate"
+        # Once a turn is audited, so is the rest of its episode. Look-ups draw their own audits.
+        episode.is_audited |= decision.audit
+        is_audit, counted_as = episode.is_audited and decision.code != LOOK_UP, "regenerate"
         if decision.action != "regenerate" and (proposed := decision.proposed):
             if obstacle := _obstacle(exchange, proposed):
                 decision = declined(obstacle)
-            elif decision.audit or episode.is_audited or episode.mode == "shadow":
-                # Once a turn is audited, so is the rest of its episode.
-                episode.is_audited = is_audit = decision.audit or episode.is_audited
+            elif is_audit or episode.mode == "shadow":
                 counted_as, why = ("audit", "an audit") if is_audit else ("shadow", "in shadow")
                 reason = f"{why}; it could {decision.action}: {decision.reason}"
                 decision = replace(decision, action="regenerate", reason=reason, audit=is_audit)
                 decision, exchange.withheld = replace(decision, code=counted_as), offer
             else:
-                counted_as, decision = decision.action, self._serve(exchange, decision, proposed)
+                counted_as = LOOK_UP if decision.code == LOOK_UP else decision.action
+                decision = self._serve(exchange, decision, proposed)
         with self._lock:
             self._counts[counted_as] += 1
         exchange.decision = decision
@@ -375,8 +426,9 @@ class Reuse:
         return 100 * episode.draw("rollout") < percent and not is_presumed
 
     def _serve(self, exchange: Exchange, decision: Decision, proposed: Message) -> Decision:
-        self.store.note_use(decision.source)
-        exchange.episode.add_entry(decision.source)
+        if decision.source:
+            self.store.note_use(decision.source)
+            exchange.episode.add_entry(decision.source)
         calls = (replace(call, id=new_call_id()) for call in proposed.tool_calls)
         message = replace(proposed, tool_calls=tuple(calls), action=decision.action)
         if provider := exchange.provider:
@@ -411,6 +463,8 @@ class Reuse:
             episode.is_forgotten = True
             return None
         episode.add_entry(id)
+        if self._may_look_up(request):
+            self._lookups.link(episode.id, id)
         return id
 
     def _note_given_twice(self, entry: Entry) -> None:
