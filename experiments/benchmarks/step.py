@@ -10,6 +10,7 @@ from dataclasses import replace
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import psutil
 from ml_collections import ConfigDict
 
@@ -107,18 +108,17 @@ async def _time(trainer: Trainer, start: Weights, config: ConfigDict, steps: int
     finally:
         if ahead:
             await ahead.close()
-    return _summary(trainer, config, [row | _token_counts(groups) for row, groups in rows[1:]]) | {
-        "compile_seconds": compile_seconds,
-        "seconds_to_first_step": start_seconds,
-    }
+    summary = _summary(trainer, [row | _token_counts(groups) for row, groups in rows[1:]])
+    return summary | {"compile_seconds": compile_seconds, "seconds_to_first_step": start_seconds}
 
 
-def _summary(
-    trainer: Trainer, config: ConfigDict, rows: Sequence[dict[str, float]]
-) -> dict[str, Any]:
+def _summary(trainer: Trainer, rows: Sequence[dict[str, float]]) -> dict[str, Any]:
+    """Returns the means of the steps' metrics, and how much of the machine they used."""
+
     def mean(*names: str) -> float:
         return statistics.fmean(sum(row.get(name, 0) for name in names) for row in rows)
 
+    dtype = jnp.dtype(workloads.trainee(trainer).learner.decoder.dtype).name
     flop = statistics.fmean(_flop(trainer, row) for row in rows)
     return {
         "seconds_per_step": mean("seconds/step"),
@@ -136,7 +136,7 @@ def _summary(
             "learner": mean("tokens/update"),
             "learner_with_padding": mean("tokens/update_padded"),
         },
-        "machine_gflops": (rate := machine.flops(config.model.dtype)) / 1e9,
+        "machine_gflops": (rate := machine.flops(dtype)) / 1e9,
         "share_of_machine_flops": flop / mean("seconds/step") / rate,
     }
 

@@ -33,6 +33,7 @@ from grpo_jax.training import concurrency, evaluation, hosts, policy
 from grpo_jax.training.checkpoint import Checkpoints, Progress
 from grpo_jax.training.judges import Judges, for_suite
 from grpo_jax.training.lookahead import Lookahead
+from grpo_jax.training.trainer import LanguageTrainee
 from grpo_jax.types import Group, InputError, Stopped, Task
 
 OnMetrics = Callable[[int, Mapping[str, float]], None]
@@ -110,8 +111,7 @@ class _Run:
         try:
             at = await self._train(state, at)
         finally:
-            if self.ahead:
-                await self.ahead.close()
+            await self._wind_down()
         del state
         best = self.checkpoints.restore(at.best_step, trainable=self.trainee.shapes)["trainable"]
         return await self._conclude(best, at)
@@ -244,6 +244,14 @@ class _Run:
                 if await self._call(hosts.on_any, bool(got)):
                     self._stop(state, at, got[0] if got else signal.SIGTERM)
         return at
+
+    async def _wind_down(self) -> None:
+        """Cancels the rollouts that run ahead, and waits for the samplers' last passes."""
+        if self.ahead:
+            await self.ahead.close()
+        if isinstance(self.trainee, LanguageTrainee):
+            await self.trainee.model.idle()
+        await self.judges.idle()
 
     def _stop(self, state: State, at: Progress, number: int) -> None:
         if (saved := self.checkpoints.latest()) is None or saved.step != at.step:

@@ -8,6 +8,7 @@ from ml_collections import ConfigDict
 from grpo_jax.clients.costs import Cached, Metered
 from grpo_jax.clients.openai_chat import OpenAIChat
 from grpo_jax.models import sharding
+from grpo_jax.sampling.local_model import LocalModel
 from grpo_jax.stages.pointwise_judges import GradingJudge, VerdictJudge
 from grpo_jax.stages.ruler import Judge
 from grpo_jax.stages.ruler_listwise import ListwiseJudge
@@ -22,6 +23,7 @@ class Judges:
 
     def __init__(self, config: ConfigDict) -> None:
         self._config, self._settings = config, config.reward.judge
+        self._local: LocalModel | None = None
 
     @property
     def relative(self) -> Judge:
@@ -35,6 +37,11 @@ class Judges:
             return evaluation.by_verifier(suite.verify)
         kind = GradingJudge if self._settings.base_url else VerdictJudge
         return evaluation.by_judge(kind(self.model, self._settings.rubric))
+
+    async def idle(self) -> None:
+        """Waits until a local judge has stopped, as it does soon after its calls are cancelled."""
+        if self._local:
+            await self._local.idle()
 
     @functools.cached_property
     def model(self) -> Metered:
@@ -50,7 +57,8 @@ class Judges:
             require_unmasked(config, "reward.judge.base_url")
             model = OpenAIChat(judge.model, judge.base_url, judge.api_key_env)
         else:
-            model = policy.load_judge(config, sharding.make_mesh(**config.system.mesh))
+            mesh = sharding.make_mesh(**config.system.mesh)
+            model = self._local = policy.load_judge(config, mesh)
         files = sorted(Path(judge.model).expanduser().glob("*.safetensors"))  # If it is a folder.
         identity = [judge.model, judge.base_url or policy.judge_dtype(config)]
         identity += [file.stat().st_mtime_ns for file in files]

@@ -87,7 +87,7 @@ class Lookahead:
         started, self._started, self.weights = self._started, {}, None
         for rollouts in started.values():
             await rollouts.cancel()
-        for model in (self._policy, self._policy.model_for(0), self._policy.model_for(1)):
+        for model in (self._policy.model_for(0), self._policy.model_for(1)):
             await model.idle()
             model.sampler.release()
 

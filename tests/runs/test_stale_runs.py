@@ -2,7 +2,7 @@
 
 import asyncio
 import signal
-from dataclasses import replace
+from pathlib import Path
 
 import pytest
 
@@ -17,7 +17,7 @@ SETTINGS = {
     "grpo.staleness": 1,
     "grpo.steps": 4,
     "grpo.refills": 1,
-    "grpo.stages": "tests.runs.test_stale_runs:by_text",
+    "grpo.stages": f"{Path(__file__).with_name('text_reward.py')}:by_text",
     "data.num_train": 4,
     "curriculum.hard_from": 2,
     "curriculum.until": 1,
@@ -27,16 +27,6 @@ SETTINGS = {
     "eval.baselines": False,
     "reuse.queries": 0,
 }
-
-
-def by_text(group):
-    """A random model never succeeds, so this varies the rewards of two groups in three."""
-
-    def reward(attempt):
-        return sum(attempt.turns[0].tokens.ids) % 97 / 97 if group.seed % 3 else 0.0
-
-    chains = tuple((replace(t, reward=reward(t)),) for t in group.trajectories)
-    return replace(group, chains=chains)
 
 
 def train(folder, steps=4, on_metrics=None):

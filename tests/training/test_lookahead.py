@@ -16,6 +16,7 @@ from grpo_jax.learning.learner import State
 from grpo_jax.memory.snapshot import Snapshot
 from grpo_jax.memory.store import Store
 from grpo_jax.training.checkpoint import Checkpoints, Progress
+from grpo_jax.training.concurrency import in_thread
 from grpo_jax.training.lookahead import Lookahead
 from grpo_jax.training.trainer import LanguageTrainee
 from grpo_jax.types import Entry, InputError, Task
@@ -199,6 +200,22 @@ def test_an_error_or_a_cancel_leaves_no_task_running(failing):
         assert asyncio.all_tasks() == {asyncio.current_task()} and not unfinished
 
     asyncio.run(run())
+
+
+@pytest.mark.slow
+def test_nothing_compiles_after_warm_up(caplog):
+    trainer, start = stale_trainer()
+    jax.clear_caches()
+    state = trainer.trainee.init(start)
+    trainer.trainee.warm_up(state)
+    jax.config.update("jax_log_compiles", True)  # The context manager covers one thread only.
+    try:
+        asyncio.run(steps(trainer, state, Progress(0), 3))
+        assert not [r.message for r in caplog.records if "Compiling" in r.message]
+        asyncio.run(in_thread(jax.jit(lambda x: x), 1))
+        assert any("Compiling" in record.message for record in caplog.records)
+    finally:
+        jax.config.update("jax_log_compiles", False)
 
 
 def test_a_snapshot_neither_finds_nor_holds_what_came_later(tmp_path):
