@@ -264,6 +264,37 @@ def test_a_forgotten_conversation_stores_no_later_round(open_front):
     assert not front.kinds()
 
 
+def test_look_ups_are_shared_by_users_but_their_values_never_are(open_front, provider):
+    def converse(number, **fields):
+        prompt = under(f"Customer id: {9000 + number}")
+        chat = Chat(front, prompt, user=f"user-{number}", **fields)
+        return chat.say("Hi", f"Who has {7001 + 13 * number}?")
+
+    front = open_front(waste_budget=0.2)
+    assert converse(0).codes == 3 * ["too_little_learned"]
+    for number in range(1, 24):  # None of them is rated.
+        converse(number)
+    front.reuse.wait()
+    for number in (100, 101):
+        provider.requests.clear()
+        chat = converse(number)
+        assert (
+            chat.codes == ["look_up", "look_up", "no_useful_read"] and len(provider.requests) == 2
+        )
+        assert json.loads(provider.requests[-1].raw)["messages"] == chat.view(chat.history[:-1])
+        calls = [call for message in chat.history for call in message.get("tool_calls") or ()]
+        own = 7001 + 13 * number
+        assert [json.loads(call["function"]["arguments"])["id"] for call in calls] == [
+            str(own),
+            f"U{own}x",
+        ]
+        assert len(chat.trajectories) == 1
+    assert front.reuse.stats()["look_up"] >= 4
+    assert converse(102, tool_choice="none").codes[0] == "constraints"
+    front = open_front(waste_budget=0.2, rollout=0)  # What was learned outlasts the restart.
+    assert converse(103).codes[:2] == ["shadow", "shadow"] and not front.reuse.stats()["checked"]
+
+
 @pytest.fixture
 def heard(provider):
     """Returns the histories that the model has got since the last call. It ignores examples."""
@@ -372,3 +403,22 @@ def test_an_example_from_another_time_has_no_results_or_answers(open_front, hear
     Chat(front, under("Now: 2026-04-05T10:00")).say("Who is the owner of ticket 5?")
     shown = heard()[0][1]["content"]
     assert '{"ticket": {"id": "71"}}' in shown and "D71x" not in shown
+
+
+def test_a_conversation_of_responses_is_followed_and_gets_its_example(tmp_path, provider, heard):
+    def converse(*texts):
+        items, ids = [], set()
+        for text in texts:
+            items.append({"role": "user", "content": [{"type": "input_text", "text": text}]})
+            reply = caller.http.post("/v1/responses", json={"model": "m", "input": items})
+            items += reply.json()["output"]
+            ids.add(reply.headers["x-trajectory-id"])
+        (id,) = ids
+        return id
+
+    with stack.proxy(tmp_path, provider.url, reuse={"examples": True}) as caller:
+        assert caller.rate(converse("Greet me in French", "Once more")).json()["stored"]
+        converse("Greet me in German", "Once more")
+    own, example = json.loads(provider.requests[-1].raw)["input"][0]["content"]
+    assert own["text"] == "Greet me in German" and example["type"] == "input_text"
+    assert 'user: "Greet me in French"\nassistant: "Hello."\nuser: "Once more"' in example["text"]

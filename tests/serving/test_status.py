@@ -1,7 +1,7 @@
 import pytest
 
 from tests.browser import HOSTILE, browser
-from tests.serving.stack import Caller
+from tests.serving.stack import Caller, eventually
 
 
 @pytest.mark.slow
@@ -16,6 +16,27 @@ def test_the_page_shows_a_tenant_its_own_text_as_text(caller, tmp_path_factory, 
         assert window.title == "grpo-jax status" and not found("img, script")
         assert found("td.query") == 6 * [HOSTILE] and found("#live .calls") == ["3"]
         assert "an exact repeat of a success" in found("td")
+
+
+def test_each_reply_has_its_reason_and_the_page_says_what_would_change_the_commonest(caller):
+    def reasons(*replies):
+        return [reply.headers["x-reuse-reason"] for reply in replies]
+
+    caller.ask("Who has 1?")
+    assert reasons(*caller.replies) == ["key_unconfirmed", *2 * ["too_little_learned"]]
+    caller.rate(caller.id)
+    caller.learn("Hi")
+    others = [caller.post("Hi"), caller.post("Hi", n=2), caller.post("Who has 1?", stream=True)]
+    assert reasons(*others) == ["one_off", "several_choices", "exact_repeat"]
+    eventually(lambda: len(caller.status()["reasons"]) == 4)
+    first, *_ = caller.status()["reasons"]
+    assert first.items() >= {"reason": "too_little_learned", "turns": 3, "share": 3 / 7}.items()
+    assert (
+        "--share_users" in first["advice"]
+        and "Send temperature 0" in caller.http.get("/status").text
+    )
+    assert 'reasons_total{reason="one_off"} 1.0' in caller.http.get("/metrics").text
+    assert not Caller(caller.url, "sk-other").status()["reasons"]
 
 
 def test_the_page_needs_a_key_and_drops_what_was_forgotten(caller):
