@@ -17,7 +17,7 @@ _COMMANDS = {
     "judge": "check a judge's agreement, sensitivity to order, failures and cost",
     "questions": "have a remote model write questions about a mailbox",
     "estimate": "replay a log of conversations, and print what a memory would have saved",
-    "serve": "put a memory in front of an OpenAI-compatible API, or of a checkpoint",
+    "serve": "put a memory in front of OpenAI's or Anthropic's API, or of a checkpoint",
     "rollout": "report what a proxy saves; set its shadow mode, percentage or off switch",
     "memory": "count, search, show, forget, export or import what a memory holds",
     "distill": "train a small model on a memory, and promote it if it is no worse",

@@ -1,4 +1,4 @@
-"""Serves the OpenAI API with a memory in front. Point your client's base_url at it.
+"""Serves OpenAI's or Anthropic's API with a memory in front. Point your client's base_url at it.
 
 grpo-jax serve --upstream=https://HOST/v1 --store=DIR --port=8000 --replayable_tools=search,read
 grpo-jax serve --checkpoint=runs/quickstart --store=DIR [--config.FIELD=VALUE]

@@ -80,7 +80,7 @@ def read_conversations(*files: Path) -> list[LoggedConversation]:
         except _MALFORMED as error:
             lacking = f" It lacks {error}." if isinstance(error, KeyError) else ""
             raise InputError(
-                f"{place}: a message or a tool is in neither OpenAI's nor Anthropic's form.{lacking}"
+                f"{place}: a message or tool is in neither OpenAI's nor Anthropic's form.{lacking}"
             ) from None
     return records.require_records(_joined(found), files)
 

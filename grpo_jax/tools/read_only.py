@@ -1,19 +1,19 @@
 """Guesses from a tool's name and description whether it only reads. The verbs are English."""
 
+import itertools
 import re
 
-_READS = frozenset(
-    """browse calculate check compare compute count describe estimate fetch find get glob grep
-    inspect list locate look lookup ls preview query read retrieve search show think view""".split()
-)
-_WRITES = frozenset(
-    """acknowledge add append apply approve archive assign book buy cancel charge claim clear close
+_READ_VERBS = """
+    browse calculate check compare compute count describe estimate fetch find get glob grep
+    inspect list locate look lookup ls preview query read retrieve search show think view"""
+_WRITE_VERBS = """
+    acknowledge add append apply approve archive assign book buy cancel charge claim clear close
     commit consume create delete deploy disable drop edit enable escalate exchange exec execute
     grant increment insert invite issue kill lock mark merge modify move notify pay place pop post
     publish push put refund register remove rename replace reply reschedule reserve reset restart
     revoke run save schedule send set share start stop store submit transfer update upload upsert
-    write""".split()
-)
+    write"""
+_READS, _WRITES = frozenset(_READ_VERBS.split()), frozenset(_WRITE_VERBS.split())
 # "Check in" writes, and a tool that takes SQL or a command can do whatever it is given.
 _MAY_WRITE = re.compile(r"\bchecks? (in|out)\b|\b(sql|shell|command)\b")
 
@@ -28,7 +28,7 @@ def looks_read_only(name: str, description: str = "") -> bool:
     if _MAY_WRITE.search(" ".join(named + told)):
         return False
     for words in (named, told):
-        joined = (b for a, b in zip(words, words[1:], strict=False) if a in ("and", "or", "then"))
+        joined = (b for a, b in itertools.pairwise(words) if a in ("and", "or", "then"))
         if any(_stem(word) in _WRITES for word in joined):
             return False
     verbs = [word for word in named if word in _READS or word in _WRITES]
