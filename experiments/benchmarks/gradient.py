@@ -11,7 +11,8 @@ from ml_collections import ConfigDict
 
 from grpo_jax.experiments.benchmarks import peers
 from grpo_jax.experiments.benchmarks.workloads import one_turn
-from grpo_jax.learning.learner import Learner, target_logprobs
+from grpo_jax.learning.learner import Learner
+from grpo_jax.learning.logprobs import target_logprobs
 from grpo_jax.learning.losses import Objective
 from grpo_jax.models.hub import model_folder
 from grpo_jax.training import policy

@@ -35,7 +35,8 @@ def measure(config: ConfigDict, lengths: Sequence[str]) -> dict[str, Any]:
         tokens = rng.integers(plan.decoder.architecture.vocab_size, size=(10, length // 10))
         group = [one_turn(tokens[:2].ravel(), ids, 1.0) for ids in tokens[2:]]
         batches = [learner.prepare(state, batch) for batch in learner.pack(group)]
-        compiled = learner.compile_gradient(state.trainable, batches[0])
+        learner.warm_up(state)
+        compiled = learner.lowered(state.trainable)["gradient"].compile()
         started = time.perf_counter()
         jax.block_until_ready(learner.update(state, batches))
         groups.append(
@@ -46,4 +47,4 @@ def measure(config: ConfigDict, lengths: Sequence[str]) -> dict[str, Any]:
                 "peak_gb": machine.peak_gb(),
             }
         )
-    return {"machine": machine.describe(), "remat": config.system.remat, "groups": groups}
+    return {"machine": machine.describe(), "remat": plan.decoder.remat, "groups": groups}

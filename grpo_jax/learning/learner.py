@@ -1,15 +1,12 @@
-"""Computes the log-probs of a batch, and updates the weights from them with pure functions.
+"""Updates the weights from batches of trajectories, with pure functions.
 
-SFT, GRPO and PPO share this learner, and differ only in their `Objective`. The log-probs are
-computed in chunks, so the logits of a whole batch are never held at once.
-
-Axes: B rows, T nodes and N targets, as in `packing`; C chunks, S predictions in a chunk, D the
-model's width, V the vocabulary.
+SFT, GRPO and PPO share this learner, and differ only in their `Objective`.
 """
 
 import functools
-import math
+import os
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -17,28 +14,21 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
-from jax.sharding import Mesh
-from jaxtyping import Array, Float, Int
+from jax.sharding import Mesh, NamedSharding
+from jax.stages import Lowered
+from jaxtyping import Array
 
 from grpo_jax.learning import losses, packing
+from grpo_jax.learning.logprobs import dense_tokens, logprobs_and_values, target_logprobs
 from grpo_jax.learning.packing import Batch
 from grpo_jax.models import sharding
-from grpo_jax.models.attention import FusedAttention, TreeAttention
-from grpo_jax.models.decoder import Attend, Decoder, Weights, logits, unembedding
+from grpo_jax.models.decoder import Decoder, Weights
 from grpo_jax.types import Trajectory
 
-_CHUNK = 128
-_MAX_FUSED = 16384  # A fused kernel needs the whole mask: 268 million flags at this length.
 # Metrics that are averaged over the sampled tokens.
 _MEANS = ("kl", "clipped", "logprob_gap", "importance_capped")
 _CRITIC_MEANS = ("value", "value_loss")
-
-_States = Float[Array, "C B S D"]
-_Table = Float[Array, "V D"]
-_Labels = Int[Array, "C B S"]
-_Count = Int[Array, ""]  # The chunks after these hold padding only, and are skipped.
-
-_dot = functools.partial(jnp.einsum, preferred_element_type=jnp.float32)
+_COMPILERS = 8  # The most programs that compile at once.
 
 
 class State(NamedTuple):
@@ -79,22 +69,22 @@ class Learner:
 
     def pack(self, trajectories: Sequence[Trajectory]) -> list[Batch]:
         """Returns the microbatches of one update."""
-        return packing.pack(trajectories, self.objective, self.sizes, self.rows)
+        dense = dense_tokens(self.decoder)
+        return packing.pack(trajectories, self.objective, self.sizes, self.rows, dense)
 
     def prepare(self, state: State, batch: Batch) -> Batch:
         """Puts a batch on the devices, with all that stays fixed over its updates."""
-        batch = self.place(batch)
+        batch, temperature = self.place(batch), self.objective.temperature
 
         def under(weights: Weights) -> Array:
-            return _logprobs(self.decoder, self.objective.temperature, self.frozen | weights, batch)
+            return _logprobs(self.decoder, temperature, self.frozen | weights, batch)
 
-        if state.reference is not None:
-            batch = batch._replace(reference_logprobs=under(state.reference))
+        reference = None if state.reference is None else under(state.reference)
         if self.objective.critic:
             batch = _with_gae(self.decoder, self.objective, self.frozen | state.trainable, batch)
-        elif self.updates_per_batch * self.minibatches > 1:
+        elif self._updates_again:
             batch = batch._replace(old_logprobs=under(state.trainable))
-        return self.place(batch)
+        return self.place(batch._replace(reference_logprobs=reference))
 
     def whiten(self, batches: Sequence[Batch]) -> list[Batch]:
         """Standardises a critic's advantages over all of a step's prepared batches."""
@@ -121,124 +111,74 @@ class Learner:
         return _apply(self.mesh, self.optimizer, state, *self.gradient(state.trainable, batches))
 
     def warm_up(self, state: State) -> None:
-        """Compiles every shape, and leaves `state` as it was."""
-        for size in self.sizes:
-            (batch,) = self.whiten([self.prepare(state, packing.empty_batch(size, self.rows))])
-            self.compile_gradient(state.trainable, batch)
-        _apply.lower(
-            self.mesh, self.optimizer, state, *self.gradient(state.trainable, [])
-        ).compile()
+        """Compiles every shape, several at a time, and leaves `state` as it was."""
+        # Hosts share the tuning of a GPU's kernels, so they must compile in the same order.
+        workers = min(os.cpu_count() or 1, _COMPILERS) if jax.process_count() == 1 else 1
+        with ThreadPoolExecutor(workers) as pool:
+            programs = (p for size in self.sizes for p in self._passes(state, size).values())
+            jobs = [pool.submit(program.compile) for program in programs]
+            jobs.append(pool.submit(self._optimizer_step(state).compile))
+            self.gradient(state.trainable, [])
+            for size in self.sizes:
+                self.whiten(2 * [self.place(packing.empty_batch(size, self.rows))])
+            for job in jobs:
+                job.result()
 
-    def compile_gradient(self, trainable: Weights, batch: Batch) -> Any:
-        """Returns the compiled gradient for batches of this shape. The weights may be shapes."""
-        zeros = _zero_sums.eval_shape(self.mesh, self._means, trainable)
-        sums = sharding.abstract(self.mesh, zeros)
-        settings = self.decoder, self.mesh, self.objective
-        if self.objective.critic and batch.returns is None:  # Only the shapes matter.
-            batch = batch._replace(old_values=batch.weight, returns=batch.weight)
-        return _accumulate.lower(*settings, self.frozen, trainable, batch, sums).compile()
+    def lowered(self, trainable: Weights) -> dict[str, Lowered]:
+        """Returns the programs of an update at the largest size. All weights may be shapes."""
+        state = sharding.abstract(self.mesh, jax.eval_shape(self.init, trainable))
+        return self._passes(state, max(self.sizes)) | {"apply": self._optimizer_step(state)}
+
+    def _passes(self, state: State, size: int) -> dict[str, Lowered]:
+        """Returns the programs that `prepare` and `gradient` run on a microbatch of this size."""
+
+        def shape(array: Any) -> jax.ShapeDtypeStruct:
+            return jax.ShapeDtypeStruct(array.shape, array.dtype, sharding=self._by_rows(array))
+
+        decoder, objective, weights = self.decoder, self.objective, self.frozen | state.trainable
+        batch = jax.tree.map(shape, packing.empty_batch(size, self.rows))
+        programs, filled = {}, []
+        if objective.kl or (self._updates_again and not objective.critic):
+            programs["logprobs"] = _logprobs.lower(decoder, objective.temperature, weights, batch)
+        if objective.critic:
+            programs["gae"] = _with_gae.lower(decoder, objective, weights, batch)
+            filled += ["old_values", "returns"]
+        filled += ["old_logprobs"] if objective.critic or self._updates_again else []
+        filled += ["reference_logprobs"] if objective.kl else []
+        batch = batch._replace(**dict.fromkeys(filled, batch.weight))
+        inputs = self.frozen, state.trainable, batch, self._sums(state)
+        return programs | {"gradient": _accumulate.lower(decoder, self.mesh, objective, *inputs)}
+
+    def _optimizer_step(self, state: State) -> Lowered:
+        return _apply.lower(self.mesh, self.optimizer, state, *self._sums(state))
+
+    def _sums(self, state: State) -> tuple[Weights, Any]:
+        """Returns the shapes of what `gradient` returns."""
+        zeros = _zero_sums.eval_shape(self.mesh, self._means, state.trainable)
+        return sharding.abstract(self.mesh, zeros)
 
     def place(self, batch: Batch) -> Batch:
         """Returns the batch on the devices, with its rows sharded."""
 
         def place(array: Any) -> Array:
-            rows = sharding.place(self.mesh, array.shape, (sharding.ROWS, None))
+            rows = self._by_rows(array)
             if isinstance(array, np.ndarray):  # Every host packs the same arrays.
                 return jax.make_array_from_callback(array.shape, rows, array.__getitem__)
             return jax.device_put(array, rows)
 
         return jax.tree.map(place, batch)
 
+    def _by_rows(self, array: Any) -> NamedSharding:
+        return sharding.place(self.mesh, array.shape, (sharding.ROWS, None))
+
+    @property
+    def _updates_again(self) -> bool:
+        """Returns whether a batch meets weights that have moved since it was prepared."""
+        return self.updates_per_batch * self.minibatches > 1
+
     @property
     def _means(self) -> tuple[str, ...]:
         return _MEANS + _CRITIC_MEANS if self.objective.critic else _MEANS
-
-
-def target_logprobs(
-    decoder: Decoder, temperature: float, weights: Weights, batch: Batch
-) -> Float[Array, "B N"]:
-    """Returns each target's log softmax(logits / temperature), computed once for each edge."""
-    return _project(temperature, weights, batch, _hidden(decoder, weights, batch))
-
-
-def _logprobs_and_values(
-    decoder: Decoder, temperature: float, weights: Weights, batch: Batch
-) -> tuple[Float[Array, "B N"], Float[Array, "B N"]]:
-    """Returns each target's log-prob, and the value of the state that it was sampled in."""
-    hidden = _hidden(decoder, weights, batch)
-    sources = jnp.take_along_axis(batch.sources, batch.edge, axis=1)
-    values = jnp.take_along_axis(losses.values(weights["value"], hidden), sources, axis=1)
-    return _project(temperature, weights, batch, hidden), values
-
-
-def _hidden(decoder: Decoder, weights: Weights, batch: Batch) -> Float[Array, "B T D"]:
-    attend: Attend = TreeAttention(batch.ends)
-    if decoder.fused_attention and decoder.mesh and batch.ends.shape[1] <= _MAX_FUSED:
-        attend = FusedAttention.over(batch.ends, decoder.mesh, jax.default_backend())
-    hidden, _ = decoder.apply(weights, batch.tokens, batch.positions, attend)
-    return hidden
-
-
-def _project(
-    temperature: float, weights: Weights, batch: Batch, hidden: Float[Array, "B T D"]
-) -> Float[Array, "B N"]:
-    rows, size = batch.sources.shape
-
-    def in_chunks(x: Array) -> Array:
-        return x.reshape(rows, -1, math.gcd(size, _CHUNK), *x.shape[2:]).swapaxes(0, 1)
-
-    states = jnp.take_along_axis(hidden, batch.sources[..., None], axis=1)
-    count = (in_chunks(batch.sources) >= 0).any((1, 2)).sum()
-    table = unembedding(weights).astype(hidden.dtype)
-    edges = _chunked_logprobs(temperature, in_chunks(states), table, in_chunks(batch.labels), count)
-    return jnp.take_along_axis(edges.swapaxes(0, 1).reshape(rows, size), batch.edge, axis=1)
-
-
-@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
-def _chunked_logprobs(
-    temperature: float, states: _States, table: _Table, labels: _Labels, count: _Count
-) -> Float[Array, "C B S"]:
-    return _forward(temperature, states, table, labels, count)[0]
-
-
-def _chunk(temperature: float, states: Array, table: _Table, labels: Array) -> tuple[Array, Array]:
-    """Returns the labels' log-probs, and their gradient in the logits: (one-hot - softmax) / T."""
-    scaled = logits(table, states) / temperature
-    log_total = jax.nn.logsumexp(scaled, axis=-1, keepdims=True)
-    chosen = jnp.take_along_axis(scaled, labels[..., None], axis=-1) - log_total
-    slope = (jax.nn.one_hot(labels, len(table)) - jnp.exp(scaled - log_total)) / temperature
-    return chosen[..., 0], slope.astype(table.dtype)
-
-
-def _forward(
-    temperature: float, states: _States, table: _Table, labels: _Labels, count: _Count
-) -> tuple[Array, tuple[Array, ...]]:
-    """Returns the log-probs, and saves their gradients in the hidden states in place of logits."""
-
-    def add_chunk(i: Array, found: tuple[Array, Array]) -> tuple[Array, Array]:
-        logprobs, slope = _chunk(temperature, states[i], table, labels[i])
-        return found[0].at[i].set(logprobs), found[1].at[i].set(_dot("bsv,vd->bsd", slope, table))
-
-    blank = jnp.zeros(labels.shape), jnp.zeros(states.shape)
-    logprobs, slopes = jax.lax.fori_loop(0, count, add_chunk, blank)
-    return logprobs, (slopes, states, table, labels, count)
-
-
-def _backward(
-    temperature: float, saved: tuple[Array, ...], d_out: Array
-) -> tuple[_States, _Table, None, None]:
-    """Computes the logits again only for the table's gradient, which XLA drops under LoRA."""
-    slopes, states, table, labels, count = saved
-
-    def add_chunk(i: Array, d_table: Array) -> Array:
-        _, slope = _chunk(temperature, states[i], table, labels[i])
-        return d_table + _dot("bsv,bsd->vd", slope, states[i] * d_out[i][..., None])
-
-    d_table = jax.lax.fori_loop(0, count, add_chunk, jnp.zeros(table.shape))
-    return (slopes * d_out[..., None]).astype(states.dtype), d_table.astype(table.dtype), None, None
-
-
-_chunked_logprobs.defvjp(_forward, _backward)
 
 
 _logprobs = jax.jit(target_logprobs, static_argnums=(0, 1))
@@ -250,7 +190,7 @@ def _with_gae(
 ) -> Batch:
     """Turns the rewards that `pack` left in `advantage` into each token's advantage and return."""
     assert objective.critic
-    logprobs, values = _logprobs_and_values(decoder, objective.temperature, weights, batch)
+    logprobs, values = logprobs_and_values(decoder, objective.temperature, weights, batch)
     gae = jax.vmap(functools.partial(losses.gae, critic=objective.critic))
     advantages = gae(values, batch.advantage, batch.sequence)
     return batch._replace(
@@ -285,7 +225,7 @@ def _accumulate(
     def loss(trainable: Weights) -> tuple[Array, dict[str, Array]]:
         inputs = decoder, objective.temperature, frozen | trainable, batch
         if objective.critic:
-            logprobs, values = _logprobs_and_values(*inputs)
+            logprobs, values = logprobs_and_values(*inputs)
         else:
             logprobs = target_logprobs(*inputs)
         old = jax.lax.stop_gradient(logprobs) if batch.old_logprobs is None else batch.old_logprobs

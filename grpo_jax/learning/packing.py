@@ -32,6 +32,7 @@ from grpo_jax.learning.losses import Objective, token_weights
 from grpo_jax.types import Trajectory
 
 _TARGETS_PER_NODE = 8  # N / T. Targets are cheap, so there is room to spare.
+_OVERHEAD = 512  # About what a microbatch costs a GPU in launches, counted in tokens.
 
 
 class Batch(NamedTuple):
@@ -93,7 +94,11 @@ class _Tree:
 
 
 def pack(
-    trajectories: Sequence[Trajectory], objective: Objective, sizes: Sequence[int], rows: int = 1
+    trajectories: Sequence[Trajectory],
+    objective: Objective,
+    sizes: Sequence[int],
+    rows: int = 1,
+    dense_tokens: int | None = None,
 ) -> list[Batch]:
     """Returns the microbatches of one update, each of `rows` trees padded to one of `sizes`.
 
@@ -101,6 +106,9 @@ def pack(
     One without an advantage is left out. One with an advantage of 0 has no gradient under a
     built-in loss without a KL, so it is then left out too, yet it still counts in the averages.
     A critic takes rewards in place of advantages, and learns from a reward of 0 too.
+
+    Rows are as long as `sizes` allows, unless `dense_tokens` says that a row of T tokens costs
+    T (1 + T / dense_tokens). They then have whichever limit among `sizes` is the cheapest.
     """
     signals = (t.reward if objective.critic else t.advantage for t in trajectories)
     scored = [
@@ -131,15 +139,22 @@ def pack(
     ]
     # No row takes much more than its share, so that every device has work.
     share = len(tree.tokens) // rows + max(len(s.inputs) for s in sequences)
-    filled = _fill_rows(sequences, min(max(sizes), share))
-    filled += [(0, [])] * (-len(filled) % rows)
-    batches = []
-    for start in range(0, len(filled), rows):
-        needs, members = zip(*filled[start : start + rows], strict=True)
-        oversize = math.ceil(max(needs) / max(sizes)) * max(sizes)
-        size = min((size for size in sizes if size >= max(needs)), default=oversize)
-        batches.append(_stack([_row(tree, row, size) for row in members]))
-    return batches
+
+    def microbatches(limit: int) -> list[tuple[int, Sequence[list[_Sequence]]]]:
+        filled = _fill_rows(sequences, min(limit, share))
+        filled += [(0, [])] * (-len(filled) % rows)
+        found = []
+        for start in range(0, len(filled), rows):
+            needs, members = zip(*filled[start : start + rows], strict=True)
+            oversize = math.ceil(max(needs) / max(sizes)) * max(sizes)
+            found.append((min((n for n in sizes if n >= max(needs)), default=oversize), members))
+        return found
+
+    def cost(plan: list[tuple[int, Any]]) -> float:
+        return sum(_OVERHEAD + size * (1 + size / (dense_tokens or math.inf)) for size, _ in plan)
+
+    plan = min(map(microbatches, sizes if dense_tokens else [max(sizes)]), key=cost)
+    return [_stack([_row(tree, row, size) for row in members]) for size, members in plan]
 
 
 def empty_batch(size: int, rows: int) -> Batch:

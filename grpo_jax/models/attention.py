@@ -31,9 +31,11 @@ from jax.sharding import Mesh
 from jaxtyping import Array, Bool, Float, Int
 
 from grpo_jax.models import sharding
+from grpo_jax.models.projections import dot
 
 _HIDDEN = -1e30  # Finite, so that a padding row that sees nothing gives no NaN.
 _SPLASH_BLOCK = 512
+_RESIDUAL = "attention"
 
 _Queries = Float[Array, "B T H E"]
 _Keys = Float[Array, "B T K E"]
@@ -45,11 +47,21 @@ _EndBlocks = Int[Array, "N B S"]
 KeyBlock = tuple[Float[Array, "*B S E"], Float[Array, "*B S E"], Bool[Array, "*#B Q S"]]
 
 
+def is_residual(primitive: Any, *_: Any, **params: Any) -> bool:
+    """Returns whether remat must keep this operation's results, or run attention forward again.
+
+    They are the output and the softmax's normaliser. cuDNN's cannot be named, since JAX makes them
+    inside its own gradient rule, so its primitive is recognised.
+    """
+    is_named = primitive.name == "name" and params["name"] == _RESIDUAL
+    return is_named or primitive.name.startswith("dot_product_attention_fwd")
+
+
 def _scores(
     q: Float[Array, "*B Q E"], k: Float[Array, "*B S E"], visible: Bool[Array, "*#B Q S"]
 ) -> Float[Array, "*B Q S"]:
     """Returns q . k / sqrt(E) in float32, with a large negative number where a key is hidden."""
-    products = jnp.einsum("...qe,...se->...qs", q, k, preferred_element_type=jnp.float32)
+    products = dot("...qe,...se->...qs", q, k)
     return jnp.where(visible, products * q.shape[-1] ** -0.5, _HIDDEN)
 
 
@@ -89,7 +101,7 @@ def attend_by_blocks(
         s = _scores(q, k, visible)
         peak = jnp.maximum(old_peak, s.max(-1, keepdims=True))
         p, decay = jnp.exp(s - peak), jnp.exp(old_peak - peak)
-        added = jnp.matmul(p.astype(v.dtype), v, preferred_element_type=jnp.float32)
+        added = dot("...qs,...se->...qe", p.astype(v.dtype), v)
         return peak, total * decay + p.sum(-1, keepdims=True), weighted * decay + added
 
     column = jnp.ones((*q.shape[:-1], 1))
@@ -107,7 +119,7 @@ class TreeAttention(struct.PyTreeNode):
 
     Attributes:
       ends: [B, T], one past the last descendant of each token.
-      block: S, which must divide T unless T is smaller.
+      block: S. Small blocks skip more pairs, but on a GPU each pair waits for the host.
     """
 
     ends: Int[Array, "B T"]
@@ -117,15 +129,17 @@ class TreeAttention(struct.PyTreeNode):
         """Returns the output [B, T, H, E] for q [B, T, H, E] and k, v [B, T, K, E], and `cache`."""
         rows, length, kv_heads, head_size = k.shape
         size = min(self.block, length)
+        padding = (0, 0), (0, -length % size)
 
         def split(x: Array) -> Array:
-            x = x.reshape(rows, length // size, size, kv_heads, -1, head_size)
+            x = jnp.pad(x, (*padding, (0, 0), (0, 0)))
+            x = x.reshape(rows, x.shape[1] // size, size, kv_heads, -1, head_size)
             return x.transpose(1, 0, 3, 4, 2, 5).reshape(len(x[0]), rows, kv_heads, -1, head_size)
 
-        ends = self.ends.reshape(rows, -1, size).swapaxes(0, 1)
+        ends = jnp.pad(self.ends, padding).reshape(rows, -1, size).swapaxes(0, 1)
         out = _attention(split(q), split(k), split(v), ends)
         out = out.reshape(*out.shape[:3], -1, size, head_size).transpose(1, 0, 4, 2, 3, 5)
-        return out.reshape(q.shape), cache
+        return out.reshape(rows, -1, *q.shape[2:])[:, :length], cache
 
 
 def _schedule(ends: _EndBlocks) -> tuple[Int[Array, " N"], Int[Array, "N N"], Int[Array, " N"]]:
@@ -161,7 +175,7 @@ def _forward(
         )
 
     results = jax.lax.map(one_block, (q, *_schedule(ends)))
-    out, log_total = (checkpoint_name(result, "attention") for result in results)
+    out, log_total = (checkpoint_name(result, _RESIDUAL) for result in results)
     return out, (q, k, v, ends, out, log_total)
 
 
@@ -176,7 +190,6 @@ def _backward(
     dK = dS^T Q
     """
     q, k, v, ends, out, log_total = saved
-    dot = functools.partial(jnp.einsum, preferred_element_type=jnp.float32)
 
     def one_block(d_kv: tuple[Array, Array], inputs: tuple[Array, ...]) -> tuple[Any, Array]:
         queries, d_o, offset, log_sum, index, order, count = inputs
@@ -242,7 +255,7 @@ class FusedAttention(struct.PyTreeNode):
             out_specs=heads,
             check_vma=False,
         )
-        return checkpoint_name(on_each_device(q, k, v, self.mask), "attention"), cache
+        return on_each_device(q, k, v, self.mask), cache
 
     def _splash(self, q: _Queries, k: _Keys, v: _Keys, mask: _Mask) -> _Queries:
         """Runs the Splash kernel. Off a TPU it is interpreted, which serves only to test it."""
@@ -254,7 +267,10 @@ class FusedAttention(struct.PyTreeNode):
 
         def one_row(q: Array, k: Array, v: Array, mask: Array) -> Array:
             kernel = splash.make_splash_mha_single_device(
-                mask, block_sizes=blocks, interpret=self.platform != "tpu"
+                mask,
+                block_sizes=blocks,
+                residual_checkpoint_name=_RESIDUAL,
+                interpret=self.platform != "tpu",
             )
             # This flag only names a profiler scope, but under jit it is traced and cannot be read.
             kernel.fwd_mask_info = kernel.fwd_mask_info._replace(is_dynamic_mask=None)

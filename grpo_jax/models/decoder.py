@@ -24,18 +24,20 @@ import numpy as np
 from jax.sharding import Mesh
 from jaxtyping import Array, Float, Int
 
-from grpo_jax.models import projections
-from grpo_jax.models.sharding import ROWS, place
+from grpo_jax.models import attention, projections, sharding
 from grpo_jax.types import InputError
 
 Weights = dict[str, Any]  # The collections "params" and, if there is an adapter, "lora".
 Rotation = tuple[Float[Array, "B T 1 E/2"], Float[Array, "B T 1 E/2"]]
 
 _FAMILIES = ("llama", "qwen2", "qwen3")
+_policies = jax.checkpoint_policies
 # What the backward pass keeps; the rest it computes again.
 _REMAT_POLICIES = {
-    "elementwise": jax.checkpoint_policies.save_only_these_names("projection", "attention"),
-    "full": jax.checkpoint_policies.nothing_saveable,
+    "elementwise": _policies.save_from_both_policies(
+        _policies.save_only_these_names("projection"), attention.is_residual
+    ),
+    "full": _policies.nothing_saveable,
 }
 
 
@@ -172,6 +174,11 @@ class Decoder:
     mesh: Mesh | None = None  # The learner's mesh, over which rows are split.
     fused_attention: bool = False  # Whether the learner uses `FusedAttention`.
 
+    @property
+    def platform(self) -> str:
+        """Returns "cpu", "gpu" or "tpu"."""
+        return sharding.platform(self.mesh)
+
     def clone(self, **changes: Any) -> "Decoder":
         """Returns a decoder with some settings changed."""
         return replace(self, **changes)
@@ -198,17 +205,17 @@ class Decoder:
         """
         params = weights["params"]
 
-        def project(h: Array, *names: str) -> list[Array]:
-            return projections.project(weights, names, h, self.lora_scale)
+        def project(h: Array, group: str) -> list[Array]:
+            return projections.project(weights, group, h, self.lora_scale, self.platform)
 
-        projected = project(self._norm(params["attention_norm"], x), "q", "k", "v")
+        projected = project(self._norm(params["attention_norm"], x), "qkv")
         q, k, v = (y.reshape(*x.shape[:2], -1, self.architecture.head_size) for y in projected)
         if self.architecture.qk_norm:
             q, k = self._norm(params["q_norm"], q), self._norm(params["k_norm"], k)
         attended, cache = attend(_rotate(q, rotation), _rotate(k, rotation), v, cache)
         x += project(attended.reshape(*x.shape[:2], -1), "o")[0]
 
-        gate, up = project(self._norm(params["mlp_norm"], x), "gate", "up")
+        gate, up = project(self._norm(params["mlp_norm"], x), "gate_up")
         return x + project(jax.nn.silu(gate) * up, "down")[0], cache
 
     def final(self, weights: Weights, x: Float[Array, "*T D"]) -> Float[Array, "*T D"]:
@@ -238,7 +245,7 @@ class Decoder:
             if frozen:
                 own = own | {"params": jax.lax.switch(i, [lambda w=w: w for w in frozen])}
             if self.mesh is not None:
-                rows = place(self.mesh, x.shape, (ROWS, None, None))
+                rows = sharding.place(self.mesh, x.shape, (sharding.ROWS, None, None))
                 x = jax.lax.with_sharding_constraint(x, rows)
             return self.layer(own, x, rotation, attend, cache)
 
@@ -265,10 +272,13 @@ def unembedding(weights: Weights) -> Float[Array, "V D"]:
     return params.get("unembedding", params["embedding"])
 
 
-def logits(table: Float[Array, "V D"], hidden: Float[Array, "*T D"]) -> Float[Array, "*T V"]:
-    """Returns the logits, hidden @ table^T, in float32."""
-    table = table.astype(hidden.dtype)
-    return jnp.einsum("...d,vd->...v", hidden, table, preferred_element_type=jnp.float32)
+def logits(
+    table: Float[Array, "V D"], hidden: Float[Array, "*T D"], platform: str = ""
+) -> Float[Array, "*T V"]:
+    """Returns the logits, hidden @ table^T, in float32. `platform` only picks the fastest way."""
+    if projections.suits_few_tokens(hidden, platform):
+        return projections.few_tokens_product(hidden, table)
+    return projections.dot("...d,vd->...v", hidden, table.astype(hidden.dtype))
 
 
 def _rotate(x: Float[Array, "B T H E"], rotation: Rotation) -> Float[Array, "B T H E"]:

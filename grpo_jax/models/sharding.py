@@ -33,6 +33,11 @@ def make_mesh(
     return Mesh(grid, ("data", "fsdp", "tensor"), axis_types=(AxisType.Auto,) * 3)
 
 
+def platform(mesh: Mesh | None) -> str:
+    """Returns "cpu", "gpu" or "tpu": what a program for this mesh, or for none, is compiled for."""
+    return jax.default_backend() if mesh is None else mesh.devices.flat[0].platform
+
+
 def count(mesh: Mesh, axis: Axis) -> int:
     """Returns the number of parts into which `axis` splits an array."""
     names = (axis,) if isinstance(axis, str) else axis or ()

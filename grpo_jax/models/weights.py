@@ -14,7 +14,7 @@ import safetensors.numpy
 from flax.core.scope import LazyRng
 from jax.sharding import Mesh
 
-from grpo_jax.models import sharding
+from grpo_jax.models import projections, sharding
 from grpo_jax.models.decoder import (
     SHAPES,
     Architecture,
@@ -122,7 +122,7 @@ def for_sampling(decoder: Decoder, mesh: Mesh, weights: Weights) -> tuple[Weight
     else:
         shared = [{"params": layer} for layer in stacks.pop("params")]
     # One small program runs for each layer, since one for all of them takes seconds to compile.
-    layers = [own | _unstack(decoder.dtype, mesh, stacks, i) for i, own in enumerate(shared)]
+    layers = [own | _unstack(decoder, mesh, stacks, i) for i, own in enumerate(shared)]
     return {"params": outer}, layers
 
 
@@ -133,13 +133,16 @@ def _copy(dtype: Any, mesh: Mesh, tree: Any) -> Any:
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
-def _unstack(dtype: Any, mesh: Mesh, stacks: Weights, i: int) -> Weights:
+def _unstack(decoder: Decoder, mesh: Mesh, stacks: Weights, i: int) -> Weights:
     """Returns layer `i` of each stacked collection, laid out as a frozen layer is."""
     layer = jax.tree.map(lambda w: w[i], stacks)
     for module in layer.get("params", {}).values():
         if "kernel" in module:
             module["kernel_t"] = module.pop("kernel").T
-    return _copy(dtype, mesh, layer)
+    # Tensor parallelism splits each projection's outputs, which a joined B would mix.
+    if "lora" in layer and decoder.platform != "cpu" and sharding.count(mesh, "tensor") == 1:
+        layer["joined"] = projections.joined(layer.pop("lora"), decoder.lora_scale)
+    return _copy(decoder.dtype, mesh, layer)
 
 
 def save_params(params: Any, model: str, folder: Path) -> None:

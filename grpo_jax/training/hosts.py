@@ -1,6 +1,5 @@
 """Shares work between hosts: each rolls out on its own devices, and all see every result."""
 
-import asyncio
 import pickle
 from collections.abc import Awaitable, Callable, Sequence
 from typing import Any, TypeVar
@@ -11,6 +10,7 @@ from jax.experimental import multihost_utils
 from jax.sharding import AxisType, Mesh
 
 from grpo_jax.models import sharding
+from grpo_jax.training import concurrency
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
@@ -47,14 +47,19 @@ async def share_out(
 ) -> list[Result]:
     """Runs this host's share of the items concurrently. Returns every host's results, in order."""
     hosts = jax.process_count()
-    mine = await asyncio.gather(*map(work, my_share(items)))
+    mine = await concurrency.gather(*map(work, my_share(items)))
     if hosts == 1:
         return mine
+    shares = await concurrency.in_thread(_exchange, mine)  # Other rollouts go on meanwhile.
+    return [shares[i % hosts][i // hosts] for i in range(len(items))]
+
+
+def _exchange(mine: list[Result]) -> list[list[Result]]:
+    """Waits for every host, and returns the results of each."""
     data = np.frombuffer(pickle.dumps(mine), np.uint8)
     longest = int(multihost_utils.process_allgather(np.int32(len(data))).max())
     padded = np.pad(data, (0, 2 ** longest.bit_length() - len(data)))  # Few shapes to compile.
-    shares = [pickle.loads(row.tobytes()) for row in multihost_utils.process_allgather(padded)]
-    return [shares[i % hosts][i // hosts] for i in range(len(items))]
+    return [pickle.loads(row.tobytes()) for row in multihost_utils.process_allgather(padded)]
 
 
 def local_mesh(mesh: Mesh) -> Mesh:

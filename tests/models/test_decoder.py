@@ -101,11 +101,16 @@ def tiny_weights(frozen):
     return tiny.tiny_weights() | {"params": params}
 
 
-@pytest.mark.parametrize("frozen", [True, False])
-def test_sampling_weights_share_what_is_frozen_and_outlive_what_is_trained(frozen):
+@pytest.mark.parametrize(("frozen", "platform"), [(True, "cpu"), (False, "cpu"), (True, "gpu")])
+def test_sampling_weights_share_what_is_frozen_and_outlive_what_is_trained(
+    frozen, platform, monkeypatch
+):
     tree, tokens = tiny_weights(frozen), np.arange(12)[None]
     expected = tiny.plain_logits(tiny.DECODER, tiny.tiny_weights(), tokens)
-    outer, layers = weights.for_sampling(tiny.DECODER, tiny.one_device(), tree)
+    monkeypatch.setattr(sharding, "platform", lambda mesh: platform)
+    decoder = tiny.DECODER.clone(remat=platform)  # Or JAX would reuse the other platform's trace.
+    outer, layers = weights.for_sampling(decoder, tiny.one_device(), tree)
+    assert ("joined" in layers[0]) == (platform == "gpu")
     if frozen:
         shared = outer["params"] | {"layers": tuple(layer["params"] for layer in layers)}
         assert jax.tree.all(jax.tree.map(operator.is_, shared, tree.pop("params")))
@@ -114,10 +119,10 @@ def test_sampling_weights_share_what_is_frozen_and_outlive_what_is_trained(froze
 
     @jax.jit
     def layer_by_layer(outer, layers):
-        x, rotation = tiny.DECODER.embed(outer, tokens, tokens)
+        x, rotation = decoder.embed(outer, tokens, tokens)
         for layer in layers:
-            x, _ = tiny.DECODER.layer(layer, x, rotation, tiny.Causal(), None)
-        return logits(unembedding(outer), tiny.DECODER.final(outer, x))
+            x, _ = decoder.layer(layer, x, rotation, tiny.Causal(), None)
+        return logits(unembedding(outer), decoder.final(outer, x), platform)
 
     np.testing.assert_allclose(layer_by_layer(outer, layers), expected, atol=1e-4)
 

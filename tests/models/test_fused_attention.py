@@ -6,10 +6,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax._src.cudnn import fused_attention_stablehlo as cudnn
 
 from grpo_jax.learning import packing
 from grpo_jax.learning.losses import Objective
-from grpo_jax.models import sharding
+from grpo_jax.models import sharding, weights
 from grpo_jax.models.attention import FusedAttention, TreeAttention
 from tests import tiny
 
@@ -56,3 +57,26 @@ def test_splash_lowers_for_a_tpu():
     fused = functools.partial(FusedAttention.over, mesh=mesh(), platform="tpu")
     traced = jax.jit(value_and_gradients, static_argnums=0).trace(fused, *inputs(jnp.bfloat16))
     assert "tpu_custom_call" in traced.lower(lowering_platforms=("tpu",)).as_text()
+
+
+@pytest.mark.parametrize(("platform", "forward"), [("gpu", "_fwd_wrapper["), ("tpu", "_mha_fwd_")])
+@pytest.mark.parametrize(("remat", "passes"), [("elementwise", 1), ("full", 2)])
+def test_only_full_remat_runs_a_kernel_forward_again(platform, forward, remat, passes, monkeypatch):
+    monkeypatch.setattr(cudnn, "check_cudnn_version", lambda: 91000)
+    decoder = tiny.DECODER.clone(dtype=jnp.bfloat16, remat=remat)
+    params = weights.abstract_params(decoder.architecture, tiny.one_device(), jnp.float32)
+
+    def total(params, ends):
+        attend = FusedAttention.over(ends, tiny.one_device(), platform)
+        return decoder.apply({"params": params}, ends, ends, attend)[0].sum()
+
+    program = jax.make_jaxpr(jax.grad(total))(params, np.ones((1, 128), np.int32))
+    assert str(program).count(forward) == passes
+
+
+def test_blocks_need_not_divide_the_length():
+    run = jax.jit(value_and_gradients, static_argnums=0)
+    kinds = functools.partial(TreeAttention, block=96), TreeAttention
+    found, expected = (jax.tree.leaves(run(kind, *inputs(jnp.float32))) for kind in kinds)
+    for a, b in zip(found, expected, strict=True):
+        np.testing.assert_allclose(a, b, atol=1e-4, rtol=1e-4)
