@@ -21,7 +21,7 @@ from grpo_jax.runs.config import fields
 from grpo_jax.training.trainer import Trainer
 from grpo_jax.types import InputError
 
-_DRIVERS = Path(__file__).resolve().parents[2] / "third_party" / "peers"
+DRIVERS = Path(__file__).resolve().parents[2] / "third_party" / "peers"
 _DEFAULT_MICROBATCH = 8
 
 _log = logging.getLogger(__name__)
@@ -34,16 +34,19 @@ def check(beside: Sequence[str], config: ConfigDict) -> None:
         if name not in ("trl", "tunix") or not (microbatch or "1").isdigit() or microbatch == "0":
             raise InputError(f"A peer is trl or tunix, with an optional :MICROBATCH, not {peer!r}.")
     model = config.model
-    if beside and (model.name.startswith(weights.RANDOM) or model.dtype != "float32"):
-        raise InputError("The peers run pretrained models in float32 only.")
+    if beside and (model.name.startswith(weights.RANDOM) or model.dtype == "bfloat16"):
+        raise InputError(
+            "Here the peers run pretrained models, in float32 on the CPU. On a GPU, or with random "
+            "weights, use scripts/check-gpu."
+        )
 
 
 def install(peer: str, config: ConfigDict) -> Path:
     """Returns the Python of the peer's environment, which is made on its first use."""
-    if not _DRIVERS.is_dir():
+    if not DRIVERS.is_dir():
         raise InputError("The peers' drivers are in the repository: install it with `pip -e`.")
     home = Path(config.system.cache_dir).expanduser() / "peers" / peer
-    python, requirements = home / "bin" / "python", _DRIVERS / f"requirements-{peer}.txt"
+    python, requirements = home / "bin" / "python", DRIVERS / f"requirements-{peer}.txt"
     installed = home / requirements.name
     if not installed.exists() or installed.read_text() != requirements.read_text():
         _log.info("Installing %s in %s.", peer, home)
@@ -57,7 +60,7 @@ def run(peer: str, config: ConfigDict, script: str, *arguments: Any) -> None:
     """Runs one of the drivers in third_party/peers, in the peer's environment."""
     python = install(peer, config)
     _log.info("Running %s.", script)
-    _call(python, _DRIVERS / script, *arguments)
+    _call(python, DRIVERS / script, *arguments)
 
 
 def time_steps(

@@ -1,0 +1,1 @@
+"""Checks and times the trainer on one GPU, for `scripts/check-gpu`."""
