@@ -346,10 +346,15 @@ def _joined(found: Sequence[LoggedConversation]) -> list[LoggedConversation]:
 
 
 def _prefix_digests(conversation: LoggedConversation) -> list[str]:
-    """Returns a digest of each start of it, without the system prompt, which may change by turn."""
+    """Returns a digest of each start of a conversation.
+
+    It leaves out the system prompt, which may change at every turn, and what agents often do not
+    send back: the text beside a call, and the spaces around an answer.
+    """
     digests = [digest([conversation.id, conversation.user])]
     for message in conversation.messages:
         if message["role"] != "system":
             calls = [(c["function"]["name"], c["id"]) for c in message.get("tool_calls", ())]
-            digests.append(digest([digests[-1], message["role"], message["content"], calls]))
+            said = calls or str(message["content"]).strip()
+            digests.append(digest([digests[-1], message["role"], said]))
     return digests[1:] or digests

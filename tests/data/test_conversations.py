@@ -141,6 +141,12 @@ def test_interleaved_conversations_that_open_alike_stay_apart(read):
         assert len(read([{"messages": CHAT[:5]} | apart, {"messages": CHAT}])) == 2
 
 
+def test_requests_join_though_the_agent_tidied_the_replies(read):
+    tidied = [*CHAT[:2], LOOKED | {"content": ""}, RESULT, ANSWER | {"content": "In Oslo. "}]
+    (found,) = read([*REQUESTS[:2], {"messages": [*tidied, *CHAT[5:]]}])
+    assert len(found.messages) == len(CHAT)
+
+
 def test_what_the_log_says_of_a_conversation_is_kept(read):
     thinking, serial = {"type": "enabled"}, {"type": "auto", "disable_parallel_tool_use": True}
     about = {"model": "m", "metadata": {"user_id": 5}, "reward": True, "temperature": 0}
