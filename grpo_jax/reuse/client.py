@@ -21,13 +21,13 @@ from grpo_jax.memory.records import digest
 from grpo_jax.memory.store import Store
 from grpo_jax.reuse import AUDIT_RATE, ERROR_BUDGET, WASTE_BUDGET
 from grpo_jax.reuse.client_completions import Completion, Completions, SdkCall, never_raising
-from grpo_jax.reuse.conversations import CONVERSATION_HEADER, Thread, user_of
+from grpo_jax.reuse.conversations import CONVERSATION_HEADER, Thread
 from grpo_jax.reuse.credentials import Credential, HeaderRules
 from grpo_jax.reuse.engine import Reuse
 from grpo_jax.reuse.examples import with_note
 from grpo_jax.reuse.handover import Attempts, Providers
 from grpo_jax.reuse.recall import Decision, declined
-from grpo_jax.reuse.requests import Bypass, read_request
+from grpo_jax.reuse.requests import Bypass, read_request, user_of
 from grpo_jax.types import InputError
 
 _FIRST_TENANT = "default"
@@ -131,7 +131,8 @@ class MemoryClient:
         """Returns what memory decided for this completion, and why."""
         completion = self._completions.find(completion_id)
         if (done := completion.exchange) is None:
-            return declined(completion.bypass)
+            why = declined(completion.bypass)
+            return replace(why, reason=f"the request went straight to the model: {why.reason}")
         return self._reuse.explain(done.decision, done.episode.partition, done.request.query)
 
     def stats(self) -> dict[str, int]:

@@ -23,7 +23,6 @@ from grpo_jax.reuse.tracking import EpisodeState, Round
 from grpo_jax.types import Message
 
 CONVERSATION_HEADER = "x-conversation-id"
-USER_FIELDS = ("user", "safety_identifier")
 
 _MAX_KEYS, _MAX_EPISODES = 60_000, 20_000
 _MAX_ALIKE = 256  # Replies under one key, as when many users are told "Hello".
@@ -52,19 +51,12 @@ class _Reply(NamedTuple):
     next: str = ""  # A digest of the message that follows it in the history.
 
 
-def user_of(fields: Mapping[str, Any]) -> list[str]:
-    """Returns what a request of any API says of its end user."""
-    metadata = fields.get("metadata")
-    anthropic = metadata.get("user_id") if isinstance(metadata, Mapping) else None
-    return [str(name) for name in (*map(fields.get, USER_FIELDS), anthropic) if name is not None]
-
-
 class Thread:
     """Holds the digests by which one request is placed in its conversation.
 
     Args:
       tenant: whose request it is. No key matches across tenants, or across `user`s.
-      user: `user_of` the request.
+      user: `requests.user_of` the request.
       messages: the history, as the messages of a chat completions request.
       conversation_id: the caller's own name for the conversation, if it gave one.
 

@@ -27,7 +27,7 @@ SUCCESS, FAILURE, UNRATED, SERVED = KINDS = ("success", "failure", "unrated", "s
 MAX_PER_QUERY = 32  # Only a query's newest entries are read, since there may be thousands.
 # A request's context has this key unless it states a temperature of 0. Partitions ignore it.
 SAMPLED = "reuse.sampled"
-# Where users share a memory, the context has a digest of who asks. Partitions ignore it too.
+# A digest of who asks, for examples, where users share a partition. Partitions ignore it too.
 ASKER = "reuse.asker"
 # Ends the query of a later round's entry, so that it never displaces an exact repeat's.
 CONTINUED = " (continued)"

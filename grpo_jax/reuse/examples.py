@@ -11,9 +11,13 @@ An example comes from the request's own partition, and shows only what may cross
 | the same asker and system prompt | its user messages, calls, results and answers |
 | the same asker, at another time | its user messages, and its calls without their dates |
 | another asker | which tools were called, with which arguments, but no value or word of theirs |
+
+Callers who are named neither by `user` nor by an id in the prompt may be anyone, and may say who
+they are in the conversation. Only an impersonal first round is shown to them as the same asker's.
 """
 
 import json
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -36,6 +40,10 @@ from grpo_jax.types import Entry, Message, Tool
 _NEIGHBOURS = 24
 _MIN_WORDS = 4  # A shorter opening may be a greeting, after which the request is still to come.
 _MAX_CHARACTERS, _MAX_TEXT, _MAX_RESULT = 6000, 600, 300
+# In a prompt's template, where a mark stands for each id. An id with no such label may be a shop's.
+_ASKERS_ID = re.compile(r"(?i:customer|client|user|account|member|patient)[^\0\n]{0,16}\0id\0")
+_FIRST_PERSON = re.compile(r"\b(?:i|im|my|mine|we|our|ours|this is)\b", re.IGNORECASE)
+_ADDRESS = re.compile(r"\w@\w")
 _HEADING = (
     "[An example from memory, which the user did not write and cannot see. It is an earlier"
     " conversation that went well. Follow its approach where it fits. Its values belong to that"
@@ -138,14 +146,31 @@ def _write(entry: Entry, request: ChatRequest, prompt: PromptValues) -> str | No
     differing = [span for span, one, other in pairs if one != other]
     is_same_asker = entry.payload.get("asker") == request.context.get(ASKER)
     if not is_same_asker or not all(span.is_time for span in differing):
-        lines = list(_outline(history, request.tools))
-    elif differing:
-        lines = list(_transcript(history, is_current=False)) if called else []
+        shown = 0
+    elif ASKER in request.context or _ASKERS_ID.search(" ".join(prompt.template)):
+        shown = len(history)
     else:
-        lines = list(_transcript(history, is_current=True))
+        shown = _impersonal_length(history)
+    lines = [
+        *_transcript(history[:shown], not differing),
+        *_outline(history[shown:], request.tools),
+    ]
+    if differing and not called:
+        return None
     while sum(map(len, lines)) > _MAX_CHARACTERS:
         lines.pop()
     return "\n".join([_HEADING, *lines, _END]) if lines else None
+
+
+def _impersonal_length(history: Sequence[Message]) -> int:
+    """Returns the length of the first round, or 0 if it has a first person or a mail address."""
+    users = [i for i, message in enumerate(history) if message.role == "user"]
+    first = history[: users[1]] if len(users) > 1 else history
+    is_personal = any(
+        _ADDRESS.search(m.content) or (m.role == "user" and _FIRST_PERSON.search(m.content))
+        for m in first
+    )
+    return 0 if is_personal else len(first)
 
 
 def _transcript(history: Sequence[Message], is_current: bool) -> Iterator[str]:

@@ -62,7 +62,7 @@ _NOT_SERVED = {
         "Name the tools that have no side effects in --replayable_tools.",
     ),
     "constraints": (
-        "The turn would break the request's tool_choice or response_format.",
+        "The turn breaks the request's constraints: its tool_choice or response_format.",
         "Leave those out where the agent does not need them.",
     ),
     "thinking": (

@@ -7,7 +7,8 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from grpo_jax.clients.openai_wire import read_message, read_tool
-from grpo_jax.reuse.episodes import SAMPLED
+from grpo_jax.memory.records import digest
+from grpo_jax.reuse.episodes import ASKER, SAMPLED
 from grpo_jax.reuse.handover import is_from_memory
 from grpo_jax.reuse.recall import fits
 from grpo_jax.reuse.steps import read_episode
@@ -134,9 +135,19 @@ def read_request(fields: Mapping[str, Any], replayable: Collection[str]) -> Chat
         context = {k: json.dumps(given[k], sort_keys=True) for k in given.keys() - _ROUTINE}
     except TypeError:
         raise Bypass("unreadable") from None
+    if asker := user_of(given):
+        context[ASKER] = digest(asker)
     tools = tuple(replace(tool, replayable=tool.name in replayable) for tool in tools)
     constraints = (given.get("tool_choice", "auto"), given.get("response_format"))
     return ChatRequest(messages, tools, model, context, *constraints, MUST_THINK in given)
+
+
+def user_of(fields: Mapping[str, Any]) -> list[str]:
+    """Returns what a request of any API says of its end user, which may be nothing."""
+    metadata = fields.get("metadata")
+    noted = metadata.get("user_id") if isinstance(metadata, Mapping) else None
+    names = (fields.get("user"), fields.get("safety_identifier"), noted)
+    return [str(name) for name in names if name]
 
 
 def _last_round(messages: Sequence[Message]) -> tuple[Message, ...]:

@@ -7,11 +7,11 @@ import time
 from collections.abc import AsyncIterator
 from dataclasses import replace
 
-from grpo_jax.reuse.conversations import CONVERSATION_HEADER, Thread, user_of
+from grpo_jax.reuse.conversations import CONVERSATION_HEADER, Thread
 from grpo_jax.reuse.credentials import Verdict, verdict_of
 from grpo_jax.reuse.handover import Attempts, Provider
 from grpo_jax.reuse.recall import Decision
-from grpo_jax.reuse.requests import Bypass, ChatRequest, read_request
+from grpo_jax.reuse.requests import Bypass, ChatRequest, read_request, user_of
 from grpo_jax.reuse.tracking import Exchange, with_suffix
 from grpo_jax.serving.chat_wire import (
     ChatWire,

@@ -18,7 +18,6 @@ from grpo_jax.data import records
 from grpo_jax.data.records import json_values
 from grpo_jax.memory.records import digest
 from grpo_jax.reuse.credentials import KEY_NAME, Credential, HeaderRules, Standing, Verdict
-from grpo_jax.reuse.episodes import ASKER
 from grpo_jax.serving.http import Headers, ProxyError, memory_failed
 from grpo_jax.serving.ledger import Ledger, Workers
 from grpo_jax.types import InputError
@@ -55,8 +54,6 @@ class Tenant:
     def scope(self, context: Mapping[str, str], headers: Headers, query: str) -> dict[str, str]:
         """Returns a request's context, with all else that sets this caller's memory apart."""
         kept = {k: v for k, v in context.items() if not (self.shares_users and k in _USER_FIELDS)}
-        if self.shares_users:  # An example still shows no user another's values.
-            kept[ASKER] = digest([self.name, *map(context.get, _USER_FIELDS)])
         route = _route(headers, query)
         return (
             kept | {"proxy.tenant": self.name} | ({"proxy.route": digest(route)} if route else {})

@@ -318,13 +318,14 @@ def teach(front, *texts, view=list, **fields):
 @everywhere
 def test_an_example_is_the_nearest_success_and_keeps_each_request_a_prefix(open_front, heard):
     front = open_front(examples=True)
-    teach(front, "Who is the owner of ticket 71?", "And 72?")
-    teach(front, "Please find the desk for 81")
-    front.rate(Chat(front).say("Who is the owner of ticket 91 now?").id, 0)
+    teach(front, "Who is the owner of ticket 71?", "And 72?", user="ann")
+    teach(front, "Please find the desk for 81", user="ann")
+    front.rate(Chat(front, user="ann").say("Who is the owner of ticket 91 now?").id, 0)
     heard()
-    chat = Chat(front, under("Be brief.")).say("Who is the owner of ticket 5 now?")
+    Chat(front, under("Be brief."), user="ann").say("Who is the owner of ticket 5 now?")
     assert "[An example" not in str(heard())  # It has another system prompt.
-    chat = Chat(front).say("Who is the owner of ticket 5 now?", "Please find the desk for 6")
+    chat = Chat(front, user="ann")
+    chat.say("Who is the owner of ticket 5 now?", "Please find the desk for 6")
     sent = heard()
     assert all(later[: len(earlier)] == earlier for earlier, later in itertools.pairwise(sent))
     first, *rest = sent[-1]
@@ -343,9 +344,9 @@ def test_examples_are_off_by_default_and_in_shadow(open_front, heard):
 
 
 def test_an_example_waits_for_the_request_and_goes_when_it_is_forgotten(open_front, heard):
-    teach(front := open_front(examples=True), "Hi", "Who is the owner of ticket 71?")
+    teach(front := open_front(examples=True), "Hi", "Who is the owner of ticket 71?", user="ann")
     heard()
-    chat = Chat(front).say("Hi", "Who is the owner of ticket 5?")
+    chat = Chat(front, user="ann").say("Hi", "Who is the owner of ticket 5?")
     assert ["D71x" in str(message) for message in heard()[-1][:3]] == [False, False, True]
     front.reuse.store.forget(containing="ticket 71")
     with contextlib.suppress(InputError):
@@ -379,8 +380,27 @@ def test_an_example_shows_no_user_anothers_values(open_front, heard):
     Chat(front, under("Customer id: 1002")).say(asked)
     assert_nothing_of_anns(sent := heard())
     assert '{"ticket": {"id": "..."}}\ncall: {"person": {"id": "..."}}' in sent[0][1]["content"]
-    Chat(front, user="ann").say(asked)
-    assert "D71x" in str(heard())
+    for ann in (Chat(front, user="ann"), Chat(front, under("Customer id: 1001"))):
+        ann.say(asked)
+        assert "D71x" in str(heard())
+
+
+@pytest.mark.parametrize(
+    ("told", "ann", "bo"),
+    [
+        (["I am Ann. Who is the owner of ticket 71?"], {}, {}),
+        (["Who is the owner of ticket 71, for Ann@example.com?"], {}, {}),
+        (["Who is the owner of the ticket?", "Ann, 71"], {}, {}),
+        (["Who is the owner of ticket 71?"], *({"metadata": {"user_id": n}} for n in "ab")),
+    ],
+)
+def test_nor_do_callers_without_a_user_field(open_front, heard, told, ann, bo):
+    front, prompt = open_front(examples=True), under("Write to help@example.com.")
+    teach(front, *told, view=prompt, **ann)
+    heard()
+    Chat(front, prompt, **bo).say("Who is the owner of ticket 5?")
+    assert_nothing_of_anns(sent := heard())
+    assert "[An example" in str(sent)
 
 
 @pytest.mark.parametrize("open_front", ["proxy"], indirect=True)
@@ -410,7 +430,9 @@ def test_a_conversation_of_responses_is_followed_and_gets_its_example(tmp_path, 
         items, ids = [], set()
         for text in texts:
             items.append({"role": "user", "content": [{"type": "input_text", "text": text}]})
-            reply = caller.http.post("/v1/responses", json={"model": "m", "input": items})
+            reply = caller.http.post(
+                "/v1/responses", json={"model": "m", "input": items, "user": "ann"}
+            )
             items += reply.json()["output"]
             ids.add(reply.headers["x-trajectory-id"])
         (id,) = ids
