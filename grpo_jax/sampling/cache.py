@@ -39,6 +39,7 @@ from grpo_jax.sampling.pages import PADDING_PAGE
 LayerCache = tuple[Array, ...]
 Cache = tuple[LayerCache, ...]
 
+MAX_GATHERED = 32768  # The most slots that "xla" gathers at once, unless one tile reads more.
 _HIDDEN = -1e30
 
 
@@ -255,22 +256,34 @@ def _by_token(out: Float[Array, "G K Q*H/K E"], like: Array) -> Float[Array, "T 
 
 
 def _xla(q: Float[Array, "T H E"], reads: _Tiles, keys: Array, values: Array) -> Array:
-    tiles, pieces, _ = reads.pages.shape
-    _, kv_heads, _, head_size = keys.shape
-
-    def piece(c: Array | int) -> attention.KeyBlock:
-        index = reads.pages[:, c, None] * kv_heads + jnp.arange(kv_heads)[:, None]
-        k, v = (
-            pool.reshape(-1, *pool.shape[2:]).at[index].get(mode="promise_in_bounds")
-            for pool in (keys, values)
-        )
-        shape = tiles, kv_heads, -1, head_size
-        visible = jnp.repeat(reads.mask[:, c, None], q.shape[1] // kv_heads, axis=2)
-        return k.reshape(shape).astype(q.dtype), v.reshape(shape).astype(q.dtype), visible
-
+    """Gathers each piece's pages and attends to them, for as many tiles at once as memory allows."""
+    tiles, pieces, pages = reads.pages.shape
+    _, kv_heads, page_size, head_size = keys.shape
     count: Any = 1 if pieces == 1 else (reads.counts > 0).any(0).sum()
-    out, _ = attention.attend_by_blocks(_by_kv_head(q, tiles, kv_heads), count, piece)
-    return _by_token(out, q)
+
+    def some_tiles(inputs: tuple[Array, _Tiles]) -> Array:
+        queries, reads = inputs
+
+        def piece(c: Array) -> attention.KeyBlock:
+            index = reads.pages[:, c, None] * kv_heads + jnp.arange(kv_heads)[:, None]
+            k, v = (
+                pool.reshape(-1, page_size, head_size)
+                .at[index]
+                .get(mode="promise_in_bounds")
+                .reshape(*index.shape[:2], -1, head_size)
+                for pool in (keys, values)
+            )
+            return k, v, jnp.repeat(reads.mask[:, c, None], q.shape[1] // kv_heads, axis=2)
+
+        return attention.attend_by_blocks(queries, count, piece)[0]
+
+    inputs = _by_kv_head(q, tiles, kv_heads), reads
+    most = max(MAX_GATHERED // (pages * page_size), 1)
+    if tiles <= most:
+        return _by_token(some_tiles(inputs), q)
+    together = max(n for n in range(1, most + 1) if tiles % n == 0)
+    batches = jax.tree.map(lambda x: x.reshape(-1, together, *x.shape[1:]), inputs)
+    return _by_token(jax.lax.map(some_tiles, batches).reshape(inputs[0].shape), q)
 
 
 def _cudnn(q: Float[Array, "T H E"], reads: _Tiles, keys: Array, values: Array) -> Array:

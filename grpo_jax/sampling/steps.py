@@ -20,6 +20,7 @@ from jax.sharding import Mesh
 from jaxtyping import Array, Float, Int, UInt32
 
 from grpo_jax.models import sharding
+from grpo_jax.models.activations import Outputs
 from grpo_jax.models.decoder import Decoder, Rotation, Weights, logits, unembedding
 from grpo_jax.sampling.cache import Cache, Inputs, LayerCache, PagedAttention, Tiling, by_shard
 
@@ -36,6 +37,7 @@ class Settings:
     mesh: Mesh
     kernel: str
     page_size: int
+    keeps_outputs: bool = False  # Whether a pass returns its projections' outputs.
 
 
 class Draws(NamedTuple):
@@ -64,20 +66,21 @@ def forward(
     cache: Cache,
     inputs: Inputs,
     draws: Draws | None,
-) -> tuple[Drawn | None, Cache]:
-    """Runs one pass, and returns what was drawn and the new cache. Prefill passes no `draws`.
+) -> tuple[Drawn | None, Cache, list[Outputs]]:
+    """Runs one pass, and returns the draws, the new cache and any outputs. Prefill has no `draws`.
 
     An accelerator runs this as one program, `compiled`. A CPU calls it as it is: it has time to
     dispatch each layer, and so compiles only one.
     """
     outer, layers = weights
     x, rotation, attend = _begin(settings, tiling, outer, inputs)
-    written = []
+    written, outputs = [], []
     for own, layer_cache in zip(layers, cache, strict=True):
-        x, layer_cache = _layer(settings, own, x, rotation, attend, layer_cache)
+        x, layer_cache, projected = _layer(settings, own, x, rotation, attend, layer_cache)
         written.append(layer_cache)
+        outputs.append(projected)
     drawn = None if draws is None else _finish(settings, outer, x, inputs.positions, draws)
-    return drawn, tuple(written)
+    return drawn, tuple(written), outputs
 
 
 @functools.cache
@@ -108,18 +111,19 @@ def _layer(
     rotation: Rotation,
     paged: PagedAttention,
     cache: LayerCache,
-) -> tuple[Array, LayerCache]:
+) -> tuple[Array, LayerCache, Outputs]:
     def attend(q: Array, k: Array, v: Array, cache: LayerCache) -> tuple[Array, LayerCache]:
-        out, cache = paged(q, k, v, cache)
-        return _by_replica(settings.mesh, out), cache
+        out, cache = paged(*(_by_replica(settings.mesh, y, "tensor") for y in (q, k, v)), cache)
+        return _by_replica(settings.mesh, out, "tensor"), cache
 
-    x, cache = settings.decoder.layer(weights, x, rotation, attend, cache)
-    return _by_replica(settings.mesh, x), cache
+    outputs: Outputs = {}
+    x, cache = settings.decoder.layer(weights, x, rotation, attend, cache, outputs.setdefault)
+    return _by_replica(settings.mesh, x), cache, outputs if settings.keeps_outputs else {}
 
 
-def _by_replica(mesh: Mesh, x: Array) -> Array:
+def _by_replica(mesh: Mesh, x: Array, third_axis: str | None = None) -> Array:
     """Splits the rows over "data" alone, so that "fsdp" exchanges activations and not weights."""
-    axes = ("data", *[None] * (x.ndim - 1))
+    axes = ("data", None, third_axis, None)[: x.ndim]
     return jax.lax.with_sharding_constraint(x, sharding.place(mesh, x.shape, axes))
 
 
@@ -138,8 +142,10 @@ def _finish(settings: Settings, outer: Weights, x: Array, positions: Array, draw
     on_each_shard = jax.shard_map(
         local, mesh=settings.mesh, in_specs=rows, out_specs=rows, check_vma=False
     )
-    token_logits = logits(unembedding(outer), settings.decoder.final(outer, x))
-    return on_each_shard(_by_replica(settings.mesh, token_logits), positions, draws)
+    token_logits = logits(
+        unembedding(outer), settings.decoder.final(outer, x), settings.decoder.platform
+    )
+    return on_each_shard(_by_replica(settings.mesh, token_logits, "tensor"), positions, draws)
 
 
 def _key_at(key: UInt32[Array, " 2"], position: Array) -> Array:

@@ -127,7 +127,7 @@ def test_drafts_save_passes_and_change_no_token(platform):
         for step in range(2):  # The second step can draft from the first.
             sampler.load(tiny.tiny_weights())
             sampler.work.clear()
-            requests = [SamplingRequest(PROMPT, 20, 0.05, seed=4 * step + i) for i in range(4)]
+            requests = [SamplingRequest(PROMPT, 20, 0.2, seed=4 * step + i) for i in range(4)]
             run(sampler, requests)
         return requests, sampler.work
 
@@ -194,13 +194,14 @@ def ragged_in_xla(q, pool, lengths, tables, starts, rows_in_use, sm_scale):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("kernel", "platform"), [("cudnn", "gpu"), ("tpu", "tpu")])
+@pytest.mark.parametrize(("kernel", "platform"), [("xla", "gpu"), ("cudnn", "gpu"), ("tpu", "tpu")])
 def test_the_accelerators_kernels_are_given_the_right_pages(kernel, platform, monkeypatch):
+    monkeypatch.setattr(cache, "MAX_GATHERED", 200)  # So that tiles take turns.
     monkeypatch.setattr(cache, "_cudnn_paged", paged_in_xla)
     module = "jax.experimental.pallas.ops.tpu.ragged_paged_attention"
     monkeypatch.setattr(f"{module}.ragged_paged_attention", ragged_in_xla)
     sampler = tiny.tiny_sampler(STOPS, platform=platform, kernel=kernel, draft_tokens=2)
-    prompts = [PROMPT[: 25 + 10 * (i % 2)] + (i % 3, 1) for i in range(8)]
+    prompts = [(*PROMPT[: 25 + 10 * (i % 2)], i % 3, 1) for i in range(8)]
     for request in run(sampler, [SamplingRequest(p, 12, 0.2, i) for i, p in enumerate(prompts)]):
         assert_exact(request)
 
