@@ -36,6 +36,7 @@ from grpo_jax.types import (
 )
 
 _GROUPS, _GROUP_SIZE = 2, 8
+_SPARE_SLOTS = 32  # Two pages of cache for each episode, whose first and last are part empty.
 _FIRST_PLAIN_TOKEN = 20  # Control tokens come before it.
 
 
@@ -65,7 +66,7 @@ def workload_config(workload: str, overrides: Mapping[str, Any]) -> ConfigDict:
         "grpo.groups_per_step": _GROUPS,
         "grpo.group_size": _GROUP_SIZE,
         "system.max_batch": _GROUPS * _GROUP_SIZE,
-        "system.cache_slots": step,
+        "system.cache_slots": step + _GROUPS * _GROUP_SIZE * _SPARE_SLOTS,
         "system.microbatch_tokens": step if lengths.shared else group,
     }
     return from_fields(settings | dict(overrides))
