@@ -1,4 +1,4 @@
-"""Qwen3-4B on Enron mail, on one GPU of 80 GB. Set `--config.data.path` to the CMU maildir."""
+"""Qwen3-4B on Enron mail, on a GPU of 24 GB or more. Set `--config.data.path` to the maildir."""
 
 from ml_collections import ConfigDict
 
@@ -8,7 +8,7 @@ from grpo_jax.configs import base, enron
 def get_config(variant: str = "") -> ConfigDict:
     """Returns the config. The variant "smoke" is tiny, and needs no download."""
     config = enron.get_config()
-    config.model.update(name="Qwen/Qwen3-4B", dtype="bfloat16", context=8192)
+    config.model.update(name="Qwen/Qwen3-4B", context=8192)
     config.data.update(name="enron", num_train=4000)
     config.data.update(max_hits=10, read_chars=2000)
     config.agent.update(max_turns=8, max_tokens=512, temperature=1.0)

@@ -3,7 +3,7 @@
 grpo-jax bench step --workload=shared_prompt [--beside=trl,tunix]   seconds for one GRPO step
 grpo-jax bench gradient                                             our gradient beside TRL's
 grpo-jax bench length [--tokens=1000,10000]                         the update's memory, by length
-grpo-jax bench fit --config=qwen3_gpu --device_gb=80 [--devices=1]  memory, by compiling only
+grpo-jax bench fit --config=qwen3_gpu --device=l4 [--devices=1]     memory, by compiling only
 grpo-jax bench reuse --stream=snips --data=DIR [--beside=cosine]    share served, and share wrong
 grpo-jax bench recall --entries=100000                              a decision's time, when large
 grpo-jax bench serve --entries=100000 --seconds=300                 the proxy's delay, and its load
@@ -13,7 +13,8 @@ grpo-jax bench sandbox [--calls=45000]                              isolated Pyt
 
 Each takes --json=FILE and --config.FIELD=VALUE. With --config.model.name=random:SHAPE and
 --config.reuse.embedder=hashing no model is downloaded, but trl and tunix need a pretrained one.
-The shapes are tiny, smollm2-135m, qwen3-0.6b, qwen3-4b and qwen2.5-7b. The workloads of step are:
+The shapes are tiny, smollm2-135m, qwen3-0.6b, qwen3-1.7b, qwen3-4b and qwen2.5-7b.
+The workloads of step are:
 
   shared_prompt    2 prompts of 384 tokens, 320 of them in common; 8 completions of 48 for each
   long_completion  2 prompts of 32 tokens; 8 completions of 192 for each
@@ -58,7 +59,18 @@ _BESIDE = flags.DEFINE_list(
 )
 _TOKENS = flags.DEFINE_list("tokens", ["1000", "10000"], "For length: the tokens in a group.")
 _CONFIG = flags.DEFINE_string("config", None, "For fit: a file or a shipped name.")
-_DEVICE_GB = flags.DEFINE_float("device_gb", 80, "For fit: one device's memory.", 0)
+_DEVICE: Any = flags.DEFINE_enum(
+    "device",
+    None,
+    ["t4", "l4", "a100", "h100"],
+    "For fit: the GPU to compile for, which need not be here. The default is this machine's.",
+)
+_DEVICE_GB = flags.DEFINE_float(
+    "device_gb",
+    None,
+    "For fit: what JAX may use of one device. The default is --device's, or 80.",
+    0,
+)
 _DEVICES = flags.DEFINE_integer("devices", 1, "For fit: how many devices to simulate.", 1)
 _STREAM = flags.DEFINE_string("stream", "shop", "For reuse: see docs/results.md.")
 _DATA = flags.DEFINE_string("data", None, "For reuse: the stream's data set. For shift: incidents.")
@@ -105,7 +117,7 @@ def main(words: list[str], overrides: dict[str, str]) -> None:
             result = length.measure(from_fields(overrides), _TOKENS.value)
         case "fit":
             config = load_config(str(_CONFIG.value), overrides)
-            result = fit.check(config, _DEVICES.value, _DEVICE_GB.value)
+            result = fit.check(config, _DEVICES.value, _DEVICE_GB.value, _DEVICE.value)
         case "reuse":
             settings = (from_fields(overrides), _budgets(), _ORDERS.value, _BESIDE.value)
             result = compare.compare(_STREAM.value, _DATA.value, *settings, _BESIDE_ORDERS.value)

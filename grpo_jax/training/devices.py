@@ -20,6 +20,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import psutil
+from jax.sharding import Mesh
 
 from grpo_jax.models.decoder import Architecture
 from grpo_jax.types import InputError
@@ -28,6 +29,11 @@ _AMPERE = 8.0
 # JAX takes only 75% of a GPU unless told otherwise. The rest is for CUDA's own context and kernels.
 _GPU_FRACTION = 0.9
 _FRACTION_VARIABLES = ("XLA_PYTHON_CLIENT_MEM_FRACTION", "XLA_CLIENT_MEM_FRACTION")
+
+
+def of(mesh: Mesh) -> Any:
+    """Returns one of a mesh's devices, which are all of a kind."""
+    return mesh.devices.flat[0]
 
 
 def has_bfloat16(device: Any) -> bool:

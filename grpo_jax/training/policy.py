@@ -18,8 +18,8 @@ from grpo_jax.models.byte_tokenizer import byte_chat_format
 from grpo_jax.models.chat import ChatFormat, load_chat_format
 from grpo_jax.models.decoder import Architecture, Decoder, Weights
 from grpo_jax.models.hub import model_folder
-from grpo_jax.sampling.local_model import LocalModel
 from grpo_jax.sampling.layout import Sizes
+from grpo_jax.sampling.local_model import LocalModel
 from grpo_jax.sampling.sampler import Sampler
 from grpo_jax.training import devices, hosts, sizing
 from grpo_jax.types import InputError
@@ -88,7 +88,7 @@ def _fitting_plan(
     config: ConfigDict, architecture: Architecture, mesh: Mesh, memory: int
 ) -> Plan | None:
     """Returns the plan, or None if there is no room for one whole conversation."""
-    model, system, device = config.model, config.system, mesh.devices.flat[0]
+    model, system, device = config.model, config.system, devices.of(mesh)
     dtype = devices.dtype(model.dtype, device)
     if model.lora_rank:
         params = weights.abstract_params(architecture, mesh, dtype, frozen=True)
@@ -129,7 +129,7 @@ def _advice(config: ConfigDict, architecture: Architecture, mesh: Mesh, memory: 
     savings: dict[str, Any] = {}
     if config.system.remat == "elementwise":
         savings["system.remat"] = "auto"
-    if config.model.dtype == "float32" and devices.has_bfloat16(mesh.devices.flat[0]):
+    if config.model.dtype == "float32" and devices.has_bfloat16(devices.of(mesh)):
         savings["model.dtype"] = "bfloat16"
     if config.grpo.staleness:
         savings["grpo.staleness"] = 0

@@ -14,6 +14,7 @@ bounds on the figures of XLA's GPU compiler, which tests/compiled checks.
 
 import bisect
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -22,8 +23,10 @@ import jax.numpy as jnp
 from jax.sharding import Mesh
 from ml_collections import ConfigDict
 
+from grpo_jax.learning.logprobs import MAX_FUSED, chunk_size
 from grpo_jax.models import sharding, weights
 from grpo_jax.models.decoder import Architecture, Decoder, Weights
+from grpo_jax.sampling.cache import MAX_GATHERED, Tiling, abstract_cache
 from grpo_jax.sampling.layout import Sizes
 from grpo_jax.training import devices, hosts
 
@@ -54,7 +57,7 @@ def room(
     """Returns the sizes that fit in `memory` bytes on each device of `decoder.mesh`."""
     assert decoder.mesh is not None
     system, context, local = config.system, config.model.context, hosts.local_mesh(decoder.mesh)
-    usable = _USABLE_ON_CPU if _device(local).platform == "cpu" else _USABLE
+    usable = _USABLE_ON_CPU if sharding.platform(local) == "cpu" else _USABLE
     free = usable * (memory - resident_bytes(config, decoder.mesh, frozen, trainable))
     stale = config.grpo.staleness
 
@@ -62,6 +65,7 @@ def room(
         return _sampler_sizes(system, decoder, local, slots, context, system.max_batch)
 
     copied = bytes_per_device(sharding.abstract(local, trainable), decoder.dtype)
+    copied *= 3 if frozen else 1  # An adapter's B's are joined with zeros between them.
 
     def sampling(slots: int) -> int:
         return copied + _sampler_bytes(decoder, local, sizes(slots))
@@ -98,7 +102,7 @@ def judge_bytes(config: ConfigDict, mesh: Mesh) -> int:
 def judge(config: ConfigDict, mesh: Mesh) -> tuple[Decoder, Sizes]:
     """Returns the local judge's decoder, and its sampler's sizes."""
     settings = config.reward.judge
-    dtype = devices.dtype(settings.dtype or config.model.dtype, _device(mesh))
+    dtype = devices.dtype(settings.dtype or config.model.dtype, devices.of(mesh))
     decoder = Decoder(weights.architecture_of(settings.model), dtype)
     context = min(settings.context, decoder.architecture.context)
     return decoder, _sampler_sizes(config.system, decoder, mesh, 2 * context, context, _JUDGE_BATCH)
@@ -108,21 +112,43 @@ def gradient_bytes(decoder: Decoder, trainable: Weights, tokens: int) -> int:
     """Returns a bound on the temporaries of the gradient, for `tokens` in each row."""
     arch, mesh, itemsize = decoder.architecture, decoder.mesh, jnp.dtype(decoder.dtype).itemsize
     assert mesh is not None
-    outputs = _projected(arch) // sharding.count(mesh, "tensor")
+    tensor, is_gathered = sharding.count(mesh, "tensor"), sharding.count(mesh, "fsdp") > 1
     # Each layer keeps its input and, unless it is all recomputed, its projections' outputs.
-    kept = 4 * arch.width + (0 if decoder.remat == "full" else outputs * itemsize)
-    total = tokens * (arch.layers * kept + 4 * itemsize * outputs)
-    total += 10 * min(tokens, 1024 if _device(mesh).platform != "cpu" else 128) * arch.vocab_size
+    kept = 4 * arch.width + (0 if decoder.remat == "full" else itemsize * _projected(arch, mesh))
+    total = tokens * (arch.layers * kept + _layer_bytes(decoder, mesh))
+    total += 8 * min(tokens, chunk_size(decoder.platform)) * arch.vocab_size  # Logits and softmax.
     if decoder.fused_attention:  # The mask, and the bias that cuDNN makes of it.
-        total += 3 * tokens**2
+        total += 3 * min(tokens, MAX_FUSED) ** 2
+    table = arch.vocab_size * arch.width // tensor
+    if "params" in trainable:  # The table in the decoder's dtype, and its gradient before a split.
+        total += table * (itemsize + 4 * is_gathered)
+    elif is_gathered:
+        total += table * itemsize
     return total + bytes_per_device(trainable) + _weight_copies(decoder, mesh)
 
 
 def pass_bytes(decoder: Decoder, mesh: Mesh, sizes: Sizes) -> int:
     """Returns a bound on the temporaries of the sampler's largest pass."""
-    arch = decoder.architecture
-    activations = 16 * sizes.prefill_tokens * _projected(arch)
-    return activations + 16 * sizes.max_batch * arch.vocab_size + _weight_copies(decoder, mesh)
+    arch, platform = decoder.architecture, sharding.platform(mesh)
+    shards = sharding.count(mesh, "fsdp")  # A device projects the tokens of all of these.
+
+    def layer(tiling: Tiling) -> int:
+        slots = tiling.reads * sizes.page_size
+        total = shards * tiling.tokens * _layer_bytes(decoder, mesh)
+        if sizes.kernel == "cudnn":  # The bias, once for each head of a group.
+            total += 2 * tiling.tokens * slots * (1 + arch.heads // arch.kv_heads)
+        elif sizes.kernel == "xla":  # The mask, and a piece's keys, values, scores and softmax.
+            each_tile = 8 * (arch.kv_heads * arch.head_size + tiling.tile * arch.heads)
+            gathered = tiling.tokens // tiling.tile * slots // tiling.pieces
+            if tiling.pieces == 1:
+                gathered = min(gathered, max(slots, MAX_GATHERED))
+            total += tiling.tokens * slots + gathered * each_tile
+        return total
+
+    decode = sizes.decode_tilings(platform)[-1]
+    logits = 8 * shards * decode.tokens * arch.vocab_size
+    largest = max(layer(sizes.prefill_tilings(platform)[-1]), layer(decode) + logits)
+    return largest + _weight_copies(decoder, mesh)
 
 
 def bytes_per_device(tree: Any, dtype: Any = None) -> int:
@@ -135,10 +161,9 @@ def bytes_per_device(tree: Any, dtype: Any = None) -> int:
 
 def _sampler_bytes(decoder: Decoder, mesh: Mesh, sizes: Sizes) -> int:
     """Returns the bytes of a sampler's cache and temporaries."""
-    arch, tensor = decoder.architecture, sharding.count(mesh, "tensor")
-    heads = arch.kv_heads // tensor if arch.kv_heads % tensor == 0 else arch.kv_heads
-    slot = 2 * arch.layers * heads * arch.head_size * jnp.dtype(decoder.dtype).itemsize
-    return sizes.cache_slots * slot + pass_bytes(decoder, mesh, sizes)
+    pool = sizes.pages, sizes.page_size, sizes.kernel
+    layer, *_ = abstract_cache(decoder.architecture, mesh, decoder.dtype, *pool)
+    return decoder.architecture.layers * bytes_per_device(layer) + pass_bytes(decoder, mesh, sizes)
 
 
 def _sampler_sizes(
@@ -150,30 +175,31 @@ def _sampler_sizes(
         max_batch,
         system.prefill_tokens,
         draft_tokens=system.draft_tokens,
-        kernel=devices.sampler_kernel(_device(mesh), decoder.dtype, decoder.architecture),
+        kernel=devices.sampler_kernel(devices.of(mesh), decoder.dtype, decoder.architecture),
         block=system.cache_block,
     )
 
 
+def _layer_bytes(decoder: Decoder, mesh: Mesh) -> int:
+    """Returns the temporaries of the layer that is being computed, for each token."""
+    arch = decoder.architecture
+    return 3 * jnp.dtype(decoder.dtype).itemsize * _projected(arch, mesh) + 16 * arch.width
+
+
 def _weight_copies(decoder: Decoder, mesh: Mesh) -> int:
-    """Returns the bytes of the weights that a program holds in another form while it uses them."""
+    """Returns the bytes of the weights that a program fetches or widens while it uses them."""
     arch, itemsize = decoder.architecture, jnp.dtype(decoder.dtype).itemsize
-    layer = arch.width * (_projected(arch) + arch.mlp_width)
-    total = layer * itemsize
-    if itemsize == 2 and not devices.has_bfloat16(_device(mesh)):
-        total += 4 * (layer + arch.vocab_size * arch.width)
-    return total
+    layer = arch.width * (_projected(arch, mesh) + arch.mlp_width)
+    is_widened = itemsize < 4 and not devices.has_bfloat16(devices.of(mesh))
+    return layer * itemsize + is_widened * 4 * (layer + arch.vocab_size * arch.width)
 
 
-def _projected(arch: Architecture) -> int:
-    """Returns the number of features that a layer's projections and attention give each token."""
-    return 2 * (arch.heads + arch.kv_heads) * arch.head_size + 2 * arch.mlp_width + arch.width
+def _projected(arch: Architecture, mesh: Mesh) -> int:
+    """Returns one device's features for each token in a layer's projections and attention."""
+    split = 2 * (arch.heads + arch.kv_heads) * arch.head_size + 2 * arch.mlp_width
+    return split // sharding.count(mesh, "tensor") + arch.width
 
 
-def _most(cost: Any, budget: float, wanted: int, step: int) -> int:
+def _most(cost: Callable[[int], int], budget: float, wanted: int, step: int) -> int:
     """Returns the largest multiple of `step` within `budget`, up to `wanted` rounded up, or 0."""
     return step * bisect.bisect_right(range(step, wanted + step, step), budget, key=cost)
-
-
-def _device(mesh: Mesh) -> Any:
-    return mesh.devices.flat[0]
