@@ -256,7 +256,7 @@ def _by_token(out: Float[Array, "G K Q*H/K E"], like: Array) -> Float[Array, "T 
 
 
 def _xla(q: Float[Array, "T H E"], reads: _Tiles, keys: Array, values: Array) -> Array:
-    """Gathers each piece's pages and attends to them, for as many tiles at once as memory allows."""
+    """Gathers each piece's pages and attends to them, for as many tiles at once as it may."""
     tiles, pieces, pages = reads.pages.shape
     _, kv_heads, page_size, head_size = keys.shape
     count: Any = 1 if pieces == 1 else (reads.counts > 0).any(0).sum()

@@ -129,14 +129,16 @@ def test_drafts_save_passes_and_change_no_token(platform):
             sampler.work.clear()
             requests = [SamplingRequest(PROMPT, 20, 0.2, seed=4 * step + i) for i in range(4)]
             run(sampler, requests)
-        return requests, sampler.work
+        work = sampler.work.copy()
+        requests += run(sampler, [SamplingRequest(PROMPT, 20, 0.0)])
+        return requests, work, sampler.work["passes"] - work["passes"]
 
-    drafted, work = two_steps(tiny.tiny_sampler(platform=platform))
-    plain, plain_work = two_steps(tiny.tiny_sampler(draft_tokens=0))
+    drafted, work, greedy_passes = two_steps(tiny.tiny_sampler(platform=platform))
+    plain, plain_work, plain_greedy_passes = two_steps(tiny.tiny_sampler(draft_tokens=0))
     assert [r.ids for r in drafted] == [r.ids for r in plain]
     assert len({tuple(r.ids) for r in plain}) > 1
     assert work["tokens/drafted"] > work["tokens/drafted_and_kept"] > 5
-    assert work["passes"] < plain_work["passes"] and plain_work["tokens/drafted"] == 0
+    assert greedy_passes < 10 < plain_greedy_passes and plain_work["tokens/drafted"] == 0
     for request in drafted:
         assert_exact(request)
 
