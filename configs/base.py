@@ -198,6 +198,10 @@ def get_config() -> ConfigDict:
     # keeps only each layer's input: a third more arithmetic, for far less memory. "auto" takes the
     # first if a whole conversation then fits.
     system.remat = "auto"
+    # On one CPU device, let the update read the sampler's activations in place of its own forward
+    # products. It is off by default: the gradient then depends on the sampler's rounding, and so
+    # on how requests were batched, and a resumed run no longer equals the original bit for bit.
+    system.reuse_forward = False
     # The maximum number of tokens in one prefix tree. It is lowered if memory is short.
     system.microbatch_tokens = 1280
     system.buckets = 5  # The number of microbatch shapes: more compilation for less padding.

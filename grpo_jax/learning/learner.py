@@ -22,6 +22,7 @@ from grpo_jax.learning import losses, packing
 from grpo_jax.learning.logprobs import dense_tokens, logprobs_and_values, target_logprobs
 from grpo_jax.learning.packing import Batch
 from grpo_jax.models import sharding
+from grpo_jax.models.activations import ActivationStore, Kept
 from grpo_jax.models.decoder import Decoder, Weights
 from grpo_jax.types import Trajectory
 
@@ -51,6 +52,7 @@ class Learner:
     sizes: Sequence[int]  # The tokens in a row of a microbatch: one compilation each.
     updates_per_batch: int = 1  # Passes over a batch.
     minibatches: int = 1  # Updates in a pass, each on a part of the trajectories.
+    activations: ActivationStore | None = None  # What the sampler computed, to use again.
 
     def init(self, trainable: Weights) -> State:
         """Returns the first state. It holds copies of the weights, since `update` donates it."""
@@ -100,11 +102,17 @@ class Learner:
     def gradient(self, trainable: Weights, batches: Sequence[Batch]) -> tuple[Weights, Any]:
         """Sums the gradient, and the terms of the metrics, over the microbatches."""
         sums = _zero_sums(self.mesh, self._means, trainable)
+        settings = self.decoder, self.mesh, self.objective
         for batch in batches:
-            sums = _accumulate(
-                self.decoder, self.mesh, self.objective, self.frozen, trainable, batch, sums
-            )
+            kept = self.kept(trainable, batch)
+            sums = _accumulate(*settings, self.frozen, trainable, batch, sums, kept)
         return sums
+
+    def kept(self, trainable: Weights, batch: Batch) -> Kept | None:
+        """Returns the sampler's activations, if it computed all of `batch` with these weights."""
+        if self.activations is None:
+            return None
+        return self.activations.find(trainable, batch.tokens, batch.positions, batch.ends)
 
     def update(self, state: State, batches: Sequence[Batch]) -> tuple[State, dict[str, Array]]:
         """Takes one optimiser step, or skips it if it is not finite. It donates `state`."""
@@ -146,8 +154,12 @@ class Learner:
         filled += ["old_logprobs"] if objective.critic or self._updates_again else []
         filled += ["reference_logprobs"] if objective.kl else []
         batch = batch._replace(**dict.fromkeys(filled, batch.weight))
-        inputs = self.frozen, state.trainable, batch, self._sums(state)
-        return programs | {"gradient": _accumulate.lower(decoder, self.mesh, objective, *inputs)}
+        inputs = decoder, self.mesh, objective, self.frozen, state.trainable, batch
+        programs["gradient"] = _accumulate.lower(*inputs, self._sums(state), None)
+        if self.activations is not None:
+            kept = self.activations.at(np.zeros((self.rows, size), np.int32))
+            programs["gradient_from_kept"] = _accumulate.lower(*inputs, self._sums(state), kept)
+        return programs
 
     def _optimizer_step(self, state: State) -> Lowered:
         return _apply.lower(self.mesh, self.optimizer, state, *self._sums(state))
@@ -219,11 +231,12 @@ def _accumulate(
     trainable: Weights,
     batch: Batch,
     sums: tuple[Weights, dict[str, Array]],
+    kept: Kept | None,
 ) -> tuple[Weights, dict[str, Array]]:
     """Adds one microbatch's gradient and metric terms to `sums`."""
 
     def loss(trainable: Weights) -> tuple[Array, dict[str, Array]]:
-        inputs = decoder, objective.temperature, frozen | trainable, batch
+        inputs = decoder, objective.temperature, frozen | trainable, batch, kept
         if objective.critic:
             logprobs, values = logprobs_and_values(*inputs)
         else:

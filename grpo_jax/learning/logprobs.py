@@ -12,6 +12,7 @@ from jaxtyping import Array, Float, Int
 
 from grpo_jax.learning import losses
 from grpo_jax.learning.packing import Batch
+from grpo_jax.models.activations import Kept
 from grpo_jax.models.attention import FusedAttention, TreeAttention
 from grpo_jax.models.decoder import Attend, Decoder, Weights, logits, unembedding
 from grpo_jax.models.projections import dot
@@ -42,33 +43,35 @@ def dense_tokens(decoder: Decoder) -> int | None:
     if not (decoder.fused_attention and decoder.platform == "gpu"):
         return None
     arch = decoder.architecture
-    queries, keys = arch.heads * arch.head_size, arch.kv_heads * arch.head_size
-    return arch.width * (2 * queries + 2 * keys + 3 * arch.mlp_width) // (2 * queries)
+    weights = sum(into * out for into, out in arch.projections().values())
+    return weights // (2 * arch.heads * arch.head_size)
 
 
 def target_logprobs(
-    decoder: Decoder, temperature: float, weights: Weights, batch: Batch
+    decoder: Decoder, temperature: float, weights: Weights, batch: Batch, kept: Kept | None = None
 ) -> Float[Array, "B N"]:
     """Returns each target's log softmax(logits / temperature), computed once for each edge."""
-    return _project(decoder, temperature, weights, batch, _hidden(decoder, weights, batch))
+    return _project(decoder, temperature, weights, batch, _hidden(decoder, weights, batch, kept))
 
 
 def logprobs_and_values(
-    decoder: Decoder, temperature: float, weights: Weights, batch: Batch
+    decoder: Decoder, temperature: float, weights: Weights, batch: Batch, kept: Kept | None = None
 ) -> tuple[Float[Array, "B N"], Float[Array, "B N"]]:
     """Returns each target's log-prob, and the value of the state that it was sampled in."""
-    hidden = _hidden(decoder, weights, batch)
+    hidden = _hidden(decoder, weights, batch, kept)
     sources = jnp.take_along_axis(batch.sources, batch.edge, axis=1)
     values = jnp.take_along_axis(losses.values(weights["value"], hidden), sources, axis=1)
     return _project(decoder, temperature, weights, batch, hidden), values
 
 
-def _hidden(decoder: Decoder, weights: Weights, batch: Batch) -> Float[Array, "B T D"]:
+def _hidden(
+    decoder: Decoder, weights: Weights, batch: Batch, kept: Kept | None
+) -> Float[Array, "B T D"]:
     block = _CPU_BLOCK if decoder.platform == "cpu" else _ACCELERATOR_BLOCK
     attend: Attend = TreeAttention(batch.ends, block)
     if decoder.fused_attention and decoder.mesh and batch.ends.shape[1] <= MAX_FUSED:
         attend = FusedAttention.over(batch.ends, decoder.mesh, decoder.platform)
-    hidden, _ = decoder.apply(weights, batch.tokens, batch.positions, attend)
+    hidden, _ = decoder.apply(weights, batch.tokens, batch.positions, attend, kept)
     return hidden
 
 

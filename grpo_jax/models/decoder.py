@@ -13,7 +13,7 @@ Axes: B rows, T tokens, D width, H query heads, K key-value heads, E head size, 
 
 import functools
 import json
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Protocol
@@ -25,6 +25,7 @@ from jax.sharding import Mesh
 from jaxtyping import Array, Float, Int
 
 from grpo_jax.models import attention, projections, sharding
+from grpo_jax.models.activations import Kept
 from grpo_jax.types import InputError
 
 Weights = dict[str, Any]  # The collections "params" and, if there is an adapter, "lora".
@@ -70,6 +71,14 @@ class Architecture:
     qk_norm: bool = False
     biased: tuple[str, ...] = ()  # The projections that have a bias.
 
+    def projections(self) -> dict[str, tuple[int, int]]:
+        """Returns the numbers of inputs and outputs of each projection in a layer."""
+        queries, keys = self.heads * self.head_size, self.kv_heads * self.head_size
+        wide = self.mlp_width
+        outputs = {"q": queries, "k": keys, "v": keys, "gate": wide, "up": wide}
+        shapes = {name: (self.width, out) for name, out in outputs.items()}
+        return shapes | {"o": (queries, self.width), "down": (wide, self.width)}
+
     def rope_frequencies(self) -> np.ndarray:
         """Returns the angle per position, [E / 2]. Before any scaling it is theta^(-2i / E)."""
         frequencies = self.rope_theta ** -(np.arange(0, self.head_size, 2) / self.head_size)
@@ -85,6 +94,7 @@ SHAPES = {
     "tiny": Architecture(320, 64, 128, 2, 4, 2, 16, context=2048, rope_theta=1e4),
     "smollm2-135m": Architecture(49152, 576, 1536, 30, 9, 3, 64, context=8192, rope_theta=1e5),
     "qwen3-0.6b": Architecture(151936, 1024, 3072, 28, 16, 8, 128, context=40960, qk_norm=True),
+    "qwen3-1.7b": Architecture(151936, 2048, 6144, 28, 16, 8, 128, context=40960, qk_norm=True),
     "qwen3-4b": Architecture(151936, 2560, 9728, 36, 32, 8, 128, context=40960, qk_norm=True),
     "qwen2.5-7b": Architecture(
         152064, 3584, 18944, 28, 28, 4, 128, 32768, tied_embeddings=False, biased=("q", "k", "v")
@@ -198,15 +208,18 @@ class Decoder:
         rotation: Rotation,
         attend: Attend,
         cache: Any,
+        tap: Callable[[str, Array], Array] = lambda name, output: output,
     ) -> tuple[Float[Array, "B T D"], Any]:
         """Applies one pre-norm layer: grouped-query attention with RoPE, and then a SwiGLU MLP.
 
         `weights` and `cache` are that layer's own. Returns the new `x` and the updated cache.
+        Each projection's output passes through `tap`, which may record or replace it.
         """
         params = weights["params"]
 
         def project(h: Array, group: str) -> list[Array]:
-            return projections.project(weights, group, h, self.lora_scale, self.platform)
+            outputs = projections.project(weights, group, h, self.lora_scale, self.platform)
+            return list(map(tap, projections.GROUPS[group], outputs))
 
         projected = project(self._norm(params["attention_norm"], x), "qkv")
         q, k, v = (y.reshape(*x.shape[:2], -1, self.architecture.head_size) for y in projected)
@@ -228,29 +241,33 @@ class Decoder:
         tokens: Int[Array, "B T"],
         positions: Int[Array, "B T"],
         attend: Attend,
-        cache: Any = None,
+        kept: Kept | None = None,
     ) -> tuple[Float[Array, "B T D"], Any]:
-        """Returns the hidden states and the updated cache, which is stacked by layer if given.
+        """Returns the hidden states, and what `attend` gave as each layer's cache, stacked.
 
         The layers are scanned, so one is compiled. Frozen layers, which are not stacked, are
         fetched inside the rematerialised step, so that the backward pass keeps no copy of them.
+        With `kept`, both passes read the projections' outputs from there.
         """
         layers = {name: tree["layers"] for name, tree in weights.items() if "layers" in tree}
         frozen = () if is_stacked(weights["params"]) else layers.pop("params")
         x, rotation = self.embed(weights, tokens, positions)
+        policy = _REMAT_POLICIES[self.remat] if kept is None else attention.is_residual
 
-        @functools.partial(jax.checkpoint, policy=_REMAT_POLICIES[self.remat], prevent_cse=False)
-        def step(x: Array, scanned: tuple[Array, Weights, Any]) -> tuple[Array, Any]:
-            i, own, cache = scanned
+        @functools.partial(jax.checkpoint, policy=policy, prevent_cse=False)
+        def step(x: Array, scanned: tuple[Array, Weights]) -> tuple[Array, Any]:
+            i, own = scanned
             if frozen:
                 own = own | {"params": jax.lax.switch(i, [lambda w=w: w for w in frozen])}
             if self.mesh is not None:
                 rows = sharding.place(self.mesh, x.shape, (sharding.ROWS, None, None))
                 x = jax.lax.with_sharding_constraint(x, rows)
-            return self.layer(own, x, rotation, attend, cache)
+            if kept is None:
+                return self.layer(own, x, rotation, attend, None)
+            return self.layer(own, x, rotation, attend, None, functools.partial(kept.substitute, i))
 
-        x, cache = jax.lax.scan(step, x, (jnp.arange(self.architecture.layers), layers, cache))
-        return self.final(weights, x), cache
+        x, caches = jax.lax.scan(step, x, (jnp.arange(self.architecture.layers), layers))
+        return self.final(weights, x), caches
 
     def _norm(self, params: dict[str, Array], x: Array) -> Array:
         """Returns the RMS norm over the last axis, computed in float32."""

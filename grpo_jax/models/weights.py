@@ -71,15 +71,11 @@ def abstract_params(
     def array(*shape: int) -> jax.ShapeDtypeStruct:
         return jax.ShapeDtypeStruct(shape, dtype)
 
-    queries, keys = arch.heads * arch.head_size, arch.kv_heads * arch.head_size
-    inputs = {"o": queries, "down": arch.mlp_width}
-    outputs = {"q": queries, "k": keys, "v": keys, "gate": arch.mlp_width, "up": arch.mlp_width}
     norms = dict.fromkeys(("attention_norm", "mlp_norm"), arch.width)
     norms |= dict.fromkeys(("q_norm", "k_norm") if arch.qk_norm else (), arch.head_size)
     stack = () if frozen else (count,)
     layer = {name: {"scale": array(*stack, size)} for name, size in norms.items()}
-    for name in (*inputs, *outputs):
-        into, out = inputs.get(name, arch.width), outputs.get(name, arch.width)
+    for name, (into, out) in arch.projections().items():
         layer[name] = (
             {"kernel_t": array(out, into)} if frozen else {"kernel": array(count, into, out)}
         )

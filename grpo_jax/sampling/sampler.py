@@ -27,6 +27,7 @@ import numpy as np
 from jax.sharding import Mesh
 
 from grpo_jax.models import sharding
+from grpo_jax.models.activations import ActivationStore, Outputs
 from grpo_jax.models.decoder import Decoder, Weights
 from grpo_jax.models.weights import for_sampling
 from grpo_jax.sampling import layout, steps
@@ -54,6 +55,7 @@ class Sampler:
       cache_shapes: the cache's shapes and shardings. It is allocated on first use.
       platform: the kind of device that shapes and programs are chosen for. It is the mesh's own
         unless one is given, as it is to test an accelerator's path on a CPU.
+      activations: if given, it is handed the projections of each token that is computed.
     """
 
     def __init__(
@@ -63,6 +65,7 @@ class Sampler:
         sizes: Sizes,
         stop_ids: Sequence[int],
         platform: str | None = None,
+        activations: ActivationStore | None = None,
     ) -> None:
         self.decoder, self.mesh, self.sizes, self.stop_ids = decoder, mesh, sizes, tuple(stop_ids)
         self.platform = platform or mesh.devices.flat[0].platform
@@ -72,9 +75,13 @@ class Sampler:
         )
         self.prefill_tilings = sizes.prefill_tilings(self.platform)
         self.decode_tilings = sizes.decode_tilings(self.platform)
-        self._settings = steps.Settings(decoder, mesh, sizes.kernel, sizes.page_size)
+        self._settings = steps.Settings(
+            decoder, mesh, sizes.kernel, sizes.page_size, bool(activations)
+        )
         self._forward = steps.forward if self.platform == "cpu" else steps.compiled(self.platform)
         self._drafter = Drafter(self.stop_ids)  # It outlives the weights, to use earlier steps.
+        self.activations = activations
+        self._outputs: list[Outputs] = []  # The last pass's.
         self._weights: Any = None
         self._cache: Any = None
         self.forget()
@@ -170,6 +177,7 @@ class Sampler:
             tiling = (fitting or snug[-1:] or self.prefill_tilings)[0]
             placed = [layout.place(own, tiling, self.sizes) for own in runs]
             self._run(placed, tiling, passes=0)
+            self._keep(placed[0])
             for run in (run for own in placed for run in own):
                 run.row.cached += len(run.tokens)
                 self.work["tokens/prefill"] += len(run.tokens)
@@ -250,6 +258,7 @@ class Sampler:
         passes = tokens.shape[1]
         tokens, logprobs, start = tokens.ravel().tolist(), logprobs.ravel().tolist(), 0
         became: dict[Row, list[Row]] = {}
+        accepted = []
         for run in runs:
             inputs, written = run.tokens + tokens[start : start + passes - 1], []
             for member in run.row.members:
@@ -265,18 +274,28 @@ class Sampler:
                 start += len(inputs)
             became[run.row] = shard.extend(run.row, inputs, written, self._drafter)
             computed = max(map(len, written))
+            accepted.append(run._replace(tokens=run.tokens[:computed]))
             self.work["tokens/decode"] += computed
             self.work["tokens/drafted"] += len(run.tokens) - 1
             self.work["tokens/drafted_and_kept"] += min(computed, len(run.tokens)) - 1
         shard.rows = [branch for row in shard.rows for branch in became[row]]
         shard.pool.mark_written()
+        self._keep(accepted)
+
+    def _keep(self, runs: list[Run]) -> None:
+        """Stores the last pass's activations, which is done only on one CPU device."""
+        if self.activations:
+            spans = [
+                (r.row.tokens(0, r.position) + r.tokens, len(r.tokens), r.offset) for r in runs
+            ]
+            self.activations.add(self._outputs, spans)
 
     def _run(self, runs: list[list[Run]], tiling: Tiling, passes: int) -> list[tuple[Any, Any]]:
         """Starts a prefill if `passes` is 0, or else a burst. Returns each pass's draws."""
         inputs, draws = jax.device_put(self._arrays(runs, tiling, passes > 0), by_shard(self.mesh))
         results = []
         for _ in range(max(passes, 1)):
-            drawn, self._cache = self._forward(
+            drawn, self._cache, self._outputs = self._forward(
                 self._settings, tiling, self._weights, self._cache, inputs, draws
             )
             if drawn is not None:

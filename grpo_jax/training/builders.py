@@ -7,12 +7,14 @@ from dataclasses import dataclass, fields, replace
 
 import jax.numpy as jnp
 import optax
+import psutil
 from ml_collections import ConfigDict
 
 from grpo_jax import references
 from grpo_jax.learning import losses
 from grpo_jax.learning.learner import Learner
 from grpo_jax.learning.losses import Critic, Objective
+from grpo_jax.models.activations import ActivationStore
 from grpo_jax.models.chat import ChatFormat
 from grpo_jax.sampling.sampler import Sampler
 from grpo_jax.stages import rewards
@@ -88,9 +90,10 @@ def build_trainer(
     model = build_model(config, chat, plan)
     rollout = build_rollout(config, suite, model, agent, memory_use)
     untrained = functools.partial(policy.load_untrained, config, plan)
+    learner = replace(build_learner(config, plan), activations=model.sampler.activations)
     return Trainer(
         chains=one_by_one(suite.train) if chains is None else chains,
-        trainee=LanguageTrainee(model, build_learner(config, plan), plan.trainable, untrained),
+        trainee=LanguageTrainee(model, learner, plan.trainable, untrained),
         rollout=replace(rollout, evaluation_chains=evaluation_chains),
         stage=stage,
         groups_per_step=config.grpo.groups_per_step,
@@ -123,7 +126,19 @@ def build_rollout(
 def build_model(config: ConfigDict, chat: ChatFormat, plan: policy.Plan) -> PolicyModel:
     """Returns the policy as a language model, with no weights loaded yet."""
     settings = plan.decoder, hosts.local_mesh(plan.mesh), plan.sampler_sizes, chat.stop_ids
-    return PolicyModel(functools.partial(Sampler, *settings), chat, config.model.context)
+    sampler = functools.partial(Sampler, *settings, activations=_build_store(config, plan))
+    return PolicyModel(sampler, chat, config.model.context)
+
+
+def _build_store(config: ConfigDict, plan: policy.Plan) -> ActivationStore | None:
+    """Returns the store that `system.reuse_forward` asks for, of up to a quarter of the memory."""
+    if not config.system.reuse_forward:
+        return None
+    if config.grpo.staleness or plan.mesh.size > 1 or plan.decoder.platform != "cpu":
+        raise InputError("system.reuse_forward needs a single CPU device, and grpo.staleness=0.")
+    arch, size = plan.decoder.architecture, psutil.virtual_memory().total // 4
+    widths = {name: out for name, (_, out) in arch.projections().items()}
+    return ActivationStore(widths, arch.layers, plan.decoder.dtype, plan.mesh, size)
 
 
 def build_objective(config: ConfigDict, plan: policy.Plan) -> Objective:

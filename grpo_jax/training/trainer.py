@@ -97,13 +97,15 @@ class LanguageTrainee:
         self.act_with(state.trainable)
         self.model.sampler.warm_up()
 
-    def act_with(self, trainable: Weights, version: int = 0) -> None:
-        """Loads these weights into the sampler."""
+    def act_with(self, trainable: Weights, version: int | None = None) -> None:
+        """Loads these weights into the sampler. A training step gives their `version`."""
+        if activations := self.model.sampler.activations:
+            activations.start(None if version is None else trainable)
         self.model.sampler.work.clear()
         frozen = self.learner.frozen
         if not self._gathered or self._gathered[0] is not frozen:
             self._gathered[:] = frozen, hosts.local_copy(frozen, self.mesh)
-        self.model.load(self._gathered[1] | hosts.local_copy(trainable, self.mesh), version)
+        self.model.load(self._gathered[1] | hosts.local_copy(trainable, self.mesh), version or 0)
 
     def stop_acting(self) -> Metrics:
         """Frees the sampler's cache, and returns its token counts and times."""
@@ -128,6 +130,9 @@ def learn(
         "tokens/update_scored": sum(int((np.asarray(b.sources) >= 0).sum()) for b in batches),
         "tokens/update_padded": sum(np.size(batch.tokens) for batch in batches),
     }
+    if learner.activations:
+        reused = [b for b in packed[0] if learner.kept(state.trainable, b)]
+        metrics["tokens/update_reused"] = sum(int(np.count_nonzero(b.ends)) for b in reused)
     prepared = iter(learner.whiten([learner.prepare(state, batch) for batch in batches]))
     minibatches = [[next(prepared) for _ in part] for part in packed if part]
     history = collections.defaultdict(list)
