@@ -119,12 +119,13 @@ def _search(store: Store, query: str) -> None:
 
 
 def _forget(store: Store, ids: list[str]) -> None:
+    from grpo_jax.reuse.episodes import with_later_rounds
     from grpo_jax.runs.forget import forget
 
     text, partition, dry_run = _CONTAINING.value, _PARTITION.value, _DRY_RUN.value
     if text == "" or not (ids or text or partition):
         raise InputError("Say what to forget: ids, --containing or --partition.")
-    known = [_record(store, id).entry.id for id in ids] or None
+    known = with_later_rounds(store, [_record(store, id).entry for id in ids]) or None
     if dry_run:
         for entry in store.matching(known, containing=text, partition=partition):
             print(_line(entry))

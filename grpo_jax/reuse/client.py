@@ -232,8 +232,8 @@ class MemoryClient:
 
     def _follow(self, call: SdkCall, given: Mapping[str, Any], identity: str) -> None:
         """Places a call in its conversation."""
-        headers = call.fields.get("extra_headers") or {}
-        names = (v for k, v in headers.items() if k.lower() == CONVERSATION_HEADER and _is_given(v))
+        headers = [*(call.fields.get("extra_headers") or {}).items(), *_headers(self._client)]
+        names = (v for k, v in headers if k.lower() == CONVERSATION_HEADER and _is_given(v))
         name, caller = str(next(names, "")).strip(), self._tenant or identity
         with contextlib.suppress(LookupError, TypeError, AttributeError):  # It is malformed.
             call.thread = Thread(caller, user_of(given), given["messages"], name)

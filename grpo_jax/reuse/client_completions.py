@@ -15,10 +15,11 @@ from openai.types.chat import ChatCompletion, ChatCompletionChunk
 
 from grpo_jax.clients.openai_wire import error_status, read_reply, write_completion
 from grpo_jax.clients.streams import StreamedCompletion, chunks_of
-from grpo_jax.reuse.conversations import Conversations, Thread, covered
+from grpo_jax.reuse.conversations import Conversations, Thread
 from grpo_jax.reuse.credentials import Credential, Verdict, verdict_of
-from grpo_jax.reuse.engine import Reuse, check_reward
+from grpo_jax.reuse.engine import Reuse
 from grpo_jax.reuse.handover import Attempts, Provider, new_completion_id
+from grpo_jax.reuse.ratings import check_reward, covered
 from grpo_jax.reuse.tracking import EpisodeState, Exchange, Round, may_repeat, with_suffix
 from grpo_jax.types import InputError, ModelError
 

@@ -1,4 +1,4 @@
-"""Follows a conversation from one request to the next, and says which rounds a rating covers.
+"""Follows a conversation from one request to the next.
 
 A conversation is one episode, and each of its user messages opens a `Round`. A request names its
 conversation in `x-conversation-id`, or else is known by the latest reply in its history, which
@@ -13,7 +13,7 @@ import re
 import threading
 import time
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -226,22 +226,6 @@ def _choose(links: Sequence[_Link], reply: _Reply, is_latest: bool) -> _Link | N
         if reply.is_telling or is_later:
             return alike[0]
     return max((link for link in links if link.next is None), key=score, default=None)
-
-
-def covered(rounds: Iterable[Round]) -> list[Round]:
-    """Returns the rounds that a rating of their whole conversation goes to, the latest one last.
-
-    The rating is the latest round's own. An earlier round takes it unless it has its own, or was
-    tried again and the conversation went on from another attempt.
-    """
-    in_order = sorted(rounds, key=lambda round: round.replied)
-    if (latest := in_order[-1]).is_rated:  # This rating may be for a later round that got no reply.
-        latest = next((r for r in in_order if r.previous == latest.id and not r.replied), latest)
-    earlier = [round for round in in_order if round is not latest]
-    continued = {round.previous for round in in_order}
-    attempts = sorted(in_order, key=lambda round: (round is latest, round.id in continued))
-    kept = {(round.previous, round.asked): round.id for round in attempts}
-    return [*(r for r in earlier if kept[r.previous, r.asked] == r.id and not r.is_rated), latest]
 
 
 def _text(message: Mapping[str, Any]) -> str:

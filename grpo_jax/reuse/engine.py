@@ -44,8 +44,9 @@ from grpo_jax.reuse.examples import example_for
 from grpo_jax.reuse.handover import Provider, Recent, new_call_id
 from grpo_jax.reuse.lookups.pool import Lookup, Lookups
 from grpo_jax.reuse.policy import ReusePolicy, fit_policy
-from grpo_jax.reuse.policy.learners import LearnerPool, PartitionLearner
+from grpo_jax.reuse.policy.learners import LearnerPool
 from grpo_jax.reuse.prompt_values import PromptValues
+from grpo_jax.reuse.ratings import check_reward, retire_on_failure
 from grpo_jax.reuse.reasons import LOOK_UP
 from grpo_jax.reuse.recall import Decision, Neighbour, Offer, declined, recall
 from grpo_jax.reuse.requests import Bypass, ChatRequest
@@ -59,12 +60,6 @@ _COUNTS = (
     *("replay", "adapt", LOOK_UP, "regenerate", "audit", "shadow"),
     *("audits_wrong", "audited_repeats", "model_disagreed", "checked", "wrong", "wrong_calls"),
 )
-
-
-def check_reward(reward: float) -> None:
-    """Raises `InputError` unless the reward is a number from 0 to 1."""
-    if isinstance(reward, str) or not 0 <= reward <= 1:
-        raise InputError(f"A reward is a number from 0 to 1, not {reward!r}.")
 
 
 def _with_lookup(offer: Offer, lookup: Lookup | None, request: ChatRequest) -> Offer:
@@ -138,7 +133,8 @@ class Reuse:
         self.rollout: Rollout = read_rollout(rollout)
         self.reuse_unrated, self.redact = reuse_unrated, redact and guarded(redact)
         fit = functools.partial(fit, error_budget=error_budget, seed=seed)
-        self._learners, self._random = LearnerPool(store, fit, background), random.Random(seed)
+        self._learners = LearnerPool(store, fit, error_budget, background)
+        self._random = random.Random(seed)
         self._lookups = Lookups(
             store,
             waste_budget=waste_budget,
@@ -314,7 +310,7 @@ class Reuse:
         stored = Stored(entry)
         learner = self._learners.get(entry.partition, stored.schemas, self.trusts_unrated)
         if entry.kind != SUCCESS:
-            self._retire_on_failure(learner, stored, reward)
+            retire_on_failure(learner, stored, reward)
 
     def prepare(
         self,
@@ -364,7 +360,7 @@ class Reuse:
         self._lookups.wait()
 
     def close(self, wait: bool = True) -> None:
-        """Closes the store. With `wait`, a training under way (which stores nothing) ends first."""
+        """Closes the store. With `wait`, a training under way ends and is saved first."""
         self._lookups.close(wait)
         self._learners.close(wait)
         self.store.close()
@@ -479,28 +475,3 @@ class Reuse:
             if first and not first.entry.payload.get("given_twice"):
                 payload = {**first.entry.payload, "given_twice": True}
                 self.store.replace(replace(first.entry, payload=payload))
-
-    def _retire_on_failure(self, learner: PartitionLearner, failed: Stored, reward: float) -> None:
-        """Retires the episodes that were repeated, and the same episode under other prompts.
-
-        One failure does not retire a program, but its next use is audited.
-        """
-        if not (episode := failed.episode):
-            return
-        reused = failed.reused & set(range(len(episode.turns)))
-        if not (reused or failed.source.prompt.values):
-            return
-        first = min(reused, default=None)
-        for kind in (SUCCESS, UNRATED):
-            for entry in self.store.entries(learner.partition, kind, episode.query):
-                other = Stored(entry).episode
-                was_repeated = (
-                    other
-                    and first is not None
-                    and other.next_turn(episode.before(first)) == episode.turns[first]
-                )
-                if was_repeated or other == episode:
-                    self.store.replace(rated(entry, reward))
-        if reused and (learned := learner.learned):
-            branches = learned.adapter.branches(episode)
-            learner.branches_to_audit.update(branches[depth] for depth in reused)

@@ -14,6 +14,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from grpo_jax.memory.records import digest
+from grpo_jax.memory.store import Store
 from grpo_jax.records import from_data, to_data
 from grpo_jax.reuse.prompt_values import Fingerprint, PromptValues, without_seal
 from grpo_jax.reuse.steps import Episode, read_episode, turn_key
@@ -218,6 +219,32 @@ def by_conversation(trajectory: Trajectory) -> list[Trajectory]:
 def trajectory_of(entry: Entry) -> Trajectory:
     """Returns the trajectory that an entry holds."""
     return from_data(Trajectory, entry.payload["trajectory"])
+
+
+def spoken_in(entry: Entry) -> tuple[Message, ...]:
+    """Returns an entry's conversation, without its system messages."""
+    return tuple(m for m in trajectory_of(entry).conversations[0].messages if m.role != "system")
+
+
+def goes_on_from(later: Sequence[Message], earlier: Sequence[Message]) -> bool:
+    """Returns whether one history begins with the texts of another, or is the same."""
+    texts = (
+        ["".join(m.content.split()) for m in some[: len(earlier)]] for some in (later, earlier)
+    )
+    return next(texts) == next(texts)
+
+
+def with_later_rounds(store: Store, entries: Sequence[Entry]) -> list[str]:
+    """Returns the entries' ids, and those of the later rounds that hold one as their history."""
+    ids = [entry.id for entry in entries]
+    rounds = [entry for entry in entries if entry.kind in KINDS]
+    for partition in {entry.partition for entry in rounds}:
+        histories = [spoken_in(entry) for entry in rounds if entry.partition == partition]
+        for other in (record.entry for record in store.records(partition)):
+            if other.kind in KINDS and other.query.endswith(CONTINUED) and other.id not in ids:
+                later = spoken_in(other)
+                ids += [other.id] * any(goes_on_from(later, history) for history in histories)
+    return ids
 
 
 def check_entry(entry: Entry) -> None:

@@ -27,9 +27,10 @@ from grpo_jax.reuse.episodes import (
     ASKER,
     CONTINUED,
     Stored,
+    goes_on_from,
     partition_key,
     schemas_of,
-    trajectory_of,
+    spoken_in,
 )
 from grpo_jax.reuse.prompt_values import PromptValues
 from grpo_jax.reuse.requests import ChatRequest
@@ -108,26 +109,18 @@ def _nearest(
     query = "\n".join(hidden or said)
     hits = [hit for kind in kinds for hit in store.search(partition, kind, query, _NEIGHBOURS)]
     entries = [hit.entry for hit in sorted(hits, key=lambda hit: -hit.similarity)]
-    histories = {entry.id: _spoken(entry) for entry in entries}
+    histories = {entry.id: spoken_in(entry) for entry in entries}
     for entry in entries:
         history = histories[entry.id]
         is_greeting = len(query.split()) < _MIN_WORDS and len(said) == 1
         if is_greeting and request.tools and not any(m.tool_calls for m in history):
             return None
         later = (e for e in entries if e.query.endswith(CONTINUED) or e is entry)
-        fuller = [e for e in later if _texts(histories[e.id][: len(history)]) == _texts(history)]
+        fuller = [e for e in later if goes_on_from(histories[e.id], history)]
         for found in sorted(fuller, key=lambda e: -len(histories[e.id])):
             if _write(found, request, prompt):
                 return found.id
     return None
-
-
-def _spoken(entry: Entry) -> list[Message]:
-    return [m for m in trajectory_of(entry).conversations[0].messages if m.role != "system"]
-
-
-def _texts(messages: Sequence[Message]) -> list[str]:
-    return [message.content for message in messages]
 
 
 def _write(entry: Entry, request: ChatRequest, prompt: PromptValues) -> str | None:
@@ -137,7 +130,7 @@ def _write(entry: Entry, request: ChatRequest, prompt: PromptValues) -> str | No
     context |= {k: v for k, v in entry.payload["context"].items() if k == "tool_choice"}
     if partition_key(context, prompt, request.tools, request.model) != entry.partition:
         return None
-    stored, history = Stored(entry), _spoken(entry)
+    stored, history = Stored(entry), spoken_in(entry)
     theirs, ours, schemas = stored.source.prompt, prompt.fingerprint, schemas_of(request.tools)
     called = {call.name for message in history for call in message.tool_calls} & schemas.keys()
     if theirs.setting != ours.setting or any(stored.schemas[n] != schemas[n] for n in called):

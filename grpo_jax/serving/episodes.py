@@ -9,8 +9,9 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from grpo_jax.memory.records import digest
-from grpo_jax.reuse.conversations import Conversations, Thread, covered
+from grpo_jax.reuse.conversations import Conversations, Thread
 from grpo_jax.reuse.engine import Reuse
+from grpo_jax.reuse.ratings import covered
 from grpo_jax.reuse.tracking import EpisodeState, Exchange, Round, may_repeat
 from grpo_jax.serving.ledger import Ledger, Receipt, Workers
 from grpo_jax.types import Message

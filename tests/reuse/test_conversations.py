@@ -10,6 +10,7 @@ from starlette.responses import JSONResponse
 
 from grpo_jax.api import InputError, MemoryClient
 from grpo_jax.reuse.conversations import Conversations, Thread
+from grpo_jax.reuse.episodes import with_later_rounds
 from grpo_jax.serving.tenants import Tenants
 from grpo_jax.types import Message
 from tests.providers.test_contract import connections, joined
@@ -262,6 +263,17 @@ def test_a_forgotten_conversation_stores_no_later_round(open_front):
     with pytest.raises(InputError):
         front.rate(chat.id, 1)
     assert not front.kinds()
+
+
+@pytest.mark.parametrize("open_front", ["client"], indirect=True)
+def test_forgetting_a_round_takes_the_later_rounds_that_hold_it(open_front):
+    front = open_front()
+    Chat(front).say("Who has 1?", "And 2?", "And 3?")
+    Chat(front).say("Who has 4?", "And 5?")
+    store = front.reuse.store
+    second = [e for e in store.entries() if e.payload["trajectory"]["answer"] == "At D2x."]
+    store.forget(with_later_rounds(store, second))
+    assert list(front.kinds()) == ["At D1x.", "At D4x.", "At D5x."]
 
 
 def test_look_ups_are_shared_by_users_but_their_values_never_are(open_front, provider):
