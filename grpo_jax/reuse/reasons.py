@@ -104,7 +104,8 @@ _NOT_SERVED = {
     "logprobs": ("The request asks for log-probs.", "Leave out `logprobs`."),
     "provider_state": (
         "The request refers to state that the provider holds.",
-        "Send the whole history in place of `previous_response_id` or `conversation`.",
+        "Send the whole history in place of `previous_response_id` or `conversation`. Give"
+        " Anthropic's tool runner thread=False.",
     ),
     "too_long": ("The request is over 1 MB or 512 messages.", "Trim or summarise the history."),
     "unreadable": ("The request is not valid for its API.", "See the provider's error."),

@@ -1,7 +1,6 @@
 """The `anthropic` SDK works through the proxy, and the provider's rules on thinking are kept."""
 
 import asyncio
-import itertools
 import json
 
 import anthropic
@@ -192,7 +191,7 @@ def test_the_sdk_is_relayed_unaltered_and_then_served(agent, caller, provider, s
 
 
 @pytest.mark.slow
-def test_the_sdks_tool_runner_gets_look_ups_in_later_rounds(agent, provider):
+def test_the_sdks_tool_runner_gets_look_ups_in_later_rounds(agent, caller, provider):
     @anthropic.beta_tool
     def ticket(id: str) -> str:
         """Gets a ticket."""
@@ -203,18 +202,21 @@ def test_the_sdks_tool_runner_gets_look_ups_in_later_rounds(agent, provider):
         """Gets a person."""
         return stack.run_tool("person", id)
 
-    def model_calls(number):
+    def model_calls(number, thread=False):
+        caller.service.reuse.wait()
         provider.requests.clear()
         history = [user(TEXT), assistant(TEXT), user(TEXT | {"text": f"Who has {number} now?"})]
         fields = {"model": "m", "max_tokens": 99, "thinking": ADAPTIVE, "stream": True}
         fields |= {"messages": history, "metadata": {"user_id": f"user-{number}"}}
+        fields["thread"] = thread
         runner = agent.sdk.beta.messages.tool_runner(tools=[ticket, person], **fields)
         assert runner.until_done().content[-1].text == f"At D{number}x."
         return len(provider.requests)
 
-    numbers = itertools.count(1000, 7)
-    assert model_calls(next(numbers)) == 3
-    stack.eventually(lambda: model_calls(next(numbers)) == 1, 120)
+    assert model_calls(1000) == 3
+    assert any(model_calls(number) == 1 for number in range(1007, 1300, 7))
+    assert model_calls(2000, anthropic.omit) == 3  # The provider then holds the history.
+    assert caller.status()["bypasses"] == {"provider_state": 3}
 
 
 def test_a_checkpoint_answers_in_this_format_too():
