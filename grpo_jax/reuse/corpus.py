@@ -71,8 +71,8 @@ class Example:
 class Corpus:
     """Holds the adapter's training data: a partition's latest trusted episodes, traced.
 
-    It leaves out episodes that are dated, are too long to trace, or used a tool whose schema
-    differs from `schemas`.
+    It leaves out episodes that are too long to trace, or used a tool whose schema differs from
+    `schemas`. Dated episodes are no programs, but they show the policy where proposals go wrong.
     """
 
     def __init__(self, trusted: Trusted, schemas: Schemas) -> None:
@@ -95,8 +95,8 @@ class Corpus:
                 continue
             stored = Stored(record.entry)
             episode = stored.episode_under(self._schemas)
-            if episode and is_traceable(episode) and not (program := Program(episode)).is_dated:
-                self.examples[id] = Example(position, program, stored.source)
+            if episode and is_traceable(episode):
+                self.examples[id] = Example(position, Program(episode), stored.source)
                 self._by_query[episode.query][id] = episode
                 self._direct.pop(episode.query, None)
                 self._drop(list(self._by_query[episode.query])[:-MAX_PER_QUERY])
@@ -123,9 +123,9 @@ class Corpus:
         return self._direct[query]
 
     def programs(self) -> dict[str, Program]:
-        """Returns the programs to train on, by id: those that made no needless call."""
+        """Returns the programs to train on, by id: the undated ones with no needless call."""
         found = ((id, example.program) for id, example in self.examples.items())
-        return {id: program for id, program in found if id in self.direct(program.query.text)}
+        return {id: p for id, p in found if not p.is_dated and id in self.direct(p.query.text)}
 
     def _drop(self, ids: Iterable[str]) -> None:
         for id in ids:

@@ -1,10 +1,11 @@
 import itertools
 import json
+import random
 
 import pytest
 
 from grpo_jax.memory.embedders import load_embedder
-from grpo_jax.reuse.adapter import Adapter, Refusal
+from grpo_jax.reuse.adapter import Adapter, Novelty, Refusal
 from grpo_jax.reuse.adapter.templates import learn_rewording
 from grpo_jax.reuse.adapter.tracing import Program
 from grpo_jax.reuse.steps import Call, CallResult, Episode, Step
@@ -23,13 +24,16 @@ def asked(query, /, **arguments):
 
 def learn(episodes):
     programs = {str(i): Program(episode) for i, episode in enumerate(episodes)}
-    adapter = Adapter(programs, load_embedder("hashing").embed_words)
+    embedder = load_embedder("hashing")
+    adapter = Adapter(programs, embedder.embed, embedder.embed_words)
 
-    def propose(query, *steps):
+    def propose(query, *steps, up_to=Novelty.SEEN):
+        """By default, gives what a policy that has no labels for new wordings could serve."""
         try:
-            return adapter.propose(Episode(query, steps), lambda _: [], lambda _: True).turn
+            proposal = adapter.propose(Episode(query, steps), lambda _: [], lambda _: True)
         except Refusal:
             return None
+        return proposal.turn if proposal.features.novelty <= up_to else None
 
     return propose
 
@@ -82,6 +86,51 @@ def test_a_constraint_with_no_place_is_not_adapted(flights, query):
     assert flights(query) is None
 
 
+@pytest.mark.parametrize(
+    ("query", "novelty"),
+    [
+        ("From Oslo to Rome", Novelty.REARRANGED),
+        ("Just fly from Oslo to Rome", Novelty.NEW_WORDS),
+    ],
+)
+def test_a_new_wording_is_proposed_and_marked_for_the_policy(flights, query, novelty):
+    assert flights(query, up_to=novelty) == call(origin="OSLO", to="Rome")
+    assert flights(query, up_to=novelty - 1) is None
+
+
+@pytest.mark.parametrize(
+    "query",
+    [
+        "Don't fly from Oslo to Rome",
+        "Never fly from Oslo to Rome",
+        "2 fly from Oslo to Rome",
+        "Two fly from Oslo to Rome",
+        "Tomorrow fly from Oslo to Rome",
+    ],
+)
+def test_no_policy_is_offered_a_new_negation_number_or_day(flights, query):
+    assert flights(query, up_to=Novelty.NEW_WORDS) is None
+
+
+def test_nor_a_query_that_lacks_the_negation_of_every_stored_one():
+    propose = learn(asked(f"List mail not from {p}", skip=p) for p in PEOPLE)
+    assert propose("List mail not from Kim") == call(skip="Kim")
+    assert propose("List mail from Kim", up_to=Novelty.NEW_WORDS) is None
+
+
+def test_lower_case_queries_fill_any_of_many_optional_arguments():
+    rng, names = random.Random(0), [name.lower() for name in CITIES + PEOPLE]
+    cues = ["from", "to", "via", "for", "with", "near", "by", "under"]
+
+    def request():
+        values = dict(zip(rng.sample(cues, rng.randint(1, 4)), rng.sample(names, 4), strict=False))
+        return " ".join(["search", *(f"{cue} {value}" for cue, value in values.items())]), values
+
+    propose = learn(asked(query, **values) for query, values in (request() for _ in range(100)))
+    for query, values in (request() for _ in range(20)):
+        assert propose(query, up_to=Novelty.REARRANGED) == call(**values)
+
+
 def test_words_that_were_traced_to_nothing_must_stay_and_keep_their_order():
     template = "Be brief. " * 50
     propose = learn([asked(f"{template}Enable the alarm", id=7), asked("From A to B", route=1)])
@@ -93,7 +142,7 @@ def test_words_that_were_traced_to_nothing_must_stay_and_keep_their_order():
 def test_sums_keep_their_operands_apart():
     propose = learn(asked(f"What is {a}+{b}?", a=a, b=b) for a in range(1, 6) for b in range(1, 6))
     assert propose("What is 21+1?") == call(a=21, b=1)
-    assert propose("What is 21-1?") is None
+    assert propose("What is 21-1?", up_to=Novelty.NEW_WORDS) is None
 
 
 def test_two_arguments_that_once_held_the_same_value_stay_apart():

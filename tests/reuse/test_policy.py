@@ -1,14 +1,15 @@
 import numpy as np
 import pytest
 
-from grpo_jax.reuse.adapter import Features
+from grpo_jax.reuse.adapter import Features, Novelty
 from grpo_jax.reuse.policy import Drift, Outcome, fit_policy
 
 
-def outcomes(n, chance, seed=0, is_answer=0):
+def outcomes(n, chance, seed=0, is_answer=0, novelty=Novelty.SEEN):
     """Random features; `chance` turns them into the probability of being right."""
     rng = np.random.default_rng(seed)
     rows = [Features(is_answer, *row) for row in rng.random((n, len(Features._fields) - 1))]
+    rows = [row._replace(novelty=novelty) for row in rows]
     return [
         Outcome(seed * 10**6 + i, "adapt", f, rng.random() < chance(f)) for i, f in enumerate(rows)
     ]
@@ -40,6 +41,16 @@ def test_easy_answers_do_not_pay_for_wrong_calls():
     policy = fit_policy(known, 0.05, 0)
     assert served(policy, outcomes(100, lambda _: 1, 2)) == []
     assert len(served(policy, outcomes(100, lambda _: 1, 2, is_answer=1))) > 90
+
+
+def test_a_new_wording_is_served_only_on_labels_for_wordings_that_new():
+    def sure(n, seed, novelty):
+        return outcomes(n, lambda _: 1, seed, novelty=novelty)
+
+    known = sure(250, 0, Novelty.SEEN) + sure(200, 1, Novelty.KNOWN_WORDS)
+    policy = fit_policy(known + sure(20, 2, Novelty.NEW_WORDS), 0.05, 0)
+    counts = [len(served(policy, sure(100, 3, novelty))) for novelty in Novelty]
+    assert min(counts[:3]) > 90 and counts[3] == 0
 
 
 @pytest.mark.parametrize(

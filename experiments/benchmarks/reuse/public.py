@@ -64,7 +64,9 @@ def requests(folder: Path, seed: int) -> Stream:
     if not rows:
         raise ValueError("requests.jsonl is empty")
     for number, row in enumerate(rows, 1):
-        if not all(isinstance(row, dict) and isinstance(row.get(k), t) for k, t in _REQUEST.items()):
+        if not all(
+            isinstance(row, dict) and isinstance(row.get(k), t) for k, t in _REQUEST.items()
+        ):
             raise ValueError(f"request {number} needs text in query and tool, and object arguments")
     found = [GoldCall(row["query"], Call(row["tool"], row["arguments"])) for row in rows]
     return _shuffled(found, seed, min(3000, (len(found) + 2) // 3))

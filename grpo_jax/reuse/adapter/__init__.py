@@ -5,23 +5,25 @@ program: a sequence of moves, which are turns with holes for the values that cam
 from a tool result (`tracing`, `templates`). A proposal then takes four steps:
 
 1. A logistic regression picks the first turn's tools (`wording.Router`).
-2. A CRF for those tools tags the values in the query (`tagger`).
+2. A CRF for those tools and a small LSTM tag the values in the query (`tagger`).
 3. A regression over the nearest wordings picks one of the moves that stored programs made at this
    point. The fresh tool results decide between moves with the same wording (`plans`).
 4. The move's holes are filled (`templates.fill`).
 
-The policy then decides whether the proposal is served. Whatever it would say, the adapter raises
-`Refusal`, and the model writes the turn, if:
+The policy then decides whether the proposal is served, by `Features` that say, among other things,
+how new the query's wording is. Whatever it would say, the adapter raises `Refusal`, and the model
+writes the turn, if:
 
 - the query has a value that the program has no place for, or lacks one that it needs;
-- the words outside the values differ from every stored wording of the move, by more than words that
-  have been seen to make no difference. Numbers and negations always make one;
+- the words outside the values have a negation, a number or an operator, or lack one that the move
+  always had, unless a stored query was worded just so;
 - a new value holds a negation, or adds words to a value from a closed set ("camera upstairs");
 - a value would need escaping inside a longer string;
 - a result is an error, or has other fields or another number of rows than the move has seen;
 - the answer has fixed words ("on time"), and a result has a value that never led to them.
 """
 
+import enum
 import functools
 import math
 from collections import Counter, defaultdict
@@ -30,10 +32,11 @@ from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
 from grpo_jax.reuse.adapter.plans import Branch, Choice, Node
-from grpo_jax.reuse.adapter.tagger import EmbedWords, Tagger, Tagging, Vocabulary
+from grpo_jax.reuse.adapter.tagger import Tagger, TaggerWeights, Tagging, fit_taggers
 from grpo_jax.reuse.adapter.templates import Template, fill, is_code
 from grpo_jax.reuse.adapter.tracing import Program, Spelling, is_traceable, retrace
-from grpo_jax.reuse.adapter.wording import Family, Pattern, Router, plain_words
+from grpo_jax.reuse.adapter.vocabulary import Vocabulary
+from grpo_jax.reuse.adapter.wording import Embed, Family, Pattern, Router, fit_router, plain_words
 from grpo_jax.reuse.steps import (
     Episode,
     Path,
@@ -53,6 +56,22 @@ ACTIONS: tuple[Action, ...] = ("replay", "adapt")
 Neighbours = Sequence[tuple[str, float]]  # Entries' ids and similarities, nearest first.
 
 
+class Novelty(enum.IntEnum):
+    """Says how far the words outside a query's values are from those that led to a move before."""
+
+    SEEN = 0  # A stored query had them, apart from words that have made no difference.
+    REARRANGED = 1  # Each of them has led to the move.
+    KNOWN_WORDS = 2  # Each has stood outside a value in some stored query.
+    NEW_WORDS = 3
+
+
+class Weights(NamedTuple):
+    """Holds what an adapter gets by training. The rest of it is counted from its programs."""
+
+    router: Router
+    taggers: TaggerWeights
+
+
 class Features(NamedTuple):
     """Holds the evidence by which the policy judges a proposal.
 
@@ -64,8 +83,11 @@ class Features(NamedTuple):
     depth: float  # The number of steps so far.
     # From the router and the tagger.
     route: float  # The router's probability for the first turn's tools.
-    tagging: float  # The CRF's probability for the whole tagging.
-    least_marginal: float  # The CRF's probability for its least certain token.
+    tagging: float  # The probability of the whole tagging. `Tagging` explains the next three.
+    least_marginal: float
+    by_crf: float
+    by_network: float  # It is 0 if there is no network.
+    has_network: float
     spans: float  # The number of values in the query.
     unseen_values: float  # How many of them no stored query has.
     unseen_words: float  # How many of their words no stored query has.
@@ -81,11 +103,14 @@ class Features(NamedTuple):
     rival_distance: float
     similarity: float
     rival_similarity: float
+    novelty: float  # How new the wording is to the branch, as a `Novelty`.
     same_pattern: float  # How many of the branch's episodes have this query's pattern.
     new_words: float  # The summed rarity of the words that none of the branch's queries has.
+    strange_words: float  # How many of those no stored query at all has outside a value.
     missing_words: float  # The same for words that most of them have, and this one lacks.
     nearest: float  # The embedding similarity of the nearest query that took the branch.
     nearest_rival: float  # The same for the nearest query that took another.
+    neighbours_agree: float  # The share of the nearest stored queries that took the branch.
     # From the tool results. `Choice` explains the first two.
     surprises: float
     agreement: float
@@ -113,7 +138,8 @@ class Proposal:
       branch: the id of the `Branch` that it was filled from.
       source: the id of an entry that took that branch.
       values: the text that the query gave for each argument.
-      alike: the ids of the entries that took the branch for a query with the same wording.
+      alike: the ids of the entries that took the branch for a query with the same wording, or
+        all that took it if the wording is new.
     """
 
     action: Action
@@ -142,24 +168,36 @@ class _ParsedQuery:
 
 
 class Adapter:
-    """Proposes turns from a fixed set of programs. Constructing it trains it.
+    """Proposes turns from a fixed set of programs.
 
     Args:
       programs: the traced episodes by entry id, oldest first.
-      embed: returns a vector for each word.
+      embed: returns a vector for each query.
+      embed_words: returns a vector for each word.
+      weights: those of an earlier adapter for these programs. Without them, it is trained.
+      previous: the weights that training may go on from.
     """
 
-    def __init__(self, programs: Mapping[str, Program], embed: EmbedWords) -> None:
+    def __init__(
+        self,
+        programs: Mapping[str, Program],
+        embed: Embed,
+        embed_words: Embed,
+        *,
+        weights: Weights | None = None,
+        previous: Weights | None = None,
+    ) -> None:
         self.value_rules, traced = retrace(list(programs.values()))
-        self._spelling, self._vocabulary = Spelling(traced), Vocabulary(traced, embed)
-        self._router = Router([p.query for p in traced], [p.moves[0].tools for p in traced])
+        self._spelling, self._vocabulary = Spelling(traced), Vocabulary(traced, embed_words)
+        self.weights = weights or Weights(
+            fit_router([p.query for p in traced], [p.moves[0].tools for p in traced], embed),
+            fit_taggers(traced, self._vocabulary, embed_words, previous and previous.taggers),
+        )
         self._kinds = _kinds_of_values(traced)
-        families = defaultdict(list)
         branches: dict[Any, dict[Any, Branch]] = defaultdict(dict)
         self._branches_of: dict[str, list[Branch]] = defaultdict(list)
         for entry, program in zip(programs, traced, strict=True):
             family, pattern = program.moves[0].tools, self._pattern(program.query, program.spans)
-            families[family].append(program)
             for depth, move in enumerate(program.moves):
                 history = _history(program, depth)
                 here = branches[family, history]
@@ -168,8 +206,9 @@ class Adapter:
                 here[move.key].add(entry, program, pattern)
                 self._branches_of[entry].append(here[move.key])
         self._nodes = {place: Node(list(found.values())) for place, found in branches.items()}
-        taggers = {family: Tagger(found, self._vocabulary) for family, found in families.items()}
-        self._tag = functools.lru_cache(256)(lambda family, query: taggers[family].tag(query))
+        cached = functools.lru_cache(256)  # For an episode's later turns.
+        self._route = cached(functools.partial(self.weights.router.chances, embed=embed))
+        self._tag = cached(Tagger(self.weights.taggers, self._vocabulary, embed_words).tag)
 
     def branches(self, episode: Episode) -> list[int]:
         """Returns the branch id of each turn, whether or not a stored program took that branch."""
@@ -191,14 +230,14 @@ class Adapter:
         if not is_traceable(so_far):
             raise Refusal("the query is too long to adapt")
         program = Program(so_far, self.value_rules)
-        chances = self._router.chances(program.query)
+        chances = self._route(program.query)
         family = (
             tool_names(so_far.turns[0]) if so_far.steps else max(chances, key=chances.__getitem__)
         )
         node = self._nodes.get((family, _history(program, len(so_far.steps))))
         if node is None:
             raise Refusal("no stored program made these calls")
-        parsed = self._parse(program, family, chances[family])
+        parsed = self._parse(program, family, chances.get(family, 0))
         values = {slot: parsed.query.spell(span) for span, slot in slots_of(parsed.spans).items()}
         asked = {value.casefold() for value in values.values()}
         asked |= {
@@ -207,19 +246,21 @@ class Adapter:
         if (choice := node.choose(parsed.pattern, so_far.results, asked)) is None:
             raise Refusal("a result has left the stored path")
         branch = choice.branch
-        alike = node.worded_alike(parsed.pattern, branch)
-        if not values.keys() <= branch.slots or not alike:
+        if not values.keys() <= branch.slots:
             raise Refusal("the program has no place for part of the query")
+        alike = node.worded_alike(parsed.pattern, branch)
+        if not (alike or branch.admits_new_wording(parsed.pattern)):
+            raise Refusal("the query differs from the stored ones in a negation or a number")
         parts, tools, write = branch.parts(values), branch.move.tools, self._spelling.write
         if parts is None or (turn := fill(tools, parts, values, so_far.results, write)) is None:
             raise Refusal("a value that the program needs is missing, or cannot be written safely")
         if not tools and choice.surprises and (parts[()].constants or not parts[()].places):
             raise Refusal("the answer's own words may rest on a field that has changed")
 
-        neighbours = search(so_far.query)  # Last, since embedding costs more than all the rest.
+        neighbours = search(so_far.query)
         stored = branch.stored_turns.get((so_far.path, turn_key(turn)))
         near = [entry for entry, _ in neighbours if branch in self._branches_of.get(entry, ())]
-        sources = (entry for found in ([stored], near, branch.entries[::-1]) for entry in found)
+        sources = (entry for found in ([stored], near, reversed(branch.entries)) for entry in found)
         if (source := next((entry for entry in sources if entry and is_live(entry)), None)) is None:
             raise Refusal("the program has been retired")
         return Proposal(
@@ -229,7 +270,7 @@ class Adapter:
             branch.id,
             source,
             {f"{slot.label}[{slot.nth}]".removesuffix("[0]"): v for slot, v in values.items()},
-            alike,
+            alike or branch.entries,
         )
 
     def _parse(self, program: Program, family: Family, route: float) -> _ParsedQuery:
@@ -273,6 +314,13 @@ class Adapter:
         known = [
             (branch in self._branches_of[e], s) for e, s in neighbours if e in self._branches_of
         ]
+        new = sorted(outside - branch.words.keys())
+        strange = [word for word in new if not vocabulary.wording_share(word)]
+        if node.worded_alike(parsed.pattern, branch):
+            novelty = Novelty.SEEN
+        else:
+            novelty = Novelty(1 + bool(new) + bool(strange))
+        by_network = parsed.tagging.by_network
         farthest = neighbours[-1][1] if neighbours else 0.0
         return Features(
             is_answer=not branch.move.tools,
@@ -280,6 +328,9 @@ class Adapter:
             route=_scaled_odds(parsed.route),
             tagging=_scaled_odds(parsed.tagging.probability),
             least_marginal=_scaled_odds(parsed.tagging.least_marginal),
+            by_crf=_scaled_odds(parsed.tagging.by_crf),
+            by_network=0 if by_network is None else _scaled_odds(by_network),
+            has_network=by_network is not None,
             spans=_scaled_count(len(values)),
             unseen_values=_scaled_count(sum(value not in vocabulary.values for value in values)),
             unseen_words=_scaled_count(sum(word not in vocabulary.words for word in inside)),
@@ -298,11 +349,14 @@ class Adapter:
             rival_distance=choice.rival_distance,
             similarity=choice.similarity,
             rival_similarity=choice.rival_similarity,
+            novelty=int(novelty),
             same_pattern=_scaled_count(len(branch.patterns.get(parsed.pattern, ()))),
-            new_words=sum(map(node.patterns.rarity, sorted(outside - branch.words.keys()))),
+            new_words=sum(map(node.patterns.rarity, new)),
+            strange_words=_scaled_count(len(strange)),
             missing_words=sum(map(node.patterns.rarity, sorted(branch.usual_words - outside))),
             nearest=next((near for took_it, near in known if took_it), farthest),
             nearest_rival=next((near for took_it, near in known if not took_it), farthest),
+            neighbours_agree=sum(took_it for took_it, _ in known) / max(len(known), 1),
             surprises=_scaled_count(choice.surprises),
             agreement=choice.agreement,
             constants=_scaled_count(sum(len(part.constants) for part in parts.values())),

@@ -15,7 +15,14 @@ import numpy as np
 
 from grpo_jax.reuse.adapter.templates import NUMBER, Move, Template
 from grpo_jax.reuse.adapter.tracing import Program
-from grpo_jax.reuse.adapter.wording import Pattern, Patterns, harmless_words, plain_words
+from grpo_jax.reuse.adapter.wording import (
+    Pattern,
+    Patterns,
+    harmless_words,
+    is_decisive,
+    names_an_amount,
+    plain_words,
+)
 from grpo_jax.reuse.steps import CallResult, Path, Slot, read_fields, shape_of, turn_key
 
 # A new value in a field is expected if the move has followed this many distinct values there,
@@ -146,6 +153,21 @@ class Branch:
     def usual_words(self) -> set[str]:
         """Returns the words that more than half of the branch's patterns have."""
         return {word for word, count in self.words.items() if 2 * count > len(self.patterns)}
+
+    def admits_new_wording(self, pattern: Pattern) -> bool:
+        """Returns whether a wording that no stored query had may be left to the policy to judge.
+
+        A negation, a number or an operator rules that out, and so does the lack of one if every
+        wording of the branch had one. So does a number in words, or a day, that is new here.
+        """
+        return self._has_plain_wording and not any(
+            is_decisive(word) or (names_an_amount(word) and word not in self.words)
+            for word in plain_words(pattern)
+        )
+
+    @functools.cached_property
+    def _has_plain_wording(self) -> bool:
+        return not all(any(map(is_decisive, plain_words(pattern))) for pattern in self.patterns)
 
     @functools.cached_property
     def terms(self) -> frozenset[Any]:

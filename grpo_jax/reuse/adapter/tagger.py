@@ -1,260 +1,189 @@
-"""Finds the values in a query, with a linear-chain CRF trained on the spans that tracing found.
+"""Finds the values in a query, with taggers that are trained on the spans that tracing found.
 
-The CRF sees each token's neighbours and case, the roles that it and the known values around it have
-had, and the roles that its embedding suggests. A role is an argument's name, such as `city`.
+Each family of tools has a linear-chain CRF. A partition with enough queries also has one network
+for all its tools, whose scores are averaged with the CRF's. Tag 0 is for wording. The first token
+of a value with a family's label `n` has the tag `2n + 1`, and its other tokens `2n + 2`.
 """
 
-import functools
-import re
-import threading
+import math
 from collections import Counter, defaultdict
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
-import pycrfsuite
-from jaxtyping import Float
+from scipy.special import log_softmax
 
+from grpo_jax.reuse.adapter import network
+from grpo_jax.reuse.adapter.linear import Chain, Linear, fit_crf, hashed
 from grpo_jax.reuse.adapter.tracing import Program
-from grpo_jax.reuse.adapter.wording import is_negation
-from grpo_jax.reuse.crf_training import TaggedTokens, train_crf
+from grpo_jax.reuse.adapter.vocabulary import TokenFeatures, Vocabulary
+from grpo_jax.reuse.adapter.wording import Embed, Family
 from grpo_jax.reuse.steps import Query, Span
 
-EmbedWords = Callable[[Sequence[str]], Float[np.ndarray, "n d"]]
-
-_RIDGE = 0.5
-_LEVELS = (0.15, 0.3, 0.5)  # A role is one feature for each level that its share exceeds.
-
-_MAX_VALUE_TOKENS = 12
-_WORDING = "O"  # The tag, and the role, of a token outside every value.
-# A role has a closed set of values if under this share of its uses are values seen only once.
-_MAX_NEW_SHARE = 0.05
-
-
-class _WordSimilarity:
-    """Guesses a word's role from its embedding: "Gabon" is like the countries already seen.
-
-    It is a ridge regression from a word's vector to the share of each role among its uses.
-    """
-
-    def __init__(self, words: Mapping[str, Counter[str]], embed: EmbedWords) -> None:
-        self._embed = embed
-        self._roles = sorted({role for counts in words.values() for role in counts})
-        self._known: dict[str, list[str]] = {}
-        if not words:
-            return
-        columns = {role: column for column, role in enumerate(self._roles)}
-        shares = np.zeros((len(words), len(self._roles)), np.float32)
-        for row, counts in zip(shares, words.values(), strict=True):
-            for role, count in counts.items():
-                row[columns[role]] = count / counts.total()
-        vectors = embed(list(words))
-        solved = vectors @ np.linalg.inv(
-            vectors.T @ vectors + _RIDGE * np.eye(vectors.shape[1], dtype=np.float32)
-        )
-        self._weights = solved.T @ shares
-        # Known words get leave-one-out predictions, so that they look as new words will.
-        leverage = (solved * vectors).sum(1, keepdims=True)
-        guesses = (vectors @ self._weights - leverage * shares) / (1 - leverage)
-        self._known = dict(zip(words, map(self._describe, guesses), strict=True))
-
-    def features(self, words: Sequence[str]) -> list[list[str]]:
-        """Returns, for each word, CRF features that name its likely roles."""
-        new = [word for word in words if word not in self._known] if self._known else []
-        guesses = self._embed(new) @ self._weights if new else ()
-        found = dict(zip(new, map(self._describe, guesses), strict=True))
-        return [self._known.get(word) or found.get(word, []) for word in words]
-
-    def _describe(self, shares: Float[np.ndarray, " roles"]) -> list[str]:
-        likely = np.flatnonzero(shares > _LEVELS[0])
-        return [
-            f"like {self._roles[i]} {level}"
-            for i in likely
-            for level in _LEVELS
-            if shares[i] > level
-        ]
-
-
-def _role(label: str) -> str:
-    """Returns an argument's name without its tool, so all tools share what is known of `city`."""
-    return label.partition(".")[2]
-
-
-class Vocabulary:
-    """Counts the roles that values and words have had in the stored queries.
-
-    Attributes:
-      values: for each value, as lower-case tokens, the number of queries in which it had each role.
-      words: the same for single tokens.
-    """
-
-    def __init__(self, programs: Sequence[Program], embed: EmbedWords) -> None:
-        self.values: dict[tuple[str, ...], Counter[str]] = defaultdict(Counter)
-        self.words: dict[str, Counter[str]] = defaultdict(Counter)
-        self._counted = {program.query.text: program for program in programs}
-        for program in self._counted.values():
-            values, words = _roles(program)
-            for value, role in values:
-                self.values[value][role] += 1
-            for word, role in words:
-                self.words[word][role] += 1
-        uses, singles = Counter[str](), Counter[str]()
-        for counts in self.values.values():
-            uses.update(counts)
-            singles.update(role for role, count in counts.items() if count == 1)
-        self._closed_roles = {role for role in uses if singles[role] < _MAX_NEW_SHARE * uses[role]}
-        self._word_similarity = _WordSimilarity(self.words, embed)
-
-    def features(self, query: Query, leave_out: bool = False) -> list[list[str]]:
-        """Returns the CRF's features for each token of the query.
-
-        Training sets `leave_out`, which takes the query itself out of the counts. It then looks as
-        a new query will.
-        """
-        own_values, own_words = _roles(self._counted[query.text]) if leave_out else ((), ())
-        tokens, size = query.folded, len(query.folded)
-        roles = [
-            [r for r, n in self.words.get(token, {}).items() if n > ((token, r) in own_words)]
-            for token in tokens
-        ]
-        word = ["^", "^", *(t if r else "?" for t, r in zip(tokens, roles, strict=True)), "$", "$"]
-        look = ["^", *map(word_shape, query.tokens), "$"]
-        listed: list[list[str]] = [[] for _ in tokens]
-        for (start, end, role), is_longest in self._matches(query, own_values).items():
-            mark = f"{role} {is_longest}"
-            listed[start].append(f"begins {mark} {end - start > 1}")
-            for inside in range(start + 1, end):
-                listed[inside].append(f"continues {mark}")
-        word_similarity = self._word_similarity.features(tokens)
-        rows, quotes, last_wording = [], 0, "^"
-        for i, token in enumerate(tokens):
-            a, b, here, d, e = word[i : i + 5]
-            quotes += token in '"\u201c\u201d'
-            row = ["bias", f"w {here}", f"-1 {b}", f"+1 {d}", f"-2 {a}", f"+2 {e}"]
-            row += [f"-1w {b} {here}", f"w+1 {here} {d}", f"-2-1 {a} {b}", f"+1+2 {d} {e}"]
-            row += [f"look {look[i + 1]}", f"looks {' '.join(look[i : i + 3])}"]
-            row += [f"-1look {b} {look[i + 1]}", f"-look {look[i]}", f"+look {look[i + 2]}"]
-            row += [f"end {token[-3:]}", f"start {token[:3]}", f"quoted {quotes % 2}"]
-            row += [f"after {last_wording}", *listed[i], *word_similarity[i]]
-            row += [f"role {role}" for role in roles[i]] if len(roles[i]) <= 4 else []
-            row += [f"next {mark}" for mark in listed[i + 1]] if i + 1 < size else []
-            if _WORDING in roles[i] and 2 * self.words[token][_WORDING] > self.words[token].total():
-                last_wording = token
-                row.append("usually wording")
-            rows.append(row)
-        return rows
-
-    def _matches(self, query: Query, left_out: Collection[Any]) -> dict[Span, bool]:
-        """Returns each span that holds a known value, and whether no longer one covers it."""
-        tokens = query.folded
-        found = [
-            Span(start, end, role)
-            for start in range(len(tokens))
-            for end in range(start + 1, min(start + _MAX_VALUE_TOKENS, len(tokens)) + 1)
-            for role, count in self.values.get(tokens[start:end], {}).items()
-            if count > ((tokens[start:end], role) in left_out)
-        ]
-        return {
-            a: not any(b.start <= a.start and a.end <= b.end and a[:2] != b[:2] for b in found)
-            for a in found
-        }
-
-    def may_hide_a_constraint(self, query: Query, span: Span) -> bool:
-        """Returns whether a new value may be more than a value.
-
-        That is so if it holds a negation, or adds words to a value from a closed set, as in "camera
-        upstairs". A value in quotes is taken as it is.
-        """
-        value, role = query.value(span), _role(span.label)
-        if value in self.values or query.tokens[span.start - 1 : span.start] == ('"',):
-            return False
-        tokens = query.tokens[span.start : span.end]  # In a title, "Not" has a capital.
-        if any(map(is_negation, tokens, ("", *tokens))):
-            return True
-        cuts = (part for i in range(1, len(value)) for part in (value[:i], value[i:]))
-        return role in self._closed_roles and any(
-            role in self.values.get(part, ()) for part in cuts
-        )
-
-    def role_share(self, query: Query, span: Span) -> float:
-        """Returns the smoothed share of a value's uses in which it had the span's role.
-
-        For a new value it is the mean over its words, and an unseen word counts as a half.
-        """
-        counted = [self.values.get(query.value(span))]
-        counted = counted if counted[0] else [self.words.get(word) for word in query.value(span)]
-        shares = [(c[_role(span.label)] + 0.5) / (c.total() + 1) if c else 0.5 for c in counted]
-        return sum(shares) / len(shares)
-
-    def wording_share(self, word: str) -> float:
-        """Returns the smoothed share of a word's uses that were outside any value."""
-        counts = self.words.get(word)
-        return counts[_WORDING] / (1 + counts.total()) if counts else 0.0
-
-
-def _roles(program: Program) -> tuple[set[tuple[tuple[str, ...], str]], set[tuple[str, str]]]:
-    """Returns the (value, role) pairs and the (word, role) pairs of a program's query."""
-    query = program.query
-    roles = [_WORDING] * len(query.folded)
-    for span in program.spans:
-        roles[span.start : span.end] = [_role(span.label)] * (span.end - span.start)
-    values = {(query.value(span), _role(span.label)) for span in program.spans}
-    return values, set(zip(query.folded, roles, strict=True))
-
-
-@functools.lru_cache(65_536)
-def word_shape(token: str) -> str:
-    """Returns the shape of a token: "AaAa" for "McKay", and "0000" for "2024"."""
-    signs = "".join("A" if c.isupper() else "a" if c.isalpha() else c for c in token)
-    return re.sub(r"\d", "0", re.sub(r"(a)a+|(AA)A+", r"\1\2", signs))[:6]
+_PENALTY = 0.2
+_MAX_TOKENS = 300_000  # Beyond this many, only each family's latest queries are trained on.
+_MIN_FOR_NETWORK = 800  # Queries. With fewer, the network adds nothing to the CRF.
+_CRF_WEIGHT, _NETWORK_WEIGHT = 0.6, 0.6
 
 
 @dataclass(frozen=True)
 class Tagging:
-    """Holds the spans that the CRF found, their probability, and the lowest token marginal."""
+    """Holds the spans that were found, and how sure the taggers are of them.
+
+    Attributes:
+      spans: the most probable spans.
+      probability: of the whole tagging, by the CRF and the network together.
+      least_marginal: the lowest such probability of any one token's tag.
+      by_crf: the probability of the tagging by the CRF alone.
+      by_network: the same by the network alone, or None if there is none.
+    """
 
     spans: list[Span]
     probability: float = 1.0
     least_marginal: float = 1.0
+    by_crf: float = 1.0
+    by_network: float | None = None
+
+
+class FamilyCrf(NamedTuple):
+    """Holds the CRF of one family of tools, and the labels that its tags stand for."""
+
+    labels: Sequence[str]
+    model: Linear
+
+
+class TaggerWeights(NamedTuple):
+    """Holds all that training the taggers gives.
+
+    Attributes:
+      crfs: for each family whose queries have values.
+      roles: the arguments that the network has tags for, in the order of those tags.
+      params: the network's parameters, or None if there is none.
+    """
+
+    crfs: Mapping[Family, FamilyCrf]
+    roles: Sequence[str] = ()
+    params: network.Params | None = None
 
 
 class Tagger:
-    """Tags the values in queries for one family of tools. Constructing it trains it."""
+    """Tags the values in queries. Threads may share it."""
 
-    def __init__(self, programs: Sequence[Program], vocabulary: Vocabulary) -> None:
-        self._vocabulary = vocabulary
-        # CRFsuite reads names as C strings, so labels go in as numbers.
-        self._labels = sorted({span.label for program in programs for span in program.spans})
-        if not self._labels:
-            return
-        # For each query, train on the episode that used the most spans.
-        fullest = {p.query.text: p for p in sorted(programs, key=lambda p: len(p.spans))}
-        examples = map(self._example, fullest.values())
-        self._model = train_crf(examples, len(fullest))  # CRFsuite does not copy it.
-        self._crf, self._lock = pycrfsuite.Tagger(), threading.Lock()
-        self._crf.open_inmemory(self._model)
+    def __init__(self, weights: TaggerWeights, vocabulary: Vocabulary, embed: Embed) -> None:
+        self._weights, self._vocabulary, self._embed = weights, vocabulary, embed
+        self._columns = _network_tags(weights.crfs, weights.roles)
 
-    def tag(self, query: Query) -> Tagging:
-        """Returns the most probable spans of the query. Threads may call it at once."""
-        if not self._labels or not query.tokens:
+    def tag(self, family: Family, query: Query) -> Tagging:
+        """Returns the most probable spans of a query whose first turn calls `family`."""
+        if family not in self._weights.crfs or not query.tokens:
             return Tagging([])
-        features = self._vocabulary.features(query)
-        with self._lock:
-            tags = self._crf.tag(features)
-            probability = self._crf.probability(tags)
-            least = min(self._crf.marginal(tag, i) for i, tag in enumerate(tags))
-        spans: list[Span] = []
-        for i, tag in enumerate(tags):
-            if tag.startswith("I") and i and tags[i - 1][1:] == tag[1:]:
-                spans[-1] = spans[-1]._replace(end=i + 1)
-            elif tag != _WORDING:
-                spans.append(Span(i, i + 1, self._labels[int(tag[1:])]))
-        return Tagging(spans, probability, least)
+        (labels, model), features = self._weights.crfs[family], self._vocabulary.features(query)
+        scores = model.scores(features.crf)
+        together = alone = Chain(scores, model.extra)
+        second = None
+        if family in self._columns:
+            tokens = network.Tokens(range(len(scores)), _with_family(features, family))
+            logits = network.logits(self._weights.params, tokens, self._embed(query.folded))
+            second = log_softmax(logits[:, self._columns[family]], 1)
+            together = Chain(_CRF_WEIGHT * scores + _NETWORK_WEIGHT * second, model.extra)
+        tags = together.best()
+        return Tagging(
+            _spans(tags, labels),
+            together.probability(tags),
+            together.least_marginal(tags),
+            alone.probability(tags),
+            None if second is None else math.exp(second[range(len(tags)), tags].sum()),
+        )
 
-    def _example(self, program: Program) -> TaggedTokens:
-        tags = [_WORDING] * len(program.query.tokens)
-        for start, end, label in program.spans:
-            number = self._labels.index(label)
-            tags[start:end] = [f"B{number}", *[f"I{number}"] * (end - start - 1)]
-        return self._vocabulary.features(program.query, leave_out=True), tags
+
+def fit_taggers(
+    programs: Sequence[Program],
+    vocabulary: Vocabulary,
+    embed: Embed,
+    previous: TaggerWeights | None = None,
+) -> TaggerWeights:
+    """Trains the taggers. The network goes on from `previous`, if that has one."""
+    crfs, examples = {}, {}
+    for family, found in _training_sets(programs).items():
+        labels = sorted({span.label for program in found for span in program.spans})
+        if labels:
+            features = [vocabulary.features(program.query, leave_out=True) for program in found]
+            tags = [_tags(program, labels) for program in found]
+            model = fit_crf([f.crf for f in features], tags, 2 * len(labels) + 1, _PENALTY)
+            crfs[family] = FamilyCrf(labels, model)
+            inputs = (_with_family(f, family) for f in features)
+            examples[family] = list(zip(found, inputs, tags, strict=True))
+
+    earlier = previous or TaggerWeights({})
+    uses = Counter[str]()
+    for family, rows in examples.items():
+        uses.update(_role(family, span.label) for row in rows for span in row[0].spans)
+    roles = list(dict.fromkeys([*earlier.roles, *(role for role, _ in uses.most_common())]))
+    roles = roles[: (network.MAX_TAGS - 1) // 2]
+    columns = _network_tags(crfs, roles)
+    if sum(len(examples[family]) for family in columns) < _MIN_FOR_NETWORK:
+        return TaggerWeights(crfs)
+    words: dict[str, int] = {}
+    tokens, allowed = [], np.zeros((len(columns), network.MAX_TAGS), bool)
+    for number, (family, own) in enumerate(columns.items()):
+        allowed[number, own] = True
+        for program, marks, right in examples[family]:
+            ids = [words.setdefault(word, len(words)) for word in program.query.folded]
+            tokens.append(network.Tokens(ids, marks, [own[tag] for tag in right], number))
+    params = network.fit_network(tokens, embed(list(words)), allowed, earlier.params)
+    return TaggerWeights(crfs, roles, params)
+
+
+def _training_sets(programs: Sequence[Program]) -> dict[Family, list[Program]]:
+    """Returns each family's queries, oldest first, each by its episode that used the most spans."""
+    fullest: dict[Family, dict[str, Program]] = defaultdict(dict)
+    for program in (program for program in programs if program.query.tokens):
+        found = fullest[program.moves[0].tools]
+        if len(program.spans) >= len(found.get(program.query.text, program).spans):
+            found[program.query.text] = program
+    size = sum(len(p.query.tokens) for found in fullest.values() for p in found.values())
+    return {
+        family: list(found.values())[-math.ceil(len(found) * _MAX_TOKENS / size) :]
+        for family, found in fullest.items()
+    }
+
+
+def _role(family: Family, label: str) -> str:
+    """Returns a label without the family's first tool, so that all tools share a tag for `city`."""
+    return label.removeprefix(family[0]) if family else label
+
+
+def _network_tags(
+    crfs: Mapping[Family, FamilyCrf], roles: Iterable[str]
+) -> dict[Family, list[int]]:
+    """Returns the network's tag for each of a CRF's, for the families that it has every tag of."""
+    numbers = {role: number for number, role in enumerate(roles)}
+    return {
+        family: [0, *(2 * numbers[_role(family, name)] + i for name in labels for i in (1, 2))]
+        for family, (labels, _) in crfs.items()
+        if all(_role(family, name) in numbers for name in labels)
+    }
+
+
+def _with_family(features: TokenFeatures, family: Family) -> list[list[int]]:
+    mark = hashed([" ".join(family)])
+    return [[*mark, *row] for row in features.network]
+
+
+def _tags(program: Program, labels: Sequence[str]) -> list[int]:
+    tags = [0] * len(program.query.tokens)
+    for start, end, label in program.spans:
+        first = 2 * labels.index(label) + 1
+        tags[start:end] = [first, *[first + 1] * (end - start - 1)]
+    return tags
+
+
+def _spans(tags: Sequence[int], labels: Sequence[str]) -> list[Span]:
+    spans: list[Span] = []
+    for i, tag in enumerate(tags):
+        if tag and tag % 2 == 0 and i and tags[i - 1] in (tag - 1, tag):
+            spans[-1] = spans[-1]._replace(end=i + 1)
+        elif tag:
+            spans.append(Span(i, i + 1, labels[(tag - 1) // 2]))
+    return spans

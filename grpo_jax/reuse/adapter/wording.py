@@ -7,27 +7,36 @@ that a query's is most like, and weighs their votes.
 import itertools
 import math
 import re
-import warnings
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import numpy as np
 import scipy.sparse
 import scipy.special
 from jaxtyping import Float
-from sklearn.exceptions import ConvergenceWarning
-from sklearn.linear_model import LogisticRegression
 
+from grpo_jax.reuse.adapter.linear import Linear, fit_classifier, hashed
 from grpo_jax.reuse.steps import Query, is_hole
 
 Pattern = tuple[str, ...]  # A query's tokens, with holes for its values. See `Query.pattern`.
 
+Embed = Callable[[Sequence[str]], Float[np.ndarray, "n d"]]
+
+_ROUTER_PENALTY = 0.3
+_EMBEDDING_WEIGHT = 4  # The length of a query's vector, where each of its words counts 1.
 _RIDGE = 0.05
 _PAIR_WEIGHT = 0.4
 _PUNCTUATION = frozenset(".,;:!?'\"`()[]\u2018\u2019\u201c\u201d")
 _NEGATION = re.compile(
     r"no|not|non|never|none|neither|nor|without|except|excluding|cannot|"
     r"(?:do|does|did|is|are|was|were|ca|wo|would|should|could|has|have)nt"
+)
+# Words for numbers, and for times that the model would turn into a date.
+_AMOUNT = re.compile(
+    r"zero|one|two|three|four|five|six|seven|eight|nine|ten|eleven|twelve|\w+teen|"
+    r"(?:twen|thir|for|fif|six|seven|eigh|nine)ty|hundred|thousand|million|dozen|half|twice|"
+    r"today|tonight|tomorrow|yesterday|ago|(?:mon|tues|wednes|thurs|fri|satur|sun)day"
 )
 
 Family = tuple[str, ...]  # The tools of an episode's first turn.
@@ -47,6 +56,16 @@ def plain_words(pattern: Pattern) -> list[str]:
     ]
 
 
+def is_decisive(word: str) -> bool:
+    """Returns whether one of `plain_words` is a negation, a number or an operator."""
+    return word == "not" or bool(re.search(r"[\d+*/<>=]", word))
+
+
+def names_an_amount(word: str) -> bool:
+    """Returns whether a word spells out a number or a day."""
+    return bool(_AMOUNT.fullmatch(word))
+
+
 def harmless_words(groups: Sequence[Sequence[Pattern]]) -> frozenset[str]:
     """Returns the words that some patterns of a group have and others lack.
 
@@ -57,9 +76,7 @@ def harmless_words(groups: Sequence[Sequence[Pattern]]) -> frozenset[str]:
     for patterns in groups:
         found = [set(plain_words(pattern)) for pattern in patterns]
         varying |= set.union(*found) - set.intersection(*found)
-    return frozenset(
-        word for word in varying if word != "not" and not re.search(r"[\d+*/<>=]", word)
-    )
+    return frozenset(word for word in varying if not is_decisive(word))
 
 
 def _pattern_terms(pattern: Pattern) -> dict[str, float]:
@@ -128,40 +145,35 @@ class Patterns:
         return {term: weight / length for term, weight in weighted.items()}
 
 
-def _router_terms(query: Query) -> list[str]:
+def _router_features(query: Query) -> list[int]:
     pairs = map(" ".join, itertools.pairwise(("^", *query.folded, "$")))
-    return list(dict.fromkeys([*query.folded, *(f"{t[:4]}~" for t in query.folded), *pairs]))
+    return hashed(dict.fromkeys(["", *query.folded, *(f"{t[:4]}~" for t in query.folded), *pairs]))
 
 
-class Router:
-    """Predicts the first turn's tools, by logistic regression on a query's words and word pairs."""
+class Router(NamedTuple):
+    """Predicts the first turn's tools, by logistic regression on a query's words and embedding.
 
-    def __init__(self, queries: Sequence[Query], families: Sequence[Family]) -> None:
-        self._families = list(dict.fromkeys(families))
-        terms = list(map(_router_terms, queries)) if len(self._families) > 1 else []
-        counts = Counter(itertools.chain.from_iterable(terms))
-        self._columns = {t: i for i, t in enumerate(t for t, n in counts.items() if n > 1)}
-        self._weights = np.zeros((len(self._columns), len(self._families)))
-        self._bias = np.zeros(len(self._families))
-        if not self._columns:
-            return
-        rows = [[self._columns[t] for t in found if t in self._columns] for found in terms]
-        starts = np.cumsum([0, *map(len, rows)])
-        present = (np.ones(starts[-1]), list(itertools.chain.from_iterable(rows)), starts)
-        matrix = scipy.sparse.csr_matrix(present, (len(rows), len(self._columns)))
-        numbers = {family: number for number, family in enumerate(self._families)}
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore", ConvergenceWarning)
-            warnings.filterwarnings("ignore", "The number of unique classes")
-            fitted = LogisticRegression(C=3.0, max_iter=60).fit(
-                matrix, [numbers[f] for f in families]
-            )
-        # Of two classes, only the second has weights.
-        self._weights[:, -len(fitted.coef_) :] = fitted.coef_.T
-        self._bias[-len(fitted.coef_) :] = fitted.intercept_
+    It has no `model` if all the stored queries began with the same tools.
+    """
 
-    def chances(self, query: Query) -> dict[Family, float]:
+    families: Sequence[Family]
+    model: Linear | None = None
+
+    def chances(self, query: Query, embed: Embed) -> dict[Family, float]:
         """Returns the probability of each family of tools for this query."""
-        columns = [self._columns[term] for term in _router_terms(query) if term in self._columns]
-        chances = scipy.special.softmax(self._weights[columns].sum(0) + self._bias)
-        return dict(zip(self._families, chances.tolist(), strict=True))
+        if self.model is None:
+            return dict.fromkeys(self.families, 1.0)
+        logits = self.model.scores([_router_features(query)])
+        logits += _EMBEDDING_WEIGHT * embed([query.text]) @ self.model.extra
+        return dict(zip(self.families, scipy.special.softmax(logits[0]).tolist(), strict=True))
+
+
+def fit_router(queries: Sequence[Query], families: Sequence[Family], embed: Embed) -> Router:
+    """Trains a router on each query and the tools that its first turn called."""
+    numbers = {family: number for number, family in enumerate(dict.fromkeys(families))}
+    if len(numbers) == 1:
+        return Router(list(numbers))
+    vectors = _EMBEDDING_WEIGHT * embed([query.text for query in queries])
+    targets = np.array([numbers[family] for family in families])
+    rows = list(map(_router_features, queries))
+    return Router(list(numbers), fit_classifier(rows, vectors, targets, _ROUTER_PENALTY))

@@ -10,6 +10,9 @@ Threshold: the lowest chance, of at least a half, at which an upper bound on the
 served query is within the error budget (`_within_budget`). This is an estimate and no guarantee:
 many thresholds are tried, and exact repeats rest on their rating alone.
 
+New wording: labels for familiar wordings say nothing about "... in business class". So each degree
+of `Novelty` is served only above a floor, which labels of at least that novelty must support.
+
 Drift: two CUSUM tests notice when the traffic is no longer what the threshold was set on.
 """
 
@@ -27,13 +30,15 @@ from jaxtyping import Array, Bool, Float, Int
 from scipy.special import gammaincinv
 
 from grpo_jax import seeds
-from grpo_jax.reuse.adapter import ACTIONS, Action, Adapter, Features, Neighbours, Refusal
+from grpo_jax.reuse.adapter import ACTIONS, Action, Adapter, Features, Neighbours, Novelty, Refusal
 from grpo_jax.reuse.steps import Episode
 
 # Calibration.
 _CONFIDENCE = 0.9
 _MIN_RISK = 0.005  # Added to every predicted chance of error, so that none is 0.
 _MIN_CHANCE = 0.5  # Room in the budget is no reason to serve what is probably wrong.
+_MIN_NOVEL_LABELS = 50  # However loose the budget is.
+_NOVEL_SLACK = 2.5  # New wording may err at this multiple of the budget, if the whole keeps to it.
 
 # The networks and their training.
 _FOLDS = 4
@@ -59,6 +64,7 @@ class _Scored(NamedTuple):
     chance: Float[np.ndarray, " n"]
     query: Int[np.ndarray, " n"]
     is_answer: Bool[np.ndarray, " n"]
+    novelty: Int[np.ndarray, " n"]
     right: Bool[np.ndarray, " n"]  # Not used for traffic, which has no labels.
 
     def where(self, mask: np.ndarray) -> "_Scored":
@@ -67,10 +73,14 @@ class _Scored(NamedTuple):
 
 
 class Thresholds(NamedTuple):
-    """Holds the minimum chances at which calls and answers are served. The default serves none."""
+    """Holds the minimum chances at which calls and answers are served. The default serves none.
+
+    `floors` has a further minimum for each `Novelty`: first for calls, and then for answers.
+    """
 
     calls: float = math.inf
     answers: float = math.inf
+    floors: Sequence[Sequence[float]] = 2 * (len(Novelty) * (0.0,),)
 
 
 def _calibrate(labelled: _Scored, traffic: _Scored, error_budget: float) -> Thresholds:
@@ -82,6 +92,11 @@ def _calibrate(labelled: _Scored, traffic: _Scored, error_budget: float) -> Thre
     # One more level, just below the lowest label, admits turns that are nearly as sure as it.
     levels = np.append(labelled.chance, labelled.chance.min(initial=1) - error_budget / 2)
     levels = np.unique(levels[levels >= _MIN_CHANCE])
+    floors = [_floors(labelled, traffic, kind, levels, error_budget) for kind in (False, True)]
+    labelled, traffic = (
+        s.where(s.chance >= np.array(floors)[s.is_answer.astype(int), s.novelty])
+        for s in (labelled, traffic)
+    )
 
     def holds(is_answer: bool | None) -> Bool[np.ndarray, " levels"]:
         known, expected = labelled, traffic
@@ -95,7 +110,24 @@ def _calibrate(labelled: _Scored, traffic: _Scored, error_budget: float) -> Thre
     answers = levels[holds(True) & both & (levels >= at_least)].min(initial=math.inf)
     if not math.isfinite(answers):  # No answer is served, so only the calls count.
         calls = levels[holds(False)].min(initial=math.inf)
-    return Thresholds(float(calls), float(answers))
+    return Thresholds(float(calls), float(answers), floors)
+
+
+def _floors(
+    labelled: _Scored, traffic: _Scored, is_answer: bool, levels: np.ndarray, error_budget: float
+) -> list[float]:
+    """Returns, for each `Novelty`, the lowest chance that labels of such wordings support."""
+    floors = [0.0]
+    for novelty in list(Novelty)[1:]:
+        known, expected = (
+            s.where((s.is_answer == is_answer) & (s.novelty >= novelty))
+            for s in (labelled, traffic)
+        )
+        tried = _above(known, _best_of_each_query(known), levels)
+        holds = _within_budget(known, expected, levels, _NOVEL_SLACK * error_budget)
+        holds &= tried >= _MIN_NOVEL_LABELS
+        floors.append(float(levels[holds].min(initial=math.inf)))
+    return floors
 
 
 def _within_budget(
@@ -212,7 +244,9 @@ class ReusePolicy:
 
     def threshold(self, case: PolicyInput) -> float:
         """Returns the minimum chance at which the proposal is served."""
-        minimum = self.thresholds.answers if case.features.is_answer else self.thresholds.calls
+        (calls, answers, floors), is_answer = self.thresholds, bool(case.features.is_answer)
+        floor = floors[is_answer][int(case.features.novelty)]
+        minimum = max(answers if is_answer else calls, floor)
         return minimum - 1e-6  # One row and a batch may round differently.
 
 
@@ -246,6 +280,7 @@ def fit_policy(
             _chances(params, cases, _padded(len(cases))),
             np.array([case.query for case in cases], np.int64),
             np.array([case.features.is_answer for case in cases], bool),
+            np.array([case.features.novelty for case in cases], int),
             np.array([isinstance(case, Outcome) and case.right for case in cases], bool),
         )
 

@@ -1,0 +1,64 @@
+import itertools
+import random
+
+import numpy as np
+import pytest
+from scipy.special import softmax
+
+from grpo_jax.memory.embedders import load_embedder
+from grpo_jax.reuse.adapter import network, tagger
+from grpo_jax.reuse.adapter.linear import Chain, fit_classifier, fit_crf
+from grpo_jax.reuse.adapter.tracing import Program
+from grpo_jax.reuse.adapter.vocabulary import Vocabulary
+from grpo_jax.reuse.steps import Call, Episode, Query, Span
+
+
+def test_a_chain_agrees_with_listing_every_tagging():
+    rng = np.random.default_rng(0)
+    scores, transitions = rng.normal(size=(4, 3)), rng.normal(size=(3, 3))
+    every = np.array(list(itertools.product(range(3), repeat=4)))
+    totals = scores[range(4), every].sum(1) + transitions[every[:, :-1], every[:, 1:]].sum(1)
+    chances, chain = softmax(totals), Chain(scores, transitions)
+    best = every[chances.argmax()]
+    assert chain.best() == best.tolist()
+    assert [chain.probability(tags) for tags in every] == pytest.approx(chances)
+    assert chain.least_marginal(best) == pytest.approx(((every == best).T @ chances).min())
+
+
+def test_a_crf_learns_the_odds_of_tags_that_only_their_neighbours_tell_apart():
+    tags = 60 * [[0, 1, 0, 1]] + 20 * [[1, 0, 1, 0]] + 20 * [[2]]
+    sequences = [[[7 if len(row) > 1 else 8], *[[9]] * (len(row) - 1)] for row in tags]
+    model = fit_crf(sequences, tags, 3, penalty=0.01)
+    chain = Chain(model.scores(sequences[0]), model.extra)
+    assert chain.probability([0, 1, 0, 1]) == pytest.approx(0.75, abs=0.02)
+    assert chain.probability([1, 0, 1, 0]) == pytest.approx(0.25, abs=0.02)
+    assert not model.scores([[1, 99]]).any()
+
+
+def test_a_classifier_uses_both_its_features_and_its_vectors():
+    rows, vectors = [[1], [2], [3], [3]], np.array([[0], [0], [1], [-1]], np.float32)
+    model = fit_classifier(rows, vectors, np.arange(4), penalty=0.01)
+    assert (model.scores(rows) + vectors @ model.extra).argmax(1).tolist() == [0, 1, 2, 3]
+
+
+@pytest.mark.slow
+def test_the_network_sees_further_than_the_crf_and_goes_on_from_its_weights(monkeypatch):
+    monkeypatch.setattr(tagger, "_MIN_FOR_NETWORK", 100)
+    rng, embed = random.Random(0), load_embedder("hashing").embed_words
+
+    def program(i):
+        verb, argument = rng.choice([("leave", "origin"), ("reach", "goal")])
+        call = Call("trip", {argument: f"town{i}"})
+        return Program(Episode(f"{verb} the nice old place town{i}", (), (call,)))
+
+    programs = list(map(program, range(400)))
+    vocabulary = Vocabulary(programs, embed)
+    first = tagger.fit_taggers(programs, vocabulary, embed)
+    monkeypatch.setattr(network, "_LATER_EPOCHS", 1)
+    tag = tagger.Tagger(
+        tagger.fit_taggers(programs, vocabulary, embed, first), vocabulary, embed
+    ).tag
+    for verb, label in (("leave", "trip.origin"), ("reach", "trip.goal")):
+        found = tag(("trip",), Query(f"{verb} the nice old place town999"))
+        assert found.spans == [Span(5, 6, label)] and found.by_crf < 0.7 < found.by_network
+    assert tag(("trip",), Query(70 * "old ")).by_network is not None  # Longer than a row.
