@@ -53,7 +53,7 @@ class Lookahead:
         self.weights = weights
         if trainer.schedule:
             # The checkpoint has the schedule's changes already, so it gets a copy to change.
-            older = jax.device_put(state._replace(trainable=weights), may_alias=False)
+            older = jax.tree.map(_copy, state._replace(trainable=weights))
             trainer = (await trainer.scheduled(older, at.previous))[0]
             del older
         await self._start(trainer, at.previous, at.step, at.next_position)
@@ -67,7 +67,7 @@ class Lookahead:
         was started.
         """
         self._started.pop(at.step - 1, None)
-        self.weights = jax.device_put(state.trainable, may_alias=False)  # The update donates it.
+        self.weights = jax.tree.map(_copy, state.trainable)  # The update donates it.
         memory = trainer.memory
         position = memory.position if isinstance(memory, Store) else 0
         now = replace(at, memory_position=position, previous=None)
@@ -107,6 +107,12 @@ class Lookahead:
         assert isinstance(trainer.trainee, LanguageTrainee)
         trainee = replace(trainer.trainee, model=self._policy.model_for(step))
         return replace(trainer, trainee=trainee)
+
+
+def _copy(array: jax.Array) -> jax.Array:
+    """Copies this host's shards of an array, which needs no program and no other host."""
+    shards = [jax.device_put(shard.data, may_alias=False) for shard in array.addressable_shards]
+    return jax.make_array_from_single_device_arrays(array.shape, array.sharding, shards)
 
 
 def _policy_of(trainer: Trainer) -> PolicyModel:
