@@ -9,7 +9,7 @@ import collections
 import functools
 import itertools
 import math
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from grpo_jax.reuse.lookups.sketch import (
@@ -27,6 +27,7 @@ from grpo_jax.reuse.lookups.values import hashed
 
 _MIN_CONVERSATIONS = 3  # A source counts once an argument has come from it in this many.
 _MIN_PRECISION = 0.02
+_CLEARLY_GIVEN = 0.3
 _BACK_OFF = 2  # A specific source starts with this many observations of its general one.
 _MAX_CANDIDATES = 24
 _MAX_CHOICES = 48  # Of values for one argument.
@@ -34,9 +35,39 @@ _MAX_ANCHORS = 8
 _MAX_COMBINATIONS = 4  # For one anchor.
 _MAX_CUES = 8
 
-NUM_NUMBERS, MAX_TRAITS = 24, 24
+NUM_NUMBERS, MAX_TRAITS = 25, 28
 
 Slot = tuple[Signature, int]  # One argument of a signature.
+
+
+class Copies(NamedTuple):
+    """Holds what one conversation shows of where arguments come from.
+
+    Attributes:
+      offered: a source for each value that stood there.
+      copied: an argument and a source for each value that went from the one to the other.
+      general: the same for the most general sources alone, and each pair once.
+    """
+
+    offered: list[int]
+    copied: list[tuple[Slot, int]]
+    general: set[tuple[Slot, int]]
+
+
+def count_copies(sketch: Sketch) -> Copies:
+    """Returns the sources of a conversation's values, and those that its reads drew on."""
+    sources_of = collections.defaultdict[int, set[tuple[int, ...]]](set)
+    copies, general = set[tuple[Slot, int, int]](), set[tuple[Slot, int]]()
+    for step in sketch.steps:
+        for fact in step.facts:
+            sources_of[fact.value].add(fact.sources)
+        for read in step.reads:
+            for i, value in enumerate(read.values):
+                for sources in sources_of[value]:
+                    copies.update(((read.signature, i), source, value) for source in sources)
+                    general.add(((read.signature, i), sources[0]))
+    offered = [source for found in sources_of.values() for source in set().union(*found)]
+    return Copies(offered, [(slot, source) for slot, source, _ in sorted(copies)], general)
 
 
 class Sources:
@@ -55,28 +86,16 @@ class Sources:
                 self._slots_of[source].append(slot)
 
     @classmethod
-    def count(cls, sketches: Iterable[Sketch]) -> "Sources":
-        """Returns the counts of these conversations."""
+    def of(cls, counts: Iterable[Copies]) -> "Sources":
+        """Returns the sum of these conversations' counts."""
         offered = collections.Counter[int]()
         copied = collections.defaultdict[Slot, collections.Counter[int]](collections.Counter)
         conversations = collections.Counter[tuple[Slot, int]]()
-        for sketch in sketches:
-            sources_of = collections.defaultdict[int, set[tuple[int, ...]]](set)
-            copies: set[tuple[Slot, int, int]] = set()
-            general: set[tuple[Slot, int]] = set()
-            for step in sketch.steps:
-                for fact in step.facts:
-                    sources_of[fact.value].add(fact.sources)
-                for read in step.reads:
-                    for i, value in enumerate(read.values):
-                        for sources in sources_of[value]:
-                            copies.update(((read.signature, i), s, value) for s in sources)
-                            general.add(((read.signature, i), sources[0]))
-            for found in sources_of.values():
-                offered.update({source for sources in found for source in sources})
-            for slot, source, _ in sorted(copies):
+        for count in counts:
+            offered.update(count.offered)
+            conversations.update(count.general)
+            for slot, source in count.copied:
                 copied[slot][source] += 1
-            conversations.update(general)
         rare = [key for key, count in conversations.items() if count < _MIN_CONVERSATIONS]
         for slot, source in rare:
             del copied[slot][source]
@@ -108,17 +127,32 @@ class Sources:
         return cls(dict(offered), slots)
 
 
+class Family(NamedTuple):
+    """Names a set of siblings: the reads of one tool whose values share a message and a source."""
+
+    signature: Signature
+    step: int
+    source: int
+
+
 class Candidate(NamedTuple):
     """Holds a read that memory could make, with its features.
 
     Attributes:
       read: the call.
+      family: it and its siblings, such as the reads of each id in one list.
+      siblings_made: those of them that the conversation has made.
+      is_open: False if memory has read a sibling since the model's last turn. When the model starts
+        on a list, it tends to go on. When memory does, that shows nothing, so it must not go on.
       numbers: `NUM_NUMBERS` measures that mean the same for every tool.
       traits: the hashes of up to `MAX_TRAITS` facts about this tool and source, such as "this path,
         just after that tool". They range from general to specific, so the policy can back off.
     """
 
     read: Read
+    family: Family
+    siblings_made: tuple[Read, ...]
+    is_open: bool
     numbers: tuple[float, ...]
     traits: tuple[int, ...]
 
@@ -142,6 +176,7 @@ class State:
         self._choices = collections.defaultdict[Slot, list[_Choice]](list)
         self._reads: dict[Signature, dict[Read, tuple[_Choice, ...]]] = {}
         self._made: set[Read] = set()
+        self._unconfirmed: set[Read] = set()  # Memory's reads since the model's last turn.
         self._passed: set[int] = set()  # The values that have been given to any read.
         self._calls = collections.Counter[str]()
         self._first_seen: dict[int, int] = {}
@@ -166,13 +201,18 @@ class State:
         known = {read: c for reads in self._reads.values() for read, c in reads.items()}
         unmade = [read for read in known if read not in self._made]
         unmade.sort(key=lambda read: -min(choice.precision for choice in known[read]))
-        # Siblings are the reads of one tool whose values stand at one path of one message.
-        siblings = collections.defaultdict[Any, list[Read]](list)
+        siblings = collections.defaultdict[Family, list[Read]](list)
         for read, choices in known.items():
             siblings[_family(read, choices)].append(read)
         mentions = {read: self._mention(known[read]) for read in unmade}
+        # The tools for which the user has given all the arguments.
+        given = {
+            read.signature.tool
+            for read, choices in known.items()
+            if all(c.precision >= _CLEARLY_GIVEN and c.step in self._user_steps for c in choices)
+        }
         return [
-            self._describe(read, known[read], siblings[_family(read, known[read])], mentions)
+            self._describe(read, known[read], siblings[_family(read, known[read])], mentions, given)
             for read in unmade[:_MAX_CANDIDATES]
         ]
 
@@ -183,9 +223,13 @@ class State:
             if step.speaker == "result" and is_new and fact.value in self._sketch.mentions:
                 self._mentioned_news[step.tool].append((index, fact))
             for slot, precision in self._sources.precisions(fact.sources):
-                self._choices[slot].append(_Choice(precision, index, fact))
-                self._reads.pop(slot[0], None)
+                if slot[0].is_retry == (step.speaker == "error"):
+                    self._choices[slot].append(_Choice(precision, index, fact))
+                    self._reads.pop(slot[0], None)
         self._made.update(step.reads)
+        self._unconfirmed.update(step.reads)
+        if step.speaker == "model":
+            self._unconfirmed.clear()
         self._passed.update(value for read in step.reads for value in read.values)
         self._calls.update(read.signature.tool for read in step.reads)
         if step.writes:
@@ -246,6 +290,7 @@ class State:
         choices: Sequence[_Choice],
         siblings: Sequence[Read],
         mentions: Mapping[Read, int],
+        given: Collection[str],
     ) -> Candidate:
         tool, steps = read.signature.tool, self._sketch.steps
         newest = max(choice.step for choice in choices)
@@ -253,6 +298,13 @@ class State:
         event = f"{last.speaker} {last.tool}"
         age = min(sum(step > newest for step in self._turn_steps), 6)
         replies = min(sum(step > newest for step in self._user_steps), 3)
+        precisions = [choice.precision for choice in choices]
+        likelihood = _logit(min(precisions)), _logit(sum(precisions) / len(precisions))
+        source = _trait(tool, *(choice.fact.sources[0] for choice in choices))
+        if read.signature.is_retry:  # Only the kind of error, and its age, tell.
+            blank, own = (0,) * (NUM_NUMBERS - 2), (_trait(source), _trait(source, age, replies))
+            return Candidate(read, _family(read, choices), (), True, (*likelihood, *blank), own)
+
         unread = [other for other in siblings if other not in self._made]
         rank, done = min(unread.index(read), 4), min(len(siblings) - len(unread), 3)
         calls, writes = min(self._calls[tool], 3), min(self._writes, 2)
@@ -272,19 +324,17 @@ class State:
         found = min(len({index for index, _ in hits}), 2)
         just_found = any(index > self._turn_steps[-1] for index, _ in hits)
         layout = tuple(_relation(a, b) for a, b in itertools.pairwise(choices))
-        precisions = [choice.precision for choice in choices]
         best = max(min(c.precision for c in cs) for cs in self._reads[read.signature].values())
         is_reused = sum(v in self._passed for v in read.values) / len(read.values)
 
         numbers = (
-            *(_logit(min(precisions)), _logit(sum(precisions) / len(precisions))),
+            *likelihood,
             *(min(precisions) / best, age / 3, age == 0, replies / 2, rank / 2, rank == 0),
             *(done / 2, calls / 2, writes / 2, is_stale, named / 2, named < rival, quoted / 2),
             *(by_model >= 0, has_quoted_sibling, found / 2, just_found, is_reused),
             *(last.speaker == "user", last.tool == tool, last.speaker == "error"),
-            math.log(len(siblings)),
+            *(math.log(len(siblings)), tool in given and newest not in self._user_steps),
         )
-        source = _trait(tool, *(choice.fact.sources[0] for choice in choices))
         specific = [
             (),
             (event,),
@@ -297,14 +347,20 @@ class State:
             ("layout", layout, calls > 0),
             ("size", min(len(siblings), 6), done),
         ]
-        traits = [_trait(tool), _trait(tool, event), *(_trait(source, *t) for t in specific)]
+        traits = [_trait(source, *trait) for trait in specific]
+        traits += [_trait(tool), _trait(tool, event)]
+        speaker = steps[newest].speaker
+        traits += [_trait(tool, speaker, "given", *sorted(given))]
+        traits += [_trait(tool, speaker, "given", other) for other in sorted(given)[:3]]
         traits += [_trait(tool, "hit", s) for s in sorted({f.sources[0] for _, f in hits})[:4]]
         traits += [_trait(tool, "cue", cue, named > 0) for cue in list(self._cues)[-_MAX_CUES:]]
-        return Candidate(read, numbers, tuple(traits))
+        is_open = self._unconfirmed.isdisjoint(siblings)
+        made = tuple(other for other in siblings if other in self._made)
+        return Candidate(read, _family(read, choices), made, is_open, numbers, tuple(traits))
 
 
-def _family(read: Read, choices: Sequence[_Choice]) -> tuple[Signature, int, int]:
-    return read.signature, choices[0].step, choices[0].fact.sources[0]
+def _family(read: Read, choices: Sequence[_Choice]) -> Family:
+    return Family(read.signature, choices[0].step, choices[0].fact.sources[0])
 
 
 def _relation(first: _Choice, second: _Choice) -> str:

@@ -16,7 +16,7 @@ import logging
 import math
 import threading
 from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from typing import Literal
 
 from grpo_jax import seeds
@@ -26,6 +26,7 @@ from grpo_jax.reuse import AUDIT_RATE, WASTE_BUDGET
 from grpo_jax.reuse.episodes import partition_key
 from grpo_jax.reuse.handover import Recent
 from grpo_jax.reuse.lookups import values
+from grpo_jax.reuse.lookups.calibration import MIN_SCORE, Scored
 from grpo_jax.reuse.lookups.candidates import State
 from grpo_jax.reuse.lookups.policy import NEVER, LookupPolicy, fit_lookups, score
 from grpo_jax.reuse.lookups.sketch import Sketch, arguments_of, sketch_of
@@ -42,14 +43,14 @@ MAX_READS_IN_A_ROW = 10  # Then the model writes a turn.
 _MAX_RETRIES = 2  # How often the same request gets the same look-up again.
 
 # Until this many conversations have tested the policy, a larger share is audited.
-_ENOUGH_EVIDENCE, _EARLY_AUDIT_RATE = 50, 1 / 3
+_ENOUGH_EVIDENCE, _EARLY_AUDIT_RATE = 45, 0.4
 _GOLDEN_RATIO = (math.sqrt(5) - 1) / 2
 
 _MIN_CONVERSATIONS = 12
-_GROWTH = 0.25  # Training is due again when the conversations or their turns grow by this share.
+_GROWTH = 0.4  # Training is due again when the conversations or their turns grow by this share.
 _MIN_NEW_TURNS = 20
 _KEPT = 150  # A partition's latest conversations with look-ups, and as many without.
-_MAX_OPEN, _MAX_PARTITIONS, _MAX_HISTORY = 2048, 512, 512
+_MAX_OPEN, _MAX_PARTITIONS, _MAX_HISTORY = 1024, 512, 512
 
 _log = logging.getLogger(__name__)
 
@@ -65,18 +66,20 @@ class Lookup:
       reason: the same in words, with no values.
       calls: the reads, without ids. If there are none, the model writes the turn.
       chance: the lowest predicted chance that one of them is useful.
+      deferred: the reads that follow in the next turns, if parallel calls are forbidden.
     """
 
     code: Code
     reason: str
     calls: tuple[ToolCall, ...] = ()
     chance: float | None = None
+    deferred: tuple[ToolCall, ...] = ()
 
 
 _TOO_LITTLE = Lookup("too_little_learned", "too few conversations with look-ups have been seen")
 _OVER_BUDGET = Lookup("waste_budget", "look-ups here would waste more reads than the budget allows")
 _NONE_USEFUL = Lookup("no_useful_read", "no read is likely to be useful now")
-_MODELS_TURN = Lookup("no_useful_read", "a look-up failed, or enough were made in a row")
+_MODELS_TURN = Lookup("no_useful_read", "enough reads were made in a row")
 _SINGLE_REQUEST = Lookup("no_useful_read", "the first turn of a single request is the adapter's")
 _AUDIT = Lookup("audit", "an audit; it could look something up")
 
@@ -88,7 +91,7 @@ class _Partition:
     Attributes:
       newest, conversations, turns: the number of the last sketch at the last training, and how many
         sketches and model turns it had.
-      new_turns: the model's turns since then.
+      new_turns, new_audits: the model's turns, and the audits, since then.
       draws: how many conversations have been considered for an audit.
     """
 
@@ -97,6 +100,7 @@ class _Partition:
     conversations: int = 0
     turns: int = 0
     new_turns: int = 0
+    new_audits: int = 0
     draws: int = 0
 
 
@@ -108,6 +112,8 @@ class _Conversation:
       scope: the partition that it shares with other users, as at its first request.
       history: its messages, joined up across trims. A forget empties it.
       served, made: digests of the calls that memory and the model have made.
+      repeated: digests of those that have been made twice.
+      planned: digests of the calls that memory's last turn deferred.
       in_a_row: memory's reads since the model's last turn.
       last: a digest of the request that memory last served, and of the calls that it got.
       retries: how often that request has been served again.
@@ -116,8 +122,10 @@ class _Conversation:
 
     scope: str
     history: tuple[Message, ...] = ()
-    served: set[str] = field(default_factory=set)
-    made: set[str] = field(default_factory=set)
+    served: frozenset[str] = frozenset()
+    made: frozenset[str] = frozenset()
+    repeated: frozenset[str] = frozenset()
+    planned: frozenset[str] = frozenset()
     in_a_row: int = 0
     last: tuple[str, frozenset[str]] = ("", frozenset())
     retries: int = 0
@@ -165,7 +173,7 @@ class Lookups:
         partition = self._partition(state.scope)
         if (policy := partition.policy) is None:
             return _TOO_LITTLE
-        if math.isinf(policy.threshold):
+        if math.isinf(policy.thresholds.usual):
             return _OVER_BUDGET
         lookup = self._choose(request, state, policy)
         if lookup.calls and state.is_audited is None:
@@ -178,7 +186,10 @@ class Lookups:
         with self._lock:
             is_retry = state.last[0] == _request_key(request)
             state.retries = state.retries + 1 if is_retry else 0
-            state.in_a_row += len(keys - state.served)
+            new = keys - state.last[1] if is_retry else keys
+            state.in_a_row += len(new)
+            state.repeated |= new & (state.served | state.made)
+            state.planned = frozenset(map(_key, lookup.deferred))
             state.last, state.served = (_request_key(request), keys), state.served | keys
 
     def observe(
@@ -200,8 +211,11 @@ class Lookups:
         state, erasures = self._conversation(request, conversation), self._erasures
         shared = self._partition(state.scope)
         with self._lock:
-            state.made = state.made | set(map(_key, reply.tool_calls))
-            state.in_a_row, state.entries = 0, state.entries | set(entries)
+            keys = frozenset(map(_key, reply.tool_calls))
+            state.repeated |= keys & (state.served | state.made)
+            state.made |= keys
+            state.in_a_row, state.planned = 0, frozenset()
+            state.entries |= set(entries)
             state.history = history = _joined(state.history, (*request.messages, reply))
             shared.new_turns += 1
 
@@ -282,32 +296,25 @@ class Lookups:
         again = state.last[1] if is_retry and state.retries < _MAX_RETRIES else frozenset()
         in_a_row, has_failed = _since_the_model(sketch)
         room = MAX_READS_IN_A_ROW - max(in_a_row, state.in_a_row - len(again))
-        if has_failed or room <= 0 or (is_retry and not again):
+        if room <= 0 or (is_retry and not again):
             return _MODELS_TURN
-        if request.context.get("parallel_tool_calls") == "false":
-            room = 1
 
-        walk = State(sketch, policy.sources)
-        walk.advance(len(sketch.steps))
-        if not (candidates := walk.candidates()):
+        def is_allowed(call: ToolCall, is_second_try: bool) -> bool:
+            if is_second_try:
+                return _key(call) not in state.repeated - again
+            return not has_failed and _key(call) not in (state.served - again) | state.made
+
+        reads = _reads(request, sketch, texts, policy, is_allowed)
+        if not (
+            planned := [
+                (call, p) for call, p, is_new in reads if is_new or _key(call) in state.planned
+            ]
+        ):
             return _NONE_USEFUL
-        chances = policy.predict(candidates)
-        scores = score(chances)
-        tools = {tool.name: tool for tool in request.tools if tool.replayable}
-        done, chosen = (state.served - again) | state.made, {}
-        for i in sorted(range(len(candidates)), key=lambda i: -scores[i]):
-            if scores[i] < policy.threshold or len(chosen) == room:
-                break
-            read = candidates[i].read
-            tool, arguments = tools.get(read.signature.tool), arguments_of(read, texts)
-            if tool and arguments and fits(arguments, tool.parameters):
-                call = ToolCall("", tool.name, json.dumps(arguments, ensure_ascii=False))
-                if _key(call) not in done:
-                    chosen[call] = 1 - float(chances[i, NEVER])
-        if not chosen:
-            return _OVER_BUDGET if 0.5 <= scores.max() < policy.threshold else _NONE_USEFUL
-        names = ", ".join(dict.fromkeys(call.name for call in chosen))
-        return Lookup("look_up", f"a look-up with {names}", tuple(chosen), min(chosen.values()))
+        calls, chances = zip(*planned[:room], strict=True)
+        now = 1 if request.context.get("parallel_tool_calls") == "false" else len(calls)
+        names = ", ".join(dict.fromkeys(call.name for call in calls[:now]))
+        return Lookup("look_up", f"a look-up with {names}", calls[:now], min(chances), calls[now:])
 
     def _draw_audit(self, partition: _Partition, policy: LookupPolicy) -> bool:
         """Returns whether to audit the next conversation.
@@ -315,12 +322,14 @@ class Lookups:
         Multiples of the golden ratio spread the audits evenly, and follow no period of the traffic.
         """
         rate = self._audit_rate
-        if rate and policy.evidence < _ENOUGH_EVIDENCE:
+        if rate and policy.evidence + partition.new_audits < _ENOUGH_EVIDENCE:
             rate = max(rate, _EARLY_AUDIT_RATE)
         with self._lock:
             partition.draws += 1
             start = seeds.derive("look-up audits", self._seed) / 2**63
-            return (start + partition.draws * _GOLDEN_RATIO) % 1 < rate
+            is_audited = (start + partition.draws * _GOLDEN_RATIO) % 1 < rate
+            partition.new_audits += is_audited
+        return is_audited
 
     def _schedule_training(self, scope: str, partition: _Partition) -> None:
         def train_if_due() -> None:
@@ -344,7 +353,7 @@ class Lookups:
         trained_on = (rows[-1][0], len(rows), turns)
         partition.newest, partition.conversations, partition.turns = trained_on
         partition.policy = policy = fit_lookups(sketches, self._waste_budget, self._seed)
-        self.trainings += 1
+        partition.new_audits, self.trainings = 0, self.trainings + 1
         saved = policy and {"policy": policy.to_json(), "trained_on": trained_on}
         self._store.learned.save(scope, self._name, saved, erasures)
 
@@ -363,10 +372,40 @@ class Lookups:
             if self._is_closed:
                 return
             if self._worker is None:
-                return job()
+                job()
+                return
             is_waiting, self._jobs[key] = key in self._jobs, job
             if not is_waiting:
                 self._worker.submit(run)
+
+
+def _reads(
+    request: ChatRequest,
+    sketch: Sketch,
+    texts: Sequence[str],
+    policy: LookupPolicy,
+    is_allowed: Callable[[ToolCall, bool], bool],
+) -> list[tuple[ToolCall, float, bool]]:
+    """Returns each valid call that is allowed, its chance, and whether the policy selects it."""
+    state = State(sketch, policy.sources)
+    state.advance(len(sketch.steps))
+    tools, calls = {tool.name: tool for tool in request.tools if tool.replayable}, {}
+    candidates = state.candidates()
+    chances = policy.predict(candidates)
+    rows = [Scored(state.at, *pair) for pair in zip(candidates, score(chances), strict=True)]
+    for row, chance in zip(rows, 1 - chances[:, NEVER], strict=True):
+        read = row.candidate.read
+        if row.score < MIN_SCORE and row.candidate.is_open:
+            continue
+        tool, arguments = tools.get(read.signature.tool), arguments_of(read, texts)
+        if tool and arguments and fits(arguments, tool.parameters):
+            call = ToolCall("", tool.name, json.dumps(arguments, ensure_ascii=False))
+            if is_allowed(call, read.signature.is_retry):
+                calls[read] = (call, float(chance))
+    by_memory = {read for step in sketch.steps if step.speaker == "memory" for read in step.reads}
+    rows = [row for row in rows if row.candidate.is_open and row.candidate.read in calls]
+    selected = {row.candidate.read for row in policy.thresholds.select(rows, by_memory)}
+    return [(*calls[read], read in selected) for read in calls]
 
 
 def _scope(request: ChatRequest) -> str:
@@ -401,12 +440,12 @@ def _marked(messages: Sequence[Message], state: _Conversation) -> list[Message]:
 
 
 def _since_the_model(sketch: Sketch) -> tuple[int, bool]:
-    """Returns how many reads memory has made since the model's last turn, and if any failed."""
+    """Returns memory's reads since the model's last turn, and whether its latest turn failed."""
     last = max((i for i, step in enumerate(sketch.steps) if step.speaker == "model"), default=0)
     reads, has_failed = 0, False
     for step in sketch.steps[last + 1 :]:
         reads += len(step.reads)
-        has_failed |= reads > 0 and step.speaker == "error"
+        has_failed = reads > 0 and not step.reads and (has_failed or step.speaker == "error")
     return reads, has_failed
 
 

@@ -23,10 +23,15 @@ Speaker = Literal["system", "user", "model", "memory", "result", "error"]
 
 
 class Signature(NamedTuple):
-    """Names a way to call a tool: its arguments in order, each with the JSON type that it gets."""
+    """Names a way to call a tool: its arguments in order, each with the JSON type that it gets.
+
+    A retry repeats a call that has just failed for the first time. It has a signature of its own,
+    so that it is learned apart, and only that error offers values for it.
+    """
 
     tool: str
     arguments: tuple[tuple[str, str], ...]
+    is_retry: bool = False
 
 
 class Read(NamedTuple):
@@ -104,7 +109,7 @@ class Sketch(NamedTuple):
 
 def signature_from_json(data: Any) -> Signature:
     """Returns a signature that has been through JSON, which turns tuples into lists."""
-    return Signature(data[0], tuple(map(tuple, data[1])))
+    return Signature(data[0], tuple(map(tuple, data[1])), data[2])
 
 
 def sketch_of(messages: Sequence[Message], tools: Sequence[Tool]) -> tuple[Sketch, list[str]]:
@@ -113,7 +118,8 @@ def sketch_of(messages: Sequence[Message], tools: Sequence[Tool]) -> tuple[Sketc
     cues = frozenset(word for name in by_name for word in _name_words(name))
     numbers: dict[str, int] = {}
     words: dict[int, tuple[str, ...]] = {}
-    called: dict[str, str] = {}
+    called: dict[str, tuple[str, Read | None]] = {}  # By the call's id.
+    failed: set[Read] = set()
 
     def facts(found: Sequence[values.Found]) -> tuple[Fact, ...]:
         numbered = [(numbers.setdefault(f.text, len(numbers)), f) for f in found]
@@ -124,17 +130,23 @@ def sketch_of(messages: Sequence[Message], tools: Sequence[Tool]) -> tuple[Sketc
         if message.role == "system":
             return SketchStep("system", facts=facts(values.in_system_prompt(message.content)))
         if message.role == "tool":
-            tool = called.get(message.tool_call_id, "")
+            tool, read = called.get(message.tool_call_id, ("", None))
             if message.is_error:
-                return SketchStep("error", tool)
+                offered = _to_retry(read, message.content) if read and read not in failed else ()
+                failed.update([read, _as_retry(read)] if read else [])
+                return SketchStep("error", tool, offered)
             return SketchStep("result", tool, facts(values.in_result(tool, message.content)))
         said = tuple(sorted(cues & values.vocabulary(message.content)))
         if message.role == "user":
             return SketchStep("user", "", facts(values.in_user_message(message.content)), cues=said)
         known = [call for call in message.tool_calls if call.name in by_name]
-        called.update((call.id, call.name) for call in known)
         safe = [call for call in known if by_name[call.name].replayable]
-        reads = tuple(filter(None, (_read(call, by_name[call.name], numbers) for call in safe)))
+        firsts = {call: _read(call, by_name[call.name], numbers) for call in safe}
+        made = {
+            c: _as_retry(read) if read in failed else read for c, read in firsts.items() if read
+        }
+        called.update((call.id, (call.name, made.get(call))) for call in known)
+        reads = tuple(made.values())
         speaker: Speaker = "model" if message.action == "regenerate" else "memory"
         return SketchStep(speaker, "", (), reads, len(safe) < len(message.tool_calls), said)
 
@@ -176,6 +188,16 @@ def _read(call: ToolCall, tool: Tool, numbers: dict[str, int]) -> Read | None:
     typed = {name: _unwrapped(arguments[name]) for name in declared if name in arguments}
     signature = Signature(call.name, tuple((name, kind) for name, (kind, _) in typed.items()))
     return Read(signature, tuple(numbers.setdefault(t, len(numbers)) for _, t in typed.values()))
+
+
+def _as_retry(read: Read) -> Read:
+    return read._replace(signature=read.signature._replace(is_retry=True))
+
+
+def _to_retry(read: Read, error: str) -> tuple[Fact, ...]:
+    """Returns a failed read's values, each with a source that names its argument and the error."""
+    kind, numbered = values.kind_of_error(error), enumerate(read.values)
+    return tuple(Fact(v, (values.hashed(*read.signature, i, kind),), (), i) for i, v in numbered)
 
 
 def _unwrapped(value: Any) -> tuple[str, str]:

@@ -23,7 +23,7 @@ _MAX_TEXT_LENGTH = 20_000  # Prose is read up to here.
 _MAX_LITERAL_LENGTH = 100_000
 _MAX_DEPTH = 8
 _WORD_BUCKETS = 1024  # A neighbouring word is hashed so coarsely that it cannot be recovered.
-_CACHED_MESSAGES = 2048
+_CACHED_MESSAGES = 1024
 
 _LETTER = r"[^\W\u2e80-\ud7ff]"  # Chinese, Japanese and Korean put no space around an id.
 _TOKEN = re.compile(rf"#?{_LETTER}+(?:(?:://|[.@+\-/:]){_LETTER}+)*|\S")
@@ -94,6 +94,12 @@ def in_result(tool: str, text: str) -> tuple[Found, ...]:
     data = _parsed(text)
     found = _in_lines(tool, text) if data is None else _in_data(tool, data, (), ())
     return tuple(islice((f for f in found if f.text), _MAX_VALUES))
+
+
+def kind_of_error(text: str) -> int:
+    """Returns a coarse hash of an error's first plain words, which tells an outage from a miss."""
+    words = [word for word in text[:_MAX_VALUE_LENGTH].split() if word.strip(":.,").isalpha()]
+    return hashed(*words[:3]) % _WORD_BUCKETS
 
 
 def clear_caches() -> None:
@@ -196,7 +202,7 @@ def _in_prose(speaker: str, text: str) -> Iterator[Found]:
 
     run = 0
     for i, (match, shape) in enumerate(zip(matches, shapes, strict=True)):
-        if shape != "a" and 1 < len(match[0]) <= _MAX_VALUE_LENGTH or shape == "9":
+        if (shape != "a" and 1 < len(match[0]) <= _MAX_VALUE_LENGTH) or shape == "9":
             yield span(i, i, shape)
         run = run + 1 if shape == "Aa" else 0
         if 1 < run <= 5 and shapes[i + 1 : i + 2] != ["Aa"]:
