@@ -20,7 +20,7 @@ from typing import Any, NamedTuple
 from grpo_jax.memory.records import digest
 from grpo_jax.reuse.handover import Recent
 from grpo_jax.reuse.tracking import EpisodeState, Round
-from grpo_jax.types import Message
+from grpo_jax.types import Message, ToolCall
 
 CONVERSATION_HEADER = "x-conversation-id"
 
@@ -34,8 +34,9 @@ _CLOCK = re.compile(r"\d?\d:\d\d(?::\d\d)?(?:\.\d+)?")
 
 
 class _Likeness(NamedTuple):
-    """Holds digests of what led up to a reply, in the order in which they break a tie."""
+    """Holds digests of a reply and what led up to it, in the order in which they break a tie."""
 
+    calls: str  # Their tools and arguments, since some providers give every call the same id.
     history: str  # All the user's messages.
     last_said: str
     prompt_but_clock: str
@@ -88,25 +89,25 @@ class Thread:
         self.opens_round = not turns or last > turns[-1]
         self.replies: list[_Reply] = []
         for at in turns[: -_REPLIES_TRIED - 1 : -1]:
-            ids = [str(call.get("id")) for call in spoken[at].get("tool_calls") or ()]
-            reply = self._describe(_text(spoken[at]), ids, sum(i < at for i in users))
+            calls = list(map(_read_call, spoken[at].get("tool_calls") or ()))
+            reply = self._describe(_text(spoken[at]), calls, sum(i < at for i in users))
             # A tool may give another result when a turn is tried again.
-            after = [] if ids else [_text(message) for message in spoken[at + 1 : at + 2]]
+            after = [] if calls else [_text(message) for message in spoken[at + 1 : at + 2]]
             self.replies.append(reply._replace(next=digest(after)))
 
     def answered_by(self, reply: Message) -> _Reply:
         """Returns a reply to this request, as the conversation's next request will describe it."""
-        ids = [call.id for call in reply.tool_calls]
-        return self._describe("".join(reply.content.split()), ids, len(self._said))
+        return self._describe(_unspaced(reply.content), reply.tool_calls, len(self._said))
 
-    def _describe(self, text: str, call_ids: Sequence[str], user_messages: int) -> _Reply:
+    def _describe(self, text: str, calls: Sequence[ToolCall], user_messages: int) -> _Reply:
         """Calls are known by their ids, since frameworks rewrite arguments and drop remarks."""
-        mark, said = "".join(sorted(call_ids)) or text, self._said[:user_messages]
-        likeness = _Likeness(digest(said), "".join(said[-1:]), *self._prompts)
+        mark, said = "".join(sorted(call.id for call in calls)) or text, self._said[:user_messages]
+        made = digest([[call.name, _unspaced(call.arguments)] for call in calls])
+        likeness = _Likeness(made, digest(said), "".join(said[-1:]), *self._prompts)
         alone = digest([self._caller, mark])
         keys = [digest([alone, likeness]), digest([alone, likeness.last_said])]
         keys += [alone] * (len(mark) >= _MIN_ALONE)
-        is_telling = len(mark) >= (_MIN_TELLING_ID if call_ids else _MIN_TELLING)
+        is_telling = len(mark) >= (_MIN_TELLING_ID if calls else _MIN_TELLING)
         return _Reply(tuple(keys), likeness, is_telling)
 
 
@@ -222,7 +223,7 @@ def _choose(links: Sequence[_Link], reply: _Reply, is_latest: bool) -> _Link | N
         if found := next((link for link in alike if link.next == wanted), None):
             return found
     if len({link.round.episode.id for link in alike}) == 1:
-        is_later = score(alike[0])[0] and alike[0].round.previous is not None
+        is_later = alike[0].likeness.history == reply.likeness.history and alike[0].round.previous
         if reply.is_telling or is_later:
             return alike[0]
     return max((link for link in links if link.next is None), key=score, default=None)
@@ -233,4 +234,13 @@ def _text(message: Mapping[str, Any]) -> str:
     content = message.get("content") or ""
     if isinstance(content, list | tuple):
         content = "".join(str(part.get("text") or "") for part in content)
-    return "".join(str(content).split())
+    return _unspaced(str(content))
+
+
+def _unspaced(text: str) -> str:
+    return "".join(text.split())
+
+
+def _read_call(call: Mapping[str, Any]) -> ToolCall:
+    function = call.get("function") or {}
+    return ToolCall(str(call.get("id")), str(function.get("name")), str(function.get("arguments")))

@@ -222,6 +222,18 @@ def test_conversations_that_open_alike_stay_apart(open_front):
     assert len({chat.id for chat in told_apart + twins}) == 6
 
 
+def test_calls_that_share_an_id_are_told_apart_by_their_arguments(open_front, provider):
+    provider.call_id, front = lambda: "call_0", open_front()
+    chats = [Chat(front, lambda history: history[-2:]) for _ in range(2)]
+    for number, chat in enumerate(chats):
+        chat.history.append({"role": "user", "content": f"Who has {number}?"})
+        chat.step()
+        chat.history.append({"role": "tool", "tool_call_id": "call_0", "content": '{"desk": 1}'})
+    for chat in chats:
+        chat.step()
+    assert [len(chat.trajectories) for chat in chats] == [1, 1] and chats[0].id != chats[1].id
+
+
 def test_a_few_shot_prompt_is_no_conversation_but_a_side_question_leaves_one_whole():
     conversations = Conversations()
 
