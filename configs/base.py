@@ -192,7 +192,8 @@ def get_config() -> ConfigDict:
     system.coordinator = placeholder(str)  # The HOST:PORT of host 0.
     system.num_hosts = placeholder(int)  # The number of hosts.
     system.host_id = placeholder(int)  # This host's number, from 0.
-    # The learner's attention: "fused", "blocks", or "auto" for fused wherever there is a kernel.
+    # "auto" attends with cuDNN's or the TPU's kernels wherever there are some. "blocks" keeps the
+    # learner and the sampler to plain XLA. "fused" insists on a kernel in the learner.
     system.attention = "auto"
     # What the backward pass computes again. "elementwise" keeps each projection's output. "full"
     # keeps only each layer's input: a third more arithmetic, for far less memory. "auto" takes the

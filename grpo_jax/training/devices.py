@@ -65,8 +65,10 @@ def fuses_attention(setting: str, device: Any, dtype: Any, architecture: Archite
     return has_kernel and setting != "blocks"
 
 
-def sampler_kernel(device: Any, dtype: Any, architecture: Architecture) -> str:
-    """Returns the sampler's attention kernel: "cudnn", "tpu" or "xla"."""
+def sampler_kernel(setting: str, device: Any, dtype: Any, architecture: Architecture) -> str:
+    """Returns the sampler's kernel, "cudnn", "tpu" or "xla", given `system.attention`."""
+    if setting == "blocks":
+        return "xla"
     if device.platform == "tpu" and architecture.head_size % 128 == 0:  # A TPU's lanes.
         return "tpu"
     return "cudnn" if _has_cudnn_attention(device, dtype, architecture) else "xla"

@@ -169,13 +169,14 @@ def _sampler_bytes(decoder: Decoder, mesh: Mesh, sizes: Sizes) -> int:
 def _sampler_sizes(
     system: ConfigDict, decoder: Decoder, mesh: Mesh, slots: int, context: int, max_batch: int
 ) -> Sizes:
+    device, dtype = devices.of(mesh), decoder.dtype
     return Sizes(
         slots,
         context,
         max_batch,
         system.prefill_tokens,
         draft_tokens=system.draft_tokens,
-        kernel=devices.sampler_kernel(devices.of(mesh), decoder.dtype, decoder.architecture),
+        kernel=devices.sampler_kernel(system.attention, device, dtype, decoder.architecture),
         block=system.cache_block,
     )
 

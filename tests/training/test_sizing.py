@@ -55,7 +55,9 @@ def test_the_dtype_and_the_kernels_suit_the_device(name, setting, expected):
     device, architecture = DEVICES[name], SHAPES["qwen3-4b"]
     dtype = devices.dtype(setting, device)
     fused = devices.fuses_attention("auto", device, dtype, architecture)
-    assert (dtype.name, fused, devices.sampler_kernel(device, dtype, architecture)) == expected
+    kernel = devices.sampler_kernel("auto", device, dtype, architecture)
+    assert (dtype.name, fused, kernel) == expected
+    assert devices.sampler_kernel("blocks", device, dtype, architecture) == "xla"
     assert not devices.fuses_attention("blocks", device, dtype, architecture)
 
 
