@@ -141,7 +141,7 @@ class Conversations:
                 last, goes_on = link.round, not thread.opens_round
             else:
                 episode = link.round.episode.id if link else thread.episode
-                if (latest := self._latest.get(episode) or (link and link.round)) is None:
+                if (latest := self._latest.get(episode, link.round if link else None)) is None:
                     state = EpisodeState(episode) if episode else EpisodeState()
                     return self._latest.keep(state.id, Round(state, thread.asked))
                 last, goes_on = latest, latest.asked == thread.asked
