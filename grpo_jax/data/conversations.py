@@ -101,7 +101,7 @@ def _with_messages_gathered(placed: Iterable[records.Placed]) -> list[records.Pl
     """Returns the records, with the single messages of each conversation gathered into one."""
     gathered: list[records.Placed] = []
     open_by_id: dict[str, dict[str, Any]] = {}
-    events = []
+    events: list[records.Placed] = []
     for place, record in placed:
         message = record["message"] if isinstance(record.get("message"), dict) else record
         if not _is_message(message):
@@ -226,7 +226,7 @@ def _as_chat(place: str, message: Fields) -> list[dict[str, Any]]:
     chat = anthropic_wire.chat_messages(None, [{"role": role, "content": parts}])
     if role == "tool":
         chat[-1]["tool_call_id"] = message.get("tool_call_id")
-    old_style = [{"function": call}] if (call := message.get("function_call")) else []
+    old_style = [{"function": old}] if (old := message.get("function_call")) else []
     if calls := _unpacked(message.get("tool_calls")) or old_style:
         chat[-1]["tool_calls"] = list(map(_chat_call, calls))
     return chat

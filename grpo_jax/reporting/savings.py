@@ -35,7 +35,7 @@ def report(found: Mapping[str, Any], has_prices: bool) -> str:
 
 def _item(text: str) -> str:
     """Wraps an item of a list, but never inside a flag, so that the flag can be copied."""
-    whole = {"break_long_words": False, "break_on_hyphens": False}
+    whole: dict[str, Any] = {"break_long_words": False, "break_on_hyphens": False}
     return textwrap.fill(text, 100, initial_indent="- ", subsequent_indent="  ", **whole)
 
 

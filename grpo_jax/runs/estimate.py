@@ -163,10 +163,10 @@ class Replay:
 
         self._played += 1
         episode = EpisodeState(f"traj_{self._played}")  # Its id fixes whether it is audited.
-        wasted_in_a_row, ended, latest = 0, list[str | None](), None
+        wasted_in_a_row, entries, latest = 0, list[str](), None
         while pending:
             if pending[0].message["role"] != "assistant":
-                ended.append(latest and self._reuse.record_exchange(latest))
+                entries += self._end_round(latest)
                 sent += pending.pop(0).as_sent()
                 continue
             latest = self._ask(conversation, sent, episode)
@@ -190,9 +190,9 @@ class Replay:
                 self._on_reply(latest, ours or _as_reply(due))
             sent += [due, *results]
             wasted_in_a_row = 0
-        ended.append(latest and self._reuse.record_exchange(latest))
+        entries += self._end_round(latest)
         if conversation.reward is not None:
-            for entry in dict.fromkeys(filter(None, ended)):
+            for entry in dict.fromkeys(entries):
                 self._reuse.feedback(entry, conversation.reward)
         return tally
 
@@ -200,8 +200,8 @@ class Replay:
         self, conversation: LoggedConversation, sent: Sequence[Fields], episode: EpisodeState
     ) -> Exchange | None:
         """Returns the exchange with memory's decision, or None for a request that bypasses it."""
-        fields = {"model": conversation.model, "messages": sent, "tools": conversation.tools}
-        fields = {**conversation.settings, **fields, "user": conversation.user or None}
+        fields = {**conversation.settings, "model": conversation.model, "messages": sent}
+        fields |= {"tools": conversation.tools, "user": conversation.user or None}
         thinking = fields.pop("thinking", None)
         has_budget = isinstance(thinking, dict) and thinking.get("type") == "enabled"
         fields[MUST_THINK] = (has_budget and sent[-1]["role"] == "user") or None
@@ -217,6 +217,11 @@ class Replay:
         exchange.on_reply(reply)
         self._reuse.compare(exchange)
         self._reuse.learn(exchange)
+
+    def _end_round(self, latest: Exchange | None) -> list[str]:
+        """Stores the round that this exchange ended, and returns its entry's id if it has one."""
+        entry = self._reuse.record_exchange(latest) if latest else None
+        return [entry] if entry else []
 
     def _move_up(self, key: CallKey, pending: list[_RecordedTurn]) -> Fields | None:
         """Takes a call from the turns to come and returns its result, unless a write is first."""
