@@ -16,6 +16,7 @@ from ml_collections import ConfigDict
 
 from grpo_jax.experiments.benchmarks import machine, peers, workloads
 from grpo_jax.models import weights
+from grpo_jax.models.decoder import Weights
 from grpo_jax.runs.config import overridden
 from grpo_jax.training import policy
 from grpo_jax.training.checkpoint import Progress
