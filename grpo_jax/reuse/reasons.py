@@ -79,7 +79,8 @@ _NOT_SERVED = {
     ),
     "audit": (
         "The model wrote the turn as a check on memory.",
-        "Lower --audit_rate. Memory then notices changes later.",
+        "Wait, since look-ups are audited more often while they are new. Or lower --audit_rate,"
+        " and memory notices changes later.",
     ),
     "shadow": (
         "Memory had a turn, but the rollout keeps this episode in shadow.",
