@@ -74,7 +74,8 @@ def main(words: list[str], overrides: dict[str, str]) -> None:
         for name in dict.fromkeys(_CHOSEN.value)
     ]
     by_name = {part.name: part.result for part in parts}
-    results = {"card": asdict(card), "model": model, "overrides": overrides, "parts": by_name}
+    results: dict[str, Any] = {"card": asdict(card), "model": model, "overrides": overrides}
+    results |= {"parts": by_name}
     started = time.monotonic()
 
     def save() -> None:

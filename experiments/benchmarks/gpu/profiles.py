@@ -68,12 +68,9 @@ def _totals(events: list[Any], group: Callable[[str], str]) -> list[dict[str, An
     """Returns the groups of kernels that took longest, each with the source of its first."""
     groups = collections.defaultdict(list)
     for event in events:
-        groups[event.name].append(event)
-    merged = collections.defaultdict(list)
+        groups[group(event.name)].append(event)
+    rows: list[dict[str, Any]] = []
     for name, members in groups.items():
-        merged[group(name)] += members
-    rows = []
-    for name, members in merged.items():
         stats = dict(members[0].stats)
         source = " ".join(str(stats[key])[-100:] for key in ("hlo_op", "name") if key in stats)
         ms = sum(event.duration_ns for event in members) / 1e6
