@@ -107,7 +107,11 @@ def _through_float32(x: Array, w: Array) -> Array:
 def _cpu_backward(saved: tuple[Array, Array], d_out: Array) -> tuple[Array, Array]:
     """Returns gradients that neither mix types nor transpose the wide side."""
     x, w = saved
-    return _through_float32(d_out, w.T), dot("bti,bto->io", x, d_out).astype(w.dtype)
+    if w.shape[0] <= w.shape[1]:
+        d_w = dot("bti,bto->io", x, d_out)
+    else:
+        d_w = jax.lax.optimization_barrier(dot("bto,bti->oi", d_out, x)).T
+    return _through_float32(d_out, w.T), d_w.astype(w.dtype)
 
 
 _cpu_product = jax.custom_vjp(_through_float32)

@@ -7,12 +7,14 @@ import numpy as np
 import optax
 import pytest
 
+from grpo_jax.experiments.benchmarks import workloads
 from grpo_jax.models.activations import ActivationStore
 from grpo_jax.runs.config import load_config
 from grpo_jax.sampling.local_model import SamplingEngine
 from grpo_jax.sampling.sampler import Sampler
 from grpo_jax.sampling.scheduler import SamplingRequest
 from grpo_jax.training import builders, policy
+from grpo_jax.training.checkpoint import Progress
 from grpo_jax.types import InputError, Tokens
 from tests import tiny
 from tests.learning.test_learner import assert_close, gradient, make_learner
@@ -96,3 +98,17 @@ def test_the_gradient_from_the_samplers_activations_is_the_ordinary_one():
     assert optax.tree.norm(wrong) > 0.1 * optax.tree.norm(expected)
     unseen = [*episodes, tiny.trajectory(([9, 8], [7]))]
     assert_close(gradient(reusing, state, unseen), gradient(ordinary, state, unseen), atol=0)
+
+
+@pytest.mark.slow
+def test_a_training_step_reuses_every_token_and_compiles_nothing(caplog):
+    settings = {"system.reuse_forward": True, "model.name": "random:tiny", "system.buckets": 1}
+    config = workloads.workload_config("shared_prompt", settings)
+    trainer, start = asyncio.run(workloads.build("shared_prompt", config, 2))
+    state, at = trainer.trainee.init(start), Progress(0)
+    trainer.trainee.warm_up(state)
+    with jax.log_compiles():
+        for _ in range(2):
+            state, at, _, metrics = asyncio.run(trainer.step(state, at))
+            assert metrics["tokens/update_reused"] == metrics["tokens/update"] > 1000
+    assert not [record for record in caplog.records if "Compiling" in record.message]

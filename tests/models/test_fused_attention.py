@@ -1,6 +1,7 @@
 """No kernel runs on a CPU: Splash is interpreted, and cuDNN's call goes to XLA's plain version."""
 
 import functools
+import re
 
 import jax
 import jax.numpy as jnp
@@ -15,6 +16,8 @@ from grpo_jax.models.attention import FusedAttention, TreeAttention
 from tests import tiny
 
 PLATFORM = {"gpu": "gpu", "tpu": "tpu"}.get(jax.default_backend())
+# What each platform lowers for, how its kernels are called, and how many its backward pass has.
+KERNELS = {"gpu": ("cuda", "__cudnn$fmha", 1), "tpu": ("tpu", "tpu_custom_call", 2)}
 
 
 def inputs(dtype):
@@ -59,9 +62,9 @@ def test_splash_lowers_for_a_tpu():
     assert "tpu_custom_call" in traced.lower(lowering_platforms=("tpu",)).as_text()
 
 
-@pytest.mark.parametrize(("platform", "forward"), [("gpu", "_fwd_wrapper["), ("tpu", "_mha_fwd_")])
+@pytest.mark.parametrize("platform", KERNELS)
 @pytest.mark.parametrize(("remat", "passes"), [("elementwise", 1), ("full", 2)])
-def test_only_full_remat_runs_a_kernel_forward_again(platform, forward, remat, passes, monkeypatch):
+def test_only_full_remat_runs_a_kernel_forward_again(platform, remat, passes, monkeypatch):
     monkeypatch.setattr(cudnn, "check_cudnn_version", lambda: 91000)
     decoder = tiny.DECODER.clone(dtype=jnp.bfloat16, remat=remat)
     params = weights.abstract_params(decoder.architecture, tiny.one_device(), jnp.float32)
@@ -70,8 +73,13 @@ def test_only_full_remat_runs_a_kernel_forward_again(platform, forward, remat, p
         attend = FusedAttention.over(ends, tiny.one_device(), platform)
         return decoder.apply({"params": params}, ends, ends, attend)[0].sum()
 
-    program = jax.make_jaxpr(jax.grad(total))(params, np.ones((1, 128), np.int32))
-    assert str(program).count(forward) == passes
+    traced = jax.jit(jax.grad(total)).trace(params, np.ones((1, 128), np.int32))
+    target, call, backward = KERNELS[platform]
+    functions = traced.lower(lowering_platforms=(target,)).as_text().split("func.func")
+    # JAX leaves in a Pallas call whose results nothing reads, and XLA then drops it.
+    pattern = rf"(%\w+):\d+ = stablehlo.custom_call @\W?{re.escape(call)}"
+    read = [name for text in functions for name in re.findall(pattern, text) if f"{name}#" in text]
+    assert len(read) == passes + backward
 
 
 def test_blocks_need_not_divide_the_length():
