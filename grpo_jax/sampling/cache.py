@@ -41,6 +41,7 @@ Cache = tuple[LayerCache, ...]
 
 MAX_GATHERED = 32768  # The most slots that "xla" gathers at once, unless one tile reads more.
 _HIDDEN = -1e30
+_TPU_BLOCK = 32
 
 
 class Inputs(NamedTuple):
@@ -335,6 +336,14 @@ def _cudnn_paged(
 def _ragged(q: Float[Array, "T H E"], reads: _Sequences, pool: Array) -> Array:
     from jax.experimental.pallas.ops.tpu.ragged_paged_attention import ragged_paged_attention
 
-    out = ragged_paged_attention(q, pool, *reads, sm_scale=q.shape[-1] ** -0.5)
+    out = ragged_paged_attention(
+        q,
+        pool,
+        *reads,
+        sm_scale=q.shape[-1] ** -0.5,
+        # For shapes that it has not been tuned on, its own choice would fill a v5e's VMEM.
+        num_kv_pages_per_block=min(_TPU_BLOCK, reads.tables.shape[1]),
+        num_queries_per_block=min(_TPU_BLOCK, len(q)),
+    )
     # The kernel leaves padding unwritten, and a NaN there would reach the cache.
     return jnp.where((jnp.arange(len(q)) < reads.starts[-1])[:, None, None], out, 0)

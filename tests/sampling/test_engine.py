@@ -183,7 +183,7 @@ def paged_in_xla(q, keys, values, bias, pages, lengths):
     return jax.nn.softmax(scores) @ v, jax.nn.logsumexp(scores, -1)
 
 
-def ragged_in_xla(q, pool, lengths, tables, starts, rows_in_use, sm_scale):
+def ragged_in_xla(q, pool, lengths, tables, starts, rows_in_use, sm_scale, **blocks):
     """What the TPU's kernel computes, with NaN where it writes nothing."""
     t = jnp.arange(len(q))
     row = jnp.searchsorted(starts, t, side="right") - 1
