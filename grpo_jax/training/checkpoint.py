@@ -76,8 +76,9 @@ class Checkpoints:
         only_progress = ocp.args.Composite(progress=ocp.args.JsonRestore())
         stored = self._manager.restore(step, args=only_progress).progress
         with reading(self._manager.directory, stored, _FORMAT_VERSION) as fields:
-            previous = fields.get("previous")
-            return Progress(**fields | {"previous": previous and Progress(**previous)})
+            if fields.get("previous"):
+                fields["previous"] = Progress(**fields["previous"])
+            return Progress(**fields)
 
     def save(self, progress: Progress, **trees: Any) -> None:
         """Saves the named trees at `progress.step`, and deletes the checkpoints not kept."""
