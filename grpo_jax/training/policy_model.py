@@ -41,15 +41,15 @@ class PolicyModel(LocalModel):
         self, messages: Sequence[Message], tools: Sequence[Tool], options: Options
     ) -> Message:
         """Returns the next assistant message, from the model of the caller's step if it has one."""
-        return await (self._redirected() or super()).complete(messages, tools, options)
+        return await LocalModel.complete(self._for_caller(), messages, tools, options)
 
     async def score(self, messages: Sequence[Message], continuations: Sequence[str]) -> list[float]:
         """Returns the log-probability of each text, from the model that `complete` would use."""
-        return await (self._redirected() or super()).score(messages, continuations)
+        return await LocalModel.score(self._for_caller(), messages, continuations)
 
-    def _redirected(self) -> LocalModel | None:
+    def _for_caller(self) -> LocalModel:
         policy, model = _REDIRECT.get()
-        return model if policy is self else None
+        return model if model and policy is self else self
 
     @functools.cached_property
     def _step_models(self) -> list[LocalModel]:
