@@ -42,7 +42,8 @@ from grpo_jax.reuse.episodes import (
 )
 from grpo_jax.reuse.examples import example_for
 from grpo_jax.reuse.handover import Provider, Recent, new_call_id
-from grpo_jax.reuse.lookups.pool import Lookup, Lookups
+from grpo_jax.reuse.lookups.conversation import Lookup
+from grpo_jax.reuse.lookups.pool import Lookups
 from grpo_jax.reuse.policy import ReusePolicy, fit_policy
 from grpo_jax.reuse.policy.learners import LearnerPool
 from grpo_jax.reuse.prompt_values import PromptValues

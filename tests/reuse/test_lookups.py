@@ -13,7 +13,8 @@ from grpo_jax.memory.store import Store
 from grpo_jax.reuse.lookups import policy, values
 from grpo_jax.reuse.lookups.calibration import Audit, Scored, Thresholds, calibrate
 from grpo_jax.reuse.lookups.candidates import MAX_TRAITS, NUM_NUMBERS, Candidate, Family
-from grpo_jax.reuse.lookups.pool import MAX_READS_IN_A_ROW, Lookups
+from grpo_jax.reuse.lookups.conversation import MAX_READS_IN_A_ROW
+from grpo_jax.reuse.lookups.pool import Lookups
 from grpo_jax.reuse.lookups.sketch import Read, Signature, Sketch, SketchStep, sketch_of
 from grpo_jax.reuse.requests import ChatRequest
 from grpo_jax.types import InputError, Message, Tool, ToolCall
@@ -199,6 +200,21 @@ def test_many_conversations_are_audited_at_first_and_each_one_whole(store):
     audited = customers[codes.index("audit")]
     audited.run(audited.model())
     assert lookups.propose(audited.request(), audited.id).code == "audit"
+
+
+def test_memory_backs_off_soon_after_the_model_stops_making_its_reads(store):
+    lookups, codes = Lookups(store, background=False), []
+    for customer in map(Customer, range(50, 200)):  # These use up the early audits.
+        lookups.propose(customer.request(), customer.id)
+    for customer in map(Customer, range(200, 260)):
+        codes.append(lookups.propose(customer.request(), customer.id).code)
+        if codes[-1] != "look_up":
+            lookups.observe(customer.request(), Message("assistant", "I cannot."), customer.id)
+        if codes[-1] not in ("look_up", "audit"):
+            break
+    assert codes.count("audit") == 4
+    assert codes[-1] in ("waste_budget", "no_useful_read")
+    assert len(codes) - codes.index("audit") <= 12
 
 
 def test_forgetting_reaches_the_sketches_and_the_policy(lookups, store):
