@@ -86,7 +86,7 @@ class LookupPolicy:
     def from_json(cls, data: dict[str, Any]) -> "LookupPolicy":
         """Returns the policy that `to_json` wrote."""
         sources, thresholds = Sources.from_json(data["sources"]), Thresholds(*data["thresholds"])
-        return cls(**data | {"sources": sources, "thresholds": thresholds})
+        return cls(sources, data["params"], thresholds, data["evidence"], data["has_dialogue"])
 
 
 def score(chances: Float[np.ndarray, "n 3"]) -> Float[np.ndarray, " n"]:

@@ -223,8 +223,8 @@ class Lookups:
             partition = _Partition(draws=self._store.sketches.newest(scope))
             if saved := self._store.learned.load(scope, self._name):
                 with contextlib.suppress(KeyError, TypeError, ValueError):
-                    policy = LookupPolicy.from_json(saved["policy"])
-                    partition = _Partition(policy, *saved["trained_on"], draws=partition.draws)
+                    partition.policy = LookupPolicy.from_json(saved["policy"])
+                    partition.newest, partition.conversations, partition.turns = saved["trained_on"]
             self._partitions.keep(scope, partition)
         self._schedule_training(scope, partition)
         return partition
