@@ -185,7 +185,7 @@ def _generalise(learner: PartitionLearner, crossing: Crossing) -> Offer:
         case = PolicyInput(query_hash(so_far.query), proposal.action, proposal.features)
         chance, threshold = learned.policy.chance(case), learned.policy.threshold(case)
         learner.traffic.append(case)
-        is_familiar = chance >= 0.5
+        is_familiar = chance >= 0.5 and learned.policy.can_judge(case)
     finally:
         if not so_far.steps:
             learner.drift.observe_query(is_familiar)

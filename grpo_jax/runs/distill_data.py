@@ -41,7 +41,7 @@ from grpo_jax.types import (
     Trajectory,
 )
 
-if TYPE_CHECKING:  # `memory stats` imports this module, and need not wait for scikit-learn.
+if TYPE_CHECKING:  # `memory stats` imports this module, and need not wait for JAX.
     from grpo_jax.reuse.adapter.templates import Rewording
 
 _HELD_OUT_EVERY = 5  # One query in this many is held out.

@@ -201,6 +201,7 @@ def test_forgotten_text_leaves_an_idle_partition_and_the_caches(desk, tmp_path):
 @pytest.mark.slow
 def test_requests_do_not_wait_for_training_and_a_reopened_store_is_learned_again(desk, tmp_path):
     desk.warm()
+    desk.store.learned.clear()  # As in a store that an earlier release wrote.
     release = threading.Event()
 
     def slow_fit(*arguments, **options):

@@ -39,7 +39,7 @@ def test_the_first_request_after_a_restart_is_adapted_with_no_training(trained, 
 def test_learning_goes_on_after_a_restart(folder):
     desk = Desk(folder)
     for i in range(10):
-        desk.learn(f"Say {i}.", reply=lambda _: "No.")
+        desk.learn(f"Who owns {100 + i}?")
     assert desk.reuse.trainings() == 1 and desk.actions("Who owns 500?") == ADAPTED
 
 
@@ -67,3 +67,11 @@ def test_a_damaged_training_is_done_again(trained, folder):
 def test_an_added_constraint_goes_to_the_model_though_every_label_was_right(folder):
     desk = Desk(folder)
     assert desk.actions("Who formerly owns 500?") == desk.actions("Who owns 500 jointly?") == MODEL
+
+
+def test_queries_of_a_new_kind_do_not_stop_the_known_ones_being_served(folder):
+    desk = Desk(folder)
+    for i in range(12):
+        desk.learn(f"Say {i}.", reply=lambda _: "No.")
+    assert desk.reuse.stats()["drifts"] == 0
+    assert desk.actions("Who owns 500?") == ADAPTED

@@ -28,7 +28,7 @@ _ROWS, _LENGTH = 12, 32  # A batch. Short queries share a row, and a long one is
 _DROPOUT = 0.2
 _WORD_DROPOUT = 0.1
 _SWAP = 0.2  # The chance that a value is replaced by another of the same argument.
-_RATE = 1e-2
+_RATE = 8e-3
 _DECAY = 0.05
 _FIRST_EPOCHS, _LATER_EPOCHS = 16, 4
 _MAX_STEPS = 1500
@@ -69,7 +69,8 @@ class _Network(nn.Module):
         def drop(x: Array, rate: float, start: int, end: int | None) -> Array:
             return x if noise is None else x * (noise[..., start:end] >= 256 * rate) / (1 - rate)
 
-        words = nn.Dense(_WIDTH)(batch.vectors * batch.vectors.shape[-1] ** 0.5 / 2)
+        # The vectors have unit length, so the usual initialiser would make their part too small.
+        words = nn.Dense(_WIDTH, kernel_init=nn.initializers.normal(0.3))(2 * batch.vectors)
         table = nn.Embed(_BUCKETS, _WIDTH, embedding_init=nn.initializers.normal(0.1))
         marks = 2 * table(batch.features).sum(2, where=batch.features[..., None] > 0)
         x = drop(words, _WORD_DROPOUT, 0, 1) + drop(marks, _WORD_DROPOUT, 1, 2)

@@ -35,7 +35,10 @@ from grpo_jax.reuse.steps import Episode
 
 # Calibration.
 _CONFIDENCE = 0.9
-_MIN_RISK = 0.005  # Added to every predicted chance of error, so that none is 0.
+_NEWER_CONFIDENCE = 0.5
+# Even the surest turns are sometimes wrong, and they are seldom labelled. So the budget must hold
+# with either of these added to every predicted chance of error.
+_MIN_RISKS = (0.005, 0.01)
 _MIN_CHANCE = 0.5  # Room in the budget is no reason to serve what is probably wrong.
 _MIN_NOVEL_LABELS = 50  # However loose the budget is.
 _NOVEL_SLACK = 2.5  # New wording may err at this multiple of the budget, if the whole keeps to it.
@@ -89,20 +92,23 @@ def _calibrate(labelled: _Scored, traffic: _Scored, error_budget: float) -> Thre
     The budget must hold for calls, for answers and for both together, so that neither can hide the
     other's errors.
     """
-    # One more level, just below the lowest label, admits turns that are nearly as sure as it.
-    levels = np.append(labelled.chance, labelled.chance.min(initial=1) - error_budget / 2)
-    levels = np.unique(levels[levels >= _MIN_CHANCE])
-    floors = [_floors(labelled, traffic, kind, levels, error_budget) for kind in (False, True)]
+    floors = [_floors(labelled, traffic, kind, error_budget) for kind in (False, True)]
     labelled, traffic = (
         s.where(s.chance >= np.array(floors)[s.is_answer.astype(int), s.novelty])
         for s in (labelled, traffic)
     )
+    levels = _levels(labelled, error_budget)
 
     def holds(is_answer: bool | None) -> Bool[np.ndarray, " levels"]:
         known, expected = labelled, traffic
         if is_answer is not None:
             known, expected = (s.where(s.is_answer == is_answer) for s in (labelled, traffic))
-        return _within_budget(known, expected, levels, error_budget)
+        # Old labels judged a weaker adapter, which was sure only of easy queries. They can flatter
+        # the present one, so the newer half, where it has enough labels, must agree by itself.
+        newer = known.where(np.arange(len(known.chance)) >= len(known.chance) / 2)
+        agrees = _within_budget(newer, expected, levels, error_budget, _NEWER_CONFIDENCE)
+        agrees |= ~_has_enough_labels(newer, levels, error_budget)
+        return agrees & _within_budget(known, expected, levels, error_budget)
 
     both = holds(None)
     calls = levels[holds(False) & both].min(initial=math.inf)
@@ -113,8 +119,17 @@ def _calibrate(labelled: _Scored, traffic: _Scored, error_budget: float) -> Thre
     return Thresholds(float(calls), float(answers), floors)
 
 
+def _levels(labelled: _Scored, error_budget: float) -> Float[np.ndarray, " levels"]:
+    """Returns the thresholds to try: the labels' chances, and one just below the lowest.
+
+    That one admits turns that are nearly as sure as the least sure label.
+    """
+    levels = np.append(labelled.chance, labelled.chance.min(initial=1) - error_budget / 2)
+    return np.unique(levels[levels >= _MIN_CHANCE])
+
+
 def _floors(
-    labelled: _Scored, traffic: _Scored, is_answer: bool, levels: np.ndarray, error_budget: float
+    labelled: _Scored, traffic: _Scored, is_answer: bool, error_budget: float
 ) -> list[float]:
     """Returns, for each `Novelty`, the lowest chance that labels of such wordings support."""
     floors = [0.0]
@@ -123,6 +138,7 @@ def _floors(
             s.where((s.is_answer == is_answer) & (s.novelty >= novelty))
             for s in (labelled, traffic)
         )
+        levels = _levels(known, error_budget)
         tried = _above(known, _best_of_each_query(known), levels)
         holds = _within_budget(known, expected, levels, _NOVEL_SLACK * error_budget)
         holds &= tried >= _MIN_NOVEL_LABELS
@@ -131,7 +147,11 @@ def _floors(
 
 
 def _within_budget(
-    labelled: _Scored, traffic: _Scored, levels: np.ndarray, error_budget: float
+    labelled: _Scored,
+    traffic: _Scored,
+    levels: np.ndarray,
+    error_budget: float,
+    confidence: float = _CONFIDENCE,
 ) -> Bool[np.ndarray, " levels"]:
     """Returns, for each level, whether a bound on wrong turns per served query is in budget.
 
@@ -140,14 +160,22 @@ def _within_budget(
 
         bound = Poisson bound on errors seen / errors predicted * errors predicted in the traffic
                 / queries served in the traffic
-
-    A level also needs 2.3 / error_budget labelled queries, the fewest that could prove the budget.
     """
-    seen = gammaincinv(_above(labelled, ~labelled.right, levels) + 1, _CONFIDENCE)
-    predicted, expected = (_above(s, 1 - s.chance + _MIN_RISK, levels) for s in (labelled, traffic))
-    tried, served = (_above(s, _best_of_each_query(s), levels) for s in (labelled, traffic))
-    has_enough_labels = tried * error_budget >= gammaincinv(1, _CONFIDENCE)
-    return has_enough_labels & (served > 0) & (seen * expected <= error_budget * predicted * served)
+    seen = gammaincinv(_above(labelled, ~labelled.right, levels) + 1, confidence)
+    served = _above(traffic, _best_of_each_query(traffic), levels)
+    holds = (served > 0) & _has_enough_labels(labelled, levels, error_budget)
+    for risk in _MIN_RISKS:
+        predicted, expected = (_above(s, 1 - s.chance + risk, levels) for s in (labelled, traffic))
+        holds &= seen * expected <= error_budget * predicted * served
+    return holds
+
+
+def _has_enough_labels(
+    labelled: _Scored, levels: np.ndarray, error_budget: float
+) -> Bool[np.ndarray, " levels"]:
+    """Marks the levels with 2.3 / error_budget labelled queries, the fewest that could prove it."""
+    tried = _above(labelled, _best_of_each_query(labelled), levels)
+    return tried * error_budget >= gammaincinv(1, _CONFIDENCE)
 
 
 def _above(scored: _Scored, amounts: np.ndarray, levels: np.ndarray) -> np.ndarray:
@@ -237,6 +265,11 @@ class ReusePolicy:
 
     params: Any
     thresholds: Thresholds  # Infinite until the evidence suffices.
+    max_novelty: int = Novelty.NEW_WORDS  # The highest that it was trained on enough labels of.
+
+    def can_judge(self, case: PolicyInput) -> bool:
+        """Returns whether `chance` means anything for a wording as new as this proposal's."""
+        return case.features.novelty <= self.max_novelty
 
     def chance(self, case: PolicyInput) -> float:
         """Returns the predicted probability that the proposal is right."""
@@ -286,7 +319,9 @@ def fit_policy(
 
     labelled = scored(outcomes[max(len(outcomes) - recent, 0) :])
     expected = scored(traffic) if len(traffic) >= _MIN_IN_TRAFFIC else labelled
-    return ReusePolicy(params, _calibrate(labelled, expected, error_budget))
+    newest = sorted(int(outcome.features.novelty) for outcome in outcomes)[-_MIN_NOVEL_LABELS:]
+    max_novelty = newest[0] if len(newest) == _MIN_NOVEL_LABELS else Novelty.SEEN
+    return ReusePolicy(params, _calibrate(labelled, expected, error_budget), max_novelty)
 
 
 def _padded(count: int) -> int:

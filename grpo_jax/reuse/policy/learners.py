@@ -173,8 +173,10 @@ class PartitionLearner:
         if self.learned and len(new) <= len(self._trained_on) / 2:
             for id in new:
                 self._label(id, self.learned.adapter)
+                policy = self.learned.policy
                 for outcome in () if self._backed_off else self._outcomes[id]:
-                    self.drift.observe_outcome(self.learned.policy.chance(outcome), outcome.right)
+                    if policy.can_judge(outcome):
+                        self.drift.observe_outcome(policy.chance(outcome), outcome.right)
         if is_due := self._is_due():
             self._train()
         return is_due

@@ -58,14 +58,14 @@ _PLAIN = ("error_budget", "examples", "drifted_at", "backed_off", "size_at_refol
 
 def save(training: Training, trusted: Trusted, schemas: Schemas, erasures: int) -> None:
     """Saves a training, unless something was forgotten since `Store.erasures` was `erasures`."""
-    (router, taggers), outcomes = training.weights, training.outcomes
+    (router, taggers), policy, outcomes = training.weights, training.policy, training.outcomes
     labelled = [outcome for found in outcomes.values() for outcome in found]
     data = {name: getattr(training, name) for name in _PLAIN} | {
         "setting": _setting(trusted, schemas),
         "router": router,
         "crfs": list(taggers.crfs.items()),
         "network": [taggers.roles, taggers.params],
-        "policy": [training.policy.params, training.policy.thresholds],
+        "policy": [policy.params, policy.thresholds, policy.max_novelty],
         "outcomes": {id: [outcome.right for outcome in found] for id, found in outcomes.items()},
         "labelled": _columns(labelled),
         "traffic": _columns(training.traffic),
@@ -97,13 +97,13 @@ def _training(data: Mapping[str, Any]) -> Training:
     families, model = data["router"]
     router = Router(list(map(tuple, families)), model and Linear(*model))
     crfs = {tuple(tools): FamilyCrf(labels, Linear(*crf)) for tools, (labels, crf) in data["crfs"]}
-    (roles, network), (params, thresholds) = data["network"], data["policy"]
+    (roles, network), (params, thresholds, max_novelty) = data["network"], data["policy"]
     cases, outcomes = _cases(data["labelled"])[::-1], dict[str, list[Outcome]]()
     for id, labels in data["outcomes"].items():
         outcomes[id] = [Outcome(**vars(cases.pop()), right=right) for right in labels]
     return Training(
         weights=Weights(router, TaggerWeights(crfs, roles, jax.device_put(network))),
-        policy=ReusePolicy(jax.device_put(params), Thresholds(*thresholds)),
+        policy=ReusePolicy(jax.device_put(params), Thresholds(*thresholds), max_novelty),
         outcomes=outcomes,
         traffic=_cases(data["traffic"]),
         **{name: data[name] for name in _PLAIN},
