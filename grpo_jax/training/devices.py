@@ -23,6 +23,7 @@ import psutil
 from jax.sharding import Mesh
 
 from grpo_jax.models.decoder import Architecture
+from grpo_jax.sampling.kernel_check import cudnn_is_right
 from grpo_jax.types import InputError
 
 _AMPERE = 8.0
@@ -69,9 +70,13 @@ def sampler_kernel(setting: str, device: Any, dtype: Any, architecture: Architec
     """Returns the sampler's kernel, "cudnn", "tpu" or "xla", given `system.attention`."""
     if setting == "blocks":
         return "xla"
-    if device.platform == "tpu" and architecture.head_size % 128 == 0:  # A TPU's lanes.
+    fills_tiles = architecture.head_size % 128 == 0 and architecture.kv_heads.bit_count() == 1
+    if device.platform == "tpu" and fills_tiles:  # Its kernel takes no other shapes.
         return "tpu"
-    return "cudnn" if _has_cudnn_attention(device, dtype, architecture) else "xla"
+    if not _has_cudnn_attention(device, dtype, architecture):
+        return "xla"
+    here = jax.local_devices()[0]  # A GPU that is only compiled for cannot be tried.
+    return "cudnn" if here.platform != "gpu" or cudnn_is_right(architecture, here) else "xla"
 
 
 def claim_gpu_memory() -> None:

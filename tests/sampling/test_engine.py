@@ -10,6 +10,7 @@ from scipy import special, stats
 from grpo_jax.models import sharding, weights
 from grpo_jax.sampling import cache, steps
 from grpo_jax.sampling.drafts import Drafter, as_text
+from grpo_jax.sampling.kernel_check import cudnn_is_right
 from grpo_jax.sampling.local_model import SamplingEngine
 from grpo_jax.sampling.scheduler import SamplingRequest
 from grpo_jax.types import ContextOverflow
@@ -181,6 +182,19 @@ def paged_in_xla(q, keys, values, bias, pages, lengths):
     inside = jnp.arange(k.shape[2]) < lengths[:, None, None, None]
     scores = jnp.where(inside, q @ k.mT * q.shape[-1] ** -0.5 + bias, -jnp.inf)
     return jax.nn.softmax(scores) @ v, jax.nn.logsumexp(scores, -1)
+
+
+def without_its_mask(q, keys, values, bias, pages, lengths):
+    return paged_in_xla(q, keys, values, 0, pages, lengths)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kernel", [paged_in_xla, without_its_mask, cache._cudnn_paged])
+def test_cudnn_is_used_only_if_it_runs_and_is_right(kernel, monkeypatch, caplog):
+    monkeypatch.setattr(cache, "_cudnn_paged", kernel)
+    right = cudnn_is_right.__wrapped__(tiny.DECODER.architecture, jax.devices()[0])
+    assert right == (kernel is paged_in_xla) == ("without cuDNN" not in caplog.text)
+    assert ("is off by" in caplog.text) == (kernel is without_its_mask)
 
 
 def ragged_in_xla(q, pool, lengths, tables, starts, rows_in_use, sm_scale, **blocks):
