@@ -145,7 +145,9 @@ def _finish(settings: Settings, outer: Weights, x: Array, positions: Array, draw
     token_logits = logits(
         unembedding(outer), settings.decoder.final(outer, x), settings.decoder.platform
     )
-    return on_each_shard(_by_replica(settings.mesh, token_logits, "tensor"), positions, draws)
+    # The product stays split by vocabulary, so that the logits are gathered and not the table.
+    split = _by_replica(settings.mesh, token_logits, "tensor")
+    return on_each_shard(_by_replica(settings.mesh, split), positions, draws)
 
 
 def _key_at(key: UInt32[Array, " 2"], position: Array) -> Array:

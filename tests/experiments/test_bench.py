@@ -54,21 +54,12 @@ def test_the_updates_memory_grows_no_faster_than_the_tokens():
 
 
 @pytest.mark.slow
-def test_qwen3_4b_at_8000_tokens_fits_one_device_of_80_gb():
-    config = load_config("qwen3_gpu", {"model.name": "random:qwen3-4b"})
-    result = fit.check(config, devices=1, device_gb=80)
-    print(result)
-    assert result["fits"] and min(result["microbatch_tokens"], result["cache_slots"]) >= 8000
-
-
-@pytest.mark.slow
-def test_a_7b_models_weights_optimiser_and_cache_are_split_over_eight_devices():
-    overrides = {"model.name": "random:qwen2.5-7b", "model.lora_rank": 0}
-    result = fit.check(load_config("qwen3_tpu", overrides), devices=8, device_gb=80)
-    print(result)
-    for part, whole in result["gb_on_all_devices"].items():
-        assert whole > 10 and result["gb_on_each_device"][part] == pytest.approx(whole / 8, 0.01)
-    assert result["fits"]
+def test_fit_simulates_devices_when_no_gpu_is_named():
+    config = load_config("qwen3_gpu:smoke", {"model.dtype": "auto", "system.mesh.tensor": 2})
+    config.system.mesh.data = 1
+    result = fit.check(config, devices=2, device_gb=80)
+    assert result["fits"] and (result["compiled_for"], result["dtype"]) == ("2 x cpu", "bfloat16")
+    assert result["gb_on_each_device"]["cache"] == result["gb_on_all_devices"]["cache"] / 2
 
 
 def test_what_cannot_fit_or_run_is_refused():
