@@ -146,12 +146,17 @@ class Completions:
 
         `name` is its trajectory id or the caller's own. A round that got no reply has None.
         """
-        newest = reversed(self._by_id.values())
-        named = (c for c in newest if name and name in (c.round.episode.id, c.conversation_id))
-        if (found := next(named, None)) is None:
+        rounds = {
+            c.round.episode.id: c.round
+            for c in self._by_id.values()
+            if name and name in (c.round.episode.id, c.conversation_id)
+        }
+        if not rounds:
             raise _unknown(name)
-        id = found.round.episode.id
-        last: dict[Round, Completion | None] = {self.conversations.latest(id) or found.round: None}
+        if len(rounds) > 1:
+            raise InputError(f"Several users' conversations are {name!r}. Rate by trajectory_id.")
+        ((id, newest),) = rounds.items()
+        last: dict[Round, Completion | None] = {self.conversations.latest(id) or newest: None}
         last |= {c.round: c for c in self._by_id.values() if c.round.episode.id == id}
         return [last[round] for round in covered(last)]
 

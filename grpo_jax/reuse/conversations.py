@@ -100,7 +100,10 @@ class Thread:
         return self._describe(_unspaced(reply.content), reply.tool_calls, len(self._said))
 
     def _describe(self, text: str, calls: Sequence[ToolCall], user_messages: int) -> _Reply:
-        """Calls are known by their ids, since frameworks rewrite arguments and drop remarks."""
+        """Returns the digests of a reply that came after so many user messages.
+
+        Calls are known by their ids, since frameworks rewrite arguments and drop remarks.
+        """
         mark, said = "".join(sorted(call.id for call in calls)) or text, self._said[:user_messages]
         made = digest([[call.name, _unspaced(call.arguments)] for call in calls])
         likeness = _Likeness(made, digest(said), "".join(said[-1:]), *self._prompts)
@@ -210,7 +213,8 @@ def _choose(links: Sequence[_Link], reply: _Reply, is_latest: bool) -> _Link | N
 
     Of those that are most alike, the newest that still awaits a request is taken, and then one
     whose request this repeats. A second, different request goes on from the same reply only if
-    the match is no coincidence: a few-shot prompt may hold "positive" as the model once said it.
+    the match is no coincidence: a few-shot prompt may hold "positive" as the model once said it,
+    and an agent may open every conversation with a greeting that the model once wrote.
     Failing all that, a less alike link that awaits a request is taken.
     """
 
@@ -223,8 +227,10 @@ def _choose(links: Sequence[_Link], reply: _Reply, is_latest: bool) -> _Link | N
         if found := next((link for link in alike if link.next == wanted), None):
             return found
     if len({link.round.episode.id for link in alike}) == 1:
-        is_later = alike[0].likeness.history == reply.likeness.history and alike[0].round.previous
-        if reply.is_telling or is_later:
+        theirs, ours = alike[0].likeness, reply.likeness
+        has_same_question = ours.last_said and theirs.last_said == ours.last_said
+        is_later = theirs.history == ours.history and alike[0].round.previous
+        if (reply.is_telling and has_same_question) or is_later:
             return alike[0]
     return max((link for link in links if link.next is None), key=score, default=None)
 

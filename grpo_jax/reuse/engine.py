@@ -399,7 +399,8 @@ class Reuse:
             episode.is_audited = episode.draw("audit") < self.audit_rate
         # Once a turn is audited, so is the rest of its episode. Look-ups draw their own audits.
         episode.is_audited |= decision.audit
-        is_audit, counted_as = episode.is_audited and decision.code != LOOK_UP, "regenerate"
+        is_audit = episode.is_audited and decision.code != LOOK_UP
+        counted_as = "audit" if decision.code == "audit" else "regenerate"
         if decision.action != "regenerate" and (proposed := decision.proposed):
             if obstacle := _obstacle(exchange, proposed):
                 decision = declined(obstacle)
@@ -417,7 +418,10 @@ class Reuse:
         return decision
 
     def _is_live(self, episode: EpisodeState, offer: Offer) -> bool:
-        """An offer that was made in shadow stays there, even if the rollout has since begun."""
+        """Returns whether the rollout lets memory serve this offer.
+
+        An offer that was made in shadow stays there, even if the rollout has since begun.
+        """
         is_presumed = offer.learner and offer.learner.trusted.unrated and not self.reuse_unrated
         percent = 0 if (rollout := self.rollout) == "off" else rollout
         return 100 * episode.draw("rollout") < percent and not is_presumed

@@ -235,15 +235,22 @@ def goes_on_from(later: Sequence[Message], earlier: Sequence[Message]) -> bool:
 
 
 def with_later_rounds(store: Store, entries: Sequence[Entry]) -> list[str]:
-    """Returns the entries' ids, and those of the later rounds that hold one as their history."""
+    """Returns the entries' ids, and those of the later rounds that hold one as their history.
+
+    A later round has the same caller. It is in another partition if the system prompt has changed.
+    """
+
+    def caller(entry: Entry) -> tuple[Any, ...]:
+        context = {k: v for k, v in entry.payload["context"].items() if k != "tool_choice"}
+        return context, entry.payload.get("asker")
+
     ids = [entry.id for entry in entries]
-    rounds = [entry for entry in entries if entry.kind in KINDS]
-    for partition in {entry.partition for entry in rounds}:
-        histories = [spoken_in(entry) for entry in rounds if entry.partition == partition]
-        for other in (record.entry for record in store.records(partition)):
-            if other.kind in KINDS and other.query.endswith(CONTINUED) and other.id not in ids:
-                later = spoken_in(other)
-                ids += [other.id] * any(goes_on_from(later, history) for history in histories)
+    rounds = [(caller(entry), spoken_in(entry)) for entry in entries if entry.kind in KINDS]
+    for other in (record.entry for record in store.records()) if rounds else ():
+        if other.kind in KINDS and other.query.endswith(CONTINUED) and other.id not in ids:
+            histories = (history for who, history in rounds if who == caller(other))
+            if any(goes_on_from(spoken_in(other), history) for history in histories):
+                ids.append(other.id)
     return ids
 
 

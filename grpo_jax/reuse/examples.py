@@ -10,10 +10,10 @@ An example comes from the request's own partition, and shows only what may cross
 |---|---|
 | the same asker and system prompt | its user messages, calls, results and answers |
 | the same asker, at another time | its user messages, and its calls without their dates |
-| another asker | which tools were called, with which arguments, but no value or word of theirs |
+| any other asker | its tools, and where each argument came from, but no value or word of theirs |
 
-Callers who are named neither by `user` nor by an id in the prompt may be anyone, and may say who
-they are in the conversation. Only an impersonal first round is shown to them as the same asker's.
+Only the request's `user` shows that the asker is the same. Callers without one may be anyone, and
+an id that their prompts share may be a shop's or a help desk's.
 """
 
 import json
@@ -31,6 +31,7 @@ from grpo_jax.reuse.episodes import (
     partition_key,
     schemas_of,
     spoken_in,
+    trajectory_of,
 )
 from grpo_jax.reuse.prompt_values import PromptValues
 from grpo_jax.reuse.requests import ChatRequest
@@ -41,10 +42,6 @@ from grpo_jax.types import Entry, Message, Tool
 _NEIGHBOURS = 24
 _MIN_WORDS = 4  # A shorter opening may be a greeting, after which the request is still to come.
 _MAX_CHARACTERS, _MAX_TEXT, _MAX_RESULT = 6000, 600, 300
-# In a prompt's template, where a mark stands for each id. An id with no such label may be a shop's.
-_ASKERS_ID = re.compile(r"(?i:customer|client|user|account|member|patient)[^\0\n]{0,16}\0id\0")
-_FIRST_PERSON = re.compile(r"\b(?:i|im|my|mine|we|our|ours|this is)\b", re.IGNORECASE)
-_ADDRESS = re.compile(r"\w@\w")
 _HEADING = (
     "[An example from memory, which the user did not write and cannot see. It is an earlier"
     " conversation that went well. Follow its approach where it fits. Its values belong to that"
@@ -137,33 +134,16 @@ def _write(entry: Entry, request: ChatRequest, prompt: PromptValues) -> str | No
         return None
     pairs = zip(prompt.spans, theirs.values, ours.values, strict=True)
     differing = [span for span, one, other in pairs if one != other]
-    is_same_asker = entry.payload.get("asker") == request.context.get(ASKER)
-    if not is_same_asker or not all(span.is_time for span in differing):
-        shown = 0
-    elif ASKER in request.context or _ASKERS_ID.search(" ".join(prompt.template)):
-        shown = len(history)
-    else:
-        shown = _impersonal_length(history)
-    lines = [
-        *_transcript(history[:shown], not differing),
-        *_outline(history[shown:], request.tools),
-    ]
+    is_same_user = ASKER in request.context and request.context[ASKER] == entry.payload.get("asker")
     if differing and not called:
         return None
+    if is_same_user and all(span.is_time for span in differing):
+        lines = list(_transcript(history, not differing))
+    else:
+        lines = list(_outline(trajectory_of(entry).conversations[0].messages, request.tools))
     while sum(map(len, lines)) > _MAX_CHARACTERS:
         lines.pop()
     return "\n".join([_HEADING, *lines, _END]) if lines else None
-
-
-def _impersonal_length(history: Sequence[Message]) -> int:
-    """Returns the length of the first round, or 0 if it has a first person or a mail address."""
-    users = [i for i, message in enumerate(history) if message.role == "user"]
-    first = history[: users[1]] if len(users) > 1 else history
-    is_personal = any(
-        _ADDRESS.search(m.content) or (m.role == "user" and _FIRST_PERSON.search(m.content))
-        for m in first
-    )
-    return 0 if is_personal else len(first)
 
 
 def _transcript(history: Sequence[Message], is_current: bool) -> Iterator[str]:
@@ -183,13 +163,33 @@ def _transcript(history: Sequence[Message], is_current: bool) -> Iterator[str]:
 
 
 def _outline(history: Sequence[Message], tools: Sequence[Tool]) -> Iterator[str]:
-    """Yields the calls in order, in only such words as the present request's tools hold."""
+    """Yields each call that succeeded, with the source of each argument in place of its value.
+
+    Every name in a line is one that the present request's tools declare.
+    """
     declared = {tool.name: tool.parameters.get("properties") or {} for tool in tools}
     failed = {message.tool_call_id for message in history if message.is_error}
+    prompt = [("the system prompt", m.content) for m in history if m.role == "system"]
+    said: list[tuple[str, str]] = []  # The source and the text of each message so far.
+    results: dict[str, str] = {}  # The source that a call's result will be, by the call's id.
     for message in history:
+        if message.role == "user":
+            said.append(("the user's message", message.content))
+        elif message.tool_call_id in results:
+            said.append((results[message.tool_call_id], message.content))
         if not isinstance(turn := read_turn(message), tuple):
             continue
         for call, sent in zip(turn, message.tool_calls, strict=True):
             if call.name in declared and sent.id not in failed:
+                results[sent.id] = f"the result of {call.name}"
                 names = [name for name in declared[call.name] if name in call.arguments]
-                yield f"call: {json.dumps({call.name: dict.fromkeys(names, '...')})}"
+                sources = {name: _source(call.arguments[name], said + prompt) for name in names}
+                yield f"call: {json.dumps({call.name: sources})}"
+
+
+def _source(value: Any, texts: Sequence[tuple[str, str]]) -> str:
+    """Returns the first source whose text holds the value, or all of a list's items, or "..."."""
+    items = [str(item) for item in (value if isinstance(value, list) else [value])]
+    patterns = [re.compile(rf"(?<!\w){re.escape(item)}(?!\w)", re.IGNORECASE) for item in items]
+    found = (source for source, text in texts if all(p.search(text) for p in patterns))
+    return f"<from {source}>" if items and all(items) and (source := next(found, "")) else "..."

@@ -89,8 +89,8 @@ _NOT_SERVED = {
     # The reasons for a bypass.
     "off": ("The rollout is off.", "Run `grpo-jax rollout shadow`, or give it a percentage."),
     "other_conversation": (
-        "Since the last user message, a call has broken arguments or no result, or the history"
-        " ends in the assistant's own turn.",
+        "Since the last user message, a call has broken arguments or no result. Or the request has"
+        " no user message, ends in the assistant's own turn, or only warms a cache.",
         "Send a result for every call, and keep the last user message when you trim the history.",
     ),
     "not_text": (

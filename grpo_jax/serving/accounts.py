@@ -62,7 +62,8 @@ class Accounts:
     ) -> None:
         """Counts a turn whose request had `read` bytes, and whose reply took `seconds`."""
         mode, decision, reply = exchange.episode.mode, exchange.decision, exchange.reply
-        self.count(tenant, mode, calls=1, audits=decision.audit, deciding_seconds=deciding)
+        is_audit = decision.code == "audit"
+        self.count(tenant, mode, calls=1, audits=is_audit, deciding_seconds=deciding)
         self.count(tenant, "reason", **{decision.code: 1})
         self._metrics.reasons.labels(decision.code).inc()
         self._metrics.deciding.observe(deciding)
@@ -150,7 +151,9 @@ def report(ledger: Ledger, tenant: str) -> dict[str, Any]:
     tallies = ledger.tallies(tenant)
     bypasses = {reason: int(count) for reason, count in tallies.get("bypass", {}).items()}
     modes = {mode: _net(tallies[mode]) for mode in ("live", "shadow") if mode in tallies}
-    commonest = reasons.commonest(tallies.get("reason", {}) | bypasses)
+    # Format 1 counted later rounds as the bypass "follow_up", for which no advice holds now.
+    current = {reason: count for reason, count in bypasses.items() if reason != "follow_up"}
+    commonest = reasons.commonest(tallies.get("reason", {}) | current)
     return modes | {"bypasses": bypasses, "reasons": commonest}
 
 

@@ -89,7 +89,7 @@ def build_app(
         asks = refused.status == 401 and request.url.path == "/status"
         login = {"www-authenticate": 'Basic realm="The password is your API key"'} if asks else {}
         body = refused.body_for(request.url.path, request.headers.items())
-        return JSONResponse(body, refused.status, login)
+        return JSONResponse(body, refused.status, login | {"x-reuse-reason": "refused"})
 
     @app.api_route("/v1/{_:path}", methods=_METHODS)
     @app.api_route("/openai/{_:path}", methods=_METHODS)
@@ -109,7 +109,8 @@ def build_app(
         tenants.rules.warn_of(tenant.unknown_headers)
         fields = http.read_object(body)
         if not wire:
-            return JSONResponse(await take_feedback(service, tenant, fields))
+            rated = await take_feedback(service, tenant, fields)
+            return JSONResponse(rated, headers={"x-reuse-reason": "other_route"})
         if fields and incoming.deployment and not fields.get("model"):  # The path names it.
             fields["model"] = urllib.parse.unquote(incoming.deployment.rpartition("/")[2])
         return Relay(proxy.complete(wire, tenant, incoming, fields or {}))

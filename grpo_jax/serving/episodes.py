@@ -2,6 +2,7 @@
 
 import asyncio
 import collections
+import contextlib
 import logging
 import time
 from collections.abc import Coroutine
@@ -64,6 +65,7 @@ class OpenEpisodes:
     async def begin_turn(self, tenant: str, thread: Thread, conversation_id: str) -> OpenRound:
         """Returns the round that a request belongs to. `end_turn` must follow."""
         await self._restore(tenant, thread)
+        is_shared = conversation_id and await self._names_another(tenant, conversation_id, thread)
         round = self._conversations.follow(thread)
         if (busy := self._open.get(round.id)) and busy.requests and busy.awaits_reply:
             round = round.again()
@@ -71,6 +73,8 @@ class OpenEpisodes:
         self.add_alias(opened, round.episode.id)
         if conversation_id:
             self.add_alias(opened, ["conversation", conversation_id])
+        if is_shared:
+            self.note_repeated(opened, conversation_id)
         opened.awaits_reply = True
         opened.requests += 1
         return opened
@@ -115,11 +119,11 @@ class OpenEpisodes:
         return not is_taken
 
     def note_repeated(self, opened: OpenRound, id: str) -> None:
-        """Notes an id that a client now holds for more than one reply."""
+        """Notes an id that now names more than one reply or conversation."""
         self.add_alias(opened, ["repeated", id])
 
     async def is_repeated(self, tenant: str, id: str) -> bool:
-        """Returns whether the tenant holds this id for more than one reply."""
+        """Returns whether this id names more than one of the tenant's replies or conversations."""
         return await self._is_known(digest([tenant, ["repeated", id]]))
 
     async def receipts(self, tenant: str, id: str) -> list[Receipt]:
@@ -167,6 +171,16 @@ class OpenEpisodes:
 
     async def _is_known(self, alias: str) -> bool:
         return alias in self._by_alias or bool(await self._workers.run(self._ledger.find, alias))
+
+    async def _names_another(self, tenant: str, conversation_id: str, thread: Thread) -> bool:
+        """Returns whether a new conversation has a name that another `user`'s already has."""
+        if self._conversations.latest(thread.episode):
+            return False
+        alias, stored = digest([tenant, ["conversation", conversation_id]]), None
+        with contextlib.suppress(Exception):  # The agent must not fail for want of its memory.
+            stored = await self._workers.run(self._ledger.find, alias)
+        episodes = {opened.round.episode.id for opened in self._by_alias.get(alias, ())}
+        return bool((episodes | {stored.episode} if stored else episodes) - {thread.episode})
 
     async def _restore(self, tenant: str, thread: Thread) -> None:
         """Reads a request's conversation back from the ledger, if it is no longer in RAM."""

@@ -41,8 +41,8 @@ async def take_feedback(service: Service, tenant: Tenant, fields: Fields | None)
     """Rates a round or a whole conversation, and returns only once the rating is in the store.
 
     `stored` is false in the result if there was nothing in it to remember. Raises `ProxyError`:
-    401 for a refused key, 404 for an unknown or forgotten id, 409 for an id that the provider gave
-    to several Responses, 422 for a wrong body, and 503 if the rating could not be stored.
+    401 for a refused key, 404 for an unknown or forgotten id, 409 for an id that names several
+    Responses or conversations, 422 for a wrong body, and 503 if the rating could not be stored.
     """
     await service.keys.admit(tenant.credential)  # A rating may come long after the last call.
     try:
@@ -56,7 +56,7 @@ async def take_feedback(service: Service, tenant: Tenant, fields: Fields | None)
     unknown = ProxyError(404, "unknown_trajectory", cause)
     try:
         if await service.episodes.is_repeated(tenant.name, given.id):
-            cause = "The provider gave this id to several replies. Use the x-trajectory-id header."
+            cause = "Several replies or conversations have this id. Rate by x-trajectory-id."
             raise ProxyError(409, "repeated_id", cause)
         if not (receipts := await service.episodes.receipts(tenant.name, given.id)):
             raise unknown

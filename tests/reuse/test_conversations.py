@@ -196,6 +196,16 @@ def test_the_header_names_a_conversation_that_content_cannot(open_front):
     assert front.kinds()["At D1x."] == front.kinds()["At D2x."] == "success"
 
 
+def test_a_name_that_two_users_conversations_have_rates_neither(open_front):
+    front = open_front()
+    ann = Chat(front, user="ann", **named("1")).say("Who has 1?")
+    Chat(front, user="bo", **named("1")).say("Who has 2?")
+    with pytest.raises(InputError, match="Several"):
+        front.rate("1", 1)
+    front.rate(ann.id, 1)
+    assert [answer for answer, kind in front.kinds().items() if kind == "success"] == ["At D1x."]
+
+
 @pytest.mark.parametrize("fields", [{}, named("c")], ids=["content", "header"])
 def test_a_retry_keeps_the_id_and_a_discarded_attempt_takes_no_rating(open_front, provider, fields):
     front, answers = open_front(), iter(["First.", "Kept.", "Discarded.", "Last."])
@@ -253,6 +263,23 @@ def test_a_few_shot_prompt_is_no_conversation_but_a_side_question_leaves_one_who
     assert ask("Where is it?", long, "Thanks", "An edited reply", "Bye", answer="Bye") == first
 
 
+def test_a_fixed_greeting_that_the_model_once_wrote_joins_no_conversations():
+    conversations = Conversations()
+    greeting = {
+        "role": "assistant",
+        "content": "Welcome to Acme support! How can I help you today?",
+    }
+
+    def ask(*messages, answer):
+        round = conversations.follow(thread := Thread("t", (), messages))
+        conversations.note_reply(thread, round, Message("assistant", answer))
+        return round.episode.id
+
+    ask({"role": "user", "content": "Write a greeting."}, answer=greeting["content"])
+    asked = ({"role": "user", "content": f"Where is order {n}?"} for n in range(4))
+    assert len({ask(greeting, question, answer="On its way.") for question in asked}) == 4
+
+
 @pytest.mark.parametrize("open_front", ["proxy"], indirect=True)
 @pytest.mark.parametrize("fields", [{}, named("c")], ids=["content", "header"])
 def test_a_conversation_and_its_ratings_outlast_a_restart(open_front, fields):
@@ -278,9 +305,10 @@ def test_a_forgotten_conversation_stores_no_later_round(open_front):
 
 
 @pytest.mark.parametrize("open_front", ["client"], indirect=True)
-def test_forgetting_a_round_takes_the_later_rounds_that_hold_it(open_front):
+@pytest.mark.parametrize("view", [list, VIEWS["a changing prompt"]], ids=["same", "changing"])
+def test_forgetting_a_round_takes_the_later_rounds_that_hold_it(open_front, view):
     front = open_front()
-    Chat(front).say("Who has 1?", "And 2?", "And 3?")
+    Chat(front, view).say("Who has 1?", "And 2?", "And 3?")
     Chat(front).say("Who has 4?", "And 5?")
     store = front.reuse.store
     second = [e for e in store.entries() if e.payload["trajectory"]["answer"] == "At D2x."]
@@ -315,6 +343,8 @@ def test_look_ups_are_shared_by_users_but_their_values_never_are(open_front, pro
         assert len(chat.trajectories) == 1
     assert front.reuse.stats()["look_up"] >= 4
     assert converse(102, tool_choice="none").codes[0] == "constraints"
+    front = open_front(waste_budget=0.2, audit_rate=1)
+    assert converse(104).codes[:2] == ["audit", "audit"] and front.reuse.stats()["audit"] == 2
     front = open_front(waste_budget=0.2, rollout=0)  # What was learned outlasts the restart.
     assert converse(103).codes[:2] == ["shadow", "shadow"] and not front.reuse.stats()["checked"]
 
@@ -380,8 +410,8 @@ def test_an_example_waits_for_the_request_and_goes_when_it_is_forgotten(open_fro
 
 @pytest.mark.parametrize("open_front", ["proxy"], indirect=True)
 def test_an_example_stays_in_place_across_a_restart(open_front, heard):
-    teach(front := open_front(examples=True), "Who is the owner of ticket 71?")
-    chat = Chat(front).say("Who is the owner of ticket 5?")
+    teach(front := open_front(examples=True), "Who is the owner of ticket 71?", user="ann")
+    chat = Chat(front, user="ann").say("Who is the owner of ticket 5?")
     before = heard()[-1]
     chat.front = open_front(examples=True)
     chat.say("Thanks")
@@ -403,10 +433,12 @@ def test_an_example_shows_no_user_anothers_values(open_front, heard):
     assert "[An example" not in str(heard())
     Chat(front, under("Customer id: 1002")).say(asked)
     assert_nothing_of_anns(sent := heard())
-    assert '{"ticket": {"id": "..."}}\ncall: {"person": {"id": "..."}}' in sent[0][1]["content"]
-    for ann in (Chat(front, user="ann"), Chat(front, under("Customer id: 1001"))):
-        ann.say(asked)
-        assert "D71x" in str(heard())
+    assert sent[0][1]["content"].splitlines()[-3:-1] == [
+        """call: {"ticket": {"id": "<from the user's message>"}}""",
+        """call: {"person": {"id": "<from the result of ticket>"}}""",
+    ]
+    Chat(front, user="ann").say(asked)
+    assert "D71x" in str(heard())
 
 
 @pytest.mark.parametrize(
@@ -414,12 +446,13 @@ def test_an_example_shows_no_user_anothers_values(open_front, heard):
     [
         (["I am Ann. Who is the owner of ticket 71?"], {}, {}),
         (["Who is the owner of ticket 71, for Ann@example.com?"], {}, {}),
+        (["Ann here, code ZZ71. Who is the owner of ticket 71?"], {}, {}),
         (["Who is the owner of the ticket?", "Ann, 71"], {}, {}),
         (["Who is the owner of ticket 71?"], *({"metadata": {"user_id": n}} for n in "ab")),
     ],
 )
 def test_nor_do_callers_without_a_user_field(open_front, heard, told, ann, bo):
-    front, prompt = open_front(examples=True), under("Write to help@example.com.")
+    front, prompt = open_front(examples=True), under("Customer service: help@example.com.")
     teach(front, *told, view=prompt, **ann)
     heard()
     Chat(front, prompt, **bo).say("Who is the owner of ticket 5?")
@@ -442,9 +475,9 @@ def test_users_who_share_a_memory_see_only_an_outline_of_each_other(open_front, 
 
 def test_an_example_from_another_time_has_no_results_or_answers(open_front, heard):
     front = open_front(examples=True)
-    teach(front, "Who is the owner of ticket 71?", view=under("Now: 2026-03-02T09:00"))
+    teach(front, "Who is the owner of ticket 71?", view=under("Now: 2026-03-02T09:00"), user="a")
     heard()
-    Chat(front, under("Now: 2026-04-05T10:00")).say("Who is the owner of ticket 5?")
+    Chat(front, under("Now: 2026-04-05T10:00"), user="a").say("Who is the owner of ticket 5?")
     shown = heard()[0][1]["content"]
     assert '{"ticket": {"id": "71"}}' in shown and "D71x" not in shown
 

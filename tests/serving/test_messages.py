@@ -273,12 +273,12 @@ def test_calls_that_a_provider_refuses_are_told_as_text(agent, model, provider, 
 @pytest.mark.slow
 def test_an_example_keeps_thinking_valid_and_may_be_forgotten(start, model, provider):
     caller = start(reuse={"examples": True})
-    agent = Agent(caller.url)
-    agent.learn(QUESTION, thinking=ADAPTIVE)
-    agent.ask("Who has ticket 18?", thinking=ADAPTIVE)
+    agent, ann = Agent(caller.url), {"thinking": ADAPTIVE, "metadata": {"user_id": "ann"}}
+    agent.learn(QUESTION, **ann)
+    agent.ask("Who has ticket 18?", **ann)
     assert b"D17x" in provider.requests[-1].raw and not model.refusals
     caller.service.reuse.store.forget(containing="D17x")
-    agent.ask("And ticket 19?", agent.messages, thinking=ADAPTIVE)
+    agent.ask("And ticket 19?", agent.messages, **ann)
     assert agent.answer == "At D19x." and model.refusals
     assert b"D17x" not in provider.requests[-1].raw
 

@@ -1,5 +1,7 @@
 import pytest
 
+from grpo_jax.serving.accounts import report
+from grpo_jax.serving.ledger import Ledger
 from tests.browser import HOSTILE, browser
 from tests.serving.stack import Caller, eventually
 
@@ -24,7 +26,7 @@ def test_each_reply_has_its_reason_and_the_page_says_what_would_change_the_commo
 
     caller.ask("Who has 1?")
     assert reasons(*caller.replies) == ["key_unconfirmed", *2 * ["too_little_learned"]]
-    caller.rate(caller.id)
+    assert reasons(caller.rate(caller.id), caller.rate("unknown")) == ["other_route", "refused"]
     caller.learn("Hi")
     others = [caller.post("Hi"), caller.post("Hi", n=2), caller.post("Who has 1?", stream=True)]
     assert reasons(*others) == ["one_off", "several_choices", "exact_repeat"]
@@ -37,6 +39,15 @@ def test_each_reply_has_its_reason_and_the_page_says_what_would_change_the_commo
     )
     assert 'reasons_total{reason="one_off"} 1.0' in caller.http.get("/metrics").text
     assert not Caller(caller.url, "sk-other").status()["reasons"]
+
+
+def test_format_1s_bypasses_of_later_rounds_get_no_advice(tmp_path):
+    ledger = Ledger(tmp_path)
+    ledger.count({("t", "bypass", "follow_up"): 9, ("t", "bypass", "not_text"): 1})
+    found = report(ledger, "t")
+    ledger.close()
+    assert found["bypasses"]["follow_up"] == 9
+    assert [row["reason"] for row in found["reasons"]] == ["not_text"]
 
 
 def test_the_page_needs_a_key_and_drops_what_was_forgotten(caller):
