@@ -16,6 +16,7 @@ import collections
 import ctypes
 import functools
 import platform as host
+import threading
 import time
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -84,28 +85,33 @@ class Sampler:
         self._outputs: list[Outputs] = []  # The last pass's.
         self._weights: Any = None
         self._cache: Any = None
+        # A cancelled request's `advance` may still be running in its thread when weights change.
+        self._busy = threading.RLock()
         self.forget()
 
     def load(self, weights: Weights) -> None:
         """Samples from these weights from now on. What was cached under the old ones is dropped."""
         started = time.perf_counter()
-        self._weights = None
-        self.forget()
-        self._weights = jax.block_until_ready(for_sampling(self.decoder, self.mesh, weights))
+        with self._busy:
+            self._weights = None
+            self.forget()
+            self._weights = jax.block_until_ready(for_sampling(self.decoder, self.mesh, weights))
         self.work["seconds/load"] += time.perf_counter() - started
 
     def forget(self) -> None:
         """Empties the cache."""
         count = sharding.count(self.mesh, sharding.ROWS)
-        self._shards = [
-            Shard(PagePool(self.sizes.pages, self.sizes.page_size)) for _ in range(count)
-        ]
-        self._cache = None
+        with self._busy:
+            self._shards = [
+                Shard(PagePool(self.sizes.pages, self.sizes.page_size)) for _ in range(count)
+            ]
+            self._cache = None
 
     def release(self) -> None:
         """Frees the cache and the copied weights, for the learner to use their memory."""
-        self._weights = None
-        self.forget()
+        with self._busy:
+            self._weights = None
+            self.forget()
         # glibc would keep these small arrays' pages, which the learner's one buffer cannot use.
         if host.libc_ver()[0] == "glibc":
             ctypes.CDLL(None).malloc_trim(0)
@@ -136,6 +142,10 @@ class Sampler:
 
     def advance(self, requests: Sequence[SamplingRequest]) -> None:
         """Extends as many of `requests` as fit. Any other request that was under way is dropped."""
+        with self._busy:
+            self._advance(requests)
+
+    def _advance(self, requests: Sequence[SamplingRequest]) -> None:
         started = time.perf_counter()
         self._allocate()
         for shard in self._shards:

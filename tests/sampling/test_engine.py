@@ -1,5 +1,6 @@
 import asyncio
 import functools
+import threading
 
 import jax
 import jax.numpy as jnp
@@ -286,6 +287,30 @@ def test_eight_devices_sample_what_one_does():
 def test_bfloat16_keeps_the_adapter():
     (request,) = run(tiny.tiny_sampler(dtype=jnp.bfloat16), [SamplingRequest(PROMPT, 6)])
     assert_exact(request, atol=0.1)
+
+
+def test_new_weights_wait_for_the_pass_of_a_cancelled_request(monkeypatch):
+    sampler, new = tiny.tiny_sampler(), tiny.tiny_weights(seed=1)
+    decoding, loaded, decode = threading.Event(), threading.Event(), sampler._run
+
+    def held_up(runs, tiling, passes):
+        if passes and not decoding.is_set():
+            decoding.set()
+            loaded.wait(0.5)  # It is set in time only if `release` does not wait.
+        return decode(runs, tiling, passes)
+
+    async def cancel_and_load():
+        engine = SamplingEngine(sampler)
+        abandoned = asyncio.create_task(engine.run(SamplingRequest(PROMPT, 4)))
+        await asyncio.to_thread(decoding.wait)
+        abandoned.cancel()
+        sampler.release()
+        loaded.set()
+        sampler.load(new)
+        return await engine.run(SamplingRequest(PROMPT, 4))
+
+    monkeypatch.setattr(sampler, "_run", held_up)
+    assert_exact(asyncio.run(cancel_and_load()), new)
 
 
 def test_failures_reach_the_caller():
