@@ -151,7 +151,7 @@ def build_objective(config: ConfigDict, plan: policy.Plan) -> Objective:
     if name := config.grpo.loss:
         loss = losses.checked(references.plugin(config, "grpo.loss"), name, bool(objective.kl))
         objective = replace(objective, loss=loss)
-    # An accelerator rounds the inputs of a product even in float32.
+    # An accelerator's attention kernels may round their inputs even in float32.
     is_exact = plan.mesh.devices.flat[0].platform == "cpu" and plan.decoder.dtype == jnp.float32
     if config.grpo.importance_cap is None and (config.grpo.staleness or not is_exact):
         objective = replace(objective, importance_cap=IMPORTANCE_CAP)

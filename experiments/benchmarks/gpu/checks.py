@@ -28,7 +28,7 @@ from grpo_jax.sampling.scheduler import SamplingRequest
 from grpo_jax.training import policy
 
 _MAX_ATTENTION_ERROR = 0.015  # |found - exact| / |exact|. Rounding to bfloat16 gives about 0.004.
-# The limits on the mean gap between two log-probs, in logits. A GPU's float32 products are TF32.
+# The limits on the mean gap between two log-probs, in logits.
 _MAX_GAP = {"bfloat16": 0.02, "float32": 0.003}
 _WORST_OVER_MEAN = 8  # The limit on any one token's gap is this many times the mean's.
 # A low temperature over a small vocabulary makes groups fork gradually, and drafts often right.
@@ -110,6 +110,9 @@ def logprobs(turn: Turn) -> None:
     size = max(lengths) + len(prompts) * 3 * tokens
     gaps = functools.partial(_gaps, plan.decoder, policy.buckets(size, 1))
     turn.report(sizes=asdict(plan.sampler_sizes))
+    if plan.decoder.fused_attention and plan.decoder.platform == "gpu":
+        # A run falls back to XLA if cuDNN's paged attention fails its trial. The log says why.
+        turn.require("cudnn_passed_its_trial", plan.sampler_sizes.kernel == "cudnn", least=1)
 
     def play(sampler: Sampler) -> list[SamplingRequest]:
         """Samples two turns from an empty cache. The second follows a tool's result."""
