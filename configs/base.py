@@ -211,7 +211,7 @@ def get_config() -> ConfigDict:
     system.prefill_tokens = 128  # The number of prompt tokens that the sampler reads at once.
     # The tokens in each shard's KV cache, if memory allows. 0 is max_batch * model.context.
     system.cache_slots = 0
-    system.cache_block = 128  # The cache slots that the sampler's attention reads at once on a CPU.
+    system.cache_block = 128  # The cache slots that the sampler's XLA attention reads in one turn.
     # The most tokens that the sampler guesses ahead for a row, and checks in one pass. 0 is none.
     system.draft_tokens = 7
     system.checkpoint_every = 10  # The steps between checkpoints.
