@@ -35,6 +35,7 @@ GRANULE = 128  # Microbatches come in whole numbers of this many tokens.
 # The share of free memory to plan for. An accelerator's allocator needs slack against
 # fragmentation, and a CPU's memory also holds Python, the data and the tools.
 _USABLE, _USABLE_ON_CPU = 0.9, 0.6
+_XLA_SHARE = 0.8  # Past this share of a whole GPU, XLA warns and recomputes to shrink a program.
 _JUDGE_BATCH = 16
 
 
@@ -58,8 +59,8 @@ def room(
     assert decoder.mesh is not None
     system, context, local = config.system, config.model.context, hosts.local_mesh(decoder.mesh)
     usable = _USABLE_ON_CPU if sharding.platform(local) == "cpu" else _USABLE
-    free = usable * (memory - resident_bytes(config, decoder.mesh, frozen, trainable))
-    stale = config.grpo.staleness
+    resident = resident_bytes(config, decoder.mesh, frozen, trainable)
+    free, stale = usable * (memory - resident), config.grpo.staleness
 
     def sizes(slots: int) -> Sizes:
         return _sampler_sizes(system, decoder, local, slots, context, system.max_batch)
@@ -77,6 +78,8 @@ def room(
     tokens = _most(updating, free - stale * sampling(context), wanted, GRANULE)
     wanted = system.cache_slots or system.max_batch * context
     for_sampler = min(free / 2, free - updating(tokens)) if stale else free
+    if sharding.platform(local) == "gpu":
+        for_sampler = min(for_sampler, _XLA_SHARE * memory / devices.gpu_fraction() - resident)
     return Room(sizes(_most(sampling, for_sampler, wanted, GRANULE)), tokens)
 
 

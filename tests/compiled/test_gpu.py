@@ -95,6 +95,7 @@ def test_what_the_sizing_accepts_fits_and_its_formulas_bound_the_compilers_figur
     gradient = sizing.gradient_bytes(plan.decoder, plan.trainable, plan.microbatch_sizes[-1]) / 1e9
     one_pass = sizing.pass_bytes(plan.decoder, plan.mesh, plan.sampler_sizes) / 1e9
     assert report["fits"], report
+    assert report["sampler_peak_gb"] < 0.8 * report["usable_gb"] / 0.9  # Or XLA recomputes.
     assert gradient / 2 < gb["update_working"] <= gradient
     assert 0 < max(gb["prefill_working"], gb["decode_working"]) <= one_pass
 

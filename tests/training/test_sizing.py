@@ -30,6 +30,9 @@ V5E_BYTES = 16e9
 def plan_on(monkeypatch):
     """Plans on a CPU's mesh, as if its device were another."""
 
+    for variable in devices._FRACTION_VARIABLES:
+        monkeypatch.delenv(variable, raising=False)
+
     def plan(name, memory, config, settings):
         monkeypatch.setattr(devices, "of", lambda mesh: DEVICES[name])
         monkeypatch.setattr(sizing.sharding, "platform", lambda mesh: DEVICES[name].platform)
@@ -89,7 +92,7 @@ def test_the_shipped_configs_are_accepted_even_with_75_percent(plan_on, config, 
     memory = 0.75 * GPUS[name].memory if name in GPUS else V5E_BYTES
     plan = plan_on(name, memory, config, {"model.name": f"random:{shape}"})
     context = load_config(config).model.context
-    assert plan.microbatch_sizes[-1] == context and plan.sampler_sizes.cache_slots >= 3 * context
+    assert plan.microbatch_sizes[-1] == context and plan.sampler_sizes.cache_slots >= 2 * context
 
 
 def test_remat_and_the_cache_give_way_when_memory_is_short(plan_on):
@@ -98,7 +101,7 @@ def test_remat_and_the_cache_give_way_when_memory_is_short(plan_on):
     stale = plan_on("l4", 21e9, "qwen3_gpu", settings | {"grpo.staleness": 1})
     assert (roomy.decoder.remat, tight.decoder.remat) == ("elementwise", "full")
     slots = [plan.sampler_sizes.cache_slots for plan in (roomy, tight, stale)]
-    assert slots[0] >= 200_000 > slots[1] > 2 * slots[2]
+    assert slots[0] >= 200_000 > slots[1] > 1.5 * slots[2]
 
 
 @pytest.mark.parametrize(
