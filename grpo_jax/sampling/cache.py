@@ -40,7 +40,7 @@ LayerCache = tuple[Array, ...]
 Cache = tuple[LayerCache, ...]
 
 MAX_GATHERED = 32768  # The most slots that "xla" gathers at once, unless one tile reads more.
-_HIDDEN = -1e30
+_HIDDEN = -(2.0**41)  # A power of two, since cuDNN must subtract it from itself exactly.
 _TPU_BLOCK = 32
 
 
@@ -302,7 +302,7 @@ def _cudnn(q: Float[Array, "T H E"], reads: _Tiles, keys: Array, values: Array) 
     )
     if pieces > 1:
         shares = jax.nn.softmax(log_totals.reshape(tiles, pieces, heads, -1, 1), axis=1)
-        out = (out.reshape(tiles, pieces, *out.shape[1:]) * shares).sum(1)
+        out = jnp.where(shares > 0, out.reshape(tiles, pieces, *out.shape[1:]) * shares, 0).sum(1)
     return _by_token(out, q)
 
 
