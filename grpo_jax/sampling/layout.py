@@ -162,14 +162,15 @@ def inputs(shards: Sequence[Sequence[Run]], tiling: Tiling, sizes: Sizes) -> Inp
 
 def draws(shards: Sequence[Sequence[Run]], tiling: Tiling, sizes: Sizes) -> Draws:
     """Returns a draw for each member of each run's row after each of its tokens, in that order."""
-    count = sizes.max_batch * min(1 + sizes.draft_tokens, tiling.tokens)
-    source, forced = np.zeros((2, len(shards), count), np.int32)
+    count = sizes.max_batch * (1 + sizes.draft_tokens)
+    source, position, forced = np.zeros((3, len(shards), count), np.int32)
     key = np.zeros((len(shards), count, 2), np.uint32)
     temperature = np.ones((len(shards), tiling.tokens), np.float32)
     follow = np.zeros((len(shards), tiling.tokens), np.int32)
     forced -= 1
     for b, runs in enumerate(shards):
         sources: list[int] = []
+        positions: list[int] = []
         keys: list[tuple[int, int]] = []
         for run in runs:
             length, members = len(run.tokens), run.row.members
@@ -179,9 +180,11 @@ def draws(shards: Sequence[Sequence[Run]], tiling: Tiling, sizes: Sizes) -> Draw
                 if coming := member.forced[len(member.ids) :][:length]:
                     forced[b, len(sources) : len(sources) + len(coming)] = coming
                 sources += range(run.offset, run.offset + length)
+                positions += range(run.position, run.position + length)
                 keys += [divmod(member.seed % 2**64, 2**32)] * length
-        source[b, : len(sources)], key[b, : len(keys)] = sources, np.reshape(keys, (-1, 2))
-    arrays: Any = source, key, forced, temperature, follow
+        used = b, slice(len(sources))
+        source[used], position[used], key[used] = sources, positions, np.reshape(keys, (-1, 2))
+    arrays: Any = source, position, key, forced, temperature, follow
     return Draws(*arrays)
 
 

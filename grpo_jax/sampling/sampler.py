@@ -311,6 +311,7 @@ class Sampler:
             if drawn is not None:
                 results.append((drawn.tokens, drawn.logprobs))
                 inputs = inputs._replace(tokens=drawn.next_tokens, positions=drawn.next_positions)
+                draws = draws._replace(position=drawn.next_draw_positions)
         return results
 
     def _arrays(self, runs: list[list[Run]], tiling: Tiling, decodes: bool) -> tuple[Any, Any]:

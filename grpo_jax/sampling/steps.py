@@ -11,6 +11,7 @@ Axes: B shards, T tokens in a pass, D draws, V vocabulary.
 """
 
 import functools
+import math
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -44,6 +45,7 @@ class Draws(NamedTuple):
     """Holds the draws to make from a pass's logits."""
 
     source: Int[Array, "B D"]  # The token in the pass whose logits it draws from.
+    position: Int[Array, "B D"]  # That token's position.
     key: UInt32[Array, "B D 2"]
     forced: Int[Array, "B D"]  # A token to score instead of drawing one, or -1.
     temperature: Float[Array, "B T"]
@@ -57,6 +59,7 @@ class Drawn(NamedTuple):
     logprobs: Float[Array, "B D"]
     next_tokens: Int[Array, "B T"]
     next_positions: Int[Array, "B T"]
+    next_draw_positions: Int[Array, "B D"]
 
 
 def forward(
@@ -79,8 +82,10 @@ def forward(
         x, layer_cache, projected = _layer(settings, own, x, rotation, attend, layer_cache)
         written.append(layer_cache)
         outputs.append(projected)
-    drawn = None if draws is None else _finish(settings, outer, x, inputs.positions, draws)
-    return drawn, tuple(written), outputs
+    if draws is None:
+        return None, tuple(written), outputs
+    noise = gumbel_noise(settings.decoder.architecture.vocab_size, draws.key, draws.position)
+    return _finish(settings, outer, x, inputs.positions, draws, noise), tuple(written), outputs
 
 
 @functools.cache
@@ -128,11 +133,12 @@ def _by_replica(mesh: Mesh, x: Array, third_axis: str | None = None) -> Array:
 
 
 @functools.partial(jax.jit, static_argnums=0)
-def _finish(settings: Settings, outer: Weights, x: Array, positions: Array, draws: Draws) -> Drawn:
-    def one_shard(token_logits: Array, positions: Array, draws: Draws) -> Drawn:
-        keys = jax.vmap(_key_at)(draws.key, positions[draws.source])
-        tokens, logprobs = draw(token_logits, draws.temperature, draws.source, keys, draws.forced)
-        return Drawn(tokens, logprobs, tokens[draws.follow], positions + 1)
+def _finish(
+    settings: Settings, outer: Weights, x: Array, positions: Array, draws: Draws, noise: Array
+) -> Drawn:
+    def one_shard(token_logits: Array, positions: Array, draws: Draws, noise: Array) -> Drawn:
+        tokens, logprobs = draw(token_logits, draws.temperature, draws.source, noise, draws.forced)
+        return Drawn(tokens, logprobs, tokens[draws.follow], positions + 1, draws.position + 1)
 
     def local(*arguments: Any) -> Drawn:
         drawn = one_shard(*jax.tree.map(lambda x: x[0], arguments))
@@ -147,18 +153,27 @@ def _finish(settings: Settings, outer: Weights, x: Array, positions: Array, draw
     )
     # The product stays split by vocabulary, so that the logits are gathered and not the table.
     split = _by_replica(settings.mesh, token_logits, "tensor")
-    return on_each_shard(_by_replica(settings.mesh, split), positions, draws)
+    return on_each_shard(_by_replica(settings.mesh, split), positions, draws, noise)
 
 
-def _key_at(key: UInt32[Array, " 2"], position: Array) -> Array:
-    return jax.random.fold_in(jax.random.wrap_key_data(key, impl="threefry2x32"), position)
+@functools.partial(jax.jit, static_argnums=0)
+def gumbel_noise(
+    vocab_size: int, keys: UInt32[Array, "B D 2"], positions: Int[Array, "B D"]
+) -> Float[Array, "B D N"]:
+    """Returns each draw's random numbers: one for each token in a band, and one for each band."""
+
+    def one(key: Array, position: Array) -> Array:
+        key = jax.random.fold_in(jax.random.wrap_key_data(key, impl="threefry2x32"), position)
+        return jax.random.gumbel(key, (_BAND + math.ceil(vocab_size / _BAND),), mode="high")
+
+    return jax.vmap(jax.vmap(one))(keys, positions)
 
 
 def draw(
     row_logits: Float[Array, "R V"],
     temperature: Float[Array, " R"],
     row: Int[Array, " M"],
-    keys: Array,
+    noise: Float[Array, "M N"],
     forced: Int[Array, " M"],
 ) -> tuple[Int[Array, " M"], Float[Array, " M"]]:
     """Makes M draws, each exactly from softmax(z), where z = logits / temperature.
@@ -175,7 +190,7 @@ def draw(
       row_logits: [R, V].
       temperature: [R]. At 0 the likeliest token is taken, and scored at temperature 1.
       row: [M], the row that each draws from.
-      keys: [M], each draw's random key.
+      noise: [M, N], each draw's g' and g, from `gumbel_noise`.
       forced: [M], a token to score in place of a drawn one, or -1.
 
     Returns:
@@ -187,11 +202,11 @@ def draw(
     peaks = bands.max(-1)
     masses = peaks + jnp.log(jnp.exp(bands - peaks[..., None]).sum(-1))
 
-    def one(r: Array, key: Array) -> Array:
+    def one(r: Array, noise: Array) -> Array:
         greedy = temperature[r] == 0
-        noise = jnp.where(greedy, 0, jax.random.gumbel(key, (_BAND + bands.shape[1],), mode="high"))
+        noise = jnp.where(greedy, 0, noise)
         band = jnp.argmax(jnp.where(greedy, peaks[r], masses[r]) + noise[_BAND:])
         return band * _BAND + jnp.argmax(bands[r, band] + noise[:_BAND])
 
-    tokens = jnp.where(forced >= 0, forced, jax.vmap(one)(row, keys))
+    tokens = jnp.where(forced >= 0, forced, jax.vmap(one)(row, noise))
     return tokens, bands[row, tokens // _BAND, tokens % _BAND] - jax.nn.logsumexp(masses, -1)[row]

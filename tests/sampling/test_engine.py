@@ -240,8 +240,9 @@ def test_the_distribution_is_exact_while_rows_merge_and_split():
 
 def test_drawing_is_exact_across_bands_of_the_vocabulary():
     n, row_logits = 60_000, jax.random.normal(jax.random.key(1), (1, 600))
-    keys, zeros = jax.random.split(jax.random.key(0), n), jnp.zeros(n, int)
-    tokens, _ = jax.jit(steps.draw)(row_logits, jnp.array([1.3]), zeros, keys, zeros - 1)
+    keys, zeros = jax.random.key_data(jax.random.split(jax.random.key(0), n)), jnp.zeros(n, int)
+    (noise,) = steps.gumbel_noise(600, keys[None], zeros[None])
+    tokens, _ = jax.jit(steps.draw)(row_logits, jnp.array([1.3]), zeros, noise, zeros - 1)
     chances = np.exp(np.array(row_logits[0], float) / 1.3)
     fit = stats.chisquare(np.bincount(tokens, minlength=600), n * chances / chances.sum())
     assert fit.pvalue > 0.001
