@@ -1,9 +1,15 @@
 import os
+from importlib import metadata
 from pathlib import Path
 
 # One compilation cache for every worker and subprocess. JAX reads these when it is imported.
 os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(Path(__file__).parents[1] / ".jax_cache"))
 os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0.02")
+# Tiny models spend their time compiling, which these flags cut to a quarter. Only jaxlib 0.10 has
+# the second. `scripts/check-wheel` trains with XLA's own settings.
+os.environ["XLA_FLAGS"] = "--xla_backend_optimization_level=0"
+if metadata.version("jaxlib").startswith("0.10."):
+    os.environ["XLA_FLAGS"] += " --xla_cpu_use_fusion_emitters=false"
 
 import jax
 import pytest
@@ -35,11 +41,3 @@ def _one_device_by_default():
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(sharding, "make_mesh", smallest)
         yield
-
-
-@pytest.fixture
-def quick_compiles():
-    """For programs that run briefly, and that no other test shares."""
-    jax.config.update("jax_disable_most_optimizations", True)
-    yield
-    jax.config.update("jax_disable_most_optimizations", False)

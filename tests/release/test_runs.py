@@ -17,7 +17,7 @@ from grpo_jax.runs.workdir import Workdir
 from grpo_jax.training.checkpoint import Checkpoints
 from grpo_jax.types import Entry
 
-pytestmark = pytest.mark.usefixtures("released", "quick_compiles")
+pytestmark = pytest.mark.usefixtures("released")
 
 CELLS = [f"{variant}/seed_{seed}" for variant in ("plain", "dr_grpo") for seed in (0, 1)]
 

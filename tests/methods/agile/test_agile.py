@@ -167,7 +167,6 @@ def test_a_remote_agent_learns_from_a_remote_expert_within_a_chain(configure):
 
 
 @pytest.mark.slow
-@pytest.mark.usefixtures("quick_compiles")
 def test_a_run_trains_saves_and_serves_with_its_value_head(configure, tmp_path):
     small = {"data.num_test": 2, "model.context": 512}
     config = configure(**small, **{"system.microbatch_tokens": 512, "agile.advice": "forced"})
