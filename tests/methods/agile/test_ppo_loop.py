@@ -15,8 +15,8 @@ from grpo_jax.learning.losses import SFT, Objective
 from grpo_jax.methods.agile.advice import AdviceVerifier, gold_expert
 from grpo_jax.methods.agile.agent import Advised
 from grpo_jax.models.byte_tokenizer import byte_chat_format
-from grpo_jax.sampling.local_model import LocalModel
 from grpo_jax.sampling.layout import Sizes
+from grpo_jax.sampling.local_model import LocalModel
 from grpo_jax.sampling.sampler import Sampler
 from grpo_jax.stages import rewards
 from grpo_jax.stages.base import chain
@@ -60,7 +60,9 @@ def warm_started():
     state = teacher.init({"params": tiny.tiny_weights()["params"], "value": losses.init_head(64)})
     for _ in range(60):
         state, _ = learn(teacher, state, lessons)
-    model = LocalModel(Sampler(tiny.DECODER, mesh, Sizes(512, 128, 2, 64), chat.stop_ids), chat, 128)
+    model = LocalModel(
+        Sampler(tiny.DECODER, mesh, Sizes(512, 128, 2, 64), chat.stop_ids), chat, 128
+    )
     objective = Objective(average="token", critic=losses.Critic())
     learner = replace(teacher, optimizer=optax.adam(3e-4), objective=objective, minibatches=2)
     return LanguageTrainee(model, learner, state.trainable, lambda: state.trainable)
