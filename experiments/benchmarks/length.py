@@ -36,7 +36,7 @@ def measure(config: ConfigDict, lengths: Sequence[str]) -> dict[str, Any]:
         group = [one_turn(tokens[:2].ravel(), ids, 1.0) for ids in tokens[2:]]
         batches = [learner.prepare(state, batch) for batch in learner.pack(group)]
         learner.warm_up(state)
-        compiled = learner.lowered(state.trainable)["gradient"].compile()
+        compiled: Any = learner.lowered(state.trainable)["gradient"].compile()
         started = time.perf_counter()
         jax.block_until_ready(learner.update(state, batches))
         groups.append(

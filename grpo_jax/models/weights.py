@@ -113,8 +113,9 @@ def for_sampling(decoder: Decoder, mesh: Mesh, weights: Weights) -> tuple[Weight
     params, count = weights["params"], decoder.architecture.layers
     outer = {name: tree for name, tree in params.items() if name != "layers"}
     stacks = {name: tree["layers"] for name, tree in weights.items() if "layers" in tree}
+    shared: list[Weights] = [{}] * count
     if is_stacked(params):
-        outer, shared = _copy(decoder.dtype, mesh, outer), [{}] * count
+        outer = _copy(decoder.dtype, mesh, outer)
     else:
         shared = [{"params": layer} for layer in stacks.pop("params")]
     # One small program runs for each layer, since one for all of them takes seconds to compile.
