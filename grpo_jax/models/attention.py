@@ -65,7 +65,7 @@ def _scores(
     return jnp.where(visible, products * q.shape[-1] ** -0.5, _HIDDEN)
 
 
-def wanted_first(wanted: Bool[Array, "*B N"]) -> tuple[Int[Array, "*B N"], Int[Array, "*B"]]:
+def _wanted_first(wanted: Bool[Array, "*B N"]) -> tuple[Int[Array, "*B N"], Int[Array, "*B"]]:
     """Returns a stable permutation that puts the wanted indices first, and how many those are."""
     count, before = wanted.sum(-1), jnp.cumsum(wanted, -1) - wanted
     index = jnp.broadcast_to(jnp.arange(wanted.shape[-1]), wanted.shape)
@@ -146,7 +146,7 @@ def _schedule(ends: _EndBlocks) -> tuple[Int[Array, " N"], Int[Array, "N N"], In
     """Returns each query block's index, the key blocks that it sees, and their number."""
     index = jnp.arange(len(ends))
     reaches = ends.max((1, 2)) > index[:, None] * ends.shape[-1]
-    return index, *wanted_first(reaches & (index <= index[:, None]))
+    return index, *_wanted_first(reaches & (index <= index[:, None]))
 
 
 def _visible(

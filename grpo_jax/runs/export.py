@@ -83,7 +83,8 @@ def export(
     values, and does not parse replies: `grpo-jax serve --checkpoint` does both.
     """
     run, out = Workdir(workdir), local_path(out).resolve()
-    config = run.config_here({"model.dtype": "float32", "reward.weights.ruler": 0})
+    for_export = {"model.dtype": "float32", "system.attention": "blocks", "reward.weights.ruler": 0}
+    config = run.config_here(for_export)
     model = config.model
     if model.name.startswith(weights.RANDOM):
         raise InputError(f"{model.name} has no tokenizer or config that transformers could load.")
