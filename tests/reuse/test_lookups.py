@@ -10,6 +10,7 @@ import pytest
 
 from grpo_jax.memory.database import copy_store
 from grpo_jax.memory.store import Store
+from grpo_jax.reuse.engine import Reuse
 from grpo_jax.reuse.lookups import policy, values
 from grpo_jax.reuse.lookups.calibration import Audit, Scored, Thresholds, calibrate
 from grpo_jax.reuse.lookups.candidates import MAX_TRAITS, NUM_NUMBERS, Candidate, Family
@@ -238,7 +239,7 @@ def test_memory_stays_out_where_the_model_reads_at_random(tmp_path):
 
 def test_a_bad_budget_is_refused(store):
     with pytest.raises(InputError, match="waste budget"):
-        Lookups(store, waste_budget=20)
+        Reuse(store, waste_budget=20)
 
 
 def audits(useful, reads=1):

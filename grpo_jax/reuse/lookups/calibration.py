@@ -19,9 +19,9 @@ from grpo_jax.reuse.lookups.sketch import Read, Sketch, SketchStep
 
 MIN_SCORE = 0.5  # Room in the budget is no reason to serve what is probably wasted.
 _LEVELS = np.linspace(0.98, MIN_SCORE, 25).tolist()
-_MARGINS = (1, 0.15, 0)  # How much higher `Thresholds.ahead` may be.
-_Z = 1.28  # The bound is one-sided, at 90%.
-_MIN_GROUPS = 5
+_MARGINS = ((1, 1), (0, 1), (0, 0.15), (0, 0))  # How much higher `started` and `ahead` may be.
+_Z = 1.0  # The bound is one standard error above the estimate.
+MIN_GROUPS = 10  # Of conversations in which it would have served.
 _RECENT = (4, 8, 16, 32)  # The waste of the latest so many conversations is tested for a rise.
 _Z_OF_RISE = 2.5
 
@@ -47,14 +47,16 @@ class Thresholds(NamedTuple):
     """Holds the lowest scores that are served. The default serves nothing.
 
     Siblings are useful or wasted together. If memory makes just one, and the model goes on with the
-    next, the rest can follow at the cost of that one turn. So they have a threshold of their own.
+    next, the rest can follow at the cost of that one turn. So they have thresholds of their own.
 
     Attributes:
-      usual: for the best of a family, and for all of a family that the model has started on.
-      ahead: for the others.
+      usual: for the best of a family.
+      started: for the rest of a family that the model has started on.
+      ahead: for the rest of any other.
     """
 
     usual: float = math.inf
+    started: float = math.inf
     ahead: float = math.inf
 
     def select(self, rows: Iterable[Scored], by_memory: Container[Read]) -> Iterator[Scored]:
@@ -62,10 +64,10 @@ class Thresholds(NamedTuple):
         families = set[Family]()
         for row in sorted(rows, key=lambda row: -row.score):
             family, made = row.candidate.family, row.candidate.siblings_made
-            is_usual = family not in families or any(read not in by_memory for read in made)
-            families.add(family)
-            if row.score >= (self.usual if is_usual else self.ahead):
+            rest = self.started if any(read not in by_memory for read in made) else self.ahead
+            if row.score >= (rest if family in families else self.usual):
                 yield row
+            families.add(family)
 
 
 def calibrate(audits: Sequence[Audit], waste_budget: float) -> tuple[Thresholds, int]:
@@ -76,10 +78,11 @@ def calibrate(audits: Sequence[Audit], waste_budget: float) -> tuple[Thresholds,
     """
     best, evidence, most = Thresholds(), 0, 0.0
     audits = [audit for audit in audits if audit.scored]
-    for level, margin in itertools.product(_LEVELS, _MARGINS):
-        reads, wasted, groups = _tally(audits, thresholds := Thresholds(level, level + margin))
+    for level, (started, ahead) in itertools.product(_LEVELS, _MARGINS):
+        thresholds = Thresholds(level, level + started, level + ahead)
+        reads, wasted, groups = _tally(audits, thresholds)
         useful = reads.sum() - wasted.sum()
-        if len(set(groups)) < _MIN_GROUPS or useful - wasted.sum() <= most:
+        if len(set(groups)) < MIN_GROUPS or useful - wasted.sum() <= most:
             continue
         share, error = _waste(reads, wasted, groups)
         recent = (_waste(reads[-n:], wasted[-n:], np.arange(len(reads[-n:]))) for n in _RECENT)
@@ -115,7 +118,7 @@ def _tally(
 def _replay(audit: Audit, thresholds: Thresholds) -> Iterator[tuple[Scored, str]]:
     """Yields the reads that a level would have served in an audit.
 
-    Each comes with the tool from whose result it was made just after memory had called it, if any.
+    If one follows from the result of a read of memory's alone, it comes with that read's tool.
     """
     steps, served = audit.sketch.steps, set[Read]()
     served_at: dict[Family, int] = {}
@@ -133,11 +136,12 @@ def _replay(audit: Audit, thresholds: Thresholds) -> Iterator[tuple[Scored, str]
             r for r in rows if r.candidate.read not in served and r.candidate.family not in closed
         ]
         for row in list(thresholds.select(new, served)):
+            is_started = not served.issuperset(row.candidate.siblings_made)
             served.add(row.candidate.read)
             family = row.candidate.family
             served_at[family] = at
             is_chained = not model_wrote(_turn_before(steps, family.step), family.step)
-            yield row, steps[family.step].tool if is_chained else ""
+            yield row, steps[family.step].tool if is_chained and not is_started else ""
 
 
 def _turn_before(steps: Sequence[SketchStep], index: int) -> int:

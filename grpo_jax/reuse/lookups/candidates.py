@@ -35,7 +35,7 @@ _MAX_ANCHORS = 8
 _MAX_COMBINATIONS = 4  # For one anchor.
 _MAX_CUES = 8
 
-NUM_NUMBERS, MAX_TRAITS = 25, 28
+NUM_NUMBERS, MAX_TRAITS, FIRST_HINT = 24, 28, 16
 
 Slot = tuple[Signature, int]  # One argument of a signature.
 
@@ -147,6 +147,7 @@ class Candidate(NamedTuple):
       numbers: `NUM_NUMBERS` measures that mean the same for every tool.
       traits: the hashes of up to `MAX_TRAITS` facts about this tool and source, such as "this path,
         just after that tool". They range from general to specific, so the policy can back off.
+        A 0 stands for none. Those from `FIRST_HINT` on are hints from what the user has said.
     """
 
     read: Read
@@ -333,7 +334,7 @@ class State:
             *(done / 2, calls / 2, writes / 2, is_stale, named / 2, named < rival, quoted / 2),
             *(by_model >= 0, has_quoted_sibling, found / 2, just_found, is_reused),
             *(last.speaker == "user", last.tool == tool, last.speaker == "error"),
-            *(math.log(len(siblings)), tool in given and newest not in self._user_steps),
+            tool in given and newest not in self._user_steps,
         )
         specific = [
             (),
@@ -345,13 +346,14 @@ class State:
             ("calls", calls > 0, writes > 0, age == 0),
             ("found", found, just_found, last.tool == tool),
             ("layout", layout, calls > 0),
-            ("size", min(len(siblings), 6), done),
+            ("done", done),
         ]
         traits = [_trait(source, *trait) for trait in specific]
         traits += [_trait(tool), _trait(tool, event)]
         speaker = steps[newest].speaker
         traits += [_trait(tool, speaker, "given", *sorted(given))]
         traits += [_trait(tool, speaker, "given", other) for other in sorted(given)[:3]]
+        traits += [0] * (FIRST_HINT - len(traits))
         traits += [_trait(tool, "hit", s) for s in sorted({f.sources[0] for _, f in hits})[:4]]
         traits += [_trait(tool, "cue", cue, named > 0) for cue in list(self._cues)[-_MAX_CUES:]]
         is_open = self._unconfirmed.isdisjoint(siblings)

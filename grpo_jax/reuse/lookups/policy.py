@@ -22,8 +22,16 @@ from jaxtyping import Array, Float, Int
 from scipy.special import softmax
 
 from grpo_jax import seeds
-from grpo_jax.reuse.lookups.calibration import MIN_SCORE, Audit, Scored, Thresholds, calibrate
+from grpo_jax.reuse.lookups.calibration import (
+    MIN_GROUPS,
+    MIN_SCORE,
+    Audit,
+    Scored,
+    Thresholds,
+    calibrate,
+)
 from grpo_jax.reuse.lookups.candidates import (
+    FIRST_HINT,
     MAX_TRAITS,
     NUM_NUMBERS,
     Candidate,
@@ -42,6 +50,10 @@ _BUCKETS = 4096  # Traits are hashed to this many rows. Row 0 stands for none.
 _STEPS = 60
 _PRIOR = 1.0  # The weight of the L2 penalty, against the sum of the examples' losses.
 _ROWS = 4096  # Examples are padded or sampled to this many, so that one shape is compiled.
+# A smaller scale means a stronger prior. These inputs can tell single tasks apart, and so overfit:
+# all numbers but the first two, which are the sources' precision, and the hints.
+_NUMBER_SCALES = np.where(np.arange(NUM_NUMBERS) < 2, 1, 0.3).astype(np.float32)
+_TRAIT_SCALES = np.where(np.arange(MAX_TRAITS) < FIRST_HINT, 1, 0.5).astype(np.float32)
 _OPTIMISER = optax.adam(optax.cosine_decay_schedule(0.1, _STEPS), b1=0.8)
 
 _LATER_WEIGHT = 0.6  # A read that can wait is worth less, since a later turn will know more.
@@ -98,7 +110,7 @@ def score(chances: Float[np.ndarray, "n 3"]) -> Float[np.ndarray, " n"]:
 def fit_lookups(sketches: Sequence[Sketch], waste_budget: float, seed: int) -> LookupPolicy | None:
     """Returns a calibrated policy for sketches, oldest first, or None if they show no read."""
     groups = np.array([sketch.group for sketch in sketches])
-    if len(set(groups)) < 2 * _FOLDS:  # They all look up the same few things.
+    if len(set(groups)) < MIN_GROUPS:  # They all look up the same few things.
         groups = np.arange(len(sketches))
     folds = np.unique(groups, return_inverse=True)[1] % _FOLDS
     counts, examples = list(map(count_copies, sketches)), list[_Example]()
@@ -184,8 +196,8 @@ def _arrays(candidates: Sequence[Candidate], size: int) -> tuple[np.ndarray, np.
     numbers = np.array([c.numbers for c in candidates], np.float32).reshape(size, NUM_NUMBERS)
     traits = np.zeros((size, MAX_TRAITS), np.int32)
     for row, candidate in zip(traits, candidates, strict=True):
-        row[: len(candidate.traits)] = [1 + trait % (_BUCKETS - 1) for trait in candidate.traits]
-    return numbers, traits
+        row[: len(candidate.traits)] = [t and 1 + t % (_BUCKETS - 1) for t in candidate.traits]
+    return numbers * _NUMBER_SCALES, traits
 
 
 class Network(nn.Module):
@@ -199,7 +211,7 @@ class Network(nn.Module):
         hidden = nn.relu(nn.Dense(_WIDTH, name="hidden")(numbers))
         logits = nn.Dense(3, name="out")(jnp.concatenate([hidden, numbers], -1))
         terms = nn.Embed(_BUCKETS, 3, embedding_init=nn.initializers.zeros, name="traits")(traits)
-        return logits + (terms * (traits > 0)[..., None]).sum(-2)
+        return logits + (terms * ((traits > 0) * _TRAIT_SCALES)[..., None]).sum(-2)
 
 
 def _chances(
@@ -209,7 +221,7 @@ def _chances(
     hidden, out, table = (params["params"][name] for name in ("hidden", "out", "traits"))
     inner = np.maximum(numbers @ hidden["kernel"] + hidden["bias"][:, None], 0)
     logits = inner @ out["kernel"][:, :_WIDTH] + numbers @ out["kernel"][:, _WIDTH:]
-    terms = (table["embedding"][:, traits] * (traits > 0)[..., None]).sum(-2)
+    terms = (table["embedding"][:, traits] * ((traits > 0) * _TRAIT_SCALES)[..., None]).sum(-2)
     return softmax(logits + out["bias"][:, None] + terms, -1)
 
 

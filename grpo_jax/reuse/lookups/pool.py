@@ -29,11 +29,11 @@ from grpo_jax.reuse.lookups.policy import LookupPolicy, fit_lookups
 from grpo_jax.reuse.lookups.sketch import Sketch, sketch_of
 from grpo_jax.reuse.prompt_values import PromptValues
 from grpo_jax.reuse.requests import ChatRequest
-from grpo_jax.types import InputError, Message
+from grpo_jax.types import Message
 
 _VERSION = 1  # Of sketches and features. A new version learns anew.
 # The context's keys that tell a tenant's users, or a conversation's turns, apart.
-_PERSONAL = frozenset(["user", "safety_identifier", "speaker", "reuse.asker", "tool_choice"])
+_PERSONAL = frozenset(["user", "safety_identifier", "speaker", "tool_choice"])
 
 # Until this many conversations have tested the policy, a larger share is audited.
 _ENOUGH_EVIDENCE, _EARLY_AUDIT_RATE = 45, 0.4
@@ -103,8 +103,6 @@ class Lookups:
         seed: int = 0,
         background: bool = True,
     ) -> None:
-        if isinstance(waste_budget, str) or not 0 <= waste_budget <= 1:
-            raise InputError(f"The waste budget is a share from 0 to 1, not {waste_budget!r}.")
         self._store, self._waste_budget, self._audit_rate = store, waste_budget, audit_rate
         self._seed, self._name = seed, f"look-ups {_VERSION}, budget {float(waste_budget)}"
         self._worker = concurrent.futures.ThreadPoolExecutor(1) if background else None
