@@ -64,3 +64,13 @@ def test_snips_is_read_whole_and_its_order_is_seeded(public_data):
 def test_a_mistake_is_named(tmp_path, stream, beside, message):
     with pytest.raises(InputError, match=message):
         compare.compare(stream, str(tmp_path), CONFIG, [0.02], 1, beside)
+
+
+def test_a_file_of_requests_is_read_and_a_bad_line_is_named(tmp_path):
+    file, line = tmp_path / "requests.jsonl", '{"query": "Up", "tool": "t", "arguments": {"n": 1}}'
+    file.write_text(f"\ufeff{line}\r\n\r\n", encoding="utf-8")
+    stream = public.requests(tmp_path, 0)
+    assert stream.requests == [GoldCall("Up", Call("t", {"n": 1}))] and stream.measured == 1
+    file.write_text(f'{line}\n{{"query": "Down"}}\n')
+    with pytest.raises(InputError, match="line 2 of requests"):
+        compare.compare("requests", str(tmp_path), from_fields({}), [0.02], 1, [])

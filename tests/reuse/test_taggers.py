@@ -43,9 +43,10 @@ def test_a_classifier_uses_both_its_features_and_its_vectors():
 @pytest.mark.slow
 def test_the_network_sees_further_than_the_crf_and_goes_on_from_its_weights(monkeypatch):
     monkeypatch.setattr(tagger, "_MIN_FOR_NETWORK", 100)
+    monkeypatch.setattr(network, "_FIRST_EPOCHS", 50)
     embed = load_embedder("hashing").embed_words
     programs = [
-        Program(Episode(f"{verb} the old place town{i}", (), (Call("trip", {name: f"town{i}"}),)))
+        Program(Episode(f"{verb} the place rome bus{i}", (), (Call("trip", {name: "rome"}),)))
         for i in range(300)
         for verb, name in (("leave", "origin"), ("reach", "goal"))
     ]
@@ -56,6 +57,6 @@ def test_the_network_sees_further_than_the_crf_and_goes_on_from_its_weights(monk
         tagger.fit_taggers(programs, vocabulary, embed, first), vocabulary, embed
     ).tag
     for verb, label in (("leave", "trip.origin"), ("reach", "trip.goal")):
-        found = tag(("trip",), Query(f"{verb} the old place town999"))
-        assert found.spans == [Span(4, 5, label)] and found.by_crf < 0.7 < found.by_network
+        found = tag(("trip",), Query(f"{verb} the place rome bus999"))
+        assert found.spans == [Span(3, 4, label)] and found.by_crf < 0.7 < found.by_network
     assert tag(("trip",), Query(70 * "old ")).by_network is not None  # Longer than a row.

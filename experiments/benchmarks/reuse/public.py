@@ -1,5 +1,6 @@
 """Reads streams from SNIPS, GeoQuery and PAWS as their authors publish them, or from a file."""
 
+import contextlib
 import csv
 import json
 import random
@@ -14,7 +15,6 @@ from grpo_jax.types import InputError
 
 _HALF_OF_DRIFT = 4000
 _MISTAKES = 0.1
-_REQUEST = {"query": str, "tool": str, "arguments": dict}
 _PAWS_PAIRS = 2000
 _PAWS_DELAY = 50  # Pairs between a sentence and its twin.
 
@@ -60,16 +60,19 @@ def requests(folder: Path, seed: int) -> Stream:
     Each line of `requests.jsonl` holds a `query`, a `tool` and its `arguments`.
     """
     with (folder / "requests.jsonl").open(encoding="utf-8-sig") as file:
-        rows = [json.loads(line) for line in file if line.strip()]
-    if not rows:
-        raise ValueError("requests.jsonl is empty")
-    for number, row in enumerate(rows, 1):
-        if not all(
-            isinstance(row, dict) and isinstance(row.get(k), t) for k, t in _REQUEST.items()
-        ):
-            raise ValueError(f"request {number} needs text in query and tool, and object arguments")
-    found = [GoldCall(row["query"], Call(row["tool"], row["arguments"])) for row in rows]
+        found = [_read_request(line, n) for n, line in enumerate(file, 1) if line.strip()]
+    if not found:
+        raise ValueError("requests.jsonl is empty.")
     return _shuffled(found, seed, min(3000, (len(found) + 2) // 3))
+
+
+def _read_request(line: str, number: int) -> GoldCall:
+    with contextlib.suppress(ValueError):
+        match json.loads(line):
+            case {"query": str(query), "tool": str(tool), "arguments": dict(arguments)}:
+                return GoldCall(query, Call(tool, arguments))
+    example = '{"query": "...", "tool": "...", "arguments": {...}}'
+    raise ValueError(f"line {number} of requests.jsonl is not one JSON object like {example}.")
 
 
 def drift(folder: Path, seed: int) -> Stream:

@@ -144,7 +144,8 @@ def _shuffled(examples: Sequence[Tokens], epochs: int, rng: random.Random) -> It
     Some values are swapped for others of the same tag, so that the network learns from the words
     around a value and not from the pairs that it happened to see.
     """
-    queries, by_tag, number = [], defaultdict(list), 0
+    by_tag: dict[tuple[int, int], list[list[int]]] = defaultdict(list)
+    queries, number = [], 0
     for example in examples:
         runs: list[tuple[Any, list[int]]] = []
         for tag in example.tags:

@@ -236,7 +236,7 @@ class PartitionLearner:
         folds = {
             id: seeds.derive("fold", e.program.query.text) % _FOLDS for id, e in examples.items()
         }
-        previous, labelled = self.learned and self.learned.adapter.weights, 0
+        previous, labelled = self.learned.adapter.weights if self.learned else None, 0
         for fold in range(_FOLDS):
             unlabelled = [id for id in examples if folds[id] == fold and id not in self._outcomes]
             others = {id: program for id, program in programs.items() if folds[id] != fold}
