@@ -242,7 +242,7 @@ def test_a_bad_budget_is_refused(store):
         Reuse(store, waste_budget=20)
 
 
-def audits(useful, reads=1):
+def audits(useful, reads=1, score=0.9):
     """One audit for each item of `useful`, whose reads all share that fate."""
     signature = Signature("get", (("id", "str"),))
     sketch = Sketch((SketchStep("user"), SketchStep("model")), {}, 0)
@@ -250,13 +250,21 @@ def audits(useful, reads=1):
         Candidate(Read(signature, (i,)), Family(signature, 0, i), (), True, (), ())
         for i in range(reads)
     ]
-    return [Audit(sketch, i, [Scored(1, c, 0.9, u) for c in found]) for i, u in enumerate(useful)]
+    return [Audit(sketch, i, [Scored(1, c, score, u) for c in found]) for i, u in enumerate(useful)]
 
 
 def test_the_budget_needs_a_bound_and_counts_reads_that_fail_together_as_one():
     assert calibrate(audits([False, *[True] * 9] * 6), 0.2)[0].usual <= 0.9
-    assert calibrate(audits([False, *[True] * 9]), 0.2)[0] == Thresholds()
-    assert calibrate(audits([False, *[True] * 9], reads=6), 0.2)[0] == Thresholds()
+    assert calibrate(audits([False, *[True] * 9] * 6, score=0.81), 0.2)[0].usual <= 0.81
+    assert calibrate(audits([False, *[True] * 9], score=0.81), 0.2)[0] == Thresholds()
+    assert calibrate(audits([False, *[True] * 9], reads=6, score=0.81), 0.2)[0] == Thresholds()
+
+
+def test_a_confident_network_needs_fewer_audits_but_cannot_overrule_them():
+    assert calibrate(audits([False, *[True] * 9]), 0.2)[0].usual <= 0.9
+    assert calibrate(audits([True] * 9, score=0.99), 0.2)[0] == Thresholds()
+    assert calibrate(audits([False, True, True] * 4, score=0.99), 0.2)[0] == Thresholds()
+    assert calibrate(audits([False, True, True, True] * 25, score=0.99), 0.2)[0] == Thresholds()
 
 
 def test_serving_stops_when_the_latest_audits_are_wasted():

@@ -2,8 +2,9 @@
 
 Nobody can tell whether a read that memory served was wasted. But a conversation in which memory
 served nothing shows what any threshold would have served in it, and which of those reads the model
-went on to make. The threshold is the lowest at which an upper bound on that waste is within the
-budget. If there is none, nothing is served.
+went on to make. That count is noisy, since a list's reads fail together, so it is combined with the
+waste that the network predicts for the same reads. The threshold is the lowest at which the result,
+plus a margin, is within the budget. If there is none, nothing is served.
 """
 
 import collections
@@ -17,10 +18,13 @@ import numpy as np
 from grpo_jax.reuse.lookups.candidates import Candidate, Family
 from grpo_jax.reuse.lookups.sketch import Read, Sketch, SketchStep
 
-MIN_SCORE = 0.5  # Room in the budget is no reason to serve what is probably wasted.
-_LEVELS = np.linspace(0.98, MIN_SCORE, 25).tolist()
-_MARGINS = ((1, 1), (0, 1), (0, 0.15), (0, 0))  # How much higher `started` and `ahead` may be.
-_Z = 1.0  # The bound is one standard error above the estimate.
+MIN_SCORE = 0.6  # Room in the budget is no reason to serve what is nearly as often wasted.
+_LEVELS = np.linspace(0.98, MIN_SCORE, 20).tolist()
+_MARGINS = ((1, 1), (0, 1), (0, 0.15))  # How much higher `started` and `ahead` may be.
+_PREDICTION_ERROR = 0.05  # How far the predicted share of waste is taken to be from the true one.
+# In standard errors of the counted share: the margin, and by how much a count over the budget
+# overrules any prediction.
+_Z, _Z_OF_VETO = 0.4, 1.0
 MIN_GROUPS = 10  # Of conversations in which it would have served.
 _RECENT = (4, 8, 16, 32)  # The waste of the latest so many conversations is tested for a rise.
 _Z_OF_RISE = 2.5
@@ -80,22 +84,25 @@ def calibrate(audits: Sequence[Audit], waste_budget: float) -> tuple[Thresholds,
     audits = [audit for audit in audits if audit.scored]
     for level, (started, ahead) in itertools.product(_LEVELS, _MARGINS):
         thresholds = Thresholds(level, level + started, level + ahead)
-        reads, wasted, groups = _tally(audits, thresholds)
-        useful = reads.sum() - wasted.sum()
-        if len(set(groups)) < MIN_GROUPS or useful - wasted.sum() <= most:
+        reads, wasted, predicted, groups = _tally(audits, thresholds)
+        if len(set(groups)) < MIN_GROUPS:
             continue
-        share, error = _waste(reads, wasted, groups)
+        counted, error = _waste(reads, wasted, groups)
+        trust = _PREDICTION_ERROR**2 / (_PREDICTION_ERROR**2 + error**2)  # In the count.
+        share = trust * counted + (1 - trust) * predicted.sum() / reads.sum()
+        gain = reads.sum() * (1 - 2 * share)  # The useful reads, less the wasted ones.
+        if gain <= most or max(share + _Z * error, counted - _Z_OF_VETO * error) > waste_budget:
+            continue
         recent = (_waste(reads[-n:], wasted[-n:], np.arange(len(reads[-n:]))) for n in _RECENT)
-        has_risen = any(share - _Z_OF_RISE * error > waste_budget for share, error in recent)
-        if share + _Z * error <= waste_budget and not has_risen:
-            best, evidence, most = thresholds, len(reads), useful - wasted.sum()
+        if all(share - _Z_OF_RISE * error <= waste_budget for share, error in recent):
+            best, evidence, most = thresholds, len(reads), gain
     return best, evidence
 
 
 def _tally(
     audits: Sequence[Audit], thresholds: Thresholds
-) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Returns the reads, the wasted reads and the group of each audit in which a level serves.
+) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
+    """Returns the reads, counted waste, predicted waste and group of each audit that is served.
 
     An audit lacks the result of a wasted read, and so the reads that memory would have made from
     that result. Those are estimated from the ones that it makes from the tool's useful reads.
@@ -107,12 +114,17 @@ def _tally(
     followers = collections.Counter(parent for _, rows in served for _, parent in rows)
     tallies = []
     for audit, rows in served:
-        tools = [row.candidate.read.signature.tool for row, _ in rows if not row.is_useful]
-        unseen = sum(followers[tool] / max(counts[tool, True], 1) for tool in tools)
+        useful, wasted, predicted = 0, 0.0, 0.0
+        for row, _ in rows:
+            tool = row.candidate.read.signature.tool
+            cost = 1 + followers[tool] / max(counts[tool, True], 1)
+            useful += row.is_useful
+            wasted += cost * (not row.is_useful)
+            predicted += cost * (1 - row.score)
         if rows:
-            tallies.append((len(rows) + unseen, len(tools) + unseen, audit.group))
-    reads, wasted, groups = np.array(tallies).reshape(-1, 3).T
-    return reads, wasted, groups.astype(int)
+            tallies.append((useful + wasted, wasted, predicted, audit.group))
+    *sums, groups = np.array(tallies).reshape(-1, 4).T
+    return sums[0], sums[1], sums[2], groups.astype(int)
 
 
 def _replay(audit: Audit, thresholds: Thresholds) -> Iterator[tuple[Scored, str]]:
