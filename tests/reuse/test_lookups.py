@@ -237,6 +237,18 @@ def test_memory_stays_out_where_the_model_reads_at_random(tmp_path):
     assert lookups.propose(Customer(50).request(), "new").code == "waste_budget"
 
 
+@pytest.mark.parametrize("wordings, serves", [(3, False), (100, True)])
+def test_repeats_of_a_few_tasks_are_no_evidence_for_new_ones(wordings, serves):
+    sketches = []
+    for n in range(100):
+        customer = Customer(n % 5)
+        customer.messages[1] = Message("user", f"I want a refund{'!' * (n % wordings)}")
+        while len(customer.messages) < 13:
+            customer.run(customer.model())
+        sketches.append(sketch_of(customer.messages, TOOLS)[0])
+    assert (policy.fit_lookups(sketches, 0.2, 0).thresholds != Thresholds()) == serves
+
+
 def test_a_bad_budget_is_refused(store):
     with pytest.raises(InputError, match="waste budget"):
         Reuse(store, waste_budget=20)

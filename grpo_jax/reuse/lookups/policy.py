@@ -57,6 +57,9 @@ _TRAIT_SCALES = np.where(np.arange(MAX_TRAITS) < FIRST_HINT, 1, 0.5).astype(np.f
 _OPTIMISER = optax.adam(optax.cosine_decay_schedule(0.1, _STEPS), b1=0.8)
 
 _LATER_WEIGHT = 0.6  # A read that can wait is worth less, since a later turn will know more.
+# Conversations that all start with the same few reads may be repeats of a few tasks, which say
+# little about new ones. They count as independent only if they have this many of the 64 wordings.
+_MIN_WORDINGS = 40
 
 
 class _Example(NamedTuple):
@@ -110,8 +113,9 @@ def score(chances: Float[np.ndarray, "n 3"]) -> Float[np.ndarray, " n"]:
 def fit_lookups(sketches: Sequence[Sketch], waste_budget: float, seed: int) -> LookupPolicy | None:
     """Returns a calibrated policy for sketches, oldest first, or None if they show no read."""
     groups = np.array([sketch.group for sketch in sketches])
-    if len(set(groups)) < MIN_GROUPS:  # They all look up the same few things.
-        groups = np.arange(len(sketches))
+    wordings = np.array([sketch.wording for sketch in sketches])
+    if len(set(groups)) < MIN_GROUPS and len(set(wordings)) >= _MIN_WORDINGS:
+        groups = wordings
     folds = np.unique(groups, return_inverse=True)[1] % _FOLDS
     counts, examples = list(map(count_copies, sketches)), list[_Example]()
     for fold in range(_FOLDS):

@@ -78,11 +78,13 @@ class Sketch(NamedTuple):
       mentions: for each value that prose mentions, the steps that do, and how.
       group: one of 64. Conversations that first look up the same thing get the same one, since
         they are not independent evidence.
+      wording: one of 64. Conversations in which the user says the same get the same one.
     """
 
     steps: tuple[SketchStep, ...]
     mentions: Mapping[int, Sequence[tuple[int, int]]]
     group: int
+    wording: int = 0
 
     @property
     def is_served(self) -> bool:
@@ -91,12 +93,12 @@ class Sketch(NamedTuple):
 
     def to_json(self) -> Any:
         """Returns the sketch as JSON data."""
-        return [self.steps, list(self.mentions.items()), self.group]
+        return [self.steps, list(self.mentions.items()), self.group, self.wording]
 
     @classmethod
     def from_json(cls, data: Any) -> "Sketch":
         """Returns the sketch that `to_json` wrote."""
-        steps, mentions, group = data
+        steps, mentions, group, wording = data
 
         def step(speaker: Speaker, tool: str, facts: Any, reads: Any, *rest: Any) -> SketchStep:
             facts = (Fact(v, tuple(sources), tuple(record), at) for v, sources, record, at in facts)
@@ -104,7 +106,7 @@ class Sketch(NamedTuple):
             return SketchStep(speaker, tool, tuple(facts), tuple(reads), rest[0], tuple(rest[1]))
 
         mentioned = {value: list(map(tuple, found)) for value, found in mentions}
-        return cls(tuple(step(*fields) for fields in steps), mentioned, group)
+        return cls(tuple(step(*fields) for fields in steps), mentioned, group, wording)
 
 
 def signature_from_json(data: Any) -> Signature:
@@ -152,9 +154,9 @@ def sketch_of(messages: Sequence[Message], tools: Sequence[Tool]) -> tuple[Sketc
 
     steps, texts = tuple(map(step, messages)), list(numbers)
     first = next((read for step in steps for read in step.reads), None)
-    opening = next((m.content for m in messages if m.role == "user"), "")
-    group = values.hashed(*([texts[v] for v in first.values] if first else [opening])) % _GROUPS
-    return Sketch(steps, _mentions(messages, words), group), texts
+    asked = [message.content for message in messages if message.role == "user"]
+    group = values.hashed(*([texts[v] for v in first.values] if first else asked[:1])) % _GROUPS
+    return Sketch(steps, _mentions(messages, words), group, values.hashed(*asked) % _GROUPS), texts
 
 
 def arguments_of(read: Read, texts: Sequence[str]) -> dict[str, Any] | None:
