@@ -270,6 +270,8 @@ def _spaced(tokens: Any) -> str:
 
 def _fits(query: str, wording: tuple[str, ...]) -> bool:
     """Returns whether the query is the wording, with any text in its gaps."""
+    if len(wording) == 1:
+        return query == wording[0]
     first, *middle, last = wording
     if not (query.startswith(first) and query.endswith(last)):
         return False
