@@ -118,7 +118,8 @@ def _layer(
     cache: LayerCache,
 ) -> tuple[Array, LayerCache, Outputs]:
     def attend(q: Array, k: Array, v: Array, cache: LayerCache) -> tuple[Array, LayerCache]:
-        out, cache = paged(*(_by_replica(settings.mesh, y, "tensor") for y in (q, k, v)), cache)
+        q, k, v = (_by_replica(settings.mesh, y, "tensor") for y in (q, k, v))
+        out, cache = paged(q, k, v, cache)
         return _by_replica(settings.mesh, out, "tensor"), cache
 
     outputs: Outputs = {}

@@ -18,7 +18,6 @@ SCRIPT = Path(__file__).parents[2] / "scripts" / "check-gpu"
 
 def check_gpu(folder, *arguments):
     environment = os.environ | {"PYTHON": sys.executable, "JAX_PLATFORMS": "cpu"}
-    environment["JAX_DISABLE_MOST_OPTIMIZATIONS"] = "1"  # Nearly all its time goes on compiling.
     command = [SCRIPT, f"--output={folder}", *arguments]
     return subprocess.run(command, env=environment, capture_output=True, text=True)
 
