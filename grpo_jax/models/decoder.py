@@ -258,7 +258,7 @@ class Decoder:
         def step(x: Array, scanned: tuple[Array, Weights]) -> tuple[Array, Any]:
             i, own = scanned
             if frozen:
-                own = own | {"params": jax.lax.switch(i, [lambda w=w: w for w in frozen])}
+                own = own | {"params": _fetch(frozen, i)}
             if self.mesh is not None:
                 rows = sharding.place(self.mesh, x.shape, (sharding.ROWS, None, None))
                 x = jax.lax.with_sharding_constraint(x, rows)
@@ -276,6 +276,12 @@ class Decoder:
         mean_square = jnp.square(flat).mean(-1, keepdims=True)
         factor = jax.lax.rsqrt(mean_square + self.architecture.norm_epsilon) * params["scale"]
         return (flat * factor).astype(self.dtype).reshape(x.shape)
+
+
+@jax.jit
+def _fetch(layers: tuple[Weights, ...], i: Array) -> Weights:
+    """Returns layer `i`. Under its own jit, its many branches are traced once for all shapes."""
+    return jax.lax.switch(i, [lambda w=w: w for w in layers])
 
 
 def is_stacked(params: dict[str, Any]) -> bool:

@@ -13,6 +13,7 @@ import random
 import statistics
 import time
 from collections.abc import Awaitable, Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Protocol
 
@@ -93,9 +94,13 @@ class LanguageTrainee:
 
     def warm_up(self, state: State) -> None:
         """Compiles every shape of the learner and the sampler."""
-        self.learner.warm_up(state)
         self.act_with(state.trainable)
-        self.model.sampler.warm_up()
+        # An accelerator has no room for both at once, and hosts must keep to one order.
+        side_by_side = self.model.sampler.platform == "cpu" and jax.process_count() == 1
+        with ThreadPoolExecutor(2 if side_by_side else 1) as pool:
+            jobs = pool.submit(self.learner.warm_up, state), pool.submit(self.model.sampler.warm_up)
+            for job in jobs:
+                job.result()
 
     def act_with(self, trainable: Weights, version: int | None = None) -> None:
         """Loads these weights into the sampler. A training step gives their `version`."""
