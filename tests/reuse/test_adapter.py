@@ -145,6 +145,25 @@ def test_sums_keep_their_operands_apart():
     assert propose("What is 21-1?", up_to=Novelty.NEW_WORDS) is None
 
 
+def test_a_minus_is_an_operator_even_where_a_plain_wording_is_stored():
+    pairs = list(itertools.product(range(1, 6), repeat=2))
+    wordings = ("What is {}+{}?", "What is {} plus {}?")
+    propose = learn(asked(w.format(a, b), a=a, b=b) for a, b in pairs for w in wordings)
+    assert propose("What is 21 plus 1?") == call(a=21, b=1)
+    assert propose("What is 21-1?", up_to=Novelty.NEW_WORDS) is None
+
+
+@pytest.mark.parametrize("opening", ["Nothing: fly", "I mustnt fly", "The second time, fly"])
+def test_rarer_negations_and_ordinals_are_never_left_to_the_policy(flights, opening):
+    assert flights(f"{opening} from Oslo to Rome", up_to=Novelty.NEW_WORDS) is None
+
+
+def test_a_number_in_words_is_not_dropped():
+    propose = learn(asked(f"Show the top five songs by {p}", by=p, limit=5) for p in PEOPLE[:2])
+    assert propose("Show the top five songs by Ann") == call(by="Ann", limit=5)
+    assert propose("Show the top songs by Ann", up_to=Novelty.NEW_WORDS) is None
+
+
 def test_two_arguments_that_once_held_the_same_value_stay_apart():
     stored = [asked(f"Ship {n} to {c}", n=n, to=c) for n in range(1, 5) for c in CITIES]
     propose = learn([asked("Ship 7", n=7, to="7"), *stored])

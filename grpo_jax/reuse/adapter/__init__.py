@@ -249,7 +249,7 @@ class Adapter:
         if not values.keys() <= branch.slots:
             raise Refusal("the program has no place for part of the query")
         alike = node.worded_alike(parsed.pattern, branch)
-        if not (alike or branch.admits_new_wording(parsed.pattern)):
+        if not (parsed.pattern in branch.patterns or branch.admits_new_wording(parsed.pattern)):
             raise Refusal("the query differs from the stored ones in a negation or a number")
         parts, tools, write = branch.parts(values), branch.move.tools, self._spelling.write
         if parts is None or (turn := fill(tools, parts, values, so_far.results, write)) is None:

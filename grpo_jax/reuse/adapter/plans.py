@@ -22,6 +22,7 @@ from grpo_jax.reuse.adapter.wording import (
     is_decisive,
     names_an_amount,
     plain_words,
+    subtracts,
 )
 from grpo_jax.reuse.steps import CallResult, Path, Slot, read_fields, shape_of, turn_key
 
@@ -160,14 +161,20 @@ class Branch:
         A negation, a number or an operator rules that out, and so does the lack of one if every
         wording of the branch had one. So does a number in words, or a day, that is new here.
         """
-        return self._has_plain_wording and not any(
+        if not self._has_plain_wording or subtracts(pattern):
+            return False
+        return not any(
             is_decisive(word) or (names_an_amount(word) and word not in self.words)
             for word in plain_words(pattern)
         )
 
     @functools.cached_property
     def _has_plain_wording(self) -> bool:
-        return not all(any(map(is_decisive, plain_words(pattern))) for pattern in self.patterns)
+        return not all(
+            subtracts(pattern)
+            or any(is_decisive(w) or names_an_amount(w) for w in plain_words(pattern))
+            for pattern in self.patterns
+        )
 
     @functools.cached_property
     def terms(self) -> frozenset[Any]:

@@ -180,9 +180,11 @@ class Vocabulary:
         upstairs". A value in quotes is taken as it is.
         """
         value, role = query.value(span), role_of(span.label)
-        if value in self.values or query.tokens[span.start - 1 : span.start] == ('"',):
+        before = query.tokens[: span.start]
+        if value in self.values or (before[-1:] == ('"',) and before.count('"') % 2):
             return False
-        tokens = query.tokens[span.start : span.end]  # In a title, "Not" has a capital.
+        # In a title, "Not" has one capital.
+        tokens = [t.lower() if t.isupper() else t for t in query.tokens[span.start : span.end]]
         if any(map(is_negation, tokens, ("", *tokens))):
             return True
         cuts = (part for i in range(1, len(value)) for part in (value[:i], value[i:]))

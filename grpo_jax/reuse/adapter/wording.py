@@ -30,12 +30,14 @@ _PAIR_WEIGHT = 0.4
 _PUNCTUATION = frozenset(".,;:!?'\"`()[]\u2018\u2019\u201c\u201d")
 _NEGATION = re.compile(
     r"no|not|non|never|none|neither|nor|without|except|excluding|cannot|"
-    r"(?:do|does|did|is|are|was|were|ca|wo|would|should|could|has|have)nt"
+    r"nothing|nobody|nowhere|exclude|"
+    r"(?:do|does|did|is|are|was|were|ca|wo|would|should|could|has|have|had|must|need|ai)nt"
 )
 # Words for numbers, and for times that the model would turn into a date.
 _AMOUNT = re.compile(
     r"zero|one|two|three|four|five|six|seven|eight|nine|ten|eleven|twelve|\w+teen|"
     r"(?:twen|thir|for|fif|six|seven|eigh|nine)ty|hundred|thousand|million|dozen|half|twice|"
+    r"billion|first|second|third|(?:four|fif|six|seven|eigh|nin|ten)th|"
     r"today|tonight|tomorrow|yesterday|ago|(?:mon|tues|wednes|thurs|fri|satur|sun)day"
 )
 
@@ -58,7 +60,13 @@ def plain_words(pattern: Pattern) -> list[str]:
 
 def is_decisive(word: str) -> bool:
     """Returns whether one of `plain_words` is a negation, a number or an operator."""
-    return word == "not" or bool(re.search(r"[\d+*/<>=]", word))
+    return word == "not" or bool(re.search(r"[\d+*/<>=%^]", word))
+
+
+def subtracts(pattern: Pattern) -> bool:
+    """Returns whether a minus sign stands between two values. Elsewhere it is only a hyphen."""
+    triples = zip(pattern, pattern[1:], pattern[2:], strict=False)
+    return any(is_hole(a) and b in ("-", "\u2212") and is_hole(c) for a, b, c in triples)
 
 
 def names_an_amount(word: str) -> bool:
