@@ -174,11 +174,7 @@ class Sampler:
         """Computes all but the last token of each row, in the order that they were admitted."""
         self._copy_pending()
         while True:
-            runs = [
-                [Run(row, row.cached, row.tokens(row.cached, -1)) for row in shard.rows]
-                for shard in self._shards
-            ]
-            runs = [[run for run in own if run.tokens] for own in runs]
+            runs = [self._uncached(shard) for shard in self._shards]
             if not (needed := max(sum(len(run.tokens) for run in own) for own in runs)):
                 break
             # The largest shape that is not mostly padding. Several small passes cost more.
@@ -195,6 +191,15 @@ class Sampler:
         for shard in self._shards:
             shard.pool.mark_written()
         jax.block_until_ready(self._cache)
+
+    def _uncached(self, shard: Shard) -> list[Run]:
+        """Returns the next tokens that a shard has to prefill, up to the most that a pass takes."""
+        runs, room = [], self.sizes.prefill_tokens
+        for row in shard.rows:
+            if tokens := row.tokens(row.cached, min(row.cached + room, len(row.text) - 1)):
+                runs.append(Run(row, row.cached, tokens))
+                room -= len(tokens)
+        return runs
 
     @property
     def _overhead(self) -> int:
