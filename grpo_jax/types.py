@@ -110,6 +110,8 @@ class Message:
     # Tool results.
     tool_call_id: str = ""
     is_error: bool = False
+    # The whole result, if `content` is only its start. Rewards read it, and a model never does.
+    whole: str = field(default="", compare=False, repr=False)
     # The phase and length of each message of a Responses reply. A blank line joins them.
     parts: tuple[tuple[str, int], ...] = ()
     # A remote model's turn as its provider sent it, in JSON, to be sent back. It is never stored.

@@ -57,7 +57,8 @@ async def bounded_result(
     result = await tool_result(call, _within(seconds, running))
     if (length := len(result.content)) <= characters:
         return result
-    return replace(result, content=f"{result.content[:characters]} [cut from {length}]")
+    shown = f"{result.content[:characters]} [cut from {length}]"
+    return replace(result, content=shown, whole=result.content)
 
 
 async def _within(seconds: float, running: Awaitable[str]) -> str:
