@@ -43,10 +43,12 @@ class Task:
     family: str = ""
     reference: Any = None
     ties: tuple[str, ...] = field(default=(), compare=False)  # Tasks that share one fail together.
+    # How many tool calls a solution takes, where that is known. Like `family`, it groups results.
+    calls_needed: int | None = field(default=None, compare=False)
 
     def blind(self) -> Self:
         """Returns the task without what agents, judges and the reuse policy must not see."""
-        return replace(self, family="", reference=None, ties=())
+        return replace(self, family="", reference=None, ties=(), calls_needed=None)
 
 
 Chain = tuple[Task, ...]  # Attempted in turn, on one fork of the memory.

@@ -6,6 +6,8 @@
                    episodes have, and empty if the tests or the task file's version differ.
     Ratio          of the two gains over the warm start; unbounded if the baseline's may be 0
 
+After the measures comes the success of each family and of each number of calls.
+
 Names stay text in Markdown and in a spreadsheet.
 """
 
@@ -89,8 +91,21 @@ def compare(variants: Sequence[Variant], baseline: Variant) -> list[Row]:
                 if start == their_start:  # It cancels, and shares have the safer interval.
                     row = replace(row, difference=scores.difference(new, old))
             rows.append(row)
-    measures = list(dict.fromkeys(row.measure for row in rows))
-    return sorted(rows, key=lambda row: measures.index(row.measure))
+    return _by_measure(rows)
+
+
+def compare_parts(variants: Sequence[Variant], baseline: Variant) -> list[Row]:
+    """Returns a row for each variant's success in each family, and at each number of calls."""
+    rows, of_baseline = [], _parts(baseline)
+    for variant in variants:
+        is_compared = variant is not baseline and are_comparable(variant, baseline)
+        for measure, runs in _parts(variant).items():
+            row = _row(variant, measure, runs)
+            if is_compared and (base := of_baseline.get(measure)):
+                is_paired = scores.are_paired(runs, base)
+                row = replace(row, difference=scores.difference(runs, base), is_paired=is_paired)
+            rows.append(row)
+    return _by_measure(rows)
 
 
 def are_comparable(one: Variant, other: Variant) -> bool:
@@ -139,6 +154,23 @@ def _samples(variant: Variant) -> dict[str, BySeed]:
             if after:
                 samples[gain] = {seed: _change(after[seed], before[seed]) for seed in after}
     return samples
+
+
+def _parts(variant: Variant) -> dict[str, BySeed]:
+    """Returns the final successes by seed in each part, under names such as "Family: refund"."""
+    samples: dict[str, dict[int, Sample]] = {}
+    for breakdown, heading in scores.BREAKDOWNS.items():
+        by_seed = {seed: scores.parts_of(x, breakdown) for seed, x in variant.tested().items()}
+        labels = scores.in_order(label for parts in by_seed.values() for label in parts)
+        for label in labels if labels != [scores.UNLABELLED] else []:
+            samples[f"{heading}: {label}"] = {s: x[label] for s, x in by_seed.items() if label in x}
+    return samples
+
+
+def _by_measure(rows: Sequence[Row]) -> list[Row]:
+    """Returns the rows with those of one measure together, in the order that measures appear."""
+    places = {measure: i for i, measure in enumerate(dict.fromkeys(row.measure for row in rows))}
+    return sorted(rows, key=lambda row: places[row.measure])
 
 
 def _measure(variant: Variant, agent: str, measure: str) -> BySeed:

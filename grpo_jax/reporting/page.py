@@ -41,15 +41,24 @@ _CURVE_TITLES = {
 
 
 def render(
-    variants: Sequence[Variant], baseline: Variant, rows: Sequence[Row], gaps: Sequence[str]
+    variants: Sequence[Variant],
+    baseline: Variant,
+    rows: Sequence[Row],
+    parts: Sequence[Row],
+    gaps: Sequence[str],
 ) -> str:
-    """Returns the report's page. `gaps` are notices of what the comparison leaves out."""
+    """Returns the report's page.
+
+    `rows` compare the measures, and `parts` the success by family and by number of calls. `gaps`
+    are notices of what the comparison leaves out.
+    """
     page = _macros().page(
         variants=variants,
         baseline=baseline,
         gaps=gaps,
         headings=comparison.HEADINGS,
         rows=[(comparison.cells(row), _is_significant(row)) for row in rows],
+        parts=[(comparison.cells(row)[:-1], _is_significant(row)) for row in parts],
         settings=differing_settings(variants),
         curves=_learning_curves(variants),
         trade_off=_reuse_trade_off(variants),

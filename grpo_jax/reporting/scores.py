@@ -6,7 +6,7 @@ over tasks. Variants with the same seeds are paired by seed.
 
 import math
 import statistics
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -20,6 +20,10 @@ Scores = Mapping[str, Any]  # One agent's evaluation, as `evaluation.summarise` 
 
 # The paired change in a measure since the warm start, by its name in a summary and a report.
 GAINS = {"gain": "success", "reward_gain": "reward"}
+
+# The ways in which success is broken down: each one's name in an evaluation, and its heading.
+BREAKDOWNS = {"by_family": "Family", "by_calls": "Calls needed", "by_calls_made": "Calls made"}
+UNLABELLED = "(none)"  # The part of the tasks that name no family, or no number of calls.
 
 _COUNTS = ("turns", "tokens")  # Not shares, even where every value is 0 or 1.
 # What format 1 stored as `tool_accuracy` for these suites.
@@ -103,6 +107,37 @@ def with_intervals(scores: Scores) -> dict[str, Any]:
     for name in scores["values"]:
         mean = as_data(estimate({0: sample_of(scores, name)}))
         found |= {name: mean["mean"], f"{name}_interval": mean["interval"]}
+    return found
+
+
+def parts_of(scores: Scores, breakdown: str) -> dict[str, Sample]:
+    """Returns the successes of each part of a breakdown. An older evaluation has no parts."""
+    if not (labels := scores.get("labels", {}).get(breakdown)):
+        return {}
+    whole = sample_of(scores, "success")
+    members: dict[str, list[int]] = {}
+    for position, label in enumerate(labels):
+        members.setdefault(label, []).append(position)
+    return {
+        label: Sample([whole.values[i] for i in own], own, [whole.clusters[i] for i in own], True)
+        for label in in_order(members)
+        if (own := members[label])
+    }
+
+
+def in_order(labels: Iterable[str]) -> list[str]:
+    """Returns distinct labels with the numbers first, by their value, and then the others."""
+    return sorted(set(labels), key=lambda x: (not x.isdecimal(), x.isdecimal() and len(x), x))
+
+
+def with_breakdowns(scores: Scores) -> dict[str, Any]:
+    """Adds each breakdown that the evaluation has labels for, as `{part: {"success", "n"}}`."""
+    found = dict(scores)
+    for breakdown in scores["labels"]:
+        found[breakdown] = {
+            label: {"success": statistics.fmean(part.values), "n": len(part.values)}
+            for label, part in parts_of(scores, breakdown).items()
+        }
     return found
 
 

@@ -11,6 +11,7 @@ The summary's `reuse` compares one stream of queries, served with and without th
 """
 
 import itertools
+import math
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -23,6 +24,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from grpo_jax.reporting.metrics import SMOOTHING_STEPS, curve
+from grpo_jax.reporting.scores import BREAKDOWNS, UNLABELLED, in_order
 from grpo_jax.text import printable
 
 _AGENTS = {
@@ -41,6 +43,7 @@ _UNSCORED = {
     "refused": "refused by the provider, and not scored",
     "unjudged": "left without a verdict by the judge, and counted as no success",
 }
+_MAX_PARTS = 20  # The rows of a breakdown in the terminal. The summary and a report have them all.
 
 Summary = Mapping[str, Any]
 Rows = Sequence[Mapping[str, Any]]
@@ -89,6 +92,8 @@ def print_table(summary: Summary) -> None:
         )
     rich.console.Console().print(table)
     _print_measures(agents, summary.get("reward_gain"))
+    for breakdown, heading in BREAKDOWNS.items():
+        _print_breakdown([(name, x[breakdown]) for name, x in agents if breakdown in x], heading)
     for name, scores in agents:
         for count in (count for count in _UNSCORED if scores.get(count)):
             tasks = "1 task was" if scores[count] == 1 else f"{scores[count]} tasks were"
@@ -113,6 +118,29 @@ def _print_measures(
             gain = _estimate(reward_gain["mean"], reward_gain["interval"], "+.3f")
             cells = (gain if agent == _AGENTS["final"] else "" for agent, _ in agents)
             table.add_row(*map(rich.text.Text, ("reward_gain", *cells)))
+    rich.console.Console().print(table)
+
+
+def _print_breakdown(agents: Sequence[tuple[str, Mapping[str, Any]]], heading: str) -> None:
+    """Prints each agent's success in each part. Of many parts, it keeps the last agent's worst."""
+    labels = in_order(label for _, parts in agents for label in parts)
+    if labels in ([], [UNLABELLED]):
+        return
+    table = rich.table.Table(
+        box=rich.box.SIMPLE_HEAD, padding=(0, 0, 0, 1), caption_justify="left", caption_style="none"
+    )
+    table.add_column(heading, overflow="fold")
+    for agent, _ in agents:
+        table.add_column(rich.text.Text(printable(agent)), justify="right")
+    if len(labels) > _MAX_PARTS:
+        table.caption = f"The {_MAX_PARTS} worst of {len(labels)}."
+        last = agents[-1][1]
+        worst = sorted(labels, key=lambda x: last[x]["success"] if x in last else math.inf)
+        labels = in_order(worst[:_MAX_PARTS])
+    for label in labels:
+        found = (parts.get(label) for _, parts in agents)
+        cells = (f"{x['success']:.2f} of {x['n']}" if x else "" for x in found)
+        table.add_row(*map(rich.text.Text, (printable(label), *cells)))
     rich.console.Console().print(table)
 
 

@@ -58,8 +58,9 @@ def report(
     for gap in gaps:
         _log.warning("%s", printable(gap))
     rows = compare(variants, compared_with)
-    texts = {".csv": comparison.as_csv(rows), ".md": comparison.as_markdown(rows)}
-    texts[".html"] = page.render(variants, compared_with, rows, gaps)
+    parts = comparison.compare_parts(variants, compared_with)
+    texts = {".csv": comparison.as_csv(rows + parts), ".md": comparison.as_markdown(rows + parts)}
+    texts[".html"] = page.render(variants, compared_with, rows, parts, gaps)
     try:
         for ending in (".csv", ".md"):  # Nobody named these, so they may be someone's own.
             file, headings = out.with_suffix(ending), texts[ending].splitlines()[0].encode()

@@ -59,6 +59,7 @@ class _Row(pydantic.BaseModel):
 class _AnsweredRow(_Row):
     question: str = pydantic.Field(pattern=r"\S")
     answer: str = pydantic.Field(pattern=r"\S")
+    type: str | None = None  # "bridge" or "comparison", which is the task's family.
     supporting_facts: Annotated[
         list[tuple[str, int]], pydantic.Field(min_length=1), _paired("title", "sent_id")
     ]
@@ -111,7 +112,8 @@ def read_questions(file: Path) -> Iterator[Task]:
         # A page that the question names leads to the other, so it is searched for first.
         searches = tuple({"words": n} for n in sorted(names, key=lambda n: n not in question))
         gold = Gold((answer,), support, searches, answer in ("yes", "no"), searches_names=True)
-        yield Task(f"hotpotqa/{seeds.derive(question):016x}", question, reference=gold)
+        id = f"hotpotqa/{seeds.derive(question):016x}"
+        yield Task(id, question, {}, row.type or "", gold, calls_needed=len(searches))
 
 
 def _tidy(text: str) -> str:

@@ -207,7 +207,8 @@ def _tasks(folder: Path, products: Products, chars: int) -> Iterator[Task]:
             is_choice = words(found.answers[0]) in (["yes"], ["no"])
             gold = Gold(found.answers, found.long_answer, (), is_choice, found.extra.knowledge)
         context = {TOPIC: category, ABOUT: descriptions[found.asin], "product": found.asin}
-        yield Task(f"{category}/{number}", found.question, context, category, gold)
+        id, calls = f"{category}/{number}", len(gold.searches)
+        yield Task(id, found.question, context, category, gold, calls_needed=calls)
 
 
 def _description(asin: str, features: Mapping[str, str], chars: int) -> str:

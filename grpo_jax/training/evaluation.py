@@ -99,7 +99,10 @@ async def reassess(assess: Assess, chains: Sequence[Chain], stored: Sequence[Gro
 
 
 def summarise(groups: Sequence[Group]) -> dict[str, Any]:
-    """Returns each measure's mean and 95% interval, and its values for paired comparisons."""
+    """Returns each measure's mean and 95% interval, and its values for paired comparisons.
+
+    It also gives the success of each part of the tasks, under the names in `scores.BREAKDOWNS`.
+    """
     tasks = [task for group in groups for task in group.tasks]
     counts = {
         name: count
@@ -115,8 +118,9 @@ def summarise(groups: Sequence[Group]) -> dict[str, Any]:
         "positions": {name: list(x) for name, x in measured.items() if len(x) < len(tasks)},
         "clusters": _clusters(groups),
         "tasks": tasks_digest(tasks),
+        "labels": _labels(groups),
     }
-    return scores.with_intervals(summary)
+    return scores.with_breakdowns(scores.with_intervals(summary))
 
 
 def tasks_digest(tasks: Iterable[Task]) -> str:
@@ -175,6 +179,20 @@ def _measures_of(episode: Trajectory) -> dict[str, float]:
         others["used_tools"] = int(bool(episode.tool_calls))
         others["had_tool_error"] = int(any(message.is_error for message in episode.messages))
     return found | others | {"turns": len(episode.turns), "tokens": episode.generated_tokens}
+
+
+def _labels(groups: Sequence[Group]) -> dict[str, list[str]]:
+    """Returns each task's part in each breakdown.
+
+    Where no task says how many calls it needs, the calls that the agent made stand in for them.
+    """
+    tasks = [task for group in groups for task in group.tasks]
+    labels = {"by_family": [task.family or scores.UNLABELLED for task in tasks]}
+    if any(task.calls_needed is not None for task in tasks):
+        needed = (task.calls_needed for task in tasks)
+        return labels | {"by_calls": [scores.UNLABELLED if n is None else str(n) for n in needed]}
+    made = (len(episode.tool_calls) for group in groups for episode in group.trajectories)
+    return labels | {"by_calls_made": list(map(str, made))}
 
 
 def _clusters(groups: Sequence[Group]) -> list[int]:

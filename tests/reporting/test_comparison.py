@@ -5,7 +5,7 @@ import pytest
 from scipy import special, stats
 
 from grpo_jax.reporting import intervals, scores
-from grpo_jax.reporting.comparison import Run, Variant, compare
+from grpo_jax.reporting.comparison import Run, Variant, cells, compare, compare_parts
 
 TRIALS = 300
 
@@ -133,3 +133,16 @@ def test_no_difference_is_given_across_an_edit(path, changed, is_compared):
 
     found = row(recorded("b", path, **{changed: "new"}), recorded("a", "a.py"))
     assert (found.difference is not None) == is_compared
+
+
+def test_each_family_is_compared_on_its_own_tasks():
+    labels = {"by_family": ["easy"] * 20 + ["hard"] * 20 + ["lone"]}
+    baseline = variant("a", [evaluated([1] * 20 + [0] * 21, labels=labels)] * 2)
+    ours = variant("b", [evaluated([1] * 41, labels=labels)] * 2)
+    older = variant("c", [solving(3, 41)])
+    rows = {(r.variant, r.measure): r for r in compare_parts([baseline, ours, older], baseline)}
+    assert list(rows) == [(v, f"Family: {x}") for x in ("easy", "hard", "lone") for v in "ab"]
+    easy, hard = rows["b", "Family: easy"], rows["b", "Family: hard"]
+    assert (hard.n, hard.seeds, hard.is_paired) == (20, 2, True)
+    assert holds(easy.difference, 0) and hard.difference.low > 0.5
+    assert rows["a", "Family: lone"].n == 1 and cells(rows["b", "Family: lone"])

@@ -1,4 +1,5 @@
 import asyncio
+from string import ascii_letters
 
 import pytest
 
@@ -98,3 +99,35 @@ def test_refused_and_unjudged_tasks_are_counted_and_get_no_reward(capsys):
     print_table({"eval": {"m": summary}})
     shown = capsys.readouterr().out
     assert "2 tasks were refused" in shown and "1 task was left without a verdict" in shown
+
+
+def test_success_is_broken_down_by_family_and_by_calls(capsys):
+    kinds = {"a": ("[red]", 10), "b": ("[red]", 2), "d": ("blue", 2), "e": ("", None)}
+    tasks = [Task(x, x, {}, family, calls_needed=n) for x, (family, n) in kinds.items()]
+    assert tasks[0].blind().calls_needed is None
+    summary = evaluation.summarise(attempted([tasks[:3], tasks[3:]]))
+    assert summary["by_family"] == {
+        "[red]": {"success": 1.0, "n": 2},
+        "blue": {"success": 0.0, "n": 1},
+        "(none)": {"success": 1.0, "n": 1},
+    }
+    assert list(summary["by_calls"]) == ["2", "10", "(none)"]
+    assert summary["by_calls"]["2"] == {"success": 0.5, "n": 2}
+    print_table({"eval": {"final": summary}})
+    shown = [line.split() for line in capsys.readouterr().out.splitlines()]
+    assert ["[red]", "1.00", "of", "2"] in shown and ["2", "0.50", "of", "2"] in shown
+
+
+def test_tasks_that_do_not_say_what_they_need_are_divided_by_the_calls_made(capsys):
+    summary = evaluation.summarise(attempted([(Task(x, x),) for x in "ad"]))
+    assert summary["by_calls_made"] == {"0": {"success": 0.5, "n": 2}} and "by_calls" not in summary
+    print_table({"eval": {"final": summary}})
+    shown = capsys.readouterr().out
+    assert "Calls made" in shown and "Family" not in shown
+
+
+def test_the_terminal_keeps_the_worst_of_many_families(capsys):
+    summary = evaluation.summarise(attempted([(Task(x, x, {}, f"f{x}"),) for x in ascii_letters]))
+    print_table({"eval": {"final": summary}})
+    shown = capsys.readouterr().out
+    assert len(summary["by_family"]) == 52 and "20 worst of 52" in shown and " fd " in shown

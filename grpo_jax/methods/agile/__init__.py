@@ -96,8 +96,13 @@ def session_bonus(
 
 
 def build_hotpotqa(config: ConfigDict) -> Suite:
-    """Returns HotpotQA, with an expert."""
-    return with_advice(config, hotpotqa.build(config))
+    """Returns HotpotQA, with an expert. Its tasks have no family, so a chain mixes their types."""
+    suite = hotpotqa.build(config)
+    train, validation, test = (
+        [replace(task, family="") for task in split]
+        for split in (suite.train, suite.validation, suite.test)
+    )
+    return with_advice(config, replace(suite, train=train, validation=validation, test=test))
 
 
 def build_medmcqa(config: ConfigDict) -> Suite:

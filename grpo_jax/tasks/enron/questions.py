@@ -116,7 +116,8 @@ def _ask(
         tools=["search", "read"] if family.needs_reading else ["search"],
         wording="seen" if wording in family.train else "unseen",
     )
-    task = Task(f"{mailbox}/{id}/{name}", prompt, {"mailbox": mailbox}, name, reference)
+    context, calls = {"mailbox": mailbox}, len(reference["tools"])
+    task = Task(f"{mailbox}/{id}/{name}", prompt, context, name, reference, calls_needed=calls)
     return MailQuestion(task, frozenset(map(_content_hash, sources)))
 
 

@@ -280,4 +280,6 @@ def _task(place: _Placed, mail_id: int, rng: random.Random) -> Task:
         page=online.page.title if online else "",
     )
     id, prompt = f"{topic.mailbox}/{topic.name}", wording.format(topic=topic.name)
-    return Task(id, prompt, {"mailbox": topic.mailbox}, topic.family, reference)
+    # Each specialist takes the coordinator's call and a search. Only the mail's agent may read.
+    calls = 2 + bool(FAMILIES[topic.family].pattern) if place.source == "mail" else 4
+    return Task(id, prompt, {"mailbox": topic.mailbox}, topic.family, reference, calls_needed=calls)

@@ -128,7 +128,8 @@ def _task(place: str, category: str, question: _Question, expected: Sequence[Exp
     spoken = [turn for turn in turns if turn.role != "system"]
     prompt = spoken[0].content if [turn.role for turn in spoken] == ["user"] else ""
     calls = [[_tool_name(name), values] for call in expected for name, values in call.items()]
-    return Task(question.id, prompt, declare(tools, system), category, calls)
+    context = declare(tools, system)
+    return Task(question.id, prompt, context, category, calls, calls_needed=len(calls))
 
 
 def _tool(place: str, function: _Function) -> Tool:

@@ -84,7 +84,8 @@ def _tasks(world: HelpdeskWorld, split: str, n: int, seed: int) -> list[Task]:
         (_, first_key), (last_tool, last_key) = calls[0], calls[-1]
         reference = {"answer": world.records[last_tool][last_key][family.field], "calls": calls}
         prompt = rng.choice(wordings).format(first_key)
-        tasks.append(Task(f"{split}-{index}", prompt, family=family.name, reference=reference))
+        task = Task(f"{split}-{index}", prompt, {}, family.name, reference, calls_needed=len(calls))
+        tasks.append(task)
     return tasks
 
 

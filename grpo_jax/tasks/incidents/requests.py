@@ -137,7 +137,8 @@ def generate_tasks(snapshot: Snapshot, split: Split, seed: int, order: int = 0) 
             "changes": request.changes,
             "wording": "unseen" if is_unseen else "seen",
         }
-        yield Task(f"{split}/{index}", prompt, {"now": snapshot.now}, family, reference)
+        context, calls = {"now": snapshot.now}, len(request.calls)
+        yield Task(f"{split}/{index}", prompt, context, family, reference, calls_needed=calls)
 
 
 class _Families:

@@ -103,7 +103,7 @@ def _task(question: SqlQuestion, databases: Mapping[str, SqlDatabase]) -> Task:
     if name not in databases:
         raise _Unusable("the database is missing", name)
     reference = _reference(question, databases[name])
-    return Task(question.id, question.text, {"database": name}, name, reference)
+    return Task(question.id, question.text, {"database": name}, name, reference, calls_needed=1)
 
 
 def _reference(question: SqlQuestion, database: SqlDatabase) -> SqlReference:
