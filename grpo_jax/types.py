@@ -35,7 +35,11 @@ class ModelError(RuntimeError):
 
 @dataclass(frozen=True)
 class Task:
-    """Holds one question. Its `context`, such as a mailbox, also scopes reuse."""
+    """Holds one question. Its `context`, such as a mailbox, also scopes reuse.
+
+    A task that goes on from a conversation has the whole of it in `messages`. Its `prompt` is then
+    the last of the user's messages.
+    """
 
     id: str
     prompt: str
@@ -45,6 +49,7 @@ class Task:
     ties: tuple[str, ...] = field(default=(), compare=False)  # Tasks that share one fail together.
     # How many tool calls a solution takes, where that is known. Like `family`, it groups results.
     calls_needed: int | None = field(default=None, compare=False)
+    messages: tuple["Message", ...] = ()
 
     def blind(self) -> Self:
         """Returns the task without what agents, judges and the reuse policy must not see."""
@@ -114,6 +119,8 @@ class Message:
     is_error: bool = False
     # The whole result, if `content` is only its start. Rewards read it, and a model never does.
     whole: str = field(default="", compare=False, repr=False)
+    # A turn or a result that the task supplied as history. It is not the policy's own work.
+    given: bool = False
     # The phase and length of each message of a Responses reply. A blank line joins them.
     parts: tuple[tuple[str, int], ...] = ()
     # A remote model's turn as its provider sent it, in JSON, to be sent back. It is never stored.
@@ -155,8 +162,8 @@ class Trajectory(_Displayed):
 
     @property
     def turns(self) -> tuple[Message, ...]:
-        """Returns the assistant's messages."""
-        return tuple(m for m in self.messages if m.role == "assistant")
+        """Returns the assistant's messages, without those that were given."""
+        return tuple(m for m in self.messages if m.role == "assistant" and not m.given)
 
     @property
     def tool_calls(self) -> tuple[ToolCall, ...]:
@@ -165,8 +172,8 @@ class Trajectory(_Displayed):
 
     @property
     def results(self) -> tuple[Message, ...]:
-        """Returns the tools' results. The calls of a turn that was cut off have none."""
-        return tuple(m for m in self.messages if m.role == "tool")
+        """Returns the results of its calls. The calls of a turn that was cut off have none."""
+        return tuple(m for m in self.messages if m.role == "tool" and not m.given)
 
     @property
     def generated_tokens(self) -> int:

@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import functools
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import TypeVar
@@ -26,9 +25,18 @@ _Outcome = TypeVar("_Outcome")
 
 
 def opening(task: Task, session: Session) -> list[Message]:
-    """Returns an episode's first messages: the instructions, if any, and the task."""
-    system = [Message("system", session.instructions)] if session.instructions else []
-    return [*system, Message("user", task.prompt)]
+    """Returns an episode's first messages: the instructions, if any, and the task.
+
+    A task's own system message follows the instructions in one message, since many chat templates
+    take only one.
+    """
+    said, instructions = list(task.messages or [Message("user", task.prompt)]), session.instructions
+    if instructions and said[0].role == "system":
+        own = said.pop(0).content
+        instructions = own if instructions in own else f"{instructions}\n\n{own}"
+    # A conversation may begin with the assistant's greeting, but a chat template may not.
+    has_system = instructions or said[0].role == "assistant"
+    return [Message("system", instructions), *said] if has_system else said
 
 
 async def run_calls(session: Session, reply: Message) -> list[Message]:
@@ -51,16 +59,29 @@ async def drop_until_it_fits(
 
 @dataclass(frozen=True)
 class ToolLoop:
-    """An agent that runs the model's tool calls until it writes a message with none: the answer."""
+    """An agent that runs the model's tool calls until it writes a message with none: the answer.
+
+    Attributes:
+      max_turns: the most messages that the model writes in an episode.
+      user: replies to each answer, or returns None to end the episode.
+    """
 
     model: LanguageModel
     max_turns: int = 10
+    user: Callable[[Sequence[Message]], Awaitable[str | None]] | None = None
 
     async def __call__(
         self, task: Task, session: Session, memory: Memory | None, options: Options
     ) -> Trajectory:
         """Runs one episode."""
-        messages, respond = opening(task, session), functools.partial(run_calls, session)
+        messages = opening(task, session)
+
+        async def respond(reply: Message) -> list[Message]:
+            if reply.tool_calls or self.user is None:
+                return await run_calls(session, reply)
+            said = await self.user(tuple(messages))
+            return [] if said is None else [Message("user", said)]
+
         status = await self.converse(task, messages, session.tools, options, respond)
         answer = messages[-1].content if status == "answered" else ""
         return Trajectory((Conversation(tuple(messages), session.tools),), answer, status)

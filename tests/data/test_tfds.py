@@ -10,7 +10,7 @@ import sys
 import numpy as np
 import pytest
 
-from grpo_jax.tasks.own.environment import row_of
+from grpo_jax.tasks.own.users import row_of
 from grpo_jax.types import InputError
 from tests.tasks.episodes import act, every_task, suite_at
 

@@ -77,7 +77,8 @@ def _read_tasks(
         if _is_blank(reference):
             reference = None
             blank.append(place)
-        tasks.append(Task(f"row/{number}", prompt, context, reference=reference))
+        family = _as_text(row.get("family")).strip()
+        tasks.append(Task(f"row/{number}", prompt, context, family, reference))
         if named := split_name(place, split):
             given[tasks[-1].id] = named
     if not tasks:

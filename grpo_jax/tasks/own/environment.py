@@ -10,7 +10,6 @@ import asyncio
 import contextlib
 import functools
 import inspect
-import json
 import logging
 import queue
 import threading
@@ -22,6 +21,7 @@ from typing import TYPE_CHECKING, Any
 import pydantic
 
 from grpo_jax.agents.tool_loop import ToolLoop
+from grpo_jax.tasks.own.users import User, find_user, next_message, row_of
 from grpo_jax.tools.functions import (
     FunctionTool,
     as_json,
@@ -76,6 +76,7 @@ class OwnModule:
     rewards: Sequence[Callable[..., Any]]
     episode: Callable[..., Any] | None
     final_state: Callable[..., Any] | None
+    user: User | None
 
 
 def read_module(source: str, names: dict[str, Any]) -> OwnModule:
@@ -99,7 +100,8 @@ def read_module(source: str, names: dict[str, Any]) -> OwnModule:
             )
     tools = [_as_tool(source, function) for function in given.TOOLS]
     texts = (given.SYSTEM_PROMPT, given.RUBRIC)
-    hooks = (given.episode, given.final_state)
+    user = find_user(source, names, [*given.TOOLS, *given.REWARDS])
+    hooks = (given.episode, given.final_state, user)
     return OwnModule(*texts, tools, given.REPLAYABLE_TOOLS, given.REWARDS, *hooks)
 
 
@@ -201,11 +203,6 @@ async def _held(coroutine: Coroutine[Any, Any, Any]) -> Any:
         raise RuntimeError(repr(error)) from None
 
 
-def row_of(task: Task) -> dict[str, Any]:
-    """Returns the fields of a task's row other than `prompt`, `reference` and `split`."""
-    return {name: json.loads(value) for name, value in task.context.items()}
-
-
 class OwnEnvironment:
     """The user's tools. A call is given up after `seconds`, and its result cut to `characters`."""
 
@@ -254,6 +251,13 @@ class _Session:
         if describe is None:
             return "null"
         return await self._hook("final_state", lambda: as_json(describe(self._state))) or LOST_STATE
+
+    async def ask_user(self, messages: Sequence[Message]) -> str | None:
+        """Returns the reply of the task file's `user` to an answer, or None to end the episode."""
+        if (user := self._environment.module.user) is None:
+            return None
+        runners = self._thread.run, self._environment.loop.run
+        return await next_message(user, self._task, messages, *runners)
 
     async def tear_down(self) -> None:
         with contextlib.closing(self._thread):
@@ -305,5 +309,6 @@ class OwnAgent:
         """Runs an episode, and stores its final state as JSON in the note `state`."""
         assert isinstance(session, _Session)
         await session.set_up()
-        trajectory = await ToolLoop(self.model, self.max_turns)(task, session, memory, options)
+        loop = ToolLoop(self.model, self.max_turns, session.ask_user)
+        trajectory = await loop(task, session, memory, options)
         return replace(trajectory, notes={"state": await session.final_state()})

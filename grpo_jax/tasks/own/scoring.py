@@ -30,7 +30,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from grpo_jax.tasks.own.environment import LOST_STATE, row_of
+from grpo_jax.tasks.own.environment import LOST_STATE
+from grpo_jax.tasks.own.users import row_of
 from grpo_jax.types import InputError, Task, Trajectory, Verdict
 
 _DASHES = dict.fromkeys(map(ord, "\u02d7\u2010\u2011\u2012\u2013\u2014\u2015\u2796"), "-")
