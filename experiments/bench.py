@@ -84,6 +84,16 @@ _BESIDE_ORDERS = flags.DEFINE_integer(
 _PLOT = flags.DEFINE_string("plot", None, "For reuse and shift: the figure's file, or NAME.png.")
 _ENTRIES = flags.DEFINE_integer("entries", 100_000, "For recall and serve: the store's size.", 100)
 _SECONDS = flags.DEFINE_float("seconds", 300, "For serve: how long the load lasts.", 1)
+_STORE = flags.DEFINE_string(
+    "store", None, "For serve: a folder or a PostgreSQL URL to fill, and to keep for later runs."
+)
+_WORKERS = flags.DEFINE_integer("workers", 1, "For serve: the proxy's processes.", 1)
+_PYTHON = flags.DEFINE_string(
+    "python", None, "For serve: the Python of another version of grpo-jax, to time that version."
+)
+_PHASES = flags.DEFINE_list(
+    "phases", None, "For serve: some of idle, retraining, load and statements. The default is all."
+)
 _CALLS = flags.DEFINE_integer("calls", 45_000, "For sandbox: how many to submit at once.", 1)
 _JSON = flags.DEFINE_string("json", None, "Also write the results to this file.")
 
@@ -124,7 +134,15 @@ def main(words: list[str], overrides: dict[str, str]) -> None:
         case "recall":
             result = scale.measure(from_fields(overrides), _ENTRIES.value)
         case "serve":
-            result = latency.measure(from_fields(overrides), _ENTRIES.value, _SECONDS.value)
+            result = latency.measure(
+                from_fields(overrides),
+                _ENTRIES.value,
+                _SECONDS.value,
+                store=_STORE.value,
+                workers=_WORKERS.value,
+                python=_PYTHON.value,
+                phases=_PHASES.value or latency.PHASES,
+            )
         case "shift":
             config = load_config("enron_web", arms.SETTINGS | overrides)
             result = asyncio.run(arms.measure(config, _DATA.value))

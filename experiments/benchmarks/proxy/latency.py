@@ -2,135 +2,207 @@
 
 import asyncio
 import contextlib
-import random
-import re
-import socket
-import subprocess
+import functools
+import os
+import shlex
 import sys
 import tempfile
 import time
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import AsyncIterator, Collection, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 import aiohttp
 import numpy as np
-import psutil
 from ml_collections import ConfigDict
 
-from grpo_jax.experiments.benchmarks import machine
+from grpo_jax.experiments.benchmarks.proxy import processes, statements
 from grpo_jax.experiments.benchmarks.proxy.traffic import HEADERS, Timing, Traffic
-from grpo_jax.experiments.benchmarks.reuse.synthetic import Synthetic
-from grpo_jax.memory.embedders import load_embedder
-from grpo_jax.memory.store import Store
-from grpo_jax.training.policy import start_jax
 from grpo_jax.types import InputError
 
-_IDLE_EPISODES = 500
-_CLIENTS, _RATE = 64, 100  # Requests a second, besides feedback.
-_CLIENTS_IN_RETRAINING, _RATE_IN_RETRAINING = 8, 20
+PHASES = ("idle", "retraining", "load", "statements")
+
+_IDLE_EPISODES, _COUNTED_EPISODES = 500, 200
+_CLIENTS = 64
+_CLIENTS_IN_RETRAINING, _RATE_IN_RETRAINING = 8, 20  # Requests a second, besides ratings.
 _SUCCESSES_TO_RETRAIN = 2500
+_RESTING_CPU = 0.15  # A proxy that uses less than this share of a core has nothing left to learn.
 _TIMEOUT_SECONDS = 1800
 
 
-def measure(config: ConfigDict, entries: int, seconds: float) -> dict[str, Any]:
-    """Runs a proxy over a store of `entries` episodes, with `seconds` of load at the end."""
-    start_jax(config.system)
-    traffic, embedder = Traffic(random.Random(0)), Synthetic(load_embedder(config.reuse.embedder))
-    with contextlib.ExitStack() as cleanup:
-        folder = Path(cleanup.enter_context(tempfile.TemporaryDirectory()))
-        store = cleanup.enter_context(contextlib.closing(Store(folder, embedder)))
-        store.add_records(traffic.records(entries))
-        bench = _Bench(traffic, store, *cleanup.enter_context(_servers(folder, traffic)))
-        found = asyncio.run(bench.run(min(entries, _SUCCESSES_TO_RETRAIN), seconds))
-    return {"entries": entries, "machine": machine.describe()} | found
+def measure(
+    config: ConfigDict,
+    entries: int,
+    seconds: float,
+    *,
+    store: str | None = None,
+    workers: int = 1,
+    python: str | None = None,
+    phases: Collection[str] = PHASES,
+) -> dict[str, Any]:
+    """Runs a proxy over a store of at least `entries` episodes, and returns each phase's figures.
 
-
-@contextlib.contextmanager
-def _servers(folder: Path, traffic: Traffic) -> Iterator[tuple[str, str, psutil.Process]]:
-    with contextlib.ExitStack() as cleanup:
-
-        def start(module: str, *arguments: str, **options: Any) -> subprocess.Popen[bytes]:
-            command = [sys.executable, "-m", f"grpo_jax.experiments.{module}", *arguments]
-            process = cleanup.enter_context(subprocess.Popen(command, **options))
-            cleanup.callback(process.terminate)
-            return process
-
-        listener = cleanup.enter_context(socket.create_server(("127.0.0.1", 0)))
-        direct, log = f"http://127.0.0.1:{listener.getsockname()[1]}", folder / "log"
-        start("benchmarks.proxy.provider", str(listener.fileno()), pass_fds=[listener.fileno()])
-        flags = [f"--upstream={direct}/v1", f"--store={folder}", "--port=0"]
-        flags.append(f"--replayable_tools={','.join(tool.name for tool in traffic.tools)}")
-        proxy = start("serve", *flags, stderr=cleanup.enter_context(log.open("w")))
-        while not (port := re.search(r'"port": (\d+)', log.read_text())):
-            if proxy.poll() is not None:
-                raise InputError(f"The proxy did not start: {log.read_text()}")
-            time.sleep(0.1)
-        yield direct, f"http://127.0.0.1:{port[1]}", psutil.Process(proxy.pid)
+    Args:
+      config: names the embedder.
+      entries: the size up to which the store is filled.
+      seconds: how long the load lasts.
+      store: a folder or a PostgreSQL URL, which is kept. The default is a temporary folder.
+      workers: the proxy's processes.
+      python: a command that runs the Python of another version of grpo-jax, to time that version.
+      phases: those of `PHASES` to run. Statements are counted only on PostgreSQL.
+    """
+    if unknown := sorted(set(phases) - set(PHASES)):
+        raise InputError(f"There is no phase {unknown[0]!r}. Choose from {', '.join(PHASES)}.")
+    with tempfile.TemporaryDirectory() as folder, processes.provider() as direct:
+        command = shlex.split(python) if python else [sys.executable]
+        if os.sep in command[0]:
+            command[0] = os.path.abspath(os.path.expanduser(command[0]))
+        store = store or folder
+        store = store if "://" in store else str(Path(store).expanduser().absolute())
+        version = processes.Version(command, Path(folder))
+        bench = _Bench(version, store, config.reuse.embedder, entries, direct, workers)
+        found = asyncio.run(bench.run(phases, seconds))
+    return {"entries": bench.entries, "workers": workers, "cores": os.cpu_count()} | found
 
 
 class _Bench:
     def __init__(
-        self, traffic: Traffic, store: Store, direct: str, proxy: str, process: psutil.Process
+        self,
+        version: processes.Version,
+        store: str,
+        embedder: str,
+        entries: int,
+        direct: str,
+        workers: int,
     ) -> None:
-        self._traffic, self._store = traffic, store
-        self._direct, self._proxy, self._process = direct, proxy, process
+        self._version, self._store, self._direct, self._workers = version, store, direct, workers
+        self._fill = functools.partial(version.fill, store, embedder)
+        self.entries = self._fill()
+        self._traffic = Traffic(skip=self.entries)
+        if self.entries < entries:
+            self.entries = self._fill(self._traffic.successes(entries - self.entries))
 
-    async def run(self, more: int, seconds: float) -> dict[str, Any]:
+    async def run(self, phases: Collection[str], seconds: float) -> dict[str, Any]:
+        found = {}
         async with aiohttp.ClientSession(headers=HEADERS, raise_for_status=True) as self._session:
-            await self._traffic.send(self._session, self._proxy)
-            await self._until_trained(after=0)
-            while self._process.children():  # ScaNN's build.
-                await asyncio.sleep(0.5)
-            return {
-                "idle": await self._idle(min(more, _IDLE_EPISODES)),
-                "retraining": await self._retraining(more),
-                "load": await self._load(seconds),
-            }
+            if set(phases) != {"statements"}:
+                async with self._serving(self._store):
+                    if "idle" in phases:
+                        found["idle"] = await self._idle()
+                    if "retraining" in phases:
+                        found["retraining"] = await self._retraining()
+                    if "load" in phases:
+                        found["load"] = await self._load(seconds)
+            if "statements" in phases and "://" in self._store:
+                found["statements"] = await self._statements()
+        return found
 
-    async def _idle(self, episodes: int) -> dict[str, Any]:
+    @contextlib.asynccontextmanager
+    async def _serving(self, store: str) -> AsyncIterator[None]:
+        """Runs a proxy for the length of the block, which begins when it has learned its store."""
+        flags = [f"--upstream={self._direct}/v1", f"--store={store}"]
+        flags.append(f"--replayable_tools={','.join(tool.name for tool in self._traffic.tools)}")
+        flags += [f"--workers={self._workers}"] if self._workers > 1 else []
+        with contextlib.ExitStack() as running:
+            # In a thread, since the proxy may need the relay in this loop to start and to stop.
+            serving = self._version.serve(*flags)
+            self._proxy = await asyncio.to_thread(running.enter_context, serving)
+            try:
+                await self._warm_up()
+                yield
+            finally:
+                await asyncio.to_thread(running.close)
+
+    async def _warm_up(self) -> None:
+        """Sends a few episodes at a time, until they no longer start a training or an index."""
+        async with asyncio.timeout(_TIMEOUT_SECONDS):
+            for _ in range(10):
+                url, clients = self._proxy.url, range(4 * self._workers)
+                await asyncio.gather(*(self._traffic.send(self._session, url) for _ in clients))
+                if await self._until_resting() == 1:
+                    return
+
+    async def _until_resting(self) -> int:
+        """Waits for a second in which the proxy rests, and returns how many seconds that took."""
+        waited, before = 0, -1.0
+        while (now := self._proxy.cpu_seconds()) - before > _RESTING_CPU * self._workers:
+            waited, before = waited + 1, now
+            await asyncio.sleep(1)
+        return waited
+
+    async def _idle(self) -> dict[str, Any]:
         """Returns the time that the proxy adds for one client, over a request sent directly."""
-        found: dict[str, list[Timing]] = {}
-        for url in (self._direct, self._proxy):
-            self._traffic.timings = found[url] = []
-            for _ in range(episodes):
-                await self._traffic.send(self._session, url, pace=0.002)
-        direct = np.median([timing.milliseconds for timing in found[self._direct]])
-        added: dict[str, Any] = {"direct_ms": direct}
+        episodes, aside = min(self.entries, _IDLE_EPISODES), Traffic()
+        for _ in range(episodes):
+            await aside.send(self._session, self._direct, pace=0.001)
+        direct = np.median([timing.milliseconds for timing in aside.timings])
+        self._traffic.timings, cpu = [], self._proxy.cpu_seconds()
+        for _ in range(episodes):
+            await self._traffic.send(self._session, self._proxy.url, pace=0.002)
+        timings = self._traffic.timings
+        cpu_ms = 1000 * (self._proxy.cpu_seconds() - cpu) / len(timings)
+        added: dict[str, Any] = {"direct_ms": direct, "cpu_ms_a_request": cpu_ms}
         for turn, place in enumerate(("first_turn", "later_turn")):
             for kind, actions in (("miss", ("regenerate",)), ("hit", ("replay", "adapt"))):
-                ours = [t for t in found[self._proxy] if t.turn == turn and t.action in actions]
+                ours = [t for t in timings if t.turn == turn and t.action in actions]
                 median = np.median([t.milliseconds for t in ours]) - direct if ours else None
                 added[f"{place}_{kind}"] = {"n": len(ours), "added_ms": median}
         return added
 
-    async def _retraining(self, more: int) -> dict[str, Any]:
+    async def _retraining(self) -> dict[str, Any]:
         """Adds enough successes to cause a training, and times requests until it has ended."""
+        await self._until_resting()
         before = await self._trainings()
-        self._store.add_records(self._traffic.records(more))
+        self._fill(self._traffic.successes(min(self.entries, _SUCCESSES_TO_RETRAIN)))
         started = time.monotonic()
         with self._clients(_CLIENTS_IN_RETRAINING, _RATE_IN_RETRAINING):
-            await self._until_trained(after=before)
+            async with asyncio.timeout(_TIMEOUT_SECONDS):
+                await asyncio.sleep(1)
+                while await self._trainings() <= before:
+                    await asyncio.sleep(1)
         return _summary(self._traffic.timings, time.monotonic() - started)
 
     async def _load(self, seconds: float) -> dict[str, Any]:
-        resident, before, started = [], await self._trainings(), time.monotonic()
-        with self._clients(_CLIENTS, _RATE):
+        """Returns the rate that the proxy keeps up when every client asks again at once."""
+        await self._until_resting()
+        resident, before = [], await self._trainings()
+        cpu, own_cpu, started = self._proxy.cpu_seconds(), time.process_time(), time.monotonic()
+        with self._clients(_CLIENTS):
             for tenth in range(1, 11):
                 await asyncio.sleep(started + seconds * tenth / 10 - time.monotonic())
-                resident.append(round(self._process.memory_info().rss / 1e9, 3))
-        summary = _summary(self._traffic.timings, time.monotonic() - started)
-        return summary | {"resident_gb": resident, "trainings": await self._trainings() - before}
+                resident.append(round(self._proxy.resident_gb(), 3))
+        timings = self._traffic.timings
+        return _summary(timings, time.monotonic() - started) | {
+            "cpu_ms_a_request": 1000 * (self._proxy.cpu_seconds() - cpu) / len(timings),
+            "clients_cpu_ms_a_request": 1000 * (time.process_time() - own_cpu) / len(timings),
+            "resident_gb": resident,
+            "trainings": await self._trainings() - before,
+        }
+
+    async def _statements(self) -> dict[str, float]:
+        """Returns what the database gets for a request, with ratings and background work.
+
+        It needs a proxy of its own, since the relay would add to the other phases' delays.
+        """
+        counts = Counter[str]()
+        async with statements.relay(self._store, counts) as url, self._serving(url):
+            self._traffic.timings = []
+            counts.clear()
+            for _ in range(min(self.entries, _COUNTED_EPISODES)):
+                await self._traffic.send(self._session, self._proxy.url)
+            await self._until_resting()
+            each = {name: n / len(self._traffic.timings) for name, n in sorted(counts.items())}
+        return {"database_ms": each.pop("database_ns") / 1e6} | each
 
     @contextlib.contextmanager
-    def _clients(self, count: int, rate: float) -> Iterator[None]:
+    def _clients(self, count: int, rate: float = float("inf")) -> Iterator[None]:
         async def client(number: int) -> None:
             """Sends on a schedule, and catches up so that slow replies do not lighten the load."""
             due = time.monotonic() + number / rate
             while True:
                 await asyncio.sleep(due - time.monotonic())
-                await self._traffic.send(self._session, self._proxy, pace=count / rate / 2)
+                await self._traffic.send(self._session, self._proxy.url, pace=count / rate / 2)
                 due += 2 * count / rate
 
         self._traffic.timings = []
@@ -142,14 +214,14 @@ class _Bench:
                 task.cancel()
 
     async def _trainings(self) -> float:
-        async with self._session.get(f"{self._proxy}/metrics") as response:
-            return float((await response.text()).split("\ngrpo_jax_trainings ")[1].split()[0])
+        """Returns the most trainings of the adapter that any worker reports."""
 
-    async def _until_trained(self, after: float) -> None:
-        async with asyncio.timeout(_TIMEOUT_SECONDS):
-            await asyncio.sleep(1)
-            while await self._trainings() <= after:
-                await asyncio.sleep(1)
+        async def ask() -> float:
+            url, anew = f"{self._proxy.url}/metrics", {"connection": "close"}
+            async with aiohttp.request("GET", url, headers=anew) as response:
+                return float((await response.text()).split("\ngrpo_jax_trainings ")[1].split()[0])
+
+        return max([await ask() for _ in range(4 * self._workers - 3)])
 
 
 def _summary(timings: Sequence[Timing], seconds: float) -> dict[str, Any]:
