@@ -28,8 +28,7 @@ def main(words: list[str], overrides: dict[str, str]) -> None:
         raise InputError(f"{out} must be a new file, in a folder that exists.")
     # Imported late, so that --help need not wait for JAX.
     from grpo_jax.clients.costs import Cached
-    from grpo_jax.tasks.art_e import warn_unless_beside
-    from grpo_jax.tasks.enron.question_writer import write_questions
+    from grpo_jax.tasks.art_e import warn_unless_beside, write_questions
     from grpo_jax.tasks.suite import cache_dir
     from grpo_jax.training.remote import remote_client
 

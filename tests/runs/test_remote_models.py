@@ -14,7 +14,7 @@ from grpo_jax import api
 from grpo_jax.clients.costs import Price
 from grpo_jax.clients.openai_wire import write_message
 from grpo_jax.runs.judge_check import check
-from grpo_jax.tasks.enron.question_writer import write_questions
+from grpo_jax.tasks.art_e import write_questions
 from grpo_jax.tasks.mail_sample import write_sample_maildir
 from grpo_jax.tasks.suite import build_suite
 from grpo_jax.testing import calling

@@ -6,7 +6,7 @@ import pytest
 
 from grpo_jax.models.call_syntax import CallText, CompactSyntax
 from grpo_jax.runs.config import load_config
-from grpo_jax.tasks.function_calling.scoring import declare, tools_of
+from grpo_jax.tasks.function_calling.files import declare, tools_of
 from grpo_jax.tasks.suite import build_suite
 from grpo_jax.types import InputError, Message, Task, Tool, ToolCall
 from tests.tasks.episodes import act, demonstrated, every_task, results, suite_at

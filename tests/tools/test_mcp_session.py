@@ -4,7 +4,7 @@ import types
 import pytest
 
 from grpo_jax.tools.functions import FunctionEnvironment, FunctionTool, ToolError
-from grpo_jax.tools.mcp_session import McpTools
+from grpo_jax.tools.mcp_client import McpTools
 from grpo_jax.types import InputError, Task, Tool, ToolCall
 
 

@@ -13,7 +13,7 @@ from grpo_jax.methods.memento import bank, prompts
 from grpo_jax.methods.memento.bank import Retriever
 from grpo_jax.methods.memento.prompts import Case, Examples, Plan, Subtask
 from grpo_jax.methods.memento.q_function import CandidateFeatures
-from grpo_jax.tools.mcp_session import McpTools
+from grpo_jax.tools.mcp_client import McpTools
 from grpo_jax.types import (
     ContextOverflow,
     Conversation,

@@ -16,10 +16,10 @@ from ml_collections import ConfigDict
 from grpo_jax import methods
 from grpo_jax.data.cache import built_once
 from grpo_jax.data.splits import stream_from
-from grpo_jax.methods.sage.agent import DONE, NO_OUTPUT, SkillAgent, trace_of
-from grpo_jax.methods.sage.library import Library, Skill
-from grpo_jax.methods.sage.office import OfficeData, OfficeEnvironment
+from grpo_jax.methods.sage.agent import DONE, NO_OUTPUT, Library, Skill, SkillAgent, trace_of
 from grpo_jax.methods.sage.scenarios import (
+    OfficeData,
+    OfficeEnvironment,
     Procedure,
     draw_tasks,
     training_chains,

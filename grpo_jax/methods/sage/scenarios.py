@@ -1,23 +1,31 @@
-"""SAGE's tasks, their chains and their verifier.
+"""SAGE's scenarios: their office, their tasks and chains, and their verifier.
 
+The office is an incident desk and a mailbox, as functions for code: they return values, not prose.
 A scenario is one procedure, asked for on several targets. A quarter of the procedures are for
 testing and a twelfth for validation. Training sees their parts, but never those combinations.
 """
 
 import collections
+import contextlib
 import itertools
 import random
 import re
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import AsyncIterator, Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
 
 from grpo_jax import seeds
-from grpo_jax.methods.sage.agent import trace_of
-from grpo_jax.methods.sage.library import SCENARIO
-from grpo_jax.methods.sage.office import CHANGING, Effects, Office, OfficeData
-from grpo_jax.tasks.enron.mailbox import MailQuery
-from grpo_jax.tasks.incidents.desk import MISSING, Snapshot
-from grpo_jax.types import Chain, InputError, Task, Trajectory, Verdict
+from grpo_jax.methods.sage.agent import SCENARIO, trace_of
+from grpo_jax.tasks.enron.mailbox import MailIndex, MailQuery
+from grpo_jax.tasks.incidents.desk import FIELDS, MISSING, Desk, Snapshot, normalise
+from grpo_jax.tools.functions import FunctionTool, ToolError, no_such_tool, tool_result
+from grpo_jax.types import Chain, InputError, Message, Session, Task, ToolCall, Trajectory, Verdict
+
+Effects = collections.Counter[tuple[str, ...]]
+CHANGING = ("assign", "resolve", "send")
+# What the model is told of each tool, besides its signature. Prompts are kept short.
+_DESCRIPTIONS = {"find": "open ids"}
+
 
 _VALUES_EACH = 4  # How many of the commonest groups and assignees are used.
 _MAILED = ("state", "priority", "group", "assignee", "category")
@@ -28,6 +36,100 @@ _MAILS_READ = 500
 _OPEN_EACH = (2, 3)  # A target caller's open incidents: enough to need a loop, and a short one.
 _TRIES = 30  # How many targets are tried for each task of a scenario.
 _MAX_FAILURE_REWARD = 0.5
+
+
+@dataclass(frozen=True)
+class OfficeData:
+    """The incidents and the mail, which all episodes share and none changes."""
+
+    snapshot: Snapshot
+    mail: MailIndex
+    mailbox: str
+
+
+class Office:
+    """One episode's copy of the world. All its methods but `effects` are the agent's tools."""
+
+    def __init__(self, world: OfficeData) -> None:
+        self._world, self._desk = world, Desk(world.snapshot)
+        self._sent: list[tuple[str, str]] = []
+
+    def find(self, caller: str) -> list[str]:
+        """Returns the ids of a caller's open incidents."""
+        found = self._desk.find({"caller": caller})
+        return [id for id in found if self._desk.history(id)[-1].is_open]
+
+    def get(self, id: str, field: str) -> str:
+        """Returns one field of an incident."""
+        if normalise(field) not in FIELDS:
+            raise ToolError(f"the field is one of {', '.join(FIELDS)}")
+        return getattr(self._desk.history(id)[-1], normalise(field))
+
+    def assign(self, id: str, group: str = "", assignee: str = "") -> None:
+        """Gives an incident to a group, a person, or both."""
+        self._desk.assign(id, group, assignee)
+
+    def resolve(self, id: str) -> None:
+        """Resolves an incident."""
+        self._desk.resolve(id)
+
+    def sender(self, subject: str) -> str:
+        """Returns who sent the mail with this subject."""
+        hits = self._world.mail.search(self._world.mailbox, MailQuery(subject=subject), 1)
+        if not hits or not any(map(str.isalnum, subject)):
+            raise ToolError("no such mail")
+        return hits[0].sender.name
+
+    def send(self, text: str, to: str) -> None:
+        """Puts a mail in the outbox."""
+        self._sent.append((to, text))
+
+    def effects(self) -> Effects:
+        """Returns how the state differs from the start: the changed fields, and the outbox."""
+        changes = self._desk.changes()
+        changed = [(id, *change) for id, fields in changes.items() for change in fields.items()]
+        sent = [("mail", normalise(to), normalise(text)) for to, text in self._sent]
+        return collections.Counter([*changed, *sent])
+
+
+_TOOLS = {
+    name: FunctionTool(getattr(Office, name), replayable=name not in CHANGING, bound=["self"])
+    for name in ("find", "get", "assign", "resolve", "sender", "send")
+}
+
+
+@dataclass(frozen=True)
+class OfficeEnvironment:
+    """The `Environment` of the scenarios."""
+
+    world: OfficeData
+    instructions: str
+
+    @contextlib.asynccontextmanager
+    async def open(self, task: Task) -> AsyncIterator[Session]:
+        """Opens a fresh office for one episode."""
+        yield _OfficeSession(Office(self.world), self.instructions)
+
+
+class _OfficeSession:
+    def __init__(self, office: Office, instructions: str) -> None:
+        self.instructions, self._office = instructions, office
+        self.tools = tuple(
+            replace(tool.spec, description=_DESCRIPTIONS.get(name, ""))
+            for name, tool in _TOOLS.items()
+        )
+
+    async def call(self, call: ToolCall) -> Message:
+        return await tool_result(call, self._run(call))
+
+    async def _run(self, call: ToolCall) -> str:
+        if call.name not in _TOOLS:
+            raise no_such_tool(_TOOLS)
+        return await _TOOLS[call.name].run(call.arguments, {"self": self._office}, _at_once)
+
+
+async def _at_once(function: Callable[[], Any]) -> Any:
+    return function()
 
 
 @dataclass(frozen=True)

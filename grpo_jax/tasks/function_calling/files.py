@@ -18,7 +18,7 @@ import jsonschema
 import pydantic
 
 from grpo_jax.data.records import read_records
-from grpo_jax.tasks.function_calling.scoring import declare
+from grpo_jax.records import from_data, to_data
 from grpo_jax.types import InputError, Task, Tool
 
 _ANSWERS = "possible_answer"
@@ -109,6 +109,18 @@ def read_cases(files: Sequence[Path]) -> Iterator[Task]:
                     f"{_ANSWERS}/{file.name}. Give [] where no call fits."
                 )
             yield _task(place, file.stem, question, expected)
+
+
+def declare(tools: Sequence[Tool], system: str = "") -> dict[str, str]:
+    """Returns the context of a task with these tools, and perhaps a system prompt of its own."""
+    context = {"tools": json.dumps(list(map(to_data, tools)), ensure_ascii=False)}
+    return context | ({"system": system} if system else {})
+
+
+def tools_of(task: Task) -> dict[str, Tool]:
+    """Returns the tools that `declare` put in a task's context, by name."""
+    tools = (from_data(Tool, tool) for tool in json.loads(task.context["tools"]))
+    return {tool.name: tool for tool in tools}
 
 
 def _checked(kind: type[pydantic.BaseModel], place: str, record: Mapping[str, Any]) -> Any:

@@ -1,6 +1,11 @@
 """Questions about SQLite databases, answered by a query and scored by running it.
 
-`files` reads the data, `scoring` has the reward and the demonstrations, and `tools.sql` the tools.
+`files` reads the data, and `tools.sql` has the tools.
+
+A query is right if it reads a table and returns the same distinct rows as the reference. The
+columns' order counts, and fractions are compared to 10 digits. One database cannot tell a right
+query from one with the same result by chance, and a right query can fail by breaking ties in ORDER
+BY another way.
 
 Questions with the same text or the same query stay in one split. Spider is split by database.
 GeoQuery keeps its published split, in which about 40% of the test questions reword a training
@@ -13,21 +18,40 @@ import atexit
 import collections
 import contextlib
 import functools
-from collections.abc import Hashable, Mapping
+import json
+import random
+import re
+from collections.abc import Hashable, Iterable, Mapping, Set
 from dataclasses import replace
 from pathlib import Path
+from typing import Any, TypedDict
 
 from ml_collections import ConfigDict
 
+from grpo_jax import seeds
 from grpo_jax.data.records import require_records
 from grpo_jax.data.splits import split_tasks, warn_left_out
 from grpo_jax.tasks.sql import files
 from grpo_jax.tasks.sql.files import SqlQuestion, write_sample_database
-from grpo_jax.tasks.sql.scoring import MAX_ROWS, SqlReference, demonstrate, same_answer, verify
-from grpo_jax.tasks.suite import Suite, data_path, split_sizes
+from grpo_jax.tasks.suite import DemonstrationKind, Suite, data_path, play, split_sizes
+from grpo_jax.testing import calling
 from grpo_jax.tools.functions import ToolError
-from grpo_jax.tools.sql import SqlDatabase, SqlEnvironment
-from grpo_jax.types import InputError, Task, Trajectory, Verdict
+from grpo_jax.tools.sql import DONE, QueryResult, SqlDatabase, SqlEnvironment, quoted, shows_columns
+from grpo_jax.types import Environment, InputError, Message, Task, ToolCall, Trajectory, Verdict
+
+MAX_ROWS = 100_000  # That are compared.
+
+_CREDIT_FOR_RUNNING = 0.05
+_CREDIT_FOR_ANY_ROW = 0.05
+_CREDIT_FOR_COLUMNS = 0.2
+_CREDIT_FOR_ROWS = 0.2
+_COST_OF_ERROR = 0.05
+_MAX_ERRORS_CHARGED = 4  # So that a clumsy success still beats every failure.
+_QUOTED_OR_COMMENT = re.compile(r"'[^']*'|\"[^\"]*\"|`[^`]*`|\[[^]]*]|--.*|(?s:/\*.*?\*/)")
+
+# For "format" demonstrations.
+_WRONG_TABLE_SHARE = 0.25
+_STRING_OR_NAME = re.compile(r"'[^']*'|\"[^\"]*\"|\w+\b(?!\s*[.(])")
 
 
 class _Unusable(Exception):
@@ -120,3 +144,125 @@ def _reference(question: SqlQuestion, database: SqlDatabase) -> SqlReference:
             if same_answer(database.run(spelling, MAX_ROWS), gold, question.sql):
                 return {"sql": question.sql, "shown": spelling}
     return {"sql": question.sql, "shown": question.sql}
+
+
+class SqlReference(TypedDict):
+    """The `Task.reference` of a question about a database, as plain JSON."""
+
+    sql: str
+    shown: str  # A spelling with the same result, for demonstrations.
+
+
+def verify(databases: Mapping[str, SqlDatabase], task: Task, trajectory: Trajectory) -> Verdict:
+    """Scores the last query of an episode that ends in a reply.
+
+    The right rows earn 1, less 0.05 for each of up to four errors on the way. Other rows earn 0.05,
+    plus 0.05 for any row, and up to 0.2 each for the overlap of columns read and of rows. A query
+    that fails or reads no table earns 0.
+    """
+    queries = [
+        (call, result)
+        for call, result in zip(trajectory.tool_calls, trajectory.results, strict=False)
+        if call.name == "query"
+    ]
+    called = [call.name for call in trajectory.tool_calls]
+    right_tools = called[-1:] == ["query"] and set(called[:-1]) <= {"tables", "schema"}
+    failure = Verdict(False, 0.0, right_tools)
+    if trajectory.status != "answered" or not queries or queries[-1][1].is_error:
+        return failure
+
+    database, sql = databases[task.context["database"]], task.reference["sql"]
+    try:
+        found = database.run(str(json.loads(queries[-1][0].arguments)["sql"]), MAX_ROWS)
+    except ToolError:  # Its first rows came in time, and the rest did not.
+        return failure
+    gold = _gold_result(database, sql)
+    # A query that reads no table has only guessed the answer.
+    if same_answer(found, gold, sql) and (found.reads or not gold.reads):
+        errors = min(sum(result.is_error for result in trajectory.results), _MAX_ERRORS_CHARGED)
+        return Verdict(True, 1.0 - _COST_OF_ERROR * errors, right_tools)
+    if not found.reads:
+        return failure
+    reward = (
+        _CREDIT_FOR_RUNNING
+        + _CREDIT_FOR_ANY_ROW * bool(found.rows)
+        + _CREDIT_FOR_COLUMNS * _overlap(found.reads, gold.reads)
+        + _CREDIT_FOR_ROWS * _overlap(set(_distinct_rows(found)), set(_distinct_rows(gold)))
+    )
+    return Verdict(False, round(reward, 2), right_tools)
+
+
+def same_answer(found: QueryResult, gold: QueryResult, gold_sql: str) -> bool:
+    """Returns whether the distinct rows are the same, in order too if the reference sorts them."""
+    kind = list if _is_sorted(gold_sql) else set
+    return found.is_whole and kind(_distinct_rows(found)) == kind(_distinct_rows(gold))
+
+
+@functools.lru_cache(maxsize=64)
+def _gold_result(database: SqlDatabase, sql: str) -> QueryResult:
+    """Runs the reference query with ample time, so that a busy machine cannot make it fail."""
+    return SqlDatabase(database.file, 100 * database.seconds).run(sql, MAX_ROWS)
+
+
+def _distinct_rows(result: QueryResult) -> list[tuple[Any, ...]]:
+    return list(dict.fromkeys(tuple(map(_rounded, row)) for row in result.rows))
+
+
+def _rounded(cell: Any) -> Any:
+    """Rounds a fraction to 10 digits, since sums taken in another order differ in the last ones."""
+    return float(f"{cell:.10g}") if isinstance(cell, float) and not cell.is_integer() else cell
+
+
+def _is_sorted(sql: str) -> bool:
+    outermost, nested = _QUOTED_OR_COMMENT.sub(" ", sql), 1
+    while nested:
+        outermost, nested = re.subn(r"\([^()]*\)", " ", outermost)
+    return bool(re.search(r"\border\s+by\b", outermost, re.IGNORECASE))
+
+
+def _overlap(one: Set[Any], other: Set[Any]) -> float:
+    return len(one & other) / len(one | other)
+
+
+async def demonstrate(
+    environment: Environment,
+    databases: Mapping[str, SqlDatabase],
+    task: Task,
+    kind: DemonstrationKind,
+    seed: int,
+) -> Trajectory:
+    """Returns an episode written by rule, with real tool results.
+
+    A "correct" one runs the reference query, after looking up its tables if the prompt does not
+    show their columns. A "format" one puts a random column first, and a quarter use a wrong table.
+    """
+    rng = random.Random(seeds.derive(seed, task.id, kind))
+    database, sql = databases[task.context["database"]], task.reference["shown"]
+    reads = sorted(read for read in database.run(sql, 1).reads if read[0] in database.tables)
+    tables = list(dict.fromkeys(table for table, _ in reads))
+    if kind == "format" and rng.random() < _WRONG_TABLE_SHARE:
+        tables = [rng.choice([t for t in database.tables if t not in tables] or tables)]
+        sql = f"SELECT {quoted(rng.choice(database.tables[tables[0]]))} FROM {quoted(tables[0])}"
+    elif kind == "format":
+        sql = _with_random_column(sql, reads, database, rng)
+
+    turns: list[Message | str] = [calling("query", sql=sql), DONE]
+    if tables and not shows_columns(database):
+        calls = (
+            ToolCall(f"call_{i}", "schema", json.dumps({"table": table}))
+            for i, table in enumerate(tables)
+        )
+        turns.insert(0, Message("assistant", tool_calls=tuple(calls)))
+    return await play(environment, task, lambda turn, _: turns[turn])
+
+
+def _with_random_column(
+    sql: str, reads: Iterable[tuple[str, str]], database: SqlDatabase, rng: random.Random
+) -> str:
+    """Replaces the first column that the query names by any column of its table."""
+    table_of = {column.lower(): table for table, column in reads}
+    for name in _STRING_OR_NAME.finditer(sql):
+        if table := table_of.get(name[0].strip('"').lower()):
+            column = quoted(rng.choice(database.tables[table]))
+            return sql[: name.start()] + column + sql[name.end() :]
+    return sql

@@ -9,7 +9,7 @@ import socket
 import mcp
 import uvicorn
 
-from grpo_jax.tools.mcp_session import as_server
+from grpo_jax.tools.mcp_client import as_server
 from grpo_jax.types import Environment, InputError, Task
 
 _LOOPBACK = "127.0.0.1"  # There is no login, so no other address is offered.

@@ -12,7 +12,7 @@ import pytest
 from grpo_jax.learning import losses
 from grpo_jax.learning.learner import Learner
 from grpo_jax.learning.losses import SFT, Objective
-from grpo_jax.methods.agile.advice import AdviceVerifier, gold_expert
+from grpo_jax.methods.agile import AdviceVerifier, gold_expert
 from grpo_jax.methods.agile.agent import Advised
 from grpo_jax.models.byte_tokenizer import byte_chat_format
 from grpo_jax.sampling.layout import Sizes

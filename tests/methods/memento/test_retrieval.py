@@ -7,7 +7,7 @@ import optax
 import pytest
 
 from grpo_jax.memory.store import Store
-from grpo_jax.methods.memento import bank
+from grpo_jax.methods.memento import QTrainee, bank, is_held_out
 from grpo_jax.methods.memento.agent import CaseTrajectory
 from grpo_jax.methods.memento.bank import Retriever
 from grpo_jax.methods.memento.prompts import Case, Subtask
@@ -18,7 +18,6 @@ from grpo_jax.methods.memento.q_function import (
     Replay,
     soft_q_target,
 )
-from grpo_jax.methods.memento.trainee import QTrainee, is_held_out
 from grpo_jax.types import Entry, InputError, Options
 
 VERBS = ("cancel", "track")

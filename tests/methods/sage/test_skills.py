@@ -8,8 +8,7 @@ import pytest
 
 from grpo_jax.memory.store import Store
 from grpo_jax.methods.sage import skill_bonus
-from grpo_jax.methods.sage.agent import SkillAgent, Trace, trace_of
-from grpo_jax.methods.sage.library import KIND, PARTITION, Library, Skill
+from grpo_jax.methods.sage.agent import KIND, PARTITION, Library, Skill, SkillAgent, Trace, trace_of
 from grpo_jax.stages import rewards
 from grpo_jax.stages.advantages import advantages
 from grpo_jax.stages.base import chain

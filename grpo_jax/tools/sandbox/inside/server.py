@@ -12,7 +12,7 @@ import signal
 import site
 import sys
 
-from . import cells, unisolated
+from . import cells
 from .walls import Walls
 
 _MB = 1 << 20
@@ -83,7 +83,7 @@ class _Server:
         os.kill(child, signal.SIGKILL)
         self._killed.append(child)
         if not self._walls:
-            unisolated.clean_up(os.getpid(), child)
+            _clean_up(os.getpid(), child)
 
     def _become_episode(self, messages: int, output: int) -> None:
         try:
@@ -104,7 +104,7 @@ class _Server:
         if self._walls:
             self._walls.enclose(self._limits["processes"])
         else:
-            unisolated.enter_folder(os.getppid(), os.getpid())
+            _enter_folder(os.getppid(), os.getpid())
         wanted = {
             resource.RLIMIT_AS: self._limits["memory_mb"] * _MB,
             resource.RLIMIT_FSIZE: self._limits["disk_mb"] * _MB,
@@ -114,3 +114,30 @@ class _Server:
         for kind, limit in wanted.items():
             with contextlib.suppress(ValueError):  # The user's own limit is lower still.
                 resource.setrlimit(kind, (limit, limit))
+
+
+# Without isolation, an episode has only a working folder and a process group. The imports are late,
+# so that an isolated worker does not carry them.
+
+
+def _enter_folder(worker: int, episode: int) -> None:
+    """Creates the episode's working folder, and changes to it."""
+    import tempfile
+
+    os.chdir(tempfile.mkdtemp(prefix=_prefix(worker, episode)))
+
+
+def _clean_up(worker: int, episode: int) -> None:
+    """Kills the episode's process group, and deletes its working folder."""
+    import pathlib
+    import shutil
+    import tempfile
+
+    with contextlib.suppress(OSError):
+        os.killpg(episode, signal.SIGKILL)
+    for folder in pathlib.Path(tempfile.gettempdir()).glob(_prefix(worker, episode) + "*"):
+        shutil.rmtree(folder, ignore_errors=True)
+
+
+def _prefix(worker: int, episode: int) -> str:
+    return f"grpo_jax_sandbox_{worker}_{episode}_"
