@@ -25,10 +25,10 @@ from dataclasses import replace
 from grpo_jax.memory.forgetting import WasForgotten
 from grpo_jax.memory.store import Store
 from grpo_jax.reuse import AUDIT_RATE, ERROR_BUDGET, WASTE_BUDGET, Rollout, read_rollout
+from grpo_jax.reuse.choice import leaves_room_for_lookup, obstacle_to, whole_turn, with_lookup
 from grpo_jax.reuse.crossing import may_be_invented
 from grpo_jax.reuse.episodes import (
     FAILURE,
-    SAMPLED,
     SUCCESS,
     UNRATED,
     Redact,
@@ -49,45 +49,16 @@ from grpo_jax.reuse.policy.learners import LearnerPool
 from grpo_jax.reuse.prompt_values import PromptValues
 from grpo_jax.reuse.ratings import check_reward, retire_on_failure
 from grpo_jax.reuse.reasons import LOOK_UP
-from grpo_jax.reuse.recall import Decision, Neighbour, Offer, declined, recall
+from grpo_jax.reuse.recall import Decision, Neighbour, Offer, declined
 from grpo_jax.reuse.requests import Bypass, ChatRequest
-from grpo_jax.reuse.steps import read_episode
 from grpo_jax.reuse.tracking import EpisodeState, Exchange, Round
 from grpo_jax.types import Entry, InputError, Message, Tool, Trajectory
 
 _MAX_UNRECORDED = 10_000  # Episodes that `decide` has seen and `record` has not.
-_NO_LOOK_UP = ("key_unconfirmed", "failed_before")  # Codes that rule out reads too.
 _COUNTS = (
     *("replay", "adapt", LOOK_UP, "regenerate", "audit", "shadow"),
     *("audits_wrong", "audited_repeats", "model_disagreed", "checked", "wrong", "wrong_calls"),
 )
-
-
-def _with_lookup(offer: Offer, lookup: Lookup | None, request: ChatRequest) -> Offer:
-    """Returns the offer of a look-up's reads, or else the more telling reason for having none."""
-    if lookup is None:
-        has_no_tools = not any(tool.replayable for tool in request.tools)
-        is_idle = offer.decision.code == "follow_up" and has_no_tools
-        return Offer(declined("no_replayable_tools")) if is_idle else offer
-    if lookup.calls:
-        turn = Message("assistant", tool_calls=lookup.calls)
-        decision = Decision("adapt", lookup.reason, None, turn, chance=lookup.chance, code=LOOK_UP)
-        return Offer(decision)
-    if request.is_first_round and lookup.code not in ("audit", "waste_budget"):
-        return offer
-    decision = replace(offer.decision, reason=lookup.reason, code=lookup.code)
-    return replace(offer, decision=decision)
-
-
-def _obstacle(exchange: Exchange, turn: Message) -> str | None:
-    """Returns the code of what in the request or its provider rules a turn out, or None."""
-    if not exchange.request.allows(turn):
-        return "constraints"
-    if turn.tool_calls and exchange.request.must_think:
-        return "thinking"
-    if turn.tool_calls and exchange.provider and not exchange.provider.takes_calls:
-        return "provider_refuses_calls"
-    return None
 
 
 class Reuse:
@@ -187,8 +158,8 @@ class Reuse:
         """Decides who writes the exchange's reply. The decision has a `message` if memory does."""
         request, episode = exchange.request, exchange.episode
         offer = self._offer(request) if key_is_accepted else Offer(declined("key_unconfirmed"))
-        lookup = self._look_up(exchange, offer.decision)
-        decision = self._settle(exchange, _with_lookup(offer, lookup, request))
+        lookup = self._look_up(exchange, offer)
+        decision = self._settle(exchange, with_lookup(offer, lookup, request))
         if lookup and decision.code == LOOK_UP:
             self._lookups.note_served(request, episode.id, lookup)
         if self.shows_examples and not decision.message and episode.mode == "live":
@@ -352,8 +323,12 @@ class Reuse:
         return counts | {"drifts": sum(learner.drifts for learner in self._learners)}
 
     def trainings(self) -> int:
-        """Returns how many times an adapter or a policy of look-ups has been trained."""
-        return self._learners.trainings + self._lookups.trainings
+        """Returns how many times this process has trained an adapter."""
+        return self._learners.trainings
+
+    def lookup_trainings(self) -> int:
+        """Returns how many times this process has trained a policy of look-ups."""
+        return self._lookups.trainings
 
     def wait(self) -> None:
         """Returns once learning has caught up with all that is stored."""
@@ -369,24 +344,14 @@ class Reuse:
     def _offer(self, request: ChatRequest) -> Offer:
         """Returns the whole turn that a repeat or the adapter has, in a first round only."""
         self.drop_forgotten()
-        if not request.is_first_round:
-            return Offer(declined("follow_up"))
-        prompt = PromptValues(request.messages)
-        so_far = read_episode(prompt.hide(request.messages) or ())
-        if so_far is None or so_far.reply is not None:
-            return Offer(declined("unfamiliar_query"))
-        partition = partition_key(request.context, prompt, request.tools, request.model)
-        learner = self._learners.get(partition, schemas_of(request.tools), self.trusts_unrated)
-        with self._learners.gate.taken():
-            return recall(learner, so_far, request.tools, prompt, SAMPLED not in request.context)
+        return whole_turn(request, self._learners, self.trusts_unrated)
 
     def _may_look_up(self, request: ChatRequest) -> bool:
         return self.waste_budget > 0 and any(tool.replayable for tool in request.tools)
 
-    def _look_up(self, exchange: Exchange, recalled: Decision) -> Lookup | None:
+    def _look_up(self, exchange: Exchange, offer: Offer) -> Lookup | None:
         """Returns what look-ups make of a turn for which memory has no whole turn, if they may."""
-        is_open = recalled.action == "regenerate" and recalled.code not in _NO_LOOK_UP
-        if not (is_open and self._may_look_up(exchange.request)):
+        if not (leaves_room_for_lookup(offer) and self._may_look_up(exchange.request)):
             return None
         with self._learners.gate.taken():
             return self._lookups.propose(exchange.request, exchange.episode.id)
@@ -402,7 +367,7 @@ class Reuse:
         is_audit = episode.is_audited and decision.code != LOOK_UP
         counted_as = "audit" if decision.code == "audit" else "regenerate"
         if decision.action != "regenerate" and (proposed := decision.proposed):
-            if obstacle := _obstacle(exchange, proposed):
+            if obstacle := obstacle_to(proposed, exchange):
                 decision = declined(obstacle)
             elif is_audit or episode.mode == "shadow":
                 counted_as, why = ("audit", "an audit") if is_audit else ("shadow", "in shadow")

@@ -57,7 +57,7 @@ def measure(
     with tempfile.TemporaryDirectory() as folder, processes.provider() as direct:
         command = shlex.split(python) if python else [sys.executable]
         if os.sep in command[0]:
-            command[0] = os.path.abspath(os.path.expanduser(command[0]))
+            command[0] = str(Path(command[0]).expanduser().absolute())
         store = store or folder
         store = store if "://" in store else str(Path(store).expanduser().absolute())
         version = processes.Version(command, Path(folder))
