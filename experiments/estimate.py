@@ -11,9 +11,8 @@ from pathlib import Path
 
 from absl import flags
 
-from grpo_jax.experiments.launch import launch, write_json
+from grpo_jax.experiments.launch import define_budgets, launch, write_json
 from grpo_jax.reporting.savings import report
-from grpo_jax.reuse import AUDIT_RATE, ERROR_BUDGET, WASTE_BUDGET
 from grpo_jax.types import InputError
 
 MAX_WORDS = None  # Any number of files.
@@ -24,15 +23,7 @@ _REPLAYABLE = flags.DEFINE_list(
 _PRICES = flags.DEFINE_multi_string(
     "price", [], "MODEL=INPUT,OUTPUT for a million tokens, or INPUT,OUTPUT for any other model."
 )
-_WASTE = flags.DEFINE_float(
-    "waste_budget", WASTE_BUDGET, "The share of memory's reads that may be wasted.", 0, 1
-)
-_ERROR = flags.DEFINE_float(
-    "error_budget", ERROR_BUDGET, "The share of reused episodes that may get a wrong turn.", 0, 1
-)
-_AUDIT = flags.DEFINE_float(
-    "audit_rate", AUDIT_RATE, "The share of episodes that go to the model as a check.", 0, 1
-)
+_BUDGET, _WASTE, _AUDIT = define_budgets()
 _UNRATED = flags.DEFINE_bool(
     "reuse_unrated",
     None,
@@ -74,7 +65,7 @@ def main(words: list[str], overrides: dict[str, str]) -> None:
             _UNRATED.value,
             lambda: bar.advance(task),
             waste_budget=_WASTE.value,
-            error_budget=_ERROR.value,
+            error_budget=_BUDGET.value,
             audit_rate=_AUDIT.value,
         )
     print(report(found, has_prices=bool(others) or prices.keys() == models))

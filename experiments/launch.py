@@ -11,8 +11,11 @@ from typing import Any, NoReturn
 
 from absl import app, flags
 
+from grpo_jax.reuse import AUDIT_RATE, ERROR_BUDGET, WASTE_BUDGET
 from grpo_jax.text import masked
 from grpo_jax.types import InputError, Stopped
+
+flags.disclaim_key_flags()  # Flags that are defined here belong to the calling command's help.
 
 _OVERRIDE = "--config."
 
@@ -60,6 +63,19 @@ def launch(main: Main) -> NoReturn:
             sys.exit(130)
 
     app.run(guarded, flags_parser=parse)
+
+
+def define_budgets() -> list[flags.FlagHolder[float]]:
+    """Defines --error_budget, --waste_budget and --audit_rate, and returns them in that order."""
+    shares = {
+        "error_budget": (ERROR_BUDGET, "reused episodes that may get a wrong turn"),
+        "waste_budget": (WASTE_BUDGET, "look-ups' reads that may be wasted; 0 is off"),
+        "audit_rate": (AUDIT_RATE, "episodes that go to the model as a check"),
+    }
+    return [
+        flags.DEFINE_float(name, default, f"The share of {what}.", 0, 1)
+        for name, (default, what) in shares.items()
+    ]
 
 
 def write_json(path: str | None, content: Any) -> None:

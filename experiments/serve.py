@@ -13,8 +13,8 @@ from typing import TYPE_CHECKING
 
 from absl import flags
 
-from grpo_jax.experiments.launch import launch
-from grpo_jax.reuse import AUDIT_RATE, ERROR_BUDGET, WASTE_BUDGET, read_rollout
+from grpo_jax.experiments.launch import define_budgets, launch
+from grpo_jax.reuse import read_rollout
 from grpo_jax.types import InputError, Options
 
 if TYPE_CHECKING:
@@ -31,17 +31,9 @@ _PORT = flags.DEFINE_integer("port", 8000, "The port to listen on; 0 takes a fre
 _REPLAYABLE = flags.DEFINE_list(
     "replayable_tools", [], "Tools with no side effects, which any of a tenant's users may call."
 )
-_BUDGET = flags.DEFINE_float(
-    "error_budget", ERROR_BUDGET, "The share of reused episodes that may get a wrong turn.", 0, 1
-)
-_WASTE = flags.DEFINE_float(
-    "waste_budget", WASTE_BUDGET, "The share of look-ups' reads that may be wasted; 0 is off.", 0, 1
-)
+_BUDGET, _WASTE, _AUDIT = define_budgets()
 _EXAMPLES = flags.DEFINE_bool(
     "examples", False, "Show the model the nearest successful conversation."
-)
-_AUDIT = flags.DEFINE_float(
-    "audit_rate", AUDIT_RATE, "The share of episodes that go to the model as a check.", 0, 1
 )
 _UNRATED = flags.DEFINE_bool("reuse_unrated", False, "Count the model's unrated episodes as good.")
 _ROLLOUT = flags.DEFINE_string(
