@@ -86,6 +86,8 @@ def get_config() -> ConfigDict:
     config.grpo = grpo = ConfigDict()
     grpo.variant = "grpo"  # The objective: "grpo", "dr_grpo", "dapo", "gspo", "cispo" or "ppo".
     grpo.steps = 100  # The number of training steps. Raise it to extend a finished run.
+    # Stop the run if none of this many first steps has a gradient. 0 never stops.
+    grpo.stop_without_gradient = 5
     grpo.groups_per_step = 4  # The number of tasks in one step.
     grpo.group_size = 8  # The number of attempts at each task.
     grpo.updates_per_batch = 1  # The number of passes over a step's trajectories.
@@ -233,6 +235,7 @@ def variant(config: ConfigDict, name: str) -> ConfigDict:
     config.warm_start.update(epochs=1, batch_size=4)
     config.warm_start.demonstrations = min(config.warm_start.demonstrations, 4)
     config.grpo.update(steps=3, groups_per_step=2, group_size=4)
+    config.grpo.stop_without_gradient = 0  # Random weights never succeed.
     config.reward.judge.model = "random:tiny"
     config.eval.every = 2
     config.reuse.update(queries=min(config.reuse.queries, 8), embedder="hashing")

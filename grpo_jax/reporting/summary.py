@@ -98,6 +98,9 @@ def print_table(summary: Summary) -> None:
         for count in (count for count in _UNSCORED if scores.get(count)):
             tasks = "1 task was" if scores[count] == 1 else f"{scores[count]} tasks were"
             print(f"{printable(name)}: {tasks} {_UNSCORED[count]}.")
+    for name, scores in (*agents, ("Training", summary)):
+        if cut := scores.get("cut_results"):
+            print(f"{printable(name)}: data.result_chars cut {cut} of the tools' results.")
 
 
 def _print_measures(

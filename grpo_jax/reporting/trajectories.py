@@ -49,12 +49,15 @@ class Log:
     evaluation: int | None = None  # The number of the `evaluate` that wrote it.
 
 
-def save_groups(path: epath.PathLike, groups: Iterable[Group]) -> None:
-    """Replaces `path` with the groups as JSON Lines, in one rename."""
+def save_groups(path: epath.PathLike, groups: Iterable[Group], whole_results: bool = False) -> None:
+    """Replaces `path` with the groups as JSON Lines, in one rename.
+
+    A tool result that was cut is stored as the model saw it, and with `whole_results` also whole.
+    """
     lines = []
     for group in groups:
         tasks = tuple(map(_as_stored, group.tasks))
-        chains = tuple(tuple(map(_without_tokens, chain)) for chain in group.chains)
+        chains = tuple(tuple(_slimmed(t, whole_results) for t in chain) for chain in group.chains)
         stored = to_data(Group(tasks, chains)) | {"format_version": _FORMAT_VERSION}
         lines.append(json.dumps(stored) + "\n")
     draft = epath.Path(path).with_suffix(".tmp")
@@ -257,11 +260,13 @@ def _as_stored(task: Task) -> Task:
     return replace(task, reference=None if task.reference is None else str(task.reference), ties=())
 
 
-def _without_tokens(episode: Trajectory) -> Trajectory:
-    conversations = (
-        Conversation(tuple(replace(message, tokens=None) for message in said.messages))
-        for said in episode.conversations
-    )
+def _slimmed(episode: Trajectory, whole_results: bool) -> Trajectory:
+    """Returns the episode without its tools and token ids, and perhaps its whole results."""
+
+    def slim(message: Message) -> Message:
+        return replace(message, tokens=None, whole=message.whole if whole_results else "")
+
+    conversations = (Conversation(tuple(map(slim, x.messages))) for x in episode.conversations)
     return replace(episode, conversations=tuple(conversations))
 
 

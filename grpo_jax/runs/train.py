@@ -29,7 +29,7 @@ from grpo_jax.runs.config import with_plugins
 from grpo_jax.runs.inputs import Inputs
 from grpo_jax.runs.workdir import Busy, Workdir, locked, require_free
 from grpo_jax.tasks.suite import Suite
-from grpo_jax.training import concurrency, evaluation, hosts, policy
+from grpo_jax.training import concurrency, diagnosis, evaluation, hosts, policy
 from grpo_jax.training.checkpoint import Checkpoints, Progress
 from grpo_jax.training.judges import Judges, for_suite
 from grpo_jax.training.lookahead import Lookahead
@@ -219,6 +219,8 @@ class _Run:
 
     async def _train(self, state: State, at: Progress) -> Progress:
         config, health = self.config, Health()
+        diagnosed = diagnosis.Diagnosis(config, self.suite.demonstrate is not None)
+        diagnosed.stop_if_hopeless(at, self.workdir.path)
         if at.step < config.grpo.steps:
             _log.info("Compiling.")
             self.trainee.warm_up(state)
@@ -232,15 +234,18 @@ class _Run:
                 state, at, groups, metrics = await self.trainer.step(state, at, self.ahead)
                 self._record(at.step, metrics)
                 await self._call(self._transcribe, f"step_{at.step:05d}", groups)
+                at = diagnosis.note_cut_results(config, at, groups)
+                if isinstance(self.trainee, LanguageTrainee):  # Others need no advantages.
+                    at = diagnosed.review(at, groups, metrics)
                 for warning in health.observe(metrics):
-                    _log.warning(warning)
-                    at = replace(at, warnings=[*at.warnings, f"Step {at.step}: {warning}"])
+                    at = diagnosis.warn(at, warning)
                 advance(note=headline(metrics))
 
                 is_late = time.monotonic() - self._saved > 60 * config.system.checkpoint_minutes
                 is_late = await self._call(hosts.on_any, is_late)
                 is_due = is_late or at.step % config.system.checkpoint_every == 0
-                at = await self._keep(state, at, is_due)
+                at = await self._keep(state, at, is_due or diagnosed.is_hopeless(at))
+                diagnosed.stop_if_hopeless(at, self.workdir.path)
                 if await self._call(hosts.on_any, bool(got)):
                     self._stop(state, at, got[0] if got else signal.SIGTERM)
         return at
@@ -298,6 +303,8 @@ class _Run:
             "inputs": self.given.digests(),
             "best_step": at.best_step,
             "skipped_updates": at.skipped_updates,
+            "steps_without_gradient": at.steps_without_gradient,
+            "cut_results": at.cut_results,
             "warnings": at.warnings,
         }
         if self.store is not None and self.config.reuse.queries:
@@ -336,7 +343,8 @@ class _Run:
         if hosts.is_leader():
             stem = self.workdir.local / "trajectories" / name
             write_groups(stem.with_suffix(".txt"), groups)
-            save_groups(stem.with_suffix(".jsonl"), groups)
+            # A resume scores the tests again, so they keep what the rewards saw.
+            save_groups(stem.with_suffix(".jsonl"), groups, whole_results=name.startswith("test_"))
 
 
 @contextlib.contextmanager

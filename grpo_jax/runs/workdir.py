@@ -39,7 +39,7 @@ from grpo_jax.types import InputError
 _FORMAT_VERSION = 2
 _UNCHANGED_FORMATS = {"sweep": 1}
 _FREE_ON_RESUME = re.compile(
-    r"(system|remote)\..*|.*\.(base_url|api_key_env)|data\.search_url"
+    r"(system|remote)\..*|.*\.(base_url|api_key_env)|data\.search_url|grpo\.stop_without_gradient"
     r"|sandbox\.(concurrency|max_open|allow_unisolated)"
 )
 # Such an address may move. But to have one or not decides which model or tools a run has.

@@ -41,6 +41,7 @@ _MODULES = """art_e enron enron_web function_calling gsm8k helpdesk hotpotqa inc
 _BUILT_IN = {name: f"grpo_jax.tasks.{name}:build" for name in _MODULES.split()} | {
     "mail_questions": "grpo_jax.tasks.art_e:build_mail_questions"
 }
+_CALL_TOKENS = 32  # About the least that a call and its result take.
 
 
 def _no_stream(n: int, seed: int) -> Sequence[Task]:
@@ -183,13 +184,25 @@ def data_path(
 
 
 async def check_prompts(config: ConfigDict, suite: Suite, chat: ChatFormat) -> None:
-    """Refuses a prompt past the context, or too long a stream, now rather than hours later."""
+    """Refuses a prompt past the context, or too long a stream, now rather than hours later.
+
+    It also refuses tools that leave no task the room for a call.
+    """
     stream = suite.stream(config.reuse.queries, config.data.seed) if config.reuse.queries else ()
+    agent, context, measured = config.agent, config.model.context, []
     for task in (*suite.train, *suite.validation, *suite.test, *stream):
         async with suite.environment.open(task.blind()) as session:
-            length = len(chat.prompt(opening(task, session), session.tools, config.agent.thinking))
-        if length >= config.model.context:
-            raise ContextOverflow(
-                f"The prompt of task {task.id} has {length} tokens, which leaves no room in "
-                f"model.context={config.model.context}."
-            )
+            messages, tools = opening(task, session), session.tools
+        measured.append((len(chat.prompt(messages, tools, agent.thinking)), task, messages, tools))
+    if not measured:
+        return
+    length, task, messages, tools = max(measured, key=lambda found: found[0])
+    room = context - min(found[0] for found in measured)
+    if length >= context or (tools and room < min(agent.max_tokens, _CALL_TOKENS)):
+        share = length - len(chat.prompt(messages, (), agent.thinking))
+        of_tools = f" The tools' descriptions take {share} of them." if tools else ""
+        raise ContextOverflow(
+            f"The prompt of task {task.id} has {length} tokens, which leaves no room in "
+            f"model.context={context}.{of_tools} Shorten it, or raise model.context to "
+            f"{length + agent.max_turns * agent.max_tokens}, and further for the tools' results."
+        )

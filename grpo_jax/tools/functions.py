@@ -5,6 +5,8 @@ import contextlib
 import functools
 import inspect
 import json
+import logging
+import traceback
 from collections.abc import (
     AsyncIterator,
     Awaitable,
@@ -20,8 +22,14 @@ from typing import Any
 import pydantic
 import pydantic_core
 
-from grpo_jax.text import replace_surrogates
+from grpo_jax.text import masked, printable, replace_surrogates
 from grpo_jax.types import InputError, Message, Session, Task, Tool, ToolCall
+
+# The modules whose frames lie between a call and the tool's own code.
+_CALLERS = (__name__, "grpo_jax.tasks.own", "asyncio.", "concurrent.")
+_SHOWN_CHARS = 500  # Of each line of a traceback, which may quote a whole result.
+
+_log = logging.getLogger(__name__)
 
 
 class ToolError(Exception):
@@ -75,7 +83,8 @@ class FunctionTool:
     """Makes a tool from a function's name, docstring and type hints.
 
     Arguments listed in `bound` are not shown: the session supplies them from the task's context, so
-    the model cannot choose, say, another mailbox.
+    the model cannot choose, say, another mailbox. The function's first exception is logged with its
+    traceback, since the model gets only its last line and a bug would otherwise pass unseen.
     """
 
     def __init__(
@@ -83,6 +92,7 @@ class FunctionTool:
     ) -> None:
         self._function = function
         self._bound = tuple(bound)
+        self._has_raised = False
         self._signature = inspect.signature(function, eval_str=True)
         # Pydantic reserves names such as `_id` and `model_config`, so each is only an alias.
         shown = (p for p in self._signature.parameters.values() if p.name not in bound)
@@ -131,11 +141,32 @@ class FunctionTool:
         parameters = self._signature.parameters.values()
         positional = [values.pop(p.name) for p in parameters if p.kind is p.POSITIONAL_ONLY]
         call = functools.partial(self._function, *positional, **values)
-        if inspect.iscoroutinefunction(self._function):
-            result = await on_loop(call())
-        else:
-            result = await in_thread(call)
-        return result if isinstance(result, str) else as_json(result)
+        try:
+            if inspect.iscoroutinefunction(self._function):
+                result = await on_loop(call())
+            else:
+                result = await in_thread(call)
+            return result if isinstance(result, str) else as_json(result)
+        except Exception as error:
+            if not (self._has_raised or isinstance(error, ToolError)):
+                self._has_raised = True
+                _log_first_exception(self.spec.name, arguments, error)
+            raise
+
+
+def _log_first_exception(name: str, arguments: str, error: Exception) -> None:
+    """Logs a tool's exception with the traceback from the tool's own frame on."""
+    frames = error.__traceback__
+    while frames and frames.tb_frame.f_globals.get("__name__", "").startswith(_CALLERS):
+        frames = frames.tb_next
+    told = "".join(traceback.format_exception(type(error), error, frames))
+    _log.warning(
+        "The tool %s raised an exception on the arguments %s. The model gets it as an error, and "
+        "later ones are only counted, in tool_errors.\n%s",
+        name,
+        printable(masked(arguments)[:_SHOWN_CHARS]),
+        "\n".join(printable(line[:_SHOWN_CHARS]) for line in masked(told).splitlines()),
+    )
 
 
 def as_json(value: Any) -> str:

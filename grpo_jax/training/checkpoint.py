@@ -25,6 +25,8 @@ class Progress:
     tasks_drawn: int = 0
     memory_position: int = 0
     skipped_updates: int = 0
+    steps_without_gradient: int = 0
+    cut_results: int = 0  # Tool results in training of which the model saw only the start.
     always_solved: list[int] = field(default_factory=list)  # Chains that the curriculum dropped.
     best_step: int = 0
     best_success: float = -1.0
