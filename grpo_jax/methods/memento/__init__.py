@@ -20,6 +20,7 @@ from ml_collections import ConfigDict
 from grpo_jax import methods, seeds
 from grpo_jax.learning.learner import State
 from grpo_jax.memory.embedders import load_embedder
+from grpo_jax.methods.memento import bank
 from grpo_jax.methods.memento.agent import (
     CaseAgent,
     CaseTrajectory,

@@ -54,6 +54,13 @@ _WRONG_TABLE_SHARE = 0.25
 _STRING_OR_NAME = re.compile(r"'[^']*'|\"[^\"]*\"|\w+\b(?!\s*[.(])")
 
 
+class SqlReference(TypedDict):
+    """The `Task.reference` of a question about a database, as plain JSON."""
+
+    sql: str
+    shown: str  # A spelling with the same result, for demonstrations.
+
+
 class _Unusable(Exception):
     """A question that cannot be scored. Its arguments are the reason and the details."""
 
@@ -144,13 +151,6 @@ def _reference(question: SqlQuestion, database: SqlDatabase) -> SqlReference:
             if same_answer(database.run(spelling, MAX_ROWS), gold, question.sql):
                 return {"sql": question.sql, "shown": spelling}
     return {"sql": question.sql, "shown": question.sql}
-
-
-class SqlReference(TypedDict):
-    """The `Task.reference` of a question about a database, as plain JSON."""
-
-    sql: str
-    shown: str  # A spelling with the same result, for demonstrations.
 
 
 def verify(databases: Mapping[str, SqlDatabase], task: Task, trajectory: Trajectory) -> Verdict:
