@@ -5,12 +5,13 @@ A data set is a function `(config) -> Suite`. The helpers at the end are for wri
 
 import collections
 import contextlib
+import itertools
 import pkgutil
 import tempfile
-from collections.abc import Awaitable, Callable, Iterator, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Literal
+from typing import Literal, TypeVar
 
 from ml_collections import ConfigDict
 
@@ -36,6 +37,8 @@ from grpo_jax.types import (
 # A "correct" demonstration solves its task. A "format" one only shows how calls and answers are
 # written: what the suite is meant to teach, such as which tool to call, is left to chance.
 DemonstrationKind = Literal["format", "correct"]
+
+_Drawn = TypeVar("_Drawn")
 
 _MODULES = """art_e enron enron_web function_calling gsm8k helpdesk hotpotqa incidents own sql"""
 _BUILT_IN = {name: f"grpo_jax.tasks.{name}:build" for name in _MODULES.split()} | {
@@ -161,6 +164,25 @@ async def play(
 def split_sizes(config: ConfigDict) -> dict[str, int]:
     """Returns how many tasks the config asks for in each split."""
     return {split: config.data[f"num_{split}"] for split in ("train", "validation", "test")}
+
+
+def take(generated: Iterable[_Drawn], count: int, split: str, source: str) -> list[_Drawn]:
+    """Returns the first `count` tasks that were generated from `source`, or refuses too few."""
+    if count < 0:
+        raise InputError(f"The number of {split} tasks cannot be {count}.")
+    if len(drawn := list(itertools.islice(generated, count))) < count:
+        raise InputError(
+            f"{source} yields only {len(drawn)} distinct {split} tasks, and {count} are needed. "
+            "Ask for fewer, or give more data."
+        )
+    return drawn
+
+
+def existing(path: str, missing: str, forms: str) -> Path:
+    """Returns the user's path, or says what is `missing` there and which `forms` would do."""
+    if not path or not (found := Path(path).expanduser()).exists():
+        raise InputError(f"There is {missing} at {path!r}. Give {forms}.")
+    return found
 
 
 def cache_dir(config: ConfigDict) -> str:
