@@ -3,6 +3,7 @@
 from setuptools import find_packages, setup
 
 BESIDE = ["experiments", "configs"]
+POSTGRES = ["psycopg[binary]>=3.2", "psycopg-pool>=3.2"]
 
 setup(
     name="grpo-jax",
@@ -78,7 +79,9 @@ setup(
         "cuda": ["jax[cuda12]"],
         "tpu": ["jax[tpu]", "gcsfs"],
         "gcs": ["gcsfs"],
+        "postgres": POSTGRES,
         "test": [
+            *POSTGRES,
             "anthropic",
             "import-linter>=2.18",
             "hypothesis",

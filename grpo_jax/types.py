@@ -21,6 +21,10 @@ class ContextOverflow(InputError):
     """A conversation does not fit the model's context."""
 
 
+class StoreUnavailable(RuntimeError):
+    """A store's database is down, slow or full. The same call may succeed later."""
+
+
 class Stopped(Exception):
     """A signal stopped a run, which was saved first."""
 
