@@ -6,9 +6,9 @@ retry after an error.
 """
 
 import json
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Literal
+from typing import Any, Literal
 
 from grpo_jax.memory.records import digest
 from grpo_jax.reuse.lookups.calibration import MIN_SCORE, Scored
@@ -22,6 +22,9 @@ from grpo_jax.types import Message, ToolCall
 MAX_READS_IN_A_ROW = 10  # Then the model writes a turn.
 _MAX_RETRIES = 2  # How often the same request gets the same look-up again.
 _MAX_HISTORY = 512
+_MAX_CARRIED = 1024  # Digests of each kind, since a caller may use one conversation id for ever.
+_SETS = ("served", "made", "repeated", "planned", "withheld")
+_PLAIN = ("scope", "in_a_row", "retries", "is_audited", "has_ignored")
 
 Code = Literal["look_up", "audit", "too_little_learned", "no_useful_read", "waste_budget"]
 
@@ -81,6 +84,20 @@ class OpenConversation:
     withheld: frozenset[str] = frozenset()
     has_ignored: bool | None = None
     entries: frozenset[str] = frozenset()
+
+    def to_json(self) -> dict[str, Any]:
+        """Returns the guards and the audit, for another process. It leaves out all text."""
+        sets = {name: sorted(getattr(self, name))[:_MAX_CARRIED] for name in _SETS}
+        plain = {name: getattr(self, name) for name in _PLAIN}
+        return sets | plain | {"last": [self.last[0], sorted(self.last[1])]}
+
+    def resume(self, data: Mapping[str, Any]) -> None:
+        """Takes up what `to_json` gave. The history stays as this process has seen it."""
+        for name in _SETS:
+            setattr(self, name, frozenset(data[name]))
+        for name in _PLAIN:
+            setattr(self, name, data[name])
+        self.last = (data["last"][0], frozenset(data["last"][1]))
 
     def choose(self, request: ChatRequest, policy: LookupPolicy) -> Lookup:
         """Returns the reads that reach the policy's threshold, and that no guard stops."""
