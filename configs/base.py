@@ -23,8 +23,8 @@ def get_config() -> ConfigDict:
     config.extra = ConfigDict(type_safe=False)
 
     config.model = model = ConfigDict()
-    # The policy, of the Llama, Qwen2 or Qwen3 family in safetensors: a name on the Hugging Face
-    # Hub, NAME@REVISION, a folder, or "random:SHAPE" for random weights.
+    # The policy: a name on the Hugging Face Hub, NAME@REVISION, a folder, or "random:SHAPE" for
+    # random weights. docs/reference.md lists the families.
     model.name = "HuggingFaceTB/SmolLM2-135M-Instruct"
     # "float32", "bfloat16", or "auto": bfloat16 on a TPU and on GPUs from Ampere on, and float32 on
     # a CPU or a T4. Log-probs and optimiser state are always float32.
@@ -63,6 +63,9 @@ def get_config() -> ConfigDict:
     data.max_rows = 5  # The number of rows that an SQL query shows.
     data.result_chars = 600  # The number of characters that a result of your own tools shows.
     data.tool_seconds = 10.0  # The time limit of a query, a search or a call to your own tool.
+    # Your `agent(row, endpoint)` has hung once it has neither called the model nor returned for
+    # this long. 0 is six times `tool_seconds`.
+    data.agent_seconds = 0.0
 
     config.agent = agent = ConfigDict()
     agent.max_turns = 4  # The maximum number of the model's turns in an episode.

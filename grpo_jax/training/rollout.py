@@ -11,6 +11,7 @@ from grpo_jax.types import (
     Chain,
     Environment,
     Group,
+    InputError,
     Memory,
     MemoryUse,
     Options,
@@ -62,3 +63,16 @@ class Rollout:
 
         chains = await concurrency.gather(*map(chain, range(len(memories))))
         return Group(tuple(tasks), tuple(chains), seed)
+
+
+def require_some_ran(episodes: Sequence[Trajectory], where: str) -> None:
+    """Raises an `InputError` with one's traceback, if the agent failed in all of these episodes."""
+    errors = [
+        episode.notes.get("error")
+        for episode in episodes
+        if episode.status == "failed" or not episode.turns
+    ]
+    if episodes and len(errors) == len(episodes) and all(errors):
+        raise InputError(
+            f"Your agent failed in all {len(episodes)} episodes of {where}. The first:\n{errors[0]}"
+        )

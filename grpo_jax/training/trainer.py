@@ -29,7 +29,7 @@ from grpo_jax.sampling.local_model import LocalModel
 from grpo_jax.training import concurrency, hosts
 from grpo_jax.training.checkpoint import Progress
 from grpo_jax.training.judges import Judges
-from grpo_jax.training.rollout import Rollout
+from grpo_jax.training.rollout import Rollout, require_some_ran
 from grpo_jax.types import Chain, Group, Memory, Stage, Task, Trajectory
 
 if TYPE_CHECKING:
@@ -235,6 +235,8 @@ class Trainer:
         self, state: State, at: Progress, groups: Sequence[Group]
     ) -> tuple[State, Progress, Metrics]:
         """Learns from scored groups and remembers them. Returns the state, progress and metrics."""
+        chains = (chain for group in groups for chain in (*group.chains, *group.dropped))
+        require_some_ran(list(itertools.chain(*chains)), f"step {at.step + 1}")
         work = self.trainee.stop_acting()
         started = time.perf_counter()
         chosen = _untied(groups) if self.refills else groups

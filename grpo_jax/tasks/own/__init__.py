@@ -12,7 +12,7 @@ import functools
 import json
 import logging
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -23,12 +23,11 @@ from grpo_jax.data import tfds
 from grpo_jax.data.records import Placed, field_names, read_records, split_name
 from grpo_jax.data.splits import split_tasks
 from grpo_jax.examples import stockroom
-from grpo_jax.references import load_module
 from grpo_jax.tasks.own import scoring
-from grpo_jax.tasks.own.environment import OwnAgent, OwnEnvironment, read_module
+from grpo_jax.tasks.own.environment import OwnAgent, OwnEnvironment, OwnModule, load_task_file
 from grpo_jax.tasks.suite import Suite, data_path, split_sizes
 from grpo_jax.text import require_unmasked
-from grpo_jax.types import InputError, Task, Verifier
+from grpo_jax.types import Agent, InputError, LanguageModel, Task, Verifier
 
 _SAMPLE = "prompts.jsonl"
 
@@ -40,7 +39,8 @@ def build(config: ConfigDict) -> Suite:
     require_unmasked(config, "data.mcp")
     data, server = config.data, None
     source = data.task_file or (stockroom.__name__ if data.sample and not data.path else "")
-    module = read_module(source, vars(load_module(source)) if source else {})
+    module = load_task_file(source)
+    agent = _agent(config, module)
     with data_path(config, "a file of prompts, or a TFDS data set", _write_sample) as path:
         if data.mcp:
             from grpo_jax.tools.mcp_client import McpServer  # The SDK takes a second to import.
@@ -56,10 +56,23 @@ def build(config: ConfigDict) -> Suite:
         environment=environment,
         verify=_verifier(module.rewards, tasks),
         demonstrate=None,
-        agent=OwnAgent,
+        agent=agent,
         rubric=module.rubric,
         **vars(splits),
     )
+
+
+def _agent(config: ConfigDict, module: OwnModule) -> Callable[[LanguageModel, int], Agent]:
+    """Returns the task file's own agent, or else the tool loop."""
+    if module.agent is None:
+        return OwnAgent
+    if config.data.mcp:
+        raise InputError(
+            "Your agent brings its own tools. Unset data.mcp, and connect it yourself."
+        )
+    from grpo_jax.tasks.own.agent import build_agent  # The server takes a second to import.
+
+    return build_agent(config, module.agent, module.user is not None)
 
 
 def _read_tasks(

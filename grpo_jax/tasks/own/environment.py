@@ -11,8 +11,10 @@ import contextlib
 import functools
 import inspect
 import logging
+import os
 import queue
 import threading
+import urllib.request
 from collections.abc import AsyncIterator, Callable, Collection, Coroutine, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, replace
@@ -20,7 +22,9 @@ from typing import TYPE_CHECKING, Any
 
 import pydantic
 
+from grpo_jax.agents.meaning import Seeded
 from grpo_jax.agents.tool_loop import ToolLoop
+from grpo_jax.references import load_module
 from grpo_jax.tasks.own.users import User, find_user, next_message, row_of
 from grpo_jax.tools.functions import (
     FunctionTool,
@@ -77,10 +81,34 @@ class OwnModule:
     episode: Callable[..., Any] | None
     final_state: Callable[..., Any] | None
     user: User | None
+    agent: Callable[..., Any] | None
+
+
+def load_task_file(source: str) -> OwnModule:
+    """Runs and checks a task file. If it has an `agent`, no proxy gets loopback traffic from now on.
+
+    An HTTP client reads the proxy variables when it is made, which may be as the file runs.
+    """
+    before = {name: os.environ.get(name) for name in ("no_proxy", "NO_PROXY")}
+    proxies = urllib.request.getproxies()
+    exempt = [host.strip() for host in proxies.pop("no", "").split(",") if host.strip()]
+    must_change = bool(source and proxies and not {"*", "127.0.0.1"} & set(exempt))
+    if must_change:
+        os.environ.update(dict.fromkeys(before, ",".join([*exempt, "127.0.0.1"])))
+    module = None
+    try:
+        return (module := read_module(source, vars(load_module(source)) if source else {}))
+    finally:
+        if must_change and not (module and module.agent):
+            for name in before:
+                os.environ.pop(name, None)
+            os.environ.update({name: value for name, value in before.items() if value is not None})
 
 
 def read_module(source: str, names: dict[str, Any]) -> OwnModule:
     """Checks the `names` that the task file `source` defines, before any work is done."""
+    if agent := _find_agent(source, names):  # It brings its own prompt and tools, in any form.
+        names = {**names, "SYSTEM_PROMPT": "", "TOOLS": [], "REPLAYABLE_TOOLS": []}
     try:
         given = _Names.model_validate(names)
     except pydantic.ValidationError as invalid:
@@ -101,8 +129,24 @@ def read_module(source: str, names: dict[str, Any]) -> OwnModule:
     tools = [_as_tool(source, function) for function in given.TOOLS]
     texts = (given.SYSTEM_PROMPT, given.RUBRIC)
     user = find_user(source, names, [*given.TOOLS, *given.REWARDS])
-    hooks = (given.episode, given.final_state, user)
+    hooks = (given.episode, given.final_state, user, agent)
     return OwnModule(*texts, tools, given.REPLAYABLE_TOOLS, given.REWARDS, *hooks)
+
+
+def _find_agent(source: str, names: dict[str, Any]) -> Callable[..., Any] | None:
+    """Returns the file's `agent(row, endpoint)`. A tool or a helper of that name is not one."""
+    agent, tools = names.get("agent"), names.get("TOOLS")
+    tools = tools if isinstance(tools, list | tuple) else []
+    if agent is None or inspect.ismodule(agent) or any(agent is tool for tool in tools):
+        return None
+    with contextlib.suppress(TypeError, ValueError):
+        signature = inspect.signature(agent)
+        state = {"state": None} if "state" in signature.parameters else {}
+        signature.bind({}, None, **state)
+        if "endpoint" in signature.parameters or not any(map(inspect.isfunction, tools)):
+            return agent
+    _log.warning("%s: agent is not called, since it is no function of (row, endpoint).", source)
+    return None
 
 
 def _name_of(function: Callable[..., Any]) -> str:
@@ -221,14 +265,14 @@ class OwnEnvironment:
     @contextlib.asynccontextmanager
     async def open(self, task: Task) -> AsyncIterator[Session]:
         """Opens a session, and runs the user's teardown when it ends."""
-        session = _Session(self, task)
+        session = OwnSession(self, task)
         try:
             yield session
         finally:
             await session.tear_down()
 
 
-class _Session:
+class OwnSession:
     """One episode's state and tools.
 
     The agent calls `set_up`, so that reading the prompt and the tools runs none of the user's code.
@@ -237,20 +281,21 @@ class _Session:
     def __init__(self, environment: OwnEnvironment, task: Task) -> None:
         self.instructions, self.tools = environment.module.system_prompt, environment.tools
         self._environment, self._task = environment, task
-        self._thread, self._cleanup, self._state = _EpisodeThread(), contextlib.ExitStack(), None
+        self._thread, self._cleanup, self.state = _EpisodeThread(), contextlib.ExitStack(), None
+        self.in_thread = self._thread.run
 
     async def set_up(self) -> None:
+        """Runs the user's `episode` up to its yield."""
         if episode := self._environment.module.episode:
             opening = functools.partial(contextlib.contextmanager(episode), row_of(self._task))
-            self._state = await self._hook(
-                "episode", lambda: self._cleanup.enter_context(opening())
-            )
+            self.state = await self._hook("episode", lambda: self._cleanup.enter_context(opening()))
 
     async def final_state(self) -> str:
+        """Returns the JSON of what the user's `final_state` makes of the state."""
         describe = self._environment.module.final_state
         if describe is None:
             return "null"
-        return await self._hook("final_state", lambda: as_json(describe(self._state))) or LOST_STATE
+        return await self._hook("final_state", lambda: as_json(describe(self.state))) or LOST_STATE
 
     async def ask_user(self, messages: Sequence[Message]) -> str | None:
         """Returns the reply of the task file's `user` to an answer, or None to end the episode."""
@@ -260,18 +305,20 @@ class _Session:
         return await next_message(user, self._task, messages, *runners)
 
     async def tear_down(self) -> None:
+        """Runs the rest of the user's `episode`."""
         with contextlib.closing(self._thread):
             if self._environment.module.episode:
                 await self._hook("episode", self._cleanup.close)
 
     async def call(self, call: ToolCall) -> Message:
+        """Returns a tool's result, or its error."""
         limits = self._environment.seconds, self._environment.characters
         return await bounded_result(call, self._run(call), *limits)
 
     async def _run(self, call: ToolCall) -> str:
         environment = self._environment
         if function := environment.functions.get(call.name):
-            supplied = {"state": self._state}
+            supplied = {"state": self.state}
             return await function.run(
                 call.arguments, supplied, self._thread.run, environment.loop.run
             )
@@ -307,8 +354,8 @@ class OwnAgent:
         self, task: Task, session: Session, memory: Memory | None, options: Options
     ) -> Trajectory:
         """Runs an episode, and stores its final state as JSON in the note `state`."""
-        assert isinstance(session, _Session)
+        assert isinstance(session, OwnSession)
         await session.set_up()
-        loop = ToolLoop(self.model, self.max_turns, session.ask_user)
+        loop = ToolLoop(Seeded(self.model), self.max_turns, session.ask_user)
         trajectory = await loop(task, session, memory, options)
         return replace(trajectory, notes={"state": await session.final_state()})
