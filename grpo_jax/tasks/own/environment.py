@@ -85,7 +85,7 @@ class OwnModule:
 
 
 def load_task_file(source: str) -> OwnModule:
-    """Runs and checks a task file. If it has an `agent`, no proxy gets loopback traffic from now on.
+    """Runs and checks a task file. If it has an `agent`, loopback is exempted from any proxy.
 
     An HTTP client reads the proxy variables when it is made, which may be as the file runs.
     """
