@@ -38,12 +38,11 @@ def get_config() -> ConfigDict:
     config.data = data = ConfigDict()
     # The tasks: the name of a suite in `grpo_jax.tasks`, "own" for your prompts, or a plug-in.
     data.name = _plugin("helpdesk")  # (config) -> Suite
-    # The suite's file or folder. "own" also reads a prepared TFDS data set: a folder, or tfds:NAME.
+    # The suite's file or folder. "own" also reads a data set: a folder, hf:NAME or tfds:NAME.
     data.path = ""
     # For "own": the column that holds each field, as "prompt=context+question,reference=answer".
     data.columns = ""
-    # For a TFDS data set: the splits to use, as "train=train[:5000],test=validation". Empty goes by
-    # their names.
+    # For a data set: which splits, as "train=train[:5000],test=validation". Empty goes by name.
     data.splits = ""
     data.task_file = ""  # For "own": a Python file with your tools, rewards and system prompt.
     # For "own": an MCP server's command, or its URL and perhaps " --token_env=VARIABLE".

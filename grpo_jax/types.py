@@ -206,15 +206,23 @@ Stage = Callable[[Group], Awaitable[Group]]
 
 @dataclass(frozen=True)
 class Verdict:
-    """Holds a verifier's judgement of one trajectory, which does not depend on its group."""
+    """Holds a verifier's judgement of one trajectory."""
 
     success: bool
-    reward: float  # From 0 to 1, with part credit.
+    reward: float | None  # With part credit, and usually from 0 to 1. None is "not scored".
     right_tools: bool | None  # It called the tools that the task needs, and no other, if known.
     measures: Mapping[str, float] = field(default_factory=dict)  # Whatever else is to be reported.
 
 
 Verifier = Callable[[Task, Trajectory], Verdict]
+
+
+@runtime_checkable
+class GroupVerifier(Protocol):
+    """Is a verifier that can also score several attempts at once, and without blocking."""
+
+    async def score(self, task: Task, attempts: Sequence[Trajectory]) -> list[Verdict]:
+        """Returns a verdict on each attempt."""
 
 
 @dataclass(frozen=True)

@@ -9,6 +9,7 @@ Messages may be OpenAI's (chat or Responses) or Anthropic's. The file may be any
   a later request repeats and continues is part of that conversation.
 - A message, which may be under `message`. Its `conversation_id` or `session_id` says whose it is.
   Without one, a system message begins a new conversation.
+- A line of a memory's export. An episode is a conversation, and any other entry is passed over.
 
 A value may be JSON inside a string, as a database exports it. Thinking is left out, neighbouring
 messages of the assistant become one turn, and a call without an id is given one.
@@ -16,6 +17,7 @@ messages of the assistant become one turn, and a call without an id is given one
 
 import collections
 import gzip
+import itertools
 import json
 import logging
 import re
@@ -25,10 +27,11 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from grpo_jax.clients import anthropic_wire
+from grpo_jax.clients import anthropic_wire, openai_wire
 from grpo_jax.data import records
 from grpo_jax.memory.records import digest
-from grpo_jax.types import InputError
+from grpo_jax.records import from_data, reading
+from grpo_jax.types import Entry, InputError, Options, Trajectory
 
 Fields = Mapping[str, Any]
 
@@ -42,6 +45,9 @@ _ITEMS = ("function_call", "function_call_output", "reasoning")  # Of Responses.
 _TEXTS = ("text", "input_text", "output_text")
 _IMAGES = ("image", "image_url", "input_image")
 _THOUGHTS = (*anthropic_wire.THINKING, "reasoning")
+_EXPORT_FIELDS = frozenset(["partition", "kind", "query", "payload"])
+_EXPORT_VERSION = 2
+_RATED_KINDS, _UNRATED_KINDS = ("success", "failure"), ("unrated", "served")
 _MALFORMED = (LookupError, TypeError, AttributeError)
 
 _log = logging.getLogger(__name__)
@@ -59,6 +65,7 @@ class LoggedConversation:
       reward: from 0 to 1, or None if it was not rated.
       id: the log's own name for it, if there is one.
       settings: the request's `temperature`, `parallel_tool_calls` and `thinking`, if it has them.
+      entry: the memory's entry, if the log is an export.
     """
 
     place: str
@@ -69,6 +76,7 @@ class LoggedConversation:
     reward: float | None = None
     id: str = ""
     settings: Fields = field(default_factory=dict)
+    entry: Entry | None = None
 
 
 def read_conversations(*files: Path) -> list[LoggedConversation]:
@@ -76,13 +84,53 @@ def read_conversations(*files: Path) -> list[LoggedConversation]:
     found = []
     for place, record in (p for file in files for p in _with_messages_gathered(_records(file))):
         try:
-            found.append(_conversation(place, record))
+            if record.keys() >= _EXPORT_FIELDS:
+                found += _exported(place, record)
+            else:
+                found.append(_conversation(place, record))
         except _MALFORMED as error:
-            lacking = f" It lacks {error}." if isinstance(error, KeyError) else ""
-            raise InputError(
-                f"{place}: a message or tool is in neither OpenAI's nor Anthropic's form.{lacking}"
-            ) from None
+            raise _malformed(place, error) from None
     return records.require_records(_joined(found), files)
+
+
+def read_messages(place: str, said: Any) -> list[dict[str, Any]]:
+    """Returns a list of messages in the form that `LoggedConversation.messages` has."""
+    if not isinstance(said, list) or not all(map(_is_message, said := [*map(_unpacked, said)])):
+        raise InputError(f"{place}: expected a list of messages that each have a role and content.")
+    try:
+        return list(_conversation(place, {"messages": said}).messages)
+    except _MALFORMED as error:
+        raise _malformed(place, error) from None
+
+
+def _malformed(place: str, error: Exception) -> InputError:
+    lacking = f" It lacks {error}." if isinstance(error, KeyError) else ""
+    return InputError(
+        f"{place}: a message or tool is in neither OpenAI's nor Anthropic's form.{lacking}"
+    )
+
+
+def _exported(place: str, record: Fields) -> list[LoggedConversation]:
+    """Returns the conversations in a line of a memory's export, less any turn that was cut off."""
+    if record["kind"] not in (*_RATED_KINDS, *_UNRATED_KINDS):
+        return []
+    with reading(place, {"format_version": 1, **record}, _EXPORT_VERSION) as line:
+        entry = from_data(Entry, line)
+        episode = from_data(Trajectory, entry.payload["trajectory"])
+        caller, model = (
+            [entry.payload["context"], entry.payload.get("asker")],
+            entry.payload["model"],
+        )
+    found = []
+    for said in episode.conversations:
+        whole = list(itertools.takewhile(lambda message: not message.truncated, said.messages))
+        request = openai_wire.write_request(model, whole, said.tools, Options())
+        opening = next((message.content for message in whole if message.role == "user"), "")
+        conversation = _conversation(place, {k: request.get(k) for k in ("messages", "tools")})
+        reward = entry.reward if entry.kind in _RATED_KINDS else None
+        id = digest([caller, opening])  # A later round has the earlier ones as its history.
+        found.append(replace(conversation, model=model, reward=reward, id=id, entry=entry))
+    return found
 
 
 def _records(file: Path) -> Iterator[records.Placed]:
@@ -92,7 +140,8 @@ def _records(file: Path) -> Iterator[records.Placed]:
             content = gzip.decompress(content)
         except (OSError, EOFError, zlib.error) as error:
             raise InputError(f"Cannot unpack {file}: {error}.") from None
-    if re.match(r"\s*\[\s*\[", text := records.decode(str(file), content)):
+    text = "" if records.is_parquet(content) else records.decode(str(file), content)
+    if re.match(r"\s*\[\s*\[", text):
         return ((place, {"messages": v}) for place, v in records.json_values(str(file), text))
     return records.parse_records(str(file), content, ["messages"], _ALIASES)
 
@@ -229,6 +278,8 @@ def _as_chat(place: str, message: Fields) -> list[dict[str, Any]]:
     old_style = [{"function": old}] if (old := message.get("function_call")) else []
     if calls := _unpacked(message.get("tool_calls")) or old_style:
         chat[-1]["tool_calls"] = list(map(_chat_call, calls))
+    if role == "assistant" and message.get("weight") == 0:  # OpenAI's mark of a turn not to learn.
+        chat[-1]["weight"] = 0
     return chat
 
 
@@ -243,6 +294,8 @@ def _are_parts(content: Any, role: str) -> bool:
 def _chat_call(call: Fields) -> dict[str, Any]:
     function = call.get("function") or call
     arguments = function.get("arguments") or function.get("args") or "{}"
+    if isinstance(arguments, dict):  # Arrow gives each call the arguments of all, as None.
+        arguments = {name: value for name, value in arguments.items() if value is not None}
     text = arguments if isinstance(arguments, str) else json.dumps(arguments, ensure_ascii=False)
     function = {"name": str(function["name"]), "arguments": text}
     return {"id": call.get("id"), "type": "function", "function": function}
@@ -273,6 +326,8 @@ def _with_turns_joined(messages: Sequence[dict[str, Any]]) -> list[dict[str, Any
             turn["content"] = [p for content in both for p in anthropic_wire.blocks_of(content)]
         if "tool_calls" in message:
             turn["tool_calls"] = turn.get("tool_calls", []) + message["tool_calls"]
+        if "weight" in message:
+            turn["weight"] = message["weight"]
     return joined
 
 

@@ -1,4 +1,4 @@
-"""Reads records from JSON, JSON Lines, CSV or TSV, each with its place for error messages.
+"""Reads records from JSON, JSON Lines, CSV, TSV or Parquet, each with its place for messages.
 
 Text may be UTF-8, UTF-16 or UTF-32, with any line ends. Field names are read in lower case, with
 `_` for a space. Values are kept as written. A file is held in memory whole.
@@ -12,6 +12,8 @@ line, empty rows, a trailing separator, a repeated header, and up to 20 lines of
 header. Cells are text without the spaces around them, and an unnamed column is `column_N`. A row
 with too many or too few cells, an unclosed quote and a repeated column are refused. In TSV too, a
 cell that starts with a quote is a quoted cell.
+
+Parquet's values become JSON data: a date or a decimal is text, and NaN is an empty value.
 """
 
 import collections
@@ -19,6 +21,7 @@ import csv
 import itertools
 import json
 import logging
+import math
 import re
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from pathlib import Path
@@ -49,9 +52,11 @@ _Item = TypeVar("_Item")
 _log = logging.getLogger(__name__)
 
 
-def read_records(file: Path, columns: Collection[str] = ()) -> Iterator[Placed]:
+def read_records(
+    file: Path, columns: Collection[str] = (), aliases: Mapping[str, str] | None = None
+) -> Iterator[Placed]:
     """Yields the records of a file with their places. See `parse_records`."""
-    return parse_records(str(file), read_bytes(file), columns)
+    return parse_records(str(file), read_bytes(file), columns, aliases)
 
 
 def parse_records(
@@ -65,11 +70,48 @@ def parse_records(
     A table is read only if `columns` is given, since they identify its header. `aliases` maps other
     names of a field to the one that records get.
     """
+    if is_parquet(content):
+        return _parquet_records(name, content, aliases or {})
     text = decode(name, content)
     if columns and not _JSON_START.match(text):
         lines = (line[0] for line in re.finditer(r".*\n|.+", text))
         return csv_records(name, lines, columns, aliases or {})
     return _json_records(name, text, columns, aliases or {})
+
+
+def is_parquet(content: bytes) -> bool:
+    """Returns whether a file is Parquet, whose first page follows its mark. Text has no 0x15."""
+    return content.startswith((b"PAR1\x15", b"PAR1\x00")) or content[:4] == b"PAR1" == content[-4:]
+
+
+def _parquet_records(name: str, content: bytes, aliases: Mapping[str, str]) -> Iterator[Placed]:
+    import pyarrow.parquet  # Few files need it.
+
+    try:
+        table = pyarrow.parquet.ParquetFile(pyarrow.BufferReader(content)).read()
+        rows = table.to_pylist(maps_as_pydicts="strict")
+    except (pyarrow.ArrowException, OSError, KeyError, ValueError) as error:
+        cause = " ".join(str(error).split())[:200]
+        raise InputError(f"{name} is damaged or cut off, and not Parquet ({cause}).") from None
+    for number, row in enumerate(rows, start=1):
+        place = f"{name}, row {number}"
+        yield place, as_record(place, as_json_data(row), aliases)
+
+
+def as_json_data(value: Any) -> Any:
+    """Returns a value of Arrow's as JSON data. Bytes are read as UTF-8."""
+    match value:
+        case dict():
+            return {str(key): as_json_data(inner) for key, inner in value.items()}
+        case list() | tuple():
+            return list(map(as_json_data, value))
+        case bytes():
+            return value.decode(errors="replace")
+        case float() if math.isnan(value):
+            return None
+        case None | str() | int() | float():
+            return value
+    return str(value)
 
 
 def read_checked(file: Path, kind: type[_Row]) -> Iterator[_Row]:
@@ -328,12 +370,12 @@ def _json_records(
     name: str, text: str, columns: Collection[str], aliases: Mapping[str, str]
 ) -> Iterator[Placed]:
     for place, value in json_values(name, text):
-        record = _record(place, value, aliases)
+        record = as_record(place, value, aliases)
         if columns and has_surrogates(json.dumps(record, ensure_ascii=False)):
             raise InputError(f"{place}: a \\u escape is half of a character. Was the text cut?")
         if items := _rows_of_columns(record) or _wrapped_rows(record, columns, aliases):
             for number, item in enumerate(items, start=1):
-                yield f"{place}, item {number}", _record(f"{place}, item {number}", item, aliases)
+                yield f"{place}, item {number}", as_record(f"{place}, item {number}", item, aliases)
         else:
             yield place, record
 
@@ -356,7 +398,8 @@ def _wrapped_rows(
     return []
 
 
-def _record(place: str, value: Any, aliases: Mapping[str, str]) -> dict[str, Any]:
+def as_record(place: str, value: Any, aliases: Mapping[str, str]) -> dict[str, Any]:
+    """Returns a JSON object with its keys read as `field_names`, and refuses any other value."""
     if not isinstance(value, dict):
         raise InputError(f"{place}: expected a JSON object.")
     names = field_names(value, aliases)

@@ -22,7 +22,7 @@ from scipy.cluster.hierarchy import DisjointSet
 from grpo_jax import seeds
 from grpo_jax.data.records import require_records
 from grpo_jax.memory.records import digest
-from grpo_jax.types import InputError, Task
+from grpo_jax.types import InputError, Message, Task
 
 _HELD_OUT_SHARES = {"test": 0.25, "validation": 0.08}
 _MIN_SIZES = {"train": 1, "validation": 2, "test": 2}  # An interval needs two.
@@ -99,9 +99,26 @@ def _trained_ids(tasks: Sequence[Task]) -> set[str]:
     return {task.id for task, is_trained in zip(tasks, flags, strict=True) if is_trained}
 
 
+def wording(task: Task) -> str:
+    """Returns what a task asks: its prompt, or its conversation without the system messages."""
+    said = [message for message in task.messages if message.role != "system"]
+    return "\n".join(map(text_of, said)) if said else task.prompt
+
+
+def text_of(message: Message) -> str:
+    """Returns a message's text and calls, without the ids that two copies of it need not share."""
+    return " ".join([message.content, *(f"{c.name} {c.arguments}" for c in message.tool_calls)])
+
+
+def _setting(task: Task) -> dict[str, str]:
+    """Returns what a task is asked under: its context, and any system messages of its own."""
+    systems = [message.content for message in task.messages if message.role == "system"]
+    return {**task.context, "": "\n".join(systems)} if systems else dict(task.context)
+
+
 def _key(task: Task) -> str:
-    words = unicodedata.normalize("NFKC", task.prompt).casefold().split()
-    return f"{digest(words)[:16]}:{digest(dict(task.context))[:8]}"
+    words = unicodedata.normalize("NFKC", wording(task)).casefold().split()
+    return f"{digest(words)[:16]}:{digest(_setting(task))[:8]}"
 
 
 def _prompt(key: str) -> str:
@@ -110,12 +127,16 @@ def _prompt(key: str) -> str:
 
 @dataclass(frozen=True)
 class Splits:
-    """The tasks of each split, and `stream(n, seed)`, which draws queries outside training."""
+    """The tasks of each split, and `stream(n, seed)`, which draws queries outside training.
+
+    `spare` holds the held-out tasks for which their split's size left no room.
+    """
 
     train: Sequence[Task]
     validation: Sequence[Task]
     test: Sequence[Task]
     stream: Callable[[int, int], Sequence[Task]]
+    spare: Sequence[Task] = ()
 
 
 def split_tasks(
@@ -165,7 +186,8 @@ def split_tasks(
     unused = [task for name in dealt for task in dealt[name][sizes[name] :]]
     unused = [task for task in unused if task.id not in trained]
     untrained = [*unused, *chosen["validation"], *chosen["test"]]
-    return Splits(**chosen, stream=functools.partial(stream_from, untrained))
+    beyond = [task for name in _HELD_OUT_SHARES for task in dealt[name][sizes[name] :]]
+    return Splits(**chosen, stream=functools.partial(stream_from, untrained), spare=beyond)
 
 
 def stream_from(tasks: Sequence[Task], n: int, seed: int) -> list[Task]:
@@ -218,7 +240,7 @@ def _untrained_groups(
         if 2 * len(ids) <= len(tasks) and not any(id in trained for id in ids)
     ]
     # Not by id, which may hold a file's name or a line, and so change when the file is saved anew.
-    prompts = {task.id: task.prompt for task in tasks}
+    prompts = {task.id: wording(task) for task in tasks}
     return sorted(groups, key=lambda ids: seeds.derive(seed, min(prompts[id] for id in ids)))
 
 
@@ -242,7 +264,7 @@ def _remove_overlap(dealt: dict[str, list[Task]]) -> None:
     """Removes a question that several splits ask from all but the most held-out one."""
 
     def asked(task: Task) -> Hashable:
-        return tuple(task.prompt.casefold().split()), tuple(task.context.items())
+        return tuple(wording(task).casefold().split()), tuple(_setting(task).items())
 
     held_out: set[Hashable] = set()
     repeats: list[str] = []

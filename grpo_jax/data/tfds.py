@@ -61,7 +61,7 @@ def read_dataset(path: str, splits: Mapping[str, str]) -> Iterator[Placed]:
         else:
             builder = tfds.builder_from_directory(_prepared_folder(Path(path)))
         features = _without_media(path, builder.info.features, tfds.features)
-        chosen = _choose_splits(path, splits, list(builder.info.splits))
+        chosen = choose_splits(path, splits, list(builder.info.splits))
         for published, ours in chosen:
             for number, record in enumerate(_records(builder, published), start=1):
                 example = _as_json(features.deserialize_example_np(record), features, tfds.features)
@@ -101,7 +101,7 @@ def _prepared_folder(folder: Path) -> Path:
     return found[0]
 
 
-def _choose_splits(
+def choose_splits(
     path: str, given: Mapping[str, str], published: Collection[str]
 ) -> list[tuple[str, str]]:
     """Returns (the published split or slice, our split) for each one to read."""

@@ -41,6 +41,7 @@ _COLUMNS = {
 }
 _UNSCORED = {
     "refused": "refused by the provider, and not scored",
+    "unscored": "given None by every reward, and counted as no success",
     "unjudged": "left without a verdict by the judge, and counted as no success",
 }
 _MAX_PARTS = 20  # The rows of a breakdown in the terminal. The summary and a report have them all.

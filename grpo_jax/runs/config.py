@@ -51,6 +51,7 @@ _POSITIVE = """model.context model.lora_alpha
     system.max_batch system.prefill_tokens system.cache_block system.checkpoint_every"""
 _AT_MOST_ONE = "ppo.discount ppo.gae_lambda"
 _PATHS = ("data.path", "data.web_path", "data.mail_path", "data.task_file", "warm_start.run")
+_DATA_SETS = ("tfds:", "hf:")  # How a `data.path` starts that is a name.
 _AT_LEAST = {"grpo.group_size": 1, "data.num_test": 2, "data.num_validation": 2}
 _BELOW_ONE = "optimizer.b1 optimizer.b2 reuse.error_budget reuse.audit_rate"
 
@@ -144,7 +145,7 @@ def from_fields(values: Mapping[str, Any], *overrides: Mapping[str, Any]) -> Con
                 parent[key] = _typed(name, value, parent.get_type(key))
     for name in _PATHS:  # So that the run can be resumed or evaluated from anywhere.
         section, key = name.split(".")
-        if config[name] and "://" not in config[name] and not config[name].startswith("tfds:"):
+        if config[name] and "://" not in config[name] and not config[name].startswith(_DATA_SETS):
             config[section][key] = str(Path(config[name]).expanduser().absolute())
     _check(config)
     _check_plugins(config)
@@ -321,6 +322,8 @@ def _check(config: ConfigDict) -> None:
     if config.data.name != "own" and not references.is_plugin(config.data.name):
         for name in ("data.columns", "data.splits"):
             must(name, not values[name], "empty unless data.name=own")
-        must("data.path", not config.data.path.startswith("tfds:"), "a path unless data.name=own")
+        must(
+            "data.path", not config.data.path.startswith(_DATA_SETS), "a path unless data.name=own"
+        )
     if config.reuse.queries:
         must("reuse.embedder", bool(config.reuse.embedder), "set to serve reuse.queries")

@@ -214,7 +214,8 @@ def _changed(before: Mapping[str, str], now: Mapping[str, str]) -> list[str]:
 
 
 def _content(task: Task) -> str:
-    return json.dumps([task.prompt, dict(task.context), _plain(task.reference)], sort_keys=True)
+    content = [task.prompt, dict(task.context), _plain(task.reference)]
+    return json.dumps([*content, *map(to_data, task.messages)], sort_keys=True)
 
 
 def _plain(value: Any) -> Any:
@@ -280,8 +281,9 @@ def changes(run: Workdir, suite: Suite, check_scores: bool) -> list[str]:
             for episode in (e for e in episodes if e.status == "answered" and suite.verify):
                 assert suite.verify
                 now, then = suite.verify(new, episode), episode.rewards
+                reward = math.nan if now.reward is None else now.reward
                 if now.success != then.get("success", now.success) or not math.isclose(
-                    now.reward, then.get("verifier", now.reward)
+                    reward, then.get("verifier", reward)
                 ):
                     return [f"a stored answer to {old.id} now gets another score"]
     return []

@@ -23,24 +23,29 @@ def mix(weights: Mapping[str, float]) -> Stage:
 
 
 def unfinished_last() -> Stage:
-    """Returns a stage that lowers an unfinished attempt's `reward` to the worst finished one's.
-
-    Without this, a penalty that takes finished attempts below 0 would teach the policy not to
-    finish. An unfinished attempt with a reward above 0 keeps it.
-    """
+    """Returns a stage that applies `lower_unfinished` to the attempts at each task."""
 
     async def lower(task: Task, attempts: Sequence[Trajectory], seed: int) -> Outcome:
-        finished = (a.reward for a in attempts if a.status == "answered" and a.reward is not None)
-        worst = min(finished, default=0.0)
-
-        def lowered(attempt: Trajectory) -> Trajectory:
-            if attempt.status == "answered" or attempt.reward is None or attempt.reward > 0:
-                return attempt
-            return replace(attempt, reward=min(attempt.reward, worst))
-
-        return [lowered(attempt) for attempt in attempts], {}
+        return lower_unfinished(attempts), {}
 
     return per_task(lower)
+
+
+def lower_unfinished(attempts: Sequence[Trajectory]) -> list[Trajectory]:
+    """Returns the attempts, with an unfinished one's `reward` lowered to the worst finished one's.
+
+    Without this, a reward that takes finished attempts below 0 would teach the policy not to
+    finish. An unfinished attempt with a reward above 0 keeps it.
+    """
+    finished = (a.reward for a in attempts if a.status == "answered" and a.reward is not None)
+    worst = min(finished, default=0.0)
+
+    def lowered(attempt: Trajectory) -> Trajectory:
+        if attempt.status == "answered" or attempt.reward is None or attempt.reward > 0:
+            return attempt
+        return replace(attempt, reward=min(attempt.reward, worst))
+
+    return list(map(lowered, attempts))
 
 
 def overlong_penalty(limit: int, buffer: int) -> Stage:

@@ -45,7 +45,8 @@ Transcript = tuple[TranscriptStep, ...]
 def transcribe(task: Task, trajectory: Trajectory) -> Transcript:
     """Returns what a judge is shown of a trajectory: no rewards, no ids and no reasoning.
 
-    It leaves out the task's prompt, and always ends in an "answer" or "unfinished" step.
+    It leaves out the task's prompt, unless that is one message of a conversation. It always ends
+    in an "answer" or "unfinished" step.
     """
     steps: list[TranscriptStep] = []
     for conversation in trajectory.conversations:
@@ -61,7 +62,7 @@ def transcribe(task: Task, trajectory: Trajectory) -> Transcript:
                     steps.append(
                         TranscriptStep("call", CompactSyntax().write("", calls, conversation.tools))
                     )
-            elif message.content != task.prompt:
+            elif task.messages or message.content != task.prompt:
                 steps.append(TranscriptStep(message.role, message.content))
     if trajectory.status != "answered":
         return (*steps, TranscriptStep("unfinished", trajectory.status.replace("_", " ")))

@@ -65,6 +65,7 @@ class Suite:
       stream: `(n, seed) -> tasks`: fresh queries in the order that a deployed agent gets them.
       agent: `(model, max_turns) -> Agent`, which does these tasks unless a method has its own.
       rubric: what a judge is told, unless the config has a rubric.
+      spare: held-out tasks for which their split's size left no room.
     """
 
     environment: Environment
@@ -76,6 +77,7 @@ class Suite:
     stream: Callable[[int, int], Sequence[Task]] = _no_stream
     agent: Callable[[LanguageModel, int], Agent] = ToolLoop
     rubric: str = ""
+    spare: Sequence[Task] = ()
 
 
 def build_suite(config: ConfigDict, trained: TrainedTasks = NO_TASKS) -> Suite:

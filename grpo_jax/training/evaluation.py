@@ -10,11 +10,13 @@ from typing import Any
 from scipy.cluster.hierarchy import DisjointSet
 
 from grpo_jax import seeds
+from grpo_jax.data.splits import text_of
 from grpo_jax.memory.records import digest
 from grpo_jax.reporting import intervals, scores
 from grpo_jax.reporting.progress import progress
+from grpo_jax.stages.rewards import lower_unfinished
 from grpo_jax.stages.ruler import Judge, score_together, transcribe
-from grpo_jax.stages.verify import verdict_on
+from grpo_jax.stages.verify import verdicts_on
 from grpo_jax.training import hosts
 from grpo_jax.training.rollout import Rollout
 from grpo_jax.types import (
@@ -36,7 +38,7 @@ def by_verifier(verify: Verifier) -> Assess:
     """Returns an assessor that asks a verifier."""
 
     async def assess(task: Task, episode: Trajectory) -> Verdict:
-        return verdict_on(verify, task, episode)
+        return (await verdicts_on(verify, task, [episode]))[0]
 
     return assess
 
@@ -113,6 +115,10 @@ def summarise(groups: Sequence[Group]) -> dict[str, Any]:
     if cut := sum(bool(x.whole) for g in groups for t in g.trajectories for x in t.results):
         counts["cut_results"] = cut
     measured = _measures(groups)
+    if tasks and "reward" not in measured:
+        raise InputError(f"Your rewards gave None for all {len(tasks)} tasks, so none has a score.")
+    if unscored := len(tasks) - len(measured.get("reward", ())) - counts.get("unjudged", 0):
+        counts["unscored"] = unscored
     summary = {
         "n": len(tasks),
         **counts,
@@ -127,7 +133,7 @@ def summarise(groups: Sequence[Group]) -> dict[str, Any]:
 
 def tasks_digest(tasks: Iterable[Task]) -> str:
     """Returns a digest of the tasks. Two results can be paired only if theirs are equal."""
-    return digest([[task.id, task.prompt] for task in tasks])
+    return digest([[task.id, task.prompt, *map(text_of, task.messages)] for task in tasks])
 
 
 async def win_rate(judge: Judge, new: Sequence[Group], old: Sequence[Group]) -> dict[str, Any]:
@@ -152,13 +158,16 @@ def _assessed(episode: Trajectory, verdict: Verdict | None) -> Trajectory:
         return replace(episode, rewards={"success": 0.0}, reward=None)
     found = {**verdict.measures, "success": verdict.success, "right_tools": verdict.right_tools}
     rewards = {name: float(value) for name, value in found.items() if value is not None}
-    return replace(episode, rewards=rewards, reward=float(verdict.reward))
+    reward = None if verdict.reward is None else float(verdict.reward)
+    return replace(episode, rewards=rewards, reward=reward)
 
 
 def _measures(groups: Sequence[Group]) -> dict[str, dict[int, float]]:
     """Returns each measure's values, by the position of the task. A chain's is its first task's."""
     measured: dict[str, dict[int, float]] = collections.defaultdict(dict)
-    for position, episode in enumerate(e for group in groups for e in group.trajectories):
+    for position, episode in enumerate(
+        lower_unfinished([e for g in groups for e in g.trajectories])
+    ):
         for name, value in _measures_of(episode).items():
             measured[name][position] = value
     if any(len(group.tasks) > 1 for group in groups):

@@ -167,7 +167,7 @@ def test_damaged_missing_and_ambiguous_data_is_refused(prepared, as_tfrecord, tm
     refused(other, "prepare it again")
     refused(tmp_path, "holds 2 prepared data sets")
     (tmp_path / "empty").mkdir()
-    refused(tmp_path / "empty", "holds no prepared TFDS data set")
+    refused(tmp_path / "empty", "Give a folder of data files, or one that save_to_disk or TFDS")
 
 
 def test_columns_serve_files_too(tmp_path):

@@ -160,7 +160,7 @@ def test_references_score_if_there_are_any(tmp_path):
         ("TOOLS = [len, 3]", PROMPTS, "TOOLS"),
         ("def f(*words): pass\nTOOLS = [f]", PROMPTS, "f cannot be a tool"),
         ("REWARDS = [lambda completion: 1]", PROMPTS, "any of prompt, answer"),
-        ("REWARDS = [lambda answer: 7]", PROMPTS, "gave 7, not a number from 0 to 1"),
+        ("REWARDS = [lambda answer: '7']", PROMPTS, "gave '7', not a finite number or None"),
         ("def episode(row): yield row['x']", PROMPTS, "Your episode raised KeyError"),
     ],
 )

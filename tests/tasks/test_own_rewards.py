@@ -9,7 +9,7 @@ from grpo_jax import api
 from grpo_jax.reporting import metrics as tallies
 from grpo_jax.reporting.summary import print_table
 from grpo_jax.stages import base, rewards, verify
-from grpo_jax.tasks.own.scoring import by_name
+from grpo_jax.tasks.own.rewards import by_name
 from grpo_jax.testing import ScriptedModel, calling
 from grpo_jax.training import evaluation
 from grpo_jax.training.rollout import Rollout

@@ -25,6 +25,8 @@ import pydantic
 from grpo_jax.agents.meaning import Seeded
 from grpo_jax.agents.tool_loop import ToolLoop
 from grpo_jax.references import load_module
+from grpo_jax.tasks.own.rewards import Scoring, read_scoring
+from grpo_jax.tasks.own.scoring import LOST_STATE
 from grpo_jax.tasks.own.users import User, find_user, next_message, row_of
 from grpo_jax.tools.functions import (
     FunctionTool,
@@ -48,13 +50,9 @@ from grpo_jax.types import (
 if TYPE_CHECKING:
     from grpo_jax.tools.mcp_client import McpServer
 
-_REWARD_PARAMETERS = ("prompt", "answer", "reference", "row", "calls", "state", "status")
-
 _Job = tuple[Future[Any], Callable[[], Any]]
 
 _GRACE_SECONDS = 0.1  # How long the async tools' loop has to show that it is not blocked.
-
-LOST_STATE = ""  # In place of the final state's JSON.
 
 _log = logging.getLogger(__name__)
 
@@ -77,7 +75,7 @@ class OwnModule:
     rubric: str
     tools: Sequence[FunctionTool]
     replayable: Collection[str]
-    rewards: Sequence[Callable[..., Any]]
+    scoring: Scoring
     episode: Callable[..., Any] | None
     final_state: Callable[..., Any] | None
     user: User | None
@@ -119,18 +117,11 @@ def read_module(source: str, names: dict[str, Any]) -> OwnModule:
             _log.warning("%s: %s is not read. Did you mean %s?", source, name.lower(), name)
     if given.episode and not inspect.isgeneratorfunction(given.episode):
         raise InputError(f"{source}: episode(row) must set up, yield the state, and tear down.")
-    for reward in given.REWARDS:
-        unknown = inspect.signature(reward).parameters.keys() - set(_REWARD_PARAMETERS)
-        if unknown or inspect.iscoroutinefunction(reward):
-            raise InputError(
-                f"{source}: the reward {_name_of(reward)} must be a plain function of any of"
-                f" {', '.join(_REWARD_PARAMETERS)}."
-            )
     tools = [_as_tool(source, function) for function in given.TOOLS]
     texts = (given.SYSTEM_PROMPT, given.RUBRIC)
     user = find_user(source, names, [*given.TOOLS, *given.REWARDS])
     hooks = (given.episode, given.final_state, user, agent)
-    return OwnModule(*texts, tools, given.REPLAYABLE_TOOLS, given.REWARDS, *hooks)
+    return OwnModule(*texts, tools, given.REPLAYABLE_TOOLS, read_scoring(source, names), *hooks)
 
 
 def _find_agent(source: str, names: dict[str, Any]) -> Callable[..., Any] | None:

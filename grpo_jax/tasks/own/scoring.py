@@ -1,7 +1,7 @@
-"""Scores an episode by the user's reward functions, or else by the reference.
+"""Scores an answer by how well it matches a reference.
 
-Against a reference, words are compared after NFKC normalisation, without case or punctuation, and
-numbers by their exact value:
+Words are compared after NFKC normalisation, without case or punctuation, and numbers by their exact
+value:
 
     Same                            Different
     1,250 and 1250; 12.50 and 12.5  1,25 and 125 or 1.25, since a comma only groups digits
@@ -13,26 +13,15 @@ numbers by their exact value:
 Where 3.10 is a version and not a number, write a reward.
 """
 
-import contextlib
-import functools
-import inspect
-import itertools
-import json
-import numbers
 import re
-import statistics
 import unicodedata
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import replace
 from decimal import Decimal
 from typing import Any, NamedTuple
 
-import numpy as np
+from grpo_jax.types import Task, Trajectory, Verdict
 
-from grpo_jax.tasks.own.environment import LOST_STATE
-from grpo_jax.tasks.own.users import row_of
-from grpo_jax.types import InputError, Task, Trajectory, Verdict
+LOST_STATE = ""  # In place of the final state's JSON, if a tool that hung took the state along.
 
 _DASHES = dict.fromkeys(map(ord, "\u02d7\u2010\u2011\u2012\u2013\u2014\u2015\u2796"), "-")
 
@@ -45,13 +34,6 @@ _UNSPACED = re.compile("[\u3040-\u30ff\u3400-\u9fff]+")
 _QUOTIENT = re.compile(r"(?<![\d/])(\d+) ?/ ?(?=\d+(?![\d/]))")  # 3/4, but not 3/4/2016.
 # Commas may group thousands, or lakhs. Anything else, such as 007, 1,25 or 1.2.10, is a word.
 _NUMBER = re.compile(r"[-+]?(0|[1-9]\d*|[1-9]\d{0,2}(,\d\d)*(,\d{3})+|(?=\.))(\.\d+)?(e[-+]?\d+)?")
-
-Reward = Callable[..., Any]
-
-# The names that metrics, summaries and reports already use beside a user's rewards.
-_OUR_NAMES = """success reward verifier ruler length bonus mixed gain reward_gain chain_success
-    right_tools tool_accuracy used_tools had_tool_error turns tokens tied_groups
-    n tasks values positions clusters unjudged refused"""
 
 
 def _characters(*categories: str) -> str:
@@ -83,79 +65,11 @@ class _Token(NamedTuple):
     unit: str = ""  # A number's currency sign or percent sign.
 
 
-def verify(rewards: Mapping[str, Reward], task: Task, trajectory: Trajectory) -> Verdict:
-    """Scores an episode by the mean of the rewards, and measures each under its name.
-
-    Success is a finished episode with a 1 from each. An unfinished one is shown only to the rewards
-    that ask for its `status`, and gets 0 from the others.
-    """
-    is_finished, scores = trajectory.status == "answered", dict.fromkeys(rewards, 0.0)
-    if (state := trajectory.notes.get("state", "null")) != LOST_STATE:
-        known = {"prompt": task.prompt, "answer": trajectory.answer, "reference": task.reference}
-        known |= {"row": row_of(task), "calls": _calls(trajectory), "state": json.loads(state)}
-        known["status"] = trajectory.status
-        for name, reward in rewards.items():
-            if is_finished or asks_for(reward, "status"):
-                scores[name] = _score(name, reward, known, task)
-    success = is_finished and min(scores.values()) == 1
-    return Verdict(success, statistics.fmean(scores.values()), None, scores)
-
-
 def verify_by_reference(task: Task, trajectory: Trajectory) -> Verdict:
-    """Scores an episode by how well its answer matches the reference."""
-    return replace(verify({"reference": matches_reference}, task, trajectory), measures={})
-
-
-def asks_for(reward: Reward, parameter: str) -> bool:
-    """Returns whether a reward function has this parameter."""
-    return parameter in inspect.signature(reward).parameters
-
-
-def by_name(rewards: Sequence[Reward]) -> dict[str, Reward]:
-    """Gives each reward a distinct name to be reported under.
-
-    A lambda is `reward_N`, by its place in the list. A name that is already one of ours gets the
-    prefix `own_`, and a repeated one `_2`, `_3` and so on.
-    """
-    ours = {name + ending for name in _OUR_NAMES.split() for ending in ("", "_interval")}
-    named, taken = dict[str, Reward](), set[str]()
-    for place, reward in enumerate(rewards, 1):
-        stem = _own_name(reward) or f"reward_{place}"
-        stem = f"own_{stem}" if stem in ours else stem
-        options = itertools.chain([stem], (f"{stem}_{n}" for n in itertools.count(2)))
-        name = next(name for name in options if taken.isdisjoint([name, f"{name}_interval"]))
-        named[name] = reward
-        taken |= {name, f"{name}_interval"}
-    return named
-
-
-def _own_name(reward: Reward) -> str:
-    if isinstance(reward, functools.partial) and not hasattr(reward, "__name__"):
-        return _own_name(reward.func)
-    name = str(getattr(reward, "__name__", type(reward).__name__))
-    return "" if name == "<lambda>" else name
-
-
-def _calls(trajectory: Trajectory) -> list[dict[str, Any]]:
-    calls = []
-    for call, result in zip(trajectory.tool_calls, trajectory.results, strict=False):
-        arguments = {}
-        with contextlib.suppress(ValueError, TypeError):
-            arguments = dict(json.loads(call.arguments))
-        made = {"name": call.name, "arguments": arguments}
-        calls.append(made | {"result": result.content, "is_error": result.is_error})
-    return calls
-
-
-def _score(name: str, reward: Reward, known: dict[str, Any], task: Task) -> float:
-    where = f"Your reward {name}, for task {task.id},"
-    try:
-        score = reward(**{key: known[key] for key in inspect.signature(reward).parameters})
-    except Exception as error:
-        raise InputError(f"{where} raised {error!r}.") from None
-    if not isinstance(score, numbers.Real | np.bool_) or not 0 <= float(score) <= 1:
-        raise InputError(f"{where} gave {score!r}, not a number from 0 to 1.")
-    return float(score)
+    """Scores a finished episode by how well its answer matches the reference, and any other 0."""
+    is_whole = trajectory.status == "answered" and trajectory.notes.get("state") != LOST_STATE
+    score = matches_reference(trajectory.answer, task.reference) if is_whole else 0.0
+    return Verdict(score == 1, score, None)
 
 
 def matches_reference(answer: str, reference: Any) -> float:
