@@ -79,6 +79,14 @@ def get_config() -> ConfigDict:
     # What they show: "format" (well-formed, but right only by chance), "correct", or "remote" (the
     # successes of the model in `remote`).
     warm_start.kind = "format"
+    # The most correct demonstrations of one family that the warm start, the SFT baseline and
+    # guidance may have. They all get the same. None is no limit, and memory then starts from 2.
+    warm_start.per_family = placeholder(int)
+    # Your own demonstrations, in place of those: conversations in OpenAI's format, or a memory's
+    # export. `demonstrations` is then the most to use, and 0 uses all.
+    warm_start.path = ""
+    warm_start.min_reward = 1.0  # A conversation there with a lower `reward` is not imitated.
+    warm_start.tenant = ""  # Of an export with several tenants: the one to imitate, or "all".
     warm_start.run = ""  # Another run's folder. This run starts from its weights, without SFT.
     warm_start.checkpoint = "best"  # That run's checkpoint: "best", "latest" or a step it has kept.
     warm_start.epochs = 2  # The number of passes over the demonstrations.
@@ -103,6 +111,16 @@ def get_config() -> ConfigDict:
     # The floor of the standard deviation that the built-in advantages divide by. It keeps a tiny
     # gap in reward from becoming a full advantage. 0 gives the usual formula.
     grpo.min_std = 0.1
+    # For a group with no success, also train by cross-entropy on one verified trajectory: the
+    # suite's own ("demonstrations"), or one that "memory" binds from stored successes.
+    grpo.guidance = ""
+    grpo.guidance_weight = 0.5  # The weight of that cross-entropy, beside the policy loss.
+    grpo.guidance_tries = 64  # The most episodes that memory tries for one task.
+    # Let memory also try tools that may have side effects. Set it only if each episode's tools
+    # change nothing but that episode's own state.
+    grpo.guidance_may_write = False
+    # Draw more tasks from the families whose recent groups had both successes and failures.
+    grpo.draw_by_family = False
     # Plug-ins. Empty keeps the variant's advantage and loss, and adds no stage.
     grpo.advantage = _plugin("")  # (one group's rewards) -> their advantages
     grpo.loss = _plugin("")  # (LossInputs) -> each token's loss

@@ -37,6 +37,7 @@ _CHOICES = {
     "grpo.variant": ("grpo", "dr_grpo", "dapo", "gspo", "cispo", "ppo"),
     "grpo.average": (None, "sequence", "token", "constant"),
     "grpo.staleness": (0, 1),
+    "grpo.guidance": ("", "demonstrations", "memory"),
     "optimizer.schedule": ("constant", "linear", "cosine"),
     "reward.judge.dtype": (None, "auto", "float32", "bfloat16"),
     "system.attention": ("auto", "blocks", "fused"),
@@ -47,10 +48,11 @@ _POSITIVE = """model.context model.lora_alpha
     agent.max_turns agent.max_tokens agent.temperature warm_start.epochs warm_start.batch_size
     grpo.groups_per_step grpo.updates_per_batch optimizer.max_gradient_norm
     reward.judge.context remote.max_tokens reuse.concurrency
+    grpo.guidance_weight grpo.guidance_tries
     ppo.minibatches ppo.value_clip system.microbatch_tokens system.buckets
     system.max_batch system.prefill_tokens system.cache_block system.checkpoint_every"""
 _AT_MOST_ONE = "ppo.discount ppo.gae_lambda"
-_PATHS = ("data.path", "data.web_path", "data.mail_path", "data.task_file", "warm_start.run")
+_PATHS = """data.path data.web_path data.mail_path data.task_file warm_start.run warm_start.path"""
 _DATA_SETS = ("tfds:", "hf:")  # How a `data.path` starts that is a name.
 _AT_LEAST = {"grpo.group_size": 1, "data.num_test": 2, "data.num_validation": 2}
 _BELOW_ONE = "optimizer.b1 optimizer.b2 reuse.error_budget reuse.audit_rate"
@@ -86,8 +88,8 @@ def with_plugins(config: ConfigDict, **plugins: Any) -> ConfigDict:
 
 
 def without_training_plugins(config: ConfigDict) -> ConfigDict:
-    """Returns a checked copy of `config` without the plug-ins that only an update uses."""
-    return overridden(config, dict.fromkeys(references.TRAINING_FIELDS, ""))
+    """Returns a checked copy of `config` without the guidance and plug-ins that only train."""
+    return overridden(config, dict.fromkeys([*references.TRAINING_FIELDS, "grpo.guidance"], ""))
 
 
 def without_judge(config: ConfigDict) -> ConfigDict:
@@ -143,7 +145,7 @@ def from_fields(values: Mapping[str, Any], *overrides: Mapping[str, Any]) -> Con
                 parent[key] = _plugin_text(name, value)
             elif defaults[name] is not None or value not in (None, "None"):
                 parent[key] = _typed(name, value, parent.get_type(key))
-    for name in _PATHS:  # So that the run can be resumed or evaluated from anywhere.
+    for name in _PATHS.split():  # So that the run can be resumed or evaluated from anywhere.
         section, key = name.split(".")
         if config[name] and "://" not in config[name] and not config[name].startswith(_DATA_SETS):
             config[section][key] = str(Path(config[name]).expanduser().absolute())
@@ -297,10 +299,12 @@ def _typed(name: str, value: Any, kind: type) -> Any:
 def _check(config: ConfigDict) -> None:
     values, must = fields(config), functools.partial(require, config)
     for name, choices in _CHOICES.items():
-        must(name, values[name] in choices, "one of " + ", ".join(map(str, choices)))
+        must(name, values[name] in choices, "one of " + ", ".join(str(x) or '""' for x in choices))
     names = registry.method_names()
     is_known = config.method in names or references.is_plugin(config.method)
     must("method", is_known, f"one of {', '.join(names)}, or FILE.py:NAME")
+    if config.warm_start.path:
+        must("warm_start.kind", config.warm_start.kind != "remote", "unset beside warm_start.path")
     start = config.warm_start.checkpoint
     must("warm_start.checkpoint", start in ("best", "latest") or start.isdecimal(), CHECKPOINTS)
     for name, value in values.items():

@@ -52,6 +52,7 @@ class Inputs:
     task_files: Mapping[str, str] = field(default_factory=dict)  # Digests, by file name.
     # The code of each plug-in, by its reference or its object's name.
     plugins: Mapping[str, references.SourceRecord] = field(default_factory=dict)
+    demonstrations: Mapping[str, str] = field(default_factory=dict)  # `warm_start.path`'s digest.
     start: str = ""  # Identifies the checkpoint that a branch began with.
     inherited: TrainedTasks = NO_TASKS  # What the weights were trained on before this run.
     trained: TrainedTasks = NO_TASKS  # Those, and this run's own.
@@ -65,6 +66,8 @@ class Inputs:
         parts: dict[str, Mapping[str, Any]] = {"models": self.models, "task_file": self.task_files}
         if self.plugins:
             parts["plugins"] = {name: source.digest for name, source in self.plugins.items()}
+        if self.demonstrations:
+            parts["demonstrations"] = self.demonstrations
         return {name: digest(dict(part)) for name, part in parts.items()} | dict(self.tasks)
 
     def changes_from(self, before: "Inputs") -> list[str]:
@@ -73,6 +76,12 @@ class Inputs:
             x for x, source in self.plugins.items() if before.plugins.get(x, source) != source
         ]
         names = [*_changed(before.task_files, self.task_files), *(Path(x).name for x in edited)]
+        # Once it has been learnt, the file of demonstrations need not be there.
+        names += [
+            x
+            for x in _changed(before.demonstrations, self.demonstrations)
+            if x in self.demonstrations
+        ]
         changes = [f"{name} has changed" for name in dict.fromkeys(names)]
         if splits := _changed(before.tasks, self.tasks):
             changes.append(f"the tasks have changed ({', '.join(splits)})")

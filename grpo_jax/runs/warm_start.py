@@ -23,7 +23,7 @@ from grpo_jax.memory.records import digest
 from grpo_jax.models.chat import ChatFormat
 from grpo_jax.models.decoder import Weights
 from grpo_jax.reporting.progress import progress
-from grpo_jax.runs import inputs
+from grpo_jax.runs import demonstrations, inputs
 from grpo_jax.runs.config import changed_fields, fields, require_servers
 from grpo_jax.runs.export import restore, step_of
 from grpo_jax.runs.inputs import Inputs
@@ -74,12 +74,14 @@ def begin(config: ConfigDict, sweep: Workdir | None) -> tuple[Suite, Inputs]:
         step = step_of(parent, settings.checkpoint)
         made = asdict(Checkpoints(parent.checkpoints).progress(step))
         start = digest([made, (inputs.recorded(parent) or Inputs()).digests()])
+    shown = demonstrations.load(config, suite).tasks(suite) if settings.path else NO_TASKS
     found = replace(
         inputs.of_suite(config, suite),
+        demonstrations=demonstrations.digests(config),
         models=inputs.models_of(scored, kept, sweep.path if sweep else settings.run),
         start=start,
         inherited=inherited,
-        trained=inherited | TrainedTasks.of(suite.train),
+        trained=inherited | TrainedTasks.of(suite.train) | shown,
     )
     _require_comparable(config, found, cells)
     return suite, found
@@ -92,7 +94,7 @@ def go_on(config: ConfigDict, run: Workdir, is_finished: bool) -> tuple[Suite, I
     suite = build_suite(config, inherited or NO_TASKS)
     found, scored = inputs.of_suite(config, suite), for_suite(config, suite)
     if record:
-        changes = found.changes_from(record)
+        changes = replace(found, demonstrations=demonstrations.digests(config)).changes_from(record)
     else:
         is_retested = is_untrained(config) and not is_finished
         changes = inputs.changes(run, suite, bool(found.task_files) and not is_retested)
@@ -118,7 +120,8 @@ def go_on(config: ConfigDict, run: Workdir, is_finished: bool) -> tuple[Suite, I
 
 def is_untrained(config: ConfigDict) -> bool:
     """Says whether a run starts from the base model, so that its start can be tested again."""
-    return not (config.warm_start.run or config.warm_start.demonstrations)
+    settings = config.warm_start
+    return not (settings.run or settings.demonstrations or settings.path)
 
 
 def _cells(sweep: Workdir) -> list[tuple[Workdir, Inputs]]:
@@ -141,6 +144,8 @@ def _require_comparable(
         differing -= {"data.mcp", "data.search_url", "data.task_file"}
         if record.tasks and not any(name.startswith(_TASK_FIELDS) for name in differing):
             expected = replace(expected, tasks=record.tasks)
+        if "warm_start.path" not in differing:
+            expected = replace(expected, demonstrations=record.demonstrations)
         changes = found.changes_from(expected)
         is_same_start = not differing & {"warm_start.run", "warm_start.checkpoint"}
         if is_same_start and record.start not in ("", found.start):
@@ -161,13 +166,14 @@ async def make(
         _, start = restore(Workdir(settings.run), trainee.shapes, settings.checkpoint)
     else:
         start = trainee.untrained()
-    if settings.demonstrations and not settings.run:
+    if settings.path or (settings.demonstrations and not settings.run):
         taught = functools.partial(fine_tune, config, trainee, suite, assess)
-        if config.eval.baselines:
+        if config.eval.baselines and not settings.run:
             tested["untrained"] = await test("untrained", start)
         if config.eval.baselines and settings.kind != "correct" and suite.demonstrate:
             tested["sft_correct"] = await test("sft_correct", await taught("correct", start))
-        start = await taught(settings.kind, start)
+        is_from_file = settings.path and settings.kind != "memory"
+        start = await taught("file" if is_from_file else settings.kind, start)
     return start, tested | {"warm_start": await test("warm_start", start)}
 
 
@@ -219,14 +225,18 @@ async def fine_tune(
     """Returns `trainable` after SFT on the demonstrations of a kind that fit the context."""
     if not isinstance(trainee, LanguageTrainee):
         raise InputError(f"{config.method} trains no model. Set warm_start.demonstrations=0.")
+    if kind == "file":
+        fitting = await demonstrations.fitted(config, suite, trainee.model.chat)
+        trainee.stop_acting()
+        return imitate(config, trainee.learner, fitting, trainable, "SFT on your conversations")
     if kind == "remote":
         shown = await remote_demonstrations(config, suite, assess)
     else:
         shown = await _written_by_rule(config, suite, "correct" if kind == "correct" else "format")
     if not (shown := [episode for episode in shown if episode.turns]):
         raise InputError("The model writes in no demonstration. Set warm_start.demonstrations=0.")
-    demonstrations = [tokenized(trainee.model.chat, episode) for episode in shown]
-    fitting = [episode for episode in demonstrations if fits(episode, config.model.context)]
+    with_tokens = [tokenized(trainee.model.chat, episode) for episode in shown]
+    fitting = [episode for episode in with_tokens if fits(episode, config.model.context)]
     if not fitting:
         raise InputError(f"No demonstration fits model.context={config.model.context}.")
     if len(fitting) < len(shown):
@@ -264,14 +274,14 @@ def tokenized(chat: ChatFormat, shown: Trajectory) -> Trajectory:
 def imitate(
     config: ConfigDict,
     learner: Learner,
-    demonstrations: Sequence[Trajectory],
+    shown: Sequence[Trajectory],
     trainable: Weights,
     name: str,
 ) -> Weights:
     """Returns `trainable` after SFT on tokenized demonstrations. `name` labels the progress bar."""
     settings = config.warm_start
     rng, size = random.Random(seeds.derive(config.seed, "warm start")), settings.batch_size
-    epochs = [rng.sample(demonstrations, len(demonstrations)) for _ in range(settings.epochs)]
+    epochs = [rng.sample(shown, len(shown)) for _ in range(settings.epochs)]
     batches = [epoch[i : i + size] for epoch in epochs for i in range(0, len(epoch), size)]
 
     schedule = optax.linear_schedule(settings.learning_rate, 0, len(batches))

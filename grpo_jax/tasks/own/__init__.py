@@ -5,19 +5,13 @@ plays the user of a conversation. `rewards` scores an episode by the task file's
 serves those that were written for TRL, and `scoring` compares an answer with its reference.
 """
 
-import functools
-import json
 import logging
-import math
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
 
 from ml_collections import ConfigDict
 
 from grpo_jax import registry
-from grpo_jax.data import tfds
-from grpo_jax.data.records import Placed, field_names, read_records, split_name
 from grpo_jax.data.splits import split_tasks
 from grpo_jax.examples import stockroom
 from grpo_jax.tasks.own.environment import OwnAgent, OwnEnvironment, OwnModule, load_task_file

@@ -341,9 +341,9 @@ def _checked(call: _Call, task: Task) -> list[float | None]:
     scores: list[float | None] = []
     for result in results:
         score = _number(result)
-        if not (is_missing := result is None or (is_batched and result != result)):
-            if not math.isfinite(score):
-                raise InputError(f"{where} gave {result!r}, not a finite number or None.")
+        is_missing = result is None or (is_batched and result != result)
+        if not (is_missing or math.isfinite(score)):
+            raise InputError(f"{where} gave {result!r}, not a finite number or None.")
         scores.append(None if is_missing else score)
     return scores
 
