@@ -194,6 +194,8 @@ class Group(_Displayed):
     seed: int = 0
     counts: Mapping[str, float] = field(default_factory=dict)  # Stages' tallies, summed per step.
     dropped: tuple[tuple[Trajectory, ...], ...] = ()  # Chains that are measured, but not learnt.
+    # For each task, a verified trajectory to imitate, or None. It is empty if no task has one.
+    guides: tuple[Trajectory | None, ...] = ()
 
     @property
     def trajectories(self) -> tuple[Trajectory, ...]:

@@ -29,6 +29,7 @@ from grpo_jax.types import Trajectory
 # Metrics that are averaged over the sampled tokens.
 _MEANS = ("kl", "clipped", "logprob_gap", "importance_capped")
 _CRITIC_MEANS = ("value", "value_loss")
+_GUIDANCE_LOSS = "guidance/loss"  # The guides' cross-entropy, which their weights average.
 _COMPILERS = 8  # The most programs that compile at once.
 
 
@@ -69,10 +70,12 @@ class Learner:
         """Returns the number of rows in a microbatch: one for each data-parallel shard."""
         return sharding.count(self.mesh, sharding.ROWS)
 
-    def pack(self, trajectories: Sequence[Trajectory]) -> list[Batch]:
-        """Returns the microbatches of one update."""
+    def pack(
+        self, trajectories: Sequence[Trajectory], guides: Sequence[Trajectory] = ()
+    ) -> list[Batch]:
+        """Returns the microbatches of one update, which also imitates `guides`."""
         dense = dense_tokens(self.decoder)
-        return packing.pack(trajectories, self.objective, self.sizes, self.rows, dense)
+        return packing.pack(trajectories, self.objective, self.sizes, self.rows, dense, guides)
 
     def prepare(self, state: State, batch: Batch) -> Batch:
         """Puts a batch on the devices, with all that stays fixed over its updates."""
@@ -144,7 +147,7 @@ class Learner:
             return jax.ShapeDtypeStruct(array.shape, array.dtype, sharding=self._by_rows(array))
 
         decoder, objective, weights = self.decoder, self.objective, self.frozen | state.trainable
-        batch = jax.tree.map(shape, packing.empty_batch(size, self.rows))
+        batch = jax.tree.map(shape, packing.empty_batch(size, self.rows, bool(objective.imitation)))
         programs, filled = {}, []
         if objective.kl or (self._updates_again and not objective.critic):
             programs["logprobs"] = _logprobs.lower(decoder, objective.temperature, weights, batch)
@@ -190,7 +193,9 @@ class Learner:
 
     @property
     def _means(self) -> tuple[str, ...]:
-        return _MEANS + _CRITIC_MEANS if self.objective.critic else _MEANS
+        """Returns the names of the objective's metrics, apart from its loss."""
+        means = _MEANS + _CRITIC_MEANS if self.objective.critic else _MEANS
+        return (*means, _GUIDANCE_LOSS) if self.objective.imitation else means
 
 
 _logprobs = jax.jit(target_logprobs, static_argnums=(0, 1))
@@ -268,7 +273,11 @@ def _accumulate(
         gap = jnp.abs(old - batch.sampler_logprobs)
         _, capped = losses.importance_weights(old, batch.sampler_logprobs, objective)
         terms |= {"logprob_gap": gap, "importance_capped": capped, "tokens": real}
-        return total, {"loss": total, **{name: (x * real).sum() for name, x in terms.items()}}
+        summed = {name: (x * real).sum() for name, x in terms.items()}
+        if batch.imitation is not None:
+            summed[_GUIDANCE_LOSS] = -(logprobs * batch.imitation).sum()
+            total += objective.imitation * summed[_GUIDANCE_LOSS]
+        return total, {"loss": total, **summed}
 
     return _placed(mesh, jax.tree.map(jnp.add, sums, jax.grad(loss, has_aux=True)(trainable)))
 
@@ -284,5 +293,7 @@ def _apply(
     state = jax.tree.map(functools.partial(jnp.where, finite), stepped, state)
     metrics = {"loss": sums["loss"], "gradient_norm": norm, "skipped_updates": 1 - finite}
     for name in sorted(sums.keys() - {"loss", "tokens"}):
-        metrics[name] = sums[name] / jnp.maximum(sums["tokens"], 1)
+        metrics[name] = sums[name] / (
+            1 if name == _GUIDANCE_LOSS else jnp.maximum(sums["tokens"], 1)
+        )
     return _placed(mesh, (state, metrics))

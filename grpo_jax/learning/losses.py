@@ -8,6 +8,9 @@ they were sampled. An update minimises
 where w is from `token_weights`, c is from `importance_weights`, `loss` is a `Loss`, and the last
 term exists only under PPO. Below, A is a token's advantage and rho = exp(logprobs - old_logprobs)
 is its importance ratio.
+
+Guidance adds `imitation * sum_t w_t (-logprobs_t)` over the tokens of its guides, whose w are
+computed among the guides alone. To every other term, a guide's tokens are padding.
 """
 
 from collections.abc import Callable, Sequence
@@ -97,6 +100,7 @@ class Objective:
     temperature: float = 1.0
     critic: Critic | None = None  # With one, advantages come from rewards and a value head: PPO.
     importance_cap: float = 0.0  # The cap of `importance_weights`. 0 leaves the weights out.
+    imitation: float = 0.0  # The weight of the cross-entropy on guides. At 0 there can be none.
 
     @property
     def skips_zero_advantages(self) -> bool:
@@ -279,6 +283,7 @@ def _moments(x: Array, weight: Array) -> Array:
 
 @jax.jit
 def _standardised(x: Array, total: Array, first: Array, second: Array, min_std: float) -> Array:
+    total = jnp.where(total > 0, total, 1)  # An update may hold nothing but guides.
     mean = first / total
     std = jnp.sqrt(jnp.maximum(second / total - mean**2, 0))
     return (x - mean) / (jnp.maximum(std, min_std) + 1e-8)

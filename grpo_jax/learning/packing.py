@@ -29,7 +29,7 @@ import numpy as np
 from jaxtyping import Array, Float, Int
 
 from grpo_jax.learning.losses import Objective, token_weights
-from grpo_jax.types import Trajectory
+from grpo_jax.types import InputError, Trajectory
 
 _TARGETS_PER_NODE = 8  # N / T. Targets are cheap, so there is room to spare.
 _OVERHEAD = 512  # About what a microbatch costs a GPU in launches, counted in tokens.
@@ -56,6 +56,8 @@ class Batch(NamedTuple):
     reference_logprobs: Float[Array, "B N"] | None = None
     old_values: Float[Array, "B N"] | None = None
     returns: Float[Array, "B N"] | None = None
+    # Under an objective that imitates: the weight of each guide's target, whose `weight` is 0.
+    imitation: Float[Array, "B N"] | None = None
 
 
 class _Path(NamedTuple):
@@ -74,6 +76,7 @@ class _Sequence(NamedTuple):
     logprobs: np.ndarray
     advantage: float
     weight: float
+    imitation: float
 
 
 class _Tree:
@@ -99,6 +102,7 @@ def pack(
     sizes: Sequence[int],
     rows: int = 1,
     dense_tokens: int | None = None,
+    guides: Sequence[Trajectory] = (),
 ) -> list[Batch]:
     """Returns the microbatches of one update, each of `rows` trees padded to one of `sizes`.
 
@@ -106,6 +110,7 @@ def pack(
     One without an advantage is left out. One with an advantage of 0 has no gradient under a
     built-in loss without a KL, so it is then left out too, yet it still counts in the averages.
     A critic takes rewards in place of advantages, and learns from a reward of 0 too.
+    `guides` are imitated. They are in the same trees, but in none of the others' averages.
 
     Rows are as long as `sizes` allows, unless `dense_tokens` says that a row of T tokens costs
     T (1 + T / dense_tokens). They then have whichever limit among `sizes` is the cheapest.
@@ -116,14 +121,16 @@ def pack(
         for signal, t in zip(signals, trajectories, strict=True)
         if signal is not None and (paths := _paths(t))
     ]
-    lengths = np.array([sum(len(path.sampled) for path in paths) for _, paths in scored])
+    weights = _weights([paths for _, paths in scored], objective)
     kept = [
-        (advantage, weight, paths)
-        for (advantage, paths), weight in zip(
-            scored, token_weights(lengths, objective), strict=True
-        )
+        (advantage, weight, 0.0, paths)
+        for (advantage, paths), weight in zip(scored, weights, strict=True)
         if advantage or not objective.skips_zero_advantages
     ]
+    if shown := list(filter(None, map(_paths, guides))):
+        if not objective.imitation:
+            raise InputError("A group has a guide, but grpo.guidance is off. Turn it on.")
+        kept += [(0.0, 0.0, *each) for each in zip(_weights(shown, objective), shown, strict=True)]
     if not kept:
         return []
     tree = _Tree([path.tokens for *_, paths in kept for path in paths])
@@ -134,8 +141,9 @@ def pack(
             np.concatenate([path.logprobs for path in paths]),
             advantage,
             weight,
+            imitation,
         )
-        for advantage, weight, paths in kept
+        for advantage, weight, imitation, paths in kept
     ]
     # No row takes much more than its share, so that every device has work.
     share = len(tree.tokens) // rows + max(len(s.inputs) for s in sequences)
@@ -154,12 +162,18 @@ def pack(
         return sum(_OVERHEAD + size * (1 + size / (dense_tokens or math.inf)) for size, _ in plan)
 
     plan = min(map(microbatches, sizes if dense_tokens else [max(sizes)]), key=cost)
-    return [_stack([_row(tree, row, size) for row in members]) for size, members in plan]
+    imitates = bool(objective.imitation)
+    return [_stack([_row(tree, row, size, imitates) for row in members]) for size, members in plan]
 
 
-def empty_batch(size: int, rows: int) -> Batch:
+def empty_batch(size: int, rows: int, imitates: bool = False) -> Batch:
     """Returns a batch that is all padding, for compiling."""
-    return _stack([_row(_Tree([]), [], size)] * rows)
+    return _stack([_row(_Tree([]), [], size, imitates)] * rows)
+
+
+def _weights(trajectories: Sequence[Sequence[_Path]], objective: Objective) -> np.ndarray:
+    lengths = [sum(len(path.sampled) for path in paths) for paths in trajectories]
+    return token_weights(np.array(lengths), objective)
 
 
 def _paths(trajectory: Trajectory) -> list[_Path]:
@@ -202,7 +216,7 @@ def _fill_rows(sequences: list[_Sequence], limit: int) -> list[tuple[int, list[_
     return rows
 
 
-def _row(tree: _Tree, members: list[_Sequence], size: int) -> Batch:
+def _row(tree: _Tree, members: list[_Sequence], size: int, imitates: bool) -> Batch:
     def padded(values: Any, length: int, fill: float) -> Any:
         array = np.full(length, fill, np.int32 if isinstance(fill, int) else np.float32)
         array[: len(values)] = values
@@ -215,6 +229,7 @@ def _row(tree: _Tree, members: list[_Sequence], size: int) -> Batch:
     targets = np.array([target for s in members for target in s.targets], int)
     edges, edge_of_target = np.unique(targets, return_inverse=True)
     lengths = [len(s.targets) for s in members]
+    imitation = np.repeat([s.imitation for s in members], lengths)
     return Batch(
         tokens=padded(tree.tokens[nodes], size, 0),
         positions=padded(tree.positions[nodes], size, 0),
@@ -226,6 +241,7 @@ def _row(tree: _Tree, members: list[_Sequence], size: int) -> Batch:
         advantage=per_target(np.repeat([s.advantage for s in members], lengths), 0.0),
         weight=per_target(np.repeat([s.weight for s in members], lengths), 0.0),
         sampler_logprobs=per_target([p for s in members for p in s.logprobs], 0.0),
+        imitation=per_target(imitation, 0.0) if imitates else None,
     )
 
 

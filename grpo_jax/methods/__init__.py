@@ -62,6 +62,12 @@ async def build_trainer(config: ConfigDict, suite: Suite) -> Trainer:
                 config.method,
                 name,
             )
+    if config.grpo.guidance:
+        from grpo_jax.runs.guidance import with_guidance  # Late, since it loads the reuse code.
+
+        trainer = await with_guidance(config, suite, trainer)
+    if config.grpo.draw_by_family:
+        trainer = replace(trainer, draws_by_family=True)
     return trainer
 
 

@@ -24,6 +24,8 @@ _FORMAT_VERSION = 1
 # Each share, as the two counts that it is the ratio of.
 _SHARES = {
     "tied_groups": ("tied_groups", "groups"),
+    "guided_groups": ("guided_groups", "guidance/groups"),
+    "guidance/found": ("guided_groups", "guidance/unsolved"),
     "judge/failure_rate": ("judge/failures", "judge/judgements"),
     "judge/agreement": ("judge/pairs_agreed", "judge/pairs"),
     "judge/credit_agreement": ("judge/credit_pairs_agreed", "judge/credit_pairs"),
@@ -132,8 +134,9 @@ def describe(groups: Sequence[Group]) -> dict[str, float]:
 
 
 def headline(metrics: Mapping[str, float]) -> str:
-    """Returns a step's success, rewards and share of tied groups on one line."""
+    """Returns a step's success, rewards and shares of tied and of guided groups on one line."""
     shown = {"success": "success", "reward/mixed": "reward", "tied_groups": "tied_groups"}
+    shown["guided_groups"] = "guided_groups"
     for name in metrics:
         if name.startswith("reward/") and name not in ("reward/mixed", "reward/verifier"):
             shown[name] = printable(name.removeprefix("reward/"))

@@ -37,6 +37,7 @@ _CURVE_TITLES = {
     "entropy": "Entropy",
     "generated_tokens": "Length (tokens per episode)",
     "tied_groups": "Share of tied groups",
+    "guided_groups": "Share of guided groups",
 }
 
 

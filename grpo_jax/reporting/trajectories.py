@@ -58,8 +58,9 @@ def save_groups(path: epath.PathLike, groups: Iterable[Group], whole_results: bo
     for group in groups:
         tasks = tuple(map(_as_stored, group.tasks))
         chains = tuple(tuple(_slimmed(t, whole_results) for t in chain) for chain in group.chains)
-        stored = to_data(Group(tasks, chains)) | {"format_version": _FORMAT_VERSION}
-        lines.append(json.dumps(stored) + "\n")
+        guides = tuple(guide and _slimmed(guide, whole_results) for guide in group.guides)
+        stored = to_data(Group(tasks, chains, guides=guides))
+        lines.append(json.dumps(stored | {"format_version": _FORMAT_VERSION}) + "\n")
     draft = epath.Path(path).with_suffix(".tmp")
     draft.write_text("".join(lines))
     draft.replace(path)
@@ -68,7 +69,7 @@ def save_groups(path: epath.PathLike, groups: Iterable[Group], whole_results: bo
 def write_groups(path: epath.PathLike, groups: Iterable[Group]) -> None:
     """Replaces `path` with a transcript: a section for each task, with its best attempt first."""
     sections = [
-        "\n".join(_section(task, attempts)) + "\n"
+        "\n".join([*_section(task, attempts), *_guide(group, task)]) + "\n"
         for group in groups
         for task, attempts in attempts_by_task(group)
     ]
@@ -174,7 +175,8 @@ def show(
     families, prompts, shown = set[str](), set[str](), 0
     for log in logs:
         heading = printable(f"##### {log.path}") + "\n\n"
-        for task, attempts in (x for g in load_groups(log.path) for x in attempts_by_task(g)):
+        groups = load_groups(log.path)
+        for group, task, attempts in ((g, *x) for g in groups for x in attempts_by_task(g)):
             families.add(task.family)
             chosen = list(filter(has_failed, attempts)) if failed else attempts
             if not chosen or family not in (None, task.family) or task_id not in (None, task.id):
@@ -182,7 +184,8 @@ def show(
             if shown == limit:
                 yield f"More tasks match. Raise --limit from {limit}, or set it to 0 for all."
                 return
-            yield heading + "\n".join(_section(task, chosen, len(attempts), prompts)) + "\n"
+            lines = [*_section(task, chosen, len(attempts), prompts), *_guide(group, task)]
+            yield heading + "\n".join(lines) + "\n"
             heading, shown = "", shown + 1
     if family is not None and family not in families:
         raise InputError(_no_such("family", family, sorted(families - {""})))
@@ -201,7 +204,8 @@ def without_tasks(
     for line in text.split("\n"):
         try:
             group = json.loads(line)
-            columns = list(zip(group["tasks"], *group["chains"], strict=True))
+            guides = [[guide or {} for guide in group["guides"]]] if "guides" in group else []
+            columns = list(zip(group["tasks"], *group["chains"], *guides, strict=True))
             ids = {column[0]["id"] for column in columns if _asks(column, queries)}
         except (ValueError, KeyError, TypeError):  # A damaged line may still hold the text.
             if not (phrase and phrase.is_in(line)):
@@ -213,6 +217,8 @@ def without_tasks(
             kept.append(line)
         elif left:
             tasks, *chains = zip(*left, strict=True)
+            if guides:
+                group["guides"] = [guide or None for guide in chains.pop()]
             kept.append(json.dumps(group | {"tasks": tasks, "chains": chains}))
     return "\n".join(kept), asked
 
@@ -294,6 +300,14 @@ def _section(
     for text, count in collections.Counter(texts).items():
         attempts = "attempt" if count == 1 else "attempts"
         yield f"\n--- {count} {attempts} of {out_of or len(trajectories)}: {text}"
+
+
+def _guide(group: Group, task: Task) -> Iterator[str]:
+    """Yields the lines of the trajectory that the task's attempts were guided by, if any."""
+    if guide := group.guides and group.guides[group.tasks.index(task)]:
+        yield "\n--- The guide, which was imitated"
+        for message in guide.messages[len(_shared_opening([guide])) :]:
+            yield from _message(message)
 
 
 def _shared_opening(trajectories: Sequence[Trajectory]) -> list[Message]:

@@ -134,7 +134,7 @@ class Policy:
     async def score(self, group: Group) -> Group:
         """Returns the group with rewards and advantages, from the config's stages."""
         self._require_training()
-        return await (await self._trainer_for_step()).stage(group)
+        return await (await self._trainer_for_step()).score(self._at, group)
 
     def update(self, groups: Group | Sequence[Group]) -> dict[str, float]:
         """Takes one training step on scored groups, and returns its metrics.

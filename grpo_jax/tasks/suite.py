@@ -65,6 +65,8 @@ class Suite:
       stream: `(n, seed) -> tasks`: fresh queries in the order that a deployed agent gets them.
       agent: `(model, max_turns) -> Agent`, which does these tasks unless a method has its own.
       rubric: what a judge is told, unless the config has a rubric.
+      sessions_are_private: no tool changes anything outside its own session, so guidance may also
+        try those that write.
       spare: held-out tasks for which their split's size left no room.
     """
 
@@ -77,6 +79,7 @@ class Suite:
     stream: Callable[[int, int], Sequence[Task]] = _no_stream
     agent: Callable[[LanguageModel, int], Agent] = ToolLoop
     rubric: str = ""
+    sessions_are_private: bool = False
     spare: Sequence[Task] = ()
 
 

@@ -28,6 +28,12 @@ class Progress:
     steps_without_gradient: int = 0
     cut_results: int = 0  # Tool results in training of which the model saw only the start.
     always_solved: list[int] = field(default_factory=list)  # Chains that the curriculum dropped.
+    # For `grpo.draw_by_family`: each family's recent rate of mixed groups.
+    mixed_rates: dict[str, float] = field(default_factory=dict)
+    # For `grpo.guidance`: the tasks whose demonstrations it has used and the warm start did not,
+    # and the successes that memory has stored, as programs without their values.
+    demonstrated: list[str] = field(default_factory=list, repr=False)
+    solutions: list[dict[str, Any]] = field(default_factory=list, repr=False)
     best_step: int = 0
     best_success: float = -1.0
     best_reward: float = -sys.float_info.max  # It breaks ties in success. Format 1 lacks it.
@@ -37,6 +43,12 @@ class Progress:
     # ago, and the position of their first group.
     previous: "Progress | None" = None
     next_position: int = 0
+
+    def demonstrations(self) -> dict[str, int]:
+        """Returns how many demonstrations the weights have had, or nothing for an older run."""
+        start = self.evaluations.get("warm_start", {})
+        names = ("demonstrations", "correct_demonstrations")
+        return {name: start[name] + len(self.demonstrated) for name in names if name in start}
 
 
 class _LiteralPath(gpath.PosixGPath):

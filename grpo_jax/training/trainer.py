@@ -7,9 +7,7 @@ them. Every method builds a `Trainer`, and none changes the step.
 import asyncio
 import collections
 import contextvars
-import functools
 import itertools
-import random
 import statistics
 import time
 from collections.abc import Awaitable, Callable, Sequence
@@ -26,7 +24,7 @@ from grpo_jax.learning.learner import Learner, State
 from grpo_jax.models.decoder import Weights
 from grpo_jax.reporting.metrics import describe
 from grpo_jax.sampling.local_model import LocalModel
-from grpo_jax.training import concurrency, hosts
+from grpo_jax.training import concurrency, drawing, hosts
 from grpo_jax.training.checkpoint import Progress
 from grpo_jax.training.judges import Judges
 from grpo_jax.training.rollout import Rollout, require_some_ran
@@ -70,6 +68,16 @@ class Trainee(Protocol):
 
     def learn(self, state: State, trajectories: Sequence[Trajectory]) -> tuple[State, Metrics]:
         """Updates the weights on scored trajectories. The metrics include "skipped_updates"."""
+
+
+class Guidance(Protocol):
+    """Finds trajectories to imitate for the groups that had no success."""
+
+    def stage(self, at: Progress) -> Stage:
+        """Returns the stage that sets `Group.guides`, from nothing newer than `at`."""
+
+    def after(self, at: Progress, groups: Sequence[Group]) -> Progress:
+        """Returns the progress with what later steps should know of these groups."""
 
 
 @dataclass(frozen=True)
@@ -117,18 +125,22 @@ class LanguageTrainee:
         self.model.sampler.release()
         return dict(self.model.sampler.work)
 
-    def learn(self, state: State, trajectories: Sequence[Trajectory]) -> tuple[State, Metrics]:
-        """Updates the weights on scored trajectories."""
-        return learn(self.learner, state, trajectories)
+    def learn(
+        self, state: State, trajectories: Sequence[Trajectory], guides: Sequence[Trajectory] = ()
+    ) -> tuple[State, Metrics]:
+        """Updates the weights on scored trajectories, and in the same update imitates `guides`."""
+        return learn(self.learner, state, trajectories, guides)
 
 
 def learn(
-    learner: Learner, state: State, trajectories: Sequence[Trajectory]
+    learner: Learner,
+    state: State,
+    trajectories: Sequence[Trajectory],
+    guides: Sequence[Trajectory] = (),
 ) -> tuple[State, Metrics]:
     """Takes the updates on one batch, under any objective. With nothing to learn, it takes none."""
-    # Neighbouring trajectories share prefixes, so each minibatch is a contiguous slice.
-    cuts = [i * len(trajectories) // learner.minibatches for i in range(learner.minibatches + 1)]
-    packed = [learner.pack(trajectories[start:end]) for start, end in itertools.pairwise(cuts)]
+    parts = (_slices(each, learner.minibatches) for each in (trajectories, guides))
+    packed = list(map(learner.pack, *parts))
     batches = list(itertools.chain(*packed))
     metrics: Metrics = {
         "tokens/update": sum(int((np.asarray(batch.ends) > 0).sum()) for batch in batches),
@@ -166,6 +178,8 @@ class Trainer:
       schedule: changes the trainer or its state as training goes on.
       judges: the judges that `stage` uses, so that a run does not load them twice.
       includes: the names of the methods whose parts `methods.build_grpo` put in.
+      guidance: adds a last stage, which guides the groups that had no success.
+      draws_by_family: whether chains are drawn by their family's recent rate of mixed groups.
     """
 
     chains: Sequence[Chain]
@@ -180,6 +194,8 @@ class Trainer:
     schedule: Schedule | None = None
     judges: Judges | None = None
     includes: Sequence[str] = ()
+    guidance: Guidance | None = None
+    draws_by_family: bool = False
 
     async def step(
         self, state: State, at: Progress, ahead: "Lookahead | None" = None
@@ -217,8 +233,7 @@ class Trainer:
 
     def chain(self, seed: int, position: int) -> Chain:
         """Returns the chain at a position in an endless sequence, which is shuffled each epoch."""
-        epoch, index = divmod(position, len(self.chains))
-        return self.chains[_order(len(self.chains), seeds.derive(seed, "epoch", epoch))[index]]
+        return drawing.in_epochs(self.chains, seed, position)
 
     async def roll_out(self, at: Progress, position: int, tasks: Chain | None = None) -> Group:
         """Returns one unscored group of attempts at `tasks`, or else at the chain at `position`.
@@ -231,6 +246,11 @@ class Trainer:
         _commit(forks)
         return group
 
+    async def score(self, at: Progress, group: Group) -> Group:
+        """Returns a group of the step after `at` with its rewards, advantages and any guides."""
+        group = await self.stage(group)
+        return await self.guidance.stage(at)(group) if self.guidance else group
+
     def update(
         self, state: State, at: Progress, groups: Sequence[Group]
     ) -> tuple[State, Progress, Metrics]:
@@ -240,7 +260,12 @@ class Trainer:
         work = self.trainee.stop_acting()
         started = time.perf_counter()
         chosen = _untied(groups) if self.refills else groups
-        state, metrics = self.trainee.learn(state, [t for g in chosen for t in g.trajectories])
+        trajectories = [t for g in chosen for t in g.trajectories]
+        if guides := [guide for g in chosen for guide in g.guides if guide]:
+            assert isinstance(self.trainee, LanguageTrainee)
+            state, metrics = self.trainee.learn(state, trajectories, guides)
+        else:
+            state, metrics = self.trainee.learn(state, trajectories)
         seconds = time.perf_counter() - started
 
         if self.remember and self.memory is not None:
@@ -256,6 +281,10 @@ class Trainer:
             tasks_drawn=at.tasks_drawn + len(groups),
             skipped_updates=at.skipped_updates + int(metrics["skipped_updates"]),
         )
+        if self.guidance:
+            at = self.guidance.after(at, groups)
+        if self.draws_by_family:
+            at = replace(at, mixed_rates=drawing.updated_rates(at.mixed_rates, groups))
         return state, at, metrics | {"seconds/update": seconds}
 
     def _forks(self) -> list[Memory | None]:
@@ -269,6 +298,8 @@ class Trainer:
         tasks: Chain | None = None,
     ) -> Group:
         seed = seeds.derive(at.seed, at.step, position)
+        if not tasks and self.draws_by_family:
+            tasks = drawing.by_family(self.chains, at.seed, position, at.mixed_rates)
         return await self.rollout.group(tasks or self.chain(at.seed, position), forks, seed)
 
 
@@ -316,7 +347,8 @@ class StepRollouts:
         self._forks = forks = {position: trainer._forks() for position in positions}
 
         async def score(position: int) -> Group:
-            return await trainer.stage(await trainer._attempt(self._at, position, forks[position]))
+            group = await trainer._attempt(self._at, position, forks[position])
+            return await trainer.score(self._at, group)
 
         self._tasks = {
             position: asyncio.create_task(score(position), context=self._context.copy())
@@ -331,14 +363,15 @@ class StepRollouts:
 
 
 def _untied(groups: Sequence[Group]) -> list[Group]:
-    return [group for group in groups if any(t.advantage for t in group.trajectories)]
+    return [g for g in groups if g.guides or any(t.advantage for t in g.trajectories)]
+
+
+def _slices(trajectories: Sequence[Trajectory], count: int) -> list[Sequence[Trajectory]]:
+    """Returns the minibatches. Each is contiguous, since neighbours share their prefixes."""
+    cuts = [i * len(trajectories) // count for i in range(count + 1)]
+    return [trajectories[start:end] for start, end in itertools.pairwise(cuts)]
 
 
 def _commit(forks: Sequence[Memory | None]) -> None:
     for fork in filter(None, forks):
         fork.commit()
-
-
-@functools.lru_cache(maxsize=2)
-def _order(size: int, seed: int) -> list[int]:
-    return random.Random(seed).sample(range(size), size)
