@@ -1,6 +1,7 @@
 """Measures speed, memory and reuse, through the code that `train` and the memory use.
 
 grpo-jax bench step --workload=shared_prompt [--beside=trl,tunix]   seconds for one GRPO step
+grpo-jax bench endpoint [--steps=3]                                 a step, as TOOLS and as `agent`
 grpo-jax bench gradient                                             our gradient beside TRL's
 grpo-jax bench length [--tokens=1000,10000]                         the update's memory, by length
 grpo-jax bench fit --config=qwen3_gpu --device=l4 [--devices=1]     memory, by compiling only
@@ -9,6 +10,7 @@ grpo-jax bench recall --entries=100000                              a decision's
 grpo-jax bench serve --entries=100000 --seconds=300                 the proxy's delay, and its load
 grpo-jax bench shift --data=LOG --config.data.path=MAIL --config.data.web_path=HOTPOTQA
                                                                     GRPO and memory, under a shift
+grpo-jax bench live --data=RUN [--split=test]                       memory before a live model
 grpo-jax bench sandbox [--calls=45000]                              isolated Python calls a second
 
 Each takes --json=FILE and --config.FIELD=VALUE. With --config.model.name=random:SHAPE and
@@ -38,7 +40,19 @@ from grpo_jax.types import InputError
 
 MAX_WORDS = 1  # Positional arguments.
 
-_BENCHMARKS = ("step", "gradient", "length", "fit", "reuse", "recall", "serve", "shift", "sandbox")
+_BENCHMARKS = (
+    "step",
+    "endpoint",
+    "gradient",
+    "length",
+    "fit",
+    "reuse",
+    "recall",
+    "live",
+    "serve",
+    "shift",
+    "sandbox",
+)
 
 _WORKLOAD: Any = flags.DEFINE_enum(
     "workload",
@@ -46,7 +60,7 @@ _WORKLOAD: Any = flags.DEFINE_enum(
     ["shared_prompt", "long_completion", "agent"],
     "For step: the work to time.",
 )
-_STEPS = flags.DEFINE_integer("steps", 3, "For step: how many to time, after one to warm up.", 1)
+_STEPS = flags.DEFINE_integer("steps", 3, "For step and endpoint: how many steps to time.", 1)
 _ARMS = flags.DEFINE_multi_string("arms", [], "For step: FIELD=A,B. Several make a grid.")
 _TOOL_SECONDS = flags.DEFINE_float(
     "tool_seconds", 0, "For step: each tool call waits a seeded time, from 0 to this.", 0
@@ -55,7 +69,7 @@ _BESIDE = flags.DEFINE_list(
     "beside",
     [],
     "For step: trl or tunix, each with optional :MICROBATCH. "
-    "For reuse: exact, cosine, gptcache, replay or fixed.",
+    "For reuse: exact, cosine, gptcache, replay or fixed. For live: look_ups or examples.",
 )
 _TOKENS = flags.DEFINE_list("tokens", ["1000", "10000"], "For length: the tokens in a group.")
 _CONFIG = flags.DEFINE_string("config", None, "For fit: a file or a shipped name.")
@@ -94,6 +108,7 @@ _PYTHON = flags.DEFINE_string(
 _PHASES = flags.DEFINE_list(
     "phases", None, "For serve: some of idle, retraining, load and statements. The default is all."
 )
+_SPLIT: Any = flags.DEFINE_enum("split", "test", ["validation", "test"], "For live: the tasks.")
 _CALLS = flags.DEFINE_integer("calls", 45_000, "For sandbox: how many to submit at once.", 1)
 _JSON = flags.DEFINE_string("json", None, "Also write the results to this file.")
 
@@ -110,7 +125,7 @@ def main(words: list[str], overrides: dict[str, str]) -> None:
         write_json(_JSON.value, result)
         return
     # Imported late, so that --help need not wait for JAX.
-    from grpo_jax.experiments.benchmarks import fit, gradient, length, step, workloads
+    from grpo_jax.experiments.benchmarks import fit, gradient, length, live, step, workloads
     from grpo_jax.experiments.benchmarks.proxy import latency
     from grpo_jax.experiments.benchmarks.reuse import compare, report, scale
     from grpo_jax.experiments.benchmarks.shift import arms
@@ -121,6 +136,10 @@ def main(words: list[str], overrides: dict[str, str]) -> None:
             config = workloads.workload_config(_WORKLOAD.value, overrides)
             timing = (_STEPS.value, _BESIDE.value, _ARMS.value, _TOOL_SECONDS.value)
             result = asyncio.run(step.measure(_WORKLOAD.value, config, *timing))
+        case "endpoint":
+            from grpo_jax.experiments.benchmarks import endpoint
+
+            result = asyncio.run(endpoint.measure("own", overrides, _STEPS.value))
         case "gradient":
             result = gradient.compare(from_fields(overrides))
         case "length":
@@ -142,6 +161,14 @@ def main(words: list[str], overrides: dict[str, str]) -> None:
                 workers=_WORKERS.value,
                 python=_PYTHON.value,
                 phases=_PHASES.value or latency.PHASES,
+            )
+        case "live":
+            if not _DATA.value:
+                raise InputError("live needs --data, the run whose model is to be served.")
+            result = live.measure(
+                _DATA.value,
+                ["off", *_BESIDE.value] if _BESIDE.value else list(live.ARMS),
+                _SPLIT.value,
             )
         case "shift":
             config = load_config("enron_web", arms.SETTINGS | overrides)

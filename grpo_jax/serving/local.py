@@ -179,7 +179,7 @@ class Local:
         return replace(reply, tool_calls=tuple(calls))
 
     def _cut(self, reply: Message, asked: Asked) -> Message:
-        """Returns the reply up to its first stop text, and with one call if only one may be made."""
+        """Returns the reply up to its first stop text, with one call if only one may be made."""
         for stop in filter(None, [asked.stop] if isinstance(asked.stop, str) else asked.stop):
             if stop in reply.content:
                 reply = self._stopped_at(stop, reply)

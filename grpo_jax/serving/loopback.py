@@ -1,4 +1,4 @@
-"""Serves local models on a loopback port, each under a key of its own, for as long as a block lasts.
+"""Serves local models on a loopback port, each under a key of its own that expires.
 
 A process has one such server. It has a thread of its own, so it outlives any event loop, and it
 passes each request to the loop that opened the key's block.

@@ -61,6 +61,8 @@ def _agent(config: ConfigDict, module: OwnModule) -> Callable[[LanguageModel, in
     """Returns the task file's own agent, or else the tool loop."""
     if module.agent is None:
         return OwnAgent
+    if not registry.method_of(config).trains_model:
+        raise InputError(f"{config.method} runs an agent of its own. Give it TOOLS, not `agent`.")
     if config.data.mcp:
         raise InputError(
             "Your agent brings its own tools. Unset data.mcp, and connect it yourself."

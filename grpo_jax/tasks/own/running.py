@@ -222,10 +222,9 @@ def _abandon(call: _Call) -> None:
 
     Python cannot kill a thread. It raises the exit there as soon as that runs Python code again.
     """
-    if thread := call.stuck_thread():
-        if call.loop is None or call.loop.is_lost:
-            raise_in = ctypes.pythonapi.PyThreadState_SetAsyncExc
-            raise_in(ctypes.c_ulong(thread), ctypes.py_object(SystemExit))
+    if (thread := call.stuck_thread()) and (call.loop is None or call.loop.is_lost):
+        raise_in = ctypes.pythonapi.PyThreadState_SetAsyncExc
+        raise_in(ctypes.c_ulong(thread), ctypes.py_object(SystemExit))
     _spare_pools_at_exit()
 
 
