@@ -76,8 +76,9 @@ def get_config() -> ConfigDict:
     # Supervised fine-tuning (SFT) on demonstrations, before reinforcement learning.
     config.warm_start = warm_start = ConfigDict()
     warm_start.demonstrations = 48  # The number of demonstrations. 0 skips the warm start.
-    # What they show: "format" (well-formed, but right only by chance), "correct", or "remote" (the
-    # successes of the model in `remote`).
+    # What they show: "format" (well-formed, but right only by chance), "correct", "remote" (the
+    # successes of the model in `remote`), or "memory" (what memory writes for that many tasks, from
+    # a few correct ones, as under `grpo.guidance`).
     warm_start.kind = "format"
     # The most correct demonstrations of one family that the warm start, the SFT baseline and
     # guidance may have. They all get the same. None is no limit, and memory then starts from 2.

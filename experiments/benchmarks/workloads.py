@@ -87,9 +87,10 @@ async def build(
         trainer = build_trainer(config, suite, chat, plan)
         assert suite.verify
         assess = by_verifier(suite.verify)
-        return trainer, start or await fine_tune(
-            config, trainer.trainee, suite, assess, config.warm_start.kind, untrained
-        )
+        if not start:
+            kind = config.warm_start.kind
+            start, _ = await fine_tune(config, trainer.trainee, suite, assess, kind, untrained)
+        return trainer, start
 
     lengths, rng = FIXED_LENGTHS[workload], np.random.default_rng(config.seed)
     tokens = (_FIRST_PLAIN_TOKEN, plan.decoder.architecture.vocab_size)

@@ -6,7 +6,8 @@
                    episodes have, and empty if the tests or the task file's version differ.
     Ratio          of the two gains over the warm start; unbounded if the baseline's may be 0
 
-After the measures comes the success of each family and of each number of calls.
+After the measures come the numbers of demonstrations, and then the success of each family and of
+each number of calls.
 
 Names stay text in Markdown and in a spreadsheet.
 """
@@ -124,6 +125,20 @@ def are_comparable(one: Variant, other: Variant) -> bool:
     )
 
 
+def count_demonstrations(variants: Sequence[Variant]) -> list[Row]:
+    """Returns rows that say how many demonstrations each variant's final weights have had."""
+    rows = []
+    for variant in variants:
+        tested = list(variant.tested().values())
+        used = list(map(scores.demonstrations_of, tested))
+        for name in dict.fromkeys(name for counts in used for name in counts):
+            counts = [x[name] for x in used if name in x]
+            exact = Estimate(statistics.fmean(counts), math.nan, math.nan)
+            spread = (min(counts), max(counts)) if len(set(counts)) > 1 else None
+            rows.append(Row(variant.name, name, len(counts), tested[0]["n"], exact, spread))
+    return _by_measure(rows)
+
+
 def differing_settings(variants: Sequence[Variant]) -> dict[str, list[Any]]:
     """Returns each variant's value of the config fields in which they differ, or None if unset."""
     settings = [variant.runs[0].settings for variant in variants]
@@ -231,6 +246,8 @@ def with_interval(estimate: Estimate | None, style: str) -> str:
     """Returns "mean [low, high]" in the format `style`, or "" if there is no estimate."""
     if estimate is None or math.isnan(estimate.mean):
         return ""
+    if math.isnan(estimate.low):  # A count, which has no interval.
+        return f"{estimate.mean:g}"
     bounds = f"{estimate.low:{style}}, {estimate.high:{style}}"
     return f"{estimate.mean:{style}} [{bounds if math.isfinite(estimate.low) else 'unbounded'}]"
 

@@ -25,6 +25,7 @@ GAINS = {"gain": "success", "reward_gain": "reward"}
 BREAKDOWNS = {"by_family": "Family", "by_calls": "Calls needed", "by_calls_made": "Calls made"}
 UNLABELLED = "(none)"  # The part of the tasks that name no family, or no number of calls.
 
+_IMITATED = ("demonstrations", "correct_demonstrations", "written_by_memory")
 _COUNTS = ("turns", "tokens")  # Not shares, even where every value is 0 or 1.
 # What format 1 stored as `tool_accuracy` for these suites.
 _MISNAMED = {
@@ -108,6 +109,11 @@ def with_intervals(scores: Scores) -> dict[str, Any]:
         mean = as_data(estimate({0: sample_of(scores, name)}))
         found |= {name: mean["mean"], f"{name}_interval": mean["interval"]}
     return found
+
+
+def demonstrations_of(scores: Scores) -> dict[str, int]:
+    """Returns an evaluation's counts of what its weights have imitated. An older one has none."""
+    return {name: scores[name] for name in _IMITATED if name in scores}
 
 
 def parts_of(scores: Scores, breakdown: str) -> dict[str, Sample]:

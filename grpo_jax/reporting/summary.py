@@ -95,6 +95,8 @@ def print_table(summary: Summary) -> None:
     _print_measures(agents, summary.get("reward_gain"))
     for breakdown, heading in BREAKDOWNS.items():
         _print_breakdown([(name, x[breakdown]) for name, x in agents if breakdown in x], heading)
+    if used := [_demonstrations(name, x) for name, x in agents if "demonstrations" in x]:
+        print(f"Demonstrations used: {'; '.join(used)}.")
     for name, scores in agents:
         for count in (count for count in _UNSCORED if scores.get(count)):
             tasks = "1 task was" if scores[count] == 1 else f"{scores[count]} tasks were"
@@ -102,6 +104,16 @@ def print_table(summary: Summary) -> None:
     for name, scores in (*agents, ("Training", summary)):
         if cut := scores.get("cut_results"):
             print(f"{printable(name)}: data.result_chars cut {cut} of the tools' results.")
+
+
+def _demonstrations(agent: str, scores: Mapping[str, Any]) -> str:
+    """Returns a phrase such as "Warm start 48 (9 correct)"."""
+    phrase = f"{printable(agent)} {scores['demonstrations']}"
+    if scores["demonstrations"]:
+        phrase += f" ({scores['correct_demonstrations']} correct)"
+    if written := scores.get("written_by_memory"):
+        phrase += f", from which memory wrote {written}"
+    return phrase
 
 
 def _print_measures(

@@ -33,7 +33,7 @@ _KEYWORDS = {
 }
 _CHOICES = {
     "model.dtype": ("auto", "float32", "bfloat16"),
-    "warm_start.kind": ("format", "correct", "remote"),
+    "warm_start.kind": ("format", "correct", "remote", "memory"),
     "grpo.variant": ("grpo", "dr_grpo", "dapo", "gspo", "cispo", "ppo"),
     "grpo.average": (None, "sequence", "token", "constant"),
     "grpo.staleness": (0, 1),
@@ -317,6 +317,9 @@ def _check(config: ConfigDict) -> None:
         must(name, values[name] < 1, "below 1")
     for name in _AT_MOST_ONE.split():
         must(name, values[name] <= 1, "at most 1")
+    if config.warm_start.per_family == 0:
+        needs_one = config.warm_start.kind == "correct" and config.warm_start.demonstrations
+        must("warm_start.per_family", not needs_one, 'above 0 under warm_start.kind="correct"')
     must("grpo.importance_cap", (config.grpo.importance_cap or 1) >= 1, "0, or at least 1")
     is_grpo = config.method in names and registry.method_of(config).trains_model
     if is_grpo and config.grpo.variant != "ppo" and not config.grpo.advantage:

@@ -104,13 +104,14 @@ async def evaluate(
     if folder:
         step, trainable = restore(folder, trainee.shapes, checkpoint)
         name = f"step_{step}"
+        used = Checkpoints(folder.checkpoints).progress(step).demonstrations()
         trainee.act_with(trainable)
     else:
-        name = "untrained"
+        name, used = "untrained", {"demonstrations": 0, "correct_demonstrations": 0}
         trainee.act_with(trainee.untrained())
     groups = await attempt(split, trainer.rollout, judges)
     keep(name, groups)
-    summary["eval"] = {name: evaluation.summarise(groups)}
+    summary["eval"] = {name: evaluation.summarise(groups) | used}
     if reuse and folder:
         summary["reuse"] = await memory.serve(config, trainer, suite, folder.memory)
     if folder and suite.verify is None:

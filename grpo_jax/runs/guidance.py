@@ -29,7 +29,7 @@ from grpo_jax.runs import demonstrations
 from grpo_jax.stages import guidance
 from grpo_jax.stages.base import chain
 from grpo_jax.stages.guidance import Found
-from grpo_jax.tasks.suite import Suite
+from grpo_jax.tasks.suite import DemonstrationKind, Suite
 from grpo_jax.tools.read_only import looks_read_only
 from grpo_jax.training import concurrency
 from grpo_jax.training.checkpoint import Progress
@@ -65,10 +65,10 @@ def first_of_each_family(tasks: Sequence[Task], count: int) -> list[Task]:
     return [task for _, task in sorted(ranked, key=lambda pair: pair[0])]
 
 
-def correctly_shown(config: ConfigDict, suite: Suite) -> list[Task]:
-    """Returns the tasks of a warm start's correct demonstrations, under any limit by family."""
+def shown_tasks(config: ConfigDict, suite: Suite, kind: DemonstrationKind) -> list[Task]:
+    """Returns the tasks that a warm start demonstrates. `per_family` limits the correct ones."""
     settings = config.warm_start
-    if settings.per_family is None:
+    if settings.per_family is None or kind != "correct":
         return [suite.train[i % len(suite.train)] for i in range(settings.demonstrations)]
     return first_of_each_family(suite.train, settings.per_family)[: settings.demonstrations]
 
@@ -177,7 +177,7 @@ class Writer:
 
 
 @dataclass(eq=False)
-class _Guidance:
+class Guides:
     """Implements `trainer.Guidance`. All that it learns lies in `Progress`."""
 
     config: ConfigDict
@@ -242,12 +242,12 @@ class _Guidance:
     def _in_warm_start(self) -> set[str]:
         """Returns the ids of the tasks whose correct demonstrations the warm start has counted."""
         settings = self.config.warm_start
-        if settings.run or not settings.demonstrations:
+        if not (settings.path or (settings.demonstrations and not settings.run)):
             return set()
         if settings.kind == "memory":
             return {task.id for task in _shown_to_memory(self.config, self.suite)}
         is_correct = settings.kind == "correct" and not settings.path
-        return {task.id for task in correctly_shown(self.config, self.suite) if is_correct}
+        return {task.id for task in shown_tasks(self.config, self.suite, "correct") if is_correct}
 
 
 async def with_guidance(config: ConfigDict, suite: Suite, trainer: Trainer) -> Trainer:
@@ -278,8 +278,23 @@ async def with_guidance(config: ConfigDict, suite: Suite, trainer: Trainer) -> T
     return replace(
         trainer,
         trainee=replace(trainee, learner=replace(trainee.learner, objective=objective)),
-        guidance=_Guidance(config, suite, assess, tokenize, writer),
+        guidance=Guides(config, suite, assess, tokenize, writer),
     )
+
+
+async def written_by_memory(
+    config: ConfigDict, suite: Suite, assess: Assess
+) -> tuple[list[Trajectory], int]:
+    """Returns what memory writes for a warm start, and from how many demonstrations."""
+    writer = await Writer.load(config, suite, assess)
+    tasks = suite.train[: config.warm_start.demonstrations or None]
+    if not (written := [x.guide for x in await writer.write_many(tasks) if x.guide]):
+        raise InputError(
+            f"Memory solved none of {len(tasks)} tasks. Raise warm_start.per_family or "
+            "grpo.guidance_tries, or choose another warm_start.kind."
+        )
+    _log.info("Memory solved %d of %d tasks.", len(written), len(tasks))
+    return written, len(writer.demonstrated) + writer.from_file
 
 
 def _shown_to_memory(config: ConfigDict, suite: Suite) -> list[Task]:

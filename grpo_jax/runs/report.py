@@ -57,7 +57,7 @@ def report(
     ]
     for gap in gaps:
         _log.warning("%s", printable(gap))
-    rows = compare(variants, compared_with)
+    rows = compare(variants, compared_with) + comparison.count_demonstrations(variants)
     parts = comparison.compare_parts(variants, compared_with)
     texts = {".csv": comparison.as_csv(rows + parts), ".md": comparison.as_markdown(rows + parts)}
     texts[".html"] = page.render(variants, compared_with, rows, parts, gaps)

@@ -200,6 +200,7 @@ class _Run:
                     now = evaluation.summarise(
                         await evaluation.reassess(self.assess, chains, stored)
                     )
+                    now |= scores.demonstrations_of(before)
                     changed |= {name: now} if now["values"] != before["values"] else {}
         return changed
 
@@ -296,7 +297,8 @@ class _Run:
     async def _conclude(self, best: Weights, at: Progress) -> dict[str, Any]:
         final = await self._attempt("test_final", best, self.suite.test)
         earlier = scores.upgraded({"eval": at.evaluations}, self.config.data.name)["eval"]
-        tested = earlier | {"final": evaluation.summarise(final)}
+        used = self.checkpoints.progress(at.best_step).demonstrations()
+        tested = earlier | {"final": evaluation.summarise(final) | used}
         summary = {
             "eval": tested,
             **scores.gains(tested),

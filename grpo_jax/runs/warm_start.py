@@ -23,7 +23,7 @@ from grpo_jax.memory.records import digest
 from grpo_jax.models.chat import ChatFormat
 from grpo_jax.models.decoder import Weights
 from grpo_jax.reporting.progress import progress
-from grpo_jax.runs import demonstrations, inputs
+from grpo_jax.runs import demonstrations, guidance, inputs
 from grpo_jax.runs.config import changed_fields, fields, require_servers
 from grpo_jax.runs.export import restore, step_of
 from grpo_jax.runs.inputs import Inputs
@@ -46,6 +46,7 @@ _AFTER_WARM_START = (
     *("agent.temperature", "reuse.queries", "reuse.error_budget"),
     *registry.listed("training_fields"),
 )
+_MEMORY_FIELDS = ("grpo.guidance_tries", "grpo.guidance_may_write")  # A start by memory reads them.
 # Runs in which these fields are equal should have the same tasks.
 _TASK_FIELDS = (
     *("data.", "extra.", "method", "warm_start.run", "model.name"),
@@ -160,21 +161,38 @@ def _require_comparable(
 async def make(
     config: ConfigDict, trainee: Trainee, suite: Suite, assess: Assess, test: Test
 ) -> Start:
-    """Returns the first weights, with their test and those of the baselines."""
-    settings, tested = config.warm_start, {}
+    """Returns the first weights, with their test and those of the baselines.
+
+    Each test also says how many demonstrations its weights have had.
+    """
+    settings, tested, used = config.warm_start, {}, _counts(0, 0)
     if settings.run:
-        _, start = restore(Workdir(settings.run), trainee.shapes, settings.checkpoint)
+        step, start = restore(parent := Workdir(settings.run), trainee.shapes, settings.checkpoint)
+        used = Checkpoints(parent.checkpoints).progress(step).demonstrations()
     else:
         start = trainee.untrained()
     if settings.path or (settings.demonstrations and not settings.run):
         taught = functools.partial(fine_tune, config, trainee, suite, assess)
+        has_baseline = suite.demonstrate and guidance.shown_tasks(config, suite, "correct")
         if config.eval.baselines and not settings.run:
-            tested["untrained"] = await test("untrained", start)
-        if config.eval.baselines and settings.kind != "correct" and suite.demonstrate:
-            tested["sft_correct"] = await test("sft_correct", await taught("correct", start))
+            tested["untrained"] = await test("untrained", start) | used
+        if config.eval.baselines and settings.kind != "correct" and has_baseline:
+            baseline, more = await taught("correct", start)
+            tested["sft_correct"] = await test("sft_correct", baseline) | _added(used, more)
+            del baseline
         is_from_file = settings.path and settings.kind != "memory"
-        start = await taught("file" if is_from_file else settings.kind, start)
-    return start, tested | {"warm_start": await test("warm_start", start)}
+        start, more = await taught("file" if is_from_file else settings.kind, start)
+        used = _added(used, more)
+    return start, tested | {"warm_start": await test("warm_start", start) | used}
+
+
+def _counts(shown: int, correct: int) -> dict[str, int]:
+    return {"demonstrations": shown, "correct_demonstrations": correct}
+
+
+def _added(before: dict[str, int], more: dict[str, int]) -> dict[str, int]:
+    """Returns the sum of two counts, or nothing after an older run that kept no count."""
+    return {name: before.get(name, 0) + count for name, count in more.items() if before}
 
 
 async def shared(
@@ -192,6 +210,8 @@ async def shared(
     elif not references.is_plugin(config.data.name):
         later += ("extra.",)
     deciding = {name: x for name, x in fields(config).items() if not name.startswith(later)}
+    if config.warm_start.kind == "memory":
+        deciding |= {name: config[name] for name in _MEMORY_FIELDS}
     plugins = {name: source for name, source in given.plugins.items() if name == config.method}
     judge = config.reward.judge.model if suite.verify else ""  # It then has no part in a test.
     models = {
@@ -221,18 +241,27 @@ async def fine_tune(
     assess: Assess,
     kind: str,
     trainable: Weights,
-) -> Weights:
-    """Returns `trainable` after SFT on the demonstrations of a kind that fit the context."""
+) -> tuple[Weights, dict[str, int]]:
+    """Returns `trainable` after SFT on the demonstrations of a kind that fit the context.
+
+    It also returns how many there were, and how many of them were correct.
+    """
     if not isinstance(trainee, LanguageTrainee):
         raise InputError(f"{config.method} trains no model. Set warm_start.demonstrations=0.")
     if kind == "file":
         fitting = await demonstrations.fitted(config, suite, trainee.model.chat)
         trainee.stop_acting()
-        return imitate(config, trainee.learner, fitting, trainable, "SFT on your conversations")
+        taught = imitate(config, trainee.learner, fitting, trainable, "SFT on your conversations")
+        return taught, _counts(len(fitting), len(fitting))
     if kind == "remote":
         shown = await remote_demonstrations(config, suite, assess)
+        used = _counts(len(shown), len(shown))
+    elif kind == "memory":
+        shown, given = await guidance.written_by_memory(config, suite, assess)
+        used = _counts(given, given) | {"written_by_memory": len(shown)}
     else:
-        shown = await _written_by_rule(config, suite, "correct" if kind == "correct" else "format")
+        by_rule: DemonstrationKind = "correct" if kind == "correct" else "format"
+        shown, used = await _written_by_rule(config, suite, assess, by_rule)
     if not (shown := [episode for episode in shown if episode.turns]):
         raise InputError("The model writes in no demonstration. Set warm_start.demonstrations=0.")
     with_tokens = [tokenized(trainee.model.chat, episode) for episode in shown]
@@ -242,22 +271,26 @@ async def fine_tune(
     if len(fitting) < len(shown):
         _log.warning("%d demonstrations are longer than the context.", len(shown) - len(fitting))
     trainee.stop_acting()
-    return imitate(config, trainee.learner, fitting, trainable, f"SFT on {kind} demonstrations")
+    name = f"SFT on {kind} demonstrations"
+    return imitate(config, trainee.learner, fitting, trainable, name), used
 
 
 async def _written_by_rule(
-    config: ConfigDict, suite: Suite, kind: DemonstrationKind
-) -> list[Trajectory]:
+    config: ConfigDict, suite: Suite, assess: Assess, kind: DemonstrationKind
+) -> tuple[list[Trajectory], dict[str, int]]:
+    """Returns the suite's demonstrations, and their counts. A "format" one may be right by luck."""
     if suite.demonstrate is None:
         raise InputError(
             "No rule can demonstrate these tasks. Set warm_start.kind=remote, or"
             " warm_start.demonstrations=0."
         )
     seed = seeds.derive(config.seed, "warm start")
-    return [
-        await suite.demonstrate(suite.train[i % len(suite.train)], kind, seed + i)
-        for i in range(config.warm_start.demonstrations)
-    ]
+    tasks = guidance.shown_tasks(config, suite, kind)
+    shown = [await suite.demonstrate(task, kind, seed + i) for i, task in enumerate(tasks)]
+    if kind == "correct":
+        return shown, _counts(len(shown), len(shown))
+    verdicts = [await assess(*pair) for pair in zip(tasks, shown, strict=True) if suite.verify]
+    return shown, _counts(len(shown), sum(bool(x and x.success) for x in verdicts))
 
 
 def fits(shown: Trajectory, context: int) -> bool:

@@ -12,6 +12,7 @@ from etils import epath
 from etils.epath import gpath
 
 from grpo_jax.records import reading
+from grpo_jax.reporting.scores import demonstrations_of
 
 _FORMAT_VERSION = 2
 
@@ -46,9 +47,10 @@ class Progress:
 
     def demonstrations(self) -> dict[str, int]:
         """Returns how many demonstrations the weights have had, or nothing for an older run."""
-        start = self.evaluations.get("warm_start", {})
-        names = ("demonstrations", "correct_demonstrations")
-        return {name: start[name] + len(self.demonstrated) for name in names if name in start}
+        used = demonstrations_of(self.evaluations.get("warm_start", {}))
+        for name in used.keys() & {"demonstrations", "correct_demonstrations"}:
+            used[name] += len(self.demonstrated)
+        return used
 
 
 class _LiteralPath(gpath.PosixGPath):

@@ -200,3 +200,47 @@ def test_sft_lowers_its_loss_in_bfloat16_with_float32_state():
     state, second = learn(learner, state, shown)
     assert second["loss"] < first["loss"] - 0.1
     assert {x.dtype for x in jax.tree.leaves(state)} == {jnp.dtype("float32")}
+
+
+def own_loss(tokens):
+    """Has a gradient at any token that it is given, whatever the advantage."""
+    return -(tokens.advantages + 1) * tokens.logprobs
+
+
+@pytest.mark.parametrize(
+    "objective",
+    [
+        OBJECTIVE,
+        *(
+            pytest.param(replace(OBJECTIVE, **changes), marks=pytest.mark.slow)
+            for changes in (
+                {"loss": own_loss, "kl": 0.1, "importance_cap": 2.0},
+                {"critic": losses.Critic()},
+            )
+        ),
+    ],
+)
+def test_guides_add_their_cross_entropy_and_change_no_other_term(objective):
+    learner, state = make_learner(objective=replace(objective, imitation=0.5))
+    if objective.critic:
+        state = learner.init(state.trainable | {"value": losses.init_head(64)})
+    attempts = [replace(t, reward=t.advantage) for t in episodes()]
+    guides = [replace(t, advantage=None) for t in (episodes()[1], episodes(1)[0])]
+
+    def with_guides(attempts, guides):
+        batches = [learner.prepare(state, batch) for batch in learner.pack(attempts, guides)]
+        return learner.gradient(state.trainable, learner.whiten(batches))
+
+    def cross_entropy(trainable):
+        tree, total = learner.frozen | {"lora": trainable["lora"]}, 0
+        for t in guides:
+            each = [tiny.plain_logprobs(tree, m.tokens.prompt, m.tokens.ids, 0.7) for m in t.turns]
+            total -= jnp.concatenate(each).mean() / len(guides)
+        return total
+
+    loss, imitated = jax.value_and_grad(cross_entropy)(state.trainable)
+    assert optax.tree.norm(imitated) > 0.1
+    (both, terms), (plain, _) = with_guides(attempts, guides), with_guides(attempts, [])
+    assert_close(both, jax.tree.map(lambda a, b: a + 0.5 * b, plain, imitated), atol=1e-5)
+    assert_close(with_guides([], guides)[0], optax.tree.scale(0.5, imitated), atol=1e-5)
+    assert terms["guidance/loss"] == pytest.approx(loss, rel=1e-4)

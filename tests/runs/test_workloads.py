@@ -11,7 +11,7 @@ from tests import tiny
 
 @pytest.mark.parametrize(
     "name",
-    ["enron_web", "incidents", "sql", "function_calling"],
+    ["enron_web", "incidents", "sql", "function_calling", "hotpotqa"],
 )
 @pytest.mark.slow
 def test_a_smoke_run_trains_and_is_tested(name, tmp_path):

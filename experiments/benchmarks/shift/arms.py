@@ -94,7 +94,7 @@ class _Arms:
         config, trainee = self._config, self._trainee
         assert self._suite.verify
         assess, kind = evaluation.by_verifier(self._suite.verify), config.warm_start.kind
-        start = await fine_tune(config, trainee, self._suite, assess, kind, trainee.untrained())
+        start, _ = await fine_tune(config, trainee, self._suite, assess, kind, trainee.untrained())
         self._state: State = trainee.init(start)
         with progress(f"Training on {BEFORE}", config.grpo.steps) as advance:
             for _ in range(config.grpo.steps):
