@@ -13,7 +13,7 @@ from absl import app, flags
 
 from grpo_jax.reuse import AUDIT_RATE, ERROR_BUDGET, WASTE_BUDGET
 from grpo_jax.text import masked
-from grpo_jax.types import InputError, Stopped
+from grpo_jax.types import InputError, Stopped, StoreUnavailable
 
 flags.disclaim_key_flags()  # Flags that are defined here belong to the calling command's help.
 
@@ -53,7 +53,7 @@ def launch(main: Main) -> NoReturn:
             if words is not None and len(argv) > 1 + words:
                 raise InputError(f"Unexpected argument {argv[-1]!r}. See --help.")
             main(argv[1:], overrides)
-        except InputError as error:
+        except (InputError, StoreUnavailable) as error:
             sys.exit(f"Error: {masked(str(error))}")
         except Stopped as stopped:
             print(stopped, file=sys.stderr)

@@ -107,7 +107,7 @@ class Reuse:
         fit = functools.partial(fit, error_budget=error_budget, seed=seed)
         self._learners = LearnerPool(store, fit, error_budget, background)
         self._random = random.Random(seed)
-        self._lookups = Lookups(
+        self.lookups = Lookups(
             store,
             waste_budget=waste_budget,
             audit_rate=audit_rate,
@@ -161,7 +161,7 @@ class Reuse:
         lookup = self._look_up(exchange, offer)
         decision = self._settle(exchange, with_lookup(offer, lookup, request))
         if lookup and decision.code == LOOK_UP:
-            self._lookups.note_served(request, episode.id, lookup)
+            self.lookups.note_served(request, episode.id, lookup)
         if self.shows_examples and not decision.message and episode.mode == "live":
             kinds = (SUCCESS, UNRATED) if self.reuse_unrated else (SUCCESS,)
             exchange.example = example_for(request, episode, self.store, kinds, key_is_accepted)
@@ -174,7 +174,7 @@ class Reuse:
             return
         exchange.is_learned = True
         if not episode.check_forgotten(self.store, exchange.text):
-            self._lookups.observe(
+            self.lookups.observe(
                 request, reply, episode.id, partition=episode.partition, entries=episode.entries
             )
 
@@ -253,7 +253,7 @@ class Reuse:
         episode, this raises `WasForgotten`.
         """
         entry = to_entry(trajectory, context or {}, model, None, self.redact)
-        self._note_given_twice(entry)
+        self.note_given_twice(entry)
         self.store.add(entry, since=since)
         with self._lock:
             _, to_compare = self._unrecorded.pop((entry.partition, entry.query), (None, []))
@@ -315,7 +315,7 @@ class Reuse:
             self._erasures = erasures
             self._unrecorded.clear()
         self._learners.drop_forgotten()
-        self._lookups.drop_forgotten()
+        self.lookups.drop_forgotten()
 
     def stats(self) -> dict[str, int]:
         """Returns the counts since it was opened, which `MemoryClient.stats` describes."""
@@ -328,16 +328,16 @@ class Reuse:
 
     def lookup_trainings(self) -> int:
         """Returns how many times this process has trained a policy of look-ups."""
-        return self._lookups.trainings
+        return self.lookups.trainings
 
     def wait(self) -> None:
         """Returns once learning has caught up with all that is stored."""
         self._learners.wait()
-        self._lookups.wait()
+        self.lookups.wait()
 
     def close(self, wait: bool = True) -> None:
         """Closes the store. With `wait`, a training under way ends and is saved first."""
-        self._lookups.close(wait)
+        self.lookups.close(wait)
         self._learners.close(wait)
         self.store.close()
 
@@ -354,7 +354,7 @@ class Reuse:
         if not (leaves_room_for_lookup(offer) and self._may_look_up(exchange.request)):
             return None
         with self._learners.gate.taken():
-            return self._lookups.propose(exchange.request, exchange.episode.id)
+            return self.lookups.propose(exchange.request, exchange.episode.id)
 
     def _settle(self, exchange: Exchange, offer: Offer) -> Decision:
         """Serves, withholds or declines an offer, and counts the decision."""
@@ -430,10 +430,10 @@ class Reuse:
             return None
         episode.add_entry(id)
         if self._may_look_up(request):
-            self._lookups.link(episode.id, id)
+            self.lookups.link(episode.id, id)
         return id
 
-    def _note_given_twice(self, entry: Entry) -> None:
+    def note_given_twice(self, entry: Entry) -> None:
         """Marks a stored answer that may have been invented, if the model has given it again."""
         if entry.kind != UNRATED or not self.store.holds(entry.id):
             return
