@@ -75,6 +75,7 @@ setup(
         "transformers>=5",
         "uvicorn[standard]",
         "webencodings>=0.6",
+        "websockets>=15",
         "yarl",
     ],
     extras_require={

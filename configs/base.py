@@ -47,6 +47,10 @@ def get_config() -> ConfigDict:
     data.task_file = ""  # For "own": a Python file with your tools, rewards and system prompt.
     # For "own": an MCP server's command, or its URL and perhaps " --token_env=VARIABLE".
     data.mcp = ""
+    # For "own": the URL of an OpenEnv server, and perhaps " --token_env=VARIABLE". Its environment
+    # gives the tasks, the tools and the rewards.
+    data.openenv = ""
+    data.openenv_success = 1.0  # The least sum of an OpenEnv episode's rewards that is a success.
     data.web_path = ""  # For "enron_web": the HotpotQA file with the web's questions and pages.
     data.mail_path = ""  # The mail, for a suite whose `data.path` is an incident log.
     data.states = ""  # For "incidents": the log's own states, as "Neu=New,Geschlossen=Closed".

@@ -6,7 +6,8 @@ from dataclasses import dataclass, field, replace
 from typing import Any, Literal, Protocol, Self, runtime_checkable
 
 Role = Literal["system", "user", "assistant", "tool"]
-Status = Literal["answered", "truncated", "out_of_turns", "out_of_context", "failed"]
+# An episode "gave_up" if the model left an environment that was not done, with nothing earned.
+Status = Literal["answered", "truncated", "out_of_turns", "out_of_context", "failed", "gave_up"]
 # What of the run's memory a chain starts with. A "private" chain starts empty, though what it adds
 # is kept. "unused" is for agents that never look.
 MemoryUse = Literal["unused", "shared", "private"]

@@ -118,7 +118,7 @@ def describe(groups: Sequence[Group]) -> dict[str, float]:
             samples[name if name == "success" else f"reward/{name}"].append(value)
         if episode.reward is not None:
             samples["reward/mixed"].append(episode.reward)
-        counts["cut_results"] += sum(bool(result.whole) for result in episode.results)
+        counts["cut_results"] += sum(bool(message.whole) for message in episode.messages)
         samples["turns"].append(len(episode.turns))
         samples["generated_tokens"].append(episode.generated_tokens)
         samples["answered"].append(episode.status == "answered")

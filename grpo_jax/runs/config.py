@@ -326,6 +326,8 @@ def _check(config: ConfigDict) -> None:
         must("grpo.group_size", config.grpo.group_size >= 2, "at least 2")
     for method in registry.declared().values():
         method.check(config)
+    if config.data.openenv:
+        must("data.openenv", config.data.name == "own", "empty unless data.name=own")
     if config.data.name != "own" and not references.is_plugin(config.data.name):
         for name in ("data.columns", "data.splits"):
             must(name, not values[name], "empty unless data.name=own")

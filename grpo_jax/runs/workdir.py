@@ -178,7 +178,7 @@ class Workdir:
         def may_change(name: str) -> bool:
             if name.startswith("extra."):
                 return False
-            is_mcp = name in ("data.mcp", *registry.listed("mcp_fields"))
+            is_mcp = name in ("data.mcp", "data.openenv", *registry.listed("mcp_fields"))
             if is_mcp or _MODEL_SERVERS.fullmatch(name):
                 return bool(now[name]) == bool(before[name])
             return bool(_FREE_ON_RESUME.fullmatch(name))

@@ -97,6 +97,8 @@ def _builder(config: ConfigDict) -> Callable[[ConfigDict], Suite]:
     """Returns the function that `data.name` names. It imports no other data set."""
     if references.is_plugin(config.data.name):
         return references.plugin(config, "data.name")
+    if config.data.openenv:
+        return pkgutil.resolve_name("grpo_jax.tasks.openenv:build")
     known = dict(_BUILT_IN)
     for method in registry.declared().values():
         known |= method.suites

@@ -130,13 +130,13 @@ class Diagnosis:
     def _obstacles(self, attempt: Trajectory) -> list[str]:
         """Returns what kept an attempt from succeeding. "tied" stands for nothing in particular."""
         written = [turn.usage.completion_tokens for turn in attempt.turns if turn.truncated]
-        if attempt.status not in ("answered", "truncated"):
+        if attempt.status not in ("answered", "truncated", "gave_up"):
             kind = str(attempt.status)
         elif written:  # A turn that is cut short of its own limit has met the context's.
             kind = "truncated" if written[-1] >= self.config.agent.max_tokens else "out_of_context"
         elif attempt.status == "truncated":
             kind = "truncated"
-        elif any(said.tools for said in attempt.conversations) and not attempt.tool_calls:
+        elif _ignores_tools(attempt):
             kind = "no_call"
         elif attempt.results and all(result.is_error for result in attempt.results):
             kind = "tool_errors"
@@ -181,9 +181,12 @@ class Diagnosis:
             case "tool_errors":
                 finding = f"In {share}, every tool call failed.{quoted}"
                 return Cause(finding, _advice_on_errors(self.config))
+        notes = [t.notes["error"].strip() for t in attempts if "error" in t.notes]
+        last_lines = [note.rpartition("\n")[2] for note in notes]
+        limit = "data.tool_seconds" if self.config.data.openenv else "data.agent_seconds"
         return Cause(
-            f"In {share}, the agent raised or hung.",
-            "Fix the agent: each of their trajectories holds the traceback.",
+            f"{share} failed, most with {_commonest(last_lines)}.",
+            f"Fix what their trajectories' note `error` shows. If it is too slow, raise {limit}.",
         )
 
     def _tied(self, by_task: Sequence[Sequence[Trajectory]], rewards: list[list[float]]) -> Cause:
@@ -199,7 +202,7 @@ class Diagnosis:
             _same_reward(rewards),
             f"Check that {scorer} tells a better attempt from a worse one. If it does, the model "
             f"must sometimes succeed: raise grpo.group_size from {config.grpo.group_size}, add "
-            f"easier tasks, or start from demonstrations with {self._warm_start}.",
+            f"easier tasks, or give it demonstrations with {self._warm_start} or grpo.guidance.",
         )
 
     def _unscored(
@@ -233,7 +236,7 @@ class Diagnosis:
 def note_cut_results(config: ConfigDict, at: Progress, groups: Sequence[Group]) -> Progress:
     """Adds a step's cut tool results to the run's count, and warns of the first."""
     chains = (chain for group in groups for chain in (*group.chains, *group.dropped))
-    cut = [len(x.whole) for chain in chains for t in chain for x in t.results if x.whole]
+    cut = [len(x.whole) for chain in chains for t in chain for x in t.messages if x.whole]
     if cut and not at.cut_results:
         at = warn(
             at,
@@ -249,6 +252,15 @@ def warn(at: Progress, warning: str) -> Progress:
     said = f"Step {at.step}: {warning}"
     _log.warning("%s", said)
     return replace(at, warnings=[*at.warnings, said])
+
+
+def _ignores_tools(attempt: Trajectory) -> bool:
+    """Returns whether an attempt was offered tools, and ended on its own words with no call.
+
+    An environment that takes a text as an action has the last word.
+    """
+    offered = [said.messages for said in attempt.conversations if said.tools and said.messages]
+    return not attempt.tool_calls and any(said[-1].role == "assistant" for said in offered)
 
 
 def _same_reward(rewards: list[list[float]]) -> str:

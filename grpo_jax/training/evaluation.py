@@ -112,7 +112,7 @@ def summarise(groups: Sequence[Group]) -> dict[str, Any]:
         if (count := sum(group.counts.get(name, 0) for group in groups))
     }
     _require_most_judged(counts.get("unjudged", 0), len(tasks))
-    if cut := sum(bool(x.whole) for g in groups for t in g.trajectories for x in t.results):
+    if cut := sum(bool(x.whole) for g in groups for t in g.trajectories for x in t.messages):
         counts["cut_results"] = cut
     measured = _measures(groups)
     if tasks and "reward" not in measured:
