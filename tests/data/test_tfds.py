@@ -183,7 +183,7 @@ def test_columns_serve_files_too(tmp_path):
     assert [(t.prompt, t.reference) for t in every_task(nested)] == [
         (t.prompt, t.reference) for t in plain
     ]
-    with pytest.raises(InputError, match=r"data\.splits is for TFDS"):
+    with pytest.raises(InputError, match=r"data\.splits is for data sets"):
         suite_at("own", tmp_path / "plain.csv", splits="train=a")
 
 
