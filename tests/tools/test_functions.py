@@ -36,3 +36,24 @@ def test_positional_only_parameters_and_pydantics_fields_work():
     assert run(tool, count=2) == "ann: 2 kg"
     with pytest.raises(ToolError, match="count: Input should be greater than 0"):
         run(tool, count=0)
+
+
+def test_only_the_first_exception_of_each_tool_is_logged_with_its_traceback(caplog):
+    def price(item: str):
+        return {"tea": 3}[item]
+
+    async def stock(item: str):
+        raise ValueError(f"no {item} at http://me:hunter2@127.0.0.1/")
+
+    def refuse(item: str):
+        raise ToolError("not for sale")
+
+    for tool in map(FunctionTool, (price, stock, refuse)):
+        for arguments in ({}, {"item": "\x1b[2J"}, {"item": "jam"}):
+            with pytest.raises((KeyError, ValueError, ToolError)):
+                run(tool, **arguments)
+    first, second = caplog.messages
+    assert "tool price" in first and 'return {"tea": 3}[item]' in first and "KeyError" in first
+    assert first.count('File "') == 1  # The tool's own frame, and none of ours.
+    assert "Traceback" in second and "hunter2" not in second.splitlines()[-1]
+    assert "\x1b" not in first + second and "jam" not in first + second
