@@ -89,6 +89,8 @@ setup(
             "import-linter>=2.18",
             "hypothesis",
             "ipykernel",
+            "langchain-openai",
+            "langgraph",
             "mypy",
             "nbclient",
             "openai-agents",

@@ -26,7 +26,6 @@ from grpo_jax.serving.local import Local
 HOST = "127.0.0.1"
 
 _MAX_BODY_BYTES = 32 * 2**20
-_KEEP_ALIVE_SECONDS = 75  # Longer than clients keep a connection, so none is closed under one.
 _OPEN_FILES = 2**16
 
 
@@ -106,7 +105,8 @@ def _start() -> str:
         log_config=None,
         log_level="warning",
         access_log=False,
-        timeout_keep_alive=_KEEP_ALIVE_SECONDS,
+        # Frameworks keep one pool of connections, which would pass them between event loops.
+        headers=[("connection", "close")],
     )
     serving = uvicorn.Server(config).serve([listener])
     threading.Thread(target=asyncio.run, args=(serving,), name="endpoint", daemon=True).start()

@@ -9,8 +9,7 @@ trajectory, and each sampled turn is the policy's own in just one of them.
 import asyncio
 import collections
 import itertools
-import time
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 
 from grpo_jax import seeds
@@ -34,8 +33,7 @@ from grpo_jax.types import (
 
 MAX_CONVERSATIONS = 8  # An episode has at most this many times a conversation's turns.
 
-_QUIET_SECONDS = 0.05  # Requests wait for others until none has come for this long.
-_EXPECTED_SECONDS = 1.0  # An agent that has been busy for longer is not waited for.
+_QUIET_SECONDS = 0.1  # Requests wait for others until none has come for this long.
 
 
 class Gathering:
@@ -46,18 +44,18 @@ class Gathering:
     """
 
     def __init__(self) -> None:
-        self._away: dict[object, float] = {}  # When each episode that is expected back left.
+        self._away: set[object] = set()
         self._gate: asyncio.Event | None = None
         self._timer: asyncio.TimerHandle | None = None
 
     def expect(self, episode: object) -> None:
         """Notes that an episode's agent has been given the turn."""
-        self._away[episode] = time.monotonic()
+        self._away.add(episode)
 
     def forget(self, episode: object) -> None:
         """Stops waiting for an episode."""
-        self._away.pop(episode, None)
-        if time.monotonic() - max(self._away.values(), default=0) > _EXPECTED_SECONDS:
+        self._away.discard(episode)
+        if not self._away:
             self._open()
 
     async def arrive(self, episode: object) -> None:
@@ -98,6 +96,7 @@ class Recorder(Local):
     Attributes:
       under_way: how many requests are waiting for the model.
       turns: how many replies it has given.
+      overflow: why the latest request that did not fit the context was refused.
       fatal: is set to an error of the model's own, which says nothing of the agent.
     """
 
@@ -108,9 +107,10 @@ class Recorder(Local):
         options: Options,
         max_turns: int,
         gathering: Gathering,
+        replayable: Collection[str] = (),
     ) -> None:
         super().__init__(model, name, options)
-        self._max_turns, self._gathering = max_turns, gathering
+        self._max_turns, self._gathering, self._replayable = max_turns, gathering, replayable
         self._calls: list[_Call] = []  # Those that have ended.
         self._repeats: dict[int, set[int]] = collections.defaultdict(set)  # By a request's seed.
         self._responses = StoredResponses()
@@ -121,7 +121,10 @@ class Recorder(Local):
     def conversations(self) -> tuple[Conversation, ...]:
         """Returns the conversations so far, in the order that they began."""
         paths: list[tuple[_Call, list[Message]]] = []
+        continued = {call.parent for call in self._calls if call.reply}
         for call in self._in_order():
+            if not call.reply and (call.parent is None or call.parent in continued):
+                continue
             place = next((i for i, (last, _) in enumerate(paths) if last is call.parent), None)
             if place is not None:
                 said = paths[place][1]
@@ -132,6 +135,11 @@ class Recorder(Local):
             else:
                 continue
             said += [call.reply] if call.reply else []
+        # A call's result may have come back only in another conversation, or been refused there.
+        sent = (message for call in self._in_order() for message in call.messages)
+        results = {message.tool_call_id: message for message in sent if message.role == "tool"}
+        for _, said in paths:
+            said += [results[call.id] for call in said[-1].tool_calls if call.id in results]
         return tuple(Conversation(tuple(said), tuple(last.tools)) for last, said in paths)
 
     def limit_met(self, answer: str | None) -> Status | None:
@@ -164,7 +172,9 @@ class Recorder(Local):
         return response
 
     async def _complete(self, asked: Asked) -> Message:
-        call = self._follow(*asked.conversation())
+        messages, tools = asked.conversation()
+        tools = [replace(tool, replayable=tool.name in self._replayable) for tool in tools]
+        call = self._follow(messages, tools)
         try:
             self._require_a_turn(call)
             call.reply = await self._sample(call, asked)

@@ -69,7 +69,7 @@ def _agent(config: ConfigDict, module: OwnModule) -> Callable[[LanguageModel, in
         )
     from grpo_jax.tasks.own.agent import build_agent  # The server takes a second to import.
 
-    return build_agent(config, module.agent, module.user is not None)
+    return build_agent(config, module)
 
 
 def _check_references(rows: Sequence[Row], rewards: Sequence[Reward]) -> None:

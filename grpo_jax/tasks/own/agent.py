@@ -8,6 +8,7 @@ import asyncio
 import functools
 import inspect
 import logging
+import os
 import weakref
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
@@ -17,7 +18,7 @@ from ml_collections import ConfigDict
 
 from grpo_jax.serving import loopback
 from grpo_jax.serving.recorder import Gathering, Recorder
-from grpo_jax.tasks.own.environment import OwnSession
+from grpo_jax.tasks.own.environment import OwnModule, OwnSession
 from grpo_jax.tasks.own.running import AgentRunner, Failure, Stalled
 from grpo_jax.tasks.own.users import whole_row
 from grpo_jax.text import replace_surrogates
@@ -25,6 +26,7 @@ from grpo_jax.tools.functions import as_json
 from grpo_jax.types import (
     Agent,
     Conversation,
+    InputError,
     LanguageModel,
     Memory,
     Message,
@@ -44,24 +46,19 @@ _MAX_SHOWN = 5  # Distinct errors in the log. Each is in its trajectory anyway.
 _log = logging.getLogger(__name__)
 
 
-def build_agent(
-    config: ConfigDict, function: Callable[..., Any], has_user: bool
-) -> Callable[[LanguageModel, int], Agent]:
-    """Returns the suite's `agent` for the user's `function`."""
+def build_agent(config: ConfigDict, module: OwnModule) -> Callable[[LanguageModel, int], Agent]:
+    """Returns the suite's `agent` for a task file that has one of its own."""
     seconds = config.data.agent_seconds or _TOOL_CALLS * config.data.tool_seconds
     step = config.grpo.groups_per_step * config.grpo.group_size * (1 + config.grpo.staleness)
     at_once = max(_MIN_AT_ONCE, step, 2 * config.system.max_batch)
-    return functools.partial(
-        EndpointAgent, _Shared(function, has_user, AgentRunner(seconds), at_once)
-    )
+    return functools.partial(EndpointAgent, _Shared(module, AgentRunner(seconds), at_once))
 
 
 @dataclass
 class _Shared:
     """Holds what all episodes of one task file share."""
 
-    function: Callable[..., Any]
-    has_user: bool
+    module: OwnModule
     runner: AgentRunner
     at_once: int  # How many agents may run. Each takes a thread and a connection.
     shown: set[str] = field(default_factory=set)
@@ -106,7 +103,8 @@ class EndpointAgent:
         self, task: Task, session: OwnSession, options: Options, gathering: Gathering
     ) -> Trajectory:
         options = replace(options, context=task.context)
-        recorder = Recorder(self.model, _MODEL_NAME, options, self.max_turns, gathering)
+        replayable = self.shared.module.replayable
+        recorder = Recorder(self.model, _MODEL_NAME, options, self.max_turns, gathering, replayable)
         try:
             async with loopback.serve(recorder) as endpoint:
                 gathering.expect(recorder)
@@ -115,6 +113,11 @@ class EndpointAgent:
             gathering.forget(recorder)
         if recorder.fatal:
             raise recorder.fatal
+        if os.environ.get("OPENAI_API_KEY") == endpoint.api_key:
+            raise InputError(
+                "Your agent puts its key in os.environ, which all episodes share, so their calls "
+                "would be mixed up. Pass endpoint.api_key to its client instead."
+            )
         unasked = Conversation(task.messages or (Message("user", task.prompt),))
         said = recorder.conversations() or (unasked,)
         if isinstance(outcome, Failure):
@@ -136,7 +139,7 @@ class EndpointAgent:
         dialogue = list(task.messages or [Message("user", task.prompt)])
         row = whole_row(task)
         for _ in range(self.max_turns):
-            if self.shared.has_user:  # Both forms, so that an agent of either kind can go on.
+            if self.shared.module.user:  # Both forms, so that an agent of either kind can go on.
                 row = whole_row(replace(task, messages=tuple(dialogue)))
                 row["prompt"] = next(m.content for m in reversed(dialogue) if m.role == "user")
             row.pop("family", None)
@@ -160,7 +163,8 @@ class EndpointAgent:
         recorder: Recorder,
         endpoint: loopback.Endpoint,
     ) -> str | Failure:
-        function = self.shared.function
+        function = self.shared.module.agent
+        assert function
         state = (
             {"state": session.state} if "state" in inspect.signature(function).parameters else {}
         )

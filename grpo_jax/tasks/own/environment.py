@@ -106,7 +106,7 @@ def load_task_file(source: str) -> OwnModule:
 def read_module(source: str, names: dict[str, Any]) -> OwnModule:
     """Checks the `names` that the task file `source` defines, before any work is done."""
     if agent := _find_agent(source, names):  # It brings its own prompt and tools, in any form.
-        names = {**names, "SYSTEM_PROMPT": "", "TOOLS": [], "REPLAYABLE_TOOLS": []}
+        names = {**names, "SYSTEM_PROMPT": "", "TOOLS": []}
     try:
         given = _Names.model_validate(names)
     except pydantic.ValidationError as invalid:
@@ -249,7 +249,7 @@ class OwnEnvironment:
         self.functions = {function.spec.name: function for function in module.tools}
         tools = [*(function.spec for function in module.tools), *(server.tools if server else ())]
         self.names = distinct_names(tools)
-        if unknown := sorted(set(module.replayable) - set(self.names)):
+        if not module.agent and (unknown := sorted(set(module.replayable) - set(self.names))):
             raise InputError(f"REPLAYABLE_TOOLS names {unknown[0]!r}, which is not a tool.")
         self.tools = tuple(replace(t, replayable=t.name in module.replayable) for t in tools)
 

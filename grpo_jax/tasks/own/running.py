@@ -21,6 +21,7 @@ from dataclasses import dataclass
 from typing import Any
 
 _TICK_SECONDS = 0.25
+_MAX_THREADS = 4096  # For `asyncio.to_thread`. Its usual few would leave most episodes waiting.
 
 _log = logging.getLogger(__name__)
 
@@ -43,6 +44,7 @@ class _Call:
     thread: int | None = None
     loop: "_Loop | None" = None
     coroutine: Any = None
+    has_ended = False
 
     def start(self, function: Callable[[], Any]) -> Any:
         self.thread = threading.get_ident()
@@ -87,6 +89,7 @@ class _Loop:
         self.loop, self.is_lost, self._is_closed = asyncio.new_event_loop(), False, False
         self._owners = weakref.WeakKeyDictionary[asyncio.Task[Any], _Call | None]()
         self.loop.set_task_factory(self._task)
+        self.loop.set_default_executor(concurrent.futures.ThreadPoolExecutor(_MAX_THREADS))
         self.thread = threading.Thread(target=self._run, name="agents", daemon=True)
         self.thread.start()
 
@@ -118,13 +121,19 @@ class _Loop:
                     return self.loop.run_forever()
 
 
+_shared_loop = functools.cache(_Loop)  # The user's clients may outlast a run.
+
+
 class AgentRunner:
-    """Calls an agent, and gives up on one that neither returns nor asks the model for `seconds`."""
+    """Calls an agent, and gives up on one that neither returns nor asks the model for `seconds`.
+
+    It waits longer while other episodes call the model, since they may hold a lock that it needs.
+    """
 
     def __init__(self, seconds: float) -> None:
         self._seconds = seconds
-        self._shared: _Loop | None = None
         self._shares = True
+        self._activity = 0  # It grows whenever any episode is seen to use the model.
 
     async def run(
         self,
@@ -144,6 +153,8 @@ class AgentRunner:
         try:
             return await self._watch(call, work, progress)
         finally:
+            call.has_ended = True
+            self._activity += work.done()
             if not work.done():
                 _abandon(call)
                 work.cancel()
@@ -158,15 +169,12 @@ class AgentRunner:
         result = await in_thread(functools.partial(call.start, function))
         if not inspect.isawaitable(result):
             return result
-        if self._shares and self._shared is None:
-            self._shared = _Loop()
-            weakref.finalize(self, self._shared.close).atexit = False
-        call.coroutine = result
-        call.loop = loop = self._shared if self._shares and self._shared else _Loop()
+        call.coroutine, is_shared = result, self._shares
+        call.loop = loop = _shared_loop() if is_shared else _Loop()
         try:
             return await loop.run(call)
         finally:
-            if loop is not self._shared:
+            if not is_shared:
                 loop.close()
 
     async def _watch(
@@ -175,6 +183,7 @@ class AgentRunner:
         """Counts idle time in ticks, so that a pause of the whole run is not held against it."""
         tick = min(_TICK_SECONDS, self._seconds / 4)
         idle, before, held = 0.0, progress(), 0
+        quiet, activity = 0.0, self._activity
         while not (await asyncio.wait([work], timeout=tick))[0]:
             holder = call.loop.holder() if call.loop else None
             if call.loop and call.loop.is_lost:
@@ -185,17 +194,23 @@ class AgentRunner:
                 self._stop_sharing(call)
             if under_way or now != before:
                 idle, before = 0.0, now
-            elif holder in (None, call):  # Otherwise it is kept waiting by another.
+                self._activity += 1
+            elif holder in (None, call) or holder.has_ended:  # Or another keeps it waiting.
                 idle += tick
-            if idle >= self._seconds:
+            quiet, activity = quiet + tick if activity == self._activity else 0.0, self._activity
+            if idle >= self._seconds and quiet >= self._seconds / 4:
                 return self._hung(call)
         return work.result()
 
     def _hung(self, call: _Call) -> Failure:
         stack = call.stack()
-        if call.loop and call.loop.holder() is call:
-            self._stop_sharing(call)
+        holder = call.loop.holder() if call.loop else None
+        if call.loop and holder and (holder is call or holder.has_ended):
+            self._stop_sharing(holder)
             call.loop.is_lost = True
+            _shared_loop.cache_clear()
+            if holder is not call:
+                raise Stalled
         return Failure(
             f"Traceback (most recent call last):\n{stack}TimeoutError: The agent hung here. It "
             f"neither called the model nor returned for {self._seconds:g} s (data.agent_seconds).",
