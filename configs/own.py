@@ -8,8 +8,8 @@ from grpo_jax.configs import base
 def get_config(variant: str = "") -> ConfigDict:
     """Returns the config. The variant "smoke" is tiny, and needs no download."""
     config = base.get_config()
-    config.model.context = 1024
+    config.model.update(name="ibm-granite/granite-4.0-350m", context=1024)
     config.data.name = "own"
-    config.agent.update(max_turns=4, max_tokens=96)
+    config.agent.update(max_turns=6, max_tokens=96)
     config.warm_start.demonstrations = 0  # No rule can write them. See `warm_start.kind`.
     return base.variant(config, variant)

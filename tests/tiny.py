@@ -9,7 +9,8 @@ import numpy as np
 from flax import struct
 
 from grpo_jax.models import sharding, weights
-from grpo_jax.models.decoder import SHAPES, Decoder, logits, unembedding
+from grpo_jax.models.architecture import SHAPES
+from grpo_jax.models.decoder import Decoder, logits, unembedding
 from grpo_jax.sampling.layout import Sizes
 from grpo_jax.sampling.sampler import Sampler
 from grpo_jax.types import Conversation, Message, Tokens, Trajectory

@@ -14,7 +14,7 @@ from grpo_jax.learning import losses
 from grpo_jax.learning.packing import Batch
 from grpo_jax.models.activations import Kept
 from grpo_jax.models.attention import FusedAttention, TreeAttention
-from grpo_jax.models.decoder import Attend, Decoder, Weights, logits, unembedding
+from grpo_jax.models.decoder import AttendOverTree, Decoder, Weights, logits, unembedding
 from grpo_jax.models.projections import dot
 
 # The tokens in a block of attention, and the predictions in a chunk. A CPU wants them in its cache.
@@ -68,7 +68,7 @@ def _hidden(
     decoder: Decoder, weights: Weights, batch: Batch, kept: Kept | None
 ) -> Float[Array, "B T D"]:
     block = _CPU_BLOCK if decoder.platform == "cpu" else _ACCELERATOR_BLOCK
-    attend: Attend = TreeAttention(batch.ends, block)
+    attend: AttendOverTree = TreeAttention(batch.ends, block)
     if decoder.fused_attention and decoder.mesh and batch.ends.shape[1] <= MAX_FUSED:
         attend = FusedAttention.over(batch.ends, decoder.mesh, decoder.platform)
     hidden, _ = decoder.apply(weights, batch.tokens, batch.positions, attend, kept)

@@ -12,6 +12,8 @@ For example, the sequences "a b c" and "a b d e" become:
     positions  0 1 2 2 3
     ends       5 5 3 5 5
 
+A layer with a sliding window also hides each j with positions[i] - positions[j] >= window.
+
 `TreeAttention` runs anywhere, and `FusedAttention` calls a GPU's or a TPU's kernel. The sampler's
 cache shares `attend_by_blocks` with the first.
 
@@ -21,7 +23,7 @@ Axes beside the decoder's: N blocks, S tokens in a block, Q = S x H / K queries 
 import functools
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -42,9 +44,16 @@ _Keys = Float[Array, "B T K E"]
 _Mask = Bool[Array, "B 1 T T"]
 _QueryBlocks = Float[Array, "N B K Q E"]
 _KeyBlocks = Float[Array, "N B K S E"]
-_EndBlocks = Int[Array, "N B S"]
 # Keys, values, and which of them each query sees.
 KeyBlock = tuple[Float[Array, "*B S E"], Float[Array, "*B S E"], Bool[Array, "*#B Q S"]]
+
+
+class _TreeBlocks(NamedTuple):
+    """Holds the tree in blocks. The last two are None in a model that has no window."""
+
+    ends: Int[Array, "N B S"]
+    positions: Int[Array, "N B S"] | None
+    window: Int[Array, ""] | None
 
 
 def is_residual(primitive: Any, *_: Any, **params: Any) -> bool:
@@ -120,10 +129,18 @@ class TreeAttention(struct.PyTreeNode):
     Attributes:
       ends: [B, T], one past the last descendant of each token.
       block: S. Small blocks skip more pairs, but on a GPU each pair waits for the host.
+      positions: [B, T], which only a `window` needs.
+      window: how many positions a token sees, its own included.
     """
 
     ends: Int[Array, "B T"]
     block: int = struct.field(pytree_node=False, default=64)
+    positions: Int[Array, "B T"] | None = None
+    window: Int[Array, ""] | None = None
+
+    def within(self, positions: Int[Array, "B T"], window: Int[Array, ""]) -> "TreeAttention":
+        """Returns the attention in which a token sees only the last `window` positions."""
+        return self.replace(positions=positions, window=jnp.asarray(window))
 
     def __call__(self, q: Array, k: Array, v: Array, cache: Any) -> tuple[Array, Any]:
         """Returns the output [B, T, H, E] for q [B, T, H, E] and k, v [B, T, K, E], and `cache`."""
@@ -136,13 +153,18 @@ class TreeAttention(struct.PyTreeNode):
             x = x.reshape(rows, x.shape[1] // size, size, kv_heads, -1, head_size)
             return x.transpose(1, 0, 3, 4, 2, 5).reshape(len(x[0]), rows, kv_heads, -1, head_size)
 
-        ends = jnp.pad(self.ends, padding).reshape(rows, -1, size).swapaxes(0, 1)
-        out = _attention(split(q), split(k), split(v), ends)
+        ends, positions = jax.tree.map(
+            lambda x: jnp.pad(x, padding).reshape(rows, -1, size).swapaxes(0, 1),
+            (self.ends, self.positions),
+        )
+        out = _attention(split(q), split(k), split(v), _TreeBlocks(ends, positions, self.window))
         out = out.reshape(*out.shape[:3], -1, size, head_size).transpose(1, 0, 4, 2, 3, 5)
         return out.reshape(rows, -1, *q.shape[2:])[:, :length], cache
 
 
-def _schedule(ends: _EndBlocks) -> tuple[Int[Array, " N"], Int[Array, "N N"], Int[Array, " N"]]:
+def _schedule(
+    ends: Int[Array, "N B S"],
+) -> tuple[Int[Array, " N"], Int[Array, "N N"], Int[Array, " N"]]:
     """Returns each query block's index, the key blocks that it sees, and their number."""
     index = jnp.arange(len(ends))
     reaches = ends.max((1, 2)) > index[:, None] * ends.shape[-1]
@@ -150,37 +172,42 @@ def _schedule(ends: _EndBlocks) -> tuple[Int[Array, " N"], Int[Array, "N N"], In
 
 
 def _visible(
-    ends: _EndBlocks, queries: int, query_block: Array, key_block: Array
+    tree: _TreeBlocks, queries: int, query_block: Array, key_block: Array
 ) -> Bool[Array, "..."]:
     """Returns the mask [B, 1, Q, S] between one block of queries and one of keys."""
-    size = ends.shape[-1]
-    i = (query_block * size + jnp.arange(queries) % size)[:, None]
+    size = tree.ends.shape[-1]
+    places = jnp.arange(queries) % size
+    i = (query_block * size + places)[:, None]
     j = key_block * size + jnp.arange(size)
-    return (j <= i) & (i < ends[key_block][:, None, None, :])
+    visible = (j <= i) & (i < tree.ends[key_block][:, None, None, :])
+    if tree.positions is None:
+        return visible
+    own, others = tree.positions[query_block][:, places], tree.positions[key_block]
+    return visible & (own[:, None, :, None] - others[:, None, None, :] < tree.window)
 
 
 @jax.custom_vjp
-def _attention(q: _QueryBlocks, k: _KeyBlocks, v: _KeyBlocks, ends: _EndBlocks) -> _QueryBlocks:
-    return _forward(q, k, v, ends)[0]
+def _attention(q: _QueryBlocks, k: _KeyBlocks, v: _KeyBlocks, tree: _TreeBlocks) -> _QueryBlocks:
+    return _forward(q, k, v, tree)[0]
 
 
 def _forward(
-    q: _QueryBlocks, k: _KeyBlocks, v: _KeyBlocks, ends: _EndBlocks
-) -> tuple[_QueryBlocks, tuple[Array, ...]]:
+    q: _QueryBlocks, k: _KeyBlocks, v: _KeyBlocks, tree: _TreeBlocks
+) -> tuple[_QueryBlocks, tuple[Any, ...]]:
     def one_block(inputs: tuple[Array, ...]) -> tuple[Array, Array]:
         queries, index, order, count = inputs
-        visible = functools.partial(_visible, ends, q.shape[-2], index)
+        visible = functools.partial(_visible, tree, q.shape[-2], index)
         return attend_by_blocks(
             queries, count, lambda n: (k[order[n]], v[order[n]], visible(order[n]))
         )
 
-    results = jax.lax.map(one_block, (q, *_schedule(ends)))
+    results = jax.lax.map(one_block, (q, *_schedule(tree.ends)))
     out, log_total = (checkpoint_name(result, _RESIDUAL) for result in results)
-    return out, (q, k, v, ends, out, log_total)
+    return out, (q, k, v, tree, out, log_total)
 
 
 def _backward(
-    saved: tuple[Array, ...], d_out: _QueryBlocks
+    saved: tuple[Any, ...], d_out: _QueryBlocks
 ) -> tuple[_QueryBlocks, _KeyBlocks, _KeyBlocks, None]:
     """Returns dQ, dK and dV, computing the probabilities P again from the saved normaliser.
 
@@ -189,7 +216,7 @@ def _backward(
     dQ = dS K
     dK = dS^T Q
     """
-    q, k, v, ends, out, log_total = saved
+    q, k, v, tree, out, log_total = saved
 
     def one_block(d_kv: tuple[Array, Array], inputs: tuple[Array, ...]) -> tuple[Any, Array]:
         queries, d_o, offset, log_sum, index, order, count = inputs
@@ -198,7 +225,7 @@ def _backward(
         def add_keys(n: Array, sums: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
             d_q, d_k, d_v = sums
             j = order[n]
-            visible = _visible(ends, q.shape[-2], index, j)
+            visible = _visible(tree, q.shape[-2], index, j)
             p = jnp.exp(_scores(queries, k[j], visible) - log_sum)
             d_s = p * (dot("bkqe,bkse->bkqs", d_o, v[j]) - offset) * q.shape[-1] ** -0.5
             p, d_s = p.astype(q.dtype), d_s.astype(q.dtype)
@@ -216,7 +243,7 @@ def _backward(
     offsets = dot("nbkqe,nbkqe->nbkq", d_out, out)[..., None]
     zeros = jnp.zeros(k.mT.shape)
     (d_k, d_v), d_q = jax.lax.scan(
-        one_block, (zeros, zeros), (q, d_out, offsets, log_total, *_schedule(ends))
+        one_block, (zeros, zeros), (q, d_out, offsets, log_total, *_schedule(tree.ends))
     )
     return d_q.astype(q.dtype), d_k.mT.astype(k.dtype), d_v.mT.astype(v.dtype), None
 
@@ -243,6 +270,11 @@ class FusedAttention(struct.PyTreeNode):
         i = j[:, None]
         # A padding token sees itself, since an empty row would be NaN.
         return cls(((j <= i) & (i < ends[:, None, None, :])) | (i == j), mesh, platform)
+
+    def within(self, positions: Int[Array, "B T"], window: Int[Array, ""]) -> "FusedAttention":
+        """Returns the attention in which a token sees only the last `window` positions."""
+        distances = positions[:, None, :, None] - positions[:, None, None, :]
+        return self.replace(mask=self.mask & (distances < window))
 
     def __call__(self, q: _Queries, k: _Keys, v: _Keys, cache: Any) -> tuple[_Queries, Any]:
         """Returns the output and `cache`. Each device computes its own rows and heads."""

@@ -1,8 +1,9 @@
-"""Describes tools to a model, and writes and reads its calls, in one of three syntaxes.
+"""Describes tools to a model, and writes and reads its calls, in one of four syntaxes.
 
-Qwen's and Llama's are dialects of JSON, and the model's own chat template lists the tools. The
-compact syntax is for models with no format of their own, and lists each tool from its JSON Schema.
-`compact_syntax.jinja` writes the same listing for an exported model.
+Qwen's, Llama's and Mistral's are dialects of JSON, and the model's own chat template lists the
+tools. Granite and SmolLM3 write calls as Qwen does. The compact syntax is for models with no format
+of their own, such as Gemma 3, and lists each tool from its JSON Schema. `compact_syntax.jinja`
+writes the same listing for an exported model.
 
 A message may hold several calls, and the text around them is its content. Broken arguments or an
 unknown tool still make a call, which the environment answers with an error.
@@ -40,6 +41,7 @@ class ChatTurn(NamedTuple):
 
     role: str
     content: str
+    tool_call_id: str = ""  # Of a result, in a syntax whose calls have ids.
 
 
 class CallText(NamedTuple):
@@ -50,6 +52,7 @@ class CallText(NamedTuple):
 
     name: str
     arguments: str
+    id: str = ""  # Only Mistral's syntax writes one.
 
 
 class CallSyntax(Protocol):
@@ -106,7 +109,8 @@ def _read_json_call(text: str) -> CallText:
         name = re.search(r'"name"\s*:\s*"([^"]*)"', text)
         return CallText(name[1] if name else "", text.strip())
     arguments = call.get("arguments", call.get("parameters", {}))
-    return CallText(call["name"], arguments if isinstance(arguments, str) else to_json(arguments))
+    text = arguments if isinstance(arguments, str) else to_json(arguments)
+    return CallText(call["name"], text, str(call.get("id", "")))
 
 
 class _NativeSyntax:
@@ -179,6 +183,56 @@ class LlamaSyntax(_NativeSyntax):
             case None:
                 return re.match(r'\{\s*"(name|type)"', rest) is not None  # A broken one.
         return False
+
+
+class MistralSyntax:
+    """Writes calls as Mistral does, after `[TOOL_CALLS]`, and reads each version's form.
+
+        [TOOL_CALLS][{"name": "read", "arguments": {"id": 17}, "id": "a1b2c3d4e"}, ...]
+        [TOOL_CALLS]read[CALL_ID]a1b2c3d4e[ARGS]{"id": 17}[TOOL_CALLS]...
+        [TOOL_CALLS]read[ARGS]{"id": 17}[TOOL_CALLS]...
+
+    Args:
+      before_arguments: the text between a call's name and its arguments, or "" for the list.
+      space: what stands between `[TOOL_CALLS]` and the list.
+    """
+
+    _OPENING = "[TOOL_CALLS]"
+    _NAMED = re.compile(r"(.*?)(?:\[CALL_ID\](.*?))?\[ARGS\](.*)", re.DOTALL)
+
+    def __init__(self, before_arguments: str = "", space: str = "") -> None:
+        self._before_arguments, self._space = before_arguments, space
+
+    def frame(
+        self, turns: Sequence[ChatTurn], tools: Sequence[Tool]
+    ) -> tuple[Sequence[ChatTurn], Sequence[Tool]]:
+        """Gives the tools to the opening alone, or each later question would list them again."""
+        return turns, () if any(turn.role == "assistant" for turn in turns) else tools
+
+    def write(self, content: str, calls: Sequence[CallText], tools: Sequence[Tool]) -> str:
+        """Returns the content, followed by the calls."""
+        if self._before_arguments or not calls:
+            return content + "".join(
+                self._OPENING + c.name + self._before_arguments.format(c.id) + (c.arguments or "{}")
+                for c in calls
+            )
+        objects = (f'{_write_json_call(c, "arguments")[:-1]}, "id": "{c.id}"}}' for c in calls)
+        return f"{content}{self._OPENING}{self._space}[{', '.join(objects)}]"
+
+    def read(self, text: str, tools: Sequence[Tool]) -> tuple[str, list[CallText]]:
+        """Returns the text before the first call and after a list, and the calls."""
+        prose, *blocks = text.split(self._OPENING)
+        calls = []
+        for block in map(str.strip, blocks):
+            listed, end = _json_at(block) or (None, 0)
+            if isinstance(listed, list):
+                calls += [_read_json_call(to_json(call)) for call in listed]
+                prose += block[end:]
+            elif named := self._NAMED.fullmatch(block):
+                calls.append(CallText(named[1].strip(), named[3].strip(), named[2] or ""))
+            else:
+                calls.append(_read_json_call(block))
+        return prose, calls
 
 
 class CompactSyntax:

@@ -1,14 +1,16 @@
 """Turns messages into token ids and back. A conversation's ids only ever grow at the end.
 
 The next prompt is the last prompt, the ids sampled from it, and the template's text for the
-messages since. That departs from the models' templates in three ways:
+messages since. That departs from the models' templates in four ways:
 
   - Qwen3's earlier thinking stays in the context, as does the empty thought that turns it off.
   - Llama 3's history may hold parallel calls.
-  - Llama 3's date is fixed at 26 Jul 2024, so a task that needs today's must state it.
+  - Mistral's system prompt and tools stay at the first question, and do not move to the last.
+  - A template's date is fixed at 26 Jul 2024, so a task that needs today's must state it.
 """
 
 import json
+import re
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -23,6 +25,7 @@ from grpo_jax.models.call_syntax import (
     ChatTurn,
     CompactSyntax,
     LlamaSyntax,
+    MistralSyntax,
     QwenSyntax,
     json_object,
     to_json,
@@ -31,7 +34,14 @@ from grpo_jax.models.chat_template import ChatTemplate, Markup, supports_syntax
 from grpo_jax.models.hub import model_folder
 from grpo_jax.types import Conversation, InputError, Message, Tokens, Tool, ToolCall
 
-_NATIVE_SYNTAXES: dict[str, CallSyntax] = {"qwen": QwenSyntax(), "llama3": LlamaSyntax()}
+_NATIVE_SYNTAXES: list[tuple[str, CallSyntax]] = [
+    ("qwen", QwenSyntax()),
+    ("llama3", LlamaSyntax()),
+    ("mistral", MistralSyntax()),
+    ("mistral", MistralSyntax(space=" ")),
+    ("mistral", MistralSyntax("[CALL_ID]{}[ARGS]")),
+    ("mistral", MistralSyntax("[ARGS]")),
+]
 _THINK, _END_THINK = "<think>", "</think>"
 _THINKING_END = f"\n{_END_THINK}\n\n"
 _AWAIT_RESULT = "<|eom_id|>"  # Llama 3 may end a call with this, and not with its end of turn.
@@ -41,7 +51,7 @@ class ChatFormat:
     """Writes and reads conversations in one model's chat template and call syntax.
 
     Attributes:
-      syntax: how calls are written: "qwen", "llama3" or "compact".
+      syntax: how calls are written: "qwen", "llama3", "mistral" or "compact".
       stop_ids: the ids that end an assistant message.
       thinking_end: the ids that close the thinking; empty if the model does not think.
     """
@@ -49,9 +59,8 @@ class ChatFormat:
     def __init__(self, tokenizer: Any, syntax: str = "auto", stop_ids: Sequence[int] = ()) -> None:
         if not tokenizer.chat_template:
             raise InputError(f"{tokenizer.name_or_path} has no chat template; use a chat model.")
-        self.syntax = _choose_syntax(tokenizer, syntax)
+        self.syntax, self._syntax = _choose_syntax(tokenizer, syntax)
         self.vocab_size = len(tokenizer)
-        self._syntax = _NATIVE_SYNTAXES.get(self.syntax, CompactSyntax())
         self._template = ChatTemplate(tokenizer, self._syntax)
         self._markup = Markup(tokenizer.backend_tokenizer)
         controls = self._markup.controls
@@ -95,7 +104,9 @@ class ChatFormat:
         last_sampled = max((i for i, m in enumerate(messages) if m.tokens), default=0)
         ids: tuple[int, ...] = ()
         turns: list[ChatTurn] = []
+        call_ids: dict[str, str] = {}
         for message in messages[last_sampled:]:
+            call_ids |= self._sampled_ids(message, tools)
             if message.tokens:
                 ids = message.tokens.prompt + message.tokens.ids
             elif message.role == "assistant":
@@ -103,7 +114,11 @@ class ChatFormat:
                 ids += self._write(message, tools, thinking)
                 turns = []
             else:
-                turns.append(ChatTurn(message.role, self._markup.escape(message.content)))
+                turn = ChatTurn(message.role, self._markup.escape(message.content))
+                if message.role == "tool" and self.syntax == "mistral":
+                    written = call_ids.get(message.tool_call_id, message.tool_call_id)
+                    turn = turn._replace(tool_call_id=_nine_characters(written))
+                turns.append(turn)
         return self._extend(ids, turns, tools, thinking)
 
     def parse(self, ids: Sequence[int], tools: Sequence[Tool], thinking: bool = False) -> Message:
@@ -124,7 +139,9 @@ class ChatFormat:
         return Message(
             "assistant",
             unescape(text).strip(),
-            tuple(ToolCall(f"{stem}_{i}", *map(unescape, call)) for i, call in enumerate(calls)),
+            tuple(
+                ToolCall(f"{stem}_{i}", *map(unescape, call[:2])) for i, call in enumerate(calls)
+            ),
             reasoning=unescape(reasoning).strip(),
             truncated=truncated,
         )
@@ -152,6 +169,13 @@ class ChatFormat:
             messages.append(message)
         return replace(conversation, messages=tuple(messages))
 
+    def _sampled_ids(self, message: Message, tools: Sequence[Tool]) -> dict[str, str]:
+        """Returns the ids that Mistral wrote for its calls, by ours. Its results repeat them."""
+        if self.syntax != "mistral" or not message.tokens:
+            return {}
+        _, written = self._syntax.read(self._markup.decode(message.tokens.ids[:-1]), tools)
+        return {ours.id: its.id for ours, its in zip(message.tool_calls, written, strict=False)}
+
     def _extend(
         self, ids: tuple[int, ...], turns: Sequence[ChatTurn], tools: Sequence[Tool], thinking: bool
     ) -> tuple[int, ...]:
@@ -165,7 +189,8 @@ class ChatFormat:
         """Returns the ids that sampling this assistant message would have produced."""
         escape = self._markup.escape
         calls = [
-            CallText(escape(c.name), escape(_respaced(c.arguments))) for c in message.tool_calls
+            CallText(escape(c.name), escape(_respaced(c.arguments)), _nine_characters(c.id))
+            for c in message.tool_calls
         ]
         text = self._syntax.write(escape(message.content), calls, tools)
         if self.thinking_end and self._starts_thinking[thinking]:
@@ -173,6 +198,7 @@ class ChatFormat:
         elif self.thinking_end and thinking:
             text = f"{_THINK}\n{escape(message.reasoning)}{_THINKING_END}{text}"
         before, after = self._padding
+        before = "" if text.startswith("[TOOL_CALLS]") else before  # Only prose is padded.
         ending = "" if message.truncated else after + self._markup.decode([self._end_of_turn])
         return self._markup.encode_after(self._cues[thinking], before + text + ending)
 
@@ -196,14 +222,19 @@ def load_chat_format(name_or_folder: str, syntax: str = "auto") -> ChatFormat:
     return ChatFormat(tokenizer, syntax, [eos] if isinstance(eos, int) else eos or ())
 
 
-def _choose_syntax(tokenizer: Any, wanted: str) -> str:
-    native = [
-        name for name, syntax in _NATIVE_SYNTAXES.items() if supports_syntax(tokenizer, syntax)
-    ]
-    choices = ["auto", *native, "compact"]
-    if wanted not in choices:
+def _choose_syntax(tokenizer: Any, wanted: str) -> tuple[str, CallSyntax]:
+    found = {name: each for name, each in _NATIVE_SYNTAXES if supports_syntax(tokenizer, each)}
+    found["compact"] = CompactSyntax()
+    if wanted not in (choices := ["auto", *found]):
         raise InputError(f"This model has no call syntax {wanted!r}; choose from {choices}.")
-    return choices[1] if wanted == "auto" else wanted
+    name = choices[1] if wanted == "auto" else wanted
+    return name, found[name]
+
+
+def _nine_characters(call_id: str) -> str:
+    """Returns the id in the only form that Mistral's templates take: nine letters or digits."""
+    is_valid = re.fullmatch("[A-Za-z0-9]{9}", call_id)
+    return call_id if is_valid else f"{seeds.derive(call_id) % 16**9:09x}"
 
 
 def _respaced(arguments: str) -> str:

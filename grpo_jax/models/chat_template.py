@@ -3,6 +3,7 @@
 What a template writes around a message is found by rendering small examples.
 """
 
+import datetime
 import functools
 import importlib.resources
 import itertools
@@ -19,8 +20,10 @@ from grpo_jax.models.call_syntax import CallSyntax, CallText, ChatTurn, to_json
 from grpo_jax.text import replace_surrogates
 from grpo_jax.types import InputError, Tool
 
-# Llama 3.2 would stamp today's date, and a run resumed tomorrow would see other tokens.
-_DATE = "26 Jul 2024"
+# Some templates would stamp today's date, and a run resumed tomorrow would see other tokens.
+_DATE = datetime.datetime(2024, 7, 26)
+_NOW = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")
+_CALL_ID = "probe0000"  # Mistral's templates refuse an id that is not nine letters or digits.
 _REPLY = "ReplyOfTheModel7f3a"
 _EXCHANGE = (ChatTurn("user", "?"), ChatTurn("assistant", _REPLY))
 _MARK = "\ufdd0"  # A Unicode noncharacter. Templates pass it through `trim` and `tojson`.
@@ -55,23 +58,30 @@ class ChatTemplate:
         return lead if lead.isspace() else "", after.removesuffix(after.lstrip())
 
     def _render(self, turns: tuple[ChatTurn, ...], tools: str, thinking: bool) -> str:
+        specs = json.loads(tools) or None
+        template = self._tokenizer.get_chat_template(tools=specs)
         try:
             return self._tokenizer.apply_chat_template(
-                [turn._asdict() for turn in turns],
-                tools=json.loads(tools) or None,
+                list(map(_as_message, turns)),
+                tools=specs,
                 tokenize=False,
                 add_generation_prompt=True,
                 enable_thinking=thinking,
-                date_string=_DATE,
+                date_string=_DATE.strftime("%d %b %Y"),
+                chat_template=_NOW.sub(lambda now: to_json(_DATE.strftime(now[2])), template),
             )
         except jinja2.TemplateError as refusal:
             raise InputError(f"The chat template refuses this conversation: {refusal}") from None
 
 
 def supports_syntax(tokenizer: Any, syntax: CallSyntax) -> bool:
-    """Returns whether the template lists tools, and writes a call just as `syntax` does."""
+    """Returns whether the template lists tools, and writes a call just as `syntax` does.
+
+    SmolLM3's writes no calls. It counts if it shows the model how `syntax` starts one.
+    """
     tool = Tool("probe", "DescriptionOfTheTool", {"type": "object", "properties": {}})
-    call = {"type": "function", "function": {"name": tool.name, "arguments": {"x": 1}}}
+    function = {"name": tool.name, "arguments": {"ArgumentOfTheCall": 1}}
+    call = {"type": "function", "function": function, "id": _CALL_ID}
     messages = [
         {"role": "user", "content": "?"},
         {"role": "assistant", "content": "", "tool_calls": [call]},
@@ -80,7 +90,11 @@ def supports_syntax(tokenizer: Any, syntax: CallSyntax) -> bool:
         text = tokenizer.apply_chat_template(messages, tools=[_spec(tool)], tokenize=False)
     except (jinja2.TemplateError, TypeError):
         return False
-    written = syntax.write("", [CallText(tool.name, '{"x": 1}')], [tool])
+    written = syntax.write(
+        "", [CallText(tool.name, to_json(function["arguments"]), _CALL_ID)], [tool]
+    )
+    if "ArgumentOfTheCall" not in text and written.startswith("<tool_call>"):
+        written = written.partition(f'"{tool.name}"')[0]
     return tool.description in text and written in text
 
 
@@ -88,6 +102,12 @@ def with_compact_tools(template: str) -> str:
     """Returns `template` extended to write tools and calls in the compact syntax, for export."""
     rewrite = importlib.resources.files(__package__) / "compact_syntax.jinja"
     return rewrite.read_text("utf-8").strip() + template
+
+
+def _as_message(turn: ChatTurn) -> dict[str, str]:
+    return {"role": turn.role, "content": turn.content} | (
+        {"tool_call_id": turn.tool_call_id} if turn.tool_call_id else {}
+    )
 
 
 def _spec(tool: Tool) -> dict[str, Any]:
@@ -104,7 +124,17 @@ class Markup:
 
     def __init__(self, tokenizer: tokenizers.Tokenizer) -> None:
         added = tokenizer.get_added_tokens_decoder()
-        self._spellings = {i: token.content for i, token in added.items() if len(token.content) > 1}
+        # Gemma adds runs of white space as tokens. They are text, which may well spell them.
+        spaces = [
+            token
+            for i, token in added.items()
+            if not token.content.strip(" \t\n▁") and tokenizer.model.token_to_id(token.content) == i
+        ]
+        self._spellings = {
+            i: token.content
+            for i, token in added.items()
+            if len(token.content) > 1 and token not in spaces
+        }
         self.controls = {spelling: i for i, spelling in self._spellings.items()}
         longest_first = sorted(self.controls, key=len, reverse=True)
         control = "|".join(map(re.escape, longest_first)) or "(?!)"
@@ -115,6 +145,7 @@ class Markup:
         self._plain = tokenizers.Tokenizer(tokenizer.model)
         self._plain.normalizer = tokenizer.normalizer
         self._plain.pre_tokenizer = tokenizer.pre_tokenizer
+        self._plain.add_tokens(spaces)
         # SentencePiece adds a space at the start of the input only. To encode a later piece, we
         # put this token before it and drop its id. It is random, so that no text holds it.
         self._stand_in = uuid.uuid4().hex

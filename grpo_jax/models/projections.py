@@ -19,7 +19,7 @@ from jaxtyping import Array, Float
 
 GROUPS = {"qkv": ("q", "k", "v"), "o": ("o",), "gate_up": ("gate", "up"), "down": ("down",)}
 
-_FEW_TOKENS = 32  # Up to here, a CPU spends more on rearranging a weight than on its product.
+_FEW_TOKENS = 64  # Up to here, a CPU spends more on rearranging a weight than on its product.
 
 
 def dot(subscripts: str, x: Array, y: Array, dtype: Any = jnp.float32) -> Array:
@@ -77,7 +77,8 @@ def joined(lora: dict[str, Any], lora_scale: float) -> dict[str, Any]:
 
 def suits_few_tokens(x: Float[Array, "*T I"], platform: str) -> bool:
     """Returns whether `few_tokens_product` is the faster way to project `x`."""
-    return platform == "cpu" and 1 < x.size // x.shape[-1] <= _FEW_TOKENS
+    is_cpu_float32 = platform == "cpu" and x.dtype == jnp.float32
+    return is_cpu_float32 and 1 < x.size // x.shape[-1] <= _FEW_TOKENS
 
 
 def few_tokens_product(x: Float[Array, "*T I"], w: Float[Array, "O I"]) -> Float[Array, "*T O"]:

@@ -1,5 +1,6 @@
 """Loads, draws and saves a decoder's weights: shapes, then shardings, then values into them."""
 
+import collections
 import functools
 import json
 import shutil
@@ -15,14 +16,8 @@ from flax.core.scope import LazyRng
 from jax.sharding import Mesh
 
 from grpo_jax.models import projections, sharding
-from grpo_jax.models.decoder import (
-    SHAPES,
-    Architecture,
-    Decoder,
-    Weights,
-    is_stacked,
-    read_architecture,
-)
+from grpo_jax.models.architecture import SHAPES, Architecture, read_architecture
+from grpo_jax.models.decoder import Decoder, Weights, is_stacked
 from grpo_jax.models.hub import (
     EMBEDDING,
     HEAD,
@@ -44,6 +39,15 @@ _HUGGING_FACE_NAMES = {
     **{name: f"model.layers.{{}}.self_attn.{name}" for name in ("q_norm", "k_norm")},
     **{name: f"model.layers.{{}}.self_attn.{name}_proj" for name in "qkvo"},
     **{name: f"model.layers.{{}}.mlp.{name}_proj" for name in ("gate", "up", "down")},
+}
+_GEMMA_NAMES = {
+    "attention_output_norm": "model.layers.{}.post_attention_layernorm",
+    "mlp_norm": "model.layers.{}.pre_feedforward_layernorm",
+    "mlp_output_norm": "model.layers.{}.post_feedforward_layernorm",
+}
+_GRANITE_NAMES = {  # The gate's rows come first.
+    **dict.fromkeys(("gate", "up"), "model.layers.{}.shared_mlp.input_linear"),
+    "down": "model.layers.{}.shared_mlp.output_linear",
 }
 
 
@@ -71,10 +75,8 @@ def abstract_params(
     def array(*shape: int) -> jax.ShapeDtypeStruct:
         return jax.ShapeDtypeStruct(shape, dtype)
 
-    norms = dict.fromkeys(("attention_norm", "mlp_norm"), arch.width)
-    norms |= dict.fromkeys(("q_norm", "k_norm") if arch.qk_norm else (), arch.head_size)
     stack = () if frozen else (count,)
-    layer = {name: {"scale": array(*stack, size)} for name, size in norms.items()}
+    layer = {name: {"scale": array(*stack, size)} for name, size in arch.norms().items()}
     for name, (into, out) in arch.projections().items():
         layer[name] = (
             {"kernel_t": array(out, into)} if frozen else {"kernel": array(count, into, out)}
@@ -101,7 +103,7 @@ def load_params(model: str, mesh: Mesh, dtype: Any = jnp.float32, *, frozen: boo
     tensors = find_tensors(folder)
     if architecture.tied_embeddings and HEAD in tensors:  # Of a tied pair, either may be stored.
         tensors.setdefault(EMBEDDING, tensors[HEAD])
-    return jax.tree.map_with_path(functools.partial(_read, folder, tensors), shapes)
+    return jax.tree.map_with_path(functools.partial(_read, architecture, folder, tensors), shapes)
 
 
 def for_sampling(decoder: Decoder, mesh: Mesh, weights: Weights) -> tuple[Weights, list[Weights]]:
@@ -144,11 +146,16 @@ def _unstack(decoder: Decoder, mesh: Mesh, stacks: Weights, i: int) -> Weights:
 
 def save_params(params: Any, model: str, folder: Path) -> None:
     """Writes a Hugging Face folder, with the config and the tokenizer of `model`."""
-    tensors = {}
+    architecture, parts = architecture_of(model), collections.defaultdict(list)
+    # The paths come in the order of the alphabet, so a gate comes before its up.
     for path, leaf in jax.tree.leaves_with_path(jax.device_get(params)):
-        name, stacked, order = _stored_as(path)
+        name, stacked, order = _stored_as(architecture, path)
         for layer, tensor in enumerate(leaf if stacked else [leaf]):
-            tensors[name.format(layer)] = np.ascontiguousarray(tensor.T if order < 0 else tensor)
+            parts[name.format(layer)].append(tensor.T if order < 0 else tensor)
+    tensors = {
+        name: np.ascontiguousarray(np.concatenate(own) if len(own) > 1 else own[0])
+        for name, own in parts.items()
+    }
     _copy_all_but_weights(model, folder)
     described = json.loads((folder / "config.json").read_bytes())
     described["dtype"] = described["torch_dtype"] = str(params["embedding"].dtype)
@@ -160,24 +167,47 @@ def save_params(params: Any, model: str, folder: Path) -> None:
 
 def save_adapter(lora: Any, model: str, alpha: float, folder: Path) -> None:
     """Writes the adapter as a folder that PEFT loads, with the tokenizer of `model`."""
-    tensors = {}
-    for name, pair in jax.device_get(lora)["layers"].items():
+    architecture, pairs = architecture_of(model), jax.device_get(lora)["layers"]
+    names, tensors = _names(architecture), {}
+    if architecture.stores_gate_with_up:
+        pairs, alpha = _with_gate_and_up_joined(pairs), 2 * alpha
+    for name, pair in pairs.items():
         for side, stacked in pair.items():
             for layer, tensor in enumerate(stacked):
-                module = _HUGGING_FACE_NAMES[name].format(layer)
+                module = names[name].format(layer)
                 stored_as = f"base_model.model.{module}.lora_{side.upper()}.weight"
                 tensors[stored_as] = np.ascontiguousarray(tensor.T)
     described = {
         "peft_type": "LORA",
         "task_type": "CAUSAL_LM",
         "base_model_name_or_path": model,
-        "r": lora["layers"]["q"]["a"].shape[-1],
+        "r": pairs["q"]["a"].shape[-1],
         "lora_alpha": alpha,
-        "target_modules": [f"{name}_proj" for name in lora["layers"]],
+        "target_modules": [names[name].rpartition(".")[2] for name in pairs],
     }
     _copy_all_but_weights(model, folder, "config.json")  # Or it would load as a whole model.
     (folder / "adapter_config.json").write_text(json.dumps(described, indent=1))
     safetensors.numpy.save_file(tensors, folder / "adapter_model.safetensors", {"format": "pt"})
+
+
+def _with_gate_and_up_joined(pairs: dict[str, Any]) -> dict[str, Any]:
+    """Returns the same adapter at twice the rank, with one pair for the gate and the up together.
+
+    The other pairs are padded with zeros, since servers such as vLLM expect a single rank.
+    """
+    gate, up = pairs["gate"], pairs["up"]
+    joined = {
+        "a": np.concatenate([gate["a"], up["a"]], axis=2),
+        "b": np.block([[gate["b"], 0 * up["b"]], [0 * gate["b"], up["b"]]]),
+    }
+    return {"gate": joined} | {
+        name: {
+            "a": np.block([pair["a"], 0 * pair["a"]]),
+            "b": np.block([[pair["b"]], [0 * pair["b"]]]),
+        }
+        for name, pair in pairs.items()
+        if name not in ("gate", "up")
+    }
 
 
 def init_lora(params: Any, rank: int, key: jax.Array) -> Any:
@@ -252,29 +282,44 @@ def _normal(name: str, like: Any, keys: list[jax.Array]) -> jax.Array:
     return jax.lax.with_sharding_constraint(drawn.astype(like.dtype), like.sharding)
 
 
-def _stored_as(path: tuple[Any, ...]) -> tuple[str, bool, int]:
+def _names(arch: Architecture) -> dict[str, str]:
+    """Returns each module's name in a Hugging Face file, with {} for the layer."""
+    names = _HUGGING_FACE_NAMES | (_GEMMA_NAMES if arch.output_norms else {})
+    return names | (_GRANITE_NAMES if arch.stores_gate_with_up else {})
+
+
+def _stored_as(arch: Architecture, path: tuple[Any, ...]) -> tuple[str, bool, int]:
     """Returns a weight's Hugging Face name, whether it is stacked, and -1 if it is transposed."""
     keys = [key.key for key in path if hasattr(key, "key")]
     in_layer, listed = keys[0] == "layers", len(keys) < len(path)
-    name = _HUGGING_FACE_NAMES[keys[in_layer]] + (".bias" if keys[-1] == "bias" else ".weight")
+    name = _names(arch)[keys[in_layer]] + (".bias" if keys[-1] == "bias" else ".weight")
     name = name.format(path[1].idx) if listed else name
     return name, in_layer and not listed, -1 if keys[-1] == "kernel" else 1
 
 
 def _read(
-    folder: Path, stored: dict[str, TensorLocation], path: tuple[Any, ...], like: Any
+    arch: Architecture,
+    folder: Path,
+    stored: dict[str, TensorLocation],
+    path: tuple[Any, ...],
+    like: Any,
 ) -> jax.Array:
     """Reads only the slices that this host's devices hold."""
-    name, stacked, order = _stored_as(path)
+    name, stacked, order = _stored_as(arch, path)
+    rows, *columns = like.shape[stacked:][::order]
+    module = path[-2].key if arch.stores_gate_with_up and "kernel" in path[-1].key else ""
+    first, parts = {"gate": (0, 2), "up": (rows, 2)}.get(module, (0, 1))
 
     def read_tensor(name: str, index: tuple[slice, ...]) -> np.ndarray:
         if name not in stored:
             raise InputError(f"The safetensors files in {folder} have no tensor {name}.")
         with safetensors.safe_open(stored[name].file, "numpy") as tensors:
             tensor = tensors.get_slice(stored[name].name)
-            if tuple(tensor.get_shape()) != like.shape[stacked:][::order]:
+            if tuple(tensor.get_shape()) != (parts * rows, *columns):
                 raise InputError(f"The shape of {name} does not match {folder / 'config.json'}.")
-            part = tensor[index[::order]]
+            wanted, *rest = index[::order]
+            start, stop, _ = wanted.indices(rows)
+            part = tensor[(slice(first + start, first + stop), *rest)]
         return part.T if order < 0 else part
 
     def read_shard(index: Any) -> np.ndarray:

@@ -14,6 +14,8 @@ price of arithmetic on their tails, which decoding has to spare. For three rows:
              1 2 4 5
              1 2 4 6
 
+A layer with a sliding window keeps and reads the same pages, and its mask hides the older slots.
+
 The kernels are "cudnn", which reads the pages where they lie, "xla", which gathers them, and "tpu",
 JAX's ragged paged attention. That one takes no mask, so it reads a shared page for each row.
 
@@ -32,7 +34,7 @@ from jax.sharding import Mesh, NamedSharding
 from jaxtyping import Array, Bool, Float, Int
 
 from grpo_jax.models import attention, sharding
-from grpo_jax.models.decoder import Architecture
+from grpo_jax.models.architecture import Architecture
 from grpo_jax.sampling.pages import PADDING_PAGE
 
 # Keys and values, each [B x P, K, S, E]. The TPU's kernel has one array, [B x P, S, 2K, E].
@@ -128,17 +130,26 @@ class PagedAttention(struct.PyTreeNode):
 
     Attributes:
       slots: [B, T], where each token goes, as page x S + its place in the page.
-      reads: each shard's `_Tiles` or `_Sequences`, which all layers share.
+      reads: each shard's `_Tiles` or `_Sequences`, which all layers of a kind share.
+      window: how many positions a token sees, its own included. None is all.
     """
 
     slots: Int[Array, "B T"]
     reads: _Tiles | _Sequences
     mesh: Mesh = struct.field(pytree_node=False)
     kernel: str = struct.field(pytree_node=False)
+    window: int | None = struct.field(pytree_node=False)
 
     @classmethod
     def over(
-        cls, inputs: Inputs, mesh: Mesh, kernel: str, tiling: Tiling, page_size: int, dtype: Any
+        cls,
+        inputs: Inputs,
+        mesh: Mesh,
+        kernel: str,
+        tiling: Tiling,
+        page_size: int,
+        dtype: Any,
+        window: int | None = None,
     ) -> "PagedAttention":
         """Returns the attention for a pass."""
 
@@ -149,7 +160,7 @@ class PagedAttention(struct.PyTreeNode):
             slots = jnp.where(inputs.rows >= 0, page, PADDING_PAGE) * page_size + place
             if kernel == "tpu":
                 return slots, _sequences(inputs, page_size)
-            tiles = _tiles(inputs, tiling, page_size, interleaved=kernel == "cudnn")
+            tiles = _tiles(inputs, tiling, page_size, window, interleaved=kernel == "cudnn")
             if kernel == "cudnn":
                 tiles = tiles._replace(mask=jnp.where(tiles.mask, 0, _HIDDEN).astype(dtype))
             return slots, tiles
@@ -158,11 +169,12 @@ class PagedAttention(struct.PyTreeNode):
         on_each_shard = jax.shard_map(
             jax.vmap(plan), mesh=mesh, in_specs=rows, out_specs=rows, check_vma=False
         )
-        return cls(*on_each_shard(inputs), mesh, kernel)
+        return cls(*on_each_shard(inputs), mesh, kernel, window)
 
     def __call__(self, q: Array, k: Array, v: Array, cache: LayerCache) -> tuple[Array, LayerCache]:
         """Returns the output [B, T, H, E] and the layer's new cache, for k, v [B, T, K, E]."""
-        attend = {"xla": _xla, "cudnn": _cudnn, "tpu": _ragged}[self.kernel]
+        ragged = functools.partial(_ragged, window=self.window)  # The others have it in the mask.
+        attend = {"xla": _xla, "cudnn": _cudnn, "tpu": ragged}[self.kernel]
 
         def local(qkv: Any, plan: Any, cache: LayerCache) -> tuple[Array, LayerCache]:
             (q, k, v), (slots, reads) = jax.tree.map(lambda x: x[0], (qkv, plan))
@@ -205,7 +217,9 @@ def _write(cache: LayerCache, slots: Int[Array, " T"], k: Array, v: Array) -> La
     return put(cache[0], index, k), put(cache[1], index, v)
 
 
-def _tiles(inputs: Inputs, tiling: Tiling, page_size: int, interleaved: bool) -> _Tiles:
+def _tiles(
+    inputs: Inputs, tiling: Tiling, page_size: int, window: int | None, interleaved: bool
+) -> _Tiles:
     """Returns the pages that each tile of one shard reads, and which slots each token sees."""
     width = inputs.tables.shape[-1]
     # An interleaved piece takes every C-th page, so that all pieces have equally much to read.
@@ -225,7 +239,8 @@ def _tiles(inputs: Inputs, tiling: Tiling, page_size: int, interleaved: bool) ->
         in_use = order < wanted.sum()
         listed: Bool[Array, "Q C N"] = in_use & (runs[:, depth] == runs[token, depth])
         seen = jnp.where(listed, positions[:, None, None] + 1 - depth * page_size, 0)
-        mask = jnp.arange(page_size) < seen.swapaxes(0, 1)[..., None]
+        distance = seen.swapaxes(0, 1)[..., None] - 1 - jnp.arange(page_size)
+        mask = (distance >= 0) & (distance < window) if window else distance >= 0
         return _Tiles(tables[token, depth], in_use.sum(1), mask.reshape(*mask.shape[:2], -1))
 
     in_tiles = (x.reshape(-1, tiling.tile) for x in (inputs.rows, inputs.positions))
@@ -333,7 +348,7 @@ def _cudnn_paged(
     return forward(q, keys, values, bias, queries, lengths, unused, unused, table, table)
 
 
-def _ragged(q: Float[Array, "T H E"], reads: _Sequences, pool: Array) -> Array:
+def _ragged(q: Float[Array, "T H E"], reads: _Sequences, pool: Array, window: int | None) -> Array:
     from jax.experimental.pallas.ops.tpu.ragged_paged_attention import ragged_paged_attention
 
     out = ragged_paged_attention(
@@ -341,6 +356,7 @@ def _ragged(q: Float[Array, "T H E"], reads: _Sequences, pool: Array) -> Array:
         pool,
         *reads,
         sm_scale=q.shape[-1] ** -0.5,
+        sliding_window=window,
         # For shapes that it has not been tuned on, its own choice would fill a v5e's VMEM.
         num_kv_pages_per_block=min(_TPU_BLOCK, reads.tables.shape[1]),
         num_queries_per_block=min(_TPU_BLOCK, len(q)),

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from grpo_jax.models import sharding
-from grpo_jax.models.decoder import Architecture
+from grpo_jax.models.architecture import Architecture
 from grpo_jax.sampling import layout
 from grpo_jax.sampling.cache import Inputs, PagedAttention, Tiling, abstract_cache
 from grpo_jax.sampling.scheduler import Row

@@ -76,10 +76,11 @@ def forward(
     dispatch each layer, and so compiles only one.
     """
     outer, layers = weights
-    x, rotation, attend = _begin(settings, tiling, outer, inputs)
+    x, by_kind = _begin(settings, tiling, outer, inputs)
+    _, kinds = settings.decoder.architecture.kinds()
     written, outputs = [], []
-    for own, layer_cache in zip(layers, cache, strict=True):
-        x, layer_cache, projected = _layer(settings, own, x, rotation, attend, layer_cache)
+    for own, kind, layer_cache in zip(layers, kinds, cache, strict=True):
+        x, layer_cache, projected = _layer(settings, own, x, *by_kind[kind], layer_cache)
         written.append(layer_cache)
         outputs.append(projected)
     if draws is None:
@@ -99,13 +100,15 @@ def compiled(platform: str) -> Any:
 @functools.partial(jax.jit, static_argnums=(0, 1))
 def _begin(
     settings: Settings, tiling: Tiling, outer: Weights, inputs: Inputs
-) -> tuple[Array, Rotation, PagedAttention]:
+) -> tuple[Array, list[tuple[Rotation, PagedAttention]]]:
+    """Returns the first residual stream, and the rotation and attention of each kind of layer."""
     decoder, mesh = settings.decoder, settings.mesh
-    attend = PagedAttention.over(
-        inputs, mesh, settings.kernel, tiling, settings.page_size, decoder.dtype
-    )
-    x, rotation = decoder.embed(outer, inputs.tokens, inputs.positions)
-    return _by_replica(mesh, x), rotation, attend
+    shared = inputs, mesh, settings.kernel, tiling, settings.page_size, decoder.dtype
+    attends = [
+        PagedAttention.over(*shared, kind.window) for kind in decoder.architecture.kinds()[0]
+    ]
+    x, rotations = decoder.embed(outer, inputs.tokens, inputs.positions)
+    return _by_replica(mesh, x), list(zip(rotations, attends, strict=True))
 
 
 @functools.partial(jax.jit, static_argnums=0, donate_argnames="cache")

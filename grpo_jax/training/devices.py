@@ -22,7 +22,7 @@ import jax.numpy as jnp
 import psutil
 from jax.sharding import Mesh
 
-from grpo_jax.models.decoder import Architecture
+from grpo_jax.models.architecture import Architecture
 from grpo_jax.sampling.kernel_check import cudnn_is_right
 from grpo_jax.types import InputError
 

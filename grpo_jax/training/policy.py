@@ -14,9 +14,10 @@ from ml_collections import ConfigDict
 from grpo_jax import seeds
 from grpo_jax.learning import losses
 from grpo_jax.models import sharding, weights
+from grpo_jax.models.architecture import Architecture
 from grpo_jax.models.byte_tokenizer import byte_chat_format
 from grpo_jax.models.chat import ChatFormat, load_chat_format
-from grpo_jax.models.decoder import Architecture, Decoder, Weights
+from grpo_jax.models.decoder import Decoder, Weights
 from grpo_jax.models.hub import model_folder
 from grpo_jax.sampling.layout import Sizes
 from grpo_jax.sampling.local_model import LocalModel

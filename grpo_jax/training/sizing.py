@@ -25,7 +25,8 @@ from ml_collections import ConfigDict
 
 from grpo_jax.learning.logprobs import MAX_FUSED, chunk_size
 from grpo_jax.models import sharding, weights
-from grpo_jax.models.decoder import Architecture, Decoder, Weights
+from grpo_jax.models.architecture import Architecture
+from grpo_jax.models.decoder import Decoder, Weights
 from grpo_jax.sampling.cache import MAX_GATHERED, Tiling, abstract_cache
 from grpo_jax.sampling.layout import Sizes
 from grpo_jax.training import devices, hosts

@@ -11,7 +11,8 @@ from jax.sharding import AbstractDevice, AbstractMesh, AxisType
 from grpo_jax.learning import packing
 from grpo_jax.learning.logprobs import target_logprobs
 from grpo_jax.models import sharding, weights
-from grpo_jax.models.decoder import SHAPES, Decoder
+from grpo_jax.models.architecture import SHAPES
+from grpo_jax.models.decoder import Decoder
 from grpo_jax.sampling import layout, steps
 from grpo_jax.sampling.cache import abstract_cache, by_shard
 

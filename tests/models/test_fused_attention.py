@@ -56,6 +56,25 @@ def test_fused_attention_equals_attention_by_blocks(platform, monkeypatch):
         np.testing.assert_allclose(np.float32(a), np.float32(b), atol=tolerance, rtol=tolerance)
 
 
+def test_a_window_hides_the_same_tokens_from_both():
+    rng = np.random.default_rng(0)
+    group = [tiny.trajectory((range(30), rng.integers(300, size=20))) for _ in range(4)]
+    (batch,) = packing.pack(group, Objective(), [128])
+    qkv = tuple(jnp.array(rng.normal(size=(1, 128, heads, 16)), float) for heads in (4, 2, 2))
+
+    def masked(ends):
+        mask = FusedAttention.over(ends, tiny.one_device(), "gpu").within(batch.positions, 9).mask
+        return lambda q, k, v, cache: (jax.nn.dot_product_attention(q, k, v, mask=mask), cache)
+
+    def by_blocks(ends):
+        return TreeAttention(ends, block=16).within(batch.positions, 9)
+
+    run = jax.jit(value_and_gradients, static_argnums=0)
+    found, expected = (jax.tree.leaves(run(f, batch.ends, qkv)) for f in (by_blocks, masked))
+    for a, b in zip(found, expected, strict=True):
+        np.testing.assert_allclose(a, b, atol=1e-4, rtol=1e-4)
+
+
 def test_splash_lowers_for_a_tpu():
     fused = functools.partial(FusedAttention.over, mesh=mesh(), platform="tpu")
     traced = jax.jit(value_and_gradients, static_argnums=0).trace(fused, *inputs(jnp.bfloat16))

@@ -54,6 +54,37 @@ LLAMA3_TEMPLATE = r"""
 {%- endfor %}
 {%- if add_generation_prompt %}{{ header('assistant') }}{% endif %}"""
 
+# Lists the tools before the last question, and insists on ids of nine characters.
+MISTRAL_TEMPLATE = r"""
+{%- set questions = messages | selectattr('role', 'eq', 'user') | list %}
+{{- bos_token }}
+{%- for m in messages %}
+  {%- if m.role == 'user' and tools and m is sameas questions[-1] %}
+    {{- '[AVAILABLE_TOOLS] ' ~ tools | tojson ~ '[/AVAILABLE_TOOLS]' }}
+  {%- endif %}
+  {%- if m.role in ['system', 'user'] %}
+    {{- '[INST] ' ~ m.content ~ '[/INST]' }}
+  {%- elif m.role == 'tool' %}
+    {%- if m.tool_call_id | length != 9 %}{{ raise_exception('A bad id.') }}{% endif %}
+    {{- '[TOOL_RESULTS] ' ~ m.tool_call_id ~ ' ' ~ m.content ~ '[/TOOL_RESULTS]' }}
+  {%- elif m.tool_calls is defined %}
+    {%- set call = m.tool_calls[0] %}
+    {{- '[TOOL_CALLS] ' ~ [dict(call.function, id=call.id)] | tojson ~ '</s>' }}
+  {%- else %}
+    {{- ' ' ~ m.content ~ '</s>' }}
+  {%- endif %}
+{%- endfor %}"""
+
+
+def mistral_tokenizer(template=MISTRAL_TEMPLATE):
+    paired = ["INST", "AVAILABLE_TOOLS", "TOOL_RESULTS"]
+    tags = [f"[{slash}{tag}]" for tag in paired for slash in ("", "/")]
+    tokenizer = byte_tokenizer(
+        template, ["</s>", "<s>", "[TOOL_CALLS]", "[ARGS]", "[CALL_ID]", *tags]
+    )
+    tokenizer.bos_token = "<s>"
+    return tokenizer
+
 
 def qwen3_tokenizer(template=QWEN3_TEMPLATE):
     tokenizer = byte_tokenizer(template, ["<|im_end|>", "<|im_start|>", "<|endoftext|>"])
@@ -72,6 +103,7 @@ def llama3_tokenizer(template=LLAMA3_TEMPLATE):
 FAMILIES = {
     "qwen3": (qwen3_tokenizer, ["<|im_end|>", "<|endoftext|>"]),
     "llama3": (llama3_tokenizer, ["<|end_of_text|>", "<|eom_id|>", "<|eot_id|>"]),
+    "mistral": (mistral_tokenizer, ["</s>"]),
     "plain": (byte_tokenizer, ["<|end|>"]),
 }
 

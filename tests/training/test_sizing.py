@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import pytest
 
 from grpo_jax.experiments.benchmarks.deviceless import GPUS
-from grpo_jax.models.decoder import SHAPES
+from grpo_jax.models.architecture import SHAPES
 from grpo_jax.runs.config import load_config
 from grpo_jax.runs.workdir import Workdir
 from grpo_jax.training import devices, policy, sizing

@@ -19,8 +19,9 @@ from grpo_jax.learning import packing
 from grpo_jax.learning.logprobs import target_logprobs
 from grpo_jax.learning.losses import Objective
 from grpo_jax.models import sharding
+from grpo_jax.models.architecture import SHAPES
 from grpo_jax.models.attention import FusedAttention, TreeAttention
-from grpo_jax.models.decoder import SHAPES, Decoder, Weights
+from grpo_jax.models.decoder import Decoder, Weights
 from grpo_jax.models.weights import RANDOM
 from grpo_jax.sampling.layout import Sizes
 from grpo_jax.sampling.sampler import Sampler

@@ -11,7 +11,7 @@ import numpy as np
 from grpo_jax.experiments.benchmarks import peers
 from grpo_jax.experiments.benchmarks.gpu import workloads
 from grpo_jax.experiments.benchmarks.gpu.turns import Turn
-from grpo_jax.models.decoder import SHAPES, Architecture
+from grpo_jax.models.architecture import SHAPES, Architecture
 
 _STEPS = 2
 _KEPT_BYTES = 80  # What transformers keeps for the backward pass, for each unit of width and layer.
