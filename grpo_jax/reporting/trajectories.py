@@ -313,7 +313,8 @@ def _guide(group: Group, task: Task) -> Iterator[str]:
 def _shared_opening(trajectories: Sequence[Trajectory]) -> list[Message]:
     opening = []
     for first, *others in zip(*(t.messages for t in trajectories), strict=False):
-        if first.role == "assistant" or any(other != first for other in others):
+        is_sampled = first.role == "assistant" and not first.given
+        if is_sampled or any(other != first for other in others):
             break
         opening.append(first)
     return opening

@@ -200,6 +200,12 @@ async def fitted(config: ConfigDict, suite: Suite, chat: ChatFormat) -> list[Tra
         _log.warning("%s. Of the conversations, %s. %s", used, _listed(changes), fix)
     else:
         _log.info("%s.", used)
+    tokens = (episode.turns[-1].tokens for episode in shown)
+    _log.info(
+        "An epoch reads up to %d tokens. For fewer, set warm_start.demonstrations below %d.",
+        sum(len(last.prompt) + len(last.ids) for last in tokens if last),
+        len(shown),
+    )
     return shown
 
 
