@@ -20,7 +20,7 @@ from grpo_jax.experiments.launch import launch, write_json
 from grpo_jax.runs.config import load_config
 from grpo_jax.types import InputError
 
-_STORE = flags.DEFINE_string("store", None, "The memory's folder or file.")
+_STORE = flags.DEFINE_string("store", None, "The memory's folder, file or PostgreSQL URL.")
 _CONFIG = flags.DEFINE_string("config", None, "A config's file or name, for model and judge.")
 _WORKDIR = flags.DEFINE_string("workdir", None, "A folder for the versions.")
 _START = flags.DEFINE_string("start", None, "A run whose best weights are the first version.")

@@ -1,4 +1,4 @@
-"""Inspects or changes a memory. --store is its folder or file, or a run's folder.
+"""Inspects or changes a memory. --store is its folder or file, a run's folder, or a URL.
 
 grpo-jax memory stats --store=DIR
 grpo-jax memory search "who owns ticket 12" --store=DIR [--k=10] [--partition=P]
@@ -6,12 +6,16 @@ grpo-jax memory show ID --store=DIR
 grpo-jax memory forget [ID ...] [--containing=TEXT] [--partition=P] --store=DIR [--dry_run]
 grpo-jax memory export FILE.jsonl --store=DIR [--partition=P]
 grpo-jax memory import FILE.jsonl --store=DIR [--embedder=NAME]
+
+An export of the whole memory also writes FILE.jsonl.state, with the proxy's ledger and the store's
+settings. An import into a new store reads that too, so the two commands move a store.
 """
 
 from __future__ import annotations
 
 import contextlib
 import json
+import sys
 from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -19,7 +23,7 @@ from typing import TYPE_CHECKING, Any
 from absl import flags
 
 from grpo_jax.experiments.launch import launch
-from grpo_jax.memory.database import existing_store_file, store_file
+from grpo_jax.memory.location import locate
 from grpo_jax.text import printable
 from grpo_jax.types import Entry, InputError
 
@@ -29,7 +33,7 @@ if TYPE_CHECKING:
 
 MAX_WORDS = None  # Any number of positional arguments.
 
-_STORE = flags.DEFINE_string("store", None, "The memory's folder or file.")
+_STORE = flags.DEFINE_string("store", None, "The memory's folder, file or PostgreSQL URL.")
 _PARTITION = flags.DEFINE_string("partition", None, "Use only this partition, as stats names it.")
 _K = flags.DEFINE_integer("k", 10, "For search: how many entries to list.", 1)
 _CONTAINING = flags.DEFINE_string(
@@ -54,14 +58,17 @@ def main(words: list[str], overrides: dict[str, str]) -> None:
     if not _STORE.value:
         raise InputError("Give --store.")
     # Imported late, so that --help need not wait for them.
-    from grpo_jax.memory import exchange
+    from grpo_jax.memory import exchange, moving
     from grpo_jax.memory.store import Store
-    from grpo_jax.reuse.episodes import check_entry
 
-    if action == "forget" and not operands and _forget_without_memory(store_file(_STORE.value)):
+    if action == "forget" and not operands and _forget_without_memory(locate(_STORE.value)):
         return
-    path = _STORE.value if action == "import" else existing_store_file(_STORE.value)
-    with contextlib.closing(Store(path, _EMBEDDER.value)) as store:
+    if action == "import":
+        embedder = moving.embedder_in(moving.state_file(Path(operands[0])))
+        opened = Store(_STORE.value, _EMBEDDER.value, default_embedder=embedder)
+    else:
+        opened = Store(_STORE.value, _EMBEDDER.value, create=False)
+    with contextlib.closing(opened) as store:
         partition = _PARTITION.value
         if partition is not None and all(partition != p for p, _ in store.counts()):
             raise InputError(f"The memory has no partition {partition!r}.")
@@ -75,11 +82,47 @@ def main(words: list[str], overrides: dict[str, str]) -> None:
             case "forget":
                 _forget(store, operands)
             case "export":
-                count = exchange.export_records(store, Path(operands[0]), partition)
-                print(f"Exported {count} entries.")
+                _export(store, Path(operands[0]))
             case "import":
-                count, new = exchange.import_records(store, Path(operands[0]), check_entry)
-                print(f"Read {count} entries, of which {new} were new.")
+                _import(store, Path(operands[0]))
+
+
+def _export(store: Store, path: Path) -> None:
+    from grpo_jax.memory import exchange, moving
+    from grpo_jax.memory.database import Missing
+    from grpo_jax.serving.ledger import Ledger
+
+    count = exchange.export_records(store, path, _PARTITION.value)
+    with contextlib.ExitStack() as on_failure, contextlib.ExitStack() as cleanup:
+        on_failure.callback(path.unlink)
+        if _PARTITION.value is None:
+            ledger = None
+            with contextlib.suppress(Missing):
+                ledger = Ledger(str(_STORE.value), create=False).database
+                cleanup.callback(ledger.close)
+            moving.export_state(store, ledger, moving.state_file(path))
+        on_failure.pop_all()
+    print(f"Exported {count} entries.")
+    if _PARTITION.value is None:
+        print(f"To move the store, keep {moving.state_file(path)} beside them.", file=sys.stderr)
+
+
+def _import(store: Store, path: Path) -> None:
+    from grpo_jax.memory import exchange, moving
+    from grpo_jax.reuse.episodes import check_entry
+    from grpo_jax.serving.ledger import Ledger
+
+    state = moving.state_file(path)
+
+    def take_state() -> None:
+        if state.exists() and store.position:
+            print(f"The memory is not new, so {state} is left out.", file=sys.stderr)
+        elif state.exists():
+            moving.import_state(store, lambda: Ledger(str(_STORE.value)).database, state)
+            print(f"Took the settings and the ledger in {state}.", file=sys.stderr)
+
+    count, new = exchange.import_records(store, path, check_entry, take_state)
+    print(f"Read {count} entries, of which {new} were new.")
 
 
 def _record(store: Store, id: str) -> Record:
@@ -101,7 +144,7 @@ def _stats(store: Store) -> dict[str, Any]:
         partitions[partition][kind] = count
     return {
         "entries": sum(store.counts().values()),
-        "bytes": store.file.stat().st_size,
+        "bytes": store.database.size(),
         "embedder": store.embedder_name,
         "partitions": partitions,
     }
@@ -134,9 +177,9 @@ def _forget(store: Store, ids: list[str]) -> None:
     _list_logs(erased.logs)
 
 
-def _forget_without_memory(file: Path) -> bool:
+def _forget_without_memory(file: str | Path) -> bool:
     """Erases a text from the logs of a run that has no memory. Returns whether it is such a run."""
-    if file.exists() or not _CONTAINING.value or _PARTITION.value:
+    if isinstance(file, str) or file.exists() or not _CONTAINING.value or _PARTITION.value:
         return False
     from grpo_jax.memory.forgetting import Phrase
     from grpo_jax.runs.forget import forget_in_logs, trajectory_logs

@@ -23,11 +23,12 @@ def main(words: list[str], overrides: dict[str, str]) -> None:
     if not _STORE.value or overrides:
         raise InputError("Give --store, and no config.")
     # Imported late, so that --help need not wait for them.
-    from grpo_jax.memory.database import existing_store_file
+    from grpo_jax.memory.store import Store
     from grpo_jax.serving.accounts import report
     from grpo_jax.serving.ledger import Ledger
 
-    with contextlib.closing(Ledger(existing_store_file(_STORE.value))) as ledger:
+    Store(_STORE.value, create=False).close()  # A mistyped name must not get a ledger.
+    with contextlib.closing(Ledger(_STORE.value)) as ledger:
         if words:
             ledger.set_rollout(read_rollout(words[0]))
         tenants = {tenant: report(ledger, tenant) for tenant in ledger.tenants()}

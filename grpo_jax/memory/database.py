@@ -1,228 +1,201 @@
-"""Opens versioned SQLite files that only their owner can read, and defines the store's schema."""
+"""Runs one dialect of SQL on an SQLite file or a PostgreSQL server, and keeps its schema current.
+
+Statements are written for SQLite, in the part of its language that PostgreSQL shares:
+
+- `?` is a value: None, a number, text or bytes. A bool is stored and read back as 0 or 1.
+- `x IN ?` and `x NOT IN ?` take a list.
+- `greatest(a, b)` is the larger of two values that are not NULL.
+- Columns are INTEGER, REAL, TEXT or BLOB, and an INTEGER PRIMARY KEY that an INSERT leaves out is
+  numbered for it. Such numbers may skip, and rise in commit order only among writes in turn.
+- PostgreSQL cannot index text of over 2,700 bytes. So an index on such a column, and the
+  conditions that should use it, say `key(column)` and `key(?)`, which stand for a digest there.
+"""
 
 import contextlib
-import logging
-import os
 import sqlite3
-import stat
-import threading
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
+from grpo_jax.memory.sqlite import Sqlite
 from grpo_jax.text import replace_surrogates
 from grpo_jax.types import InputError
 
-FILE_IN_FOLDER = "memory.sqlite"
-_FORGETS = """CREATE TABLE forgets (
-    number INTEGER PRIMARY KEY AUTOINCREMENT,
-    created REAL NOT NULL,
-    notice TEXT NOT NULL -- A `Notice` as JSON.
-)"""
-_VERDICTS = """CREATE TABLE verdicts (
-    mark TEXT PRIMARY KEY, -- A digest of a `MemoryClient`'s key, and of what the provider said.
-    time REAL NOT NULL
-)"""
-_LEARNED = (
-    """CREATE TABLE learned (
-        partition TEXT NOT NULL,
-        name TEXT NOT NULL,
-        created REAL NOT NULL,
-        data BLOB NOT NULL, -- An .npz archive of JSON and arrays.
-        PRIMARY KEY (partition, name)
-    )""",
-    """CREATE TABLE sketches (
-        number INTEGER PRIMARY KEY AUTOINCREMENT,
-        scope TEXT NOT NULL,
-        conversation TEXT NOT NULL,
-        partition TEXT NOT NULL, -- That of the conversation's entries.
-        created REAL NOT NULL,
-        is_served INTEGER NOT NULL,
-        entries TEXT NOT NULL, -- Their ids, as a JSON list.
-        data BLOB NOT NULL, -- JSON, compressed by zlib.
-        UNIQUE (conversation, scope)
-    )""",
-    "CREATE INDEX sketches_by_scope ON sketches (scope, is_served)",
-    "CREATE INDEX sketches_by_age ON sketches (created)",
-)
-_FIRST_CALLER = "first_caller TEXT NOT NULL DEFAULT ''"
-_SCHEMA = (
-    f"CREATE TABLE state (embedder TEXT NOT NULL, erasures INTEGER NOT NULL, {_FIRST_CALLER})",
-    "CREATE TABLE vectors (query TEXT PRIMARY KEY, vector BLOB NOT NULL)",
-    """CREATE TABLE entries (
-        position INTEGER PRIMARY KEY AUTOINCREMENT,
-        id TEXT NOT NULL UNIQUE,
-        partition TEXT NOT NULL,
-        kind TEXT NOT NULL,
-        query TEXT NOT NULL,
-        reward REAL NOT NULL,
-        created REAL NOT NULL,
-        used REAL NOT NULL,
-        uses INTEGER NOT NULL,
-        payload BLOB NOT NULL, -- JSON, compressed by zlib.
-        by_run INTEGER -- Whether only a training run wrote it. NULL if it is from format 1.
-    )""",
-    "CREATE INDEX entries_by_kind ON entries (partition, kind)",
-    "CREATE INDEX entries_by_query ON entries (query, partition, kind)",
-    "CREATE INDEX entries_by_age ON entries (created)",
-    _FORGETS,
-    _VERDICTS,
-    *_LEARNED,
-)
-_MIGRATIONS = {
-    1: (
-        f"ALTER TABLE state ADD COLUMN {_FIRST_CALLER}",
-        "ALTER TABLE entries ADD COLUMN by_run INTEGER",
-        _FORGETS,
-        _VERDICTS,
-        *_LEARNED,
-    )
-}
+if TYPE_CHECKING:
+    from grpo_jax.memory.postgres import Postgres
 
-_log = logging.getLogger(__name__)
-# Closing any descriptor of a file drops the process's SQLite locks on it. So no thread may
-# connect to a file while another is creating it.
-_creating = threading.Lock()
+Statement = tuple[Any, ...]  # Its SQL, and then its values.
+
+
+class Missing(InputError):
+    """Raised for a database that does not exist, and may not be created."""
 
 
 class Format(NamedTuple):
-    """Describes one kind of SQLite file: its name in errors, its schema, and its migrations."""
+    """Describes one kind of database: its name in errors, its schema, and its migrations."""
 
-    name: str
+    name: str  # Its last word also names the schema in PostgreSQL.
     version: int
     schema: tuple[str, ...]
     probe: str  # A query that fails on any other kind of file.
     migrations: Mapping[int, tuple[str, ...]] = {}  # The statements from each version to the next.
 
 
-_STORE = Format("memory", 2, _SCHEMA, "SELECT erasures FROM state", _MIGRATIONS)
-
-
-def store_file(path: str | Path) -> Path:
-    """Returns a store's file, given that file or the folder that holds it, such as a run's."""
-    path = Path(path).expanduser()
-    is_file = path.is_file() or (path.suffix == ".sqlite" and not path.is_dir())
-    return path if is_file else path / FILE_IN_FOLDER
-
-
-def existing_store_file(path: str | Path) -> Path:
-    """Returns `store_file(path)`, or raises `InputError` if it does not exist."""
-    if not (file := store_file(path)).is_file():
-        raise InputError(f"There is no memory at {path}.")
-    return file
-
-
-def create_private(file: Path) -> None:
-    """Creates an empty file that only its owner can read, whatever the umask.
-
-    Raises `FileExistsError` if the file exists.
-    """
-    os.close(os.open(file, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600))
-    _set_mode(file, 0o600)  # A umask may also take the owner's own rights.
-
-
-def _create_private_folder(folder: Path) -> None:
-    """Creates the folder and its parents for their owner alone. Those that exist are left as is."""
-    for missing in reversed([path for path in (folder, *folder.parents) if not path.exists()]):
-        with contextlib.suppress(FileExistsError):
-            missing.mkdir(0o700)
-            _set_mode(missing, 0o700)
-
-
-def _make_private(database: Path) -> None:
-    """Takes away others' access to a database and to the files that SQLite keeps beside it."""
-    for suffix in ("", "-wal", "-shm", "-journal"):
-        file = Path(f"{database}{suffix}")
-        with contextlib.suppress(FileNotFoundError):
-            _set_mode(file, stat.S_IMODE(file.stat().st_mode) & 0o700)
-
-
-def _set_mode(path: Path, mode: int) -> None:
-    if path.stat().st_mode & 0o777 != mode:
-        try:
-            path.chmod(mode)
-        except FileNotFoundError:
-            raise
-        except OSError as error:  # It is another user's, or its file system has no modes.
-            _log.warning("Cannot make %s readable by its owner alone: %s.", path, error.strerror)
-
-
 class Database:
-    """Opens an SQLite file, after creating or migrating it if need be. Threads may share it.
+    """Opens a database, after creating or migrating it if need be. Threads may share it.
 
-    Every statement commits, unless it is in a `transaction`. `first_rows` are statements with
-    their values, which are run if the file is new.
+    Every statement commits, unless it is in a `transaction`. Any method may raise
+    `StoreUnavailable`, after which a write may or may not have happened. On PostgreSQL that takes
+    about 2 seconds at most, and later calls fail at once until the server answers again.
+
+    Args:
+      place: an SQLite file's `Path`, or a PostgreSQL URL.
+      first_rows: are run if the database is new.
+      create: allows it to be new.
+
+    Attributes:
+      name: says where it is, without a password.
+      statements, round_trips: count the calls of `run` and `batch`, and the statements in them.
     """
 
-    def __init__(self, file: Path, format: Format, *first_rows: tuple[Any, ...]) -> None:
-        self.lock = threading.RLock()
+    def __init__(
+        self, place: str | Path, format: Format, *first_rows: Statement, create: bool = True
+    ) -> None:
+        self.statements = self.round_trips = 0
+        self.name = str(place) if isinstance(place, Path) else ""
+        missing = f"There is no {format.name} at"
+        if isinstance(place, Path) and not (create or place.is_file()):
+            raise Missing(f"{missing} {place}.")
         try:
-            real = Path(os.path.realpath(file))
-            _create_private_folder(real.parent)
-            with _creating, contextlib.suppress(FileExistsError):
-                create_private(real)  # SQLite gives its -wal and -shm files the same mode.
-            self._connection = sqlite3.connect(
-                real, 60, isolation_level=None, check_same_thread=False
-            )
-            with self.transaction():
-                if not self.run("SELECT 1 FROM sqlite_master"):
-                    for statement in (*format.schema, f"PRAGMA user_version = {format.version}"):
-                        self.run(statement)
-                    for row in first_rows:
-                        self.run(*row)
-                self._migrate(file, format)
-            _make_private(real)
-            self.run("PRAGMA journal_mode = WAL")
-            self.run("PRAGMA synchronous = NORMAL")  # Only a power cut can lose a commit.
-        except (OSError, sqlite3.DatabaseError) as error:
-            raise InputError(f"Cannot open {file} as a {format.name}: {error}.") from None
-
-    def _migrate(self, file: Path, format: Format) -> None:
-        ((version,),) = self.run("PRAGMA user_version")
-        if version > format.version:
-            raise InputError(
-                f"The {format.name} {file} has format {version}, but this version of grpo-jax"
-                f" reads up to {format.version}. Upgrade grpo-jax."
-            )
-        self.run(format.probe)  # Before another program's file is changed.
-        if version < 1:
-            raise InputError(f"Cannot open {file} as a {format.name}: it has no format number.")
-        for old in range(version, format.version):
-            for statement in (*format.migrations[old], f"PRAGMA user_version = {old + 1}"):
-                self.run(statement)
+            with contextlib.ExitStack() as on_failure:
+                self._backend = _backend(place, format)
+                on_failure.callback(self._backend.close)
+                self.name = self._backend.name
+                if (version := self._version(format)) is None and not create:
+                    raise Missing(f"{missing} {self.name}.")
+                if version != format.version:
+                    self._upgrade(format, first_rows)
+                self._backend.adopt()
+                on_failure.pop_all()
+        except (OSError, sqlite3.Error) as error:
+            raise InputError(f"Cannot open {self.name} as a {format.name}: {error}.") from None
 
     def run(self, sql: str, *values: Any) -> list[Any]:
         """Runs one statement and returns its rows. Lone surrogates in `values` become "?"."""
-        storable = [replace_surrogates(v) if isinstance(v, str) else v for v in values]
-        with self.lock:
-            return self._connection.execute(sql, storable).fetchall()
+        return self.batch((sql, *values))[0]
 
-    @contextlib.contextmanager
-    def transaction(self) -> Iterator[None]:
-        """Runs the block as one write transaction, which is rolled back if the block raises."""
-        with self.lock:
-            self.run("BEGIN IMMEDIATE")
-            with self._connection:
-                yield
+    def batch(self, *statements: Statement, in_turn: bool = False) -> list[list[Any]]:
+        """Runs statements in one round trip, and returns the rows of each. All commit or none do.
+
+        Writes `in_turn` wait for each other, so they see each other and commit in order. On
+        PostgreSQL they are also durable, so that no reader sees what a crash could take back.
+        """
+        if not statements:
+            return []
+        self.statements += len(statements)
+        self.round_trips += 1
+        storable = [(sql, *map(_storable, values)) for sql, *values in statements]
+        return self._backend.run(storable, in_turn)
+
+    def transaction(self, in_turn: bool = True) -> contextlib.AbstractContextManager[None]:
+        """Runs a block as one transaction, which is rolled back if the block raises.
+
+        Other writers in turn wait through all its round trips, so requests should use `batch`.
+        """
+        return self._backend.transaction(in_turn)
+
+    def durably(self) -> contextlib.AbstractContextManager[None]:
+        """Has this thread's commits in a block on disk by its end.
+
+        Other commits survive the process, but a power cut or a crash of the server may undo them.
+        """
+        return self._backend.durably()
+
+    def waiting(self, seconds: float | None) -> contextlib.AbstractContextManager[None]:
+        """Limits the sum of this thread's waits for the server in a block. None lifts the limit."""
+        return self._backend.waiting(seconds)
+
+    def patiently(self) -> contextlib.AbstractContextManager[None]:
+        """Lets this thread's statements in a block take long. It costs a new connection."""
+        return self._backend.patiently()
+
+    def try_lock(self, name: str) -> contextlib.AbstractContextManager[bool]:
+        """Holds a lock for a block if it is free, and yields whether it was. It never waits.
+
+        The lock is shared by all who open the database, and is freed if its process dies.
+        """
+        return self._backend.try_lock(name)
+
+    def tables(self) -> dict[str, list[str]]:
+        """Returns the columns of each table."""
+        found: dict[str, list[str]] = {}
+        for table, column in self._backend.columns():
+            found.setdefault(table, []).append(column)
+        return found
+
+    def scan(self, sql: str) -> Iterator[Any]:
+        """Yields a query's rows as they come. This thread may run nothing else meanwhile."""
+        return self._backend.scan(sql)
+
+    def renumber(self) -> None:
+        """Makes new rows' numbers go on from those of rows that were added with their own."""
+        self._backend.renumber()
+
+    def erase(self) -> bool:
+        """Removes deleted rows from the tables' files. Returns False if a reader prevents that."""
+        return self._backend.erase()
+
+    def sync(self) -> None:
+        """Makes the writes in turn so far survive a power cut."""
+        self._backend.sync()
+
+    def size(self) -> int:
+        """Returns how many bytes it takes on disk."""
+        return self._backend.size()
 
     def close(self) -> None:
-        """Closes the connection."""
-        with self.lock:
-            self._connection.close()
+        """Closes the connections."""
+        self._backend.close()
+
+    def _version(self, format: Format) -> int | None:
+        """Returns the stored format's number, or None if the database is new."""
+        if (version := self._backend.version()) is None:
+            return None
+        if version > format.version:
+            raise InputError(
+                f"The {format.name} {self.name} has format {version}, but this version of grpo-jax"
+                f" reads up to {format.version}. Upgrade grpo-jax."
+            )
+        if version < 1:
+            raise InputError(
+                f"Cannot open {self.name} as a {format.name}: it has no format number."
+            )
+        self.run(format.probe)  # Before another program's file is changed.
+        return version
+
+    def _upgrade(self, format: Format, first_rows: Sequence[Statement]) -> None:
+        with self.patiently(), self.transaction():
+            # Another process may have done it while this one waited for its turn.
+            if (version := self._version(format)) is None:
+                self._backend.upgrade(format.schema, format.version)
+                self.batch(*first_rows)
+            for old in range(version or format.version, format.version):
+                self._backend.upgrade(format.migrations[old], old + 1)
 
 
-def connect(file: Path, embedder: str) -> Database:
-    """Opens a store's file. If the file is new, it records the name `embedder`."""
-    return Database(file, _STORE, ("INSERT INTO state VALUES (?, 0, '')", embedder))
+def _backend(place: str | Path, format: Format) -> "Sqlite | Postgres":
+    if isinstance(place, Path):
+        return Sqlite(place)
+    try:
+        from grpo_jax.memory.postgres import Postgres
+    except ImportError as error:
+        raise InputError(
+            f"A store on PostgreSQL needs psycopg ({error}). Run: pip install 'grpo-jax[postgres]'"
+        ) from None
+    return Postgres(place, format.name.split()[-1])
 
 
-def copy_store(source: Path, target: Path) -> None:
-    """Makes a consistent, private copy, even while another process writes."""
-    with _creating, contextlib.suppress(FileExistsError):
-        create_private(target)
-    _make_private(target)
-    with (
-        contextlib.closing(sqlite3.connect(source)) as original,
-        contextlib.closing(sqlite3.connect(target)) as copy,
-    ):
-        original.backup(copy)
+def _storable(value: Any) -> Any:
+    if isinstance(value, list):
+        return list(map(_storable, value))
+    return replace_surrogates(value) if isinstance(value, str) and not value.isascii() else value

@@ -1,15 +1,16 @@
 """Exports and imports a store as JSON Lines, with one record on each line and no vectors."""
 
+import contextlib
 import json
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, TextIO
 
 import pydantic
 
-from grpo_jax.memory.database import create_private
 from grpo_jax.memory.records import Record, identified
+from grpo_jax.memory.sqlite import create_private
 from grpo_jax.memory.store import Store
 from grpo_jax.types import Entry, InputError
 
@@ -36,24 +37,41 @@ def describe(record: Record) -> dict[str, Any]:
 def export_records(store: Store, path: Path, partition: str | None = None) -> int:
     """Writes a new file that only its owner can read, and returns the number of records."""
     count = 0
-    try:
-        create_private(path)
-        with path.open("w", encoding="utf-8") as file:
-            for record in store.records(partition):
-                print(json.dumps(describe(record)), file=file)
-                count += 1
-    except OSError as error:
-        raise InputError(f"Cannot write {path}: {error.strerror}.") from None
+    with new_private_file(path) as file:
+        for record in store.records(partition):
+            print(json.dumps(describe(record)), file=file)
+            count += 1
     return count
 
 
-def import_records(store: Store, path: Path, check: Callable[[Entry], None]) -> tuple[int, int]:
+@contextlib.contextmanager
+def new_private_file(path: Path) -> Iterator[TextIO]:
+    """Opens a new file for its owner alone. If the block fails, no half of a file is left."""
+    try:
+        create_private(path)
+        try:
+            with path.open("w", encoding="utf-8") as file:
+                yield file
+        except BaseException:
+            path.unlink()
+            raise
+    except OSError as error:
+        raise InputError(f"Cannot write {path}: {error.strerror}.") from None
+
+
+def import_records(
+    store: Store,
+    path: Path,
+    check: Callable[[Entry], None],
+    first: Callable[[], None] = lambda: None,
+) -> tuple[int, int]:
     """Imports a file, and returns how many records it had and how many of those were new.
 
     Nothing is added unless every line is valid. `check` raises `ValueError` for an entry whose
-    payload does not suit its kind.
+    payload does not suit its kind. `first` is called once the file is known to be valid.
     """
     count, before = sum(1 for _ in _read(path, check)), sum(store.counts().values())
+    first()
     store.add_records(_read(path, check))
     return count, sum(store.counts().values()) - before
 

@@ -9,7 +9,7 @@ from grpo_jax.memory.store import Store
 from grpo_jax.text import replace_surrogates
 from grpo_jax.types import Entry, Hit
 
-_ALL = -1  # SQLite's word for no limit.
+_ALL = 2**62
 
 
 class Snapshot:

@@ -1,62 +1,65 @@
-"""Stores entries in one SQLite file, and searches them by the embedding of their query.
+"""Stores entries in SQLite or PostgreSQL, and searches them by the embedding of their query.
 
-`Store` implements `types.Memory`. Each partition and kind has its own vector index, which is built
-in RAM from the file. Every write survives a killed process.
+`Store` implements `types.Memory`. Each partition and kind has its own vector index, which every
+process builds in RAM from the database. Every write survives a killed process.
 """
 
+import contextlib
 import functools
 import itertools
-import json
 import math
 import time
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
-from grpo_jax.memory.database import connect, store_file
+from grpo_jax.memory.database import Database, Statement
 from grpo_jax.memory.embedders import DEFAULT_EMBEDDER, Embedder, load_embedder
 from grpo_jax.memory.forgetting import Forgotten, Notice, Phrase, WasForgotten
 from grpo_jax.memory.fork import Fork
-from grpo_jax.memory.index import EXACT_BELOW, Index
+from grpo_jax.memory.index import EXACT_BELOW
 from grpo_jax.memory.learned import LearnedModels, Sketches
+from grpo_jax.memory.location import locate
 from grpo_jax.memory.records import COLUMNS, Record, from_row, identified, to_row
+from grpo_jax.memory.schema import STORE
+from grpo_jax.memory.search import Indexes
+from grpo_jax.memory.state import State, StateReader
 from grpo_jax.text import replace_surrogates
-from grpo_jax.types import Entry, Hit, InputError
+from grpo_jax.types import Entry, Hit, InputError, StoreUnavailable
 
-_PAGE = 4096
+_Item = TypeVar("_Item")
+
+_PAGE = 512  # Rows in one statement.
 _DAY = 86_400
+_REQUEST_SECONDS = 2.0  # How long the statements of one request may wait for a server, in all.
 _PROTECTED_SHARE = 0.1  # The latest entries, up to this share of the cap, are evicted last.
 _LEFT_BY_EVICTION = 0.9  # Eviction goes down to this share of the cap, so that it is rare.
 _NOTICE_DAYS = 30  # A digest can confirm a guessed name, so it is not kept for ever.
-_IDS_AT = "SELECT position, id FROM entries WHERE position IN (SELECT value FROM json_each(?))"
-
-
-@dataclass
-class _KindIndex:
-    """Holds the vector index of one partition and kind. Searches skip its deleted entries."""
-
-    index: Index
-    positions: list[int] = field(default_factory=list)
-    removed: set[int] = field(default_factory=set)  # Deleted positions that a search has found.
+_LAST = "greatest((SELECT position FROM state), (SELECT coalesce(max(position), 0) FROM entries))"
+_ADVANCE = (f"UPDATE state SET position = {_LAST}",)
+_OF_QUERY = "key(query) = key(?) AND key(partition) = key(?) AND key(kind) = key(?)"
 
 
 class Store:
     """Holds a set of entries by id. Threads and processes may share it, and each write commits.
 
     Each entry has a position, which rises with every addition. `learned` and `sketches` hold what
-    reuse has learned, in the same file.
+    reuse has learned, in the same database. Any method may raise `StoreUnavailable`.
 
     Args:
-      path: an SQLite file, or a folder for one.
-      embedder: defaults to the store's own, or to MiniLM for a new store. Any other re-embeds the
-        store.
+      path: an SQLite file, a folder for one, or a `postgresql://` URL.
+      embedder: defaults to the store's own, or to `default_embedder` for a new store. Any other
+        re-embeds the store.
       max_entries: above this size, the least useful entries are deleted until a tenth is free.
       max_age_days: entries older than this are deleted, however much they are used.
       exact_below: an index with fewer vectors is searched exactly, and a larger one by ScaNN.
       for_run: marks what is written through this object as a training run's, for `rewind`.
+      create: allows the store to be new.
+
+    Attributes:
+      file: the SQLite file, or None on PostgreSQL.
     """
 
     def __init__(
@@ -68,22 +71,29 @@ class Store:
         max_age_days: float | None = None,
         exact_below: int = EXACT_BELOW,
         for_run: bool = False,
+        create: bool = True,
+        default_embedder: str = DEFAULT_EMBEDDER,
     ) -> None:
         for name, limit in (("max_entries", max_entries), ("max_age_days", max_age_days)):
             if limit is not None and not limit > 0:
                 raise InputError(f"{name} must be above 0, not {limit}.")
-        self.file = store_file(path)
+        place = locate(path)
+        self.file = place if isinstance(place, Path) else None
         self._embedder = load_embedder(embedder) if isinstance(embedder, str) else embedder
         wanted = self._embedder and self._embedder.name
-        self._database = connect(self.file, wanted or DEFAULT_EMBEDDER)
-        self._run, self._lock = self._database.run, self._database.lock
-        self.learned, self.sketches = LearnedModels(self._database), Sketches(self._database)
+        first = ("INSERT INTO state (embedder, erasures) VALUES (?, 0)", wanted or default_embedder)
+        self.database = Database(place, STORE, first, create=create)
+        self._run, self._states = self.database.run, StateReader(self.database)
+        self.learned = LearnedModels(self.database, self._states)
+        self.sketches = Sketches(self.database)
         self._max_entries, self._max_age = max_entries or math.inf, max_age_days or math.inf
-        self._exact_below, self._for_run = exact_below, for_run
-        self._indexes: dict[tuple[str, str], _KindIndex] = {}
+        self._for_run, self._indexes = for_run, Indexes(self.database, exact_below)
         self._vector = functools.lru_cache(1024)(lambda query: self._vectors([query])[0])
-        self._additions_left = 0.0  # Additions until the size must be counted again.
-        self.embedder_name, self._erasures = self._run("SELECT embedder, erasures FROM state")[0]
+        self._count_after = (
+            0.0 if max_entries else math.inf
+        )  # The position at which it may be full.
+        self._cached_at = self._states.latest
+        self.embedder_name = self._cached_at.embedder
         if wanted and wanted != self.embedder_name:
             self._embed_again(wanted)
         self._blank_old_notices()
@@ -96,10 +106,18 @@ class Store:
         return self._embedder
 
     @property
+    def state(self) -> State:
+        """Returns the counts that rise with any process's writes."""
+        if not self._states.is_fresh:
+            self._expire()
+        state = self._states.read()
+        self._drop_stale_caches()
+        return state
+
+    @property
     def position(self) -> int:
-        """Returns how many entries have ever been added. A checkpoint records this."""
-        sql = "SELECT coalesce(max(seq), 0) FROM sqlite_sequence WHERE name = 'entries'"
-        return self._run(sql)[0][0]
+        """Returns the position of the latest entry ever added. A checkpoint records this."""
+        return self.state.position
 
     @property
     def erasures(self) -> int:
@@ -107,24 +125,40 @@ class Store:
 
         Whatever was derived from the entries must then be dropped too.
         """
-        self._drop_stale_caches()
-        return self._erasures
+        return self.state.erasures
 
     @property
     def forgets(self) -> int:
         """Returns the number of any process's latest `forget`. Read it as an episode begins."""
-        return self._run("SELECT coalesce(max(number), 0) FROM forgets")[0][0]
+        return self.state.forgets
+
+    @contextlib.contextmanager
+    def as_of_now(self) -> Iterator[None]:
+        """Marks a block as this thread's work for one request, to make it cheap and bounded.
+
+        `state` is read once, and spares the statements whose answer it implies. Other processes'
+        writes during the block may go unseen. A server gets 2 seconds for all the statements.
+        """
+        with self._states.read_once(), self.database.waiting(_REQUEST_SECONDS):
+            yield
+
+    def durably(self) -> contextlib.AbstractContextManager[None]:
+        """Has this thread's writes in a block on disk by its end."""
+        return self.database.durably()
 
     def forgotten_since(self, since: int) -> Forgotten:
         """Returns the forgets that came after `forgets` had the value `since`."""
+        if self._states.is_fresh and since >= self._states.latest.forgets:
+            return Forgotten(since, [])
         sql = "SELECT number, notice FROM forgets WHERE number > ? ORDER BY number"
         rows = self._run(sql, since)
         return Forgotten(rows[-1][0] if rows else since, [Notice.from_json(n) for _, n in rows])
 
     def claim(self, caller: str) -> bool:
         """Records `caller`, a digest, if it is the store's first. Returns whether it is."""
-        self._run("UPDATE state SET first_caller = ? WHERE first_caller = ''", caller)
-        return self._run("SELECT first_caller FROM state")[0][0] == caller
+        update = ("UPDATE state SET first_caller = ? WHERE first_caller = ''", caller)
+        _, first = self.database.batch(update, ("SELECT first_caller FROM state",), in_turn=True)
+        return first == [(caller,)]
 
     def verdict_time(self, mark: str) -> float:
         """Returns when `note_verdict` last recorded this mark, or 0 if it never did."""
@@ -132,48 +166,41 @@ class Store:
 
     def note_verdict(self, mark: str, when: float) -> None:
         """Records when a provider accepted or refused a key. `mark` is a digest of both facts."""
-        self._run("INSERT OR REPLACE INTO verdicts VALUES (?, ?)", mark, when)
+        sql = "INSERT INTO verdicts VALUES (?, ?) ON CONFLICT (mark) DO UPDATE"
+        with self.durably():
+            self._run(f"{sql} SET time = greatest(verdicts.time, excluded.time)", mark, when)
 
     def search(self, partition: str, kind: str, query: str, k: int) -> list[Hit]:
         """Returns the `k` entries of a partition and kind nearest to a query, nearest first."""
-        found = ((self.get(id), near) for id, near in self.nearest(partition, kind, query, k))
-        return [Hit(record.entry, similarity) for record, similarity in found if record]
+        nearest = dict(self.nearest(partition, kind, query, k))
+        return [Hit(record.entry, nearest[record.entry.id]) for record in self.get_many(nearest)]
 
     def nearest(self, partition: str, kind: str, query: str, k: int) -> list[tuple[str, float]]:
         """Returns the ids and similarities of `search`'s hits, without reading the entries."""
-        self._expire()
-        vector = self._vector(query)
-        with self._lock:
-            indexed = self._index_of(partition, kind)
-            hits: list[tuple[str, float]] = []
-            for wanted in (k, 8 * k):
-                found = {
-                    indexed.positions[i]: near for i, near in indexed.index.search(vector, wanted)
-                }
-                ids = dict(self._run(_IDS_AT, json.dumps(list(found))))
-                indexed.removed |= found.keys() - ids.keys()
-                hits = [(ids[at], near) for at, near in found.items() if at in ids]
-                if len(hits) >= min(k, len(indexed.positions) - len(indexed.removed)):
-                    return hits[:k]
-            if indexed.removed:
-                del self._indexes[partition, kind]
-                return self.nearest(partition, kind, query, k)
-            return hits
+        state = self.state
+        return self._indexes.nearest((partition, kind), self._vector(query), k, state)
 
     def vectors(self, queries: Sequence[str]) -> np.ndarray:
-        """Returns the queries' vectors as rows, and embeds only those that the file lacks."""
+        """Returns the queries' vectors as rows, and embeds only those that are not stored."""
         return np.stack([self._vector(queries[0])] if len(queries) == 1 else self._vectors(queries))
 
     def wait_for_index(self, partition: str, kind: str) -> None:
         """Returns once ScaNN has been built for a partition and kind, if a build is due."""
-        with self._lock:
-            self._index_of(partition, kind).index.refresh(wait=True)
+        self._indexes.wait((partition, kind), self.state)
 
     def get(self, id: str) -> Record | None:
         """Returns the record with this id, or None."""
         self._expire()
         rows = self._run(f"SELECT {COLUMNS} FROM entries WHERE id = ?", id)
         return from_row(rows[0]) if rows else None
+
+    def get_many(self, ids: Iterable[str]) -> Iterator[Record]:
+        """Yields the records of those ids that are stored, in order. It reads a page at a time."""
+        self._expire()
+        for page in _pages_of(map(replace_surrogates, ids)):
+            rows = self._run(f"SELECT {COLUMNS} FROM entries WHERE id IN ?", page)
+            by_id = {row[0]: row for row in rows}
+            yield from (from_row(by_id[id]) for id in page if id in by_id)
 
     def holds(self, id: str) -> bool:
         """Returns whether an entry with this id is stored."""
@@ -182,9 +209,8 @@ class Store:
     def kinds_of(self, ids: Iterable[str]) -> dict[str, str]:
         """Returns the kind of each of these ids that is stored."""
         self._expire()
-        sql = "SELECT json_group_object(id, kind) FROM entries WHERE id IN"
-        ((found,),) = self._run(f"{sql} (SELECT value FROM json_each(?))", json.dumps(list(ids)))
-        return json.loads(found)
+        sql = "SELECT id, kind FROM entries WHERE id IN ?"
+        return {id: kind for page in _pages_of(ids) for id, kind in self._run(sql, page)}
 
     def entries(
         self, partition: str | None = None, kind: str | None = None, query: str | None = None
@@ -199,30 +225,47 @@ class Store:
         self._expire()
         columns = {"partition": partition, "kind": kind, "query": query}
         given = {column: value for column, value in columns.items() if value is not None}
-        where = "".join(f"{column} = ? AND " for column in given)
-        index = "" if query is None else "INDEXED BY entries_by_query"
-        for rows in self._pages(f"{COLUMNS} FROM entries {index} WHERE {where}", *given.values()):
-            yield from (from_row(row[1:]) for row in rows)
+        match = "{} = ? AND " if query is None else "key({}) = key(?) AND "
+        where = "".join(map(match.format, given))
+        index = "" if query is None else " INDEXED BY entries_by_query"
+        if kind is None and query is None and partition is not None:  # No index has that order.
+            with self.database.patiently():
+                sql = "SELECT id FROM entries WHERE partition = ? ORDER BY position"
+                ids = [id for (id,) in self._run(sql, partition)]
+            yield from self.get_many(ids)
+        else:
+            yield from self._records(f"{index} WHERE {where}", *given.values())
 
-    def last_of(self, partition: str, kind: str, query: str, n: int) -> list[Entry]:
-        """Returns the last `n` entries of exactly this query, newest first."""
+    def last_of(
+        self, partition: str, kinds: str | Sequence[str], query: str, n: int
+    ) -> list[Entry]:
+        """Returns the last `n` entries of exactly this query: kind by kind, and newest first."""
         self._expire()
-        where = "query = ? AND partition = ? AND kind = ? ORDER BY position DESC LIMIT ?"
-        sql = f"SELECT {COLUMNS} FROM entries INDEXED BY entries_by_query WHERE {where}"
-        return [from_row(row).entry for row in self._run(sql, query, partition, kind, n)]
+        kinds = [kinds] if isinstance(kinds, str) else list(kinds)
+        sql = f"SELECT position, {COLUMNS} FROM entries INDEXED BY entries_by_query"
+        sql += f" WHERE {_OF_QUERY} ORDER BY position DESC LIMIT ?"
+        rows = self._union(sql, [(query, partition, kind, n) for kind in kinds])
+        found = (from_row(row[1:]).entry for row in sorted(rows, reverse=True))
+        return sorted(found, key=lambda entry: kinds.index(entry.kind))
 
-    def newest(self, partition: str, kind: str, n: int, after: int = 0) -> list[tuple[int, str]]:
-        """Returns (position, id) of the last `n` entries after a position, oldest first."""
+    def newest(
+        self, partition: str, kinds: str | Sequence[str], n: int, after: int = 0
+    ) -> list[tuple[int, str]]:
+        """Returns (position, id) of each kind's last `n` entries after a position, oldest first."""
         self._expire()
-        where = "partition = ? AND kind = ? AND position > ? ORDER BY position DESC LIMIT ?"
-        sql = f"SELECT position, id FROM entries WHERE {where}"
-        return self._run(sql, partition, kind, after, n)[::-1]
+        if self._states.is_fresh and after >= self._states.latest.position:
+            return []
+        sql = "SELECT position, id FROM entries WHERE partition = ? AND kind = ? AND position > ?"
+        kinds = [kinds] if isinstance(kinds, str) else kinds
+        each = [(partition, kind, after, n) for kind in kinds]
+        return sorted(self._union(f"{sql} ORDER BY position DESC LIMIT ?", each))
 
     def counts(self) -> dict[tuple[str, str], int]:
         """Returns the number of entries of each partition and kind."""
         self._expire()
-        rows = self._run("SELECT partition, kind, count(*) FROM entries GROUP BY partition, kind")
-        return {(partition, kind): count for partition, kind, count in rows}
+        sql = "SELECT partition, kind, count(*) FROM entries GROUP BY partition, kind"
+        with self.database.patiently():
+            return {(partition, kind): count for partition, kind, count in sorted(self._run(sql))}
 
     def add(self, entry: Entry, since: int | None = None) -> None:
         """Adds an entry, unless its id is already there.
@@ -234,31 +277,35 @@ class Store:
         self._expire()
         if self._run("SELECT 1 FROM entries WHERE id = ? AND by_run = 0", entry.id):
             return
-        vector = self._vector(entry.query)
-        with self._database.transaction():
-            if since is not None and _covers(self.forgotten_since(since), entry):
+        new = ([Record(entry, now, now)], [self._vector(entry.query)])
+        # The write takes place only if no forget has come that the entry was not checked against.
+        while self._insert(*new, since).forgets > (math.inf if since is None else since):
+            forgotten = self.forgotten_since(since or 0)
+            if _covers(forgotten, entry):
                 self._vector.cache_clear()
                 raise WasForgotten("The episode was forgotten while it was under way.")
-            self._insert([Record(entry, now, now)], [vector])
+            since = forgotten.number
 
-    def replace(self, entry: Entry) -> None:
-        """Replaces the entry that has this id, and gives it the newest position.
+    def replace(self, entry: Entry, if_kind: str | None = None) -> bool:
+        """Replaces the entry that has this id, gives it the newest position, and returns True.
 
-        It does nothing if there is none, so a late rating cannot bring back a forgotten entry.
+        It returns False if there is none, so a late rating cannot bring back a forgotten entry. So
+        it does if the stored kind is not `if_kind`, as when another process has just rated it.
         """
         entry, now = identified(entry), time.time()
-        vector = self._vector(entry.query)
-        with self._database.transaction():
-            if self._run("DELETE FROM entries WHERE id = ? RETURNING 1", entry.id):
-                self._insert([Record(entry, now, now)], [vector])
+        columns = ", ".join(f"{column} = ?" for column in COLUMNS.split(", "))
+        update = f"""UPDATE entries SET position = {_LAST} + 1, {columns}, by_run = ?
+            WHERE id = ? AND kind = coalesce(?, kind) AND (SELECT embedder FROM state) = ?
+            RETURNING 1"""
+        values = (*to_row(Record(entry, now, now)), self._for_run, entry.id, if_kind)
+        vectors = _adding_vectors({entry.query: self._vector(entry.query)})
+        rows, _ = self._write((update, *values, self.embedder_name), vectors, _ADVANCE)
+        return bool(rows[0])
 
     def add_records(self, records: Iterable[Record]) -> None:
         """Adds records in bulk, keeping their times and use counts. Their entries need ids."""
-        remaining = iter(records)
-        while page := list(itertools.islice(remaining, _PAGE)):
-            vectors = self._vectors([record.entry.query for record in page])
-            with self._database.transaction():
-                self._insert(page, vectors)
+        for page in _pages_of(records):
+            self._insert(page, self._vectors([record.entry.query for record in page]))
 
     def note_use(self, id: str) -> None:
         """Counts one use of an entry, which protects it from eviction."""
@@ -283,29 +330,27 @@ class Store:
     ) -> int:
         """Erases the entries that meet every condition given, and returns how many there were.
 
-        They leave the file's bytes, with their vectors, their sketches and all trained models.
+        They leave the tables' files, with their vectors, their sketches and all trained models.
         Other processes learn of it through `forgotten_since`, even if no entry matched.
         """
         notice = _notice(ids, containing, partition)
         # The notice comes before the search, so a write is either refused or found.
-        with self._database.transaction():
+        with self.database.transaction():
             first = self._add_notice(notice)
         chosen = [entry.id for entry in self._covered(notice)]
-        with self._lock:
-            with self._database.transaction():
-                count = sum(self._delete("id = ?", id) for id in chosen)
-                is_whole = ids is None and containing is None
-                self.sketches.forget(chosen, partition if is_whole else None)
-                # A new number also covers what was served from these entries during the search.
-                self._add_notice(notice)
-                self._run("DELETE FROM forgets WHERE number = ?", first)
-            self._blank_old_notices()
-            self._run("VACUUM")
-            if self._run("PRAGMA wal_checkpoint(TRUNCATE)")[0][0]:
-                raise InputError(
-                    f"The entries are gone, but their text stays in {self.file} while another"
-                    " program reads it. Close that program, and forget again."
-                )
+        with self.database.patiently(), self.database.transaction():
+            count = self._delete("id", chosen)
+            is_whole = ids is None and containing is None
+            self.sketches.forget(chosen, partition if is_whole else None)
+            # A new number also covers what was served from these entries during the search.
+            self._add_notice(notice)
+            self._run("DELETE FROM forgets WHERE number = ?", first)
+        self._blank_old_notices()
+        if not self.database.erase():
+            raise InputError(
+                f"The entries are gone, but their text stays in {self.database.name} while another"
+                " program reads it. Close that program, and forget again."
+            )
         return count
 
     def fork(self, empty: bool = False) -> Fork:
@@ -313,8 +358,8 @@ class Store:
         return Fork(self, self.holds, self._vector, empty)
 
     def commit(self) -> None:
-        """Syncs the file to disk, so that the writes so far also survive a power cut."""
-        self._run("PRAGMA wal_checkpoint(FULL)")
+        """Syncs the store to disk, so that the entries so far also survive a power cut."""
+        self.database.sync()
 
     def rewind(self, position: int, also: Iterable[str] = ()) -> None:
         """Deletes what a run added after `position`, and the ids in `also`.
@@ -325,17 +370,15 @@ class Store:
             raise InputError(
                 f"The memory holds {self.position} entries, so it cannot go back to {position}."
             )
-        with self._database.transaction():
-            self._delete("position > ? AND by_run", position)
-            self._delete("id IN (SELECT value FROM json_each(?))", json.dumps(list(also)))
-            last = "max(?, (SELECT coalesce(max(position), 0) FROM entries))"
-            self._run(f"UPDATE sqlite_sequence SET seq = {last} WHERE name = 'entries'", position)
+        with self.database.patiently(), self.database.transaction():
+            late = self._run("SELECT id FROM entries WHERE position > ? AND by_run = 1", position)
+            self._delete("id", [*(id for (id,) in late), *also])
+            self.database.batch(("UPDATE state SET position = ?", position), _ADVANCE)
             self._note_erasure()
 
     def unmarked(self, after: int) -> Iterator[Record]:
         """Yields the records after a position that format 1 wrote, whose writer is unknown."""
-        for rows in self._pages(f"{COLUMNS} FROM entries WHERE by_run IS NULL AND", after=after):
-            yield from (from_row(row[1:]) for row in rows)
+        return self._records(" WHERE by_run IS NULL AND ", after=after)
 
     def created_up_to(self, position: int) -> float:
         """Returns when the newest entry up to a position was created, or 0 if there is none."""
@@ -343,143 +386,177 @@ class Store:
         return self._run(sql, position)[0][0]
 
     def close(self) -> None:
-        """Closes the file and frees the indexes."""
-        with self._lock:
-            self._indexes.clear()
-            self._database.close()
+        """Closes the database and frees the indexes."""
+        self._indexes.clear()
+        self.database.close()
 
     def _drop_stale_caches(self) -> None:
         """Drops cached state after any process has deleted entries. Refuses a changed embedder."""
-        ((embedder, erasures),) = self._run("SELECT embedder, erasures FROM state")
-        if embedder != self.embedder_name:
-            raise InputError(f"{self.file} has been re-embedded with {embedder}. Open it again.")
-        if erasures != self._erasures:
-            self._indexes, self._erasures = {}, erasures
+        old, new = self._cached_at, self._states.latest
+        if new.embedder != self.embedder_name:
+            raise InputError(
+                f"{self.database.name} has been re-embedded with {new.embedder}. Open it again."
+            )
+        if new.erasures != old.erasures or new.position < old.position:
+            self._indexes.clear()
             self._vector.cache_clear()
+        self._cached_at = new
 
-    def _pages(self, selection: str, *values: Any, after: int = 0) -> Iterator[list[Any]]:
-        """Yields pages of rows, each row with its position first. Other threads run in between."""
-        sql = f"SELECT position, {selection} position > ? ORDER BY position LIMIT {_PAGE}"
-        while rows := self._run(sql, *values, after):
-            yield rows
+    def _records(self, where: str, *values: Any, after: int = 0) -> Iterator[Record]:
+        """Yields the records that a selection finds, in pages. Other threads run in between."""
+        sql = f"SELECT position, {COLUMNS} FROM entries{where}position > ?"
+        while True:
+            rows = self._run(f"{sql} ORDER BY position LIMIT {_PAGE}", *values, after)
+            yield from (from_row(row[1:]) for row in rows)
+            if len(rows) < _PAGE:
+                return
             after = rows[-1][0]
 
-    def _insert(self, records: Sequence[Record], vectors: Sequence[Any]) -> None:
-        """Adds the records whose ids are new. The caller holds a transaction."""
+    def _union(self, sql: str, each: Sequence[tuple[Any, ...]]) -> list[Any]:
+        """Runs a query once for each tuple of values, all in one statement."""
+        union = " UNION ALL ".join([f"SELECT * FROM ({sql}) AS part"] * len(each))
+        return self._run(union, *itertools.chain(*each))
+
+    def _write(self, *statements: Statement) -> tuple[list[list[Any]], State]:
+        written = self._states.write(*statements)
         self._drop_stale_caches()
-        insert = f"INSERT INTO entries ({COLUMNS}, by_run) VALUES ({', '.join('?' * 10)})"
-        for record, vector in zip(records, vectors, strict=True):
-            entry = record.entry
-            if not self._run("SELECT 1 FROM entries WHERE id = ?", entry.id):
-                self._run(insert, *to_row(record), self._for_run)
-                values = (entry.query, vector.tobytes())
-                self._run("INSERT OR IGNORE INTO vectors VALUES (?, ?)", *values)
-            elif not self._for_run:  # It is no longer the run's alone.
-                self._run("UPDATE entries SET by_run = 0 WHERE id = ?", entry.id)
-        self._additions_left -= len(records)
-        if self._additions_left < 0:
-            self._evict()
+        return written
+
+    def _insert(
+        self, records: Sequence[Record], vectors: Sequence[Any], since: int | None = None
+    ) -> State:
+        """Adds the records whose ids are new, unless `forgets` is above `since`."""
+        unique: dict[str, Record] = {}
+        for record in records:
+            unique.setdefault(replace_surrogates(record.entry.id), record)
+        rows = [(n, *to_row(record)) for n, record in enumerate(unique.values(), 1)]
+        columns = ", ".join(f"column{n}" for n in range(2, len(rows[0]) + 1))
+        insert = f"""INSERT INTO entries (position, {COLUMNS}, by_run)
+            SELECT {_LAST} + column1, {columns}, ? FROM {_values(rows)}
+            WHERE (SELECT embedder FROM state) = ?
+            AND NOT EXISTS (SELECT 1 FROM forgets WHERE number > ?)
+            ON CONFLICT (id) DO UPDATE SET by_run = 0 -- It is no longer a run's alone.
+            WHERE excluded.by_run = 0 AND coalesce(entries.by_run, 1) = 1"""
+        values = (self._for_run, *itertools.chain(*rows), self.embedder_name, since)
+        by_query = {r.entry.query: vector for r, vector in zip(records, vectors, strict=True)}
+        _, state = self._write((insert, *values), _adding_vectors(by_query), _ADVANCE)
+        if state.position > self._count_after:
+            with contextlib.suppress(StoreUnavailable):  # The next addition tries again.
+                self._evict(state.position)
+        return state
 
     def _covered(self, notice: Notice) -> Iterator[Entry]:
         records: Iterable[Record] = self.records(notice.partition)
         if notice.ids is not None:
-            records = filter(None, map(self.get, sorted(notice.ids)))
+            records = self.get_many(sorted(notice.ids))
         return (record.entry for record in records if _covers(notice, record.entry))
 
     def _add_notice(self, notice: Notice) -> int:
         """Records a forget, and returns its number. The caller holds a transaction."""
         self._note_erasure()
-        sql = "INSERT INTO forgets VALUES (NULL, ?, ?) RETURNING number"
+        sql = "INSERT INTO forgets (created, notice) VALUES (?, ?) RETURNING number"
         return self._run(sql, time.time(), notice.to_json())[0][0]
 
     def _note_erasure(self) -> None:
         """Deletes the trained models, and tells every process to drop its own copies of them."""
         self._run("UPDATE state SET erasures = erasures + 1")
         self.learned.clear()
+        self._states.invalidate()
 
     def _blank_old_notices(self) -> None:
         """Empties old notices. An empty one covers every episode that began before it."""
         where, cutoff = "notice != '{}' AND created < ?", time.time() - _NOTICE_DAYS * _DAY
         if self._run(f"SELECT 1 FROM forgets WHERE {where} LIMIT 1", cutoff):
-            self._run("PRAGMA secure_delete = ON")
             self._run(f"UPDATE forgets SET notice = '{{}}' WHERE {where}", cutoff)
 
-    def _delete(self, where: str, *values: Any) -> int:
-        queries = self._run(f"DELETE FROM entries WHERE {where} RETURNING query", *values)
-        unused = "query = ? AND NOT EXISTS (SELECT 1 FROM entries WHERE query = ?)"
-        for (query,) in queries:
-            self._run(f"DELETE FROM vectors WHERE {unused}", query, query)
-        return len(queries)
+    def _delete(self, column: str, values: Iterable[Any], *also: Statement) -> int:
+        """Deletes the entries with these values in a column, and the vectors only they used."""
+        vectors = f"""DELETE FROM vectors
+            WHERE key(query) IN (SELECT key(query) FROM entries WHERE {column} IN ?)
+            AND NOT EXISTS (SELECT 1 FROM entries
+                WHERE key(entries.query) = key(vectors.query) AND {column} NOT IN ?)"""
+        entries = f"DELETE FROM entries WHERE {column} IN ? RETURNING 1"
+        batches = ((*also, (vectors, page, page), (entries, page)) for page in _pages_of(values))
+        return sum(len(self.database.batch(*batch, in_turn=True)[-1]) for batch in batches)
 
     def _expire(self) -> None:
-        cutoff = time.time() - self._max_age * _DAY
-        old = "SELECT 1 FROM entries WHERE created < ? UNION ALL"
-        old += " SELECT 1 FROM sketches WHERE created < ? LIMIT 1"
-        if cutoff > 0 and self._run(old, cutoff, cutoff):
-            with self._database.transaction():
-                self.learned.expire(cutoff)
-                self.sketches.expire(cutoff)
-                self._delete("created < ?", cutoff)
+        """Deletes what is too old. In a block of `as_of_now`, reading the state has done so."""
+        if (cutoff := time.time() - self._max_age * _DAY) < 0 or self._states.is_fresh:
+            return
+        entries = f"SELECT position FROM entries WHERE created < ? LIMIT {_PAGE}"
+        sketches = "SELECT 0 FROM sketches WHERE created < ? LIMIT 1"
+        also = (self.learned.expiry(cutoff), self.sketches.expiry(cutoff))
+        while any(old := self.database.batch((entries, cutoff), (sketches, cutoff))):
+            self._delete("position", [position for (position,) in itertools.chain(*old)], *also)
 
-    def _evict(self) -> None:
+    def _evict(self, position: int) -> None:
         """Deletes entries if the store is over its cap.
 
         Those that did not succeed go first, then those with the fewest uses for their idle time.
         """
-        size = self._run("SELECT count(*) FROM entries")[0][0]
-        if size > self._max_entries:
-            excess = size - math.ceil(self._max_entries * _LEFT_BY_EVICTION)
-            # The latest entries are spared, since their ratings may be on the way.
-            protected = math.ceil(self._max_entries * _PROTECTED_SHARE)
-            is_recent = f"position > {self.position - protected}"
-            usefulness = f"{is_recent}, reward >= 1, (1.0 + uses) / ({_DAY} + ? - used), position"
-            least = f"SELECT position FROM entries ORDER BY {usefulness} LIMIT ?"
-            size -= self._delete(f"position IN ({least})", time.time(), excess)
-        self._additions_left = self._max_entries - size
-
-    def _index_of(self, partition: str, kind: str) -> _KindIndex:
-        """Returns the index of a partition and kind, with what any process has added since."""
-        self._drop_stale_caches()
-        indexed = self._indexes.get((partition, kind))
-        if indexed is None or len(indexed.removed) > len(indexed.positions) / 4:
-            indexed = self._indexes[partition, kind] = _KindIndex(Index(self._exact_below))
-        selection = "vector FROM entries JOIN vectors USING (query)"
-        selection += " WHERE partition = ? AND kind = ? AND"
-        last = indexed.positions[-1] if indexed.positions else 0
-        for rows in self._pages(selection, partition, kind, after=last):
-            indexed.index.add(np.stack([np.frombuffer(vector, np.float32) for _, vector in rows]))
-            indexed.positions += [position for position, _ in rows]
-        return indexed
+        with self.database.patiently(), self.database.try_lock("eviction") as is_mine:
+            if not is_mine:
+                return
+            size = self._run("SELECT count(*) FROM entries")[0][0]
+            if size > self._max_entries:
+                excess = size - math.ceil(self._max_entries * _LEFT_BY_EVICTION)
+                # The latest entries are spared, since their ratings may be on the way.
+                recent = position - math.ceil(self._max_entries * _PROTECTED_SHARE)
+                order = f"position > ?, reward >= 1, (1.0 + uses) / ({_DAY} + ? - used), position"
+                sql = f"SELECT position FROM entries ORDER BY {order} LIMIT ?"
+                least = self._run(sql, recent, time.time(), excess)
+                size -= self._delete("position", [at for (at,) in least])
+        self._count_after = position + self._max_entries - size
 
     def _vectors(self, queries: Sequence[str]) -> list[np.ndarray]:
-        """Returns each query's vector, and embeds only those that the file does not have."""
-        known = {
-            query: np.frombuffer(rows[0][0], np.float32)
-            for query in queries
-            if (rows := self._run("SELECT vector FROM vectors WHERE query = ?", query))
-        }
+        """Returns each query's vector, and embeds only those that are not stored."""
+        queries = list(map(replace_surrogates, queries))
+        sql, known = "SELECT query, vector FROM vectors WHERE key(query) IN ?", {}
+        for page in _pages_of(dict.fromkeys(queries)):
+            known |= {query: np.frombuffer(v, np.float32) for query, v in self._run(sql, page)}
         if new := [query for query in dict.fromkeys(queries) if query not in known]:
             known |= zip(new, self._embed(new), strict=True)
         return [known[query] for query in queries]
 
     def _embed(self, queries: Sequence[str]) -> np.ndarray:
-        vectors = self.embedder.embed(list(map(replace_surrogates, queries))).astype(np.float32)
+        vectors = self.embedder.embed(list(queries)).astype(np.float32)
         if not np.isfinite(vectors).all():
             raise InputError(f"The embedder {self.embedder.name} gave a non-finite vector.")
         return vectors
 
     def _embed_again(self, embedder: str) -> None:
         """Re-embeds every query in one transaction, so an interruption leaves the old vectors."""
-        update = "UPDATE vectors SET vector = ? WHERE query = ?"
-        with self._database.transaction():
-            queries = [query for (query,) in self._run("SELECT query FROM vectors")]
-            for start in range(0, len(queries), _PAGE):
-                page = queries[start : start + _PAGE]
-                for query, vector in zip(page, self._embed(page), strict=True):
-                    self._run(update, vector.tobytes(), query)
-            self._run("UPDATE state SET embedder = ?", embedder)
-            self.learned.clear()
-        self.embedder_name = embedder
+        update = "UPDATE vectors SET vector = ? WHERE key(query) = key(?)"
+        with self.database.patiently(), self.database.transaction():
+            # Another process may have done it while this one waited for its turn.
+            if self._states.read().embedder != embedder:
+                for page in _pages_of(query for (query,) in self._run("SELECT query FROM vectors")):
+                    vectors = zip(self._embed(page), page, strict=True)
+                    self.database.batch(*((update, v.tobytes(), query) for v, query in vectors))
+                self._run("UPDATE state SET embedder = ?", embedder)
+                self.learned.clear()
+        self.embedder_name = self._states.read().embedder
+
+
+def _pages_of(items: Iterable[_Item]) -> Iterator[list[_Item]]:
+    remaining = iter(items)
+    while page := list(itertools.islice(remaining, _PAGE)):
+        yield page
+
+
+def _values(rows: Sequence[Sequence[Any]]) -> str:
+    """Returns a table with a `?` for each of the rows' values, and columns named column1 and on."""
+    row = f"({', '.join('?' * len(rows[0]))})"
+    return f"(VALUES {', '.join([row] * len(rows))}) AS new"
+
+
+def _adding_vectors(by_query: dict[str, np.ndarray]) -> Statement:
+    """Returns the statement that stores the vectors of those queries that have an entry."""
+    rows = [(query, vector.tobytes()) for query, vector in by_query.items()]
+    sql = f"""INSERT INTO vectors SELECT column1, column2 FROM {_values(rows)}
+        WHERE EXISTS (SELECT 1 FROM entries WHERE key(query) = key(column1))
+        ON CONFLICT DO NOTHING"""
+    return (sql, *itertools.chain(*rows))
 
 
 def _notice(ids: Iterable[str] | None, containing: str | None, partition: str | None) -> Notice:

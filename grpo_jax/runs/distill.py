@@ -19,7 +19,6 @@ from typing import Any
 from ml_collections import ConfigDict
 
 from grpo_jax.data.splits import TrainedTasks
-from grpo_jax.memory.database import existing_store_file
 from grpo_jax.memory.store import Store
 from grpo_jax.models.decoder import Weights
 from grpo_jax.reporting import intervals
@@ -114,7 +113,7 @@ async def distill(
 
     Args:
       config: gives the model, the judge, and the training settings in `warm_start`.
-      store: the memory's file or folder.
+      store: the memory's file, folder or PostgreSQL URL.
       workdir: the folder of versions. Training goes on from the current one.
       start: a run whose best weights become the first version, in place of the untrained model.
       partition: learn from this partition only.
@@ -125,7 +124,7 @@ async def distill(
     """
     if config.system.distributed:
         raise InputError("Distilling runs on one host. Set system.distributed=false.")
-    with contextlib.closing(Store(existing_store_file(store))) as opened:
+    with contextlib.closing(Store(store, create=False)) as opened:
         distillation_data = read_distillation_data(opened)
     versions = Versions(workdir)
     parent = versions.current

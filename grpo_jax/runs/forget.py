@@ -37,7 +37,7 @@ def forget(
     Logs record neither ids nor partitions. So with either of those conditions, a log loses the
     tasks that ask an erased entry's query. `dry_run` changes nothing, and returns what would go.
     """
-    logs = trajectory_logs(store.file.parent)
+    logs = trajectory_logs(store.file.parent) if store.file else []
     is_text_alone = ids is None and partition is None
     entries = []
     if dry_run or (logs and not is_text_alone):

@@ -9,8 +9,9 @@ from typing import Any
 
 from ml_collections import ConfigDict
 
-from grpo_jax.memory.database import FILE_IN_FOLDER, copy_store
 from grpo_jax.memory.embedders import Embedder, load_embedder
+from grpo_jax.memory.location import FILE_IN_FOLDER
+from grpo_jax.memory.sqlite import copy_store
 from grpo_jax.memory.store import Store
 from grpo_jax.reporting.intervals import paired_difference
 from grpo_jax.reporting.progress import progress

@@ -29,7 +29,8 @@ from etils import epath
 from ml_collections import ConfigDict
 
 from grpo_jax import references, registry
-from grpo_jax.memory.database import FILE_IN_FOLDER, copy_store, create_private
+from grpo_jax.memory.location import FILE_IN_FOLDER
+from grpo_jax.memory.sqlite import copy_store, create_private
 from grpo_jax.records import reading
 from grpo_jax.runs.config import changed_fields, fields, from_fields, load_config, overridden
 from grpo_jax.runs.sweep_cells import folder_name

@@ -1,7 +1,7 @@
 """Keeps ids, tallies, verdicts on keys and the rollout beside the store, but no one's text."""
 
 import asyncio
-import json
+import itertools
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
@@ -9,8 +9,9 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
-from grpo_jax.memory.database import Database, Format, store_file
-from grpo_jax.reuse import Mode, Rollout
+from grpo_jax.memory.database import Database, Format
+from grpo_jax.memory.location import locate
+from grpo_jax.reuse import Mode, Rollout, read_rollout
 
 _Result = TypeVar("_Result")
 
@@ -42,8 +43,8 @@ _FORMAT = Format(
             tenant TEXT, mode TEXT, name TEXT, amount REAL NOT NULL,
             PRIMARY KEY (tenant, mode, name)
         )""",
-        "CREATE TABLE state (rollout NOT NULL)",
-        "INSERT INTO state VALUES (100)",
+        "CREATE TABLE state (rollout TEXT NOT NULL)",
+        "INSERT INTO state VALUES ('100')",
         _VERDICTS,
     ),
     probe="SELECT rollout FROM state",
@@ -80,29 +81,33 @@ class Receipt(NamedTuple):
 
 
 class Ledger:
-    """Reads and writes `memory.ledger.sqlite`, which keeps the latest million receipts."""
+    """Reads and writes the ledger of a store, which keeps the latest million receipts.
 
-    def __init__(self, store: str | Path) -> None:
-        self._database = Database(store_file(store).with_suffix(".ledger.sqlite"), _FORMAT)
-        self._run = self._database.run
+    It is the file `memory.ledger.sqlite` beside an SQLite store, or a schema beside PostgreSQL's.
+    """
+
+    def __init__(self, store: str | Path, create: bool = True) -> None:
+        if isinstance(place := locate(store), Path):
+            place = place.with_suffix(".ledger.sqlite")
+        self.database = Database(place, _FORMAT, create=create)
+        self._run = self.database.run
 
     def add(self, receipt: Receipt, aliases: Iterable[str], to_judge: bool) -> None:
         """Stores a receipt under its aliases, in place of any earlier one for its round."""
-        with self._database.transaction():
-            ((position,),) = self._run(
-                f"INSERT INTO receipts ({', '.join(Receipt._fields)}, awaits_judge_since)"
-                f" VALUES ({'?, ' * len(receipt)}?) ON CONFLICT (branch)"
-                " DO UPDATE SET entry = coalesce(excluded.entry, entry),"
-                " is_answered = excluded.is_answered, replied = excluded.replied,"
-                " example = excluded.example, example_at = excluded.example_at,"
-                " awaits_judge_since = excluded.awaits_judge_since RETURNING position",
-                *receipt,
-                time.time() if to_judge else None,
-            )
-            for alias in aliases:
-                self._run("INSERT OR REPLACE INTO aliases VALUES (?, ?)", alias, position)
-            for table in ("receipts", "aliases"):
-                self._run(f"DELETE FROM {table} WHERE position <= ?", position - _MAX_ROWS)
+        insert = f"""INSERT INTO receipts ({", ".join(Receipt._fields)}, awaits_judge_since)
+            VALUES ({"?, " * len(receipt)}?) ON CONFLICT (branch)
+            DO UPDATE SET entry = coalesce(excluded.entry, receipts.entry),
+            is_answered = excluded.is_answered, replied = excluded.replied,
+            example = excluded.example, example_at = excluded.example_at,
+            awaits_judge_since = excluded.awaits_judge_since"""
+        link = """INSERT INTO aliases SELECT ?, position FROM receipts WHERE branch = ?
+            ON CONFLICT (alias) DO UPDATE SET position = excluded.position"""
+        old = "WHERE position <= (SELECT max(position) FROM receipts) - ?"
+        self.database.batch(
+            (insert, *receipt, time.time() if to_judge else None),
+            *((link, alias, receipt.branch) for alias in sorted(aliases)),
+            *((f"DELETE FROM {table} {old}", _MAX_ROWS) for table in ("aliases", "receipts")),
+        )
 
     def find(self, alias: str) -> Receipt | None:
         """Returns the receipt that an alias leads to."""
@@ -134,24 +139,25 @@ class Ledger:
 
     def add_verdicts(self, times: Mapping[str, float]) -> None:
         """Keeps the latest time of each mark. `Credential` says what the marks mean."""
-        sql = "INSERT INTO verdicts VALUES (NULL, ?, ?) ON CONFLICT (mark) DO UPDATE"
-        with self._database.transaction():
-            for mark, when in times.items():
-                self._run(f"{sql} SET time = max(time, excluded.time)", mark, when)
-            last = "(SELECT max(position) FROM verdicts)"
-            self._run(f"DELETE FROM verdicts WHERE position <= {last} - ?", _MAX_ROWS)
+        # On PostgreSQL an INSERT that conflicts uses up a position, which would age the others.
+        insert = """INSERT INTO verdicts (mark, time) SELECT ?, ?
+            WHERE NOT EXISTS (SELECT 1 FROM verdicts WHERE mark = ?) ON CONFLICT DO NOTHING"""
+        update = "UPDATE verdicts SET time = greatest(time, ?) WHERE mark = ?"
+        trim = "DELETE FROM verdicts WHERE position <= (SELECT max(position) FROM verdicts) - ?"
+        each = (((insert, m, t, m), (update, t, m)) for m, t in sorted(times.items()))
+        with self.database.durably():
+            self.database.batch(*itertools.chain(*each), (trim, _MAX_ROWS))
 
     def verdicts(self, marks: Iterable[str]) -> dict[str, float]:
         """Returns the time of each of these marks that it has."""
-        sql = "SELECT mark, time FROM verdicts WHERE mark IN (SELECT value FROM json_each(?))"
-        return dict(self._run(sql, json.dumps(list(marks))))
+        return dict(self._run("SELECT mark, time FROM verdicts WHERE mark IN ?", list(marks)))
 
     def count(self, amounts: Mapping[tuple[str, str, str], float]) -> None:
         """Adds to the tallies, by tenant, mode and name."""
-        sql = "INSERT INTO tallies VALUES (?, ?, ?, ?) ON CONFLICT DO UPDATE"
-        with self._database.transaction():
-            for key, amount in amounts.items():
-                self._run(f"{sql} SET amount = amount + excluded.amount", *key, amount)
+        sql = """INSERT INTO tallies VALUES (?, ?, ?, ?) ON CONFLICT (tenant, mode, name)
+            DO UPDATE SET amount = tallies.amount + excluded.amount"""
+        # In one order, so that two replicas cannot deadlock.
+        self.database.batch(*((sql, *key, float(n)) for key, n in sorted(amounts.items())))
 
     def tallies(self, tenant: str) -> dict[str, dict[str, float]]:
         """Returns a tenant's tallies, by mode and name."""
@@ -167,15 +173,16 @@ class Ledger:
 
     def rollout(self) -> Rollout:
         """Returns the rollout, which is 100 at first."""
-        return self._run("SELECT rollout FROM state")[0][0]
+        return read_rollout(self._run("SELECT rollout FROM state")[0][0])
 
     def set_rollout(self, rollout: Rollout) -> None:
         """Sets the rollout. A running proxy follows within a second."""
-        self._run("UPDATE state SET rollout = ?", rollout)
+        with self.database.durably():
+            self._run("UPDATE state SET rollout = ?", str(rollout))
 
     def close(self) -> None:
-        """Closes the file."""
-        self._database.close()
+        """Closes the database."""
+        self.database.close()
 
     def _receipts(self, rest: str, *values: Any) -> list[Receipt]:
         rows = self._run(f"SELECT {', '.join(Receipt._fields)} FROM receipts {rest}", *values)

@@ -9,15 +9,15 @@ from grpo_jax.types import Entry
 
 
 @pytest.fixture
-def store(tmp_path):
-    yield (store := Store(tmp_path, "hashing", max_age_days=2))
+def store(place):
+    yield (store := Store(place, "hashing", max_age_days=2))
     store.close()
 
 
-def test_a_model_comes_back_as_it_was_saved(store):
+def test_a_model_comes_back_as_it_was_saved(store, place):
     data = {"weights": [np.eye(2, dtype=np.float32)], "blob": b"\0\xff", "limit": float("inf")}
     assert store.learned.save("p", "model", data, store.erasures)
-    loaded = Store(store.file).learned.load("p", "model")
+    loaded = Store(place).learned.load("p", "model")
     np.testing.assert_array_equal(loaded.pop("weights")[0], data.pop("weights")[0], strict=True)
     assert loaded == data
     assert store.learned.load("other", "model") is None

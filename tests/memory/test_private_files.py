@@ -5,7 +5,7 @@ import stat
 import pytest
 
 from grpo_jax.memory import exchange
-from grpo_jax.memory.database import copy_store
+from grpo_jax.memory.sqlite import copy_store
 from grpo_jax.memory.store import Store
 from grpo_jax.serving.ledger import Ledger
 from grpo_jax.types import Entry, InputError

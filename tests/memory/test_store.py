@@ -1,8 +1,12 @@
+"""The contract of a store, which each back end must keep."""
+
 import contextlib
+import random
 import sqlite3
 import subprocess
 import sys
 import time
+from dataclasses import replace
 
 import pytest
 
@@ -34,8 +38,8 @@ def path(tmp_path):
 
 
 @pytest.fixture(params=["store", "fork"])
-def memory(request, path):
-    with contextlib.closing(Store(path, Counting())) as store:
+def memory(request, place):
+    with contextlib.closing(Store(place, Counting())) as store:
         yield store if request.param == "store" else store.fork()
 
 
@@ -64,13 +68,48 @@ def test_half_a_character_is_stored_and_searched_for(memory):
     assert hit.entry.query.startswith("cut") and hit.entry.payload == {"said": "\ud83d"}
 
 
+def test_a_query_may_be_long_and_hold_nul(place):
+    store = Store(place, Counting())
+    queries = ["a\0b", "a", random.Random(0).randbytes(20_000).hex()]
+    for query in queries:
+        store.add(entry(query, said=query))
+    for query in queries:
+        assert found(store, query, 1) == [query]
+        assert [e.payload for e in store.last_of("p", "case", query, 5)] == [{"said": query}]
+    assert store.forget(partition="p") == 3 and store._run("SELECT * FROM vectors") == []
+
+
+def test_a_replacement_can_depend_on_the_stored_kind(place):
+    store = Store(place, Counting())
+    store.add(unrated := Entry("p", "unrated", "q", {}, 0.0, "id"))
+    assert store.replace(rated := replace(unrated, kind="case", reward=1.0), if_kind="unrated")
+    assert not store.replace(replace(unrated, kind="failure"), if_kind="unrated")
+    assert not store.replace(replace(rated, id="gone"))
+    assert store.entries() == [rated] and store.newest("p", ["unrated", "case"], 5) == [(2, "id")]
+
+
+def test_a_request_reads_the_state_once(place):
+    store, other = Store(place, Counting()), Store(place, Counting())
+    store.add(entry("q"))
+    assert found(store, "q") == ["q"]
+    before = store.database.round_trips
+    with store.as_of_now():
+        assert not store.forgotten_since(store.forgets) and store.erasures == 0
+        assert store.newest("p", "case", 5, after=store.position) == []
+        assert len(store.nearest("p", "case", "q", 5)) == 1
+    assert store.database.round_trips == before + 2
+    other.forget(containing="q")
+    with store.as_of_now():
+        assert store.forgotten_since(0) and found(store, "q") == []
+
+
 def test_a_reward_must_be_finite(memory):
     with pytest.raises(InputError, match="finite"):
         memory.add(entry("q", reward=float("nan")))
 
 
-def test_forks_keep_their_additions_until_committed(path):
-    store = Store(path, Counting())
+def test_forks_keep_their_additions_until_committed(place):
+    store = Store(place, Counting())
     store.add(entry("old"))
     first, second = store.fork(), store.fork()
     first.add(entry("first"))
@@ -84,24 +123,24 @@ def test_forks_keep_their_additions_until_committed(path):
     assert [e.query for e in store.entries()] == ["old", "second", "first"]
 
 
-def test_a_query_is_embedded_once_ever(path):
+def test_a_query_is_embedded_once_ever(place):
     embedder = Counting()
     for n in range(2):
-        with contextlib.closing(Store(path, embedder)) as store:
+        with contextlib.closing(Store(place, embedder)) as store:
             store.add(entry("q", n=n))
             store.fork().add(entry("q", forked=True))
             assert found(store, "q") == ["q"] * (n + 1)
     assert embedder.texts == ["q"]
 
 
-def test_rewinding_forgets_what_came_after_the_checkpoint(path):
-    store = Store(path, Counting(), for_run=True)
+def test_rewinding_forgets_what_came_after_the_checkpoint(place):
+    store = Store(place, Counting(), for_run=True)
     store.add(entry("kept"))
     checkpoint = store.position
     store.add(entry("lost"))
     assert found(store, "lost") == ["lost", "kept"]
     store.rewind(checkpoint)
-    assert Store(path, Counting()).entries() == [entry("kept")]
+    assert Store(place, Counting()).entries() == [entry("kept")]
     store.add(entry("next"))
     store.add(entry("lost"))
     assert [e.query for e in store.entries()] == ["kept", "next", "lost"]
@@ -110,13 +149,13 @@ def test_rewinding_forgets_what_came_after_the_checkpoint(path):
         store.rewind(4)
 
 
-def test_a_store_remembers_its_first_caller(path):
-    assert [Store(path, Counting()).claim(caller) for caller in "aba"] == [True, False, True]
+def test_a_store_remembers_its_first_caller(place):
+    assert [Store(place, Counting()).claim(caller) for caller in "aba"] == [True, False, True]
 
 
 @pytest.mark.slow
-def test_a_large_store_finds_its_entries(path):
-    store = Store(path, Counting(), exact_below=256)
+def test_a_large_store_finds_its_entries(place):
+    store = Store(place, Counting(), exact_below=256)
     for n in range(300):
         store.add(entry(f"question {n} of {n * n}"))
     store.wait_for_index("p", "case")
@@ -134,17 +173,17 @@ def test_a_file_that_cannot_be_used_is_refused(path):
         Store(path, Counting())
 
 
-def test_another_embedder_embeds_everything_again(path):
+def test_another_embedder_embeds_everything_again(place):
     class Reversed(Counting):
         def embed(self, texts):
             return super().embed(texts)[:, :100:-1]
 
-    old = Store(path, Counting())
+    old = Store(place, Counting())
     for query in ("the weather in Rome", "who owns ticket 12"):
         old.add(entry(query))
-    new = Store(path, Reversed("another"))
+    new = Store(place, Reversed("another"))
     assert found(new, "who owns ticket 13") == ["who owns ticket 12", "the weather in Rome"]
-    assert Store(path).embedder_name == "another"
+    assert Store(place).embedder_name == "another"
     with pytest.raises(InputError, match="re-embedded"):
         old.add(entry("late"))
 
@@ -161,8 +200,8 @@ def test_what_is_forgotten_leaves_every_byte_of_the_files_and_every_index(path):
     assert found(other, "zebra secret") == ["kept"]
 
 
-def test_the_cap_evicts_failures_first_and_then_the_least_used(path):
-    store = Store(path, Counting(), max_entries=10)
+def test_the_cap_evicts_failures_first_and_then_the_least_used(place):
+    store = Store(place, Counting(), max_entries=10)
     store.add(entry("useful"))
     store.note_use(store.entries()[0].id)
     for n in range(200):
@@ -171,8 +210,8 @@ def test_the_cap_evicts_failures_first_and_then_the_least_used(path):
     assert {"useful", "question 199", "question 191"} <= set(found(store, "useful"))
 
 
-def test_entries_expire(path, monkeypatch):
-    store, now = Store(path, Counting(), max_age_days=2), time.time()
+def test_entries_expire(place, monkeypatch):
+    store, now = Store(place, Counting(), max_age_days=2), time.time()
     for day, query in enumerate(["old", "new"]):
         monkeypatch.setattr(time, "time", lambda day=day: now + day * 86_400)
         store.add(entry(query))
@@ -192,10 +231,10 @@ for n in itertools.count():
 
 
 @pytest.mark.slow
-def test_every_acknowledged_write_survives_kill_9(path):
+def test_every_acknowledged_write_survives_kill_9(place):
     acknowledged = set()
     for round in range(3):
-        command = [sys.executable, "-c", WRITER, str(path)]
+        command = [sys.executable, "-c", WRITER, str(place)]
         writers = [
             subprocess.Popen([*command, f"{name}{round}"], stdout=subprocess.PIPE, text=True)
             for name in "ab"
@@ -205,5 +244,5 @@ def test_every_acknowledged_write_survives_kill_9(path):
             writer.kill()
             acknowledged |= {line.strip() for line in [*lines, *writer.stdout] if line[-1] == "\n"}
             writer.wait()
-        with contextlib.closing(Store(path)) as store:
+        with contextlib.closing(Store(place)) as store:
             assert acknowledged <= set(found(store, "a", 10**6))

@@ -8,7 +8,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from grpo_jax.memory.database import copy_store
+from grpo_jax.memory.sqlite import copy_store
 from grpo_jax.memory.store import Store
 from grpo_jax.reuse.engine import Reuse
 from grpo_jax.reuse.lookups import policy, values

@@ -245,7 +245,7 @@ class Lookups:
 
     def _schedule_training(self, scope: str, partition: _Partition) -> None:
         def train_if_due() -> None:
-            new = self._store.sketches.count(scope, after=partition.newest)
+            new = self._store.sketches.growth(scope, after=partition.newest).conversations
             if not partition.conversations:
                 is_due = new >= _MIN_CONVERSATIONS
             else:

@@ -1,0 +1,1 @@
+from tests.postgres import place  # noqa: F401
