@@ -11,5 +11,6 @@ def get_config(variant: str = "") -> ConfigDict:
     config.model.update(name="ibm-granite/granite-4.0-350m", context=1024)
     config.data.name = "own"
     config.agent.update(max_turns=6, max_tokens=96)
+    config.grpo.steps, config.eval.every = 30, 10
     config.warm_start.demonstrations = 0  # No rule can write them. See `warm_start.kind`.
     return base.variant(config, variant)
