@@ -14,7 +14,16 @@ from typing import Any, NamedTuple
 from grpo_jax.memory.database import Database, Format
 from grpo_jax.memory.records import digest
 from grpo_jax.records import from_data, to_data
-from grpo_jax.types import InputError, LanguageModel, Message, Options, ScoringModel, Tool, Usage
+from grpo_jax.types import (
+    InputError,
+    LanguageModel,
+    Message,
+    Options,
+    ScoringModel,
+    StoreUnavailable,
+    Tool,
+    Usage,
+)
 
 _FORMAT = Format(
     "cache of replies",
@@ -100,7 +109,7 @@ class Cached:
     async def _run(self, sql: str, *values: str) -> list[Any]:
         try:
             return await asyncio.to_thread(self._database.run, sql, *values)
-        except sqlite3.Error as error:  # A broken cache must not stop a run.
+        except (sqlite3.Error, StoreUnavailable) as error:  # A broken cache must not stop a run.
             _log.warning("The cache of replies failed: %s", error)
             return []
 
