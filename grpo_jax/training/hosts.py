@@ -68,7 +68,10 @@ def local_mesh(mesh: Mesh) -> Mesh:
 
 
 def local_copy(tree: Any, mesh: Mesh) -> Any:
-    """Returns a whole copy of the weights on this host's devices. Every host must call it."""
+    """Returns the whole weights on this host's devices. Every host must call it.
+
+    An array that the host already holds whole is shared. Others are gathered into a copy.
+    """
     if jax.process_count() == 1:
         return tree
     local = local_mesh(mesh)
@@ -76,8 +79,10 @@ def local_copy(tree: Any, mesh: Mesh) -> Any:
     by_host = Mesh(mesh.devices.reshape(-1, *local.devices.shape), names, (AxisType.Auto,) * 4)
 
     def copy(array: jax.Array, placed: jax.NamedSharding) -> jax.Array:
-        everywhere = jax.device_put(array, jax.NamedSharding(by_host, placed.spec))
-        shards = [shard.data for shard in everywhere.addressable_shards]
+        on_each_host = jax.NamedSharding(by_host, placed.spec)
+        if not array.sharding.is_equivalent_to(on_each_host, array.ndim):
+            array = jax.device_put(array, on_each_host)
+        shards = [shard.data for shard in array.addressable_shards]
         return jax.make_array_from_single_device_arrays(array.shape, placed, shards)
 
     return jax.tree.map(copy, tree, sharding.shardings(local, tree))

@@ -89,7 +89,8 @@ def resident_bytes(config: ConfigDict, mesh: Mesh, frozen: Weights, trainable: W
     local = hosts.local_mesh(mesh)
     copies = 3 + bool(config.grpo.kl) + config.grpo.staleness  # The last is the older version.
     total = bytes_per_device(frozen) + copies * bytes_per_device(trainable)
-    if local.size < mesh.size:  # Each host gathers the frozen weights, to sample by itself.
+    if any(local.shape[axis] < mesh.shape[axis] for axis in ("fsdp", "tensor")):
+        # Each host gathers the frozen weights, to sample by itself.
         total += bytes_per_device(sharding.abstract(local, frozen))
     return total + judge_bytes(config, local)
 
