@@ -67,7 +67,7 @@ def test_the_install_cell_keeps_what_is_loaded_and_says_what_is_wrong(install):
     assert install(f"git+{url}", gpus="GPU 0: T4 (UUID: 1)")[0][0] == f"grpo-jax[cuda] @ git+{url}"
     with pytest.raises(ValueError, match="GIT_URL is empty"):
         install(" ")
-    with pytest.raises(RuntimeError, match="Check GIT_URL.\nrepository not found"):
+    with pytest.raises(RuntimeError, match=r"Check GIT_URL\.\nrepository not found"):
         install(url, "repository not found")
     with pytest.raises(RuntimeError, match=r"replaced numpy\. Choose Runtime > Restart"):
         install(url, "ERROR: ResolutionImpossible")

@@ -33,6 +33,7 @@ from grpo_jax.training import concurrency, diagnosis, evaluation, hosts, policy
 from grpo_jax.training.checkpoint import Checkpoints, Progress
 from grpo_jax.training.judges import Judges, for_suite
 from grpo_jax.training.lookahead import Lookahead
+from grpo_jax.training.rollout import require_some_ran
 from grpo_jax.training.trainer import LanguageTrainee
 from grpo_jax.types import Group, InputError, Stopped, Task
 
@@ -335,6 +336,9 @@ class _Run:
             name, rollout, self.assess, chains, self.store, self.config.eval.temperature
         )
         await self._call(self._transcribe, name, groups)
+        episodes = [episode for group in groups for episode in group.trajectories]
+        if not any(episode.turns for episode in episodes):  # As when no prompt fits the context.
+            require_some_ran(episodes, name)
         return groups
 
     def _record(self, step: int, metrics: Mapping[str, float]) -> None:

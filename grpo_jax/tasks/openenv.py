@@ -1,6 +1,6 @@
 """An environment that is served by the OpenEnv protocol, as a suite: `data.openenv=URL`.
 
-    a task         a seed for `reset`, or a row of `data.path` with a prompt and its arguments
+    a task         the arguments of `reset`: a row of `data.path`, one that it lists, or a seed
     the prompt     the observation that `reset` returns
     the tools      those of an MCP environment, or else `step`, whose arguments are the action
     a result       the next observation, without the reward and the metadata
@@ -32,7 +32,7 @@ from grpo_jax.tasks.own.users import row_of
 from grpo_jax.tasks.suite import Suite, split_sizes
 from grpo_jax.text import masked, printable, replace_surrogates, require_unmasked
 from grpo_jax.tools.functions import ToolError, as_json, bounded_result, no_such_tool
-from grpo_jax.tools.openenv_client import Connection, OpenEnvServer, Outcome, Refused
+from grpo_jax.tools.openenv_client import Connection, OpenEnvServer, Outcome, Refused, Split
 from grpo_jax.types import (
     Conversation,
     InputError,
@@ -51,7 +51,8 @@ from grpo_jax.types import (
 
 _STEP = "step"
 _RETURN = "return"  # The note that holds an episode's return.
-_SEEDED = "seed/"  # How the id of a task that has no prompt of its own starts.
+_UNPROMPTED = "reset/"  # How the id of a task that has no prompt of its own starts.
+_MAX_LISTED = 20_000  # The tasks that are taken from the start of one of the environment's splits.
 _OUR_COLUMNS = ("family", "calls_needed")  # They group the results, and `reset` does not get them.
 
 _log = logging.getLogger(__name__)
@@ -70,20 +71,17 @@ def build(config: ConfigDict) -> Suite:
         raise InputError(
             f"{config.method} runs an agent of its own, so it cannot use data.openenv."
         )
-    splits = _rows(config) if data.path else _seeded(config)
     server = OpenEnvServer(data.openenv)
-    action = server.get("schema").get("action")
-    if not isinstance(action, dict):
-        raise InputError(f"{server.name} has no action in its /schema. Check data.openenv.")
+    splits = _rows(config) if data.path else _listed(config, server.splits()) or _seeded(config)
+    action = server.action()
     fields = action.get("properties", {}).keys() - {"metadata"}
     is_mcp = not fields or fields >= {"tool_name", "arguments"}
     with ThreadPoolExecutor(1) as thread:  # This thread's loop may be running.
         probing = _probe(server, _reset_arguments(splits["test"][0]), is_mcp)
         listed = thread.submit(asyncio.run, probing).result()
-    about = str(server.get("metadata").get("description", "")).strip()
     environment = OpenEnv(
         server,
-        module.system_prompt or f"{about}\nAct by calling a tool.".strip(),
+        module.system_prompt or f"{server.description()}\nAct by calling a tool.".strip(),
         listed if is_mcp else (_step_tool(action),),
         is_mcp,
         "" if is_mcp else _text_field(action),
@@ -99,9 +97,26 @@ def _seeded(config: ConfigDict) -> dict[str, Any]:
 
     def task(split: str, index: int) -> Task:
         seed = seeds.derive(config.data.seed, split, index) % 2**31
-        return Task(f"{_SEEDED}{seed}", f"The episode of seed {seed}.", {"seed": str(seed)})
+        return Task(f"{_UNPROMPTED}{seed}", f"The episode of seed {seed}.", {"seed": str(seed)})
 
     return {name: [task(name, i) for i in range(n)] for name, n in split_sizes(config).items()}
+
+
+def _listed(config: ConfigDict, splits: Sequence[Split]) -> dict[str, Any]:
+    """Returns the splits of the tasks that an environment lists, or {} if it lists none.
+
+    If it has none for training, its splits are pooled and dealt anew.
+    """
+    tasks, given = [], {}
+    has_training = any(split.type == "train" and split.num_tasks for split in splits)
+    for split in splits:
+        for index in range(min(split.num_tasks, _MAX_LISTED)):
+            id, prompt = f"{_UNPROMPTED}{split.name}/{index}", f"Task {index} of {split.name}."
+            tasks.append(Task(id, prompt, {"split": json.dumps(split.name), "index": str(index)}))
+            if has_training and split.type in ("validation", "test"):
+                given[id] = split.type
+    sizes, seed = split_sizes(config), config.data.seed
+    return vars(split_tasks(tasks, lambda task: [task.id], given, sizes, seed)) if tasks else {}
 
 
 def _rows(config: ConfigDict) -> dict[str, Any]:
@@ -223,7 +238,7 @@ class _Session:
         """Resets the environment, and returns the task with the first observation in its prompt."""
         session = self.environment.server.session(_reset_arguments(task))
         self.connection, first = await self._cleanup.enter_async_context(session)
-        if task.id.startswith(_SEEDED):
+        if task.id.startswith(_UNPROMPTED):
             return replace(task, prompt=_shown(first) or _shown(first, metadata=True) or "Begin.")
         if task.messages:
             told = [Message("user", text) for text in [_shown(first)] if text]

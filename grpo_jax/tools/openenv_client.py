@@ -1,8 +1,9 @@
 """Talks to an environment that is served by the OpenEnv protocol, without the `openenv` package.
 
-    GET /schema      the JSON Schema of an action
-    GET /metadata    the environment's name and description
-    WebSocket /ws    one session, which has its own instance of the environment
+    GET /schema        the JSON Schema of an action
+    GET /metadata      the environment's description
+    GET /NAME/splits   the splits of its own tasks, if it lists any
+    WebSocket /ws      one session, which has its own instance of the environment
 
 A session takes `{"type": "reset" or "step", "data": {...}}`, and replies with an observation, a
 reward and `done`, or with an error. The HTTP routes of those names keep no state, so they are not
@@ -17,7 +18,7 @@ import os
 import re
 import time
 from collections.abc import AsyncIterator, Mapping
-from typing import Any
+from typing import Any, TypeVar
 
 import anyio
 import httpx
@@ -37,6 +38,8 @@ _START_SECONDS = 120.0  # For a free session, and for the environment to start a
 _RETRY_SECONDS = 0.05
 _QUOTED_CHARS = 300
 
+_Reply = TypeVar("_Reply")
+
 _log = logging.getLogger(__name__)
 
 
@@ -47,6 +50,26 @@ class Outcome(pydantic.BaseModel):
     reward: pydantic.FiniteFloat | None = None
     done: bool = False
     metadata: dict[str, Any] | None = None
+
+
+class Split(pydantic.BaseModel):
+    """Describes one split of an environment's own tasks, which `reset(split, index)` chooses."""
+
+    name: str
+    type: str = ""  # "train", "validation" or "test".
+    num_tasks: int = 0
+
+
+class _Schemas(pydantic.BaseModel):
+    action: dict[str, Any]
+
+
+class _Metadata(pydantic.BaseModel):
+    description: str = ""
+
+
+class _Count(pydantic.BaseModel):
+    num_tasks: int
 
 
 class Refused(ToolError):
@@ -118,23 +141,47 @@ class OpenEnvServer:
         self._admitted = 0.0  # When the server last gave us a session, or got one back.
         self._open = 0
 
-    def get(self, route: str) -> dict[str, Any]:
-        """Returns the JSON object at a route such as "schema"."""
-        url = f"http{self._rest}/{route}"
+    def action(self) -> dict[str, Any]:
+        """Returns the JSON Schema of an action."""
+        return self._read("schema", _Schemas).action
+
+    def description(self) -> str:
+        """Returns what the environment says of itself."""
+        return self._read("metadata", _Metadata).description.strip()
+
+    def splits(self) -> list[Split]:
+        """Returns the splits of an environment that lists its tasks, as only some do."""
+        for name in self._read("list_environments", list[str], [])[:1]:
+            found = self._read(f"{name}/splits", list[Split], [])
+            for split in found:
+                asked = {"split": split.name}
+                split.num_tasks = self._read(f"{name}/num_tasks", _Count, None, asked).num_tasks
+            return found
+        return []
+
+    def _read(
+        self, route: str, kind: type[_Reply], default: _Reply | None = None, body: Any = None
+    ) -> _Reply:
+        """Returns the reply at a route, or any `default` if the server has no such route."""
+        method, url = "POST" if body else "GET", f"http{self._rest}/{route}"
         try:
-            reply = httpx.get(url, headers=self._headers, timeout=_START_SECONDS)
-            return dict(reply.raise_for_status().json())
+            reply = httpx.request(
+                method, url, json=body, headers=self._headers, timeout=_START_SECONDS
+            )
+            if reply.status_code in (404, 501) and default is not None:
+                return default
+            return pydantic.TypeAdapter(kind).validate_json(reply.raise_for_status().content)
         except httpx.HTTPStatusError as error:
             cause = f"it replied with status {error.response.status_code}"
             if error.response.status_code in (401, 403):
                 cause += '. Name its token after the URL, as in "URL --token_env=VARIABLE"'
         except (httpx.HTTPError, httpx.InvalidURL) as error:
             cause = _quoted(error)
-        except (ValueError, TypeError):
-            cause = "its reply is no JSON object"
+        except pydantic.ValidationError:
+            cause = "its reply is not OpenEnv's"
         raise InputError(
-            f"{self.name} gave no /{route}: {cause}. Check that it runs, and that data.openenv is "
-            "the URL of its root."
+            f"{self.name} gave no /{printable(route)}: {cause}. Check that it runs, and that "
+            "data.openenv is the URL of its root."
         )
 
     @contextlib.asynccontextmanager

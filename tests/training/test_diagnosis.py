@@ -2,14 +2,17 @@
 
 import asyncio
 import math
+import re
 from dataclasses import replace
 
 import pytest
 
 from grpo_jax import api
+from grpo_jax.models.byte_tokenizer import byte_chat_format
 from grpo_jax.reporting.metrics import describe
 from grpo_jax.reporting.summary import print_table
 from grpo_jax.reporting.trajectories import load_groups, save_groups
+from grpo_jax.tasks.suite import build_suite, check_prompts
 from grpo_jax.training import evaluation
 from grpo_jax.training.checkpoint import Progress
 from grpo_jax.training.diagnosis import CannotLearn, Diagnosis, note_cut_results
@@ -143,6 +146,39 @@ def test_cut_results_are_counted_and_stored_whole_only_on_request(tmp_path, caps
     for whole, stored in ((False, ""), (True, cut.whole)):
         save_groups(tmp_path / "log.jsonl", groups, whole_results=whole)
         assert load_groups(tmp_path / "log.jsonl")[0].trajectories[0].results[0].whole == stored
+
+
+def test_tools_that_leave_no_room_for_a_call_are_refused_with_their_size():
+    config, chat = api.load_config("own:smoke", {"agent.max_tokens": 64}), byte_chat_format()
+    suite = build_suite(config)
+
+    def check(context):
+        config.model.context = context
+        asyncio.run(check_prompts(config, suite, chat))
+
+    with pytest.raises(api.InputError, match=r"descriptions take \d+ .* model.context to") as error:
+        check(50)
+    longest, enough = map(int, re.findall(r"(?:has|context to) (\d+)", str(error.value)))
+    with pytest.raises(api.InputError, match="leaves no room"):
+        check(longest + 1)
+    check(enough)
+
+
+@pytest.mark.slow
+def test_an_agent_whose_prompt_does_not_fit_is_stopped_before_training(tmp_path):
+    (tmp_path / "rows.csv").write_text(
+        "prompt,reference\n" + "".join(map("{0},{0}\n".format, range(20)))
+    )
+    (tmp_path / "task.py").write_text(
+        "import openai\n"
+        "def agent(row, endpoint):\n"
+        "    client = openai.OpenAI(base_url=endpoint.base_url, api_key=endpoint.api_key)\n"
+        "    messages = [{'role': 'user', 'content': 'a' * 2000}]\n"
+        "    client.chat.completions.create(model=endpoint.model, messages=messages)\n"
+    )
+    files = {"data.path": tmp_path / "rows.csv", "data.task_file": tmp_path / "task.py"}
+    with pytest.raises(api.InputError, match=r"(?s)test_warm_start.*context"):
+        asyncio.run(api.train(api.load_config("own:smoke", files), tmp_path / "run"))
 
 
 @pytest.mark.slow
