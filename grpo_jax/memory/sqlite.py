@@ -88,7 +88,7 @@ class Sqlite:
         """Syncs the log after the block. SQLite keeps no locks on that file."""
         yield
         try:
-            with open(f"{self._file}-wal", "rb") as log:
+            with Path(f"{self._file}-wal").open("rb") as log:
                 os.fsync(log.fileno())
         except OSError as error:
             raise StoreUnavailable(f"{self.name} is unavailable: {error.strerror}.") from None
@@ -156,7 +156,7 @@ class Sqlite:
         mark = hashlib.blake2b(name.encode(), digest_size=8).hexdigest()
         path = Path(f"{self._file}-lock-{mark}")
         while True:
-            with open(os.open(path, os.O_RDONLY | os.O_CREAT, 0o600), "rb") as file:
+            with os.fdopen(os.open(path, os.O_RDONLY | os.O_CREAT, 0o600), "rb") as file:
                 try:
                     fcntl.flock(file, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
                 except BlockingIOError:

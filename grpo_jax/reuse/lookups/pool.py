@@ -7,6 +7,8 @@
         lookups.observe(request, ask_the_model(), conversation)
 
 A request only reads a policy. Sketches are written, and policies trained, in a background thread.
+Of the processes that share a store, the one that gets a partition's lock trains it, and the others
+load the result.
 """
 
 import concurrent.futures
@@ -14,8 +16,10 @@ import contextlib
 import logging
 import math
 import threading
-from collections.abc import Callable, Collection
+import time
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
+from typing import Any
 
 from grpo_jax import seeds
 from grpo_jax.memory.records import digest
@@ -29,7 +33,7 @@ from grpo_jax.reuse.lookups.policy import LookupPolicy, fit_lookups
 from grpo_jax.reuse.lookups.sketch import Sketch, sketch_of
 from grpo_jax.reuse.prompt_values import PromptValues
 from grpo_jax.reuse.requests import ChatRequest
-from grpo_jax.types import Message
+from grpo_jax.types import Message, StoreUnavailable
 
 _VERSION = 1  # Of sketches and features. A new version learns anew.
 # The context's keys that tell a tenant's users, or a conversation's turns, apart.
@@ -62,6 +66,7 @@ class _Partition:
       newest, conversations, turns: the number of the last sketch at the last training, and how many
         sketches and model turns it had.
       new_turns, new_audits: the model's turns, and the audits, since then.
+      number, trainings: the saved policy's number, and the store's count, when last read.
       draws: how many conversations have been considered for an audit.
       audits: the latest of those that were audited.
     """
@@ -72,6 +77,8 @@ class _Partition:
     turns: int = 0
     new_turns: int = 0
     new_audits: int = 0
+    number: int = 0
+    trainings: int = -1
     draws: int = 0
     audits: list[OpenConversation] = field(default_factory=list)
 
@@ -118,6 +125,8 @@ class Lookups:
         self.drop_forgotten()
         state = self._conversation(request, conversation)
         partition = self._partition(state.scope)
+        if partition.trainings != self._store.state.trainings:
+            self._submit(("load", state.scope), lambda: self._load(state.scope, partition))
         if (policy := partition.policy) is None:
             return _TOO_LITTLE
         if math.isinf(policy.thresholds.usual):
@@ -159,13 +168,21 @@ class Lookups:
             state.note_reply(request, reply)
             state.entries |= set(entries)
             history, shared.new_turns = state.history, shared.new_turns + 1
+        replied = time.time()
 
         def write() -> None:
             sketch, _ = sketch_of(state.marked(history), request.tools)
             if self._store.erasures == erasures:
                 row = (state.scope, conversation, partition, sketch.is_served, sketch.to_json())
-                self._store.sketches.put(*row, keep=_KEPT)
-                self._store.sketches.link(conversation, state.entries)
+                self._store.sketches.put(
+                    *row,
+                    keep=_KEPT,
+                    entries=(linked := set(state.entries)),
+                    replied=replied,
+                    turns=_model_turns(sketch),
+                    is_audited=bool(state.is_audited),
+                )
+                self._store.sketches.link(conversation, state.entries - linked)
                 self._schedule_training(state.scope, shared)
 
         self._submit(("write", conversation), write)
@@ -176,6 +193,18 @@ class Lookups:
             if state := self._conversations.get(conversation):
                 state.entries |= {entry}
         self._store.sketches.link(conversation, [entry])
+
+    def state_of(self, conversation: str) -> dict[str, Any] | None:
+        """Returns what another process needs to go on with a conversation. It holds no text."""
+        with self._lock:
+            state = self._conversations.get(conversation)
+            return state.to_json() if state else None
+
+    def resume(self, conversation: str, data: Mapping[str, Any]) -> None:
+        """Takes up a conversation from `state_of`, since another process may have had its turns."""
+        with self._lock:
+            state = OpenConversation(data["scope"])
+            self._conversations.keep(conversation, state, replace=False).resume(data)
 
     def drop_forgotten(self) -> None:
         """Drops the policies and all text in RAM, after any process has deleted entries.
@@ -204,7 +233,8 @@ class Lookups:
             self._is_closed, jobs, self._jobs = True, self._jobs, {}
         for (kind, _), job in jobs.items():
             if kind == "write":
-                job()
+                with contextlib.suppress(StoreUnavailable):
+                    job()
         if self._worker:
             self._worker.shutdown(wait, cancel_futures=True)
 
@@ -219,13 +249,24 @@ class Lookups:
             if partition := self._partitions.get(scope):
                 return self._partitions.keep(scope, partition)
             partition = _Partition(draws=self._store.sketches.newest(scope))
-            if saved := self._store.learned.load(scope, self._name):
-                with contextlib.suppress(KeyError, TypeError, ValueError):
-                    partition.policy = LookupPolicy.from_json(saved["policy"])
-                    partition.newest, partition.conversations, partition.turns = saved["trained_on"]
+            self._load(scope, partition)
             self._partitions.keep(scope, partition)
         self._schedule_training(scope, partition)
         return partition
+
+    def _load(self, scope: str, partition: _Partition) -> None:
+        """Takes up the policy that the store holds, if any process has saved a new one."""
+        trainings, learned = self._store.state.trainings, self._store.learned
+        if (number := learned.number(scope, self._name)) != partition.number:
+            if saved := learned.load(scope, self._name):
+                with contextlib.suppress(KeyError, TypeError, ValueError):
+                    policy = saved["policy"]
+                    partition.policy = None if policy is None else LookupPolicy.from_json(policy)
+                    partition.newest, partition.conversations, partition.turns = saved["trained_on"]
+                    partition.new_turns = partition.new_audits = 0
+                    partition.audits = partition.audits[-1:]
+            partition.number = number
+        partition.trainings = trainings
 
     def _draw_audit(self, partition: _Partition, policy: LookupPolicy) -> bool:
         """Returns whether to audit the next conversation.
@@ -245,31 +286,42 @@ class Lookups:
 
     def _schedule_training(self, scope: str, partition: _Partition) -> None:
         def train_if_due() -> None:
-            new = self._store.sketches.growth(scope, after=partition.newest).conversations
-            if not partition.conversations:
-                is_due = new >= _MIN_CONVERSATIONS
-            else:
-                has_turns = partition.new_turns >= max(_GROWTH * partition.turns, _MIN_NEW_TURNS)
-                is_due = has_turns or new > _GROWTH * partition.conversations
-                is_due |= partition.failed_audits >= _FAILED_AUDITS
-            if is_due and self._partitions.get(scope) is partition:
-                self._train(scope, partition)
+            if self._partitions.get(scope) is not partition or not self._is_due(scope, partition):
+                return
+            with self._store.learned.training(scope, self._name) as is_mine:
+                if is_mine:
+                    self._load(scope, partition)  # Another process may have just trained it.
+                    if self._is_due(scope, partition):
+                        self._train(scope, partition)
 
         self._submit(("train", scope), train_if_due)
+
+    def _is_due(self, scope: str, partition: _Partition) -> bool:
+        # The new sketches also show the turns and audits that other processes have had.
+        new = self._store.sketches.growth(scope, after=partition.newest)
+        if not partition.conversations:
+            return new.conversations >= _MIN_CONVERSATIONS
+        partition.new_audits = max(partition.new_audits, new.audits)
+        turns = max(partition.new_turns, new.turns)
+        return (
+            turns >= max(_GROWTH * partition.turns, _MIN_NEW_TURNS)
+            or new.conversations > _GROWTH * partition.conversations
+            or partition.failed_audits >= _FAILED_AUDITS
+        )
 
     def _train(self, scope: str, partition: _Partition) -> None:
         erasures, partition.new_turns = self._store.erasures, 0
         if not (rows := self._store.sketches.read(scope)):
             return
         sketches = [Sketch.from_json(data) for _, data in rows]
-        turns = sum(step.speaker == "model" for sketch in sketches for step in sketch.steps)
+        turns = sum(map(_model_turns, sketches))
         trained_on = (rows[-1][0], len(rows), turns)
         partition.newest, partition.conversations, partition.turns = trained_on
         partition.policy = policy = fit_lookups(sketches, self._waste_budget, self._seed)
         partition.new_audits, partition.audits = 0, partition.audits[-1:]
         self.trainings += 1
-        saved = policy and {"policy": policy.to_json(), "trained_on": trained_on}
-        self._store.learned.save(scope, self._name, saved, erasures)
+        saved = {"policy": policy and policy.to_json(), "trained_on": trained_on}
+        partition.number = self._store.learned.save(scope, self._name, saved, erasures)
 
     def _submit(self, key: tuple[str, str], job: Callable[[], None]) -> None:
         def run() -> None:
@@ -278,6 +330,8 @@ class Lookups:
             try:
                 if latest:
                     latest()
+            except StoreUnavailable as error:  # The conversation's next turn writes it all again.
+                _log.debug("Look-ups could not learn from a conversation: %s", error)
             except Exception:  # What was learned before goes on serving.
                 if not self._is_closed:
                     _log.exception("Look-ups could not learn from a conversation.")
@@ -286,11 +340,16 @@ class Lookups:
             if self._is_closed:
                 return
             if self._worker is None:
-                job()
+                with self._store.database.waiting(None):
+                    job()
                 return
             is_waiting, self._jobs[key] = key in self._jobs, job
             if not is_waiting:
                 self._worker.submit(run)
+
+
+def _model_turns(sketch: Sketch) -> int:
+    return sum(step.speaker == "model" for step in sketch.steps)
 
 
 def _scope(request: ChatRequest) -> str:

@@ -1,7 +1,8 @@
 """Keeps each partition's adapter and policy up to date with the store, in a background thread.
 
-A partition is first trained at 20 episodes, and again each time they have grown by a fifth. Each
-training is saved in the store, and a new process starts from it. A forget deletes it there too.
+A partition is first trained at 20 episodes, and again each time they have grown by a fifth. Of the
+processes that share a store, the one that gets the partition's lock trains, and saves the result in
+the store. The others load it, as does a new process. A forget deletes it there too.
 """
 
 import collections
@@ -10,7 +11,8 @@ import contextlib
 import functools
 import logging
 import threading
-from collections.abc import Callable, Iterator, Mapping
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from grpo_jax import seeds
@@ -19,7 +21,7 @@ from grpo_jax.reuse.adapter import Adapter, Neighbours, Weights
 from grpo_jax.reuse.adapter.tracing import Program
 from grpo_jax.reuse.adapter.vocabulary import word_shape
 from grpo_jax.reuse.corpus import Corpus, Trusted
-from grpo_jax.reuse.episodes import Schemas
+from grpo_jax.reuse.episodes import FAILURE, SUCCESS, UNRATED, Schemas, Stored
 from grpo_jax.reuse.policy import (
     Drift,
     Outcome,
@@ -31,6 +33,7 @@ from grpo_jax.reuse.policy import (
 )
 from grpo_jax.reuse.precedents import Precedents
 from grpo_jax.reuse.steps import read_fields, read_query
+from grpo_jax.types import StoreUnavailable
 
 _MIN_EPISODES = 20
 _GROWTH = 0.2  # Training is due again when the episodes have grown by this share.
@@ -41,6 +44,7 @@ _ENOUGH_LABELLED = 3000  # No further fold is trained once this many episodes ha
 _NEIGHBOURS = 12
 _QUERIES_UNDER_WAY = 256
 _MAX_TRAFFIC = 2000
+_MAX_FAILURES = 1000  # That one update reads.
 
 _log = logging.getLogger(__name__)
 
@@ -48,6 +52,7 @@ _MAX_WAIT_SECONDS = 0.02  # So that learning goes on under any load.
 
 _MAX_RESTORE_SECONDS = 3  # How long a request waits while another restores its partition.
 
+_POLL_SECONDS = 0.1
 _MAX_LEARNERS = 4096
 _MAX_EXAMPLES = 200_000  # Summed over all learners.
 
@@ -86,6 +91,7 @@ class PartitionLearner:
       precedents: the evidence for the crossing rule.
       corpus: the traced episodes.
       restored: is set once `restore` has ended. No `update` may run before that.
+      awaits_other: says that training is due, and that another process is at it.
     """
 
     def __init__(
@@ -108,9 +114,12 @@ class PartitionLearner:
         self._fit, self.corpus = fit, Corpus(trusted, schemas)
         self.restored, self._error_budget = threading.Event(), error_budget
         self._trained_on: list[str] = []  # The ids of the examples at the last training.
-        self._unlabelled: list[str] = []  # Those that `restore` has read, and left to `update`.
+        self._unlabelled: list[str] = []  # Those that have been read, and await their labels.
         self._outcomes: dict[str, list[Outcome]] = {}
-        self._erasures, self._position = self.store.erasures, -1  # As at the last update.
+        state, self.awaits_other = self.store.state, False
+        self._erasures, self._position, self._trainings = state.erasures, -1, -1  # At last update.
+        self._number = 0  # That of the latest saved training that it has seen.
+        self._failures_after = state.position
         self._drifted_at = 0  # The store's position at the last drift.
         self._backed_off = False  # True from a drift until the next training.
         self._num_new = self._size_at_refold = 0
@@ -122,8 +131,9 @@ class PartitionLearner:
 
     def is_stale(self) -> bool:
         """Returns whether the store has changed since the last `update`, or drift was found."""
-        last_read = (self._erasures, self._position)
-        return self.drift.alarm or last_read != (self.store.erasures, self.store.position)
+        state, last_read = self.store.state, (self._erasures, self._position, self._trainings)
+        has_changed = last_read != (state.erasures, state.position, state.trainings)
+        return has_changed or self.drift.alarm or self.awaits_other
 
     def drop_forgotten(self) -> None:
         """Discards all that was learned, if any entry has been forgotten since the last call.
@@ -132,40 +142,52 @@ class PartitionLearner:
         """
         if (erasures := self.store.erasures) == self._erasures:
             return
-        self._erasures, self._position = erasures, -1
-        self.learned, self._size_at_refold = None, 0
+        self.learned, self._position, self._size_at_refold = None, -1, 0
         self._outcomes.clear()
         self.traffic.clear()
         self.precedents.drop_forgotten()
         self.corpus.prune()
         self._num_new = len(self.corpus.examples)
+        self._erasures = erasures  # Last, so that all this is done again if the store has failed.
 
     def restore(self) -> None:
-        """Takes up the training that the store holds, if there is one."""
-        if (training := saved.load(self.trusted, self.schemas)) is None:
-            return
-        self.precedents.read_all(lambda: None)
-        self.corpus.read_new(lambda: None)
-        known = set(training.examples)
-        self._num_new = len(self.corpus.examples)  # All of them, if the rest should fail.
-        if not (programs := {id: p for id, p in self.corpus.programs().items() if id in known}):
-            return
-        adapter = self._adapter(programs, weights=training.weights)
-        self._outcomes = {id: list(found) for id, found in training.outcomes.items()}
-        self._trained_on, self._size_at_refold = list(training.examples), training.size_at_refold
-        self._drifted_at, self._backed_off = training.drifted_at, training.backed_off
-        self.traffic.extend(training.traffic)
-        is_same = training.error_budget == self._error_budget or self._backed_off
-        self._publish(adapter, training.policy if is_same else self._fit_policy())
-        self._unlabelled = [id for id in self.corpus.examples if id not in known]
-        self._num_new = 0
+        """Takes up the training that the store holds, if there is one that it has not seen."""
+        trainings = self.store.state.trainings
+        if (number := saved.number(self.trusted)) != self._number:
+            if training := saved.load(self.trusted, self.schemas):
+                try:
+                    self._take_up(training)
+                except StoreUnavailable:
+                    raise
+                except Exception:  # It is trained anew.
+                    _log.exception(
+                        "Reuse could not load what partition %s learned.", self.partition
+                    )
+            self._number = number
+        self._trainings = trainings
 
     def update(self) -> bool:
         """Labels the new successes, and trains if that is due. Returns whether it trained."""
-        self.drop_forgotten()
-        self._position = self.store.position
-        if self.drift.alarm:
-            self._back_off()
+        self.awaits_other = False
+        with self.store.as_of_now(), self.store.database.waiting(None):
+            self.drop_forgotten()
+            state = self.store.state
+        try:
+            if state.trainings != self._trainings:
+                self.restore()
+            if self.drift.alarm:
+                self._back_off()
+            kinds = (SUCCESS, UNRATED, FAILURE)
+            if self._unlabelled or self.store.newest(self.partition, kinds, 1, self._position):
+                self._read_new()
+            self._position = state.position
+            return self._is_due() and self._train_once()
+        except StoreUnavailable:
+            self._position, self._unlabelled = -1, self._without_labels()
+            self._count_new()
+            raise
+
+    def _read_new(self) -> None:
         self.precedents.read_all(self._yield_to_requests)
         new = [*self._unlabelled, *self.corpus.read_new(self._yield_to_requests)]
         new, self._unlabelled = [id for id in new if id in self.corpus.examples], []
@@ -177,9 +199,79 @@ class PartitionLearner:
                 for outcome in () if self._backed_off else self._outcomes[id]:
                     if policy.can_judge(outcome):
                         self.drift.observe_outcome(policy.chance(outcome), outcome.right)
-        if is_due := self._is_due():
-            self._train()
-        return is_due
+        self._read_failures()
+
+    def _read_failures(self) -> None:
+        """Has the branches audited that served a failure, whichever process got its rating."""
+        new = self.store.newest(self.partition, FAILURE, _MAX_FAILURES, self._failures_after)
+        for record in self.store.get_many(id for _, id in new):
+            failed = Stored(record.entry)
+            if self.learned and failed.reused and failed.episode:
+                branches = self.learned.adapter.branches(failed.episode)
+                reused = failed.reused & set(range(len(failed.episode.turns)))
+                self.branches_to_audit.update(branches[depth] for depth in reused)
+        if new:
+            self._failures_after = new[-1][0]
+
+    def _without_labels(self) -> list[str]:
+        """Returns the ids of the examples that are newer than the training and have no labels."""
+        known = self._outcomes.keys() | self._trained_on if self.learned else set()
+        return [id for id in self.corpus.examples if id not in known]
+
+    def _take_up(self, training: saved.Training) -> None:
+        """Serves from a training that was saved, and goes on learning from where that ended."""
+        # A request that waits for the first one must not be kept waiting by the gate.
+        pause = self._yield_to_requests if self.restored.is_set() else lambda: None
+        self.precedents.read_all(pause)
+        self.corpus.prune()
+        self._unlabelled += self.corpus.read_new(pause)
+        known = set(training.examples)
+        if not (programs := {id: p for id, p in self.corpus.programs().items() if id in known}):
+            return
+        adapter = self._adapter(programs, weights=training.weights)
+        self._outcomes |= {id: list(found) for id, found in training.outcomes.items()}
+        self._trained_on, self._size_at_refold = list(training.examples), training.size_at_refold
+        is_outdated = self._backed_off and self._drifted_at > training.drifted_at
+        if training.drifted_at > self._drifted_at:
+            self.traffic.clear()
+            self.drift, self._drifted_at = Drift(), training.drifted_at
+        self._backed_off = training.backed_off
+        if training.drifted_at == self._drifted_at:
+            self._add_traffic(training.traffic)
+        is_same = training.error_budget == self._error_budget or self._backed_off
+        policy = training.policy if is_same else self._fit_policy()
+        if is_outdated:  # The other process trained before it heard of a drift that was found here.
+            policy, self._backed_off = replace(policy, thresholds=Thresholds()), True
+        self._publish(adapter, policy)
+        self._unlabelled = self._without_labels()
+        self._count_new()
+
+    def _count_new(self) -> None:
+        """Counts the examples since the last training or drift. `_read_new` adds the unlabelled."""
+        old = {*(self._trained_on if self.learned else ()), *self._unlabelled}
+        since = self._drifted_at if self._backed_off and self.learned else 0
+        examples = self.corpus.examples.items()
+        self._num_new = sum(id not in old and e.position > since for id, e in examples)
+
+    def _add_traffic(self, theirs: Sequence[PolicyInput]) -> None:
+        """Fills the room in `traffic` with what another process saw of other queries."""
+        mine = self.traffic.copy()
+        seen = {case.query for case in mine}
+        others = [case for case in reversed(theirs) if case.query not in seen]
+        self.traffic.extendleft(others[: _MAX_TRAFFIC - len(mine)])
+
+    def _train_once(self) -> bool:
+        """Trains, unless another process is training or just has. Returns whether it trained."""
+        with saved.lock(self.trusted) as is_mine:
+            self.awaits_other = not is_mine
+            if not is_mine:
+                return False
+            if saved.number(self.trusted) != self._number:
+                self.restore()
+                self._read_new()
+            if is_due := self._is_due():
+                self._train()
+            return is_due
 
     def _is_due(self) -> bool:
         if self.learned is None:
@@ -204,11 +296,14 @@ class PartitionLearner:
     def _label(self, id: str, adapter: Adapter) -> None:
         """Labels an episode's turns, except those that memory wrote or could have replayed."""
         self._yield_to_requests()
-        example, self._outcomes[id] = self.corpus.examples[id], []
+        self._outcomes[id] = self._outcomes_of(id, adapter)
+
+    def _outcomes_of(self, id: str, adapter: Adapter) -> list[Outcome]:
+        example = self.corpus.examples[id]
         episode = example.program.episode
         successes, direct = self.corpus.episodes(episode.query), self.corpus.direct(episode.query)
         if id not in direct:
-            return
+            return []
         earlier = [successes[other] for other in direct[: direct.index(id)]]
         turns = [
             depth
@@ -216,11 +311,10 @@ class PartitionLearner:
             if depth not in example.source.reused
             and all(other.next_turn(episode.before(depth)) is None for other in earlier)
         ]
-        if turns:
-            known = (list(successes.values()), self._search(episode.query), self.trusted.holds)
-            self._outcomes[id] = label_episode(
-                adapter, query_hash(episode.query), episode, turns, *known
-            )
+        if not turns:
+            return []
+        known = (list(successes.values()), self._search(episode.query), self.trusted.holds)
+        return label_episode(adapter, query_hash(episode.query), episode, turns, *known)
 
     def _train(self) -> None:
         self.corpus.prune()
@@ -283,7 +377,7 @@ class PartitionLearner:
             self._backed_off,
             self._size_at_refold,
         )
-        saved.save(training, self.trusted, self.schemas, self.learned.erasures)
+        self._number = saved.save(training, self.trusted, self.schemas, self.learned.erasures)
 
 
 class PriorityGate:
@@ -366,7 +460,12 @@ class LearnerPool:
         def drop() -> None:
             for learner in self:
                 learner.restored.wait()
-                learner.drop_forgotten()
+                try:
+                    learner.drop_forgotten()
+                except StoreUnavailable:  # It cannot tell what to keep.
+                    with self._lock:
+                        kept = ((k, v) for k, v in self._by_key.items() if v is not learner)
+                        self._by_key = collections.OrderedDict(kept)
             for cache in (read_query, read_fields, word_shape):
                 cache.cache_clear()
 
@@ -377,12 +476,16 @@ class LearnerPool:
                 drop()
 
     def wait(self) -> None:
-        """Returns once every learner is up to date with the store."""
-        for learner in self:
-            learner.restored.wait()
-            self._schedule(learner)
-        if self._worker:
-            self._worker.submit(int).result()  # It runs after all that is queued.
+        """Returns once every learner is up to date with the store, whichever process trains it."""
+        while True:
+            for learner in self:
+                learner.restored.wait()
+                self._schedule(learner)
+            if self._worker:
+                self._worker.submit(int).result()  # It runs after all that is queued.
+            if not any(learner.awaits_other for learner in self):
+                return
+            time.sleep(_POLL_SECONDS)
 
     def close(self, wait: bool) -> None:
         """Cancels the queued updates. With `wait`, it waits for the one under way."""
@@ -397,9 +500,9 @@ class LearnerPool:
 
     def _restore(self, learner: PartitionLearner) -> None:
         try:
-            learner.restore()
-        except Exception:  # It is trained anew.
-            _log.exception("Reuse could not restore what partition %s learned.", learner.partition)
+            # After a failure, the learner's first update tries again.
+            with contextlib.suppress(StoreUnavailable), self._store.database.waiting(None):
+                learner.restore()
         finally:
             learner.restored.set()
 
@@ -409,15 +512,18 @@ class LearnerPool:
                 self._queued.discard(learner)
             try:
                 self.trainings += learner.update()
+            except StoreUnavailable as error:  # The learner is still stale, and tries again.
+                _log.debug("Reuse could not learn from partition %s: %s", learner.partition, error)
             except Exception:  # What was learned before goes on serving.
                 if not self._is_closed:
                     _log.exception("Reuse could not learn from partition %s.", learner.partition)
 
+        if learner in self._queued or not (learner.restored.is_set() and learner.is_stale()):
+            return
         with self._lock:
-            if learner in self._queued or not (learner.restored.is_set() and learner.is_stale()):
-                return
             if self._worker is None:
-                self.trainings += learner.update()
-            else:
+                with self._store.database.waiting(None):
+                    self.trainings += learner.update()
+            elif learner not in self._queued:
                 self._queued.add(learner)
                 self._worker.submit(update)

@@ -1,9 +1,10 @@
-"""Saves a partition's training in the store, and reads it back after a restart.
+"""Saves a partition's training in the store, and reads it back in any process.
 
 It is made of numbers, entries' ids and the names of tools and arguments. Words are only hashes in
 it, and nothing in it is code. A forget deletes it (see `memory.learned`).
 """
 
+import contextlib
 import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -56,8 +57,8 @@ class Training:
 _PLAIN = ("error_budget", "examples", "drifted_at", "backed_off", "size_at_refold")
 
 
-def save(training: Training, trusted: Trusted, schemas: Schemas, erasures: int) -> None:
-    """Saves a training, unless something was forgotten since `Store.erasures` was `erasures`."""
+def save(training: Training, trusted: Trusted, schemas: Schemas, erasures: int) -> int:
+    """Saves a training and returns its `number`, or 0 if `Store.erasures` is not `erasures`."""
     (router, taggers), policy, outcomes = training.weights, training.policy, training.outcomes
     labelled = [outcome for found in outcomes.values() for outcome in found]
     data = {name: getattr(training, name) for name in _PLAIN} | {
@@ -70,7 +71,17 @@ def save(training: Training, trusted: Trusted, schemas: Schemas, erasures: int) 
         "labelled": _columns(labelled),
         "traffic": _columns(training.traffic),
     }
-    trusted.store.learned.save(trusted.partition, _name(trusted), data, erasures)
+    return trusted.store.learned.save(trusted.partition, _name(trusted), data, erasures)
+
+
+def number(trusted: Trusted) -> int:
+    """Returns the number of the saved training, which changes when any process saves another."""
+    return trusted.store.learned.number(trusted.partition, _name(trusted))
+
+
+def lock(trusted: Trusted) -> contextlib.AbstractContextManager[bool]:
+    """Yields whether this process may train the partition now, which no other then may."""
+    return trusted.store.learned.training(trusted.partition, _name(trusted))
 
 
 def load(trusted: Trusted, schemas: Schemas) -> Training | None:
