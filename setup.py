@@ -54,7 +54,7 @@ setup(
         "pandas",
         "prometheus-client",
         "psutil",
-        "pyarrow>=20",
+        "pyarrow>=18",  # Colab's kernel has that loaded, and could replace it only by a restart.
         "pydantic>=2",
         "pydantic-core",
         "pypdf",

@@ -39,8 +39,9 @@ def install(monkeypatch):
     monkeypatch.setattr(
         importlib.util, "find_spec", lambda x, *y: None if x == "grpo_jax" else find_spec(x, *y)
     )
-    owners = {"numpy": ["numpy"], "never_imported": ["pytest"]}
-    monkeypatch.setattr(importlib.metadata, "packages_distributions", lambda: owners)
+    # NumPy's compiled code is loaded. pytest has none, so pip may replace it.
+    installed = list(map(importlib.metadata.distribution, ("numpy", "pytest")))
+    monkeypatch.setattr(importlib.metadata, "distributions", lambda: installed)
     monkeypatch.delenv("TPU_ACCELERATOR_TYPE", raising=False)
 
     def run_cell(url, *errors, gpus=""):
