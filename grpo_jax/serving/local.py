@@ -106,8 +106,9 @@ class TooLong(ProxyError):
 
     def __init__(self, overflow: ContextOverflow, context: int | None) -> None:
         length = f"is {context} tokens" if context else "is exceeded"
-        message = f"This model's maximum context length {length}. {overflow}"
-        super().__init__(400, "context_length_exceeded", message)
+        code = "context_length_exceeded"  # LangChain looks for it in the message.
+        message = f"This model's maximum context length {length}. {overflow} ({code})"
+        super().__init__(400, code, message)
 
     def body_for(self, path: str, headers: Headers) -> dict[str, Any]:
         """Returns the error, with the field that is too long."""

@@ -15,6 +15,7 @@ import pytest
 
 from grpo_jax import api
 from grpo_jax.examples import parcels
+from grpo_jax.experiments.benchmarks import endpoint as endpoint_benchmark
 from grpo_jax.learning.learner import Learner
 from grpo_jax.learning.losses import Objective
 from grpo_jax.learning.packing import _paths
@@ -343,6 +344,7 @@ def test_past_the_context_comes_openais_error_from_which_an_agent_may_recover(pl
         error = refused.value
         assert (error.code, error.param) == ("context_length_exceeded", "messages")
         assert "This model's maximum context length is 600 tokens" in error.message
+        assert error.code in str(error)
         return ask(endpoint, user("Short.")).content
 
     def grows(row, endpoint):
@@ -428,6 +430,19 @@ def test_an_async_agent_that_blocks_its_loop_fails_alone(play):
     episodes = play(agent, count=4, seconds=1)
     assert sorted(e.status for e in episodes) == ["answered"] * 3 + ["failed"]
     assert loops[0] is loops[1] is not loops[-1]
+
+
+def test_async_agents_with_a_blocking_client_still_ask_at_once(play):
+    class Together(ScriptedModel):
+        async def complete(self, *asked):
+            await asyncio.wait_for(everyone.wait(), 30)
+            return await super().complete(*asked)
+
+    async def agent(row, endpoint):
+        return ask(endpoint, user("Go.")).content
+
+    everyone = asyncio.Barrier(3)
+    assert [e.answer for e in play(agent, Together(lambda _: "Yes."), 3)] == ["Yes."] * 3
 
 
 def test_time_with_the_model_is_no_hang_nor_is_waiting_for_an_episode_that_has_it(play):
@@ -582,6 +597,14 @@ def test_a_run_trains_resumes_and_opens_in_a_notebook(tmp_path, staleness):
     policy = asyncio.run(api.load_policy(tmp_path / "run"))
     task = next(task for task in policy.suite.train if int(task.context["n"]) % 4)
     assert asyncio.run(policy.ask(task)).turns[0].tokens
+
+
+@pytest.mark.slow
+def test_the_benchmark_times_the_same_work_both_ways():
+    brief = {"grpo.groups_per_step": 1, "grpo.group_size": 2}
+    result = asyncio.run(endpoint_benchmark.measure("own:smoke", brief, 1))
+    assert result["episodes_with_the_same_tokens"] == result["episodes"] == 2
+    assert result["endpoint"]["turns"] == result["tools"]["turns"] > 0
 
 
 HANGS_IN_A_POOL = """

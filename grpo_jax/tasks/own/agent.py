@@ -124,7 +124,7 @@ class EndpointAgent:
             return self._failed(task, said, outcome, recorder)
         if limit == "out_of_context" and not recorder.turns:
             return Trajectory(said, status=limit, notes={"error": recorder.overflow})
-        if not (limit or recorder.turns):
+        if not (limit or recorder.turns or recorder.overflow):
             self.shared.warn_once(
                 "no calls",
                 f"Your agent answered task {task.id} without the model, so there is nothing to "

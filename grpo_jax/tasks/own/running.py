@@ -35,7 +35,7 @@ class Failure:
 
 
 class Stalled(Exception):
-    """Another episode's agent has blocked the event loop for good, so this one must start again."""
+    """Another episode's agent blocks the event loop, so this one must start again on its own."""
 
 
 class _Call:
@@ -44,7 +44,7 @@ class _Call:
     thread: int | None = None
     loop: "_Loop | None" = None
     coroutine: Any = None
-    has_ended = False
+    has_begun = has_ended = False
 
     def start(self, function: Callable[[], Any]) -> Any:
         self.thread = threading.get_ident()
@@ -56,8 +56,9 @@ class _Call:
             self.thread = None
 
     async def finish(self) -> Any:
+        self.has_begun = True
         try:
-            return await self.coroutine
+            return None if self.has_ended else await self.coroutine
         except BaseException as error:
             return _failure(error)
 
@@ -155,6 +156,8 @@ class AgentRunner:
         finally:
             call.has_ended = True
             self._activity += work.done()
+            if inspect.iscoroutine(call.coroutine) and not call.has_begun:
+                call.coroutine.close()
             if not work.done():
                 _abandon(call)
                 work.cancel()
@@ -186,7 +189,8 @@ class AgentRunner:
         quiet, activity = 0.0, self._activity
         while not (await asyncio.wait([work], timeout=tick))[0]:
             holder = call.loop.holder() if call.loop else None
-            if call.loop and call.loop.is_lost:
+            is_kept_waiting = holder and not (call.has_begun or self._shares)
+            if call.loop and (call.loop.is_lost or is_kept_waiting):
                 raise Stalled
             under_way, _ = now = progress()
             held = held + 1 if under_way and holder is call else 0
