@@ -8,6 +8,7 @@ grpo-jax bench fit --config=qwen3_gpu --device=l4 [--devices=1]     memory, by c
 grpo-jax bench reuse --stream=snips --data=DIR [--beside=cosine]    share served, and share wrong
 grpo-jax bench recall --entries=100000                              a decision's time, when large
 grpo-jax bench serve --entries=100000 --seconds=300                 the proxy's delay, and its load
+grpo-jax bench fleet [--kills=100] [--restarts=5]                   what crashes lose or leak
 grpo-jax bench shift --data=LOG --config.data.path=MAIL --config.data.web_path=HOTPOTQA
                                                                     GRPO and memory, under a shift
 grpo-jax bench live --data=RUN [--split=test]                       memory before a live model
@@ -50,6 +51,7 @@ _BENCHMARKS = (
     "recall",
     "live",
     "serve",
+    "fleet",
     "shift",
     "sandbox",
 )
@@ -99,7 +101,7 @@ _PLOT = flags.DEFINE_string("plot", None, "For reuse and shift: the figure's fil
 _ENTRIES = flags.DEFINE_integer("entries", 100_000, "For recall and serve: the store's size.", 100)
 _SECONDS = flags.DEFINE_float("seconds", 300, "For serve: how long the load lasts.", 1)
 _STORE = flags.DEFINE_string(
-    "store", None, "For serve: a folder or a PostgreSQL URL to fill, and to keep for later runs."
+    "store", None, "For serve and fleet: a folder or a PostgreSQL URL to fill, and to keep."
 )
 _WORKERS = flags.DEFINE_integer("workers", 1, "For serve: the proxy's processes.", 1)
 _PYTHON = flags.DEFINE_string(
@@ -109,6 +111,8 @@ _PHASES = flags.DEFINE_list(
     "phases", None, "For serve: some of idle, retraining, load and statements. The default is all."
 )
 _SPLIT: Any = flags.DEFINE_enum("split", "test", ["validation", "test"], "For live: the tasks.")
+_KILLS = flags.DEFINE_integer("kills", 100, "For fleet: how often a replica gets kill -9.", 1)
+_RESTARTS = flags.DEFINE_integer("restarts", 5, "For fleet: how often PostgreSQL crashes.", 0)
 _CALLS = flags.DEFINE_integer("calls", 45_000, "For sandbox: how many to submit at once.", 1)
 _JSON = flags.DEFINE_string("json", None, "Also write the results to this file.")
 
@@ -123,6 +127,15 @@ def main(words: list[str], overrides: dict[str, str]) -> None:
         result = asyncio.run(sandbox.measure(from_fields(overrides), _CALLS.value))
         print(json.dumps(result, indent=1))
         write_json(_JSON.value, result)
+        return
+    if words == ["fleet"]:
+        from grpo_jax.experiments.benchmarks import fleet
+
+        result = fleet.measure(_KILLS.value, _RESTARTS.value, _STORE.value)
+        print(json.dumps(result, indent=1))
+        write_json(_JSON.value, result)
+        if result["ratings_lost"] or result["texts_crossed"]:
+            raise InputError("A rating was lost, or a text crossed tenants.")
         return
     # Imported late, so that --help need not wait for JAX.
     from grpo_jax.experiments.benchmarks import fit, gradient, length, live, step, workloads

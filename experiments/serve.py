@@ -2,30 +2,40 @@
 
 grpo-jax serve --upstream=https://HOST/v1 --store=DIR --port=8000 --replayable_tools=search,read
 grpo-jax serve --checkpoint=runs/quickstart --store=DIR [--config.FIELD=VALUE]
+grpo-jax serve --upstream=https://HOST/v1 --store=postgresql://HOST/DATABASE --workers=4
 
-If GRPO_JAX_ACCESS_TOKEN is set, callers must send it. See docs/proxy.md.
+If GRPO_JAX_ACCESS_TOKEN is set, callers must send it. See docs/proxy.md and docs/fleet.md.
 """
 
+import functools
 import logging
 import os
+import socket
 import sys
+import time
+from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from absl import flags
 
 from grpo_jax.experiments.launch import define_budgets, launch
 from grpo_jax.reuse import read_rollout
-from grpo_jax.types import InputError, Options
+from grpo_jax.types import InputError, Options, StoreUnavailable
 
 if TYPE_CHECKING:
+    from grpo_jax.memory.store import Store
     from grpo_jax.serving.http import Upstream
+    from grpo_jax.serving.ledger import Ledger
     from grpo_jax.serving.ratings import BackgroundJudge
 
 _UPSTREAM = flags.DEFINE_string("upstream", None, "The provider's URL, which ends in /v1.")
 _CHECKPOINT = flags.DEFINE_string(
     "checkpoint", None, "A run's folder, whose model replaces --upstream."
 )
-_STORE = flags.DEFINE_string("store", None, "The memory's folder. It is made if need be.")
+_STORE = flags.DEFINE_string(
+    "store", None, "The memory's folder, which is made if need be, or a postgresql:// URL."
+)
+_WORKERS = flags.DEFINE_integer("workers", 1, "How many processes share the port.", 1, 256)
 _HOST = flags.DEFINE_string("host", "127.0.0.1", "The address to listen on.")
 _PORT = flags.DEFINE_integer("port", 8000, "The port to listen on; 0 takes a free one.", 0, 65535)
 _REPLAYABLE = flags.DEFINE_list(
@@ -74,6 +84,9 @@ _MAX_BODY = flags.DEFINE_float(
 )
 
 _MAX_REPLY = 1024  # Of a checkpoint, unless the request sets its own limit.
+_WAIT_SECONDS = 30  # For a database that is down at the start.
+
+_log = logging.getLogger("grpo_jax.serve")
 
 
 def main(words: list[str], overrides: dict[str, str]) -> None:
@@ -83,12 +96,26 @@ def main(words: list[str], overrides: dict[str, str]) -> None:
     if overrides and not _CHECKPOINT.value:
         raise InputError("--config.FIELD is for --checkpoint.")
     # Imported late, so that --help need not wait for JAX.
+    from grpo_jax.serving import app
+    from grpo_jax.serving.supervisor import supervise
+
+    listener = app.bind(_HOST.value, _PORT.value)
+    serve = functools.partial(_serve, listener, overrides)
+    if _WORKERS.value == 1:
+        serve(True, lambda: None)
+    else:
+        app.log_as_json()
+        supervise(serve, _WORKERS.value)
+
+
+def _serve(
+    listener: socket.socket, overrides: dict[str, str], is_first: bool, started: Callable[[], None]
+) -> None:
+    """Serves in this process, and ends it."""
     from grpo_jax.clients.costs import read_prices
-    from grpo_jax.memory.store import Store
     from grpo_jax.references import load_function
     from grpo_jax.reuse.engine import Reuse
     from grpo_jax.serving import app
-    from grpo_jax.serving.ledger import Ledger
     from grpo_jax.serving.service import Service
     from grpo_jax.serving.tenants import Tenants
 
@@ -97,12 +124,9 @@ def main(words: list[str], overrides: dict[str, str]) -> None:
     tenants = Tenants(_TENANTS.value, _SHARE.value, _HARMLESS.value)
     redact = load_function(_REDACT.value) if _REDACT.value else None
     app.prepare_process()
-    listener = app.bind(_HOST.value, _PORT.value)
     judge, upstream = _judge(), _upstream(overrides)
 
-    store = Store(
-        _STORE.value, _EMBEDDER.value, max_entries=_MAX_ENTRIES.value, max_age_days=_MAX_AGE.value
-    )
+    store, ledger = _open(str(_STORE.value))
     reuse = Reuse(
         store,
         error_budget=_BUDGET.value,
@@ -114,8 +138,7 @@ def main(words: list[str], overrides: dict[str, str]) -> None:
     )
     for length in (1, 16, 20, 24, 48, 96):  # Each is compiled now, and not in a request.
         store.embedder.embed(["word " * length])
-    ledger = Ledger(_STORE.value)
-    if rollout is not None:
+    if rollout is not None and is_first:  # A worker that is replaced must not undo `rollout off`.
         ledger.set_rollout(rollout)
     service = Service(reuse, ledger, replayable_tools=_REPLAYABLE.value, prices=prices)
     token = os.environ.get("GRPO_JAX_ACCESS_TOKEN", "").strip()
@@ -123,11 +146,31 @@ def main(words: list[str], overrides: dict[str, str]) -> None:
     routes = app.build_app(
         service, upstream, tenants, judge=judge, access_token=token, max_body_bytes=limit
     )
+    started()
     app.run(routes, listener, bool(token))
     # All is stored by now. Python would wait for a training under way, which may take a minute.
     logging.shutdown()
     sys.stdout.flush()
     os._exit(0)
+
+
+def _open(name: str) -> "tuple[Store, Ledger]":
+    """Opens the store and its ledger, and waits a while for a database that is down."""
+    from grpo_jax.memory.store import Store
+    from grpo_jax.serving.ledger import Ledger
+
+    store, deadline = None, time.monotonic() + _WAIT_SECONDS
+    while True:
+        try:
+            store = store or Store(
+                name, _EMBEDDER.value, max_entries=_MAX_ENTRIES.value, max_age_days=_MAX_AGE.value
+            )
+            return store, Ledger(name)
+        except StoreUnavailable as error:
+            if time.monotonic() > deadline or not name.startswith("postgres"):
+                raise
+            _log.warning("Waiting for the database. %s", error)
+            time.sleep(1)
 
 
 def _upstream(overrides: dict[str, str]) -> "Upstream":

@@ -41,6 +41,17 @@ _TABLES_SINCE_FORMAT_1 = (
     )""",
     "CREATE INDEX sketches_by_scope ON sketches (scope, is_served)",
     "CREATE INDEX sketches_by_age ON sketches (created)",
+    """CREATE TABLE held (
+        id TEXT PRIMARY KEY,
+        kind TEXT NOT NULL,
+        owner TEXT NOT NULL,
+        partition TEXT NOT NULL,
+        entries TEXT NOT NULL, -- Their ids, with spaces between.
+        created REAL NOT NULL,
+        data BLOB NOT NULL -- JSON, compressed by zlib.
+    )""",
+    "CREATE INDEX held_by_age ON held (kind, created)",
+    "CREATE INDEX held_by_owner ON held (owner, kind, created)",
 )
 _SCHEMA = (
     f"""CREATE TABLE state (

@@ -19,6 +19,7 @@ from grpo_jax.memory.database import Database, Statement
 from grpo_jax.memory.embedders import DEFAULT_EMBEDDER, Embedder, load_embedder
 from grpo_jax.memory.forgetting import Forgotten, Notice, Phrase, WasForgotten
 from grpo_jax.memory.fork import Fork
+from grpo_jax.memory.held import OLD, Held
 from grpo_jax.memory.index import EXACT_BELOW
 from grpo_jax.memory.learned import LearnedModels, Sketches
 from grpo_jax.memory.location import locate
@@ -86,6 +87,7 @@ class Store:
         self._run, self._states = self.database.run, StateReader(self.database)
         self.learned = LearnedModels(self.database, self._states)
         self.sketches = Sketches(self.database)
+        self.held = Held(self.database, is_server=not self.file)
         self._max_entries, self._max_age = max_entries or math.inf, max_age_days or math.inf
         self._for_run, self._indexes = for_run, Indexes(self.database, exact_below)
         self._vector = functools.lru_cache(1024)(lambda query: self._vectors([query])[0])
@@ -337,6 +339,8 @@ class Store:
         # The notice comes before the search, so a write is either refused or found.
         with self.database.transaction():
             first = self._add_notice(notice)
+        with self.database.patiently():
+            self.held.forget(notice)
         chosen = [entry.id for entry in self._covered(notice)]
         with self.database.patiently(), self.database.transaction():
             count = self._delete("id", chosen)
@@ -485,8 +489,11 @@ class Store:
             return
         entries = f"SELECT position FROM entries WHERE created < ? LIMIT {_PAGE}"
         sketches = "SELECT 0 FROM sketches WHERE created < ? LIMIT 1"
-        also = (self.learned.expiry(cutoff), self.sketches.expiry(cutoff))
-        while any(old := self.database.batch((entries, cutoff), (sketches, cutoff))):
+        held = f"SELECT 0 FROM held WHERE {OLD} LIMIT 1"
+        also = [part.expiry(cutoff) for part in (self.learned, self.sketches, self.held)]
+        while any(
+            old := self.database.batch(*((sql, cutoff) for sql in (entries, sketches, held)))
+        ):
             self._delete("position", [position for (position,) in itertools.chain(*old)], *also)
 
     def _evict(self, position: int) -> None:

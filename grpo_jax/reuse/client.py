@@ -21,11 +21,11 @@ from grpo_jax.memory.records import digest
 from grpo_jax.memory.store import Store
 from grpo_jax.reuse import AUDIT_RATE, ERROR_BUDGET, WASTE_BUDGET
 from grpo_jax.reuse.client_completions import Completion, Completions, SdkCall, never_raising
-from grpo_jax.reuse.conversations import CONVERSATION_HEADER, Thread
 from grpo_jax.reuse.credentials import Credential, HeaderRules
 from grpo_jax.reuse.engine import Reuse
 from grpo_jax.reuse.examples import with_note
 from grpo_jax.reuse.handover import Attempts, Providers
+from grpo_jax.reuse.links import CONVERSATION_HEADER, Thread
 from grpo_jax.reuse.recall import Decision, declined
 from grpo_jax.reuse.requests import Bypass, read_request, user_of
 from grpo_jax.types import InputError
@@ -44,7 +44,7 @@ class MemoryClient:
     by `extra_headers={"x-conversation-id": ...}`.
 
     Args:
-      store: a folder, which is made if need be.
+      store: a folder, which is made if need be, or a `postgresql://` URL.
       replayable_tools: the tools that memory may call. Name only those that have no side effects,
         and that any of the tenant's users may call.
       error_budget: the share of reused episodes that may get a wrong turn.
@@ -120,6 +120,8 @@ class MemoryClient:
 
         A `trajectory_id`, or the `x-conversation-id` that was sent, rates the latest round and
         each earlier one that has no rating of its own. Only a 1 makes a round reusable.
+
+        The rating is on disk when this returns. `StoreUnavailable` says to send it again.
         """
         self._completions.rate(completion_id, reward)
 
@@ -225,7 +227,8 @@ class MemoryClient:
             call.attempts = Attempts(call.provider, {"messages": given["messages"]})
             self._follow(call, given, identity)
             try:
-                self._decide(call, given, identity, call.credential)
+                with self._reuse.store.as_of_now():
+                    self._decide(call, given, identity, call.credential)
             except Bypass as bypass:
                 call.completion.bypass = str(bypass)
         return call

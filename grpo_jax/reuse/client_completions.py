@@ -15,13 +15,14 @@ from openai.types.chat import ChatCompletion, ChatCompletionChunk
 
 from grpo_jax.clients.openai_wire import error_status, read_reply, write_completion
 from grpo_jax.clients.streams import StreamedCompletion, chunks_of
-from grpo_jax.reuse.conversations import Conversations, Thread
+from grpo_jax.reuse.conversations import Conversations
 from grpo_jax.reuse.credentials import Credential, Verdict, verdict_of
 from grpo_jax.reuse.engine import Reuse
 from grpo_jax.reuse.handover import Attempts, Provider, new_completion_id
+from grpo_jax.reuse.links import Thread
 from grpo_jax.reuse.ratings import check_reward, covered
 from grpo_jax.reuse.tracking import EpisodeState, Exchange, Round, may_repeat, with_suffix
-from grpo_jax.types import InputError, ModelError
+from grpo_jax.types import InputError, ModelError, StoreUnavailable
 
 _MAX_COMPLETIONS = 10_000
 _RENEWAL_SECONDS = 10  # A key's acceptance is written at most this often.
@@ -34,6 +35,8 @@ def never_raising(message: str = "An episode could not be remembered.") -> Itera
     """Logs any error in place of raising it, since the agent must go on without its memory."""
     try:
         yield
+    except StoreUnavailable as error:
+        _log.warning("%s %s", message, error)
     except Exception:
         _log.exception(message)
 
@@ -179,7 +182,8 @@ class Completions:
             entry = self.reuse.record_exchange(exchange)
             if entry is None or not self.reuse.store.holds(entry):
                 return False
-            self.reuse.feedback(entry, reward)
+            with self.reuse.store.durably():
+                self.reuse.feedback(entry, reward)
         return True
 
 

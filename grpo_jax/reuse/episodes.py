@@ -68,7 +68,7 @@ def _redacted_trajectory(trajectory: Trajectory, redact: Redact) -> Trajectory:
 
 def _redacted_tool(tool: Tool, redact: Redact) -> Tool:
     description = _redacted_text(tool.description, redact)
-    parameters = _redacted_data(dict(tool.parameters), redact)
+    parameters = redacted_data(dict(tool.parameters), redact)
     return replace(tool, description=description, parameters=parameters)
 
 
@@ -85,11 +85,12 @@ def _redacted_message(message: Message, redact: Redact) -> Message:
     )
 
 
-def _redacted_data(data: Any, redact: Redact) -> Any:
+def redacted_data(data: Any, redact: Redact) -> Any:
+    """Returns JSON data with each text redacted. Its keys stay as they are."""
     if isinstance(data, dict):
-        return {key: _redacted_data(value, redact) for key, value in data.items()}
+        return {key: redacted_data(value, redact) for key, value in data.items()}
     if isinstance(data, list):
-        return [_redacted_data(value, redact) for value in data]
+        return [redacted_data(value, redact) for value in data]
     return _redacted_text(data, redact) if isinstance(data, str) else data
 
 
@@ -98,7 +99,7 @@ def _redacted_text(text: str, redact: Redact) -> str:
     # JSON is decoded first, since an escape would hide "é" or a line's start from `redact`.
     if "\\" in text:
         with contextlib.suppress(ValueError, RecursionError):
-            plain = json.dumps(_redacted_data(data := json.loads(text), redact), ensure_ascii=False)
+            plain = json.dumps(redacted_data(data := json.loads(text), redact), ensure_ascii=False)
             if redact(plain) == json.dumps(data, ensure_ascii=False):
                 return text
     return redact(plain) if plain else plain
@@ -164,7 +165,7 @@ def to_entry(
         )
         reusable = _unredacted_prefix(reusable, pattern)
         payload |= {
-            "context": _redacted_data(scope_of(context), redact),
+            "context": redacted_data(scope_of(context), redact),
             "schemas": schemas_of(tools),
         }
     opening, *others = kept.conversations

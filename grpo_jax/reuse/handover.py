@@ -131,11 +131,15 @@ class Provider:
     def note_served(self, turn: Message) -> None:
         """Notes an answer from memory, so that it is known in a later history."""
         if not turn.tool_calls:
-            self.answers.keep(digest([self.name, turn.content]), None)
+            self.answers.keep(self.mark_of(turn.content), None)
 
     def has_served(self, answer: str) -> bool:
         """Returns whether memory has lately served this answer."""
-        return digest([self.name, answer]) in self.answers
+        return self.mark_of(answer) in self.answers
+
+    def mark_of(self, answer: str) -> str:
+        """Returns the digest under which `answers` has an answer."""
+        return digest([self.name, answer])
 
     def with_placeholders(self, completion: Fields) -> dict[str, Any]:
         """Returns a chat completion from memory, with the fields that the provider's own have."""

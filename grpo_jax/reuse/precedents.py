@@ -5,14 +5,14 @@ times, from the latest 10,000 successes, failures and unrated episodes each.
 """
 
 import functools
-import itertools
 import re
 import threading
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from grpo_jax.memory.records import Record
 from grpo_jax.reuse import times
 from grpo_jax.reuse.adapter.tracing import Program, is_traceable
 from grpo_jax.reuse.corpus import Trusted
@@ -23,6 +23,7 @@ from grpo_jax.reuse.steps import Slot, as_text, is_hole, shape_of, turn_key
 _MAX_READ = 10_000  # The latest episodes of each kind.
 _MAX_HELD = 100_000  # Then the evidence is gathered afresh, so that it does not grow for ever.
 _MAX_READ_IN_A_REQUEST = 64
+_PAGE = 128
 
 TimeNumbers = frozenset[tuple[int, str, float]]  # (index in the prompt, unit, number).
 
@@ -147,8 +148,8 @@ class Precedents:
             unread, count = self._unread(_MAX_READ_IN_A_REQUEST + 1)
             if count > _MAX_READ_IN_A_REQUEST:
                 return False
-            for position, id in unread:
-                self._read(position, id)
+            for found in self._with_records(unread):
+                self._read(*found)
             return True
 
     def read_all(self, yield_to_requests: Callable[[], None]) -> None:
@@ -157,12 +158,12 @@ class Precedents:
             if len(self._undo_steps) > _MAX_HELD:
                 self._clear()
             (unread, _), points = self._unread(_MAX_READ), self._points
-        for position, id in unread:
+        for found in self._with_records(unread):
             yield_to_requests()
             with self.lock:
                 if self._points is not points or self._is_plain:
                     return
-                self._read(position, id)
+                self._read(*found)
 
     def drop_forgotten(self) -> None:
         """Starts afresh if any process has forgotten entries."""
@@ -207,24 +208,31 @@ class Precedents:
     def _unread(self, n: int) -> tuple[list[tuple[int, str]], int]:
         """Returns the last n unread entries of each kind, and how many were found.
 
-        Entries that arrive meanwhile are counted, but left for the next call. Each kind has its own
-        query, so reading one of them could move the position past another that was not seen.
+        Entries that arrive meanwhile are counted, but left for the next call.
         """
         if self._is_plain:
             return [], 0
         end, partition = self._store.position, self._trusted.partition
         kinds = (SUCCESS, UNRATED, FAILURE)
-        by_kind = (self._store.newest(partition, kind, n, self._position) for kind in kinds)
-        found = sorted(itertools.chain(*by_kind))
+        found = self._store.newest(partition, kinds, n, self._position)
         return [(position, id) for position, id in found if position <= end], len(found)
 
-    def _read(self, position: int, id: str) -> None:
+    def _with_records(
+        self, unread: list[tuple[int, str]]
+    ) -> Iterator[tuple[int, str, Record | None]]:
+        """Yields each position and id with its record, if it is still stored."""
+        for start in range(0, len(unread), _PAGE):
+            page = unread[start : start + _PAGE]
+            records = {r.entry.id: r for r in self._store.get_many(id for _, id in page)}
+            yield from ((position, id, records.get(id)) for position, id in page)
+
+    def _read(self, position: int, id: str, record: Record | None) -> None:
         if position <= self._position:
             return
         self._position = position
         for undo in self._undo_steps.pop(id, ()):  # It has been rated since.
             undo()
-        if (record := self._store.get(id)) is None or record.entry.kind == SERVED:
+        if record is None or record.entry.kind == SERVED:
             return
         stored = Stored(record.entry)
         if not stored.source.prompt.values and not stored.is_redacted:

@@ -73,6 +73,11 @@ _NOT_SERVED = {
         "The provider has refused a history with calls that it did not write.",
         "Nothing. Memory tries again after an hour.",
     ),
+    "redacted_response": (
+        "Memory would have to store this Response in the provider's place, and the redaction"
+        " changes its history.",
+        "Send store=false with the whole history.",
+    ),
     "key_unconfirmed": (
         "The provider has not accepted this key in the last 10 minutes.",
         "Nothing. One completion from the provider confirms it.",
@@ -111,8 +116,8 @@ _NOT_SERVED = {
     "too_long": ("The request is over 1 MB or 512 messages.", "Trim or summarise the history."),
     "unreadable": ("The request is not valid for its API.", "See the provider's error."),
     "memory_failed": (
-        "The memory met an error, or took over 5 s.",
-        "See the proxy's log, and check the store's disk.",
+        "The memory met an error, or its database was down or slow.",
+        "See the proxy's log and /readyz, and check the store's disk or server.",
     ),
     "other_route": ("The request is not for a completion.", "Nothing."),
 }

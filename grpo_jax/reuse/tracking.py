@@ -7,6 +7,7 @@ exchange is one request and its reply. Only an exchange holds anyone's text.
 import secrets
 import threading
 import uuid
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -22,6 +23,7 @@ from grpo_jax.types import Message
 
 _MIN_UNIQUE_LENGTH = 20
 _MAX_ENTRIES = 1024  # Of one episode, since a caller may use one conversation id for ever.
+_MAX_ANSWERS = 256
 
 
 @dataclass(eq=False)
@@ -39,6 +41,8 @@ class EpisodeState:
       is_audited: whether its turns go to the model as a check. None until that has been drawn.
       mode: whether the rollout lets memory serve it.
       findings: which of "checked", "wrong" and "wrong_calls" it has been counted as.
+      answers: the `Provider.answers` that memory has served in it, for another process.
+      lookups: `Lookups.state_of` it, for another process.
     """
 
     id: str = field(default_factory=lambda: f"traj_{uuid.uuid4().hex}")
@@ -51,6 +55,22 @@ class EpisodeState:
     is_audited: bool | None = None
     mode: Mode = "live"
     findings: frozenset[str] = frozenset()
+    answers: tuple[str, ...] = ()
+    lookups: Mapping[str, Any] | None = None
+
+    def to_json(self) -> dict[str, Any]:
+        """Returns the state as JSON data, without its id."""
+        data = vars(self) | {"findings": sorted(self.findings)}
+        del data["id"]
+        return data
+
+    @classmethod
+    def from_json(cls, id: str, data: Mapping[str, Any]) -> "EpisodeState":
+        """Returns the state that `to_json` gave."""
+        state = cls(id, **data)
+        state.entries, state.answers = tuple(state.entries), tuple(state.answers)
+        state.findings = frozenset(state.findings)
+        return state
 
     def draw(self, purpose: str) -> float:
         """Returns a number from 0 to 1 that is the same at every turn, even after a restart."""
@@ -60,6 +80,10 @@ class EpisodeState:
         """Notes an entry whose erasure also erases this episode."""
         if id and id not in self.entries:
             self.entries = (*self.entries[1 - _MAX_ENTRIES :], id)
+
+    def add_answer(self, mark: str) -> None:
+        """Notes an answer that memory has served."""
+        self.answers = (*self.answers[1 - _MAX_ANSWERS :], mark)
 
     def check_forgotten(self, store: Store, text: Any) -> bool:
         """Returns whether a forget covers the episode, given data that holds some of its text."""
@@ -81,6 +105,7 @@ class Round:
       is_answered: whether its latest reply made no call.
       replied: when it got its latest reply, or 0 if it has had none.
       is_rated: whether it has a rating of its own.
+      entry: the id of the entry that its latest whole reply makes, in the proxy.
     """
 
     episode: EpisodeState
@@ -91,6 +116,7 @@ class Round:
     is_answered: bool = False
     replied: float = 0.0
     is_rated: bool = False
+    entry: str | None = None
 
     def again(self) -> "Round":
         """Returns another attempt at the same message, since each reply has its own rating."""

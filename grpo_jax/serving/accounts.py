@@ -1,11 +1,20 @@
 """Counts what memory has saved each tenant (or in shadow would have) and what it got wrong."""
 
 import collections
+import os
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
+from prometheus_client import (
+    CollectorRegistry,
+    Counter,
+    Gauge,
+    Histogram,
+    ProcessCollector,
+    generate_latest,
+)
+from prometheus_client.multiprocess import MultiProcessCollector
 
 from grpo_jax.clients.costs import Price, Prices
 from grpo_jax.reporting import intervals
@@ -15,6 +24,8 @@ from grpo_jax.types import Usage
 
 if TYPE_CHECKING:  # `grpo-jax rollout` reads the report without JAX.
     from grpo_jax.reuse.tracking import Exchange
+
+METRICS_FOLDER = "PROMETHEUS_MULTIPROC_DIR"  # Where several workers keep their metrics.
 
 _MAX_MODELS = 1000
 _BUCKET_SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.15, 0.5, 2, 10, 60)
@@ -51,6 +62,8 @@ class Accounts:
         """Adds to a tenant's tallies."""
         for name, amount in amounts.items():
             self._pending[tenant, mode, name] += max(amount, 0)  # A server may say -1 tokens.
+            if mode in ("live", "shadow"):
+                self._metrics.tallies.labels(mode, name).inc(max(amount, 0))
 
     def take(self) -> dict[tuple[str, str, str], float]:
         """Returns the amounts by tenant, mode and name, and starts again from nothing."""
@@ -181,6 +194,11 @@ class Metrics:
         def counter(name: str, meaning: str, *labels: str) -> Counter:
             return Counter(f"grpo_jax_{name}", meaning, labels, registry=registry)
 
+        def gauge(name: str, meaning: str, over_workers: Any) -> Gauge:
+            return Gauge(
+                f"grpo_jax_{name}", meaning, registry=registry, multiprocess_mode=over_workers
+            )
+
         def histogram(name: str, meaning: str) -> Histogram:
             return Histogram(
                 f"grpo_jax_{name}", meaning, buckets=_BUCKET_SECONDS, registry=registry
@@ -193,6 +211,15 @@ class Metrics:
         self.tallies = counter("tally", "The sums behind the status page.", "mode", "name")
         self.deciding = histogram("deciding_seconds", "Time taken to decide on a turn.")
         self.upstream = histogram("upstream_seconds", "Time taken by the upstream's replies.")
-        self.trainings = Gauge("grpo_jax_trainings", "Trainings that ended.", registry=registry)
+        self.trainings = gauge("trainings", "Trainings of an adapter that ended.", "sum")
+        self.lookup_trainings = gauge("lookup_trainings", "The same for look-ups.", "sum")
+        self.ready = gauge("ready", "1, or 0 while the database is down or slow.", "livemin")
         meaning = "The percentage of episodes that memory may serve; -1 is off."
-        self.rollout = Gauge("grpo_jax_rollout_percent", meaning, registry=registry)
+        self.rollout = gauge("rollout_percent", meaning, "livemostrecent")
+
+    def text(self) -> bytes:
+        """Returns the metrics for Prometheus. With several workers, they are those of all."""
+        if METRICS_FOLDER not in os.environ:
+            return generate_latest(self.registry)
+        MultiProcessCollector(shared := CollectorRegistry())
+        return generate_latest(shared)

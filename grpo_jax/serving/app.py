@@ -30,7 +30,8 @@ from grpo_jax.serving.messages_wire import MessagesWire
 from grpo_jax.serving.proxy import Proxy
 from grpo_jax.serving.ratings import BackgroundJudge, take_feedback
 from grpo_jax.serving.responses_wire import ResponsesWire
-from grpo_jax.serving.service import PAGE_HEADERS, Service, render, status_of
+from grpo_jax.serving.service import Service
+from grpo_jax.serving.status import PAGE_HEADERS, render
 from grpo_jax.serving.tenants import Tenants
 from grpo_jax.text import masked
 from grpo_jax.types import InputError
@@ -119,12 +120,19 @@ def build_app(
     async def health() -> Response:
         return JSONResponse({"status": "ok"})
 
+    @app.get("/readyz")
+    async def readiness() -> Response:
+        try:
+            await service.ledger_workers.run(service.ledger.rollout)
+        except Exception:
+            return JSONResponse({"status": "The database is down or slow."}, 503)
+        return JSONResponse({"status": "ok"})
+
     @app.get("/metrics")
     async def metrics(request: Request) -> Response:
         admitted(request)
-        await service.write_tallies()
-        text = prometheus_client.generate_latest(service.metrics.registry)
-        return Response(text, media_type=prometheus_client.CONTENT_TYPE_LATEST)
+        service.update_gauges()
+        return Response(service.metrics.text(), media_type=prometheus_client.CONTENT_TYPE_LATEST)
 
     async def callers_status(request: Request) -> dict[str, Any]:
         headers = http.logged_in(request.headers.items(), access_token)
@@ -133,11 +141,16 @@ def build_app(
         is_public = tenant.is_anonymous and not access_token
         if is_public and "authorization" not in request.headers:
             raise ProxyError(401, "login", "Send your API key, as you do with a completion.")
-        is_accepted = await service.keys.admit(tenant.credential) == "accepted"
+        reuse, workers = service.reuse, service.ledger_workers
         try:
-            return await status_of(service, tenant.name, is_accepted and not is_public)
+            is_accepted = await workers.run(service.keys.admit, tenant.credential) == "accepted"
+            figures = await service.figures.of(tenant.name, is_accepted and not is_public, workers)
+        except ProxyError:
+            raise
         except Exception:
             raise http.memory_failed() from None
+        budgets = {"error_budget": reuse.error_budget, "waste_budget": reuse.waste_budget}
+        return {"tenant": tenant.name, "rollout": reuse.rollout} | budgets | figures
 
     @app.get("/status")
     async def status_page(request: Request) -> Response:
@@ -169,6 +182,12 @@ def prepare_process() -> None:
     jax.config.update("jax_cpu_enable_async_dispatch", False)
 
 
+def log_as_json() -> None:
+    """Makes the process write its log as JSON Lines."""
+    for handler in logging.getLogger().handlers:
+        handler.setFormatter(_JsonLines())
+
+
 def bind(host: str, port: int) -> socket.socket:
     """Returns a bound socket. Call it early, so that a taken port is reported at once."""
     try:
@@ -185,8 +204,7 @@ def bind(host: str, port: int) -> socket.socket:
 
 def run(app: FastAPI, listener: socket.socket, has_token: bool) -> None:
     """Serves until SIGTERM or Ctrl-C, and returns once the requests under way have ended."""
-    for handler in logging.getLogger().handlers:
-        handler.setFormatter(_JsonLines())
+    log_as_json()
     host, port = listener.getsockname()[:2]
     if not has_token and not ipaddress.ip_address(host).is_loopback:
         _log.warning("Anyone who reaches this port may use it. Set GRPO_JAX_ACCESS_TOKEN.")

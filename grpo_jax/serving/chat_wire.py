@@ -28,7 +28,7 @@ class ParsedReply:
 
     id: str
     message: Message
-    as_sent: Fields = field(default_factory=dict)  # A chat message, with the provider's own fields.
+    as_sent: Fields = field(default_factory=dict)  # A chat message or a Response, as it came.
 
 
 # Takes a stream's next event, and returns the reply if it is whole so far.

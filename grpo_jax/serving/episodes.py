@@ -1,274 +1,401 @@
-"""Holds the proxy's open rounds, and stores each when it is answered, falls quiet or is rated."""
+"""Reads each request's conversation from the ledger, and writes its turn back before the reply.
+
+Nothing in RAM is needed for the next request, so any process that shares the store may take it.
+RAM stands in only while the database fails: the process then follows the conversations that it has
+seen itself, and keeps their turns in a backlog until they can be written.
+"""
 
 import asyncio
 import collections
-import contextlib
+import functools
+import json
 import logging
+import threading
 import time
-from collections.abc import Coroutine
-from dataclasses import dataclass, field
+from collections.abc import Callable, Collection, Coroutine, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from grpo_jax.memory.records import digest
-from grpo_jax.reuse.conversations import Conversations, Thread
+from grpo_jax.reuse.conversations import Conversations, next_round
 from grpo_jax.reuse.engine import Reuse
-from grpo_jax.reuse.ratings import covered
+from grpo_jax.reuse.episodes import to_entry
+from grpo_jax.reuse.handover import Recent
+from grpo_jax.reuse.links import ReplyDigests, Thread, find_link
+from grpo_jax.reuse.requests import ChatRequest
 from grpo_jax.reuse.tracking import EpisodeState, Exchange, Round, may_repeat
-from grpo_jax.serving.ledger import Ledger, Receipt, Workers
-from grpo_jax.types import Message
+from grpo_jax.serving import drafts
+from grpo_jax.serving.ledger import Ledger, Receipt
+from grpo_jax.serving.workers import Workers
+from grpo_jax.types import Entry, Message
 
-_QUIET_SECONDS = 30
-_MAX_IN_MEMORY = 5000
+_MAX_IN_RAM = 5000  # Replies, to follow conversations by while the database fails.
+_MAX_BACKLOG, _BACKLOG_SECONDS = 10_000, 3600  # Episodes.
+_MAX_BACKLOG_BYTES = 64 * 2**20  # Of the requests whose text waits in it.
+# A database that crashes loses its latest commits, since only ratings wait for the disk.
+_REPEATED_SECONDS = 3
+_MAX_CLAIMS = 8  # Tries at a link, which requests that are alike may take at the same moment.
+_TICK = 1e-6
+_FAILED = "memory_failed"
 _FORGOTTEN = "forgotten"  # In a receipt, in place of an entry's id. No store has such an entry.
+
+_Job = Callable[[], object]
 
 _log = logging.getLogger(__name__)
 
 
-@dataclass(eq=False)
-class OpenRound:
-    """Holds a round that has changed since it was last stored.
-
-    Attributes:
-      last_turn: the latest exchange with a whole reply, which is what gets stored.
-      to_judge: whether the judge should rate it if the caller does not.
-      awaits_reply: whether its latest request has had no reply yet.
-      requests: how many are under way.
-      version: rises at each change.
-    """
-
-    round: Round
-    tenant: str
-    last_turn: Exchange | None = None
-    to_judge: bool = False
-    aliases: list[str] = field(default_factory=list)
-    awaits_reply: bool = False
-    requests: int = 0
-    version: int = 0
-    touched: float = 0.0
-    saving: asyncio.Lock = field(default_factory=asyncio.Lock)
+def alias_of(tenant: str, name: Any) -> str:
+    """Returns the digest by which a name leads to a round. No other tenant finds it."""
+    return digest([tenant, name])
 
 
-class OpenEpisodes:
-    """Finds a round by an alias: an id of its conversation or completions, or a key of a reply.
-
-    An alias is a digest that includes the tenant, so no other tenant finds it.
-    """
-
-    def __init__(self, reuse: Reuse, ledger: Ledger, workers: Workers) -> None:
-        self._reuse, self._ledger, self._workers = reuse, ledger, workers
-        self._conversations = Conversations()
-        self._open: dict[str, OpenRound] = {}  # By the round's id.
-        self._by_alias: dict[str, list[OpenRound]] = collections.defaultdict(list)
-        self._claiming: set[str] = set()
-        self._tasks: set[asyncio.Task[None]] = set()
-
-    async def begin_turn(self, tenant: str, thread: Thread, conversation_id: str) -> OpenRound:
-        """Returns the round that a request belongs to. `end_turn` must follow."""
-        await self._restore(tenant, thread)
-        is_shared = conversation_id and await self._names_another(tenant, conversation_id, thread)
-        round = self._conversations.follow(thread)
-        if (busy := self._open.get(round.id)) and busy.requests and busy.awaits_reply:
-            round = round.again()
-        opened = self._open.setdefault(round.id, OpenRound(round, tenant))
-        self.add_alias(opened, round.episode.id)
-        if conversation_id:
-            self.add_alias(opened, ["conversation", conversation_id])
-        if is_shared:
-            self.note_repeated(opened, conversation_id)
-        opened.awaits_reply = True
-        opened.requests += 1
-        return opened
-
-    def note_reply(self, opened: OpenRound, thread: Thread, reply: Message) -> None:
-        """Notes a reply, by which the conversation's next request will be known."""
-        opened.awaits_reply = False
-        for key in self._conversations.note_reply(thread, opened.round, reply):
-            self.add_alias(opened, key)
-
-    def end_turn(self, opened: OpenRound, exchange: Exchange | None) -> None:
-        """Starts to learn from a request that has ended, and to store its round if answered."""
-        opened.requests -= 1
-        opened.touched = time.monotonic()
-        if exchange and exchange.reply:
-            self._start(self._try_to_learn(exchange))
-        if opened.round.is_answered:
-            self._start(self._try_to_save(opened))
-
-    def add_alias(self, opened: OpenRound, name: Any) -> None:
-        """Makes `name` lead to the round."""
-        alias = digest([opened.tenant, name])
-        opened.version += 1
-        if alias not in opened.aliases:
-            opened.aliases.append(alias)
-            self._by_alias[alias].append(opened)
-
-    async def claim(self, opened: OpenRound, id: str) -> bool:
-        """Returns whether a completion's id is new to the tenant. If so, it names the round."""
-        alias = digest([opened.tenant, id])
-        if alias in self._claiming:
-            return False
-        self._claiming.add(alias)
-        try:
-            is_taken = await self._is_known(alias)
-        except Exception:
-            is_taken = may_repeat(id)
-        finally:
-            self._claiming.discard(alias)
-        if not is_taken:
-            self.add_alias(opened, id)
-        return not is_taken
-
-    def note_repeated(self, opened: OpenRound, id: str) -> None:
-        """Notes an id that now names more than one reply or conversation."""
-        self.add_alias(opened, ["repeated", id])
-
-    async def is_repeated(self, tenant: str, id: str) -> bool:
-        """Returns whether this id names more than one of the tenant's replies or conversations."""
-        return await self._is_known(digest([tenant, ["repeated", id]]))
-
-    async def receipts(self, tenant: str, id: str) -> list[Receipt]:
-        """Returns the receipts that a rating of this id goes to, with its own round's last.
-
-        The id is a completion's, a trajectory's or the caller's own for a conversation. Its rounds
-        are stored first if they are still open.
-        """
-        aliases = [digest([tenant, name]) for name in (id, ["conversation", id])]
-        for opened in [opened for alias in aliases for opened in self._by_alias.get(alias, ())]:
-            await self._save(opened)
-        if (found := await self._workers.run(self._ledger.find_first, aliases)) is None:
-            return []
-        alias, receipt = found
-        if alias == aliases[0] and id != receipt.episode:
-            return [receipt]
-        stored = await self._workers.run(self._ledger.rounds, tenant, receipt.episode)
-        by_round = {_round_of(receipt): receipt for receipt in stored}
-        return [by_round[round] for round in covered(by_round)]
-
-    async def save_quiet(self, seconds: float = _QUIET_SECONDS) -> None:
-        """Stores the rounds that have been idle, since one may end at a tool call."""
-        since = time.monotonic() - seconds
-        for opened in [opened for opened in self._open.values() if not opened.requests]:
-            is_crowded = len(self._open) > _MAX_IN_MEMORY
-            if opened.touched <= since or is_crowded:
-                await self._try_to_save(opened)
-            if is_crowded:
-                self._drop(opened)
-
-    async def close(self) -> None:
-        """Stores every round, once the work that has been started is done."""
-        await asyncio.gather(*self._tasks)
-        await self.save_quiet(0)
-
-    def held(self) -> list[tuple[EpisodeState, Any]]:
-        """Returns all the text that is kept, with the episode that each part came from."""
-        return [(o.round.episode, o.last_turn.text) for o in self._open.values() if o.last_turn]
-
-    def drop_forgotten(self) -> None:
-        """Drops the text of the episodes that are marked as forgotten."""
-        for opened in self._open.values():
-            if opened.round.episode.is_forgotten:
-                opened.last_turn = None
-
-    async def _is_known(self, alias: str) -> bool:
-        return alias in self._by_alias or bool(await self._workers.run(self._ledger.find, alias))
-
-    async def _names_another(self, tenant: str, conversation_id: str, thread: Thread) -> bool:
-        """Returns whether a new conversation has a name that another `user`'s already has."""
-        if self._conversations.latest(thread.episode):
-            return False
-        alias, stored = digest([tenant, ["conversation", conversation_id]]), None
-        with contextlib.suppress(Exception):  # The agent must not fail for want of its memory.
-            stored = await self._workers.run(self._ledger.find, alias)
-        episodes = {opened.round.episode.id for opened in self._by_alias.get(alias, ())}
-        return bool((episodes | {stored.episode} if stored else episodes) - {thread.episode})
-
-    async def _restore(self, tenant: str, thread: Thread) -> None:
-        """Reads a request's conversation back from the ledger, if it is no longer in RAM."""
-        names = {digest([tenant, name]): name for name in self._conversations.missing(thread)}
-        try:
-            if names and (found := await self._workers.run(self._ledger.find_first, names)):
-                self._conversations.restore(thread, names[found[0]], _round_of(found[1]))
-        except Exception as error:
-            _log.warning("An episode could not be looked up: %r", error)
-
-    def _start(self, work: Coroutine[Any, Any, None]) -> None:
-        task = asyncio.create_task(work)
-        self._tasks.add(task)
-        task.add_done_callback(self._tasks.discard)
-
-    async def _try_to_learn(self, exchange: Exchange) -> None:
-        try:
-            await self._workers.run(self._reuse.learn, exchange)
-        except Exception as error:
-            _log.warning("A turn could not be learned from: %r", error)
-
-    async def _try_to_save(self, opened: OpenRound) -> None:
-        try:
-            await self._save(opened)
-        except Exception as error:
-            opened.touched = time.monotonic()
-            _log.warning("An episode could not be stored yet: %r", error)
-
-    async def _save(self, opened: OpenRound) -> None:
-        def write(turn: Exchange | None, aliases: list[str]) -> None:
-            entry = self._reuse.record_exchange(turn) if turn else None
-            receipt = _receipt_of(opened, entry, self._reuse.store.forgets)
-            self._ledger.add(receipt, aliases, opened.to_judge and bool(entry))
-
-        async with opened.saving:
-            if self._open.get(opened.round.id) is opened:
-                version = opened.version
-                await self._workers.run(write, opened.last_turn, list(opened.aliases))
-                if opened.version == version:
-                    self._drop(opened)
-
-    def _drop(self, opened: OpenRound) -> None:
-        if self._open.get(opened.round.id) is opened and not opened.requests:
-            del self._open[opened.round.id]
-            for alias in opened.aliases:
-                self._by_alias[alias].remove(opened)
-                if not self._by_alias[alias]:
-                    del self._by_alias[alias]
-
-
-def _receipt_of(opened: OpenRound, entry: str | None, forgets: int) -> Receipt:
-    round, episode = opened.round, opened.round.episode
-    return Receipt(
-        branch=round.id,
-        episode=episode.id,
-        tenant=opened.tenant,
-        entry=_FORGOTTEN if episode.is_forgotten else entry,
-        mode=episode.mode,
-        tool_choice=round.tool_choice,
-        is_answered=round.is_answered,
-        forgets=forgets if episode.since is None else episode.since,
-        asked=round.asked,
-        previous=round.previous,
-        replied=round.replied,
-        example=episode.example,
-        example_at=episode.example_at,
-        is_rated=round.is_rated,
-    )
-
-
-def _round_of(receipt: Receipt) -> Round:
-    episode = EpisodeState(
-        receipt.episode,
-        since=receipt.forgets,
-        is_forgotten=receipt.entry == _FORGOTTEN,
-        example=receipt.example,
-        example_at=receipt.example_at,
-        mode=receipt.mode,
-    )
-    episode.add_entry(receipt.entry)
-    episode.add_entry(receipt.example)
+def round_of(receipt: Receipt, episode: EpisodeState) -> Round:
+    """Returns the round that a receipt describes."""
     return Round(
         episode,
         asked=receipt.asked,
         previous=receipt.previous,
         tool_choice=receipt.tool_choice,
         id=receipt.branch,
-        is_answered=receipt.is_answered,
+        is_answered=bool(receipt.is_answered),
         replied=receipt.replied,
-        is_rated=receipt.is_rated,
+        is_rated=bool(receipt.is_rated),
+        entry=receipt.entry,
+    )
+
+
+@dataclass(eq=False)
+class OpenTurn:
+    """Holds one request's place in its conversation, until the request has ended.
+
+    Attributes:
+      began: orders the episode's requests. The state that the latest one leaves is kept.
+      is_stored: whether the ledger had the round when the request came.
+      is_lost: whether the ledger could not be read, so that the episode's state may be stale.
+      aliases: those that should lead to the round.
+      seen: `Round.replied` as this request last read or wrote it.
+      earlier: `Round.entry` before its first write, which stands if its reply is not whole.
+      reply: the digests of its reply, once they have been written.
+      entry: what its whole reply makes of the round.
+    """
+
+    tenant: str
+    thread: Thread
+    round: Round
+    began: float = field(default_factory=time.time)
+    is_stored: bool = False
+    is_lost: bool = False
+    aliases: list[str] = field(default_factory=list)
+    seen: float = field(init=False)
+    earlier: str | None = None
+    has_written: bool = False
+    reply: ReplyDigests | None = None
+    entry: Entry | None = None
+
+    def __post_init__(self) -> None:
+        self.seen = self.round.replied
+
+
+@dataclass(eq=False)
+class _Unwritten:
+    """Holds the writes that one episode is waiting for, in order, and the aliases in them."""
+
+    repeated: collections.deque[_Job] = field(default_factory=collections.deque)
+    jobs: collections.deque[_Job] = field(default_factory=collections.deque)
+    writing: threading.Lock = field(default_factory=threading.Lock)
+    since: float = field(default_factory=time.monotonic)
+    aliases: set[str] = field(default_factory=set)
+    has_failed: bool = False
+    is_lost: bool = False
+
+    def write(self) -> None:
+        with self.writing:
+            while queue := self.repeated or self.jobs:
+                (job := queue[0])()
+                queue.remove(job)
+
+
+class Episodes:
+    """Places requests in their conversations, and stores their turns. No request's method raises.
+
+    Args:
+      workers: run the reads and writes that a request waits for.
+      later: run the work that follows a reply.
+
+    Attributes:
+      forgets: `Store.forgets` as it was last read.
+    """
+
+    def __init__(self, reuse: Reuse, ledger: Ledger, workers: Workers, later: Workers) -> None:
+        self._reuse, self._ledger, self._workers, self._later = reuse, ledger, workers, later
+        self._in_ram = Conversations(_MAX_IN_RAM)
+        self._backlog: dict[str, _Unwritten] = {}  # By the episode's id.
+        self._backlog_bytes, self.forgets = 0, reuse.store.forgets
+        self._written = collections.deque[tuple[float, OpenTurn, Sequence[_Job]]]()
+        self._unanswered = Recent[None](_MAX_IN_RAM)  # The ids of rounds that it has left open.
+        self._tasks: set[asyncio.Task[None]] = set()
+
+    async def begin(self, tenant: str, thread: Thread, conversation_id: str) -> OpenTurn:
+        """Returns a request's place in its conversation."""
+        is_behind = any(unwritten.has_failed for unwritten in self._backlog.values())
+        if is_behind and (unwritten := self._backlog.get(self._in_ram.episode_of(thread))):
+            turn = OpenTurn(tenant, thread, self._in_ram.follow(thread), is_lost=unwritten.is_lost)
+        else:
+            try:
+                turn = await self._read(tenant, thread, conversation_id)
+            except Exception as error:
+                self._warn("A conversation could not be looked up", error)
+                turn = OpenTurn(tenant, thread, self._in_ram.follow(thread), is_lost=True)
+        if conversation_id:
+            turn.aliases.append(alias_of(tenant, ["conversation", conversation_id]))
+        return turn
+
+    def without_memory(self, turn: OpenTurn, request: ChatRequest, size: int) -> Exchange | None:
+        """Returns the exchange of a request that memory has failed on, so that it is still stored.
+
+        Returns None once the backlog holds too much text. `size` is the request's, in bytes.
+        """
+        if self._backlog_bytes + size > _MAX_BACKLOG_BYTES:
+            return None
+        self._backlog_bytes += size
+        if (episode := turn.round.episode).since is None:
+            # If its beginning cannot be looked up, any forget may have come after it.
+            episode.since = 0 if turn.is_lost and turn.thread.replies else self.forgets
+        return self._reuse.begin(request, episode, None, turn.round)
+
+    async def save(
+        self,
+        turn: OpenTurn,
+        exchange: Exchange | None = None,
+        reply: Message | None = None,
+        *,
+        to_judge: bool = False,
+        claim: str = "",
+    ) -> bool:
+        """Stores a turn as it stands. Call it before the agent has the reply, as it may go on.
+
+        Args:
+          exchange: the engine's record of the turn, unless the request bypassed the memory.
+          reply: the reply so far, whole or not, by which the next request will be known.
+          to_judge: whether the judge should rate the round if the caller does not.
+          claim: a completion's id, for which the result is that of `claim`.
+        """
+        digests = self._in_ram.note_reply(turn.thread, turn.round, reply) if reply else None
+        whole = exchange.reply if exchange else None
+        write = functools.partial(
+            self._write, turn, replace(turn.round), digests, exchange, whole, to_judge
+        )
+        if claim:
+            return await self.claim(turn, claim, write)
+        await self._run(turn, write)
+        return True
+
+    async def claim(self, turn: OpenTurn, id: str, *first: _Job) -> bool:
+        """Returns whether a completion's id is new to the tenant. If so, it names the round."""
+        alias, is_new = alias_of(turn.tenant, id), []
+
+        def claim() -> None:
+            is_new.append(self._ledger.claim(alias, turn.round.id))
+            turn.aliases += [alias] * is_new[-1]
+
+        await self._run(turn, *first, claim, alias=alias)
+        return is_new[0] if is_new else not may_repeat(id)
+
+    async def note_repeated(self, turn: OpenTurn, id: str) -> None:
+        """Notes an id that now names more than one reply."""
+        alias = alias_of(turn.tenant, ["repeated", id])
+        await self._run(turn, lambda: self._ledger.claim(alias, turn.round.id))
+
+    def end(self, turn: OpenTurn, saving: Coroutine[Any, Any, Any] | None = None) -> None:
+        """Starts what follows a request: `saving`, and making an entry of a round that is over."""
+        if saving or (turn.entry and turn.round.is_answered):
+            task = asyncio.create_task(self._finish(turn, saving))
+            self._tasks.add(task)
+            task.add_done_callback(self._tasks.discard)
+        if turn.round.is_answered:
+            self._unanswered.pop(turn.round.id, None)
+        else:
+            self._unanswered.keep(turn.round.id, None)
+
+    def repeat_latest(self) -> None:
+        """Puts the latest writes back in the backlog, since the database may have crashed."""
+        while self._written:
+            _, turn, jobs = self._written.pop()
+            unwritten = self._backlog.setdefault(turn.round.episode.id, _Unwritten())
+            unwritten.repeated.extendleft(reversed(jobs))
+            unwritten.aliases.update(turn.aliases)
+            unwritten.has_failed = True
+
+    async def catch_up(self, id: str, aliases: Collection[str]) -> None:
+        """Writes the backlog of the episode that has this id or an alias. Raises if it cannot."""
+        for episode, unwritten in list(self._backlog.items()):
+            if episode == id or not unwritten.aliases.isdisjoint(aliases):
+                await self._drain(episode, unwritten, self._workers)
+
+    async def write_backlog(self) -> None:
+        """Writes the turns that could not be written before. Raises if one still cannot."""
+        while self._written and self._written[0][0] < time.monotonic() - _REPEATED_SECONDS:
+            self._written.popleft()
+        for episode, unwritten in list(self._backlog.items()):
+            if time.monotonic() - unwritten.since > _BACKLOG_SECONDS:
+                self._backlog.pop(episode, None)
+            elif unwritten.has_failed:
+                try:
+                    await self._drain(episode, unwritten, self._later)
+                finally:  # It goes to the back, so that it cannot keep the others waiting.
+                    if left := self._backlog.pop(episode, None):
+                        self._backlog[episode] = left
+        self._backlog_bytes = 0
+
+    async def close(self) -> None:
+        """Writes what is left, and makes entries of the rounds that this process has left open."""
+
+        def promote(rounds: list[str]) -> None:
+            for receipt in self._ledger.receipts(rounds):
+                drafts.promote(self._reuse.store, receipt)
+
+        await asyncio.gather(*self._tasks)
+        try:
+            await self.write_backlog()
+            await self._later.run(promote, list(self._unanswered))
+        except Exception as error:
+            _log.warning("The last turns could not be stored: %r", error)
+
+    async def _read(self, tenant: str, thread: Thread, conversation_id: str) -> OpenTurn:
+        if thread.replies or thread.episode:
+            return await self._workers.run(self._place, tenant, thread, conversation_id)
+        return OpenTurn(tenant, thread, next_round(thread, None, None, None))
+
+    def _place(self, tenant: str, thread: Thread, conversation_id: str) -> OpenTurn:
+        ledger = self._ledger
+        by_key = ledger.links(thread.replies)
+        for _ in range(_MAX_CLAIMS):
+            link, reply = find_link(thread, by_key) or (None, None)
+            if not (link and reply) or link.next is not None:
+                break
+            link.next, is_ours = ledger.go_on_from(link.round, reply.next)
+            if is_ours:
+                break
+        id, branch = (link.episode, link.round.branch) if link else (thread.episode, "")
+        if not (id and (stored := ledger.episode(tenant, id, branch))):
+            turn = OpenTurn(tenant, thread, next_round(thread, None, None, None))
+            if conversation_id and ledger.find(
+                [alias_of(tenant, ["conversation", conversation_id])]
+            ):
+                turn.aliases.append(alias_of(tenant, ["repeated", conversation_id]))  # Another's.
+            return turn
+        episode = EpisodeState.from_json(id, json.loads(stored.state))
+        rounds = {receipt.branch: round_of(receipt, episode) for receipt in stored.receipts}
+        round = next_round(thread, reply, rounds.get(branch), rounds[stored.receipts[0].branch])
+        began = max(time.time(), stored.touched + _TICK)  # Hosts' clocks may differ.
+        return OpenTurn(tenant, thread, round, began, is_stored=round.id in rounds)
+
+    async def _run(self, turn: OpenTurn, *jobs: _Job, alias: str = "") -> None:
+        """Writes after all that the episode is waiting for, or else joins the backlog."""
+        episode = turn.round.episode.id
+        unwritten = self._backlog.setdefault(episode, _Unwritten())
+        unwritten.jobs += jobs
+        unwritten.aliases.update(turn.aliases, [alias])
+        unwritten.is_lost |= turn.is_lost
+        if len(self._backlog) > _MAX_BACKLOG:
+            del self._backlog[next(iter(self._backlog))]
+        try:
+            await self._drain(episode, unwritten, self._workers)
+        except Exception as error:
+            self._warn("A turn could not be stored yet", error)
+        else:
+            self._written.append((time.monotonic(), turn, jobs))
+
+    async def _drain(self, episode: str, unwritten: _Unwritten, workers: Workers) -> None:
+        try:
+            await workers.run(unwritten.write)
+        except BaseException:
+            unwritten.has_failed = True
+            raise
+        if not (unwritten.repeated or unwritten.jobs) and self._backlog.get(episode) is unwritten:
+            del self._backlog[episode]
+
+    def _write(
+        self,
+        turn: OpenTurn,
+        round: Round,
+        reply: ReplyDigests | None,
+        exchange: Exchange | None,
+        whole: Message | None,
+        to_judge: bool,
+    ) -> None:
+        """Writes a turn's draft, and then its round as it was at that moment."""
+        episode, store = round.episode, self._reuse.store
+        if not turn.has_written:
+            turn.earlier, turn.has_written = turn.round.entry, True
+        entry = self._entry(turn, exchange, whole) if exchange and whole else None
+        if exchange and exchange.decision.code != _FAILED:
+            episode.lookups = self._reuse.lookups.state_of(episode.id) or episode.lookups
+        due = time.time() + (0 if round.is_answered else drafts.QUIET_SECONDS)
+        is_new = reply is not None and reply != turn.reply  # A stream may report it again.
+        while True:
+            if exchange and entry:
+                drafts.write(store, turn.round.id, entry, episode, (exchange.request, whole))
+            id = _FORGOTTEN if episode.is_forgotten else entry.id if entry else turn.earlier
+            receipt = _receipt_of(round, turn, id)
+            state = (0.0 if turn.is_lost else turn.began, json.dumps(episode.to_json()))
+            awaits = due if to_judge and entry and not episode.is_forgotten else None
+            if self._ledger.add(receipt, turn.seen, state, turn.aliases, awaits, reply, is_new):
+                break
+            if not is_new:  # The conversation has gone on, and this would add nothing to it.
+                return
+            # The same request was sent twice at once, and each reply has its own rating.
+            turn.round.id, turn.earlier = turn.round.again().id, None
+        turn.round.entry, turn.seen, turn.reply = id, round.replied, reply or turn.reply
+        turn.entry = None if episode.is_forgotten else entry
+
+    def _entry(self, turn: OpenTurn, exchange: Exchange, reply: Message) -> Entry | None:
+        """Returns the entry that a whole reply makes, and learns from the reply."""
+        reuse, request = self._reuse, exchange.request
+        if exchange.episode.is_forgotten:
+            return None
+        try:
+            ended = request.ended_by(reply)
+            entry = to_entry(ended, request.context, request.model, None, reuse.redact)
+        except Exception as error:  # The redaction has failed, and would again.
+            _log.warning("A turn could not be stored: %r", error)
+            return None
+        exchange.episode.add_entry(entry.id)
+        if reply.action == "regenerate" and exchange.decision.code != _FAILED:
+            with reuse.store.as_of_now():
+                reuse.learn(exchange)
+        if not reply.tool_calls and not (turn.entry and turn.entry.id == entry.id):
+            reuse.note_given_twice(entry)
+            turn.entry = entry
+        return entry
+
+    async def _finish(self, turn: OpenTurn, saving: Coroutine[Any, Any, Any] | None) -> None:
+        if saving:
+            await saving
+        episode = turn.round.episode
+        if turn.entry and turn.round.is_answered and turn.entry.id == turn.round.entry:
+            draft = drafts.Draft(turn.entry, episode.id, episode.since)
+            try:
+                await self._later.run(draft.promote, self._reuse.store)
+            except Exception as error:  # The sweep will do it.
+                self._warn("A round could not be made an entry yet", error)
+
+    def _warn(self, what: str, error: Exception) -> None:
+        if not self._workers.is_paused:  # The breaker has said so once.
+            _log.warning("%s: %r", what, error)
+
+
+def _receipt_of(round: Round, turn: OpenTurn, entry: str | None) -> Receipt:
+    return Receipt(
+        branch=turn.round.id,
+        episode=round.episode.id,
+        tenant=turn.tenant,
+        entry=entry,
+        mode=round.episode.mode,
+        tool_choice=round.tool_choice,
+        is_answered=round.is_answered,
+        asked=round.asked,
+        previous=round.previous,
+        replied=round.replied,
+        is_rated=round.is_rated,
     )

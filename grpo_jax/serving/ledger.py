@@ -1,31 +1,47 @@
-"""Keeps ids, tallies, verdicts on keys and the rollout beside the store, but no one's text."""
+"""Keeps the state of conversations, tallies, verdicts on keys and the rollout, but no one's text.
 
-import asyncio
+A conversation has a row in `episodes`, each of its rounds a receipt, and each reply a link. An
+alias leads from a completion's id, or the caller's name for a conversation, to a receipt.
+"""
+
 import itertools
 import time
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
-from grpo_jax.memory.database import Database, Format
+from grpo_jax.memory.database import Database, Format, Statement
 from grpo_jax.memory.location import locate
 from grpo_jax.reuse import Mode, Rollout, read_rollout
+from grpo_jax.reuse.links import MAX_ALIKE, Likeness, Link, ReplyDigests
 
-_Result = TypeVar("_Result")
-
-_MAX_ROWS = 1_000_000  # Of receipts, and of verdicts.
+_MAX_ROWS = 1_000_000  # Of receipts, of links, and of verdicts.
 _MAX_ROUNDS = 1000  # That one rating covers.
-_VERDICTS = """CREATE TABLE verdicts (
-    position INTEGER PRIMARY KEY, mark TEXT NOT NULL UNIQUE, time REAL NOT NULL
-)"""
-_SINCE_FORMAT_1 = (
-    *("forgets INTEGER NOT NULL DEFAULT 0", "asked TEXT NOT NULL DEFAULT ''", "previous TEXT"),
-    *("replied REAL NOT NULL DEFAULT 0", "example TEXT", "example_at INTEGER NOT NULL DEFAULT 0"),
-    "is_rated INTEGER NOT NULL DEFAULT 0",
+_TRIMMED_AT_ONCE = 1000
+_KEYS = ("exact", "same_question", "alone")  # The columns for `ReplyDigests.keys`.
+_COLUMNS_SINCE_FORMAT_1 = (
+    *("asked TEXT NOT NULL DEFAULT ''", "previous TEXT"),
+    *("replied REAL NOT NULL DEFAULT 0", "is_rated INTEGER NOT NULL DEFAULT 0"),
 )
-_BY_EPISODE = "CREATE INDEX receipts_by_episode ON receipts (episode)"
+_TABLES_SINCE_FORMAT_1 = (
+    "CREATE INDEX receipts_by_episode ON receipts (episode)",
+    """CREATE TABLE episodes (
+        id TEXT PRIMARY KEY,
+        position INTEGER NOT NULL, -- Of the receipt of its latest request.
+        touched REAL NOT NULL, -- When that request began.
+        state TEXT NOT NULL -- An `EpisodeState` as JSON.
+    )""",
+    """CREATE TABLE links (
+        position INTEGER PRIMARY KEY, exact TEXT NOT NULL, same_question TEXT NOT NULL, alone TEXT,
+        branch TEXT NOT NULL, episode TEXT NOT NULL, is_later INTEGER NOT NULL,
+        likeness TEXT NOT NULL, next TEXT
+    )""",
+    *(f"CREATE INDEX links_by_{key} ON links ({key}, position)" for key in _KEYS),
+    """CREATE TABLE verdicts (
+        position INTEGER PRIMARY KEY, mark TEXT NOT NULL UNIQUE, time REAL NOT NULL
+    )""",
+)
 _FORMAT = Format(
     "proxy's ledger",
     version=2,
@@ -33,9 +49,9 @@ _FORMAT = Format(
         f"""CREATE TABLE receipts (
             position INTEGER PRIMARY KEY, branch TEXT NOT NULL UNIQUE, episode TEXT NOT NULL,
             tenant TEXT NOT NULL, entry TEXT, mode TEXT NOT NULL, tool_choice TEXT,
-            is_answered INTEGER NOT NULL, awaits_judge_since REAL, {", ".join(_SINCE_FORMAT_1)}
+            is_answered INTEGER NOT NULL, awaits_judge_since REAL,
+            {", ".join(_COLUMNS_SINCE_FORMAT_1)}
         )""",
-        _BY_EPISODE,
         "CREATE INDEX unjudged ON receipts (awaits_judge_since) WHERE awaits_judge_since > 0",
         "CREATE TABLE aliases (alias TEXT PRIMARY KEY, position INTEGER NOT NULL) WITHOUT ROWID",
         "CREATE INDEX aliases_by_age ON aliases (position)",
@@ -45,14 +61,13 @@ _FORMAT = Format(
         )""",
         "CREATE TABLE state (rollout TEXT NOT NULL)",
         "INSERT INTO state VALUES ('100')",
-        _VERDICTS,
+        *_TABLES_SINCE_FORMAT_1,
     ),
     probe="SELECT rollout FROM state",
     migrations={
         1: (
-            *(f"ALTER TABLE receipts ADD COLUMN {column}" for column in _SINCE_FORMAT_1),
-            _BY_EPISODE,
-            _VERDICTS,
+            *(f"ALTER TABLE receipts ADD COLUMN {column}" for column in _COLUMNS_SINCE_FORMAT_1),
+            *_TABLES_SINCE_FORMAT_1,
         )
     },
 )
@@ -67,17 +82,49 @@ class Receipt(NamedTuple):
     branch: str  # The round's id.
     episode: str  # The id that the client was given.
     tenant: str
-    entry: str | None  # In the store. None if there was nothing to store.
+    entry: str | None  # In the store, or still a draft. None if there was nothing to store.
     mode: Mode
     tool_choice: str | None
     is_answered: bool
-    forgets: int  # `Store.forgets` when the episode began.
     asked: str
     previous: str | None
     replied: float
-    example: str | None
-    example_at: int
     is_rated: bool
+
+
+class LinkRow(NamedTuple):
+    """Says where a link is stored, and which round it leads to."""
+
+    position: int
+    branch: str
+
+
+class StoredEpisode(NamedTuple):
+    """Holds a row of `episodes`, and some of its receipts, with the latest request's first."""
+
+    state: str
+    touched: float
+    receipts: Sequence[Receipt]
+
+
+_RECEIPT = ", ".join(Receipt._fields)
+_ADD_RECEIPT = f"""INSERT INTO receipts ({_RECEIPT}, awaits_judge_since)
+    VALUES ({"?, " * len(Receipt._fields)}?) ON CONFLICT (branch) DO UPDATE
+    SET entry = excluded.entry, mode = excluded.mode, tool_choice = excluded.tool_choice,
+        is_answered = excluded.is_answered, replied = excluded.replied,
+        awaits_judge_since = CASE WHEN receipts.entry = excluded.entry
+            THEN receipts.awaits_judge_since ELSE excluded.awaits_judge_since END
+    WHERE receipts.replied <= ? OR receipts.replied = excluded.replied RETURNING 1"""
+_IF_ADDED = "FROM receipts WHERE branch = ? AND replied = ?"
+_ADD_EPISODE = f"""INSERT INTO episodes SELECT episode, position, ?, ? {_IF_ADDED}
+    ON CONFLICT (id) DO UPDATE
+    SET position = excluded.position, touched = excluded.touched, state = excluded.state
+    WHERE episodes.touched <= excluded.touched"""
+_ADD_ALIAS = f"""INSERT INTO aliases SELECT ?, position {_IF_ADDED}
+    ON CONFLICT (alias) DO UPDATE SET position = excluded.position"""
+_ADD_LINK = f"""INSERT INTO links ({", ".join(_KEYS)}, is_later, likeness, branch, episode)
+    SELECT ?, ?, ?, ?, ?, branch, episode {_IF_ADDED}"""
+_UNLESS_LINKED = "AND NOT EXISTS (SELECT 1 FROM links WHERE exact = ? AND branch = receipts.branch)"
 
 
 class Ledger:
@@ -92,31 +139,92 @@ class Ledger:
         self.database = Database(place, _FORMAT, create=create)
         self._run = self.database.run
 
-    def add(self, receipt: Receipt, aliases: Iterable[str], to_judge: bool) -> None:
-        """Stores a receipt under its aliases, in place of any earlier one for its round."""
-        insert = f"""INSERT INTO receipts ({", ".join(Receipt._fields)}, awaits_judge_since)
-            VALUES ({"?, " * len(receipt)}?) ON CONFLICT (branch)
-            DO UPDATE SET entry = coalesce(excluded.entry, receipts.entry),
-            is_answered = excluded.is_answered, replied = excluded.replied,
-            example = excluded.example, example_at = excluded.example_at,
-            awaits_judge_since = excluded.awaits_judge_since"""
-        link = """INSERT INTO aliases SELECT ?, position FROM receipts WHERE branch = ?
-            ON CONFLICT (alias) DO UPDATE SET position = excluded.position"""
-        old = "WHERE position <= (SELECT max(position) FROM receipts) - ?"
-        self.database.batch(
-            (insert, *receipt, time.time() if to_judge else None),
-            *((link, alias, receipt.branch) for alias in sorted(aliases)),
-            *((f"DELETE FROM {table} {old}", _MAX_ROWS) for table in ("aliases", "receipts")),
+    def add(
+        self,
+        receipt: Receipt,
+        seen: float,
+        episode: tuple[float, str],
+        aliases: Iterable[str],
+        awaits_judge_since: float | None,
+        reply: ReplyDigests | None,
+        is_new: bool,
+    ) -> bool:
+        """Stores a turn in one round trip, and returns whether it did.
+
+        Args:
+          seen: `Receipt.replied` as the request knew it. If the round has had another reply since,
+            nothing is stored.
+          episode: when the request began, and the state that it leaves.
+          is_new: says that the reply cannot have a link yet.
+        """
+        added = (receipt.branch, receipt.replied)
+        statements: list[Statement] = [
+            (_ADD_RECEIPT, *receipt, awaits_judge_since, seen),
+            (_ADD_EPISODE, *episode, *added),
+            *((_ADD_ALIAS, alias, *added) for alias in sorted(aliases)),
+        ]
+        if reply:
+            keys = (*reply.keys, None)[: len(_KEYS)]
+            link = (*keys, bool(receipt.previous), " ".join(reply.likeness), *added)
+            again = (f"{_ADD_LINK} {_UNLESS_LINKED}", *link, keys[0])
+            statements.append((_ADD_LINK, *link) if is_new else again)
+        return bool(self.database.batch(*statements)[0])
+
+    def claim(self, alias: str, branch: str) -> bool:
+        """Makes an alias lead to a round, unless it is taken. Returns whether it did."""
+        sql = "INSERT INTO aliases SELECT ?, position FROM receipts WHERE branch = ?"
+        return bool(self._run(f"{sql} ON CONFLICT DO NOTHING RETURNING 1", alias, branch))
+
+    def links(self, replies: Sequence[ReplyDigests]) -> dict[str, list[Link[LinkRow]]]:
+        """Returns the latest links under each key of these replies, oldest first."""
+        if not (
+            keys := dict.fromkeys(p for r in replies for p in zip(_KEYS, r.keys, strict=False))
+        ):
+            return {}
+        select = "SELECT position, {0}, branch, episode, is_later, likeness, next FROM links"
+        select += f" WHERE {{0}} = ? ORDER BY position DESC LIMIT {MAX_ALIKE}"
+        sql = " UNION ALL ".join(f"SELECT * FROM ({select.format(c)}) AS part" for c, _ in keys)
+        links: dict[int, Link[LinkRow]] = {}  # One link stands under several keys.
+        by_key = defaultdict(list)
+        for at, key, branch, episode, is_later, likeness, next in sorted(
+            self._run(sql, *(key for _, key in keys))
+        ):
+            if at not in links:
+                alike = Likeness(*likeness.split(" "))
+                links[at] = Link(LinkRow(at, branch), episode, bool(is_later), alike, next)
+            by_key[key].append(links[at])
+        return by_key
+
+    def go_on_from(self, link: LinkRow, next: str) -> tuple[str, bool]:
+        """Sets a link's `next` unless another request has. Returns it, and whether it was set."""
+        where = "WHERE position = ? AND branch = ?"
+        if self._run(
+            f"UPDATE links SET next = ? {where} AND next IS NULL RETURNING 1", next, *link
+        ):
+            return next, True
+        theirs = self._run(f"SELECT next FROM links {where}", *link)
+        return theirs[0][0] if theirs else next, False
+
+    def episode(self, tenant: str, id: str, branch: str) -> StoredEpisode | None:
+        """Returns an episode, with the receipts of its latest request and of the round `branch`."""
+        sql = f"""SELECT 0, state, touched, {_RECEIPT} FROM episodes JOIN receipts USING (position)
+            WHERE id = ? AND tenant = ? UNION ALL
+            SELECT 1, NULL, NULL, {_RECEIPT} FROM receipts WHERE branch = ? AND tenant = ?"""
+        rows = sorted(self._run(sql, id, tenant, branch, tenant))
+        if not rows or rows[0][0]:
+            return None
+        return StoredEpisode(rows[0][1], rows[0][2], [Receipt(*row[3:]) for row in rows])
+
+    def find(self, aliases: Iterable[str]) -> dict[str, Receipt]:
+        """Returns the receipt of each of these aliases that leads to one."""
+        sql = (
+            f"SELECT alias, {_RECEIPT} FROM aliases JOIN receipts USING (position) WHERE alias IN ?"
         )
+        return {alias: Receipt(*row) for alias, *row in self._run(sql, list(aliases))}
 
-    def find(self, alias: str) -> Receipt | None:
-        """Returns the receipt that an alias leads to."""
-        found = self._receipts("JOIN aliases USING (position) WHERE alias = ?", alias)
-        return found[0] if found else None
-
-    def find_first(self, aliases: Iterable[str]) -> tuple[str, Receipt] | None:
-        """Returns the first of these aliases that leads to a receipt, with that receipt."""
-        return next(((alias, found) for alias in aliases if (found := self.find(alias))), None)
+    def receipts(self, branches: Iterable[str]) -> list[Receipt]:
+        """Returns the receipts of those of these rounds that it has."""
+        return self._receipts("WHERE branch IN ?", list(branches))
 
     def rounds(self, tenant: str, episode: str) -> list[Receipt]:
         """Returns the receipts of an episode's latest rounds, oldest first."""
@@ -127,10 +235,16 @@ class Ledger:
         """Notes that a round has a rating of its own, which its conversation's leaves alone."""
         self._run("UPDATE receipts SET is_rated = 1 WHERE branch = ?", receipt.branch)
 
-    def unjudged(self, before: float, n: int) -> list[Receipt]:
-        """Returns the `n` receipts that have awaited the judge longest, and since `before`."""
-        where = "WHERE awaits_judge_since > 0 AND awaits_judge_since < ?"
-        return self._receipts(f"{where} ORDER BY awaits_judge_since LIMIT ?", before, n)
+    def take_unjudged(self, before: float, n: int, until: float) -> list[Receipt]:
+        """Returns the `n` receipts that have awaited the judge longest, and since `before`.
+
+        No other process is given them before `until`.
+        """
+        is_due = "awaits_judge_since > 0 AND awaits_judge_since < ?"
+        first = f"SELECT position FROM receipts WHERE {is_due} ORDER BY awaits_judge_since LIMIT ?"
+        sql = f"UPDATE receipts SET awaits_judge_since = ? WHERE position IN ({first}) AND {is_due}"
+        rows = self._run(f"{sql} RETURNING {_RECEIPT}", until, before, n, before)
+        return [Receipt(*row) for row in rows]
 
     def mark_judged(self, receipt: Receipt, try_again: bool = False) -> None:
         """Takes a receipt out of the judge's queue, or with `try_again` moves it to the back."""
@@ -180,42 +294,24 @@ class Ledger:
         with self.database.durably():
             self._run("UPDATE state SET rollout = ?", str(rollout))
 
+    def trim(self) -> None:
+        """Deletes all but the latest million receipts and links, with what belongs to them."""
+        episodes = "DELETE FROM episodes WHERE position <= ? AND id IN"
+        episodes += " (SELECT episode FROM receipts WHERE position <= ?)"
+        for table in ("receipts", "links"):
+            ends = (
+                f"SELECT (SELECT min(position) FROM {table}), (SELECT max(position) FROM {table})"
+            )
+            while (span := self._run(ends)[0])[0] is not None and span[1] - span[0] >= _MAX_ROWS:
+                last = min(span[0] + _TRIMMED_AT_ONCE, span[1] - _MAX_ROWS)
+                theirs = [(episodes, last, last), ("DELETE FROM aliases WHERE position <= ?", last)]
+                own = (f"DELETE FROM {table} WHERE position <= ?", last)
+                self.database.batch(*(theirs if table == "receipts" else ()), own)
+
     def close(self) -> None:
         """Closes the database."""
         self.database.close()
 
     def _receipts(self, rest: str, *values: Any) -> list[Receipt]:
-        rows = self._run(f"SELECT {', '.join(Receipt._fields)} FROM receipts {rest}", *values)
+        rows = self._run(f"SELECT {_RECEIPT} FROM receipts {rest}", *values)
         return [Receipt(*row) for row in rows]
-
-
-class Workers:
-    """Runs the memory's work off the event loop, so that a stuck store stalls no request."""
-
-    def __init__(self, threads: int, timeout: float) -> None:
-        self._threads = ThreadPoolExecutor(threads, thread_name_prefix="memory")
-        self._timeout = timeout
-        self._late: set[asyncio.Future[Any]] = set()
-
-    async def run(self, work: Callable[..., _Result], *arguments: Any) -> _Result:
-        """Returns the work's result.
-
-        Raises `TimeoutError` if the work is late, and at once while earlier work still is.
-        """
-        if self._late:
-            raise TimeoutError("Earlier work has not ended.")
-        future = asyncio.get_running_loop().run_in_executor(self._threads, work, *arguments)
-        future.add_done_callback(self._ended)
-        if not (await asyncio.wait([future], timeout=self._timeout))[0]:
-            self._late.add(future)
-            raise TimeoutError(f"The work took over {self._timeout} s.")
-        return future.result()
-
-    def close(self) -> None:
-        """Cancels the work that has not begun."""
-        self._threads.shutdown(wait=False, cancel_futures=True)
-
-    def _ended(self, future: asyncio.Future[Any]) -> None:
-        self._late.discard(future)
-        if not future.cancelled():
-            future.exception()  # Nobody may be waiting any more.

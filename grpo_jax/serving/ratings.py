@@ -1,7 +1,6 @@
 """Rates episodes: from a caller's feedback, or by a judge for those that get none."""
 
 import asyncio
-import contextlib
 import logging
 import time
 from dataclasses import replace
@@ -11,9 +10,13 @@ import pydantic
 
 from grpo_jax.clients.costs import Metered
 from grpo_jax.reuse.episodes import UNRATED, trajectory_of
+from grpo_jax.reuse.ratings import covered
+from grpo_jax.reuse.tracking import EpisodeState
+from grpo_jax.serving import drafts
 from grpo_jax.serving.chat_wire import Fields
+from grpo_jax.serving.episodes import alias_of, round_of
 from grpo_jax.serving.http import ProxyError, memory_failed
-from grpo_jax.serving.ledger import Receipt
+from grpo_jax.serving.ledger import Ledger, Receipt
 from grpo_jax.serving.service import Service
 from grpo_jax.serving.tenants import Tenant
 from grpo_jax.stages.pointwise_judges import GradingJudge
@@ -23,6 +26,9 @@ from grpo_jax.types import InputError, LanguageModel, ModelError, Task
 
 _AT_ONCE = 8
 _IDLE_SECONDS, _MAX_PAUSE = 0.5, 300
+_LEASE_SECONDS = 600  # For which the other processes leave an episode to the one that judges it.
+# After an outage, other processes may still be writing the turns that they had meanwhile.
+_CATCH_UP_SECONDS = 10
 
 _log = logging.getLogger(__name__)
 
@@ -38,48 +44,82 @@ class _Feedback(pydantic.BaseModel, strict=True):
 
 
 async def take_feedback(service: Service, tenant: Tenant, fields: Fields | None) -> dict[str, Any]:
-    """Rates a round or a whole conversation, and returns only once the rating is in the store.
+    """Rates a round or a whole conversation, and returns only once the rating is on disk.
 
     `stored` is false in the result if there was nothing in it to remember. Raises `ProxyError`:
     401 for a refused key, 404 for an unknown or forgotten id, 409 for an id that names several
     Responses or conversations, 422 for a wrong body, and 503 if the rating could not be stored.
     """
-    await service.keys.admit(tenant.credential)  # A rating may come long after the last call.
     try:
         given = _Feedback.model_validate(fields)
     except pydantic.ValidationError:
         form = '{"trajectory_id": a trajectory\'s or a completion\'s id, "reward": from 0 to 1}'
         raise ProxyError(422, "invalid_feedback", f"The body must be {form}.") from None
-    cause = "This credential has no trajectory with that id."
-    if names := ", ".join(tenant.unknown_headers):
-        cause += f" These count as part of it, unless --harmless_headers names them: {names}."
-    unknown = ProxyError(404, "unknown_trajectory", cause)
+    names = (given.id, ["conversation", given.id], ["repeated", given.id])
+    aliases = [alias_of(tenant.name, name) for name in names]
+    not_stored = memory_failed("The rating was not stored. Send it again.")
     try:
-        if await service.episodes.is_repeated(tenant.name, given.id):
-            cause = "Several replies or conversations have this id. Rate by x-trajectory-id."
-            raise ProxyError(409, "repeated_id", cause)
-        if not (receipts := await service.episodes.receipts(tenant.name, given.id)):
-            raise unknown
-        for receipt in receipts[:-1]:
-            with contextlib.suppress(InputError):  # An earlier round has gone from the store.
-                await _rate(service, receipt, given.reward)
-        await service.workers.run(service.ledger.mark_rated, receipts[-1])
-        await _rate(service, receipts[-1], given.reward)
+        await service.episodes.catch_up(given.id, aliases)
+        receipts = await service.workers.run(_rate, service, tenant, given, aliases)
     except ProxyError:
         raise
-    except InputError:  # It has been forgotten, or evicted.
-        raise unknown from None
     except Exception as error:
         _log.warning("Feedback could not be stored: %r", error)
-        raise memory_failed("The rating was not stored. Send it again.") from None
+        raise not_stored from None
+    if not receipts:
+        closed = service.breaker.closed_at
+        is_early = closed is not None and time.monotonic() - closed < _CATCH_UP_SECONDS
+        raise not_stored if is_early else _unknown(tenant)
     if is_stored := any(receipt.entry for receipt in receipts):
         service.metrics.feedback.labels("caller").inc()
     return {"trajectory_id": receipts[-1].episode, "stored": is_stored}
 
 
-async def _rate(service: Service, receipt: Receipt, reward: float) -> None:
-    if receipt.entry:
-        await service.workers.run(service.reuse.feedback, receipt.entry, reward)
+def _rate(service: Service, tenant: Tenant, given: _Feedback, aliases: list[str]) -> list[Receipt]:
+    """Stores a rating, and returns the receipts that it went to. It waits for the database."""
+    service.keys.admit(tenant.credential)  # A rating may come long after the last call.
+    if not (receipts := _receipts(service.ledger, tenant.name, given.id, aliases)):
+        return []
+    reuse = service.reuse
+    service.ledger.mark_rated(receipts[-1])
+    for receipt in receipts:
+        drafts.promote(reuse.store, receipt)
+    with reuse.store.durably():
+        for receipt in receipts:
+            if not receipt.entry:
+                continue
+            try:
+                reuse.feedback(receipt.entry, given.reward)
+            except InputError:
+                if reuse.store.holds(receipt.entry):  # So the fault is the store's.
+                    raise
+                if receipt is receipts[-1]:  # It has been forgotten, or evicted.
+                    raise _unknown(tenant) from None
+    return receipts
+
+
+def _receipts(ledger: Ledger, tenant: str, id: str, aliases: list[str]) -> list[Receipt]:
+    """Returns the receipts that a rating of this id goes to, with its own round's last.
+
+    The id is a completion's, a trajectory's or the caller's own for a conversation.
+    """
+    found = ledger.find(aliases)
+    completion, conversation, repeated = map(found.get, aliases)
+    if repeated:
+        cause = "Several replies or conversations have this id. Rate by x-trajectory-id."
+        raise ProxyError(409, "repeated_id", cause)
+    if completion and completion.episode != id:  # Format 1 has an alias for a trajectory's id too.
+        return [completion]
+    stored = ledger.rounds(tenant, conversation.episode if conversation and not completion else id)
+    by_round = {round_of(receipt, EpisodeState(receipt.episode)): receipt for receipt in stored}
+    return [by_round[round] for round in covered(by_round)] if stored else []
+
+
+def _unknown(tenant: Tenant) -> ProxyError:
+    cause = "This credential has no trajectory with that id."
+    if names := ", ".join(tenant.unknown_headers):
+        cause += f" These count as part of it, unless --harmless_headers names them: {names}."
+    return ProxyError(404, "unknown_trajectory", cause)
 
 
 class BackgroundJudge:
@@ -96,9 +136,14 @@ class BackgroundJudge:
         service.has_judge, pause = True, _IDLE_SECONDS
         while True:
             try:
-                before = time.time() - self._delay
-                due = await service.workers.run(service.ledger.unjudged, before, _AT_ONCE)
-                if service.reuse.rollout == "off" or not due:
+                now, is_idle = (
+                    time.time(),
+                    service.reuse.rollout == "off" or service.breaker.is_open,
+                )
+                taking = (now - self._delay, _AT_ONCE, now + _LEASE_SECONDS)
+                if is_idle or not (
+                    due := await service.later.run(service.ledger.take_unjudged, *taking)
+                ):
                     await asyncio.sleep(_IDLE_SECONDS)
                     continue
                 # Repeats share an entry, which the first of them rates for all.
@@ -115,7 +160,8 @@ class BackgroundJudge:
                 await asyncio.sleep(pause)
 
     async def _judge(self, service: Service, receipt: Receipt) -> None:
-        run, id = service.workers.run, str(receipt.entry)
+        run, id = service.later.run, str(receipt.entry)
+        await run(drafts.promote, service.reuse.store, receipt)
         record = await run(service.reuse.store.get, id)
         if record and record.entry.kind == UNRATED:
             model, trajectory = Metered(self._model), trajectory_of(record.entry)

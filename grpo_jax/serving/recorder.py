@@ -14,11 +14,10 @@ from dataclasses import dataclass, replace
 
 from grpo_jax import seeds
 from grpo_jax.agents.meaning import Meaning, meaning, request_seed
-from grpo_jax.reuse.tracking import EpisodeState
 from grpo_jax.serving.chat_wire import Fields, Wire
 from grpo_jax.serving.http import Incoming, ProxyError, Reply
 from grpo_jax.serving.local import Asked, Local
-from grpo_jax.serving.responses_wire import ResponsesWire, StoredResponses
+from grpo_jax.serving.responses_wire import KeptResponse, ResponsesWire, response_named, spell_out
 from grpo_jax.types import (
     ContextOverflow,
     Conversation,
@@ -113,7 +112,7 @@ class Recorder(Local):
         self._max_turns, self._gathering, self._replayable = max_turns, gathering, replayable
         self._calls: list[_Call] = []  # Those that have ended.
         self._repeats: dict[int, set[int]] = collections.defaultdict(set)  # By a request's seed.
-        self._responses = StoredResponses()
+        self._responses: dict[str, KeptResponse] = {}
         self.under_way = self.turns = 0
         self.overflow = ""
         self.fatal: Exception | None = None
@@ -161,14 +160,18 @@ class Recorder(Local):
 
     async def answer(self, request: Incoming) -> Reply:
         """Returns the model's reply, or one of the episode's earlier responses."""
-        return self._responses.answer("", request) or await super().answer(request)
+        if (id := response_named(request)) not in self._responses:
+            return await super().answer(request)
+        kept = self._responses.pop(id) if request.method == "DELETE" else self._responses[id]
+        return kept.answer(request)
 
     async def _respond(self, wire: Wire, fields: Fields) -> Fields:
         if not isinstance(wire, ResponsesWire):
             return await super()._respond(wire, fields)
-        fields = self._responses.spell_out("", fields)
+        fields = spell_out(fields, self._responses)
         response = await super()._respond(wire, fields)
-        self._responses.keep("", EpisodeState(), fields, response, 0)
+        if fields.get("store") is not False:
+            self._responses[response["id"]] = KeptResponse.of(fields, response)
         return response
 
     async def _complete(self, asked: Asked) -> Message:

@@ -1,18 +1,16 @@
-"""Implements `/v1/responses`, and keeps the responses that memory wrote."""
+"""Implements `/v1/responses`, and answers for the responses that no provider has seen."""
 
-import collections
 import json
 import re
 import time
 import uuid
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 from urllib.parse import parse_qsl
 
 from grpo_jax.reuse.examples import with_note
 from grpo_jax.reuse.requests import Bypass
-from grpo_jax.reuse.tracking import EpisodeState
 from grpo_jax.serving.chat_wire import Fields, ParsedReply, StreamParser, reply_with
 from grpo_jax.serving.http import Incoming, Reply, json_reply
 from grpo_jax.types import Message, ToolCall, Usage
@@ -25,7 +23,8 @@ _ECHOED = ("instructions", "max_output_tokens", "metadata", "temperature", "text
 _BETWEEN_ITEMS = "\n\n"  # Joins the messages of one turn into one text.
 _PLAIN_ITEMS = ("message", "function_call", "function_call_output")
 _LAST_EVENTS = ("response.completed", "response.incomplete", "response.failed")
-_MAX_BYTES = 64 * 2**20  # Of the requests whose responses are kept.
+# An item's id has its response's number, and ends in its place there.
+_OUR_ID = re.compile(rf"[a-z]+{OURS}([0-9a-f]{{28}})[0-9a-f]{{4}}")
 
 
 def with_stored_items(
@@ -122,7 +121,7 @@ class ResponsesWire:
             usage=Usage(*(int(usage.get(f"{kind}_tokens") or 0) for kind in ("input", "output"))),
             parts=tuple((phase, len(text)) for phase, text in said if is_divided),
         )
-        return ParsedReply(str(body.get("id") or ""), message)
+        return ParsedReply(str(body.get("id") or ""), message, body)
 
     def stream_parser(self) -> StreamParser:
         """Returns a parser for one streamed reply."""
@@ -131,15 +130,19 @@ class ResponsesWire:
     def write(self, fields: Fields, message: Message) -> dict[str, Any]:
         """Returns the body of a reply to this request, with a new id."""
         output: list[dict[str, Any]] = [
-            {"type": "function_call", "id": _new_id("fc"), "call_id": call.id}
+            {"type": "function_call", "call_id": call.id}
             | {"name": call.name, "arguments": call.arguments}
             for call in message.tool_calls
         ]
         if message.content or not output:
             output[:0] = (_message_item(phase, text) for phase, text in _texts(message))
+        number = uuid.uuid4().hex[:28]
+        for place, item in enumerate(output):
+            kind = "msg" if item["type"] == "message" else "fc"
+            item["id"] = f"{kind}{OURS}{number}{place:04x}"
         read, written = message.usage.prompt_tokens, message.usage.completion_tokens
         return {name: fields.get(name) for name in _ECHOED} | {
-            "id": _new_id("resp"),
+            "id": _response_id(number),
             "object": "response",
             "created_at": int(time.time()),
             "model": fields["model"],
@@ -166,81 +169,56 @@ class ResponsesWire:
             yield f"event: {event['type']}\ndata: {json.dumps(event)}"
 
 
-class _Kept(NamedTuple):
-    size: int
-    episode: EpisodeState
-    items: list[Any]  # That its id stands for.
-    response: Fields | None = None  # None for one item of a response.
+class KeptResponse(NamedTuple):
+    """Holds a response that no provider has seen, and the input that it answered.
 
-
-class StoredResponses:
-    """Keeps in RAM, as a provider would, the latest responses that memory wrote.
-
-    The provider has never seen them, so a request that refers to one is written out in full. After
-    a restart the provider refuses such an id.
+    Whoever wrote it keeps it, as a provider would, since later requests may refer to it.
     """
 
-    def __init__(self) -> None:
-        self._kept = collections.OrderedDict[tuple[str, str], _Kept]()  # By tenant and id.
-        self._bytes = 0
+    input: list[Any]
+    response: Fields
 
-    def keep(
-        self, tenant: str, episode: EpisodeState, fields: Fields, response: Fields, size: int
-    ) -> None:
-        """Keeps a response and its items. `size` is that of the request, in bytes."""
-        if fields.get("store") is False:
-            return
-        size, output = max(size, 1024), response["output"]
-        items = [*_input_items(fields), *output]
-        self._kept[tenant, response["id"]] = _Kept(size, episode, items, response)
-        self._kept.update({(tenant, item["id"]): _Kept(size, episode, [item]) for item in output})
-        self._bytes += size * (1 + len(output))
-        while self._bytes > _MAX_BYTES:
-            self._bytes -= self._kept.popitem(last=False)[1].size
+    @classmethod
+    def of(cls, fields: Fields, response: Fields) -> "KeptResponse":
+        """Returns what there is to keep of a request and its response."""
+        return cls(_input_items(fields), response)
 
-    def held(self) -> list[tuple[EpisodeState, Any]]:
-        """Returns all the text that is kept, with the episode that each part came from."""
-        return [(kept.episode, (kept.items, kept.response)) for kept in self._kept.values()]
-
-    def drop_forgotten(self) -> None:
-        """Drops the responses of the episodes that are marked as forgotten."""
-        for key in [key for key, kept in self._kept.items() if kept.episode.is_forgotten]:
-            self._bytes -= self._kept.pop(key).size
-
-    def has(self, tenant: str, request: Incoming) -> bool:
-        """Returns whether the request's path names one of the tenant's kept responses."""
-        return (tenant, request.path.rpartition("/")[2]) in self._kept
-
-    def answer(self, tenant: str, request: Incoming) -> Reply | None:
-        """Retrieves or deletes one of ours. Any other request is the provider's."""
-        route, _, id = request.path.rpartition("/")
-        kept = self._kept.get((tenant, id)) if route.endswith("/responses") else None
-        if kept is None or kept.response is None:
-            return None
-        if request.method == "GET":
-            streams = ("stream", "true") in parse_qsl(request.query)
-            return reply_with(ResponsesWire(), {"stream": streams}, kept.response)
+    def answer(self, request: Incoming) -> Reply:
+        """Returns the reply to a request that `response_named` has found to be for it."""
         if request.method == "DELETE":
-            for part in (kept.response, *kept.response["output"]):
-                self._bytes -= self._kept.pop((tenant, part["id"])).size
-            return json_reply({"id": id, "object": "response", "deleted": True})
-        return None
+            return json_reply({"id": self.response["id"], "object": "response", "deleted": True})
+        streams = ("stream", "true") in parse_qsl(request.query)
+        return reply_with(ResponsesWire(), {"stream": streams}, self.response)
 
-    def spell_out(self, tenant: str, fields: Fields) -> Fields:
-        """Returns the request without our ids. One that is no longer kept is left as it is."""
-        given = _input_items(fields)
-        earlier = self._items(tenant, fields.get("previous_response_id"))
-        items = list(earlier or ())
-        for item in given:
-            items += (_is_reference(item) and self._items(tenant, item["id"])) or [item]
-        items = [_without_our_id(item) for item in items]
-        if items == given:
-            return fields
-        rest = {k: v for k, v in fields.items() if k != "previous_response_id" or not earlier}
-        return rest | {"input": items}
 
-    def _items(self, tenant: str, id: Any) -> list[Any] | None:
-        return kept.items if (kept := self._kept.get((tenant, id))) else None
+def response_named(request: Incoming) -> str | None:
+    """Returns the id of our response that a request retrieves or deletes, if it does."""
+    route, _, id = request.path.rpartition("/")
+    is_for_one = request.method in ("GET", "DELETE") and route.endswith("/responses")
+    return id if is_for_one and _response_of(id) == id else None
+
+
+def responses_needed(fields: Fields) -> set[str]:
+    """Returns the ids of our responses that `spell_out` needs for a request."""
+    ids = [item["id"] for item in _input_items(fields) if _is_reference(item)]
+    return set(filter(None, map(_response_of, [fields.get("previous_response_id"), *ids])))
+
+
+def spell_out(fields: Fields, kept: Mapping[str, KeptResponse]) -> Fields:
+    """Returns the request without our ids. One that is not in `kept` is left as it is."""
+
+    def in_full(item: Fields) -> Fields:
+        found = kept.get(_response_of(item["id"]) or "") if _is_reference(item) else None
+        output = found.response["output"] if found else ()
+        return next((ours for ours in output if ours["id"] == item["id"]), item)
+
+    given, earlier = _input_items(fields), kept.get(str(fields.get("previous_response_id")))
+    items = [*earlier.input, *earlier.response["output"]] if earlier else []
+    items = [_without_our_id(item) for item in (*items, *map(in_full, given))]
+    if items == given:
+        return fields
+    rest = {k: v for k, v in fields.items() if k != "previous_response_id" or not earlier}
+    return rest | {"input": items}
 
 
 def _without_our_id(item: Fields) -> Fields:
@@ -277,7 +255,7 @@ def _is_reference(item: Fields) -> bool:
 
 def _message_item(phase: str, text: str) -> dict[str, Any]:
     part = {"type": "output_text", "text": text, "annotations": []}
-    item = {"type": "message", "id": _new_id("msg"), "role": "assistant", "content": [part]}
+    item = {"type": "message", "role": "assistant", "content": [part]}
     return {**item, "phase": phase} if phase else item
 
 
@@ -303,8 +281,13 @@ def _divided_like(answer: Message, stored: Message) -> Message:
     return replace(answer, parts=(*parts, (last_phase, len(_BETWEEN_ITEMS.join(paragraphs)))))
 
 
-def _new_id(kind: str) -> str:
-    return f"{kind}{OURS}{uuid.uuid4().hex}"
+def _response_id(number: str) -> str:
+    return f"resp{OURS}{number}0000"
+
+
+def _response_of(id: Any) -> str | None:
+    """Returns the id of our response that this id names, or names an item of."""
+    return _response_id(found[1]) if (found := _OUR_ID.fullmatch(str(id))) else None
 
 
 def _as_messages(items: Sequence[Fields]) -> list[dict[str, Any]]:

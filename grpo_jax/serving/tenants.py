@@ -18,8 +18,9 @@ from grpo_jax.data import records
 from grpo_jax.data.records import json_values
 from grpo_jax.memory.records import digest
 from grpo_jax.reuse.credentials import KEY_NAME, Credential, HeaderRules, Standing, Verdict
-from grpo_jax.serving.http import Headers, ProxyError, memory_failed
-from grpo_jax.serving.ledger import Ledger, Workers
+from grpo_jax.serving.http import Headers, ProxyError
+from grpo_jax.serving.ledger import Ledger
+from grpo_jax.serving.workers import Workers
 from grpo_jax.types import InputError
 
 _MAX_UNWRITTEN = 100_000
@@ -124,14 +125,23 @@ class Keys:
         self._unwritten: dict[str, float] = {}
         self.are_checked = True  # A model of our own has no provider, and takes any key.
 
-    async def note(self, credential: Credential, verdict: Verdict | None, asked: float) -> None:
-        """Notes a verdict. A refusal is written at once, so that it outlasts a crash."""
+    async def note(
+        self,
+        credential: Credential,
+        verdict: Verdict | None,
+        asked: float,
+        was_doubted: bool = False,
+    ) -> None:
+        """Notes a verdict. One that changes a key's standing is written at once, for the others."""
         for mark, when in credential.marks_of(verdict, asked).items() if verdict else ():
             self._unwritten[mark] = max(when, self._unwritten.get(mark, 0.0))
         while len(self._unwritten) > _MAX_UNWRITTEN:  # Only while the ledger cannot be written.
             del self._unwritten[next(iter(self._unwritten))]
-        if verdict == "refused":
-            await self.write()
+        if verdict == "refused" or (verdict and was_doubted):
+            try:
+                await self.write(self._workers)
+            except Exception as error:
+                _log.warning("The provider's verdict on a key could not be stored yet: %r", error)
 
     def standing(self, credential: Credential, on_route: bool = True) -> Standing:
         """Returns what the provider last said. It reads the ledger, so call it in a worker."""
@@ -142,27 +152,19 @@ class Keys:
         written = self._ledger.verdicts(credential.marks)
         return credential.standing(lambda m: max(unwritten[m], written.get(m, 0.0)), on_route)
 
-    async def admit(self, credential: Credential) -> Standing:
+    def admit(self, credential: Credential) -> Standing:
         """Returns the standing, for a route that never asks the provider. Raises `ProxyError`."""
-        try:
-            standing = await self._workers.run(self.standing, credential, False)
-        except Exception as error:
-            _log.warning("A key could not be looked up: %r", error)
-            raise memory_failed() from None
+        standing = self.standing(credential, on_route=False)
         if standing == "refused":
             cause = "The provider has refused this key. It works again once a completion succeeds."
             raise ProxyError(401, "key_refused", cause)
         return standing
 
-    async def write(self) -> None:
-        """Moves the verdicts from RAM to the ledger, if it can be written."""
+    async def write(self, workers: Workers) -> None:
+        """Moves the verdicts from RAM to the ledger. If that fails, it raises and keeps them."""
         if not (verdicts := dict(self._unwritten)):
             return
-        try:
-            await self._workers.run(self._ledger.add_verdicts, verdicts)
-        except Exception as error:
-            _log.warning("The provider's verdicts on keys could not be stored yet: %r", error)
-            return
+        await workers.run(self._ledger.add_verdicts, verdicts)
         for mark, when in verdicts.items():
             if self._unwritten.get(mark) == when:
                 del self._unwritten[mark]

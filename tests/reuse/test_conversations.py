@@ -9,8 +9,9 @@ import pytest
 from starlette.responses import JSONResponse
 
 from grpo_jax.api import InputError, MemoryClient
-from grpo_jax.reuse.conversations import Conversations, Thread
+from grpo_jax.reuse.conversations import Conversations
 from grpo_jax.reuse.episodes import with_later_rounds
+from grpo_jax.reuse.links import Thread
 from grpo_jax.serving.tenants import Tenants
 from grpo_jax.types import Message
 from tests.providers.test_contract import connections, joined
@@ -45,7 +46,7 @@ class Front:
     def kinds(self):
         """Returns the kind of each stored round, by its answer."""
         entries = self.reuse.store.entries()
-        return {entry.payload["trajectory"]["answer"]: entry.kind for entry in entries}
+        return {entry.payload["trajectory"].get("answer"): entry.kind for entry in entries}
 
 
 class Chat:

@@ -8,9 +8,13 @@ import subprocess
 import sys
 
 import httpx
+import psutil
 import pytest
 
+from grpo_jax.experiments.benchmarks import fleet
 from grpo_jax.memory.store import Store
+from grpo_jax.serving.ledger import Ledger
+from tests import postgres
 from tests.serving.stack import MODEL, REPLAYED, Caller, command, eventually
 
 pytestmark = pytest.mark.slow
@@ -85,3 +89,33 @@ def test_it_survives_a_full_disk_obeys_the_switch_and_stops_cleanly(tmp_path, pr
     assert Store(tmp_path / "s").entries(query="Who has 3?")
     (tenant,) = rollout()["tenants"].values()
     assert tenant["live"]["calls_saved"] == 3 and rollout()["rollout"] == "off"
+
+
+def test_workers_share_a_port_are_replaced_and_end_with_their_parent(tmp_path, provider):
+    def listening():
+        return log.read_text().count('"listening"')
+
+    log, more = tmp_path / "log", ("--workers=2", "--rollout=100")
+    with command(log, *flags(tmp_path, provider), *more) as (process, caller):
+        caller = Caller(caller.url, connection="close")
+        eventually(lambda: listening() == 2)
+        for n in range(4):
+            caller.learn(f"Who has {n}?")
+            assert caller.ask(f"Who has {n}?") == REPLAYED
+        counted = 'requests_total{action="replay",status="200"} 12.0'
+        eventually(lambda: counted in caller.http.get("/metrics").text)
+        Ledger(tmp_path / "s").set_rollout("off")
+        psutil.Process(process.pid).children()[0].kill()
+        eventually(lambda: listening() == 3, 60)
+        assert Ledger(tmp_path / "s").rollout() == "off" and caller.ask("Hi") == ["bypass"]
+        process.kill()
+        eventually(lambda: log.read_text().count('"stopped"') == 2)
+    assert all(map(json.loads, log.read_text().splitlines()))
+
+
+def test_a_fleet_loses_no_rating_and_leaks_nothing_through_kills_and_a_crash():
+    postgres.shared()  # It skips if there is no PostgreSQL.
+    found = fleet.measure(kills=4, restarts=1)
+    assert found.items() >= {"kills": 4, "restarts": 1, "ratings_lost": 0}.items()
+    assert found["texts_crossed"] == 0 and found["ratings_acknowledged"] > 4
+    assert found["turns"].keys() >= {"regenerate", "bypass"} and "503" in found["ratings"]

@@ -1,7 +1,8 @@
-"""`forget` reaches what the proxy holds in RAM, and nothing of anybody else's."""
+"""`forget` reaches what the proxy holds beside the entries, and nothing of anybody else's."""
 
 import asyncio
 import contextlib
+import zlib
 
 from grpo_jax.memory.store import Store
 from tests.serving import stack
@@ -28,7 +29,9 @@ def test_an_open_episode_is_forgotten_with_its_later_turns(caller, tmp_path):
     ann, bo = map(caller.post, questions)
     forget(tmp_path, "Ann Lee")
     assert "Ann" not in str(caller.status())
-    assert "Ann" not in str(caller.service.episodes.held())
+    rows = caller.service.reuse.store.database.run("SELECT data FROM held")
+    held = b"".join(zlib.decompress(data) for (data,) in rows)
+    assert b"Ann" not in held and b"Bo" in held
     ann, bo = (caller.post(next_request(*pair)) for pair in zip(questions, (ann, bo), strict=True))
     assert [caller.rate(r.json()["id"]).status_code for r in (ann, bo)] == [404, 200]
     assert queries(caller) == {"Is 2 with Bo?"} and "Ann" not in str(caller.status())

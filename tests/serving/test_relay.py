@@ -181,7 +181,7 @@ def test_a_broken_or_stuck_memory_sends_requests_upstream(start, monkeypatch):
 
 def test_a_full_disk_degrades_to_pass_through_and_recovers(caller):
     caller.learn("Who has 1?")
-    databases = (caller.service.reuse.store._database, caller.service.ledger._database)
+    databases = (caller.service.reuse.store.database, caller.service.ledger.database)
     for database in databases:
         database.run("PRAGMA query_only = 1")
     assert caller.ask("Who has 1?") == 3 * ["bypass"]
