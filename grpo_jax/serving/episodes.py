@@ -6,13 +6,11 @@ seen itself, and keeps their turns in a backlog until they can be written.
 """
 
 import asyncio
-import collections
 import functools
 import json
 import logging
-import threading
 import time
-from collections.abc import Callable, Collection, Coroutine, Sequence
+from collections.abc import Coroutine
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -25,21 +23,16 @@ from grpo_jax.reuse.links import ReplyDigests, Thread, find_link
 from grpo_jax.reuse.requests import ChatRequest
 from grpo_jax.reuse.tracking import EpisodeState, Exchange, Round, may_repeat
 from grpo_jax.serving import drafts
+from grpo_jax.serving.backlog import Backlog, Job
 from grpo_jax.serving.ledger import Ledger, Receipt
 from grpo_jax.serving.workers import Workers
 from grpo_jax.types import Entry, Message
 
 _MAX_IN_RAM = 5000  # Replies, to follow conversations by while the database fails.
-_MAX_BACKLOG, _BACKLOG_SECONDS = 10_000, 3600  # Episodes.
-_MAX_BACKLOG_BYTES = 64 * 2**20  # Of the requests whose text waits in it.
-# A database that crashes loses its latest commits, since only ratings wait for the disk.
-_REPEATED_SECONDS = 3
 _MAX_CLAIMS = 8  # Tries at a link, which requests that are alike may take at the same moment.
 _TICK = 1e-6
 _FAILED = "memory_failed"
 _FORGOTTEN = "forgotten"  # In a receipt, in place of an entry's id. No store has such an entry.
-
-_Job = Callable[[], object]
 
 _log = logging.getLogger(__name__)
 
@@ -96,25 +89,6 @@ class OpenTurn:
         self.seen = self.round.replied
 
 
-@dataclass(eq=False)
-class _Unwritten:
-    """Holds the writes that one episode is waiting for, in order, and the aliases in them."""
-
-    repeated: collections.deque[_Job] = field(default_factory=collections.deque)
-    jobs: collections.deque[_Job] = field(default_factory=collections.deque)
-    writing: threading.Lock = field(default_factory=threading.Lock)
-    since: float = field(default_factory=time.monotonic)
-    aliases: set[str] = field(default_factory=set)
-    has_failed: bool = False
-    is_lost: bool = False
-
-    def write(self) -> None:
-        with self.writing:
-            while queue := self.repeated or self.jobs:
-                (job := queue[0])()
-                queue.remove(job)
-
-
 class Episodes:
     """Places requests in their conversations, and stores their turns. No request's method raises.
 
@@ -123,22 +97,21 @@ class Episodes:
       later: run the work that follows a reply.
 
     Attributes:
+      backlog: writes the turns.
       forgets: `Store.forgets` as it was last read.
     """
 
     def __init__(self, reuse: Reuse, ledger: Ledger, workers: Workers, later: Workers) -> None:
         self._reuse, self._ledger, self._workers, self._later = reuse, ledger, workers, later
         self._in_ram = Conversations(_MAX_IN_RAM)
-        self._backlog: dict[str, _Unwritten] = {}  # By the episode's id.
-        self._backlog_bytes, self.forgets = 0, reuse.store.forgets
-        self._written = collections.deque[tuple[float, OpenTurn, Sequence[_Job]]]()
+        self.backlog, self.forgets = Backlog(workers, later), reuse.store.forgets
         self._unanswered = Recent[None](_MAX_IN_RAM)  # The ids of rounds that it has left open.
         self._tasks: set[asyncio.Task[None]] = set()
 
     async def begin(self, tenant: str, thread: Thread, conversation_id: str) -> OpenTurn:
         """Returns a request's place in its conversation."""
-        is_behind = any(unwritten.has_failed for unwritten in self._backlog.values())
-        if is_behind and (unwritten := self._backlog.get(self._in_ram.episode_of(thread))):
+        backlog = self.backlog
+        if backlog.is_behind and (unwritten := backlog.of(self._in_ram.episode_of(thread))):
             turn = OpenTurn(tenant, thread, self._in_ram.follow(thread), is_lost=unwritten.is_lost)
         else:
             try:
@@ -155,9 +128,8 @@ class Episodes:
 
         Returns None once the backlog holds too much text. `size` is the request's, in bytes.
         """
-        if self._backlog_bytes + size > _MAX_BACKLOG_BYTES:
+        if not self.backlog.make_room(size):
             return None
-        self._backlog_bytes += size
         if (episode := turn.round.episode).since is None:
             # If its beginning cannot be looked up, any forget may have come after it.
             episode.since = 0 if turn.is_lost and turn.thread.replies else self.forgets
@@ -190,7 +162,7 @@ class Episodes:
         await self._run(turn, write)
         return True
 
-    async def claim(self, turn: OpenTurn, id: str, *first: _Job) -> bool:
+    async def claim(self, turn: OpenTurn, id: str, *first: Job) -> bool:
         """Returns whether a completion's id is new to the tenant. If so, it names the round."""
         alias, is_new = alias_of(turn.tenant, id), []
 
@@ -217,36 +189,6 @@ class Episodes:
         else:
             self._unanswered.keep(turn.round.id, None)
 
-    def repeat_latest(self) -> None:
-        """Puts the latest writes back in the backlog, since the database may have crashed."""
-        while self._written:
-            _, turn, jobs = self._written.pop()
-            unwritten = self._backlog.setdefault(turn.round.episode.id, _Unwritten())
-            unwritten.repeated.extendleft(reversed(jobs))
-            unwritten.aliases.update(turn.aliases)
-            unwritten.has_failed = True
-
-    async def catch_up(self, id: str, aliases: Collection[str]) -> None:
-        """Writes the backlog of the episode that has this id or an alias. Raises if it cannot."""
-        for episode, unwritten in list(self._backlog.items()):
-            if episode == id or not unwritten.aliases.isdisjoint(aliases):
-                await self._drain(episode, unwritten, self._workers)
-
-    async def write_backlog(self) -> None:
-        """Writes the turns that could not be written before. Raises if one still cannot."""
-        while self._written and self._written[0][0] < time.monotonic() - _REPEATED_SECONDS:
-            self._written.popleft()
-        for episode, unwritten in list(self._backlog.items()):
-            if time.monotonic() - unwritten.since > _BACKLOG_SECONDS:
-                self._backlog.pop(episode, None)
-            elif unwritten.has_failed:
-                try:
-                    await self._drain(episode, unwritten, self._later)
-                finally:  # It goes to the back, so that it cannot keep the others waiting.
-                    if left := self._backlog.pop(episode, None):
-                        self._backlog[episode] = left
-        self._backlog_bytes = 0
-
     async def close(self) -> None:
         """Writes what is left, and makes entries of the rounds that this process has left open."""
 
@@ -256,7 +198,7 @@ class Episodes:
 
         await asyncio.gather(*self._tasks)
         try:
-            await self.write_backlog()
+            await self.backlog.retry()
             await self._later.run(promote, list(self._unanswered))
         except Exception as error:
             _log.warning("The last turns could not be stored: %r", error)
@@ -290,30 +232,13 @@ class Episodes:
         began = max(time.time(), stored.touched + _TICK)  # Hosts' clocks may differ.
         return OpenTurn(tenant, thread, round, began, is_stored=round.id in rounds)
 
-    async def _run(self, turn: OpenTurn, *jobs: _Job, alias: str = "") -> None:
+    async def _run(self, turn: OpenTurn, *jobs: Job, alias: str = "") -> None:
         """Writes after all that the episode is waiting for, or else joins the backlog."""
-        episode = turn.round.episode.id
-        unwritten = self._backlog.setdefault(episode, _Unwritten())
-        unwritten.jobs += jobs
-        unwritten.aliases.update(turn.aliases, [alias])
-        unwritten.is_lost |= turn.is_lost
-        if len(self._backlog) > _MAX_BACKLOG:
-            del self._backlog[next(iter(self._backlog))]
         try:
-            await self._drain(episode, unwritten, self._workers)
+            aliases = [*turn.aliases, alias]
+            await self.backlog.write(turn.round.episode.id, jobs, aliases, turn.is_lost)
         except Exception as error:
             self._warn("A turn could not be stored yet", error)
-        else:
-            self._written.append((time.monotonic(), turn, jobs))
-
-    async def _drain(self, episode: str, unwritten: _Unwritten, workers: Workers) -> None:
-        try:
-            await workers.run(unwritten.write)
-        except BaseException:
-            unwritten.has_failed = True
-            raise
-        if not (unwritten.repeated or unwritten.jobs) and self._backlog.get(episode) is unwritten:
-            del self._backlog[episode]
 
     def _write(
         self,
@@ -362,8 +287,10 @@ class Episodes:
             return None
         exchange.episode.add_entry(entry.id)
         if reply.action == "regenerate" and exchange.decision.code != _FAILED:
-            with reuse.store.as_of_now():
+            try:
                 reuse.learn(exchange)
+            except Exception as error:
+                _log.warning("A turn could not be learned from: %r", error)
         if not reply.tool_calls and not (turn.entry and turn.entry.id == entry.id):
             reuse.note_given_twice(entry)
             turn.entry = entry

@@ -59,7 +59,7 @@ async def take_feedback(service: Service, tenant: Tenant, fields: Fields | None)
     aliases = [alias_of(tenant.name, name) for name in names]
     not_stored = memory_failed("The rating was not stored. Send it again.")
     try:
-        await service.episodes.catch_up(given.id, aliases)
+        await service.episodes.backlog.catch_up(given.id, aliases)
         receipts = await service.workers.run(_rate, service, tenant, given, aliases)
     except ProxyError:
         raise

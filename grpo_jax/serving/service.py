@@ -72,7 +72,7 @@ class Service:
             while True:
                 await asyncio.sleep(_PROBE_SECONDS)
                 if (rollout := await self.breaker.probe(self.ledger.rollout)) is None:
-                    self.episodes.repeat_latest()
+                    self.episodes.backlog.repeat_latest()
                 else:
                     self._roll_out(rollout)
                 self.update_gauges()
@@ -90,7 +90,7 @@ class Service:
         await asyncio.gather(
             watch(),
             repeat("Storing the verdicts on keys", _TASK_SECONDS, lambda: self.keys.write(later)),
-            repeat("Storing the backlog", _TASK_SECONDS, self.episodes.write_backlog),
+            repeat("Storing the backlog", _TASK_SECONDS, self.episodes.backlog.retry),
             repeat("Storing the figures", _TASK_SECONDS, lambda: self.figures.write(later)),
             repeat("Storing quiet rounds", 2 * _TASK_SECONDS, lambda: later.run(self._sweep)),
             repeat("Deleting old rows", _TRIM_SECONDS, lambda: later.run(self._trim)),
