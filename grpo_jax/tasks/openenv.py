@@ -30,8 +30,14 @@ from grpo_jax.tasks.own.environment import load_task_file
 from grpo_jax.tasks.own.rows import read_rows
 from grpo_jax.tasks.own.users import row_of
 from grpo_jax.tasks.suite import Suite, split_sizes
-from grpo_jax.text import masked, printable, replace_surrogates, require_unmasked
-from grpo_jax.tools.functions import ToolError, as_json, bounded_result, no_such_tool
+from grpo_jax.text import printable, replace_surrogates, require_unmasked
+from grpo_jax.tools.functions import (
+    ToolError,
+    as_json,
+    bounded_result,
+    log_first_error,
+    no_such_tool,
+)
 from grpo_jax.tools.openenv_client import Connection, OpenEnvServer, Outcome, Refused, Split
 from grpo_jax.types import (
     Conversation,
@@ -215,7 +221,7 @@ class OpenEnv:
     text_field: str
     seconds: float
     characters: int
-    has_raised: set[str] = field(default_factory=set)  # The tools whose error has been logged.
+    have_failed: set[str] = field(default_factory=set)  # The tools whose error has been logged.
 
     @contextlib.asynccontextmanager
     async def open(self, task: Task) -> AsyncIterator[Session]:
@@ -262,7 +268,7 @@ class _Session:
             outcome = await self.connection.ask("step", action)
         except Refused as refused:
             if refused.details.get("code") != "VALIDATION_ERROR":
-                self._log_first(call, str(refused))
+                log_first_error(self.environment.have_failed, call, refused)
             raise
         self.total, self.is_done = self.total + (outcome.reward or 0), outcome.done
         if not self.environment.is_mcp:
@@ -270,19 +276,9 @@ class _Session:
         if error := outcome.observation.get("error"):
             error = error if isinstance(error, dict) else {"message": error}
             if error.get("error_type") != "invalid_args":
-                self._log_first(call, str(error.get("message")))
+                log_first_error(self.environment.have_failed, call, error.get("message"))
             raise ToolError(error.get("message"))
         return _tool_text(outcome)
-
-    def _log_first(self, call: ToolCall, error: str) -> None:
-        if call.name not in self.environment.has_raised:
-            self.environment.has_raised.add(call.name)
-            told = printable(masked(f"{call.name} {call.arguments}: {error}")[:500])
-            _log.warning("%s failed on %s. Later errors are only counted.", self._name, told)
-
-    @property
-    def _name(self) -> str:
-        return self.environment.server.name
 
 
 def _shown(outcome: Outcome, metadata: bool = False) -> str:

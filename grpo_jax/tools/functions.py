@@ -169,6 +169,17 @@ def _log_first_exception(name: str, arguments: str, error: Exception) -> None:
     )
 
 
+def log_first_error(have_failed: set[str], call: ToolCall, error: object) -> None:
+    """Logs the error of a server's tool, unless that is in `have_failed`, to which it is added."""
+    if call.name not in have_failed:
+        have_failed.add(call.name)
+        _log.warning(
+            "The tool %s failed on the arguments %s: %s. Later errors are only counted, in "
+            "tool_errors. Its server's log may have the traceback.",
+            *(printable(masked(str(x))[:_SHOWN_CHARS]) for x in (call.name, call.arguments, error)),
+        )
+
+
 def as_json(value: Any) -> str:
     """Returns `value` as JSON, with any dataclasses, dates and sets as pydantic writes them."""
     return json.dumps(value, ensure_ascii=False, default=pydantic_core.to_jsonable_python)

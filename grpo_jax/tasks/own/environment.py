@@ -30,9 +30,11 @@ from grpo_jax.tasks.own.scoring import LOST_STATE
 from grpo_jax.tasks.own.users import User, find_user, next_message, row_of
 from grpo_jax.tools.functions import (
     FunctionTool,
+    ToolError,
     as_json,
     bounded_result,
     distinct_names,
+    log_first_error,
     no_such_tool,
 )
 from grpo_jax.types import (
@@ -191,7 +193,7 @@ def _work(jobs: queue.SimpleQueue[_Job | None]) -> None:
             try:
                 future.set_result(function())
             except (SystemExit, StopIteration) as error:  # Neither can pass through asyncio.
-                future.set_exception(RuntimeError(repr(error)))
+                future.set_exception(RuntimeError(repr(error)).with_traceback(error.__traceback__))
             except BaseException as error:
                 future.set_exception(error)
 
@@ -235,7 +237,7 @@ async def _held(coroutine: Coroutine[Any, Any, Any]) -> Any:
     except (SystemExit, asyncio.CancelledError) as error:
         if (task := asyncio.current_task()) and task.cancelling():
             raise
-        raise RuntimeError(repr(error)) from None
+        raise RuntimeError(repr(error)).with_traceback(error.__traceback__) from None
 
 
 class OwnEnvironment:
@@ -248,7 +250,7 @@ class OwnEnvironment:
         self.seconds, self.characters, self.loop = seconds, characters, _SideLoop()
         self.functions = {function.spec.name: function for function in module.tools}
         tools = [*(function.spec for function in module.tools), *(server.tools if server else ())]
-        self.names = distinct_names(tools)
+        self.names, self.have_failed = distinct_names(tools), set[str]()
         if not module.agent and (unknown := sorted(set(module.replayable) - set(self.names))):
             raise InputError(f"REPLAYABLE_TOOLS names {unknown[0]!r}, which is not a tool.")
         self.tools = tuple(replace(t, replayable=t.name in module.replayable) for t in tools)
@@ -314,7 +316,11 @@ class OwnSession:
                 call.arguments, supplied, self._thread.run, environment.loop.run
             )
         if environment.server and call.name in environment.names:
-            return await environment.server.call(call.name, call.arguments)
+            try:
+                return await environment.server.call(call.name, call.arguments)
+            except ToolError as error:
+                log_first_error(environment.have_failed, call, error)
+                raise
         raise no_such_tool(environment.names)
 
     async def _hook(self, name: str, function: Callable[[], Any]) -> Any:
