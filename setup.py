@@ -49,7 +49,7 @@ setup(
         "numpy",
         "openai",
         "openpyxl",
-        "optax>=0.2.6",
+        "optax>=0.2.9",  # Colab has 0.2.7, which JAX 0.10 cannot import.
         "orbax-checkpoint>=0.12",
         "pandas",
         "prometheus-client",
