@@ -12,5 +12,7 @@ def get_config(variant: str = "") -> ConfigDict:
     config.data.name = "own"
     config.agent.update(max_turns=6, max_tokens=96)
     config.grpo.steps, config.eval.every = 30, 10
+    # Granite takes smaller steps than SmolLM2. At 2e-4, one update changed which tool it calls.
+    config.optimizer.learning_rate, config.warm_start.learning_rate = 5e-5, 2e-4
     config.warm_start.demonstrations = 0  # No rule can write them. See `warm_start.kind`.
     return base.variant(config, variant)
