@@ -106,7 +106,7 @@ def told(episode):
 )
 def test_one_success_is_enough(stored, query, wanted, within):
     played = guesses([solved(*stored)], query)
-    assert wanted in map(told, played[:within])
+    assert wanted in [told(episode) for episode in played[:within]]
     answered = [repr(told(episode)) for episode in played if episode.status == "answered"]
     assert len(set(answered)) == len(answered)
 

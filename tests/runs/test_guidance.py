@@ -182,6 +182,48 @@ def test_memory_tries_a_tool_with_side_effects_only_when_allowed(may_write, capl
     assert ("guidance_may_write" in caplog.text) != may_write
 
 
+OWN_AGENT = """
+import json, openai
+
+def agent(row, endpoint):
+    client = openai.OpenAI(base_url=endpoint.base_url, api_key=endpoint.api_key)
+    tools = [{"type": "function", "function": {"name": "get_stock", "parameters": {}}}]
+    messages = [{"role": "user", "content": f"Be brief. {row['prompt']}"}]
+    while True:
+        asked = client.chat.completions.create(model=endpoint.model, messages=messages, tools=tools)
+        if not (reply := asked.choices[0].message).tool_calls:
+            return reply.content
+        (call,) = reply.tool_calls
+        result = f"left: {json.loads(call.function.arguments)['item']}7"
+        messages += [reply, {"role": "tool", "tool_call_id": call.id, "content": result}]
+"""
+
+
+@pytest.mark.slow
+def test_a_logged_conversation_guides_the_users_own_agent(tmp_path):
+    rows = ({"prompt": f"How many of item {n}?", "reference": f"{n}7"} for n in range(100, 130))
+    call = {"id": "1", "type": "function"}
+    call["function"] = {"name": "get_stock", "arguments": '{"item": 55}'}
+    logged = [
+        {"role": "user", "content": "Is item 55 in stock?"},
+        {"role": "assistant", "tool_calls": [call]},
+        {"role": "tool", "tool_call_id": "1", "content": "left: 557"},
+        {"role": "assistant", "content": "557"},
+    ]
+    files = {
+        "data.task_file": ("task.py", OWN_AGENT),
+        "data.path": ("rows.jsonl", "\n".join(map(json.dumps, rows))),
+        "warm_start.path": ("log.jsonl", json.dumps({"messages": logged})),
+    }
+    for name, text in files.values():
+        (tmp_path / name).write_text(text)
+    config = api.load_config("own:smoke", {k: str(tmp_path / x) for k, (x, _) in files.items()})
+    suite = build_suite(config)
+    found = asyncio.run(writer_of(config, suite).write_many(suite.train[:2]))
+    assert [guide.answer for guide, _ in found] == [task.reference for task in suite.train[:2]]
+    assert all(len(guide.turns) == 2 for guide, _ in found)
+
+
 def test_bad_settings_name_their_fix(tmp_path):
     with pytest.raises(InputError, match="demonstrations, memory"):
         api.load_config("quickstart", {"grpo.guidance": "yes"})

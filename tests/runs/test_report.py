@@ -24,7 +24,8 @@ def episode(success, **more):
 
 
 def scores(outcomes, prompt="?"):
-    groups = [Group((Task(str(i), prompt),), ((episode(x),),)) for i, x in enumerate(outcomes)]
+    episodes = enumerate(episode(x, reward=x) for x in outcomes)
+    groups = [Group((Task(str(i), prompt),), ((found,),)) for i, found in episodes]
     return evaluation.summarise(groups)
 
 

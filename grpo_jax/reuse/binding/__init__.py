@@ -13,6 +13,8 @@ Every choice has a cost, and the cheapest untried episode comes next. The search
 tools and their results. It learns nothing from the verifier, which only says when to stop.
 """
 
+import collections
+import functools
 import heapq
 import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -40,9 +42,12 @@ from grpo_jax.types import Message, Options, Tool
 _OTHER_RESULT, _OTHER_LABEL, _OTHER_ROW = 1.5, 2.0, 0.6
 _ASKED_FOR = -0.3  # In place of `_OTHER_LABEL`, if the query names that label and not the stored.
 _SPLIT_ROW = 1.5  # For two values that stood in one row, and now do not.
+# For each failed episode that made the same first calls, and for each that called the same tools.
+# Without these, one wrong guess and all its variations would use up the tries.
+_SAME_CALLS, _SAME_TOOLS = 0.2, 0.1
 _NEARER = 0.05  # It breaks ties in favour of later results and earlier rows.
 
-_MAX_VALUES, _MAX_TURNS = 8, 12  # The alternatives for one hole, and for one turn.
+_MAX_VALUES, _MAX_TURNS = 12, 16  # The alternatives for one hole, and for one turn.
 _MAX_FIELDS, _MAX_FIELD_CHARS = 12, 2000  # How much text is searched for a part of a field.
 
 _GIVE_UP = Message("assistant", truncated=True)  # It ends the episode as one that did not finish.
@@ -63,7 +68,12 @@ class _Node:
     binding: Binding = field(compare=False)
     turns: tuple[Turn, ...] = field(compare=False)
 
-    @property
+    @functools.cached_property
+    def tools(self) -> tuple[tuple[str, ...], ...]:
+        """Returns the tools that the binding's solution calls in each turn."""
+        return tuple(turn.tools for turn in self.binding.solution.turns)
+
+    @functools.cached_property
     def key(self) -> tuple[Any, ...]:
         """Returns what nodes with the same turns share."""
         return tuple((isinstance(turn, str), turn_key(turn)) for turn in self.turns)
@@ -85,7 +95,8 @@ class Search:
         self._binder, self._query, self._may_call = binder, query, may_call
         self._asked = set(words(query))
         self._tools: dict[str, Tool] | None = None
-        self._heap: list[_Node] = []
+        self._open: list[_Node] = []
+        self._tried = collections.Counter[Any]()
         self._numbers = itertools.count()
         self._node: _Node | None = None
         self._played: dict[Any, Sequence[CallResult]] = {}  # All results so far, by a node's key.
@@ -95,7 +106,10 @@ class Search:
         self, messages: Sequence[Message], tools: Sequence[Tool], options: Options
     ) -> Message:
         """Returns the next turn of the present guess, or gives the episode up."""
-        if (episode := own_episode(self._query, messages)) is None or episode.reply is not None:
+        asked = max((i for i, message in enumerate(messages) if message.role == "user"), default=0)
+        is_follow_up = any(message.action == "adapt" for message in messages[:asked])
+        episode = own_episode(self._query, messages[asked:])
+        if is_follow_up or episode is None or episode.reply is not None:
             return _GIVE_UP
         depth = len(episode.steps)
         if not depth:
@@ -105,8 +119,7 @@ class Search:
             self._played[self._node.key] = episode.results
             following = sorted(self._following(self._node, episode.results))
             self._node = following[0] if following else None
-            for other in following[1:]:
-                heapq.heappush(self._heap, other)
+            self._open += following[1:]
         if self._node is None or depth >= len(self._node.turns):
             return _GIVE_UP
         if isinstance(turn := self._node.turns[depth], str):
@@ -118,15 +131,23 @@ class Search:
         if self._tools is None:
             self._tools = {tool.name: tool for tool in tools if self._may_call(tool)}
             for binding in self._binder.bindings(self._query, self._tools):
-                self._heap += self._following(_Node(binding.cost, 0, binding, ()), ())
-            heapq.heapify(self._heap)
-        while self._heap:
-            node = heapq.heappop(self._heap)
+                self._open += self._following(_Node(binding.cost, 0, binding, ()), ())
+
+        def fatigue(node: _Node) -> float:
+            return _SAME_CALLS * self._tried[node.key[0]] + _SAME_TOOLS * self._tried[node.tools]
+
+        heap = sorted((node.cost + fatigue(node), node) for node in self._open)
+        found = None
+        while heap and not found:
+            _, node = heapq.heappop(heap)
             if node.key not in self._played:
-                return node
-            for following in self._following(node, self._played[node.key]):
-                heapq.heappush(self._heap, following)
-        return None
+                found = node
+                self._tried.update([node.key[0], node.tools])
+            else:
+                for following in self._following(node, self._played[node.key]):
+                    heapq.heappush(heap, (following.cost + fatigue(following), following))
+        self._open = [node for _, node in heap]
+        return found
 
     def _following(self, node: _Node, results: Sequence[CallResult]) -> Iterator[_Node]:
         """Yields the ways to write the next turn. There is none after an answer or an error."""
@@ -184,7 +205,7 @@ class Search:
         cost = _OTHER_RESULT * (now.result != stored.result) + _OTHER_ROW * (now.row != stored.row)
         if now.label == stored.label:
             return cost
-        is_asked_for = self._is_named(now.label) and not self._is_named(stored.label)
+        is_asked_for = stored.label and self._is_named(now.label) > self._is_named(stored.label)
         return cost + (_ASKED_FOR if is_asked_for else _OTHER_LABEL)
 
     def _is_named(self, label: str) -> bool:

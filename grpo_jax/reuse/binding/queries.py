@@ -17,10 +17,13 @@ from grpo_jax.types import Tool
 _WORDING_COST = 5.0  # For a solution whose wording has nothing in common with the query's.
 _CHANGE_COST = 1.5  # For leaving out an optional argument that the solution gave, or adding one.
 _KNOWN_GAIN = 2.0  # For a value that the argument has had.
-_NAMED_GAIN = 2.0  # For a value that follows the argument's name, or starts with it.
+_NAMED_GAIN = 3.0  # For a value that follows the argument's name, or starts with it.
 
 _MAX_SOLUTIONS, _MAX_PER_OUTLINE = 16, 2
-_MAX_SPANS, _MAX_BINDINGS = 10, 10  # For one slot, and for one solution.
+_MAX_SPANS, _MAX_BINDINGS = 10, 16  # For one slot, and for one solution.
+_SAME_SLOTS_COST = 0.5
+
+_Partial = tuple[float, tuple[tuple[Slot, Span], ...]]  # A cost, and the slots filled so far.
 
 
 @dataclass(frozen=True)
@@ -69,7 +72,7 @@ class Binder:
         query, ranked = read_query(text), dict[str, list[tuple[float, Span]]]()
         for distance, solution in self._nearest(query, tools):
             widened, needs = _with_all_arguments(solution, tools)
-            beam: list[tuple[float, tuple[tuple[Slot, Span], ...]]] = [(distance, ())]
+            beam: list[_Partial] = [(distance, ())]
             for slot, to_fill, to_skip in needs:
                 if (name := _name(slot.label)) not in ranked:
                     ranked[name] = self._ranked_spans(query, name)
@@ -80,7 +83,7 @@ class Binder:
                     for own, span in ranked[name]
                     if not any(span.overlaps(other) for _, other in taken)
                 ]
-                beam = heapq.nsmallest(_MAX_BINDINGS, [*skipped, *filled])
+                beam = _varied([*skipped, *filled])
             for cost, taken in beam:
                 values = {slot: query.spell(span) for slot, span in taken}
                 absent = {need.slot for need in needs} - values.keys()
@@ -124,6 +127,16 @@ class Binder:
         return heapq.nsmallest(_MAX_SPANS, found)
 
 
+def _varied(partials: Sequence[_Partial]) -> list[_Partial]:
+    """Returns the cheapest, but not only those that fill the same slots in ever worse ways."""
+    ranked, cheaper = [], collections.Counter[Hashable]()
+    for cost, taken in sorted(partials):
+        slots = tuple(slot for slot, _ in taken)
+        ranked.append((cost + _SAME_SLOTS_COST * cheaper[slots], (cost, taken)))
+        cheaper[slots] += 1
+    return [partial for _, partial in heapq.nsmallest(_MAX_BINDINGS, ranked)]
+
+
 def _name(label: str) -> str:
     """Returns the argument's own name in a span's label, such as `city` in `+book.from.city`."""
     return next(key for key in reversed(label.split(".")) if not key.isdecimal())
@@ -158,7 +171,7 @@ def _with_all_arguments(
                     if slot in needs and uses[slot] == 1:
                         needs[slot] = _Need(slot, 0, _CHANGE_COST)
         turns.append(replace(turn, parts=_in_schema_order(parts, turn, tools)))
-    return replace(solution, turns=tuple(turns)), list(needs.values())
+    return replace(solution, turns=tuple(turns)), sorted(needs.values(), key=lambda x: x.to_skip)
 
 
 def _is_text(described: object) -> bool:

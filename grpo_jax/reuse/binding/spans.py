@@ -7,6 +7,7 @@ surprise, and a cost below 0 is evidence for the span.
 
 import difflib
 import functools
+import itertools
 import re
 import statistics
 from collections.abc import Iterator, Sequence
@@ -18,13 +19,18 @@ from scipy import sparse
 from grpo_jax import seeds
 from grpo_jax.reuse.steps import Query, Span, fold
 
-_SHAPE_COST = 3.0  # For a shape that has nothing in common with the example's.
+_SHAPE_COST = 4.0  # For a shape that has nothing in common with the example's.
 _EDGE_COST = 1.0  # For each end at which the span has punctuation and the example has none.
+_DIGITS_COST = 1.5  # For a span without a digit, where the example has one.
 _NEIGHBOUR_GAIN = 0.5  # For each neighbouring token that is the example's.
 _SPARE_TOKENS = 5  # How much longer than the longest example a value may be.
 
+_USUAL_SHAPES = ("a", "A", "0", "aa", "AA", "A0", "U0")
+_NO_CASE = str.maketrans("AU", "aa")
+
 _NEIGHBOURS = 12
 _MAX_PROMPTS, _MAX_PROMPT_CHARS = 4000, 2000
+_DOUBT = 0.2  # An undecided vote, which prevails where no prompt is near. A twin's vote is 1.
 _RARITY_WEIGHT = 3.0
 
 
@@ -33,7 +39,8 @@ class Look:
     """Describes a value without holding it.
 
     Attributes:
-      shape: one character for each token, as in "0-0-0" for a date or "AA" for a name.
+      shape: its signs, with "0" for a number and "a", "A" or "U" for a word by its case. A date is
+        "0-0-0", and a name "AA".
       before: a short hash of the token before the value.
       after: the same for the token after it.
     """
@@ -53,26 +60,30 @@ def look_of(text: Query, start: int, end: int) -> Look:
 def spans_like(text: Query, examples: Sequence[Look]) -> Iterator[tuple[float, int, int]]:
     """Yields each span's cost, start and end. Without examples, any short span will do."""
     longest = max((len(example.shape) for example in examples), default=0) + _SPARE_TOKENS
-    shapes = tuple(sorted({example.shape for example in examples})) or ("a", "A", "0")
+    shapes = tuple(sorted({example.shape for example in examples})) or _USUAL_SHAPES
     befores, afters = {x.before for x in examples}, {x.after for x in examples}
-    whole = "".join(map(_shape_of, text.tokens))
+    parts = list(map(_shape_of, text.tokens))
     hashes = [*map(_hashed, text.folded), _hashed("")]  # The last also stands before the first.
-    for start in range(len(whole)):
-        for end in range(start + 1, min(start + longest, len(whole)) + 1):
-            if not any(map(str.isalnum, whole[start:end])):
-                continue
-            matches = (hashes[start - 1] in befores) + (hashes[end] in afters)
-            yield _shape_cost(whole[start:end], shapes) - _NEIGHBOUR_GAIN * matches, start, end
+    for start in range(len(parts)):
+        for end, shape in enumerate(
+            itertools.accumulate(parts[start : start + longest]), start + 1
+        ):
+            if any(map(str.isalnum, shape)):
+                matches = (hashes[start - 1] in befores) + (hashes[end] in afters)
+                yield _shape_cost(shape, shapes) - _NEIGHBOUR_GAIN * matches, start, end
 
 
 @functools.lru_cache(65_536)
 def _shape_of(token: str) -> str:
-    """Returns "0" for a number, "X" for a code, "A" or "a" for a word, or else the sign itself."""
-    if not re.match(r"\w", token):
-        return token
-    if any(map(str.isdigit, token)):
-        return "X" if any(map(str.isalpha, token)) else "0"
-    return "A" if token[0].isupper() else "a"
+    """Returns a token's part of a `Look.shape`. All long codes, such as hashes, share one."""
+
+    def kind(run: re.Match[str]) -> str:
+        if run[0][0].isdigit():
+            return "0"
+        return "U" if run[0][1:].isupper() else "A" if run[0][0].isupper() else "a"
+
+    shape = re.sub(r"\d[\d.,]*|[^\W\d]+", kind, token)
+    return shape if len(shape) <= 3 else "U0U"
 
 
 @functools.lru_cache(65_536)
@@ -86,8 +97,10 @@ def _shape_cost(shape: str, examples: tuple[str, ...]) -> float:
 
     def cost(example: str) -> float:
         edges = sum(not shape[i].isalnum() and shape[i] != example[i] for i in (0, -1))
-        alike = difflib.SequenceMatcher(None, shape, example, autojunk=False).ratio()
-        return _SHAPE_COST * (1 - alike) + _EDGE_COST * edges
+        pairs = (shape, example), (shape.translate(_NO_CASE), example.translate(_NO_CASE))
+        alike = statistics.fmean(difflib.SequenceMatcher(None, *pair).ratio() for pair in pairs)
+        lacks_digits = "0" in example and "0" not in shape
+        return _SHAPE_COST * (1 - alike) + _EDGE_COST * edges + _DIGITS_COST * lacks_digits
 
     return min(map(cost, examples))
 
@@ -129,8 +142,9 @@ class Prompts:
         overlaps[overlaps == 1] = 0  # The query itself.
         nearest = np.argsort(-overlaps, kind="stable")[:_NEIGHBOURS]
         votes = overlaps[nearest] ** 2
-        shares = dict(zip(known, votes @ has[nearest].toarray() / (votes.sum() or 1), strict=True))
-        return [1 - float(shares.get(token, 0)) for token in query.folded]
+        having = dict(zip(known, (votes @ has[nearest].toarray()).tolist(), strict=True))
+        total = float(votes.sum()) + _DOUBT
+        return [1 - (having.get(token, 0) + _DOUBT / 2) / total for token in query.folded]
 
 
 class ValueEvidence:
