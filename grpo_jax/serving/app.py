@@ -18,6 +18,7 @@ from typing import Any
 
 import jax
 import prometheus_client
+import psutil
 import threadpoolctl
 import uvicorn
 from fastapi import FastAPI, Request, Response
@@ -44,7 +45,7 @@ _FEEDBACK = re.compile(r"(/openai)?(/v1)?(/deployments/[^/]+)?/feedback")  # As 
 _GRACE_SECONDS = 20
 _KEEP_ALIVE_SECONDS = 75  # Longer than clients keep a connection, so none is closed under one.
 _SWITCH_SECONDS = 0.0005  # At Python's 5 ms, each step of a request would wait behind training.
-_FULL_COLLECTION_SECONDS = 900
+_FULL_COLLECTION_SECONDS, _FULL_COLLECTION_GROWTH = 900, 1.25
 
 _log = logging.getLogger(__name__)
 
@@ -228,15 +229,20 @@ def run(app: FastAPI, listener: socket.socket, has_token: bool) -> None:
 
 
 def _collect_rarely() -> None:
-    """Moves full garbage collections to a timer, since each stops all requests for up to 0.5 s.
+    """Puts off full garbage collections, since each stops all requests for up to 0.5 s.
 
-    Python would start one whenever the heap has grown by a quarter, as it does in each training.
+    Python would start one in each training, which makes many objects and then frees them. Here one
+    runs only when the process has really grown, so a proxy with flat memory has none.
     """
 
     def collect() -> None:
+        process = psutil.Process()
+        collected_at = process.memory_info().rss
         while True:
             time.sleep(_FULL_COLLECTION_SECONDS)
-            gc.collect()
+            if (size := process.memory_info().rss) > _FULL_COLLECTION_GROWTH * collected_at:
+                gc.collect()
+                collected_at = size
 
     gc.freeze()  # What was imported need never be looked at.
     gc.set_threshold(*gc.get_threshold()[:2], 2**30)
