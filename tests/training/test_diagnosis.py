@@ -197,4 +197,5 @@ def test_a_run_without_a_gradient_stops_is_kept_and_goes_on_only_if_told(tmp_pat
         assert len(run.trajectories(step=5)) == 4
     assert caplog.text.count("Step 1: No gradient.") == 1
     summary = train(0)
-    assert summary["steps_without_gradient"] == 6 and len(summary["warnings"]) == 2
+    first, *_, last = summary["warnings"]
+    assert (summary["steps_without_gradient"], first[:7], last[:7]) == (6, "Step 1:", "Step 5:")
