@@ -89,8 +89,8 @@ def _parquet_records(name: str, content: bytes, aliases: Mapping[str, str]) -> I
 
     try:
         table = pyarrow.parquet.ParquetFile(pyarrow.BufferReader(content)).read()
-        rows = table.to_pylist(maps_as_pydicts="strict")
-    except (pyarrow.ArrowException, OSError, KeyError, ValueError) as error:
+        rows = table.to_pylist()
+    except (pyarrow.ArrowException, OSError, ValueError) as error:
         cause = " ".join(str(error).split())[:200]
         raise InputError(f"{name} is damaged or cut off, and not Parquet ({cause}).") from None
     for number, row in enumerate(rows, start=1):
@@ -103,7 +103,9 @@ def as_json_data(value: Any) -> Any:
     match value:
         case dict():
             return {str(key): as_json_data(inner) for key, inner in value.items()}
-        case list() | tuple():
+        case [tuple(), *_]:  # The pairs of a map.
+            return as_json_data(dict(value))
+        case list():
             return list(map(as_json_data, value))
         case bytes():
             return value.decode(errors="replace")

@@ -54,6 +54,12 @@ def test_parquet_gives_json_data_and_each_call_its_own_arguments(tmp_path):
         read_rows(str(file))
 
 
+def test_a_parquet_map_is_an_object(tmp_path):
+    stock = pyarrow.array([[("pens", 2)]], pyarrow.map_(pyarrow.string(), pyarrow.int8()))
+    pyarrow.parquet.write_table(pyarrow.table({"prompt": ["Hi"], "stock": stock}), tmp_path / "p")
+    assert row_of(read_rows(str(tmp_path / "p"))[0].task) == {"stock": {"pens": 2}}
+
+
 def test_a_saved_data_set_keeps_its_splits_and_may_be_sliced(tmp_path):
     parts = {"train": rows("a", 2), "test": rows("b", 1)}
     saved = datasets.DatasetDict({k: datasets.Dataset.from_list(v) for k, v in parts.items()})

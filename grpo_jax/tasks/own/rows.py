@@ -73,7 +73,11 @@ def read_rows(path: str, columns: str = "", splits: str = "") -> list[Row]:
             mapped = [found for found in mapped if found[1]["split"] in answered]
     if not mapped:
         raise InputError(f"There are no prompts in {path}.")
-    return [_row(f"row/{number}", *found) for number, found in enumerate(mapped, 1)]
+    rows = [_row(f"row/{number}", *found) for number, found in enumerate(mapped, 1)]
+    unread = (row for row in rows if row.task.calls_needed is None)
+    if place := next((r.place for r in unread if not _is_blank(r.columns.get("calls_needed"))), ""):
+        _log.warning("%s: calls_needed is not a whole number, so it is not read.", place)
+    return rows
 
 
 def ties_of(tasks: Sequence[Task], has_user: bool) -> dict[str, list[Hashable]]:
