@@ -10,6 +10,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from grpo_jax.clients.openai_wire import is_whole
+from grpo_jax.models.call_syntax import json_object
 from grpo_jax.types import Message, ToolCall, Usage
 
 Block = Mapping[str, Any]
@@ -117,11 +118,8 @@ def write_reply(id: str, model: str, message: Message) -> dict[str, Any]:
 
 def _input_of(call: ToolCall) -> Block:
     """Returns a call's arguments. The API has only objects, so a model's broken text is wrapped."""
-    try:
-        arguments = json.loads(call.arguments)
-    except ValueError:
-        arguments = None
-    return arguments if isinstance(arguments, dict) else {"invalid_json": call.arguments}
+    arguments = json_object(call.arguments)
+    return {"invalid_json": call.arguments} if arguments is None else arguments
 
 
 def _assistant_message(blocks: Sequence[Block]) -> dict[str, Any]:

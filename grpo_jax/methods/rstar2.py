@@ -34,7 +34,7 @@ _log = logging.getLogger(__name__)
 
 async def build(config: ConfigDict, suite: Suite) -> Trainer:
     """Returns GRPO's trainer, with the selection and the curriculum that the config asks for."""
-    return await methods.build_grpo(config, suite, **parts(config, suite))
+    return await methods.build_grpo(config, suite)  # It adds `parts`.
 
 
 def parts(config: ConfigDict, suite: Suite) -> methods.Parts:

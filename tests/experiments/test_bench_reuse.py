@@ -72,5 +72,5 @@ def test_a_file_of_requests_is_read_and_a_bad_line_is_named(tmp_path):
     stream = public.requests(tmp_path, 0)
     assert stream.requests == [GoldCall("Up", Call("t", {"n": 1}))] and stream.measured == 1
     file.write_text(f'{line}\n{{"query": "Down"}}\n')
-    with pytest.raises(InputError, match="line 2 of requests"):
+    with pytest.raises(InputError, match="jsonl, line 2: tool"):
         compare.compare("requests", str(tmp_path), from_fields({}), [0.02], 1, [])

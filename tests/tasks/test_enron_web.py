@@ -202,7 +202,7 @@ def test_an_outage_reaches_the_coordinator_and_proves_no_absence(data, monkeypat
 
 
 def test_wrong_settings_give_one_message(data):
-    with pytest.raises(InputError, match="yield only"):
+    with pytest.raises(InputError, match="yields only"):
         build(data, test=10_000)
     with pytest.raises(InputError, match="read_chars must be at least"):
         build(data, read_chars=20)

@@ -1,6 +1,5 @@
 """Reads streams from SNIPS, GeoQuery and PAWS as their authors publish them, or from a file."""
 
-import contextlib
 import csv
 import json
 import random
@@ -8,7 +7,11 @@ import re
 from collections import defaultdict
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
+import pydantic
+
+from grpo_jax.data.records import read_checked, require_records
 from grpo_jax.experiments.benchmarks.reuse.streams import GoldCall, Stream, tools_for
 from grpo_jax.reuse.steps import Call
 from grpo_jax.types import InputError
@@ -17,6 +20,12 @@ _HALF_OF_DRIFT = 4000
 _MISTAKES = 0.1
 _PAWS_PAIRS = 2000
 _PAWS_DELAY = 50  # Pairs between a sentence and its twin.
+
+
+class _Request(pydantic.BaseModel):
+    query: str
+    tool: str
+    arguments: dict[str, Any]
 
 
 def _read_snips(folder: Path, lower: bool = False) -> list[GoldCall]:
@@ -59,20 +68,10 @@ def requests(folder: Path, seed: int) -> Stream:
 
     Each line of `requests.jsonl` holds a `query`, a `tool` and its `arguments`.
     """
-    with (folder / "requests.jsonl").open(encoding="utf-8-sig") as file:
-        found = [_read_request(line, n) for n, line in enumerate(file, 1) if line.strip()]
-    if not found:
-        raise ValueError("requests.jsonl is empty.")
+    file = folder / "requests.jsonl"
+    rows = require_records(read_checked(file, _Request), [file])
+    found = [GoldCall(row.query, Call(row.tool, row.arguments)) for row in rows]
     return _shuffled(found, seed, min(3000, (len(found) + 2) // 3))
-
-
-def _read_request(line: str, number: int) -> GoldCall:
-    with contextlib.suppress(ValueError):
-        match json.loads(line):
-            case {"query": str(query), "tool": str(tool), "arguments": dict(arguments)}:
-                return GoldCall(query, Call(tool, arguments))
-    example = '{"query": "...", "tool": "...", "arguments": {...}}'
-    raise ValueError(f"line {number} of requests.jsonl is not one JSON object like {example}.")
 
 
 def drift(folder: Path, seed: int) -> Stream:

@@ -1,6 +1,5 @@
 """Joins the incident desk and the mail-and-web team in one suite, whose query stream shifts."""
 
-import functools
 import itertools
 import random
 from collections.abc import Mapping, Sequence
@@ -67,19 +66,14 @@ class Mixture:
 
     def agent(self, model: LanguageModel, max_turns: int) -> Agent:
         """Returns an agent that hands each task to the agent of its suite."""
-        return functools.partial(self._act, model, max_turns)
 
-    async def _act(
-        self,
-        model: LanguageModel,
-        max_turns: int,
-        task: Task,
-        session: Session,
-        memory: Memory | None,
-        options: Options,
-    ) -> Trajectory:
-        suite, task = self._own(task)
-        return await suite.agent(model, max_turns)(task, session, memory, options)
+        async def act(
+            task: Task, session: Session, memory: Memory | None, options: Options
+        ) -> Trajectory:
+            suite, task = self._own(task)
+            return await suite.agent(model, max_turns)(task, session, memory, options)
+
+        return act
 
     def _own(self, task: Task) -> tuple[Suite, Task]:
         """Returns a task's suite, and the task under the id that it has there."""

@@ -59,14 +59,12 @@ from grpo_jax.types import (
 )
 
 _WITHOUT_TOOLS = "Reply with the short answer alone."
-
-
 _CUT_SHARE = 0.2  # The share of demonstrated searches that are cut short, so that they fail.
 
 
 async def build(config: ConfigDict, suite: Suite) -> Trainer:
     """Returns the trainer for one of AGILE's data sets."""
-    return await methods.build_grpo(config, suite, **parts(config, suite))
+    return await methods.build_grpo(config, suite)  # It adds `parts`.
 
 
 def parts(config: ConfigDict, suite: Suite) -> methods.Parts:

@@ -55,7 +55,7 @@ _SKILL_CODE = 'def send_one(id):\n  send(get(id, "group"), "Jo")\nsend_one("A1")
 
 async def build(config: ConfigDict, suite: Suite) -> Trainer:
     """Returns the trainer for SAGE's scenarios."""
-    return await methods.build_grpo(config, suite, **parts(config, suite))
+    return await methods.build_grpo(config, suite)  # It adds `parts`.
 
 
 def parts(config: ConfigDict, suite: Suite) -> methods.Parts:

@@ -15,6 +15,7 @@ from typing import Any
 
 from grpo_jax import records, seeds
 from grpo_jax.agents.tool_loop import ToolLoop, drop_until_it_fits
+from grpo_jax.tools.functions import SimpleSession
 from grpo_jax.tools.python import signature
 from grpo_jax.tools.sandbox import Interpreter, Result, Sandbox
 from grpo_jax.types import (
@@ -198,18 +199,16 @@ def trace_of(trajectory: Trajectory) -> Trace:
     return Trace(**json.loads(trajectory.notes.get(_NOTE, "{}")))
 
 
-class _RecordedSession:
-    """A session that adds each successful tool call to a trace."""
+def _recorded(session: Session, trace: Trace) -> Session:
+    """Returns the session, with each successful tool call added to a trace."""
 
-    def __init__(self, session: Session, trace: Trace) -> None:
-        self.instructions, self.tools = session.instructions, session.tools
-        self._session, self._trace = session, trace
-
-    async def call(self, call: ToolCall) -> Message:
-        result = await self._session.call(call)
+    async def answer(call: ToolCall) -> Message:
+        result = await session.call(call)
         if not result.is_error:
-            self._trace.calls.append((call.name, json.loads(call.arguments or "{}")))
+            trace.calls.append((call.name, json.loads(call.arguments or "{}")))
         return result
+
+    return SimpleSession(session.instructions, session.tools, answer)
 
 
 class _Workbench:
@@ -280,7 +279,7 @@ class SkillAgent:
         """Runs one episode in which these skills are shown, and already defined."""
         messages, trace = _opening(task, session, skills), Trace()
         loop = ToolLoop(self.model, self.max_turns)
-        async with self.sandbox.interpreter(_RecordedSession(session, trace)) as python:
+        async with self.sandbox.interpreter(_recorded(session, trace)) as python:
             workbench = _Workbench(python, task, skills, trace)
             respond = functools.partial(_run_code, workbench)
             status = await loop.converse(task, messages, (), options, respond)

@@ -10,16 +10,22 @@ import contextlib
 import itertools
 import random
 import re
-from collections.abc import AsyncIterator, Callable, Iterator, Mapping, Sequence
+from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
 
 from grpo_jax import seeds
 from grpo_jax.methods.sage.agent import SCENARIO, trace_of
 from grpo_jax.tasks.enron.mailbox import MailIndex, MailQuery
 from grpo_jax.tasks.incidents.desk import FIELDS, MISSING, Desk, Snapshot, normalise
-from grpo_jax.tools.functions import FunctionTool, ToolError, no_such_tool, tool_result
-from grpo_jax.types import Chain, InputError, Message, Session, Task, ToolCall, Trajectory, Verdict
+from grpo_jax.tools.functions import (
+    FunctionTool,
+    SimpleSession,
+    ToolError,
+    no_such_tool,
+    tool_result,
+)
+from grpo_jax.training.concurrency import inline
+from grpo_jax.types import Chain, InputError, Session, Task, ToolCall, Trajectory, Verdict
 
 Effects = collections.Counter[tuple[str, ...]]
 CHANGING = ("assign", "resolve", "send")
@@ -108,28 +114,15 @@ class OfficeEnvironment:
     @contextlib.asynccontextmanager
     async def open(self, task: Task) -> AsyncIterator[Session]:
         """Opens a fresh office for one episode."""
-        yield _OfficeSession(Office(self.world), self.instructions)
+        office = Office(self.world)
 
+        async def run(call: ToolCall) -> str:
+            if call.name not in _TOOLS:
+                raise no_such_tool(_TOOLS)
+            return await _TOOLS[call.name].run(call.arguments, {"self": office}, inline)
 
-class _OfficeSession:
-    def __init__(self, office: Office, instructions: str) -> None:
-        self.instructions, self._office = instructions, office
-        self.tools = tuple(
-            replace(tool.spec, description=_DESCRIPTIONS.get(name, ""))
-            for name, tool in _TOOLS.items()
-        )
-
-    async def call(self, call: ToolCall) -> Message:
-        return await tool_result(call, self._run(call))
-
-    async def _run(self, call: ToolCall) -> str:
-        if call.name not in _TOOLS:
-            raise no_such_tool(_TOOLS)
-        return await _TOOLS[call.name].run(call.arguments, {"self": self._office}, _at_once)
-
-
-async def _at_once(function: Callable[[], Any]) -> Any:
-    return function()
+        tools = (replace(t.spec, description=_DESCRIPTIONS.get(n, "")) for n, t in _TOOLS.items())
+        yield SimpleSession(self.instructions, (*tools,), lambda call: tool_result(call, run(call)))
 
 
 @dataclass(frozen=True)

@@ -39,7 +39,7 @@ from grpo_jax.tasks.enron.parsing import identity_of, parse_mail
 from grpo_jax.tasks.enron.questions import MailQuestion, Split, generate_questions
 from grpo_jax.tasks.enron.scoring import demonstrate, verify
 from grpo_jax.tasks.mail_sample import write_sample_maildir
-from grpo_jax.tasks.suite import Suite, cache_dir, data_path, split_sizes
+from grpo_jax.tasks.suite import Suite, cache_dir, data_path, split_sizes, take
 from grpo_jax.text import split_words
 from grpo_jax.types import InputError, Task
 
@@ -50,6 +50,13 @@ _THREAD_BUCKETS: dict[Split, tuple[int, ...]] = {
     "train": (3, 4, 5),
 }
 _THREAD_MARKS = re.compile(r"^(\s*(\w{1,4}(\[\d+])?\s*:|\[[^]]*]))+")  # "AW: [list] Re[2]:"
+
+_SKIPPED = "Skipped %d files or entries that have no From header or lie in no mailbox, such as %s."
+_UNDATED = "%d mails have no readable date, such as %s."
+_DAMAGED = (
+    "%d mails have bytes that are not in their declared character set (UTF-8 if they declare "
+    "none), such as %s. Those bytes are read as U+FFFD."
+)
 
 _log = logging.getLogger(__name__)
 
@@ -87,16 +94,8 @@ def enron_suite(
     def draw(
         split: Split, count: int, seed: int, is_allowed: Callable[[MailQuestion], bool]
     ) -> list[MailQuestion]:
-        if count < 0:
-            raise InputError(f"The number of {split} questions cannot be {count}.")
         generated = generate_questions(tools, mailboxes[split], split, seed, is_allowed)
-        questions = list(itertools.islice(generated, count))
-        if len(questions) < count:
-            raise InputError(
-                f"The mail at {path} yields only {len(questions)} distinct {split} questions, and "
-                f"{count} are needed. Ask for fewer, or give more mail."
-            )
-        return questions
+        return take(generated, count, split, f"The mail at {path}")
 
     # Held-out questions come first, so that they do not change with the size of the training set.
     test = draw("test", sizes["test"], seed, _apart_from([]))
@@ -235,22 +234,7 @@ def _sort_into_mailboxes(source: Path, spool: Path) -> dict[str, Path]:
             f"{source} holds no mail: neither mailbox/folder/message, nor mbox or .eml files, "
             "nor a CSV file with the columns file and message. Give an archive by its own path."
         )
-    if skipped:
-        cause = "files or entries that have no From header or lie in no mailbox"
-        _log.warning("Skipped %d %s, such as %s.", len(skipped), cause, _first_few(skipped))
-    if undated:
-        _log.warning(
-            "%d mails have no readable date, such as %s.", len(undated), _first_few(undated)
-        )
-    if damaged:
-        _log.warning(
-            "%d mails have bytes that are not in their declared character set (UTF-8 if they "
-            "declare none), such as %s. Those bytes are read as U+FFFD.",
-            len(damaged),
-            _first_few(damaged),
-        )
+    for warning, places in ((_SKIPPED, skipped), (_UNDATED, undated), (_DAMAGED, damaged)):
+        if places:
+            _log.warning(warning, len(places), ", ".join(map(repr, places[:5])))
     return files
-
-
-def _first_few(places: list[str]) -> str:
-    return ", ".join(map(repr, places[:5]))

@@ -33,6 +33,7 @@ from pathlib import Path, PurePosixPath
 from typing import IO, Any, NamedTuple
 
 from grpo_jax.data.records import csv_records, not_unicode
+from grpo_jax.tasks.suite import existing
 from grpo_jax.types import InputError
 
 _MAIL_FOLDER = re.compile(
@@ -79,12 +80,8 @@ class _File(NamedTuple):
 
 def locate(path: str) -> Path:
     """Returns the mail at `path`. A folder with `maildir`, or its archive, stands for that."""
-    source = Path(path).expanduser()
-    if not path or not source.exists():
-        raise InputError(
-            f"There is no mail at {path!r}. Give a folder or an archive of maildirs, mbox or .eml "
-            "files, or Kaggle's CSV."
-        )
+    forms = "a folder or an archive of maildirs, mbox or .eml files, or Kaggle's CSV"
+    source = existing(path, "no mail", forms)
     if source.is_dir():
         return next((found for n in _USUAL_NAMES for found in sorted(source.glob(n))), source)
     return source

@@ -26,7 +26,7 @@ from grpo_jax.tasks.enron.questions import Split
 from grpo_jax.tasks.enron_web.team import RENAMED, TeamReference, demonstrate, team, verify
 from grpo_jax.tasks.enron_web.world import FACT_CHARS, NAME_CHARS, MailAndWeb, load_world
 from grpo_jax.tasks.mail_sample import write_sample_maildir
-from grpo_jax.tasks.suite import Suite, cache_dir, data_path
+from grpo_jax.tasks.suite import Suite, cache_dir, data_path, take
 from grpo_jax.text import require_unmasked
 from grpo_jax.tools.searxng import SearxNG
 from grpo_jax.tools.web import SearchOutage, WebTools
@@ -66,13 +66,8 @@ def build(config: ConfigDict) -> Suite:
     environment = team(mail, WebTools(server or world.pages, max_hits, read_chars))
 
     def draw(split: Split, count: int) -> list[Task]:
-        drawn = list(itertools.islice(_solvable(world.tasks[split], mail, world), count))
-        if len(drawn) < count:
-            raise InputError(
-                f"The mail and the pages yield only {len(drawn)} {split} questions, and {count} "
-                "are needed. Ask for fewer, or give more data."
-            )
-        return drawn
+        solvable = _solvable(world.tasks[split], mail, world)
+        return take(solvable, count, split, "The mail with these pages")
 
     def stream(n: int, stream_seed: int) -> list[Task]:
         return stream_from(list(_solvable(world.tasks["stream"], mail, world)), n, stream_seed)

@@ -168,9 +168,8 @@ def _mail_topics(
         name, author = topic_of(clip(mail.subject, 2 * NAME_CHARS)), plain_name(mail.sender.name)
         if not (name and author and mail.date) or len(name) > NAME_CHARS:
             continue
-        if index.search(mailbox, MailQuery(words=name), 2) != [
-            mail
-        ]:  # A reply may quote the answer.
+        # A reply may quote the answer.
+        if index.search(mailbox, MailQuery(words=name), 2) != [mail]:
             continue
         is_free_guess = author == box.owner
         family = "date" if is_free_guess or rng.random() < _DATE_SHARE else "author"

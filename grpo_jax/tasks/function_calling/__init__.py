@@ -35,6 +35,7 @@ from grpo_jax import seeds
 from grpo_jax.agents.tool_loop import ToolLoop
 from grpo_jax.data.records import require_records
 from grpo_jax.data.splits import split_tasks, warn_left_out
+from grpo_jax.models.call_syntax import json_object
 from grpo_jax.tasks.function_calling.files import locate, read_cases, tools_of, write_sample_cases
 from grpo_jax.tasks.suite import DemonstrationKind, Suite, data_path, play, split_sizes
 from grpo_jax.tools.functions import SimpleSession
@@ -262,11 +263,7 @@ def _example(allowed: Allowed, required: Sequence[str] = ()) -> dict[str, Any]:
 def _score(call: ToolCall, tool: Tool, allowed: Allowed) -> float:
     if call.name != tool.name:
         return 0.0
-    try:
-        arguments = json.loads(call.arguments or "{}")
-    except (ValueError, RecursionError):
-        arguments = None
-    if not isinstance(arguments, dict):
+    if (arguments := json_object(call.arguments or "{}")) is None:
         return _CREDIT_FOR_TOOL / 2
     marks = _marks(arguments, tool, allowed)
     return 1.0 if all(marks) else _CREDIT_FOR_TOOL + _CREDIT_FOR_ARGUMENTS * sum(marks) / len(marks)

@@ -19,6 +19,7 @@ import pydantic
 
 from grpo_jax.data.records import read_records
 from grpo_jax.records import from_data, to_data
+from grpo_jax.tasks.suite import existing
 from grpo_jax.types import InputError, Task, Tool
 
 _ANSWERS = "possible_answer"
@@ -68,9 +69,7 @@ class _Answer(pydantic.BaseModel, coerce_numbers_to_str=True):
 
 def locate(path: str) -> tuple[list[Path], list[Path]]:
     """Returns the files of cases at `path`, and those of kinds that cannot be scored here."""
-    given = Path(path).expanduser()
-    if not path or not given.exists():
-        raise InputError(f"There is nothing at {path!r}. Give a folder of BFCL's files, or one.")
+    given = existing(path, "nothing", "a folder of BFCL's files, or one")
     if given.is_file():
         return [given], []
     files = sorted([*given.glob("[!.]*.json"), *given.glob("[!.]*.jsonl")])

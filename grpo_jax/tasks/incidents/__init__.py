@@ -28,9 +28,9 @@ from grpo_jax.tasks.incidents.desk import (
 )
 from grpo_jax.tasks.incidents.log import load_snapshot, write_sample_log
 from grpo_jax.tasks.incidents.requests import Call, DeskReference, Split, generate_tasks
-from grpo_jax.tasks.suite import DemonstrationKind, Suite, data_path, play
+from grpo_jax.tasks.suite import DemonstrationKind, Suite, data_path, play, take
 from grpo_jax.testing import calling
-from grpo_jax.types import Environment, InputError, Message, Task, Trajectory, Verdict
+from grpo_jax.types import Environment, Message, Task, Trajectory, Verdict
 
 _CREDIT_FOR_TOOL = 0.1
 _CREDIT_FOR_CALLS = 0.3
@@ -49,13 +49,7 @@ def build(config: ConfigDict) -> Suite:
         snapshot = load_snapshot(path, data.states)
 
     def draw(split: Split, count: int) -> list[Task]:
-        tasks = list(itertools.islice(generate_tasks(snapshot, split, seed), count))
-        if len(tasks) < count:
-            raise InputError(
-                f"The log at {path} yields only {len(tasks)} distinct {split} tasks, and {count} "
-                "are needed. Ask for fewer, or give a longer log."
-            )
-        return tasks
+        return take(generate_tasks(snapshot, split, seed), count, split, f"The log at {path}")
 
     def stream(n: int, stream_seed: int) -> list[Task]:
         fresh = itertools.islice(generate_tasks(snapshot, "stream", seed, stream_seed), n)
@@ -70,6 +64,7 @@ def build(config: ConfigDict) -> Suite:
         verify=functools.partial(verify, snapshot),
         demonstrate=functools.partial(demonstrate, environment),
         stream=stream,
+        sessions_are_private=True,
     )
 
 

@@ -29,6 +29,7 @@ from typing import Any, TypeVar
 from grpo_jax.data.dates import Readings, read_date
 from grpo_jax.data.records import Placed, parse_records, read_bytes, require_records
 from grpo_jax.tasks.incidents.desk import MISSING, Event, Snapshot, is_open_state, normalise
+from grpo_jax.tasks.suite import existing
 from grpo_jax.text import printable
 from grpo_jax.types import InputError
 
@@ -80,9 +81,7 @@ def load_snapshot(path: str, states: str = "") -> Snapshot:
 
 def locate(path: str) -> Path:
     """Returns the file or zip archive at `path`, or the only one in that folder."""
-    given = Path(path).expanduser()
-    if not path or not given.exists():
-        raise InputError(f"There is no event log at {path!r}. Give a CSV file or a zip of one.")
+    given = existing(path, "no event log", "a CSV file or a zip of one")
     return given if given.is_file() else _only_log(given, given.iterdir())
 
 

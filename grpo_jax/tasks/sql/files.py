@@ -19,6 +19,7 @@ from pathlib import Path
 from typing import Any
 
 from grpo_jax.data.records import read_records, split_name
+from grpo_jax.tasks.suite import existing
 from grpo_jax.tools.sql import is_database
 from grpo_jax.types import InputError
 
@@ -99,9 +100,7 @@ class SqlSource:
 
 def locate(path: str) -> SqlSource:
     """Returns the data at `path`: a folder, or a database or a file of questions within one."""
-    given = Path(path).expanduser()
-    if not path or not given.exists():
-        raise InputError(f"There is nothing at {path!r}. Give a SQLite file and its questions.")
+    given = existing(path, "nothing", "a SQLite file and its questions")
     folder = given if given.is_dir() else given.parent
     files = sorted(file for file in folder.glob("[!.~]*") if file.is_file())
     nested = [file for file in sorted(folder.glob("database/*/*")) if file.stem == file.parent.name]
