@@ -6,11 +6,10 @@ ids renamed, or the text cut into parts. None of that changes its meaning.
 
 import json
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from grpo_jax import seeds
-from grpo_jax.types import LanguageModel, Message, Options, Tool
+from grpo_jax.types import Message, Tool
 
 
 class Meaning(NamedTuple):
@@ -51,17 +50,3 @@ def request_seed(seed: int, messages: Sequence[Message], tools: Sequence[Tool]) 
     """
     asked = [list(map(meaning, messages)), [tool.name for tool in tools]]
     return seeds.derive(seed, json.dumps(asked))
-
-
-@dataclass(frozen=True)
-class Seeded:
-    """A language model that samples each turn with its `request_seed`."""
-
-    model: LanguageModel
-
-    async def complete(
-        self, messages: Sequence[Message], tools: Sequence[Tool], options: Options
-    ) -> Message:
-        """Returns the model's next message."""
-        seeded = replace(options, seed=request_seed(options.seed, messages, tools))
-        return await self.model.complete(messages, tools, seeded)

@@ -4,6 +4,9 @@ The calls form a forest. A request that repeats an earlier call and its reply is
 and its prompt is the parent's exact ids with the template's text for what is new. Any other request
 (a retry, a sub-agent, a summarised history) is a root. Each path is one conversation of the
 trajectory, and each sampled turn is the policy's own in just one of them.
+
+The main conversation, which the built-in tool loop could have held, samples with the episode's seed
+as that loop does. Every other call has a seed that follows from its request.
 """
 
 import asyncio
@@ -83,7 +86,8 @@ class _Call:
     tools: list[Tool]
     parent: "_Call | None"
     wave: int  # How many calls had ended when it came. Concurrent ones have the same.
-    seed: int = 0
+    seed: int = 0  # Its own, which also names it.
+    is_main: bool = False
     reply: Message | None = None
     said: Meaning | None = None  # What the reply means.
     limit: Status | None = None  # The run's limit that refused it, or cut its reply.
@@ -93,6 +97,7 @@ class Recorder(Local):
     """Answers one episode's requests with the run's options, and keeps what the model sampled.
 
     Attributes:
+      dialogue: the task's messages, and what the user and the agent have said to each other since.
       under_way: how many requests are waiting for the model.
       turns: how many replies it has given.
       overflow: why the latest request that did not fit the context was refused.
@@ -113,6 +118,9 @@ class Recorder(Local):
         self._calls: list[_Call] = []  # Those that have ended.
         self._repeats: dict[int, set[int]] = collections.defaultdict(set)  # By a request's seed.
         self._responses: dict[str, KeptResponse] = {}
+        # The requests that could go on with the main conversation, by the call before them.
+        self._rivals: dict[_Call | None, set[int]] = collections.defaultdict(set)
+        self.dialogue: Sequence[Message] = ()
         self.under_way = self.turns = 0
         self.overflow = ""
         self.fatal: Exception | None = None
@@ -209,11 +217,17 @@ class Recorder(Local):
         repeat = next(n for n in itertools.count() if n not in self._repeats[seed])
         call.seed = seeds.derive(seed, repeat) if repeat else seed
         limit = min(asked.limit or self.options.max_tokens, self.options.max_tokens)
-        options = replace(self.options, seed=call.seed, max_tokens=limit)
+        if may_be_main := not repeat and self._fits_the_tool_loop(call):
+            self._rivals[call.parent].add(seed)
         self._repeats[seed].add(repeat)
         self.under_way += 1
         try:
+            if may_be_main and call.parent is None:  # Of several that begin together, none is.
+                await asyncio.sleep(_QUIET_SECONDS)
             await self._gathering.arrive(self)
+            call.is_main = may_be_main and len(self._rivals[call.parent]) == 1
+            sampling_seed = self.options.seed if call.is_main else call.seed
+            options = replace(self.options, seed=sampling_seed, max_tokens=limit)
             reply = self._cut(await self._ask_model(call, options), asked)
         except BaseException:  # A client that timed out and asks again gets what it would have.
             self._repeats[seed].remove(repeat)
@@ -228,6 +242,14 @@ class Recorder(Local):
         stem = f"call_{call.seed:016x}"
         calls = (replace(c, id=f"{stem}_{i}") for i, c in enumerate(reply.tool_calls))
         return replace(reply, tool_calls=tuple(calls))
+
+    def _fits_the_tool_loop(self, call: _Call) -> bool:
+        """Returns whether a call asks just the task, or adds results or the user's words to it."""
+        spoken = [meaning(message) for message in self.dialogue if message.role != "system"]
+        if call.parent is None:
+            return [said for said in call.sent if said.role != "system"] == spoken
+        new = call.sent[len(call.parent.sent) + 1 :]
+        return call.parent.is_main and all(said.role == "tool" or said in spoken for said in new)
 
     async def _ask_model(self, call: _Call, options: Options) -> Message:
         try:

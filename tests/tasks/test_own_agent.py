@@ -258,7 +258,9 @@ def test_retries_branches_and_summaries_are_conversations_that_learn_each_turn_o
     model = Writer(calls_then_answers)
     (episode,) = play(agent, model)
     assert [len(said.messages) for said in episode.conversations] == [4, 2, 4, 4]
-    assert len({options.seed for _, options in model.asked}) == len(episode.turns) == 5
+    seeds = [options.seed for _, options in model.asked]
+    assert len(episode.turns) == 5 and len(set(seeds)) == 4
+    assert seeds[0] == seeds[2]  # The main conversation keeps the episode's, as the tool loop does.
     assert sum(len(path.sampled) for path in _paths(episode)) == episode.generated_tokens
     assert len(episode.tool_calls) == 2 and len(episode.results) == 1
     first, answer, _, branch, summary = (turn.tokens for turn in episode.turns)

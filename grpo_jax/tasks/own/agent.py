@@ -137,6 +137,7 @@ class EndpointAgent:
     ) -> tuple[str | Failure, Status | None]:
         """Calls the agent for each of the user's messages. Returns its answer, and any limit."""
         dialogue = list(task.messages or [Message("user", task.prompt)])
+        recorder.dialogue = dialogue
         row = whole_row(task)
         for _ in range(self.max_turns):
             if self.shared.module.user:  # Both forms, so that an agent of either kind can go on.

@@ -22,7 +22,6 @@ from typing import TYPE_CHECKING, Any
 
 import pydantic
 
-from grpo_jax.agents.meaning import Seeded
 from grpo_jax.agents.tool_loop import ToolLoop
 from grpo_jax.references import load_module
 from grpo_jax.tasks.own.rewards import Scoring, read_scoring
@@ -353,6 +352,6 @@ class OwnAgent:
         """Runs an episode, and stores its final state as JSON in the note `state`."""
         assert isinstance(session, OwnSession)
         await session.set_up()
-        loop = ToolLoop(Seeded(self.model), self.max_turns, session.ask_user)
+        loop = ToolLoop(self.model, self.max_turns, session.ask_user)
         trajectory = await loop(task, session, memory, options)
         return replace(trajectory, notes={"state": await session.final_state()})
