@@ -92,10 +92,9 @@ class HttpCall:
             if not service.breaker.is_open:
                 _log.warning("The memory failed, so the request went upstream: %r", error)
             self.code, size = "memory_failed", len(self._incoming.body)
-            with contextlib.suppress(Exception):
-                self._exchange = request and service.episodes.without_memory(
-                    self.turn, request, size
-                )
+            if request:
+                with contextlib.suppress(Exception):
+                    self._exchange = service.episodes.without_memory(self.turn, request, size)
         else:
             self._exchange, body, self._unshown, is_accepted = decided
             decision, self._is_doubted = self._exchange.decision, not is_accepted
@@ -201,7 +200,8 @@ class HttpCall:
             exchange = reuse.begin(request, episode, self.provider, round)
             message = reuse.resolve(exchange, is_accepted).message
             is_forgotten = episode.check_forgotten(reuse.store, request)
-        body, decision = message and self._body_of(exchange, message), exchange.decision
+        body = self._body_of(exchange, message) if message else None
+        decision = exchange.decision
         if is_forgotten:
             return exchange, body, None, is_accepted
         query = (reuse.redact(request.query) if reuse.redact else request.query)[:_MAX_SHOWN_QUERY]
