@@ -123,7 +123,7 @@ def _serve(
     prices = read_prices(_PRICES.value)
     tenants = Tenants(_TENANTS.value, _SHARE.value, _HARMLESS.value)
     redact = load_function(_REDACT.value) if _REDACT.value else None
-    app.prepare_process()
+    app.prepare_process(has_model=bool(_CHECKPOINT.value))
     judge, upstream = _judge(), _upstream(overrides)
 
     store, ledger = _open(str(_STORE.value))
