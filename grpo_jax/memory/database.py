@@ -12,10 +12,11 @@ Statements are written for SQLite, in the part of its language that PostgreSQL s
 """
 
 import contextlib
+import itertools
 import sqlite3
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 from grpo_jax.memory.sqlite import Sqlite
 from grpo_jax.text import replace_surrogates
@@ -25,6 +26,9 @@ if TYPE_CHECKING:
     from grpo_jax.memory.postgres import Postgres
 
 Statement = tuple[Any, ...]  # Its SQL, and then its values.
+_Item = TypeVar("_Item")
+
+PAGE = 512  # Rows in one statement, so that each is quick.
 
 
 class Missing(InputError):
@@ -181,6 +185,13 @@ class Database:
                 self.batch(*first_rows)
             for old in range(version or format.version, format.version):
                 self._backend.upgrade(format.migrations[old], old + 1)
+
+
+def pages_of(items: Iterable[_Item]) -> Iterator[list[_Item]]:
+    """Yields the items in lists of at most `PAGE`."""
+    remaining = iter(items)
+    while page := list(itertools.islice(remaining, PAGE)):
+        yield page
 
 
 def _backend(place: str | Path, format: Format) -> "Sqlite | Postgres":

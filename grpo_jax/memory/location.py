@@ -1,5 +1,7 @@
 """Reads the name of a store: an SQLite file, a folder for one, or a PostgreSQL URL."""
 
+import contextlib
+import ctypes
 import re
 from pathlib import Path
 
@@ -12,6 +14,21 @@ _POSTGRES = ("postgresql://", "postgres://")
 _MISTAKEN = re.compile(
     r"[\w+.-]://|\A\W*postgres(ql)?\b[\w+]*(:|//.*@)|(\A|\s)(host|dbname|password)=", re.IGNORECASE
 )
+_PASSWORDS = (rb"(postgres(?:ql)?://[^:/@\0]*:)([^\0]*)(?=@)", rb"([?&](?:ssl)?password=)([^&\0]*)")
+
+
+def hide_password_from_ps() -> None:
+    """Overwrites a URL's password in the command line that Linux shows of this process.
+
+    Its forks inherit that line. `sys.argv` is a copy, and stays as it is.
+    """
+    with contextlib.suppress(OSError, ValueError):
+        fields = Path("/proc/self/stat").read_bytes().rpartition(b")")[2].split()
+        start, end = map(int, fields[45:47])  # arg_start and arg_end, as `man proc` lists them.
+        line = ctypes.string_at(start, end - start)
+        for pattern in _PASSWORDS:
+            line = re.sub(pattern, lambda found: found[1] + b"*" * len(found[2]), line)
+        ctypes.memmove(start, line, len(line))
 
 
 def locate(store: str | Path) -> str | Path:

@@ -160,20 +160,21 @@ class Postgres:
     def waiting(self, seconds: float | None) -> Iterator[None]:
         """Limits the sum of the block's waits, or with None lifts an outer block's limit."""
         thread = self._thread
-        outer, thread.seconds_left = thread.seconds_left, seconds or math.inf
+        outer = thread.seconds_left
+        given = thread.seconds_left = min(seconds, outer) if seconds else math.inf
         try:
             yield
         finally:
-            thread.seconds_left = outer
+            thread.seconds_left = outer - (given - thread.seconds_left) if seconds else outer
 
     @contextlib.contextmanager
     def patiently(self) -> Iterator[None]:
-        """Gives the block a connection of its own, on which a statement may take an hour."""
+        """Gives the block a connection of its own, which may be slow while the server is up."""
         thread = self._thread
         if thread.connection:
             yield
             return
-        with self._pool.own() as connection, self.waiting(None):
+        with self._pool.own() as connection, self._pool.attended(connection), self.waiting(None):
             self._command(connection, "; ".join(f"SET {name} = 0" for name in _NO_LIMITS))
             thread.connection, thread.is_patient = connection, True
             try:
@@ -216,7 +217,7 @@ class Postgres:
     def erase(self) -> bool:
         """Rewrites the tables without their deleted rows. Returns False if a reader prevents it."""
         readers = """SELECT 1 FROM pg_stat_activity WHERE datname = current_database()
-            AND backend_type = 'client backend' AND age(backend_xmin) > age(CAST(? AS xid))
+            AND usename IS NOT NULL AND age(backend_xmin) > age(CAST(? AS xid))
             AND pid != pg_backend_pid()"""
         with self.patiently():
             # A row stays for as long as an older transaction could see it.
@@ -229,7 +230,11 @@ class Postgres:
             self._run(f"SET lock_timeout = {WAIT_SECONDS * 2500:.0f}")  # Requests queue behind it.
             sql = f"SELECT quote_ident(relname) FROM {_RELATIONS} WHERE relkind = 'r'"
             for (table,) in self._run(sql, self._schema):
-                self._run(f"VACUUM FULL {table}")
+                try:
+                    self._run(f"VACUUM FULL {table}")
+                except StoreUnavailable:
+                    self._run("SELECT 1")  # If the server answers, a reader holds the table.
+                    return False
         return True
 
     def sync(self) -> None:

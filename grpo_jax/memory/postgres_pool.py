@@ -30,6 +30,7 @@ WAIT_SECONDS = 2.0  # For a connection, and for each round trip.
 _MAX_CONNECTIONS = 8
 _RETRY_SECONDS = 0.2
 _WATCH_SECONDS = 0.1
+_MISSES = 2  # Connections that time out before a long statement is given up.
 _DEFAULTS = {"application_name": "grpo-jax", "connect_timeout": 2}  # The URL may change these.
 _MISTAKES = (psycopg.IntegrityError, psycopg.DataError, errors.SyntaxError)  # Of the caller.
 # libpq gives no code for a failure to connect. Waiting mends none of these.
@@ -108,6 +109,29 @@ class Pool:
             raise self._fail(pool, self._describe(error)) from None
         with contextlib.closing(connection):
             yield connection
+
+    @contextlib.contextmanager
+    def attended(self, connection: Connection) -> Iterator[None]:
+        """Ends a connection's long statement if the server stops answering new connections."""
+
+        def attend() -> None:
+            misses = 0
+            while not ended.wait(WAIT_SECONDS):
+                try:
+                    self._connect().close()
+                    misses = 0
+                except psycopg.Error as error:
+                    misses += isinstance(error, errors.ConnectionTimeout)
+                with self._lock:
+                    if misses >= _MISSES and connection in self._deadlines:
+                        self._deadlines[connection] = 0
+
+        ended = threading.Event()
+        threading.Thread(target=attend, daemon=True).start()
+        try:
+            yield
+        finally:
+            ended.set()
 
     @contextlib.contextmanager
     def bounded(self, connection: Connection, seconds: float) -> Iterator[None]:

@@ -11,32 +11,27 @@ import math
 import time
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 
-from grpo_jax.memory.database import Database, Statement
+from grpo_jax.memory.database import PAGE, Database, Statement, pages_of
 from grpo_jax.memory.embedders import DEFAULT_EMBEDDER, Embedder, load_embedder
 from grpo_jax.memory.forgetting import Forgotten, Notice, Phrase, WasForgotten
 from grpo_jax.memory.fork import Fork
-from grpo_jax.memory.held import OLD, Held
+from grpo_jax.memory.held import Held
 from grpo_jax.memory.index import EXACT_BELOW
 from grpo_jax.memory.learned import LearnedModels, Sketches
 from grpo_jax.memory.location import locate
 from grpo_jax.memory.records import COLUMNS, Record, from_row, identified, to_row
+from grpo_jax.memory.retention import DAY, Retention
 from grpo_jax.memory.schema import STORE
 from grpo_jax.memory.search import Indexes
 from grpo_jax.memory.state import State, StateReader
 from grpo_jax.text import replace_surrogates
-from grpo_jax.types import Entry, Hit, InputError, StoreUnavailable
+from grpo_jax.types import Entry, Hit, InputError
 
-_Item = TypeVar("_Item")
-
-_PAGE = 512  # Rows in one statement.
-_DAY = 86_400
 _REQUEST_SECONDS = 2.0  # How long the statements of one request may wait for a server, in all.
-_PROTECTED_SHARE = 0.1  # The latest entries, up to this share of the cap, are evicted last.
-_LEFT_BY_EVICTION = 0.9  # Eviction goes down to this share of the cap, so that it is rare.
 _NOTICE_DAYS = 30  # A digest can confirm a guessed name, so it is not kept for ever.
 _LAST = "greatest((SELECT position FROM state), (SELECT coalesce(max(position), 0) FROM entries))"
 _ADVANCE = (f"UPDATE state SET position = {_LAST}",)
@@ -88,12 +83,10 @@ class Store:
         self.learned = LearnedModels(self.database, self._states)
         self.sketches = Sketches(self.database)
         self.held = Held(self.database, is_server=not self.file)
-        self._max_entries, self._max_age = max_entries or math.inf, max_age_days or math.inf
+        expiries = [part.expiry for part in (self.learned, self.sketches, self.held)]
+        self._retention = Retention(self.database, max_entries, max_age_days, expiries)
         self._for_run, self._indexes = for_run, Indexes(self.database, exact_below)
         self._vector = functools.lru_cache(1024)(lambda query: self._vectors([query])[0])
-        self._count_after = (
-            0.0 if max_entries else math.inf
-        )  # The position at which it may be full.
         self._cached_at = self._states.latest
         self.embedder_name = self._cached_at.embedder
         if wanted and wanted != self.embedder_name:
@@ -110,8 +103,7 @@ class Store:
     @property
     def state(self) -> State:
         """Returns the counts that rise with any process's writes."""
-        if not self._states.is_fresh:
-            self._expire()
+        self._expire()
         state = self._states.read()
         self._drop_stale_caches()
         return state
@@ -199,7 +191,7 @@ class Store:
     def get_many(self, ids: Iterable[str]) -> Iterator[Record]:
         """Yields the records of those ids that are stored, in order. It reads a page at a time."""
         self._expire()
-        for page in _pages_of(map(replace_surrogates, ids)):
+        for page in pages_of(map(replace_surrogates, ids)):
             rows = self._run(f"SELECT {COLUMNS} FROM entries WHERE id IN ?", page)
             by_id = {row[0]: row for row in rows}
             yield from (from_row(by_id[id]) for id in page if id in by_id)
@@ -212,7 +204,7 @@ class Store:
         """Returns the kind of each of these ids that is stored."""
         self._expire()
         sql = "SELECT id, kind FROM entries WHERE id IN ?"
-        return {id: kind for page in _pages_of(ids) for id, kind in self._run(sql, page)}
+        return {id: kind for page in pages_of(ids) for id, kind in self._run(sql, page)}
 
     def entries(
         self, partition: str | None = None, kind: str | None = None, query: str | None = None
@@ -306,7 +298,7 @@ class Store:
 
     def add_records(self, records: Iterable[Record]) -> None:
         """Adds records in bulk, keeping their times and use counts. Their entries need ids."""
-        for page in _pages_of(records):
+        for page in pages_of(records):
             self._insert(page, self._vectors([record.entry.query for record in page]))
 
     def note_use(self, id: str) -> None:
@@ -343,7 +335,7 @@ class Store:
             self.held.forget(notice)
         chosen = [entry.id for entry in self._covered(notice)]
         with self.database.patiently(), self.database.transaction():
-            count = self._delete("id", chosen)
+            count = self._retention.delete("id", chosen)
             is_whole = ids is None and containing is None
             self.sketches.forget(chosen, partition if is_whole else None)
             # A new number also covers what was served from these entries during the search.
@@ -376,7 +368,7 @@ class Store:
             )
         with self.database.patiently(), self.database.transaction():
             late = self._run("SELECT id FROM entries WHERE position > ? AND by_run = 1", position)
-            self._delete("id", [*(id for (id,) in late), *also])
+            self._retention.delete("id", [*(id for (id,) in late), *also])
             self.database.batch(("UPDATE state SET position = ?", position), _ADVANCE)
             self._note_erasure()
 
@@ -410,9 +402,9 @@ class Store:
         """Yields the records that a selection finds, in pages. Other threads run in between."""
         sql = f"SELECT position, {COLUMNS} FROM entries{where}position > ?"
         while True:
-            rows = self._run(f"{sql} ORDER BY position LIMIT {_PAGE}", *values, after)
+            rows = self._run(f"{sql} ORDER BY position LIMIT {PAGE}", *values, after)
             yield from (from_row(row[1:]) for row in rows)
-            if len(rows) < _PAGE:
+            if len(rows) < PAGE:
                 return
             after = rows[-1][0]
 
@@ -444,9 +436,7 @@ class Store:
         values = (self._for_run, *itertools.chain(*rows), self.embedder_name, since)
         by_query = {r.entry.query: vector for r, vector in zip(records, vectors, strict=True)}
         _, state = self._write((insert, *values), _adding_vectors(by_query), _ADVANCE)
-        if state.position > self._count_after:
-            with contextlib.suppress(StoreUnavailable):  # The next addition tries again.
-                self._evict(state.position)
+        self._retention.note_added(state.position)
         return state
 
     def _covered(self, notice: Notice) -> Iterator[Entry]:
@@ -469,57 +459,19 @@ class Store:
 
     def _blank_old_notices(self) -> None:
         """Empties old notices. An empty one covers every episode that began before it."""
-        where, cutoff = "notice != '{}' AND created < ?", time.time() - _NOTICE_DAYS * _DAY
+        where, cutoff = "notice != '{}' AND created < ?", time.time() - _NOTICE_DAYS * DAY
         if self._run(f"SELECT 1 FROM forgets WHERE {where} LIMIT 1", cutoff):
             self._run(f"UPDATE forgets SET notice = '{{}}' WHERE {where}", cutoff)
 
-    def _delete(self, column: str, values: Iterable[Any], *also: Statement) -> int:
-        """Deletes the entries with these values in a column, and the vectors only they used."""
-        vectors = f"""DELETE FROM vectors
-            WHERE key(query) IN (SELECT key(query) FROM entries WHERE {column} IN ?)
-            AND NOT EXISTS (SELECT 1 FROM entries
-                WHERE key(entries.query) = key(vectors.query) AND {column} NOT IN ?)"""
-        entries = f"DELETE FROM entries WHERE {column} IN ? RETURNING 1"
-        batches = ((*also, (vectors, page, page), (entries, page)) for page in _pages_of(values))
-        return sum(len(self.database.batch(*batch, in_turn=True)[-1]) for batch in batches)
-
     def _expire(self) -> None:
-        """Deletes what is too old. In a block of `as_of_now`, reading the state has done so."""
-        if (cutoff := time.time() - self._max_age * _DAY) < 0 or self._states.is_fresh:
-            return
-        entries = f"SELECT position FROM entries WHERE created < ? LIMIT {_PAGE}"
-        sketches = "SELECT 0 FROM sketches WHERE created < ? LIMIT 1"
-        held = f"SELECT 0 FROM held WHERE {OLD} LIMIT 1"
-        also = [part.expiry(cutoff) for part in (self.learned, self.sketches, self.held)]
-        while any(
-            old := self.database.batch(*((sql, cutoff) for sql in (entries, sketches, held)))
-        ):
-            self._delete("position", [position for (position,) in itertools.chain(*old)], *also)
-
-    def _evict(self, position: int) -> None:
-        """Deletes entries if the store is over its cap.
-
-        Those that did not succeed go first, then those with the fewest uses for their idle time.
-        """
-        with self.database.patiently(), self.database.try_lock("eviction") as is_mine:
-            if not is_mine:
-                return
-            size = self._run("SELECT count(*) FROM entries")[0][0]
-            if size > self._max_entries:
-                excess = size - math.ceil(self._max_entries * _LEFT_BY_EVICTION)
-                # The latest entries are spared, since their ratings may be on the way.
-                recent = position - math.ceil(self._max_entries * _PROTECTED_SHARE)
-                order = f"position > ?, reward >= 1, (1.0 + uses) / ({_DAY} + ? - used), position"
-                sql = f"SELECT position FROM entries ORDER BY {order} LIMIT ?"
-                least = self._run(sql, recent, time.time(), excess)
-                size -= self._delete("position", [at for (at,) in least])
-        self._count_after = position + self._max_entries - size
+        if not self._states.is_fresh:  # In a block of `as_of_now`, reading the state has done it.
+            self._retention.expire()
 
     def _vectors(self, queries: Sequence[str]) -> list[np.ndarray]:
         """Returns each query's vector, and embeds only those that are not stored."""
         queries = list(map(replace_surrogates, queries))
         sql, known = "SELECT query, vector FROM vectors WHERE key(query) IN ?", {}
-        for page in _pages_of(dict.fromkeys(queries)):
+        for page in pages_of(dict.fromkeys(queries)):
             known |= {query: np.frombuffer(v, np.float32) for query, v in self._run(sql, page)}
         if new := [query for query in dict.fromkeys(queries) if query not in known]:
             known |= zip(new, self._embed(new), strict=True)
@@ -537,18 +489,12 @@ class Store:
         with self.database.patiently(), self.database.transaction():
             # Another process may have done it while this one waited for its turn.
             if self._states.read().embedder != embedder:
-                for page in _pages_of(query for (query,) in self._run("SELECT query FROM vectors")):
+                for page in pages_of(query for (query,) in self._run("SELECT query FROM vectors")):
                     vectors = zip(self._embed(page), page, strict=True)
                     self.database.batch(*((update, v.tobytes(), query) for v, query in vectors))
                 self._run("UPDATE state SET embedder = ?", embedder)
                 self.learned.clear()
         self.embedder_name = self._states.read().embedder
-
-
-def _pages_of(items: Iterable[_Item]) -> Iterator[list[_Item]]:
-    remaining = iter(items)
-    while page := list(itertools.islice(remaining, _PAGE)):
-        yield page
 
 
 def _values(rows: Sequence[Sequence[Any]]) -> str:

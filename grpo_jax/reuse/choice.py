@@ -8,7 +8,7 @@ from dataclasses import replace
 
 from grpo_jax.reuse.episodes import SAMPLED, partition_key, schemas_of
 from grpo_jax.reuse.lookups.conversation import Lookup
-from grpo_jax.reuse.policy.learners import LearnerPool
+from grpo_jax.reuse.policy.pool import LearnerPool
 from grpo_jax.reuse.prompt_values import PromptValues
 from grpo_jax.reuse.reasons import LOOK_UP
 from grpo_jax.reuse.recall import Decision, Offer, declined, recall

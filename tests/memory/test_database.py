@@ -210,6 +210,25 @@ def test_a_store_outlives_a_crash_a_stop_and_a_hang(server, caplog):
 
 
 @pytest.mark.slow
+def test_a_long_statement_may_be_slow_but_not_hang(server):
+    with contextlib.closing(Database(server.new_database(), NOTES)) as notes, notes.patiently():
+        assert notes.run("SELECT 1 FROM pg_sleep(2.2)") == [(1,)]
+        with server.frozen(), pytest.raises(StoreUnavailable):
+            notes.run(READ)
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux lets a process do this")
+def test_the_password_leaves_the_command_line():
+    program = """from grpo_jax.memory.location import hide_password_from_ps
+hide_password_from_ps()
+print(open("/proc/self/cmdline").read(), len(__import__("sys").argv[1].split("*")))"""
+    url = "--store=postgresql://me:hunter2@db/memory?password=hunter2&port=5"
+    shown = subprocess.check_output([sys.executable, "-c", program, url], text=True)
+    assert shown.endswith("--store=postgresql://me:*******@db/memory?password=*******&port=5\0 1\n")
+
+
+@pytest.mark.slow
 def test_many_slow_statements_use_up_one_wait(server):
     with contextlib.closing(Database(server.new_database(), NOTES)) as database:
         with pytest.raises(StoreUnavailable), database.waiting(0.25):

@@ -1,4 +1,4 @@
-"""Keeps each partition's adapter and policy up to date with the store, in a background thread.
+"""Keeps a partition's adapter and policy up to date with the store.
 
 A partition is first trained at 20 episodes, and again each time they have grown by a fifth. Of the
 processes that share a store, the one that gets the partition's lock trains, and saves the result in
@@ -6,20 +6,15 @@ the store. The others load it, as does a new process. A forget deletes it there 
 """
 
 import collections
-import concurrent.futures
-import contextlib
 import functools
 import logging
 import threading
-import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from grpo_jax import seeds
-from grpo_jax.memory.store import Store
 from grpo_jax.reuse.adapter import Adapter, Neighbours, Weights
 from grpo_jax.reuse.adapter.tracing import Program
-from grpo_jax.reuse.adapter.vocabulary import word_shape
 from grpo_jax.reuse.corpus import Corpus, Trusted
 from grpo_jax.reuse.episodes import FAILURE, SUCCESS, UNRATED, Schemas, Stored
 from grpo_jax.reuse.policy import (
@@ -32,7 +27,6 @@ from grpo_jax.reuse.policy import (
     saved,
 )
 from grpo_jax.reuse.precedents import Precedents
-from grpo_jax.reuse.steps import read_fields, read_query
 from grpo_jax.types import StoreUnavailable
 
 _MIN_EPISODES = 20
@@ -47,14 +41,6 @@ _MAX_TRAFFIC = 2000
 _MAX_FAILURES = 1000  # That one update reads.
 
 _log = logging.getLogger(__name__)
-
-_MAX_WAIT_SECONDS = 0.02  # So that learning goes on under any load.
-
-_MAX_RESTORE_SECONDS = 3  # How long a request waits while another restores its partition.
-
-_POLL_SECONDS = 0.1
-_MAX_LEARNERS = 4096
-_MAX_EXAMPLES = 200_000  # Summed over all learners.
 
 
 @dataclass(frozen=True)
@@ -378,152 +364,3 @@ class PartitionLearner:
             self._size_at_refold,
         )
         self._number = saved.save(training, self.trusted, self.schemas, self.learned.erasures)
-
-
-class PriorityGate:
-    """Makes background learning pause while requests are being decided.
-
-    Neither the GIL nor the store's lock is fair. A loop of short queries takes both back before a
-    waiting thread has woken, and can keep that thread waiting for a fifth of a second.
-    """
-
-    def __init__(self) -> None:
-        self._changed, self._deciding = threading.Condition(), 0
-
-    @contextlib.contextmanager
-    def taken(self) -> Iterator[None]:
-        """Marks a request as being decided for the length of the block."""
-        with self._changed:
-            self._deciding += 1
-        try:
-            yield
-        finally:
-            with self._changed:
-                self._deciding -= 1
-                self._changed.notify_all()
-
-    def yield_to_requests(self) -> None:
-        """Waits, for a short time at most, until no request is being decided."""
-        with self._changed:
-            self._changed.wait_for(lambda: not self._deciding, _MAX_WAIT_SECONDS)
-
-
-class LearnerPool:
-    """Holds the learners of the partitions in use, and the one thread that updates them.
-
-    The least recently used learners are dropped, and restored when they are next needed. Without
-    `background`, updates run in the caller's thread.
-    """
-
-    def __init__(
-        self, store: Store, fit: Callable[..., ReusePolicy], error_budget: float, background: bool
-    ) -> None:
-        self._store, self._fit, self._error_budget = store, fit, error_budget
-        self._worker = concurrent.futures.ThreadPoolExecutor(1) if background else None
-        self._lock = threading.RLock()
-        self._queued: set[PartitionLearner] = set()
-        self._by_key = collections.OrderedDict[tuple[object, ...], PartitionLearner]()
-        self._is_closed = False
-        self.trainings, self.gate = 0, PriorityGate()
-
-    def __iter__(self) -> Iterator[PartitionLearner]:
-        with self._lock:
-            return iter(list(self._by_key.values()))
-
-    def get(self, partition: str, schemas: Schemas, unrated: bool) -> PartitionLearner:
-        """Returns a partition's learner, and schedules its update if it is stale.
-
-        A new learner is restored in the caller's thread, so that even this request can be served.
-        """
-        key = (partition, unrated, *sorted(schemas.items()))
-        with self._lock:
-            if is_new := key not in self._by_key:
-                self._make_room()
-                trusted = Trusted(self._store, partition, unrated)
-                self._by_key[key] = PartitionLearner(
-                    trusted, schemas, self._fit, self._error_budget, self.gate.yield_to_requests
-                )
-            self._by_key.move_to_end(key)
-            learner = self._by_key[key]
-        if is_new:
-            self._restore(learner)
-        learner.restored.wait(_MAX_RESTORE_SECONDS)
-        self._schedule(learner)
-        return learner
-
-    def drop_forgotten(self) -> None:
-        """Drops forgotten text from every learner and cache.
-
-        Idle partitions train again only when they are next needed.
-        """
-
-        def drop() -> None:
-            for learner in self:
-                learner.restored.wait()
-                try:
-                    learner.drop_forgotten()
-                except StoreUnavailable:  # It cannot tell what to keep.
-                    with self._lock:
-                        kept = ((k, v) for k, v in self._by_key.items() if v is not learner)
-                        self._by_key = collections.OrderedDict(kept)
-            for cache in (read_query, read_fields, word_shape):
-                cache.cache_clear()
-
-        if self._worker:
-            self._worker.submit(drop)  # After any training under way, which fills the caches.
-        else:
-            with self._lock:
-                drop()
-
-    def wait(self) -> None:
-        """Returns once every learner is up to date with the store, whichever process trains it."""
-        while True:
-            for learner in self:
-                learner.restored.wait()
-                self._schedule(learner)
-            if self._worker:
-                self._worker.submit(int).result()  # It runs after all that is queued.
-            if not any(learner.awaits_other for learner in self):
-                return
-            time.sleep(_POLL_SECONDS)
-
-    def close(self, wait: bool) -> None:
-        """Cancels the queued updates. With `wait`, it waits for the one under way."""
-        self._is_closed = True
-        if self._worker:
-            self._worker.shutdown(wait, cancel_futures=True)
-
-    def _make_room(self) -> None:
-        examples = sum(learner.size for learner in self)
-        while len(self._by_key) >= _MAX_LEARNERS or examples > _MAX_EXAMPLES:
-            examples -= self._by_key.popitem(last=False)[1].size
-
-    def _restore(self, learner: PartitionLearner) -> None:
-        try:
-            # After a failure, the learner's first update tries again.
-            with contextlib.suppress(StoreUnavailable), self._store.database.waiting(None):
-                learner.restore()
-        finally:
-            learner.restored.set()
-
-    def _schedule(self, learner: PartitionLearner) -> None:
-        def update() -> None:
-            with self._lock:
-                self._queued.discard(learner)
-            try:
-                self.trainings += learner.update()
-            except StoreUnavailable as error:  # The learner is still stale, and tries again.
-                _log.debug("Reuse could not learn from partition %s: %s", learner.partition, error)
-            except Exception:  # What was learned before goes on serving.
-                if not self._is_closed:
-                    _log.exception("Reuse could not learn from partition %s.", learner.partition)
-
-        if learner in self._queued or not (learner.restored.is_set() and learner.is_stale()):
-            return
-        with self._lock:
-            if self._worker is None:
-                with self._store.database.waiting(None):
-                    self.trainings += learner.update()
-            elif learner not in self._queued:
-                self._queued.add(learner)
-                self._worker.submit(update)
