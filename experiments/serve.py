@@ -19,6 +19,7 @@ from typing import TYPE_CHECKING
 from absl import flags
 
 from grpo_jax.experiments.launch import define_budgets, launch
+from grpo_jax.memory.location import hide_password_from_ps
 from grpo_jax.reuse import read_rollout
 from grpo_jax.types import InputError, Options, StoreUnavailable
 
@@ -95,6 +96,7 @@ def main(words: list[str], overrides: dict[str, str]) -> None:
         raise InputError("Give --store, and either --upstream or --checkpoint.")
     if overrides and not _CHECKPOINT.value:
         raise InputError("--config.FIELD is for --checkpoint.")
+    hide_password_from_ps()
     # Imported late, so that --help need not wait for JAX.
     from grpo_jax.serving import app
     from grpo_jax.serving.supervisor import supervise
