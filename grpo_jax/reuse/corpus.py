@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from grpo_jax.memory.store import Store
 from grpo_jax.reuse.adapter.tracing import Program, is_traceable
 from grpo_jax.reuse.episodes import (
+    FAILURE,
     MAX_PER_QUERY,
     SUCCESS,
     UNRATED,
@@ -17,6 +18,7 @@ from grpo_jax.reuse.episodes import (
     without_detours,
 )
 from grpo_jax.reuse.steps import Episode
+from grpo_jax.types import Entry
 
 _MAX_EPISODES = 10_000  # The adapter learns from the latest. Older ones serve only exact repeats.
 
@@ -42,21 +44,21 @@ class Trusted:
 
     def newest(self, n: int, after: int) -> list[tuple[int, str]]:
         """Returns (position, id) of the last `n` entries after a position, oldest first."""
-        found = (self.store.newest(self.partition, kind, n, after) for kind in self.kinds)
-        return sorted(itertools.chain(*found))[-n:]
+        return self.store.newest(self.partition, self.kinds, n, after)[-n:]
 
     def nearest(self, query: str, k: int) -> list[tuple[str, float]]:
         """Returns (id, similarity) of the `k` entries nearest to a query, nearest first."""
         found = (self.store.nearest(self.partition, kind, query, k) for kind in self.kinds)
         return sorted(itertools.chain(*found), key=lambda hit: -hit[1])[:k]
 
-    def of_query(self, query: str) -> list[Stored]:
-        """Returns the latest entries of exactly this query: rated ones first, then newest first."""
-        return [stored for kind in self.kinds for stored in self.last_of(kind, query)]
+    def of_query(self, query: str) -> tuple[list[Stored], list[Entry]]:
+        """Returns the latest trusted entries of exactly this query, and its latest failures.
 
-    def last_of(self, kind: str, query: str) -> list[Stored]:
-        """Returns the latest entries of any one kind and exactly this query, newest first."""
-        return list(map(Stored, self.store.last_of(self.partition, kind, query, MAX_PER_QUERY)))
+        Rated entries come first, and within a kind the newest.
+        """
+        found = self.store.last_of(self.partition, (*self.kinds, FAILURE), query, MAX_PER_QUERY)
+        trusted = [Stored(entry) for entry in found if entry.kind != FAILURE]
+        return trusted, [entry for entry in found if entry.kind == FAILURE]
 
 
 @dataclass(frozen=True)
@@ -81,26 +83,27 @@ class Corpus:
         self.position = 0  # The store has been read up to this position.
         self._by_query: dict[str, dict[str, Episode]] = defaultdict(dict)
         self._direct: dict[str, list[str]] = {}
+        self._new: list[str] = []  # Kept for the next call, if the store fails during `read_new`.
 
     def read_new(self, yield_to_requests: Callable[[], None]) -> list[str]:
         """Reads the store's new entries, and returns the ids of those that became examples.
 
         `yield_to_requests` is called before each, so that requests need not wait for the reading.
         """
-        new = []
-        for position, id in self._trusted.newest(_MAX_EPISODES, self.position):
+        positions = {id: at for at, id in self._trusted.newest(_MAX_EPISODES, self.position)}
+        unread = [id for id in positions if id not in self.examples]
+        for record in self._trusted.store.get_many(unread):
             yield_to_requests()
-            self.position = position
-            if id in self.examples or (record := self._trusted.store.get(id)) is None:
-                continue
-            stored = Stored(record.entry)
+            id, stored = record.entry.id, Stored(record.entry)
             episode = stored.episode_under(self._schemas)
             if episode and is_traceable(episode):
-                self.examples[id] = Example(position, Program(episode), stored.source)
+                self.examples[id] = Example(positions[id], Program(episode), stored.source)
                 self._by_query[episode.query][id] = episode
                 self._direct.pop(episode.query, None)
                 self._drop(list(self._by_query[episode.query])[:-MAX_PER_QUERY])
-                new.append(id)
+                self._new.append(id)
+        self.position = max(positions.values(), default=self.position)
+        new, self._new = self._new, []
         return [id for id in new if id in self.examples]
 
     def prune(self) -> None:

@@ -132,11 +132,12 @@ class Crossing:
         traced = TracedTurn(Program(replace(self.so_far, reply=turn)), self._depth, present.setting)
         supporters = self._precedents.supporters(traced)
         rule = _Rule(traced, self.prompt, self._precedents, is_unrivalled)
-        by_difference: dict[frozenset[int], Source] = {}
+        tried: set[frozenset[int]] = set()
         for source in (source for source in sources if source.id in supporters):
             pairs = enumerate(zip(present.values, source.prompt.values, strict=True))
-            by_difference.setdefault(frozenset(i for i, (a, b) in pairs if a != b), source)
-        for differing, source in by_difference.items():
+            if (differing := frozenset(i for i, (a, b) in pairs if a != b)) in tried:
+                continue
+            tried.add(differing)
             if not (objection := rule.objection(differing)):
                 return source
             self.reason = f"the system prompt differs, and {objection}"

@@ -45,7 +45,7 @@ from grpo_jax.reuse.handover import Provider, Recent, new_call_id
 from grpo_jax.reuse.lookups.conversation import Lookup
 from grpo_jax.reuse.lookups.pool import Lookups
 from grpo_jax.reuse.policy import ReusePolicy, fit_policy
-from grpo_jax.reuse.policy.learners import LearnerPool
+from grpo_jax.reuse.policy.pool import LearnerPool
 from grpo_jax.reuse.prompt_values import PromptValues
 from grpo_jax.reuse.ratings import check_reward, retire_on_failure
 from grpo_jax.reuse.reasons import LOOK_UP
@@ -157,14 +157,15 @@ class Reuse:
     def resolve(self, exchange: Exchange, key_is_accepted: bool = True) -> Decision:
         """Decides who writes the exchange's reply. The decision has a `message` if memory does."""
         request, episode = exchange.request, exchange.episode
-        offer = self._offer(request) if key_is_accepted else Offer(declined("key_unconfirmed"))
-        lookup = self._look_up(exchange, offer)
-        decision = self._settle(exchange, with_lookup(offer, lookup, request))
-        if lookup and decision.code == LOOK_UP:
-            self.lookups.note_served(request, episode.id, lookup)
-        if self.shows_examples and not decision.message and episode.mode == "live":
-            kinds = (SUCCESS, UNRATED) if self.reuse_unrated else (SUCCESS,)
-            exchange.example = example_for(request, episode, self.store, kinds, key_is_accepted)
+        with self.store.as_of_now():
+            offer = self._offer(request) if key_is_accepted else Offer(declined("key_unconfirmed"))
+            lookup = self._look_up(exchange, offer)
+            decision = self._settle(exchange, with_lookup(offer, lookup, request))
+            if lookup and decision.code == LOOK_UP:
+                self.lookups.note_served(request, episode.id, lookup)
+            if self.shows_examples and not decision.message and episode.mode == "live":
+                kinds = (SUCCESS, UNRATED) if self.reuse_unrated else (SUCCESS,)
+                exchange.example = example_for(request, episode, self.store, kinds, key_is_accepted)
         return decision
 
     def learn(self, exchange: Exchange) -> None:
@@ -173,10 +174,11 @@ class Reuse:
         if reply is None or exchange.is_learned or not self._may_look_up(request):
             return
         exchange.is_learned = True
-        if not episode.check_forgotten(self.store, exchange.text):
-            self.lookups.observe(
-                request, reply, episode.id, partition=episode.partition, entries=episode.entries
-            )
+        with self.store.as_of_now():
+            if not episode.check_forgotten(self.store, exchange.text):
+                self.lookups.observe(
+                    request, reply, episode.id, partition=episode.partition, entries=episode.entries
+                )
 
     def compare(self, exchange: Exchange) -> frozenset[str]:
         """Compares the model's reply with the turn that memory withheld, and counts the result.
@@ -211,7 +213,7 @@ class Reuse:
         Returns None if there is no whole reply, or if a forget covers the episode. A reply is
         stored only once, since a second time would count as the model giving it again.
         """
-        with exchange.storing:
+        with exchange.storing, self.store.as_of_now():
             if (reply := exchange.reply) is None:
                 return None
             earlier, id = exchange.stored or (None, None)
@@ -232,7 +234,8 @@ class Reuse:
         `model` and `context` scope the memory, as do the system prompt and the tools.
         """
         request = ChatRequest(tuple(messages), tuple(tools), model, context or {})
-        offer = self._offer(request)
+        with self.store.as_of_now():
+            offer = self._offer(request)
         episode, to_compare = self._episode_by_query(offer)
         decision = self._settle(exchange := Exchange(request, episode), offer)
         if exchange.withheld:
@@ -271,18 +274,26 @@ class Reuse:
         The latest rating stands, unless `only_unrated` is set.
         """
         check_reward(reward)
-        with self._rating:
-            if (record := self.store.get(id)) is None:
-                raise InputError(f"The memory has no episode with the id {id!r}.")
-            if only_unrated and record.entry.kind in (SUCCESS, FAILURE):
-                return
-            entry = rated(record.entry, reward)
-            if entry != record.entry:
-                self.store.replace(entry)
-        stored = Stored(entry)
-        learner = self._learners.get(entry.partition, stored.schemas, self.trusts_unrated)
-        if entry.kind != SUCCESS:
-            retire_on_failure(learner, stored, reward)
+        with self.store.as_of_now():
+            with self._rating:
+                if (record := self.store.get(id)) is None:
+                    raise InputError(f"The memory has no episode with the id {id!r}.")
+                if only_unrated and record.entry.kind in (SUCCESS, FAILURE):
+                    return
+                entry = rated(record.entry, reward)
+                if_kind = (
+                    record.entry.kind if only_unrated else None
+                )  # Another process may rate it.
+                if (
+                    entry != record.entry
+                    and not self.store.replace(entry, if_kind)
+                    and only_unrated
+                ):
+                    return
+            stored = Stored(entry)
+            learner = self._learners.get(entry.partition, stored.schemas, self.trusts_unrated)
+            if entry.kind != SUCCESS:
+                retire_on_failure(learner, stored, reward)
 
     def prepare(
         self,
@@ -444,4 +455,4 @@ class Reuse:
             first = self.store.get(entry.id)
             if first and not first.entry.payload.get("given_twice"):
                 payload = {**first.entry.payload, "given_twice": True}
-                self.store.replace(replace(first.entry, payload=payload))
+                self.store.replace(replace(first.entry, payload=payload), first.entry.kind)

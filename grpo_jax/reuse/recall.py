@@ -12,13 +12,13 @@ from grpo_jax.reuse.adapter import Action, Refusal
 from grpo_jax.reuse.adapter.templates import Rewording
 from grpo_jax.reuse.adapter.tracing import is_dated
 from grpo_jax.reuse.crossing import ONE_OFF, Crossing
-from grpo_jax.reuse.episodes import FAILURE, SUCCESS, Source, without_detours
+from grpo_jax.reuse.episodes import SUCCESS, Source, Stored, without_detours
 from grpo_jax.reuse.policy import PolicyInput
 from grpo_jax.reuse.policy.learners import PartitionLearner, query_hash
 from grpo_jax.reuse.prompt_values import PromptValues
 from grpo_jax.reuse.reasons import ADAPTED, EXACT_REPEAT, meaning_of
 from grpo_jax.reuse.steps import Episode, Turn, read_turn, tool_names, turn_key, write_turn
-from grpo_jax.types import Message, ReuseAction, Tool
+from grpo_jax.types import Entry, Message, ReuseAction, Tool
 
 # Of the latest episodes behind a proposal, one must be allowed to cross to this prompt.
 _MAX_SOURCES = 256
@@ -110,8 +110,10 @@ def recall(
     crossing = Crossing(learner.precedents, so_far, prompt, is_greedy)
     if any(name not in replayable for turn in so_far.turns for name in tool_names(turn)):
         return Offer(declined("not_replayable"), learner, so_far)
+    trusted, failures = learner.trusted.of_query(so_far.query)
     try:
-        offer = _repeat(learner, crossing) or _generalise(learner, crossing)
+        offer = _repeat(learner, crossing, trusted, failures)
+        offer = offer or _generalise(learner, crossing, failures)
     except Refusal as refusal:
         code = "too_little_learned" if learner.learned is None else "unfamiliar_query"
         if crossing.reason:
@@ -150,17 +152,22 @@ def _objection(decision: Decision, replayable: Mapping[str, Tool]) -> tuple[str,
     return None
 
 
-def _repeat(learner: PartitionLearner, crossing: Crossing) -> Offer | None:
+def _repeat(
+    learner: PartitionLearner,
+    crossing: Crossing,
+    trusted: Sequence[Stored],
+    failures: Sequence[Entry],
+) -> Offer | None:
     """Offers a turn by which this very query has succeeded on this very path."""
     so_far = crossing.so_far
-    found = {stored.id: stored for stored in learner.trusted.of_query(so_far.query)}
+    found = {stored.id: stored for stored in trusted}
     episodes = {id: e for id in found if (e := found[id].episode_under(learner.schemas))}
     direct = without_detours(episodes)
     by_turn: dict[Any, tuple[Turn, list[Source]]] = {}
     for id in sorted(episodes, key=lambda id: id not in direct):
         if (turn := episodes[id].next_turn(so_far)) is None or is_dated(episodes[id]):
             continue
-        if found[id].kind == SUCCESS or not _has_failed(learner, so_far, turn):
+        if found[id].kind == SUCCESS or not _has_failed(failures, so_far, turn):
             by_turn.setdefault(turn_key(turn), (turn, []))[1].append(found[id].source)
     for turn, sources in by_turn.values():
         source = crossing.source_of_repeat(turn, sources)
@@ -174,7 +181,7 @@ def _repeat(learner: PartitionLearner, crossing: Crossing) -> Offer | None:
     return None
 
 
-def _generalise(learner: PartitionLearner, crossing: Crossing) -> Offer:
+def _generalise(learner: PartitionLearner, crossing: Crossing, failures: Sequence[Entry]) -> Offer:
     so_far = crossing.so_far
     learned = learner.learned
     if learned is None or learned.erasures != learner.store.erasures:
@@ -196,7 +203,7 @@ def _generalise(learner: PartitionLearner, crossing: Crossing) -> Offer:
     doubts = {
         "error_budget": chance < threshold,
         "drift": learner.drift.alarm,
-        "failed_before": _has_failed(learner, so_far, proposal.turn),
+        "failed_before": _has_failed(failures, so_far, proposal.turn),
     }
     doubt = next((code for code, holds in doubts.items() if holds), None)
     proposed = crossing.prompt.show(written := write_turn(proposal.turn))
@@ -215,10 +222,10 @@ def _generalise(learner: PartitionLearner, crossing: Crossing) -> Offer:
     return Offer(decision, learner, so_far, proposal.branch)
 
 
-def _has_failed(learner: PartitionLearner, so_far: Episode, turn: Turn) -> bool:
+def _has_failed(failures: Sequence[Entry], so_far: Episode, turn: Turn) -> bool:
     """Returns whether a failure of this query had this turn last, or took it from memory."""
     depth = len(so_far.steps)
-    for stored in learner.trusted.last_of(FAILURE, so_far.query):
+    for stored in map(Stored, failures):
         if stored.episode and (made := stored.episode.next_turn(so_far)) is not None:
             blamed = depth in stored.reused or depth == len(stored.episode.steps)
             if blamed and turn_key(made) == turn_key(turn):

@@ -16,6 +16,7 @@ from jaxtyping import Float, Int
 
 _ITERATIONS = 25
 _CURVATURE = 0.03  # A guess at the loss's second derivative for each use of a feature.
+_CHUNK = 2048  # NumPy holds the GIL while it joins rows, so requests get it between chunks.
 _BLAS = threadpoolctl.ThreadpoolController()
 
 Scores = Float[np.ndarray, "rows classes"]
@@ -142,7 +143,8 @@ def _fit(
     common ones. `extra_uses` says that for the model's other parameters, and gives their shape.
     """
     size, lengths = extra_uses.shape[1], list(map(len, rows))
-    features, columns = np.unique(np.concatenate(rows), return_inverse=True)
+    chunks = [np.concatenate(rows[i : i + _CHUNK]) for i in range(0, len(rows), _CHUNK)]
+    features, columns = np.unique(np.concatenate(chunks), return_inverse=True)
     present = (np.ones(len(columns), np.float32), columns, np.cumsum([0, *lengths]))
     matrix = scipy.sparse.csr_array(present, (len(rows), len(features)))
     cells, uses = np.unique(columns * size + np.repeat(targets, lengths), return_counts=True)

@@ -163,15 +163,19 @@ def _shuffled(examples: Sequence[Tokens], epochs: int, rng: random.Random) -> It
 
 def _packed(queries: Iterable[list[int]]) -> Int[np.ndarray, "rows t 2"]:
     """Packs queries into rows of (a token's number, its piece's number). Padding is (0, 0)."""
-    rows: list[list[tuple[int, int]]] = []
+    rows: list[tuple[list[int], list[int]]] = []
     for query in queries:
         for start in range(0, len(query), _LENGTH):
             piece = query[start : start + _LENGTH]
-            row = next((r for r in rows[-_ROWS:] if len(r) + len(piece) <= _LENGTH), None)
+            row = next((r for r in rows[-_ROWS:] if len(r[0]) + len(piece) <= _LENGTH), None)
             if row is None:
-                rows.append(row := [])
-            row += zip(piece, itertools.repeat(len(row) + 1))
-    return np.array([row + [(0, 0)] * (_LENGTH - len(row)) for row in rows], np.int32)
+                rows.append(row := ([], []))
+            row[1].extend([len(row[0]) + 1] * len(piece))
+            row[0].extend(piece)
+    packed = np.zeros((len(rows), 2, _LENGTH), np.int32)
+    for target, row in zip(packed, rows, strict=True):  # One call would hold the GIL for long.
+        target[:, : len(row[0])] = row
+    return packed.swapaxes(1, 2)
 
 
 def fit_network(
