@@ -116,12 +116,13 @@ class _Bench:
 
     async def _warm_up(self) -> None:
         """Sends a few episodes at a time, until they no longer start a training or an index."""
-        async with asyncio.timeout(_TIMEOUT_SECONDS):
-            for _ in range(10):
-                url, clients = self._proxy.url, range(4 * self._workers)
-                await asyncio.gather(*(self._traffic.send(self._session, url) for _ in clients))
-                if await self._until_resting() == 1:
-                    return
+        anew = aiohttp.TCPConnector(force_close=True)  # So that every worker gets some.
+        session = aiohttp.ClientSession(connector=anew, headers=HEADERS, raise_for_status=True)
+        async with session, asyncio.timeout(_TIMEOUT_SECONDS):
+            url, clients, waits = self._proxy.url, range(4 * self._workers), list[int]()
+            while waits[-2:] != [1, 1] and len(waits) < 10:
+                await asyncio.gather(*(self._traffic.send(session, url) for _ in clients))
+                waits.append(await self._until_resting())
 
     async def _until_resting(self) -> int:
         """Waits for a second in which the proxy rests, and returns how many seconds that took."""
