@@ -45,7 +45,7 @@ _METHODS = ["GET", "POST", "PUT", "PATCH", "DELETE", "HEAD", "OPTIONS"]
 _FEEDBACK = re.compile(r"(/openai)?(/v1)?(/deployments/[^/]+)?/feedback")  # As Azure's SDK has it.
 _GRACE_SECONDS = 20
 _KEEP_ALIVE_SECONDS = 75  # Longer than clients keep a connection, so none is closed under one.
-_SWITCH_SECONDS = 0.0002  # In a training, a request waits this long for the GIL at each statement.
+_SWITCH_SECONDS = 0.0005  # At Python's 5 ms, each step of a request would wait behind training.
 _FULL_COLLECTION_SECONDS, _FULL_COLLECTION_GROWTH = 900, 1.25
 
 _log = logging.getLogger(__name__)
@@ -180,11 +180,12 @@ class _JsonLines(logging.Formatter):
 def prepare_process(has_model: bool) -> None:
     """Tunes the process for small computations in many threads. Call it before JAX is used.
 
-    XLA keeps its pool of threads only if the process `has_model` of its own to sample from. The
-    encoder's products are so small that sharing them out costs more CPU time than it saves.
+    XLA and the tokenizer keep their threads only if the process `has_model` of its own to sample
+    from. One query is so little work that sharing it out costs more CPU time than it saves.
     """
     if not has_model:
         os.environ.setdefault("PJRT_NPROC", "1")
+        os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
     sys.setswitchinterval(_SWITCH_SECONDS)
     threadpoolctl.threadpool_limits(1, "blas")  # Its idle threads spin.
     jax.config.update("jax_cpu_enable_async_dispatch", False)
