@@ -226,12 +226,14 @@ class _Bench:
 
 
 def _summary(timings: Sequence[Timing], seconds: float) -> dict[str, Any]:
+    """Returns a phase's figures. A request that bypassed an overloaded memory is an error too."""
     times = [timing.milliseconds for timing in timings if timing.action != "error"]
+    served = sum(timing.action not in ("error", "bypass") for timing in timings)
     median, p99, longest = np.quantile(times, [0.5, 0.99, 1])
     return {
         "seconds": seconds,
-        "requests_a_second": len(times) / seconds,
-        "errors": len(timings) - len(times),
+        "requests_a_second": served / seconds,
+        "errors": len(timings) - served,
         "actions": dict(Counter(timing.action for timing in timings)),
         "median_ms": median,
         "p99_ms": p99,
