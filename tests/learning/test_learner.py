@@ -243,4 +243,4 @@ def test_guides_add_their_cross_entropy_and_change_no_other_term(objective):
     (both, terms), (plain, _) = with_guides(attempts, guides), with_guides(attempts, [])
     assert_close(both, jax.tree.map(lambda a, b: a + 0.5 * b, plain, imitated), atol=1e-5)
     assert_close(with_guides([], guides)[0], optax.tree.scale(0.5, imitated), atol=1e-5)
-    assert terms["guidance/loss"] == pytest.approx(loss, rel=1e-4)
+    assert float(terms["guidance/loss"]) == pytest.approx(float(loss), rel=1e-4)

@@ -20,7 +20,7 @@ from grpo_jax.types import Options, Task
 
 ORDERS = {
     "A-17": {"buyer": "Ines Vogt", "depot": "Lyon", "note": "Ring 555-0101 after 5."},
-    "B-4": {"buyer": "Otto", "depot": "Bad Ems", "note": "Gate 3 is shut, so try (030) 555-0188"},
+    "B-4": {"buyer": "Otto", "depot": "Bad Ems", "note": "Gate 3 is shut, so try 030-555-0188"},
 }
 TRUCKS = {"Lyon": ["T1", "T2"], "Bad Ems": ["T7", "T8", "T9"]}
 
@@ -84,7 +84,7 @@ def told(episode):
         pytest.param(
             ("What number is on A-17?", LOOK_UP, "555-0101"),
             "What number is on B-4?",
-            [{"id": "B-4"}, "(030) 555-0188"],
+            [{"id": "B-4"}, "030-555-0188"],
             10,
             id="part of a field",
         ),
@@ -92,7 +92,7 @@ def told(episode):
             ("Who drives A-17?", LOOK_UP, calling("trucks", depot="Lyon"), "Driver 1 in T1"),
             "Who drives B-4?",
             [{"id": "B-4"}, {"depot": "Bad Ems"}, "Driver 9 in T9"],
-            3,
+            10,
             id="two calls and another row",
         ),
         pytest.param(

@@ -41,10 +41,12 @@ from grpo_jax.types import Message, Options, Tool
 # The costs of reading a value from elsewhere than the stored solution did.
 _OTHER_RESULT, _OTHER_LABEL, _OTHER_ROW = 1.5, 2.0, 0.6
 _ASKED_FOR = -0.3  # In place of `_OTHER_LABEL`, if the query names that label and not the stored.
+_NO_ECHO = 3.0  # For each result that repeated the stored value, and does not repeat this one.
 _SPLIT_ROW = 1.5  # For two values that stood in one row, and now do not.
-# For each failed episode that made the same first calls, and for each that called the same tools.
-# Without these, one wrong guess and all its variations would use up the tries.
-_SAME_CALLS, _SAME_TOOLS = 0.2, 0.1
+# For each failed episode that made the same first calls, for each that called the same tools, and
+# for each that also read the same kind of answer. Without these, one wrong guess and all its
+# variations would use up the tries.
+_FATIGUE = (0.15, 0.05, 0.3)
 _NEARER = 0.05  # It breaks ties in favour of later results and earlier rows.
 
 _MAX_VALUES, _MAX_TURNS = 12, 16  # The alternatives for one hole, and for one turn.
@@ -69,9 +71,14 @@ class _Node:
     turns: tuple[Turn, ...] = field(compare=False)
 
     @functools.cached_property
-    def tools(self) -> tuple[tuple[str, ...], ...]:
-        """Returns the tools that the binding's solution calls in each turn."""
-        return tuple(turn.tools for turn in self.binding.solution.turns)
+    def kinds(self) -> tuple[Any, Any, Any]:
+        """Returns what it shares with the episodes that count against it under `_FATIGUE`."""
+        turns = self.binding.solution.turns
+        tools = tuple(turn.tools for turn in turns)
+        read = tuple(
+            (hole.fields[0].label, hole.look and hole.look.shape) for hole in turns[-1].holes
+        )
+        return self.key[0], tools, (tools, read)
 
     @functools.cached_property
     def key(self) -> tuple[Any, ...]:
@@ -134,7 +141,7 @@ class Search:
                 self._open += self._following(_Node(binding.cost, 0, binding, ()), ())
 
         def fatigue(node: _Node) -> float:
-            return _SAME_CALLS * self._tried[node.key[0]] + _SAME_TOOLS * self._tried[node.tools]
+            return sum(x * self._tried[kind] for x, kind in zip(_FATIGUE, node.kinds, strict=True))
 
         heap = sorted((node.cost + fatigue(node), node) for node in self._open)
         found = None
@@ -142,7 +149,7 @@ class Search:
             _, node = heapq.heappop(heap)
             if node.key not in self._played:
                 found = node
-                self._tried.update([node.key[0], node.tools])
+                self._tried.update(node.kinds)
             else:
                 for following in self._following(node, self._played[node.key]):
                     heapq.heappush(heap, (following.cost + fatigue(following), following))
@@ -190,6 +197,9 @@ class Search:
             now = Field(place.result, place.label, place.row)
             cost = min(self._move_cost(stored, now) for stored in hole.fields)
             cost += _NEARER * (len(results) - 1 - now.result + now.row)
+            if not hole.look and len(echoes := {stored.result for stored in hole.fields}) > 1:
+                # Such as an id, which a search listed and the record that was then read repeats.
+                cost += _NO_ECHO * sum(text not in results[i].text for i in echoes)
             found += [_Value(cost, text, now)] if text else []
         if hole.look:
             fields, found = heapq.nsmallest(_MAX_FIELDS, found), []
