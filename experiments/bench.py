@@ -23,6 +23,11 @@ The workloads of step are:
   long_completion  2 prompts of 32 tokens; 8 completions of 192 for each
   agent            the quickstart's groups of multi-turn episodes, from its warm start, with no KL
 
+serve can keep its store, and time several workers, PostgreSQL or another version of grpo-jax:
+
+  grpo-jax bench serve --store=postgresql://HOST/NAME --workers=2 --phases=idle,statements
+  grpo-jax bench serve --store=DIR --python=OTHER_VENV/bin/python --phases=load
+
 --arms times several settings in turn, with one warm start and one run of the peers:
 
   grpo-jax bench step --workload=agent --tool_seconds=5 --arms=grpo.staleness=0,1
