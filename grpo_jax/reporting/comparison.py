@@ -173,7 +173,7 @@ def _samples(variant: Variant) -> dict[str, BySeed]:
 
 def _parts(variant: Variant) -> dict[str, BySeed]:
     """Returns the final successes by seed in each part, under names such as "Family: refund"."""
-    samples: dict[str, dict[int, Sample]] = {}
+    samples: dict[str, BySeed] = {}
     for breakdown, heading in scores.BREAKDOWNS.items():
         by_seed = {seed: scores.parts_of(x, breakdown) for seed, x in variant.tested().items()}
         labels = scores.in_order(label for parts in by_seed.values() for label in parts)

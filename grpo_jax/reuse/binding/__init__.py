@@ -206,7 +206,8 @@ class Search:
             for cost, text, now in fields:
                 tokens = read_query(text[:_MAX_FIELD_CHARS])
                 spans = heapq.nsmallest(_MAX_VALUES, spans_like(tokens, [hole.look]))
-                found += [_Value(cost + x, tokens.spell(Span(*at, "")), now) for x, *at in spans]
+                for own, start, end in spans:
+                    found.append(_Value(cost + own, tokens.spell(Span(start, end, "")), now))
         cheapest = {value.text: value for value in sorted(found, reverse=True)}
         return heapq.nsmallest(_MAX_VALUES, cheapest.values())
 

@@ -121,7 +121,7 @@ def solution_of(query: str, messages: Sequence[Message], task: str = "") -> Solu
         lookups = (h for part in move.parts.values() for h in part.holes if isinstance(h, Lookup))
         slots = {x: Slot(_FROM_RESULT, n) for n, x in enumerate(dict.fromkeys(lookups))}
         parts = tuple(
-            (path, replace(part, pieces=tuple(slots.get(p, p) for p in part.pieces)))  # type: ignore[call-overload]
+            (path, replace(part, pieces=tuple(slots.get(p, p) for p in part.pieces)))  # type: ignore[arg-type]
             for path, part in move.parts.items()
         )
         holes = tuple(_hole(slot, x.places, program.episode.results) for x, slot in slots.items())
