@@ -1,11 +1,12 @@
 """Turns messages into token ids and back. A conversation's ids only ever grow at the end.
 
 The next prompt is the last prompt, the ids sampled from it, and the template's text for the
-messages since. That departs from the models' templates in four ways:
+messages since. That departs from the models' templates in five ways:
 
   - Qwen3's earlier thinking stays in the context, as does the empty thought that turns it off.
   - Llama 3's history may hold parallel calls.
   - Mistral's system prompt and tools stay at the first question, and do not move to the last.
+  - Messages in an order that a template would refuse or drop are joined, or given to the user.
   - A template's date is fixed at 26 Jul 2024, so a task that needs today's must state it.
 """
 

@@ -37,11 +37,13 @@ class ChatTemplate:
         self._tokenizer = tokenizer
         self._syntax = syntax
         self._render_once = functools.lru_cache(maxsize=1024)(self._render)
+        self._shows_last = functools.cache(self._probe)
 
     def opening(self, turns: Sequence[ChatTurn], tools: Sequence[Tool], thinking: bool) -> str:
         """Returns the text up to where the model writes its first message."""
         turns, tools = self._syntax.frame(turns, tools)
-        return self._render_once(tuple(turns), to_json([_spec(tool) for tool in tools]), thinking)
+        specs = to_json([_spec(tool) for tool in tools])
+        return self._render_once(self._rearranged(turns), specs, thinking)
 
     def bridge(self, turns: Sequence[ChatTurn], tools: Sequence[Tool], thinking: bool) -> str:
         """Returns the text from the end of one assistant message, over `turns`, to the next.
@@ -56,6 +58,34 @@ class ChatTemplate:
         before, _, after = self.opening([*_EXCHANGE, _EXCHANGE[0]], (), False).partition(_REPLY)
         lead = before.removeprefix(cue)
         return lead if lead.isspace() else "", after.removesuffix(after.lstrip())
+
+    def _rearranged(self, turns: Sequence[ChatTurn]) -> tuple[ChatTurn, ...]:
+        """Returns the same text in an order of roles that the template neither refuses nor drops.
+
+        Frameworks send any order. Gemma's and Mistral's templates want the roles to alternate, and
+        SmolLM3's leaves out each system message but the first.
+        """
+        kept: list[ChatTurn] = []
+        for turn in turns:
+            last = kept[-1].role if kept else ""
+            is_late_system = turn.role == "system" and last not in ("", "system")
+            if is_late_system and not self._shows_last("user", "assistant", "system"):
+                turn = turn._replace(role="user")
+            is_repeat = turn.role == last and last in ("system", "user")
+            if is_repeat and not self._shows_last(last, last):
+                turn = turn._replace(content=f"{kept.pop().content}\n\n{turn.content}")
+            kept.append(turn)
+        if [turn.role for turn in kept] == ["system"] and not self._shows_last("system"):
+            kept.append(ChatTurn("user", ""))
+        return tuple(kept)
+
+    def _probe(self, *roles: str) -> bool:
+        """Returns whether the template takes turns in these roles, and shows the last."""
+        turns = (*(ChatTurn(role, "?") for role in roles[:-1]), ChatTurn(roles[-1], _REPLY))
+        try:
+            return _REPLY in self._render(turns, "[]", False)
+        except InputError:
+            return False
 
     def _render(self, turns: tuple[ChatTurn, ...], tools: str, thinking: bool) -> str:
         specs = json.loads(tools) or None

@@ -2,6 +2,7 @@ import asyncio
 import functools
 import json
 import random
+import re
 from dataclasses import replace
 
 import pytest
@@ -298,6 +299,37 @@ def test_a_real_template_gives_the_same_ids(name):
         chat_template=tokenizer.chat_template.replace('strftime_now("%d %B %Y")', '"26 July 2024"'),
     )
     assert list(chat.prompt(EPISODE[:-1], TOOLS)) == expected["input_ids"]
+
+
+ALTERNATING = (  # As Gemma's: the system prompt is part of the first question.
+    "{% set system = messages[0].content if messages[0].role == 'system' else '' %}"
+    "{% for m in messages[(messages[0].role == 'system') | int :] %}"
+    "{% if (m.role == 'user') != (loop.index0 is even) %}{{ raise_exception('Order.') }}{% endif %}"
+    "<|{{ m.role }}|>{{ system if loop.first }}{{ m.content }}<|end|>{% endfor %}<|assistant|>"
+)
+ONE_SYSTEM = (  # As SmolLM3's.
+    "{% for m in messages %}{% if loop.first or m.role != 'system' %}"
+    "<|{{ m.role }}|>{{ m.content }}<|end|>{% endif %}{% endfor %}<|assistant|>"
+)
+
+
+@pytest.mark.parametrize(
+    "roles",
+    [
+        "system system user user assistant system user",
+        "user assistant tool user",
+        "system assistant user",
+    ],
+)
+def test_any_order_of_roles_reaches_the_model(roles):
+    messages = [Message(role, f"Text {i}.") for i, role in enumerate(roles.split())]
+    for template in (ALTERNATING, ONE_SYSTEM):
+        chat = ChatFormat(byte_tokenizer(template))
+        text = chat.decode(chat.prompt(messages, TOOLS))
+        assert re.findall(r"Text \d\.", text) == [m.content for m in messages]
+        assert "Finds mail." in text
+    plain = byte_chat_format()  # It takes any order, so nothing is joined.
+    assert plain.decode(plain.prompt(messages, ())).count("<|end|>") == len(messages)
 
 
 def test_white_space_that_is_an_added_token_is_text():
