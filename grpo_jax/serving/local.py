@@ -56,6 +56,14 @@ class Asked(pydantic.BaseModel, allow_inf_nan=False):
     max_tokens: int | None = pydantic.Field(None, ge=1)
     max_completion_tokens: int | None = pydantic.Field(None, ge=1)
 
+    @pydantic.model_validator(mode="before")
+    @classmethod
+    def _refuse_functions(cls, fields: Fields) -> Fields:
+        """Refuses the field that `tools` replaced, or the model would be shown no tool."""
+        if fields.get("functions"):
+            raise ProxyError(400, "unsupported", "This model cannot take functions. Send tools.")
+        return fields
+
     @property
     def limit(self) -> int | None:
         """Returns the most tokens that the reply may have, if the request says."""
@@ -67,6 +75,8 @@ class Asked(pydantic.BaseModel, allow_inf_nan=False):
         if rules := self._rules():
             system = [messages.pop(0).content] if messages[0].role == "system" else []
             messages.insert(0, Message("system", "\n\n".join([*system, *rules])))
+        if messages[0].role == "assistant":  # A chat template cannot begin with a greeting.
+            messages.insert(0, Message("system", ""))
         return messages, [read_tool(tool) for tool in self.tools if self.tool_choice != "none"]
 
     def broken_by(self, reply: Message) -> str:

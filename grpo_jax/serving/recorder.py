@@ -120,6 +120,7 @@ class Recorder(Local):
         self._responses: dict[str, KeptResponse] = {}
         # The requests that could go on with the main conversation, by the call before them.
         self._rivals: dict[_Call | None, set[int]] = collections.defaultdict(set)
+        self._unanswered = 0  # Requests in a row that reached the model, and got no reply.
         self.dialogue: Sequence[Message] = ()
         self.under_way = self.turns = 0
         self.overflow = ""
@@ -197,11 +198,13 @@ class Recorder(Local):
             if call.reply or (call.limit and not (is_repeat and not self._calls[-1].reply)):
                 self._calls.append(call)
         call.said = meaning(call.reply)
-        self.turns += 1
+        self.turns, self._unanswered = self.turns + 1, 0
         return call.reply
 
     def _require_a_turn(self, call: _Call) -> None:
         most = MAX_CONVERSATIONS * self._max_turns
+        if self._unanswered >= most:  # Or an agent that retries for ever would never seem idle.
+            raise ProxyError(400, "too_many_failures", f"The last {most} requests all failed.")
         if self._depth(call.messages) >= self._max_turns or self.turns + self.under_way >= most:
             call.limit = "out_of_turns"
             raise ProxyError(
@@ -231,6 +234,7 @@ class Recorder(Local):
             reply = self._cut(await self._ask_model(call, options), asked)
         except BaseException:  # A client that timed out and asks again gets what it would have.
             self._repeats[seed].remove(repeat)
+            self._unanswered += 1
             raise
         finally:
             self.under_way -= 1

@@ -372,6 +372,35 @@ def test_an_agent_that_retries_for_ever_runs_out_of_turns(play):
     assert "agent.max_turns=1" in episode.notes["error"]
 
 
+def test_an_agent_that_retries_past_the_context_for_ever_is_ended(play):
+    def agent(row, endpoint):
+        with client_of(endpoint) as client:
+            while True:
+                try:
+                    client.chat.completions.create(model="any", messages=[user("long " * 200)])
+                except openai.BadRequestError as error:
+                    codes.append(error.code)
+
+    codes = []
+    (episode,) = play(agent, max_turns=1, seconds=3)
+    assert episode.status == "failed" and "hung" in episode.notes["error"]
+    assert codes[:9] == ["context_length_exceeded"] * 8 + ["too_many_failures"]
+
+
+def test_a_conversation_may_begin_with_the_assistants_greeting(play):
+    greeting = {"role": "assistant", "content": "How can I help?"}
+    (episode,) = play(
+        lambda row, endpoint: ask(endpoint, greeting, user("Go.")).content, Writer(lambda *_: "Ok.")
+    )
+    assert_one_exact_path(episode, turns=1)
+    assert greeting["content"] in CHAT.decode(episode.turns[0].tokens.prompt)
+
+
+def test_the_old_field_functions_is_refused_and_not_dropped(play):
+    (episode,) = play(lambda row, endpoint: ask(endpoint, user("Go."), functions=[LOOK]))
+    assert episode.status == "failed" and "Send tools" in episode.notes["error"]
+
+
 def test_forty_plain_agents_run_at_once_each_with_a_key_that_expires(play):
     everyone, endpoints = threading.Barrier(40), []
 
@@ -466,6 +495,18 @@ def test_a_key_in_the_environment_is_refused(play, monkeypatch):
         play(lambda row, endpoint: monkeypatch.setenv("OPENAI_API_KEY", endpoint.api_key))
 
 
+def test_a_key_in_a_frameworks_global_is_refused(play, monkeypatch):
+    import agents
+
+    def agent(row, endpoint):
+        client = client_of(endpoint, openai.AsyncOpenAI)
+        agents.set_default_openai_client(client, use_for_tracing=False)
+
+    monkeypatch.setattr("agents.models._openai_shared._default_openai_client", None)
+    with pytest.raises(InputError, match="set_default_openai_client"):
+        play(agent)
+
+
 def test_a_failure_of_the_model_is_not_the_agents(play):
     def broken(messages, options):
         raise ModelError("down")
@@ -499,6 +540,11 @@ def test_a_tool_or_a_helper_that_is_named_agent_stays_one(tmp_path):
     for code in ("TOOLS = [agent]", "def look(): pass\nTOOLS = [look]"):
         suite = build_suite(config_of(tmp_path, f"def agent(name, desk): return 1\n{code}"))
         assert len(suite.environment.tools) == 1 and suite.agent.__name__ == "OwnAgent"
+
+
+def test_a_helper_named_agent_beside_tools_that_are_methods_stays_one(tmp_path):
+    code = "class Desk:\n def look(self): pass\nTOOLS = [Desk().look]\ndef agent(name, desk): pass"
+    assert build_suite(config_of(tmp_path, code)).agent.__name__ == "OwnAgent"
 
 
 def test_no_proxy_gets_the_agents_requests(tmp_path, monkeypatch):

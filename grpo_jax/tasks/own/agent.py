@@ -9,6 +9,7 @@ import functools
 import inspect
 import logging
 import os
+import sys
 import weakref
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
@@ -42,6 +43,13 @@ _MODEL_NAME = "policy"
 _TOOL_CALLS = 6  # By default, an agent may be idle for as long as this many tool calls may take.
 _MIN_AT_ONCE = 64
 _MAX_SHOWN = 5  # Distinct errors in the log. Each is in its trajectory anyway.
+# Where frameworks keep one key or client for the whole process: a module, and its variable.
+_GLOBALS = {
+    "openai.api_key": ("openai", "api_key"),
+    "litellm.api_key": ("litellm", "api_key"),
+    "set_default_openai_key": ("agents.models._openai_shared", "_default_openai_key"),
+    "set_default_openai_client": ("agents.models._openai_shared", "_default_openai_client"),
+}
 
 _log = logging.getLogger(__name__)
 
@@ -113,11 +121,7 @@ class EndpointAgent:
             gathering.forget(recorder)
         if recorder.fatal:
             raise recorder.fatal
-        if os.environ.get("OPENAI_API_KEY") == endpoint.api_key:
-            raise InputError(
-                "Your agent puts its key in os.environ, which all episodes share, so their calls "
-                "would be mixed up. Pass endpoint.api_key to its client instead."
-            )
+        _require_a_private_key(endpoint.api_key)
         unasked = Conversation(task.messages or (Message("user", task.prompt),))
         said = recorder.conversations() or (unasked,)
         if isinstance(outcome, Failure):
@@ -196,3 +200,17 @@ class EndpointAgent:
                 f"Your agent failed on task {task.id}, so that episode scores 0.\n{error}",
             )
         return Trajectory(said, status=limit or "failed", notes={"error": error})
+
+
+def _require_a_private_key(key: str) -> None:
+    """Refuses an agent that has left its key where other episodes' clients would find it."""
+    held = {"os.environ": os.environ.get("OPENAI_API_KEY")} | {
+        place: getattr(sys.modules.get(module), name, None)
+        for place, (module, name) in _GLOBALS.items()
+    }
+    for place, value in held.items():
+        if getattr(value, "api_key", value) == key:
+            raise InputError(
+                f"Your agent puts its key in {place}, which all episodes share, so their calls "
+                "would be mixed up. Pass endpoint.api_key to a client of the episode's own."
+            )

@@ -135,7 +135,7 @@ def _find_agent(source: str, names: dict[str, Any]) -> Callable[..., Any] | None
         signature = inspect.signature(agent)
         state = {"state": None} if "state" in signature.parameters else {}
         signature.bind({}, None, **state)
-        if "endpoint" in signature.parameters or not any(map(inspect.isfunction, tools)):
+        if "endpoint" in signature.parameters or not any(map(inspect.isroutine, tools)):
             return agent
     _log.warning("%s: agent is not called, since it is no function of (row, endpoint).", source)
     return None
