@@ -12,7 +12,8 @@ Messages may be OpenAI's (chat or Responses) or Anthropic's. The file may be any
 - A line of a memory's export. An episode is a conversation, and any other entry is passed over.
 
 A value may be JSON inside a string, as a database exports it. Thinking is left out, neighbouring
-messages of the assistant become one turn, and a call without an id is given one.
+messages of the assistant become one turn, and a call without an id is given one. A chat completion
+that was cut off gets `"weight": 0`, which is OpenAI's mark of a turn not to learn.
 """
 
 import collections
@@ -236,6 +237,8 @@ def _reply(place: str, response: Any) -> list[Fields]:
     match response:
         case {"body": body}:
             return _reply(place, _unpacked(body))
+        case {"choices": [{"message": message, "finish_reason": "length"}, *_]}:
+            return [{"role": "assistant"} | message | {"weight": 0}]
         case {"choices": [{"message": message}, *_]}:
             return [{"role": "assistant"} | message]
         case {"output": list(items)} | list(items) if all(map(_is_message, items)):
@@ -278,7 +281,7 @@ def _as_chat(place: str, message: Fields) -> list[dict[str, Any]]:
     old_style = [{"function": old}] if (old := message.get("function_call")) else []
     if calls := _unpacked(message.get("tool_calls")) or old_style:
         chat[-1]["tool_calls"] = list(map(_chat_call, calls))
-    if role == "assistant" and message.get("weight") == 0:  # OpenAI's mark of a turn not to learn.
+    if role == "assistant" and message.get("weight") == 0:
         chat[-1]["weight"] = 0
     return chat
 
@@ -388,6 +391,7 @@ def _joined(found: Sequence[LoggedConversation]) -> list[LoggedConversation]:
             number = min(number, first)
             if conversation.reward is None:
                 conversation = replace(conversation, reward=earlier.reward)
+            conversation = _with_weights_of(earlier, conversation)
         kept[number], ends[number] = conversation, end
         if conversation.reward is None or conversation.id:
             open_by_end[end].append(number)
@@ -398,6 +402,22 @@ def _joined(found: Sequence[LoggedConversation]) -> list[LoggedConversation]:
         # Otherwise it is a request that failed, and was sent again.
         and (conversation.messages[-1]["role"] == "assistant" or ends[number] not in continued)
     ]
+
+
+def _with_weights_of(earlier: LoggedConversation, later: LoggedConversation) -> LoggedConversation:
+    """Returns `later` with the weight 0 on those turns of `earlier` that are not to be learnt.
+
+    A memory rates each round on its own, so a later success does not redeem a round that failed.
+    """
+    rated = earlier.reward if earlier.entry else None
+    was_worse = rated is not None and rated < (later.reward or 0)
+    turns = (message for message in earlier.messages if message["role"] == "assistant")
+    skipped = (was_worse or turn.get("weight") == 0 for turn in turns)
+    messages = [
+        {**m, "weight": 0} if m["role"] == "assistant" and next(skipped, False) else m
+        for m in later.messages
+    ]
+    return replace(later, messages=messages)
 
 
 def _prefix_digests(conversation: LoggedConversation) -> list[str]:

@@ -31,6 +31,7 @@ from grpo_jax.types import Conversation, InputError, Message, Task, Tool, Trajec
 
 _ALL_TENANTS = "all"
 _MAX_LISTED = 20
+_IN_A_FOLDER = (".jsonl", ".jsonl.gz", ".parquet")  # A .json there is often about the data.
 _MIN_QUOTED_WORDS = 4  # A shorter prompt may be part of another message by chance.
 _SYSTEM_CHARS_PER_TOKEN = (2.0, 1.0, 0.25)  # Of the context: what a cut system prompt keeps.
 
@@ -56,15 +57,25 @@ class Demonstrations:
 
 
 def digests(config: ConfigDict) -> dict[str, str]:
-    """Returns the digest of the file at `warm_start.path` by its name, if there is such a file."""
-    file = Path(config.warm_start.path)
-    return {file.name: file_sha256(file).hex()} if file.is_file() else {}
+    """Returns the digest of each file at `warm_start.path` that exists, by its name."""
+    files = _files(config.warm_start.path) if config.warm_start.path else []
+    return {file.name: file_sha256(file).hex() for file in files if file.is_file()}
+
+
+def _files(path: str) -> list[Path]:
+    """Returns the file at `path`, or the logs in that folder."""
+    if not Path(path).is_dir():
+        return [Path(path)]
+    return sorted(f for f in Path(path).glob("[!.]*") if f.name.lower().endswith(_IN_A_FOLDER))
 
 
 def load(config: ConfigDict, suite: Suite) -> Demonstrations:
     """Returns the conversations at `warm_start.path` that this run may imitate."""
     settings = config.warm_start
-    logged = read_conversations(Path(settings.path))
+    if not (files := _files(settings.path)):
+        kinds = ", ".join(_IN_A_FOLDER)
+        raise InputError(f"{settings.path} has no file that ends in {kinds}. Name the file itself.")
+    logged = read_conversations(*files)
     tenant, held_out = _tenant(logged, settings.tenant), _HeldOut(config, suite)
     kept, left_out = [], collections.Counter[str]()
     for found in logged:
@@ -172,6 +183,7 @@ class _HeldOut:
 async def fitted(config: ConfigDict, suite: Suite, chat: ChatFormat) -> list[Trajectory]:
     """Returns what fits the context of each demonstration, tokenized, and logs what does not."""
     found, context, path = load(config, suite), config.model.context, config.warm_start.path
+    _log.info("Read the conversations in %s.", ", ".join(file.name for file in _files(path)))
     if found.left_out:
         _log.warning("%s: left out some conversations: %s.", path, _listed(found.left_out))
     instructions, tools = "", tuple[Tool, ...]()

@@ -107,6 +107,32 @@ def test_an_export_teaches_each_round_once_and_one_tenants_only(tmp_path):
         answers(config_of(tmp_path, [records[0] | {"format_version": 3}]))
 
 
+def test_a_later_success_does_not_redeem_a_round_that_failed(tmp_path):
+    records = [exported("ab", 0), exported("abcd", 1), exported("abcdef", 1)]
+    assert answers(config_of(tmp_path, records)) == ["d", "f"]
+
+
+def test_a_reply_that_was_cut_off_is_not_imitated(tmp_path):
+    def logged(texts, finish):
+        *asked, reply = said(*texts)
+        choice = {"message": reply, "finish_reason": finish}
+        return {"request": {"messages": asked}, "response": {"choices": [choice]}}
+
+    assert answers(config_of(tmp_path, [logged("ab", "length"), logged("abcd", "stop")])) == ["d"]
+
+
+def test_a_folder_gives_all_its_logs(tmp_path):
+    (folder := tmp_path / "logs").mkdir()
+    (folder / "sources.json").write_text('{"licence": "MIT"}')
+    config = config_of(tmp_path, [], **{"warm_start.path": folder})
+    with pytest.raises(api.InputError, match="Name the file itself"):
+        answers(config)
+    for name in "ab":
+        (folder / f"{name}.jsonl").write_text(lines([{"messages": said(name, name)}]))
+    assert answers(config) == ["a", "b"]
+    assert list(demonstrations.digests(config)) == ["a.jsonl", "b.jsonl"]
+
+
 def test_an_export_of_format_1_teaches(tmp_path):
     with tarfile.open(Path(__file__).parents[1] / "release/178e130/memory.tar.xz") as archive:
         name = next(name for name in archive.getnames() if name.endswith("export.jsonl"))
