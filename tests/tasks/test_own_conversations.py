@@ -11,7 +11,7 @@ from grpo_jax.learning.packing import _paths
 from grpo_jax.models.byte_tokenizer import byte_tokenizer
 from grpo_jax.models.chat import ChatFormat
 from grpo_jax.runs.warm_start import tokenized
-from grpo_jax.tasks.own.users import remote_user
+from grpo_jax.tasks.own.users import remote_user, whole_row
 from grpo_jax.testing import ScriptedModel, calling
 from grpo_jax.training.rollout import Rollout
 from grpo_jax.types import Message, Options
@@ -78,10 +78,18 @@ def test_a_table_may_hold_messages(tmp_path, write):
     assert splits_of(table) == splits_of(clean)
 
 
-def test_messages_beside_a_prompt_stay_a_column(tmp_path):
+def test_messages_beside_a_prompt_stay_a_column_that_no_agent_gets(tmp_path):
     rows = [{"prompt": f"Say {n}.", "messages": said(f"Say {n}.", "Done")} for n in range(12)]
     task = suite_of(tmp_path, PING, lines(rows)).test[0]
     assert not task.messages and "messages" in task.context
+    assert whole_row(task) == {"prompt": task.prompt}
+
+
+@pytest.mark.parametrize("form", ['[{"role": "user", "content": "N"}] Rude?', '[{"content": "N"}]'])
+def test_a_prompt_that_only_starts_like_a_conversation_is_text(tmp_path, form):
+    prompts = [form.replace("N", str(n)) for n in range(12)]
+    task = suite_of(tmp_path, PING, lines({"prompt": prompt} for prompt in prompts)).test[0]
+    assert task.prompt in prompts and not task.messages
 
 
 def test_copies_and_continuations_of_a_conversation_share_a_split(tmp_path):
@@ -112,6 +120,7 @@ def test_rows_may_differ_only_in_their_system_message_or_their_user(tmp_path):
         ([*history(0)[:3], *said("Well?")], "has no result"),
         (said([{"type": "image_url", "image_url": {"url": "a.png"}}]), "more than text"),
         (["Hi"], "each have a role"),
+        ('[{"role": "user", "content": "Cut o', "not JSON"),
     ],
 )
 def test_a_conversation_that_cannot_go_on_is_named(tmp_path, messages, message):

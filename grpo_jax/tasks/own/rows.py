@@ -28,7 +28,8 @@ from grpo_jax.data.splits import text_of
 from grpo_jax.memory.records import digest
 from grpo_jax.types import InputError, Message, Task
 
-_MESSAGES_AS_TEXT = re.compile(r"""\s*\[\s*\{\s*["'](role|content)["']""")  # As in a CSV cell.
+# The start of a list of messages, as a CSV cell holds it.
+_MESSAGES_AS_TEXT = re.compile(r"""(?s)\s*\[\s*\{\s*(?=["'](role|content)["']).*?["']role["']""")
 # An opening that more rows than this have in common, such as "Hi", says nothing of their task.
 _COMMON_SHARE, _MIN_COMMON_ROWS = 0.25, 8
 _HOW_TO_NAME = "Say which to use, as in --config.data.columns=prompt=question,reference=answer."
@@ -141,7 +142,7 @@ def _row(id: str, place: str, fields: dict[str, Any], as_read: Mapping[str, Any]
     prompt, messages = _question(place, fields)
     split = split_name(place, fields.pop("split", None))
     fields.pop("reference", None)
-    context = {name: json.dumps(value) for name, value in fields.items()}
+    context = {str(name): json.dumps(value) for name, value in fields.items()}
     family = _as_text(_named(fields.get("family"))).strip()
     calls = re.fullmatch(r"\s*([0-9]{1,9})(\.0)?\s*", str(fields.get("calls_needed")))
     needed = int(calls[1]) if calls else None
@@ -173,10 +174,16 @@ def _question(place: str, fields: dict[str, Any]) -> tuple[str, tuple[Message, .
 
 
 def _parsed(place: str, text: str) -> Any:
-    """Returns the list in a cell, which is JSON or, as pandas writes it, Python."""
+    """Returns the list in a cell, which is JSON or, as pandas writes it, Python.
+
+    A prompt that only begins with such a list, and goes on to ask about it, is returned as it is.
+    """
     for parse in (json.loads, ast.literal_eval):
         with contextlib.suppress(ValueError, SyntaxError, TypeError, RecursionError):
             return parse(text.strip())
+    with contextlib.suppress(ValueError, RecursionError):
+        json.JSONDecoder().raw_decode(text.strip())
+        return text
     raise InputError(f"{place}: the cell with the messages is not JSON. Save them as JSON Lines.")
 
 

@@ -31,10 +31,14 @@ def row_of(task: Task) -> Row:
 
 
 def whole_row(task: Task) -> Row:
-    """Returns a task's row with its `prompt` or `messages`, but without its reference."""
+    """Returns a task's row with its `prompt` or `messages`, but without its reference.
+
+    A column `messages` beside a prompt is left out, since it often ends with the answer.
+    """
+    row = {name: value for name, value in row_of(task).items() if name != "messages"}
     if task.messages:
-        return row_of(task) | {"messages": list(map(write_message, task.messages))}
-    return row_of(task) | {"prompt": task.prompt}
+        return row | {"messages": list(map(write_message, task.messages))}
+    return row | {"prompt": task.prompt}
 
 
 def find_user(source: str, names: Mapping[str, Any], listed: Sequence[Any]) -> User | None:
