@@ -262,13 +262,27 @@ class _Header(NamedTuple):
     names: list[str]
 
 
+class Respelled(str):
+    """Holds a field's name as it is read, with the other spelling that the file has."""
+
+    written: str
+
+
 def field_names(written: Iterable[str], aliases: Mapping[str, str]) -> list[str]:
     """Returns names in lower case with `_` for spaces: `Assigned to` gives `assigned_to`.
 
     A name in `aliases` is replaced, unless its replacement is there too.
     """
-    names = ["_".join(text.lower().split()) for text in written]
+    names = list(map(_field_name, written))
     return [aliases[n] if n in aliases and aliases[n] not in names else n for n in names]
+
+
+def _field_name(written: str) -> str:
+    if (name := "_".join(written.lower().split())) == written:
+        return written
+    respelled = Respelled(name)
+    respelled.written = written
+    return respelled
 
 
 def csv_records(

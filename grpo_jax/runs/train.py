@@ -187,8 +187,10 @@ class _Run:
         if not self.config.eval.every:
             return at
         best = self.checkpoints.restore(at.best_step, trainable=self.trainee.shapes)["trainable"]
-        found = evaluation.summarise(await self._attempt("validation", best, self.suite.validation))
-        return replace(at, best_success=found["success"], best_reward=found["reward"])
+        groups = await self._attempt("validation", best, self.suite.validation)
+        found = evaluation.summarise(groups, needs_a_score=False)
+        reward = found.get("reward", at.best_reward)
+        return replace(at, best_success=found["success"], best_reward=reward)
 
     async def _changed_scores(self, at: Progress) -> dict[str, Any]:
         """Scores the stored tests again, and returns the evaluations that come out differently."""
@@ -275,10 +277,10 @@ class _Run:
         validate = every and (at.step % every == 0 or last)
         if validate:
             groups = await self._attempt("validation", state.trainable, self.suite.validation)
-            found = evaluation.summarise(groups)
+            found = evaluation.summarise(groups, needs_a_score=False)
             self._record(at.step, {f"validation/{name}": found[name] for name in found["values"]})
             _log.info("Step %d: validation %s.", at.step, scores.headline(found))
-            success, reward = found["success"], found["reward"]
+            success, reward = found["success"], found.get("reward", at.best_reward)
             if (success, reward) >= (at.best_success, at.best_reward):
                 at = replace(at, best_step=at.step, best_success=success, best_reward=reward)
         return await self._call(self._save, state, at) if validate or last or is_due else at

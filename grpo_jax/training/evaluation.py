@@ -100,10 +100,12 @@ async def reassess(assess: Assess, chains: Sequence[Chain], stored: Sequence[Gro
     return groups
 
 
-def summarise(groups: Sequence[Group]) -> dict[str, Any]:
+def summarise(groups: Sequence[Group], needs_a_score: bool = True) -> dict[str, Any]:
     """Returns each measure's mean and 95% interval, and its values for paired comparisons.
 
     It also gives the success of each part of the tasks, under the names in `scores.BREAKDOWNS`.
+    Without `needs_a_score`, the rewards may have scored no task, as by chance in a small
+    validation. The summary then has no "reward".
     """
     tasks = [task for group in groups for task in group.tasks]
     counts = {
@@ -115,7 +117,7 @@ def summarise(groups: Sequence[Group]) -> dict[str, Any]:
     if cut := sum(bool(x.whole) for g in groups for t in g.trajectories for x in t.messages):
         counts["cut_results"] = cut
     measured = _measures(groups)
-    if tasks and "reward" not in measured:
+    if needs_a_score and tasks and "reward" not in measured:
         raise InputError(f"Your rewards gave None for all {len(tasks)} tasks, so none has a score.")
     if unscored := len(tasks) - len(measured.get("reward", ())) - counts.get("unjudged", 0):
         counts["unscored"] = unscored

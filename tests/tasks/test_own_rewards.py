@@ -211,6 +211,23 @@ def test_rewards_written_for_trl_work_unchanged(tmp_path, is_chat):
     assert "solution" not in suite.test[0].context
 
 
+@pytest.mark.parametrize("is_table", [False, True])
+def test_a_reward_for_trl_finds_a_column_as_the_file_spells_it(tmp_path, is_table):
+    rows = json.dumps([{"Prompt": f"Say {n}", "Gold Answer": "7"} for n in range(9)])
+    table = "Prompt,Gold Answer\n" + "".join(f"Say {n},7\n" for n in range(9))
+    code = "REWARDS = [lambda completions, **kwargs: map(int, kwargs['Gold Answer'])]"
+    assert scored(suite_of(tmp_path, code, table if is_table else rows), "Hi")[0].reward == 7
+
+
+def test_a_validation_without_a_score_does_not_stop_the_run(tmp_path):
+    suite = suite_of(tmp_path, "REWARDS = [lambda: None]")
+    rollout = Rollout(suite.agent(ScriptedModel(lambda _: "Hi"), 1), suite.environment, Options())
+    assess, chains = evaluation.by_verifier(suite.verify), [(task,) for task in suite.validation]
+    groups = asyncio.run(evaluation.attempt("", rollout, assess, chains, None))
+    found = evaluation.summarise(groups, needs_a_score=False)
+    assert found["unscored"] == found["n"] and "reward" not in found
+
+
 def test_a_reward_of_token_ids_keeps_its_score_for_a_stored_episode(tmp_path):
     suite = suite_of(tmp_path, "REWARDS = [lambda completion_ids: map(sum, completion_ids)]")
     (episode,) = scored(suite, Message("assistant", "a", tokens=Tokens((1,), (2, 3), (0, 0))))

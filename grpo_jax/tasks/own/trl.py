@@ -21,7 +21,7 @@ from types import SimpleNamespace
 from typing import Any
 
 from grpo_jax.clients.openai_wire import write_message
-from grpo_jax.data.records import field_names
+from grpo_jax.data.records import Respelled, field_names
 from grpo_jax.tasks.own.rows import Row
 from grpo_jax.types import Message, Task, Trajectory
 
@@ -37,6 +37,7 @@ class TrlBatches:
         self._rows = {_content(row.task): row.columns for row in rows}
         found = dict.fromkeys(name for row in rows for name in row.columns)
         self.columns = [name for name in found if name not in ("prompt", "completion", *MARKS)]
+        self._spellings = [name.written for name in self.columns if isinstance(name, Respelled)]
         self._max_steps = max_steps
 
     def has(self, name: str) -> bool:
@@ -52,7 +53,8 @@ class TrlBatches:
     ) -> dict[str, Any]:
         """Returns all the keyword arguments. Columns also get the spellings in `named`."""
         row = self._rows.get(_content(task), {})
-        names = [*self.columns, *(name for name in named if _as_field(name) in self.columns)]
+        asked = (name for name in named if _as_field(name) in self.columns)
+        names = [*map(str, self.columns), *self._spellings, *asked]
         once = {name: row.get(_as_field(name)) for name in names}
         once["prompts"] = _as_messages(task.messages) if task.messages else task.prompt
         sampled = [[turn.tokens for turn in a.turns if turn.tokens] for a in attempts]
