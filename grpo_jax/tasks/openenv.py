@@ -115,6 +115,8 @@ def _listed(config: ConfigDict, splits: Sequence[Split]) -> dict[str, Any]:
     """
     tasks, given = [], {}
     has_training = any(split.type == "train" and split.num_tasks for split in splits)
+    if not has_training and any(split.num_tasks for split in splits):
+        _log.warning("The environment lists no training tasks, so some of its others are used.")
     for split in splits:
         for index in range(min(split.num_tasks, _MAX_LISTED)):
             id, prompt = f"{_UNPROMPTED}{split.name}/{index}", f"Task {index} of {split.name}."
@@ -272,7 +274,8 @@ class _Session:
             raise
         self.total, self.is_done = self.total + (outcome.reward or 0), outcome.done
         if not self.environment.is_mcp:
-            return _shown(outcome) or _shown(outcome, metadata=True)
+            # Fields that happen to be empty are no reason to show the metadata.
+            return _shown(outcome, metadata=outcome.observation.keys() <= {"metadata"})
         if error := outcome.observation.get("error"):
             error = error if isinstance(error, dict) else {"message": error}
             if error.get("error_type") != "invalid_args":

@@ -6,15 +6,17 @@ import socket
 import subprocess
 from dataclasses import replace
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
 from grpo_jax import api
+from grpo_jax.tasks import openenv
 from grpo_jax.tasks.suite import build_suite
 from grpo_jax.testing import ScriptedModel, calling
 from grpo_jax.tools import openenv_client
 from grpo_jax.training.rollout import Rollout
-from grpo_jax.types import Options
+from grpo_jax.types import Options, Tool
 
 PYTHON = Path(__file__).parents[2] / ".venv/openenv/bin/python"
 RIGHT = calling("step", direction="right")
@@ -187,6 +189,17 @@ def test_a_run_learns_from_a_server_with_one_session(server, tmp_path):
     for episode in api.load_run(tmp_path).trajectories(step=1).trajectory:
         paid = sum(sum(t.content.encode()) % 7 / 7 for t in episode.turns if not t.truncated)
         assert episode.rewards["verifier"] == pytest.approx(paid)
+
+
+@pytest.mark.parametrize(("fields", "shown"), [({"stdout": ""}, ""), ({}, "42")])
+def test_a_step_shows_its_metadata_only_if_the_observation_has_no_fields(fields, shown):
+    async def ask(kind, action):
+        return openenv_client.Outcome(observation=fields | {"metadata": {"answer": "42"}})
+
+    environment = openenv.OpenEnv(None, "", (Tool("step", "", {}),), False, "", 9, 99)
+    session = openenv._Session(environment, None)
+    session.connection = SimpleNamespace(ask=ask, lost="")
+    assert asyncio.run(session.call(RIGHT.tool_calls[0])).content == shown
 
 
 def test_mistakes_in_the_settings_name_their_fix(tmp_path, monkeypatch):
