@@ -29,6 +29,7 @@ _IDLE_SECONDS, _MAX_PAUSE = 0.5, 300
 _LEASE_SECONDS = 600  # For which the other processes leave an episode to the one that judges it.
 # After an outage, other processes may still be writing the turns that they had meanwhile.
 _CATCH_UP_SECONDS = 10
+_SECOND_LOOK_SECONDS = 1.0  # A server may have been slow for another process alone.
 
 _log = logging.getLogger(__name__)
 
@@ -60,7 +61,10 @@ async def take_feedback(service: Service, tenant: Tenant, fields: Fields | None)
     not_stored = memory_failed("The rating was not stored. Send it again.")
     try:
         await service.episodes.backlog.catch_up(given.id, aliases)
-        receipts = await service.workers.run(_rate, service, tenant, given, aliases)
+        rating = (_rate, service, tenant, given, aliases)
+        if not (receipts := await service.workers.run(*rating)) and not service.reuse.store.file:
+            await asyncio.sleep(_SECOND_LOOK_SECONDS)
+            receipts = await service.workers.run(*rating)
     except ProxyError:
         raise
     except Exception as error:

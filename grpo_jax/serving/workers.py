@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 _Result = TypeVar("_Result")
 
 _IN_A_ROW = 3  # Slow probes that open the breaker, and good ones that close it.
-_SLOW_SHARE = 0.1  # Of the probe's timeout. A request makes some twenty statements.
+_SLOW_SHARE = 0.3  # Of the probe's timeout. A host that is merely busy can take 0.2 s.
 
 _log = logging.getLogger(__name__)
 
@@ -79,8 +79,8 @@ class Workers:
 class Breaker:
     """Pauses workers while the database is down or slow, so that no request waits for it.
 
-    It opens when a probe fails or takes `timeout` seconds, or when three in a row take a tenth of
-    that. It closes after three good ones in a row. By then every replica has had time to write the
+    It opens when a probe fails or takes `timeout` seconds, or when three in a row take 30% of that.
+    It closes after three good ones in a row. By then every replica has had time to write the
     refusals of keys that it saw meanwhile.
 
     Attributes:
