@@ -28,8 +28,7 @@ pytestmark = pytest.mark.slow
 # A random model never succeeds, but a random judge tells its attempts apart, so it is updated.
 OVERRIDES = {"reward.weights.ruler": 1, "grpo.kl": 0.1, "grpo.steps": 4, "eval.baselines": False}
 JUDGED = ["--config=quickstart:smoke", *(f"--config.{k}={v}" for k, v in OVERRIDES.items())]
-# As in a user's install, there is no PyTorch, which other libraries would spend seconds importing.
-CLI = "import sys; sys.modules['torch'] = None; from grpo_jax.experiments import cli; cli.main()"
+CLI = "from grpo_jax.experiments import cli; cli.main()"
 KILLED_IN_STEP_4 = f"""
 import itertools, os, signal
 from grpo_jax.training import trainer as loop
