@@ -269,10 +269,7 @@ class _Run:
         raise Stopped(f"{where} The same command resumes the run in {self.workdir.path}.", number)
 
     async def _keep(self, state: State, at: Progress, is_due: bool) -> Progress:
-        """Validates and saves, where either is due.
-
-        The best checkpoint has the highest success. Reward breaks a tie, and then the later wins.
-        """
+        """Validates and saves, where either is due."""
         every, last = self.config.eval.every, at.step == self.config.grpo.steps
         validate = every and (at.step % every == 0 or last)
         if validate:
@@ -281,7 +278,7 @@ class _Run:
             self._record(at.step, {f"validation/{name}": found[name] for name in found["values"]})
             _log.info("Step %d: validation %s.", at.step, scores.headline(found))
             success, reward = found["success"], found.get("reward", at.best_reward)
-            if (success, reward) >= (at.best_success, at.best_reward):
+            if at.is_beaten_by(success, reward, self.suite.assumes_unit_scale):
                 at = replace(at, best_step=at.step, best_success=success, best_reward=reward)
         return await self._call(self._save, state, at) if validate or last or is_due else at
 

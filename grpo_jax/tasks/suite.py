@@ -68,6 +68,7 @@ class Suite:
       sessions_are_private: no tool changes anything outside its own session, so guidance may also
         try those that write.
       spare: held-out tasks for which their split's size left no room.
+      assumes_unit_scale: success means a score of 1, though no one has said that 1 is the most.
     """
 
     environment: Environment
@@ -81,6 +82,7 @@ class Suite:
     rubric: str = ""
     sessions_are_private: bool = False
     spare: Sequence[Task] = ()
+    assumes_unit_scale: bool = False
 
 
 def build_suite(config: ConfigDict, trained: TrainedTasks = NO_TASKS) -> Suite:

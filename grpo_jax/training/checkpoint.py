@@ -45,6 +45,16 @@ class Progress:
     previous: "Progress | None" = None
     next_position: int = 0
 
+    def is_beaten_by(self, success: float, reward: float, assumes_unit_scale: bool) -> bool:
+        """Returns whether a checkpoint with these validation means replaces the best one.
+
+        The highest success wins. Reward breaks a tie, and then the later wins. A reward above 1
+        shows that a success which assumes the unit scale means little, so reward alone decides.
+        """
+        if assumes_unit_scale and max(reward, self.best_reward) > 1:
+            return reward >= self.best_reward
+        return (success, reward) >= (self.best_success, self.best_reward)
+
     def demonstrations(self) -> dict[str, int]:
         """Returns how many demonstrations the weights have had, or nothing for an older run."""
         used = demonstrations_of(self.evaluations.get("warm_start", {}))

@@ -14,6 +14,7 @@ from grpo_jax.tasks.own.rewards import by_name
 from grpo_jax.tasks.suite import build_suite
 from grpo_jax.testing import ScriptedModel, calling
 from grpo_jax.training import evaluation
+from grpo_jax.training.checkpoint import Progress
 from grpo_jax.training.rollout import Rollout
 from grpo_jax.types import Group, Message, Options, Tokens
 from tests.tasks.test_own import PROMPTS, play, suite_of
@@ -258,3 +259,10 @@ def test_a_rewards_exception_is_shown_with_its_traceback(tmp_path, caplog, kind)
     with pytest.raises(api.InputError, match=r"Your reward half, .* raised ZeroDivisionError"):
         scored(suite, "Hi")
     assert 'task.py", line 1, in half' in caplog.text
+
+
+def test_reward_chooses_the_checkpoint_on_a_scale_without_a_declared_success():
+    best = Progress(0, best_success=1.0, best_reward=2.0)
+    assert best.is_beaten_by(0.95, 9.0, assumes_unit_scale=True)
+    assert not best.is_beaten_by(0.95, 9.0, assumes_unit_scale=False)
+    assert not Progress(0, best_success=0.5, best_reward=0.6).is_beaten_by(0.4, 0.9, True)

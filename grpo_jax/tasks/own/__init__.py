@@ -53,6 +53,7 @@ def build(config: ConfigDict) -> Suite:
         demonstrate=None,
         agent=agent,
         rubric=module.rubric,
+        assumes_unit_scale=module.scoring.success is None,
         **vars(splits),
     )
 
