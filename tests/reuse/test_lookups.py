@@ -11,7 +11,7 @@ import pytest
 from grpo_jax.memory.sqlite import copy_store
 from grpo_jax.memory.store import Store
 from grpo_jax.reuse.engine import Reuse
-from grpo_jax.reuse.lookups import policy, values
+from grpo_jax.reuse.lookups import policy, pool, values
 from grpo_jax.reuse.lookups.calibration import Audit, Scored, Thresholds, calibrate
 from grpo_jax.reuse.lookups.candidates import MAX_TRAITS, NUM_NUMBERS, Candidate, Family
 from grpo_jax.reuse.lookups.conversation import MAX_READS_IN_A_ROW
@@ -124,6 +124,21 @@ def test_a_restart_serves_a_new_user_their_own_reads_and_never_the_write(lookups
         [("get_order", number) for number in ann.orders],
     ]
     assert lookups.trainings == 0
+
+
+@pytest.mark.parametrize(
+    ("background", "rest", "trainings"), [(True, 3600, 0), (True, 0, 1), (False, 3600, 1)]
+)
+def test_a_settled_policy_rests_between_trainings(store, monkeypatch, background, rest, trainings):
+    for name, value in {"_KEPT": 15, "_SETTLED_AFTER": 1, "_REST_SECONDS": rest}.items():
+        monkeypatch.setattr(pool, name, value)
+    monkeypatch.setattr(pool, "fit_lookups", lambda *_: None)
+    lookups = Lookups(store, background=background)
+    for n in range(20, 27):
+        Customer(n).teach(lookups)
+        lookups.wait()
+    lookups.close()
+    assert lookups.trainings == trainings
 
 
 def test_another_tenant_prompt_or_set_of_replayable_tools_has_learned_nothing(lookups):

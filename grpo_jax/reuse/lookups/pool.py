@@ -49,6 +49,9 @@ _MIN_CONVERSATIONS = 12
 _GROWTH = 0.4  # Training is due again when the conversations or their turns grow by this share.
 _MIN_NEW_TURNS = 20
 _KEPT = 150  # A partition's latest conversations with look-ups, and as many without.
+# After this many policies from at least that many conversations, growth leads to one training in
+# this time at most. Heavy traffic would otherwise keep a core training without pause.
+_SETTLED_AFTER, _REST_SECONDS = 5, 60
 _MAX_OPEN, _MAX_PARTITIONS = 1024, 512
 
 _log = logging.getLogger(__name__)
@@ -69,6 +72,8 @@ class _Partition:
       number, trainings: the saved policy's number, and the store's count, when last read.
       draws: how many conversations have been considered for an audit.
       audits: the latest of those that were audited.
+      full_policies, updated: how many policies from a full set of conversations this process has
+        had, and when it got the latest, by `time.monotonic`.
     """
 
     policy: LookupPolicy | None = None
@@ -81,6 +86,20 @@ class _Partition:
     trainings: int = -1
     draws: int = 0
     audits: list[OpenConversation] = field(default_factory=list)
+    full_policies: int = 0
+    updated: float = 0.0
+
+    def note_policy(self) -> None:
+        """Starts the counts afresh for a policy that has just been trained or loaded."""
+        self.new_audits, self.audits = 0, self.audits[-1:]
+        self.full_policies += self.conversations >= _KEPT
+        self.updated = time.monotonic()
+
+    @property
+    def is_resting(self) -> bool:
+        """Returns whether the policy has settled, and is too new for growth to replace it."""
+        is_new = time.monotonic() - self.updated < _REST_SECONDS
+        return is_new and self.full_policies >= _SETTLED_AFTER
 
     @property
     def failed_audits(self) -> int:
@@ -263,8 +282,8 @@ class Lookups:
                     policy = saved["policy"]
                     partition.policy = None if policy is None else LookupPolicy.from_json(policy)
                     partition.newest, partition.conversations, partition.turns = saved["trained_on"]
-                    partition.new_turns = partition.new_audits = 0
-                    partition.audits = partition.audits[-1:]
+                    partition.new_turns = 0
+                    partition.note_policy()
             partition.number = number
         partition.trainings = trainings
 
@@ -303,11 +322,10 @@ class Lookups:
             return new.conversations >= _MIN_CONVERSATIONS
         partition.new_audits = max(partition.new_audits, new.audits)
         turns = max(partition.new_turns, new.turns)
-        return (
-            turns >= max(_GROWTH * partition.turns, _MIN_NEW_TURNS)
-            or new.conversations > _GROWTH * partition.conversations
-            or partition.failed_audits >= _FAILED_AUDITS
-        )
+        has_grown = turns >= max(_GROWTH * partition.turns, _MIN_NEW_TURNS)
+        has_grown |= new.conversations > _GROWTH * partition.conversations
+        rests = self._worker is not None and partition.is_resting  # A stream stays reproducible.
+        return (has_grown and not rests) or partition.failed_audits >= _FAILED_AUDITS
 
     def _train(self, scope: str, partition: _Partition) -> None:
         erasures, partition.new_turns = self._store.erasures, 0
@@ -318,7 +336,7 @@ class Lookups:
         trained_on = (rows[-1][0], len(rows), turns)
         partition.newest, partition.conversations, partition.turns = trained_on
         partition.policy = policy = fit_lookups(sketches, self._waste_budget, self._seed)
-        partition.new_audits, partition.audits = 0, partition.audits[-1:]
+        partition.note_policy()
         self.trainings += 1
         saved = {"policy": policy and policy.to_json(), "trained_on": trained_on}
         partition.number = self._store.learned.save(scope, self._name, saved, erasures)
