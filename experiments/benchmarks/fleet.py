@@ -34,8 +34,8 @@ from grpo_jax.memory.store import Store
 from grpo_jax.types import InputError
 
 _REPLICAS, _TENANTS, _CLIENTS = 3, 4, 12
-_REPEATED_QUESTIONS = 8
-_RATINGS_BETWEEN_KILLS = 20
+_REPEATED_QUESTIONS = 3
+_RATINGS_BETWEEN_KILLS = 10
 _OUTAGE_SECONDS, _PAUSE_SECONDS, _PATIENCE_SECONDS = 2, 0.05, 120
 _SECRET = re.compile(r"secret[0-9a-f]{8}")
 _STRING = {"type": "string"}
@@ -213,7 +213,7 @@ class _Fleet:
             number = (
                 self._random.randrange(_REPEATED_QUESTIONS) if is_repeat else next(self._numbers)
             )
-            question = f"Who has ticket {number} just now?"
+            question = f"Who has ticket {number}?"
             answer, id = await self._converse(key, question)
             if self._random.random() < 0.1:
                 _, page, _ = await self._send("/status.json", key)
@@ -229,7 +229,7 @@ class _Fleet:
                 while (sent := await self._rate(key, id, reward)) == "503":
                     await asyncio.sleep(5 * _PAUSE_SECONDS)
                     if self._random.random() < 0.1:  # So that turns, too, meet the outage.
-                        await self._converse(key, f"Who has ticket {next(self._numbers)} just now?")
+                        await self._converse(key, f"Who has ticket {next(self._numbers)}?")
             if sent == "200":
                 self.acknowledged.append(_Rating(question, answer, reward))
 

@@ -118,4 +118,4 @@ def test_a_fleet_loses_no_rating_and_leaks_nothing_through_kills_and_a_crash():
     found = fleet.measure(kills=4, restarts=1)
     assert found.items() >= {"kills": 4, "restarts": 1, "ratings_lost": 0}.items()
     assert found["texts_crossed"] == 0 and found["ratings_acknowledged"] > 4
-    assert found["turns"].keys() >= {"regenerate", "bypass"} and "503" in found["ratings"]
+    assert found["turns"].keys() >= {"regenerate", "replay", "bypass"} and "503" in found["ratings"]
