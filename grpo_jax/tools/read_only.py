@@ -21,8 +21,8 @@ _MAY_WRITE = re.compile(r"\bchecks? (in|out)\b|\b(sql|shell|command)\b")
 def looks_read_only(name: str, description: str = "") -> bool:
     """Returns whether the first verb of the name, or else the description's first word, reads.
 
-    A second verb that writes, as in `get_or_create_user`, rules the tool out. So does a name or a
-    description that says nothing either way.
+    A second verb that writes, as in `get_or_create_user`, rules the tool out. So does a
+    description that says that it writes, or a name and a description that say nothing either way.
     """
     named, told = _words(name), _words(description.split(". ")[0])
     if _MAY_WRITE.search(" ".join(named + told)):
@@ -31,6 +31,10 @@ def looks_read_only(name: str, description: str = "") -> bool:
         joined = (b for a, b in itertools.pairwise(words) if a in ("and", "or", "then"))
         if any(_stem(word) in _WRITES for word in joined):
             return False
+    # Past the first sentence, "Marks it as read" is about this tool, but "Cancel it with" is not.
+    later = (word for s in re.split(r"[.;]\s", description)[1:] for word in _words(s)[:1])
+    if any(_stem(word) in _WRITES for word in (*told[:1], *set(later) - _WRITES)):
+        return False
     verbs = [word for word in named if word in _READS or word in _WRITES]
     opening = [_stem(word) for word in told[:1]]
     # A description that opens with "Returns the" reads, and one with "Return some items" may not.

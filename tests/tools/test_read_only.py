@@ -14,6 +14,8 @@ from grpo_jax.tools.read_only import looks_read_only
         ("update_list", "Lists are replaced whole.", False),
         ("get_or_create_user", "", False),
         ("fetch_job", "Fetches the next job and marks it as taken.", False),
+        ("fetch_job", "Removes the next job from the queue.", False),
+        ("read_mail", "Returns a mail.\nMarks it as read.", False),
         ("check_in", "", False),
         ("query", "Takes any SQL.", False),
         ("return_items", "Return some items of an order.", False),
