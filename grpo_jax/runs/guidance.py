@@ -3,7 +3,7 @@
 "demonstrations" takes the suite's own for the task. "memory" binds stored successes to it
 (`reuse.binding`). Those are a few demonstrations, the conversations of `warm_start.path`, and the
 successes and guides of earlier steps. Either way a guide has really run in the task's environment,
-and has passed the verifier, or else the judge.
+and has passed the verifier, or the judge in a run that the judge alone rewards.
 
 Only training tasks are guided or remembered. All of this hangs on the trainer's stage, which no
 evaluation runs.
@@ -191,12 +191,13 @@ class Guides:
         self._training = {task.id: task for task in tasks}
         shown = tasks if most is None else first_of_each_family(tasks, most)
         self._may_be_shown = {task.id for task in shown}
+        self._by = "success" if self.suite.verify else guidance.APPROVED
         self._binders: list[tuple[Any, Binder | None]] = []  # Two steps may run at once.
 
     def stage(self, at: Progress) -> Stage:
         """Returns the stage that guides a step's groups with what was known when it began."""
         find = functools.partial(self._find, at.solutions)
-        guide = guidance.guidance(find, replaces_attempts=self.config.grpo.variant != "ppo")
+        guide = guidance.guidance(find, self.config.grpo.variant != "ppo", self._by)
         return guide if self.suite.verify else chain(guidance.approval(self.assess), guide)
 
     def after(self, at: Progress, groups: Sequence[Group]) -> Progress:
@@ -207,7 +208,7 @@ class Guides:
         at = replace(at, demonstrated=[id for id in ids if id not in self._in_warm_start])
         if self.writer is None:
             return at
-        own = [(t, _best_success(g, k)) for g in groups for k, t in enumerate(g.tasks)]
+        own = [(t, _best_success(g, k, self._by)) for g in groups for k, t in enumerate(g.tasks)]
         trained = (pair for pair in (*own, *guided) if self._is_training(pair[0]))
         kept = _with_new(self._loaded(at.solutions), trained)
         return replace(at, solutions=[to_data(replace(x, query="")) for x in kept])
@@ -272,6 +273,10 @@ async def with_guidance(config: ConfigDict, suite: Suite, trainer: Trainer) -> T
         lengths = [len(m.tokens.prompt + m.tokens.ids) for m in guide.turns if m.tokens]
         return guide if lengths and max(lengths) <= config.model.context else None
 
+    suite = replace(suite, agent=trainer.make_agent or suite.agent)
+    weights = config.reward.weights
+    if weights.ruler and (weights.ruler >= 1 if weights.verifier is None else not weights.verifier):
+        suite = replace(suite, verify=None)  # The verifier only measures such a run.
     assess = (trainer.judges or Judges(config)).assessor(suite)
     writer = await Writer.load(config, suite, assess) if by_memory else None
     objective = replace(trainee.learner.objective, imitation=config.grpo.guidance_weight)
@@ -319,7 +324,7 @@ def _with_new(
     return worth_keeping([*solutions, *filter(None, (_solution(*pair) for pair in successes))])
 
 
-def _best_success(group: Group, k: int) -> Trajectory | None:
+def _best_success(group: Group, k: int, by: str) -> Trajectory | None:
     """Returns the success at a group's k-th task with the highest reward and the fewest calls."""
-    successes = filter(guidance.succeeded, guidance.attempts_at(group, k))
+    successes = (t for t in guidance.attempts_at(group, k) if t.rewards.get(by))
     return min(successes, key=lambda t: (-(t.reward or 0), len(t.tool_calls)), default=None)

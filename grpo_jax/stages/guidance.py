@@ -17,7 +17,7 @@ from typing import NamedTuple
 from grpo_jax.stages.base import Outcome, per_task, with_rewards
 from grpo_jax.types import Group, Stage, Task, Trajectory, Verdict
 
-APPROVED = "judge_approved"  # The reward that stands for "success" where there is no verifier.
+APPROVED = "judge_approved"  # The reward that stands for "success" where a judge decides.
 
 
 class Found(NamedTuple):
@@ -27,7 +27,9 @@ class Found(NamedTuple):
     tries: int = 1
 
 
-def guidance(find: Callable[[Task], Awaitable[Found]], replaces_attempts: bool = True) -> Stage:
+def guidance(
+    find: Callable[[Task], Awaitable[Found]], replaces_attempts: bool = True, by: str = "success"
+) -> Stage:
     """Returns a stage that sets `Group.guides`. It runs last, after the advantages.
 
     It counts "guidance/groups", of which "guidance/unsolved" had no success and "guided_groups" got
@@ -37,11 +39,12 @@ def guidance(find: Callable[[Task], Awaitable[Found]], replaces_attempts: bool =
       find: returns a guide for a task, with its tokens.
       replaces_attempts: whether a guided task's attempts lose their advantages, and so leave the
         policy loss. A critic must still learn from them.
+      by: the reward that says whether an attempt succeeded: the verifier's, or `APPROVED`.
     """
 
     async def stage(group: Group) -> Group:
         columns = [[member[k] for member in group.chains] for k in range(len(group.tasks))]
-        unsolved = [k for k in range(len(columns)) if is_unsolved(attempts_at(group, k))]
+        unsolved = [k for k in range(len(columns)) if _is_unsolved(attempts_at(group, k), by)]
         found = await asyncio.gather(*(find(group.tasks[k]) for k in unsolved))
         guides = {k: guide for k, (guide, _) in zip(unsolved, found, strict=True) if guide}
         counts = Counter(group.counts)
@@ -82,12 +85,6 @@ def attempts_at(group: Group, k: int) -> list[Trajectory]:
     return [member[k] for member in (*group.chains, *group.dropped)]
 
 
-def succeeded(attempt: Trajectory) -> bool | None:
-    """Returns whether the verifier, or else the judge, passed an attempt. None if neither said."""
-    verdict = attempt.rewards.get("success", attempt.rewards.get(APPROVED))
-    return None if verdict is None else bool(verdict)
-
-
-def is_unsolved(attempts: Sequence[Trajectory]) -> bool:
+def _is_unsolved(attempts: Sequence[Trajectory], by: str) -> bool:
     """Returns whether some attempt is known to have failed, and none to have succeeded."""
-    return set(map(succeeded, attempts)) - {None} == {False}
+    return {attempt.rewards.get(by) for attempt in attempts} - {None} == {0}

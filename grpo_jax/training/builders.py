@@ -101,6 +101,7 @@ def build_trainer(
         refills=variant.refills,
         schedule=schedule,
         judges=judges,
+        make_agent=agent,
     )
 
 

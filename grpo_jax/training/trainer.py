@@ -28,7 +28,7 @@ from grpo_jax.training import concurrency, drawing, hosts
 from grpo_jax.training.checkpoint import Progress
 from grpo_jax.training.judges import Judges
 from grpo_jax.training.rollout import Rollout, require_some_ran
-from grpo_jax.types import Chain, Group, Memory, Stage, Task, Trajectory
+from grpo_jax.types import Agent, Chain, Group, LanguageModel, Memory, Stage, Task, Trajectory
 
 if TYPE_CHECKING:
     from grpo_jax.training.lookahead import Lookahead
@@ -178,6 +178,7 @@ class Trainer:
       schedule: changes the trainer or its state as training goes on.
       judges: the judges that `stage` uses, so that a run does not load them twice.
       includes: the names of the methods whose parts `methods.build_grpo` put in.
+      make_agent: builds `rollout`'s agent on another model, if it is not the suite's agent.
       guidance: adds a last stage, which guides the groups that had no success.
       draws_by_family: whether chains are drawn by their family's recent rate of mixed groups.
     """
@@ -194,6 +195,7 @@ class Trainer:
     schedule: Schedule | None = None
     judges: Judges | None = None
     includes: Sequence[str] = ()
+    make_agent: Callable[[LanguageModel, int], Agent] | None = None
     guidance: Guidance | None = None
     draws_by_family: bool = False
 

@@ -4,11 +4,13 @@ import asyncio
 import collections
 import json
 from dataclasses import replace
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
-from grpo_jax import api
+from grpo_jax import api, methods
+from grpo_jax.agents.tool_loop import ToolLoop
 from grpo_jax.reporting.metrics import describe, read_metrics
 from grpo_jax.reporting.summary import print_table
 from grpo_jax.reporting.trajectories import load_groups, save_groups, without_tasks
@@ -159,6 +161,45 @@ def test_without_a_verifier_a_guide_needs_the_judges_yes_and_few_are_asked_about
     assert not guided(lambda episode: False) and len(asked) == 1 + 3
     (guide,) = guided(lambda episode: suite.verify(task, episode).success if episode.turns else 0)
     assert guide.answer == task.reference["answer"]
+
+
+def smoke_trainer(settings, **parts):
+    config = api.load_config("quickstart:smoke", {"grpo.guidance": "memory"} | settings)
+    config.agent.max_turns = 3
+    suite = build_suite(config)
+    return config, suite, asyncio.run(methods.build_grpo(config, suite, **parts))
+
+
+def test_a_methods_own_agent_plays_the_guides():
+    def agent(model, max_turns):
+        async def episode(task, session, memory, options):
+            own = SimpleNamespace(instructions="Be brief.", tools=session.tools, call=session.call)
+            return await ToolLoop(model, max_turns)(task, own, memory, options)
+
+        return episode
+
+    config, suite, trainer = smoke_trainer({}, agent=agent)
+    stage = asyncio.run(guidance.with_guidance(config, suite, trainer)).guidance.stage(Progress(0))
+    (guide,) = asyncio.run(stage(failed_at(suite.train[0]))).guides
+    assert guide.messages[0].content == "Be brief."
+
+
+def test_the_verifier_guides_no_run_that_the_judge_alone_rewards():
+    config, suite, trainer = smoke_trainer({})
+    config.reward.weights.ruler = 1.0
+
+    async def approves(task, episode):
+        return Verdict(episode.answer != "bad", 0, None)
+
+    judges = SimpleNamespace(assessor=lambda s: by_verifier(s.verify) if s.verify else approves)
+    trainer = asyncio.run(guidance.with_guidance(config, suite, replace(trainer, judges=judges)))
+
+    def is_guided(answer, success):
+        only = Trajectory((), answer, rewards={"success": success}, reward=0.5)
+        group = Group((suite.train[0],), ((only,),))
+        return bool(asyncio.run(trainer.guidance.stage(Progress(0))(group)).guides)
+
+    assert is_guided("bad", success=1.0) and not is_guided("good", success=0.0)
 
 
 @pytest.mark.parametrize("may_write", [False, True])
