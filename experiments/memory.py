@@ -64,6 +64,8 @@ def main(words: list[str], overrides: dict[str, str]) -> None:
     if action == "forget" and not operands and _forget_without_memory(locate(_STORE.value)):
         return
     if action == "import":
+        if not Path(operands[0]).exists():  # Before a store is made with the wrong embedder.
+            raise InputError(f"Cannot read {operands[0]}: No such file or directory.")
         embedder = moving.embedder_in(moving.state_file(Path(operands[0])))
         opened = Store(_STORE.value, _EMBEDDER.value, default_embedder=embedder)
     else:
@@ -95,6 +97,7 @@ def _export(store: Store, path: Path) -> None:
     count = exchange.export_records(store, path, _PARTITION.value)
     with contextlib.ExitStack() as on_failure, contextlib.ExitStack() as cleanup:
         on_failure.callback(path.unlink)
+        moving.remove_state(moving.state_file(path))  # Its entries are no longer beside it.
         if _PARTITION.value is None:
             ledger = None
             with contextlib.suppress(Missing):

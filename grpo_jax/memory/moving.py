@@ -38,6 +38,13 @@ def state_file(export: Path) -> Path:
     return Path(f"{export}.state")
 
 
+def remove_state(path: Path) -> None:
+    """Deletes what an earlier export has left at a path. Any other file stays."""
+    with contextlib.suppress(InputError), _reading(path) as lines:
+        _Header.model_validate(next(lines))
+        path.unlink()
+
+
 def export_state(store: Store, ledger: Database | None, path: Path) -> None:
     """Writes a new file that only its owner can read."""
     ((first_caller,),) = store.database.run("SELECT first_caller FROM state")

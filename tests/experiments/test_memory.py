@@ -90,3 +90,13 @@ def test_a_bad_line_is_named_and_nothing_is_imported(store, tmp_path, damage):
     with pytest.raises(InputError, match="line 2"):
         exchange.import_records(other, file, check_entry)
     assert other.entries() == []
+
+
+@pytest.mark.slow
+def test_an_export_can_be_repeated_once_its_file_has_been_moved(store, tmp_path):
+    file, other = tmp_path / "all.jsonl", tmp_path / "other"
+    memory("export", file, f"--store={store.file}")
+    file.rename(tmp_path / "monday.jsonl")
+    assert "No such file" in memory("import", file, f"--store={other}", status=1)
+    assert not other.exists()
+    assert "Exported 2" in memory("export", file, f"--store={store.file}")
