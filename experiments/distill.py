@@ -17,7 +17,6 @@ import json
 from absl import flags
 
 from grpo_jax.experiments.launch import launch, write_json
-from grpo_jax.memory.location import hide_password_from_ps
 from grpo_jax.runs.config import load_config
 from grpo_jax.types import InputError
 
@@ -36,7 +35,6 @@ def main(words: list[str], overrides: dict[str, str]) -> None:
     """Runs one round of distillation, or rolls the last one back."""
     if not _WORKDIR.value or not (_ROLLBACK.value or (_STORE.value and _CONFIG.value)):
         raise InputError("Give --workdir, and either --store and --config, or --rollback.")
-    hide_password_from_ps()
     config = None if _ROLLBACK.value else load_config(str(_CONFIG.value), overrides)
     # Imported late, so that --help and a mistaken config need not wait for JAX.
     from grpo_jax.runs.distill import Versions, distill

@@ -11,6 +11,7 @@ from typing import Any, NoReturn
 
 from absl import app, flags
 
+from grpo_jax.memory.location import hide_password_from_ps
 from grpo_jax.reuse import AUDIT_RATE, ERROR_BUDGET, WASTE_BUDGET
 from grpo_jax.text import masked
 from grpo_jax.types import InputError, Stopped, StoreUnavailable
@@ -29,6 +30,8 @@ def launch(main: Main) -> NoReturn:
     The docstring of its module is the help. The module's `MAX_WORDS` limits the positional
     arguments: there are none by default, and None allows any number.
     """
+    if any("postgres" in argument for argument in sys.argv):
+        hide_password_from_ps()
     command = sys.modules[main.__module__]
     words = getattr(command, "MAX_WORDS", 0)
     overrides: dict[str, str] = {}

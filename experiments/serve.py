@@ -14,20 +14,20 @@ import socket
 import sys
 import time
 from collections.abc import Callable
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from absl import flags
 
 from grpo_jax.experiments.launch import define_budgets, launch
-from grpo_jax.memory.location import hide_password_from_ps
+from grpo_jax.memory.location import locate
 from grpo_jax.reuse import read_rollout
 from grpo_jax.types import InputError, Options, StoreUnavailable
 
 if TYPE_CHECKING:
-    from grpo_jax.memory.store import Store
     from grpo_jax.serving.http import Upstream
-    from grpo_jax.serving.ledger import Ledger
     from grpo_jax.serving.ratings import BackgroundJudge
+
+_Result = TypeVar("_Result")
 
 _UPSTREAM = flags.DEFINE_string("upstream", None, "The provider's URL, which ends in /v1.")
 _CHECKPOINT = flags.DEFINE_string(
@@ -96,7 +96,6 @@ def main(words: list[str], overrides: dict[str, str]) -> None:
         raise InputError("Give --store, and either --upstream or --checkpoint.")
     if overrides and not _CHECKPOINT.value:
         raise InputError("--config.FIELD is for --checkpoint.")
-    hide_password_from_ps()
     # Imported late, so that --help need not wait for JAX.
     from grpo_jax.serving import app
     from grpo_jax.serving.supervisor import supervise
@@ -115,9 +114,11 @@ def _serve(
 ) -> None:
     """Serves in this process, and ends it."""
     from grpo_jax.clients.costs import read_prices
+    from grpo_jax.memory.store import Store
     from grpo_jax.references import load_function
     from grpo_jax.reuse.engine import Reuse
     from grpo_jax.serving import app
+    from grpo_jax.serving.ledger import Ledger
     from grpo_jax.serving.service import Service
     from grpo_jax.serving.tenants import Tenants
 
@@ -128,8 +129,11 @@ def _serve(
     app.prepare_process(has_model=bool(_CHECKPOINT.value))
     judge, upstream = _judge(), _upstream(overrides)
 
-    store, ledger = _open(str(_STORE.value))
-    reuse = Reuse(
+    limits = {"max_entries": _MAX_ENTRIES.value, "max_age_days": _MAX_AGE.value}
+    store = _once_available(Store, _STORE.value, _EMBEDDER.value, **limits)
+    ledger = _once_available(Ledger, _STORE.value)
+    reuse = _once_available(
+        Reuse,
         store,
         error_budget=_BUDGET.value,
         waste_budget=_WASTE.value,
@@ -141,8 +145,10 @@ def _serve(
     for length in (1, 16, 20, 24, 48, 96):  # Each is compiled now, and not in a request.
         store.embedder.embed(["word " * length])
     if rollout is not None and is_first:  # A worker that is replaced must not undo `rollout off`.
-        ledger.set_rollout(rollout)
-    service = Service(reuse, ledger, replayable_tools=_REPLAYABLE.value, prices=prices)
+        _once_available(ledger.set_rollout, rollout)
+    service = _once_available(
+        Service, reuse, ledger, replayable_tools=_REPLAYABLE.value, prices=prices
+    )
     token = os.environ.get("GRPO_JAX_ACCESS_TOKEN", "").strip()
     limit = int(_MAX_BODY.value * 2**20)
     routes = app.build_app(
@@ -156,20 +162,14 @@ def _serve(
     os._exit(0)
 
 
-def _open(name: str) -> "tuple[Store, Ledger]":
-    """Opens the store and its ledger, and waits a while for a database that is down."""
-    from grpo_jax.memory.store import Store
-    from grpo_jax.serving.ledger import Ledger
-
-    store, deadline = None, time.monotonic() + _WAIT_SECONDS
+def _once_available(step: Callable[..., _Result], *arguments: Any, **options: Any) -> _Result:
+    """Runs a step of the start, and tries it again for a while if the database is down."""
+    deadline = time.monotonic() + _WAIT_SECONDS
     while True:
         try:
-            store = store or Store(
-                name, _EMBEDDER.value, max_entries=_MAX_ENTRIES.value, max_age_days=_MAX_AGE.value
-            )
-            return store, Ledger(name)
+            return step(*arguments, **options)
         except StoreUnavailable as error:
-            if time.monotonic() > deadline or not name.startswith("postgres"):
+            if time.monotonic() > deadline or not isinstance(locate(str(_STORE.value)), str):
                 raise
             _log.warning("Waiting for the database. %s", error)
             time.sleep(1)

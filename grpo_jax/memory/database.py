@@ -84,6 +84,11 @@ class Database:
         except (OSError, sqlite3.Error) as error:
             raise InputError(f"Cannot open {self.name} as a {format.name}: {error}.") from None
 
+    @property
+    def interrupted_at(self) -> float:
+        """Returns when a connection was last lost, or 0. The server may have crashed then."""
+        return self._backend.interrupted_at
+
     def run(self, sql: str, *values: Any) -> list[Any]:
         """Runs one statement and returns its rows. Lone surrogates in `values` become "?"."""
         return self.batch((sql, *values))[0]

@@ -86,6 +86,11 @@ class Postgres:
         self._pool = Pool(settings, functools.partial(_configure, schema=self._schema))
         self.name = self._pool.name
 
+    @property
+    def interrupted_at(self) -> float:
+        """Returns when a connection was last lost."""
+        return self._pool.interrupted_at
+
     def version(self) -> int | None:
         """Returns the format's number, or None if there are no tables yet."""
         tables = self._run(f"SELECT relname FROM {_RELATIONS}", self._schema)
@@ -228,13 +233,18 @@ class Postgres:
                     return False
                 time.sleep(0.05)
             self._run(f"SET lock_timeout = {WAIT_SECONDS * 2500:.0f}")  # Requests queue behind it.
-            sql = f"SELECT quote_ident(relname) FROM {_RELATIONS} WHERE relkind = 'r'"
-            for (table,) in self._run(sql, self._schema):
+            sql = f"SELECT quote_ident(relname), relfilenode FROM {_RELATIONS} WHERE relkind = 'r'"
+            for table, _ in (files := self._run(sql, self._schema)):
                 try:
                     self._run(f"VACUUM FULL {table}")
                 except StoreUnavailable:
                     self._run("SELECT 1")  # If the server answers, a reader holds the table.
                     return False
+            if set(files) & set(self._run(sql, self._schema)):  # VACUUM only warns of this.
+                raise InputError(
+                    f"The entries are gone, but their text stays in the files of {self.name},"
+                    " which only the tables' owner may rewrite. Forget again as that user."
+                )
         return True
 
     def sync(self) -> None:

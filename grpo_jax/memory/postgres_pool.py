@@ -63,6 +63,9 @@ class Pool:
     Args:
       settings: from `read_url`.
       configure: prepares each new connection.
+
+    Attributes:
+      interrupted_at: when a connection was last found dropped or had failed, or 0.
     """
 
     def __init__(self, settings: dict[str, Any], configure: Callable[[Connection], None]) -> None:
@@ -72,7 +75,7 @@ class Pool:
         self._options |= {"cursor_factory": psycopg.RawCursor, "prepare_threshold": 1}
         self._configure, self._lock = configure, threading.Lock()
         self._deadlines: dict[Connection, float] = {}
-        self._closed, self._failure = threading.Event(), ""
+        self._closed, self._failure, self.interrupted_at = threading.Event(), "", 0.0
         watched = (self._deadlines, self._lock, self._closed)
         threading.Thread(target=_watch, args=watched, name="store watchdog", daemon=True).start()
         weakref.finalize(self, self._closed.set)
@@ -90,6 +93,7 @@ class Pool:
         pool, deadline = self._usable(), time.monotonic() + seconds
         try:
             while _was_dropped(connection := pool.getconn(deadline - time.monotonic())):
+                self.interrupted_at = time.time()
                 connection.close()
                 pool.putconn(connection)
         except psycopg.Error as error:
@@ -202,7 +206,7 @@ class Pool:
         """Gives up a pool, unless that has been done, and returns the error to raise."""
         with self._lock:
             if is_news := pool is not None and pool is self._pool:
-                self._failure, self._pool = why, None
+                self._failure, self._pool, self.interrupted_at = why, None, time.time()
         if is_news:
             _log.warning("%s", self._unavailable(why))
             threading.Thread(target=self._recover, args=(pool,), daemon=True).start()

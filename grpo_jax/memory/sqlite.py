@@ -35,6 +35,8 @@ _creating = threading.Lock()
 class Sqlite:
     """Holds one connection, which threads take in turn. `Database` describes the methods."""
 
+    interrupted_at = 0.0
+
     def __init__(self, file: Path) -> None:
         self.name, self._file = str(file), Path(os.path.realpath(file))
         self._lock = threading.RLock()

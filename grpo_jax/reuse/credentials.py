@@ -25,6 +25,7 @@ Standing = Verdict | Literal["unconfirmed", "new"]
 ACCEPTED_SECONDS = 600  # For how long a provider's completion vouches for its key.
 KEY_NAME = re.compile(r"^(authorization|key)$|(api|virtual|subscription)[-_]?key$")
 
+_MAX_SKEW_SECONDS = 30  # By which the clock of the host that saw an acceptance may be ahead.
 _MAX_LOGGED_HEADERS = 1000
 _PER_REQUEST = """
     amz-sdk-invocation-id amz-sdk-request b3 baggage correlation-context correlation-id
@@ -134,7 +135,8 @@ class Credential:
             return "refused"
         accepted = at[self.accepted_on_route if on_route else self.accepted]
         last_refusal = max(at[mark] for mark in (*self.refused, *self.key_refused))
-        if accepted > last_refusal and 0 <= time.time() - accepted < (max_age or ACCEPTED_SECONDS):
+        is_recent = -_MAX_SKEW_SECONDS <= time.time() - accepted < (max_age or ACCEPTED_SECONDS)
+        if accepted > last_refusal and is_recent:
             return "accepted"
         return "unconfirmed" if accepted or last_refusal else "new"
 

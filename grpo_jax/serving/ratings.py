@@ -58,7 +58,6 @@ async def take_feedback(service: Service, tenant: Tenant, fields: Fields | None)
         raise ProxyError(422, "invalid_feedback", f"The body must be {form}.") from None
     names = (given.id, ["conversation", given.id], ["repeated", given.id])
     aliases = [alias_of(tenant.name, name) for name in names]
-    not_stored = memory_failed("The rating was not stored. Send it again.")
     try:
         await service.episodes.backlog.catch_up(given.id, aliases)
         rating = (_rate, service, tenant, given, aliases)
@@ -69,11 +68,9 @@ async def take_feedback(service: Service, tenant: Tenant, fields: Fields | None)
         raise
     except Exception as error:
         _log.warning("Feedback could not be stored: %r", error)
-        raise not_stored from None
+        raise _not_stored() from None
     if not receipts:
-        closed = service.breaker.closed_at
-        is_early = closed is not None and time.monotonic() - closed < _CATCH_UP_SECONDS
-        raise not_stored if is_early else _unknown(tenant)
+        raise _not_stored() if _is_catching_up(service) else _unknown(tenant)
     if is_stored := any(receipt.entry for receipt in receipts):
         service.metrics.feedback.labels("caller").inc()
     return {"trajectory_id": receipts[-1].episode, "stored": is_stored}
@@ -84,8 +81,10 @@ def _rate(service: Service, tenant: Tenant, given: _Feedback, aliases: list[str]
     service.keys.admit(tenant.credential)  # A rating may come long after the last call.
     if not (receipts := _receipts(service.ledger, tenant.name, given.id, aliases)):
         return []
-    reuse = service.reuse
-    service.ledger.mark_rated(receipts[-1])
+    reuse, last = service.reuse, receipts[-1]
+    if _is_catching_up(service) and not last.is_answered and last.replied < service.recovered_at:
+        raise _not_stored()  # A later turn may be on its way, and would take the rated one's place.
+    service.ledger.mark_rated(last)
     for receipt in receipts:
         drafts.promote(reuse.store, receipt)
     with reuse.store.durably():
@@ -97,7 +96,7 @@ def _rate(service: Service, tenant: Tenant, given: _Feedback, aliases: list[str]
             except InputError:
                 if reuse.store.holds(receipt.entry):  # So the fault is the store's.
                     raise
-                if receipt is receipts[-1]:  # It has been forgotten, or evicted.
+                if receipt is last:  # It has been forgotten, or evicted.
                     raise _unknown(tenant) from None
     return receipts
 
@@ -117,6 +116,14 @@ def _receipts(ledger: Ledger, tenant: str, id: str, aliases: list[str]) -> list[
     stored = ledger.rounds(tenant, conversation.episode if conversation and not completion else id)
     by_round = {round_of(receipt, EpisodeState(receipt.episode)): receipt for receipt in stored}
     return [by_round[round] for round in covered(by_round)] if stored else []
+
+
+def _is_catching_up(service: Service) -> bool:
+    return time.time() - service.recovered_at < _CATCH_UP_SECONDS
+
+
+def _not_stored() -> ProxyError:
+    return memory_failed("The rating was not stored. Send it again.")
 
 
 def _unknown(tenant: Tenant) -> ProxyError:

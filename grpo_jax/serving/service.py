@@ -65,16 +65,23 @@ class Service:
         self._roll_out(ledger.rollout())
         self.update_gauges()
 
+    @property
+    def recovered_at(self) -> float:
+        """Returns when the last outage ended, or 0. A quick restart fails no probe, but counts."""
+        return max(self.breaker.closed_at, self.ledger.database.interrupted_at)
+
     async def run_background_tasks(self) -> None:
         """Repeats each task until cancelled, and apart, so that none can stall the off switch."""
 
         async def watch() -> None:
+            database, repeated_for = self.ledger.database, 0.0
             while True:
                 await asyncio.sleep(_PROBE_SECONDS)
-                if (rollout := await self.breaker.probe(self.ledger.rollout)) is None:
-                    self.episodes.backlog.repeat_latest()
-                else:
+                if (rollout := await self.breaker.probe(self.ledger.rollout)) is not None:
                     self._roll_out(rollout)
+                if rollout is None or database.interrupted_at != repeated_for:
+                    repeated_for = database.interrupted_at
+                    self.episodes.backlog.repeat_latest()
                 self.update_gauges()
 
         async def repeat(what: str, seconds: float, task: Callable[[], Awaitable[None]]) -> None:

@@ -86,15 +86,14 @@ class Breaker:
     Attributes:
       is_open: whether the workers are paused.
       is_reachable: whether the latest probe had an answer.
-      closed_at: when it last closed, by `time.monotonic`, or None if it never opened.
+      closed_at: when it last closed, or 0 if it never opened.
     """
 
     def __init__(self, timeout: float, *guarded: Workers) -> None:
         self._prober, self._guarded = Workers(1, timeout), guarded
         self._slow_seconds = _SLOW_SHARE * timeout
         self._slow = self._good = 0
-        self.is_open, self.is_reachable = False, True
-        self.closed_at: float | None = None
+        self.is_open, self.is_reachable, self.closed_at = False, True, 0.0
 
     async def probe(self, read: Callable[[], _Result]) -> _Result | None:
         """Returns what one statement reads, or None if it fails, and judges the database by it."""
@@ -115,7 +114,7 @@ class Breaker:
             self._open(f"a statement took {seconds:.2f} s.")
         elif self._good >= _IN_A_ROW and self.is_open:
             _log.info("The database is back.")
-            self.is_open, self.closed_at = False, time.monotonic()
+            self.is_open, self.closed_at = False, time.time()
             for workers in self._guarded:
                 workers.is_paused = False
         return found

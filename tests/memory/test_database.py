@@ -249,3 +249,14 @@ def test_what_is_forgotten_leaves_the_servers_tables(server):
     written = b"".join(file.read_bytes() for file in (server.data / f"base/{folder}").iterdir())
     assert b"aardvark" in written and b"zebra" not in written
     store.close()
+
+
+@pytest.mark.slow
+def test_a_forget_says_so_if_its_user_may_not_rewrite_the_tables(server):
+    with contextlib.closing(Store(url := server.new_database(), "hashing")) as store:
+        store.add(entry("zebra"))
+    server.run(f"CREATE USER other PASSWORD '{server.password}'")
+    server.run("GRANT pg_read_all_data, pg_write_all_data TO other")
+    other = Store(server.url(url.rpartition("/")[2], "other"))
+    with contextlib.closing(other), pytest.raises(InputError, match="tables' owner"):
+        other.forget(containing="zebra")

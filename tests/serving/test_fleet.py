@@ -6,14 +6,18 @@ import contextlib
 import itertools
 import json
 import re
+import subprocess
+import sys
 import threading
 import time
+import unittest.mock
 import zlib
 
 import pytest
 from starlette.responses import JSONResponse
 
 from grpo_jax.memory.store import Store
+from grpo_jax.reuse.credentials import Credential
 from grpo_jax.serving import drafts
 from grpo_jax.serving.ratings import BackgroundJudge
 from grpo_jax.serving.workers import Breaker, Workers
@@ -221,6 +225,56 @@ def test_the_breaker_ends_every_wait_and_closes_after_three_good_probes():
         assert states == [True, True, True, False] and await workers.run(int) == 0
 
     asyncio.run(run())
+
+
+def test_after_an_outage_a_rating_waits_for_the_answer_that_may_be_on_its_way(tmp_path, provider):
+    with replicas(tmp_path, provider, count=1) as fleet:
+        fleet.ask("Who has 1?")
+        before = fleet.post("Who has 2?").headers["x-trajectory-id"]
+        (breaker := fleet.replicas[0].service.breaker).closed_at = time.time()
+        after = fleet.post("Who has 3?").headers["x-trajectory-id"]
+        with unittest.mock.patch("grpo_jax.serving.ratings._CATCH_UP_SECONDS", 600):
+            assert [fleet.rate(id).status_code for id in (fleet.id, before, after)] == [
+                200,
+                503,
+                200,
+            ]
+        breaker.closed_at = 0
+        assert fleet.rate(before).json()["stored"]
+
+
+@pytest.mark.slow
+def test_a_crash_that_fails_no_probe_loses_no_turn(provider, monkeypatch):
+    monkeypatch.setattr("grpo_jax.serving.backlog._REPEATED_SECONDS", 600)
+    server = postgres.shared()
+    with replicas(url := server.new_database(), provider, count=1) as fleet:
+        fleet.ask("Who has 1?")
+        name, service = url.rpartition("/")[2], fleet.replicas[0].service
+        # What a quick crash leaves: the last commits undone, and every connection dropped.
+        server.run("TRUNCATE grpo_jax_ledger.receipts, grpo_jax_ledger.aliases", name)
+        server.run(
+            "SELECT pg_terminate_backend(pid) FROM pg_stat_activity"
+            f" WHERE datname = '{name}' AND application_name = 'grpo-jax'"
+        )
+        eventually(lambda: service.recovered_at)
+        assert eventually(lambda: fleet.rate(fleet.id).json().get("stored"))
+        assert fleet.front().kinds()["At D1x."] == "success"
+
+
+def test_a_key_that_a_host_with_a_fast_clock_saw_accepted_is_served():
+    key = Credential.of("tenant", ["key"], ())
+    marks = key.marks_of("accepted", time.time() + 10)
+    assert key.standing(lambda mark: marks.get(mark, 0)) == "accepted"
+
+
+@pytest.mark.slow
+def test_a_step_of_the_start_waits_out_an_outage():
+    program = """from unittest import mock
+from grpo_jax.experiments import serve
+serve.flags.FLAGS(["serve", "--store=postgresql://HOST/memory"])
+step = mock.Mock(side_effect=[serve.StoreUnavailable("It is down."), "started"])
+print(serve._once_available(step))"""  # Its flags would clash with other commands' here.
+    assert subprocess.check_output([sys.executable, "-c", program], text=True) == "started\n"
 
 
 @pytest.mark.slow
