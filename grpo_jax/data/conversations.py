@@ -99,7 +99,7 @@ def read_messages(place: str, said: Any) -> list[dict[str, Any]]:
     if not isinstance(said, list) or not all(map(_is_message, said := [*map(_unpacked, said)])):
         raise InputError(f"{place}: expected a list of messages that each have a role and content.")
     try:
-        return list(_conversation(place, {"messages": said}).messages)
+        return list(map(dict, _conversation(place, {"messages": said}).messages))
     except _MALFORMED as error:
         raise _malformed(place, error) from None
 

@@ -71,7 +71,8 @@ class Pool:
     def __init__(self, settings: dict[str, Any], configure: Callable[[Connection], None]) -> None:
         where = ":".join(filter(None, [settings.get("host"), settings.get("port")]))
         self.name = f"postgresql://{where}/{settings.get('dbname', '')}"
-        self._options = _DEFAULTS | settings | {"client_encoding": "utf8", "autocommit": True}
+        self._options: dict[str, Any] = _DEFAULTS | settings
+        self._options |= {"client_encoding": "utf8", "autocommit": True}
         self._options |= {"cursor_factory": psycopg.RawCursor, "prepare_threshold": 1}
         self._configure, self._lock = configure, threading.Lock()
         self._deadlines: dict[Connection, float] = {}

@@ -470,7 +470,8 @@ class Store:
     def _vectors(self, queries: Sequence[str]) -> list[np.ndarray]:
         """Returns each query's vector, and embeds only those that are not stored."""
         queries = list(map(replace_surrogates, queries))
-        sql, known = "SELECT query, vector FROM vectors WHERE key(query) IN ?", {}
+        sql = "SELECT query, vector FROM vectors WHERE key(query) IN ?"
+        known: dict[str, np.ndarray] = {}
         for page in pages_of(dict.fromkeys(queries)):
             known |= {query: np.frombuffer(v, np.float32) for query, v in self._run(sql, page)}
         if new := [query for query in dict.fromkeys(queries) if query not in known]:

@@ -180,7 +180,7 @@ def _visible(
     i = (query_block * size + places)[:, None]
     j = key_block * size + jnp.arange(size)
     visible = (j <= i) & (i < tree.ends[key_block][:, None, None, :])
-    if tree.positions is None:
+    if tree.positions is None or tree.window is None:
         return visible
     own, others = tree.positions[query_block][:, places], tree.positions[key_block]
     return visible & (own[:, None, :, None] - others[:, None, None, :] < tree.window)

@@ -232,7 +232,7 @@ class AdviceVerifier:
             "advice_rate": float(advised),
             "total_score": total,
             "majority_baseline": float(baseline),
-            "f1": plain.reward,
+            "f1": plain.reward or 0.0,
         }
         if not advised:
             measures["unaided_accuracy"] = float(plain.success)
