@@ -175,12 +175,13 @@ def test_a_refusal_that_arrives_while_the_evidence_is_read_is_not_missed(tmp_pat
     front.learn(customers(1, 2, 3), "Salary of Tom")
     newest = front.reuse.store.newest
 
-    def interrupted(partition, kind, *limits):
-        if kind == "failure":  # The unrated episodes have just been listed.
+    def interrupted(partition, kinds, *limits):
+        listed = newest(partition, kinds, *limits)
+        if "failure" in kinds:
             monkeypatch.undo()
             other.ask(*customers(666), "Salary of Tom")
             other.ask(*customers(4), "Salary of Sue", reward=0)
-        return newest(partition, kind, *limits)
+        return listed
 
     monkeypatch.setattr(front.reuse.store, "newest", interrupted)
     front.ask(*customers(8), "Salary of Tom")
