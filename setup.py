@@ -4,6 +4,7 @@ from setuptools import find_packages, setup
 
 BESIDE = ["experiments", "configs"]
 POSTGRES = ["psycopg[binary]>=3.2", "psycopg-pool>=3.2"]
+EXAMPLES = ["langchain-core", "langchain-openai", "langgraph", "openai-agents"]
 
 setup(
     name="grpo-jax",
@@ -83,17 +84,16 @@ setup(
         "tpu": ["jax[tpu]", "gcsfs"],
         "gcs": ["gcsfs"],
         "postgres": POSTGRES,
+        "examples": EXAMPLES,
         "test": [
             *POSTGRES,
+            *EXAMPLES,
             "anthropic",
             "import-linter>=2.18",
             "hypothesis",
             "ipykernel",
-            "langchain-openai",
-            "langgraph",
             "mypy",
             "nbclient",
-            "openai-agents",
             "peft",
             "pytest",
             "pytest-xdist>=3.8",

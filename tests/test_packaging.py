@@ -22,12 +22,12 @@ def imported_packages():
 
 
 def test_every_package_that_is_imported_is_declared():
-    (required,) = (
-        ast.literal_eval(node.value)
-        for node in ast.walk(ast.parse((ROOT / "setup.py").read_text()))
-        if isinstance(node, ast.keyword) and node.arg == "install_requires"
-    )
-    required += ["psycopg", "psycopg-pool"]  # The postgres extra, which only such a store imports.
+    setup = ast.parse((ROOT / "setup.py").read_text())
+    lists = {node.arg: node.value for node in ast.walk(setup) if isinstance(node, ast.keyword)}
+    lists |= {node.targets[0].id: node.value for node in setup.body if isinstance(node, ast.Assign)}
+    # Only a PostgreSQL store and the frameworks' examples import these two extras.
+    names = ("install_requires", "POSTGRES", "EXAMPLES")
+    required = [line for name in names for line in ast.literal_eval(lists[name])]
     declared = {canonical(re.match(r"[\w.-]+", line)[0]) for line in required}
     providers = importlib.metadata.packages_distributions()
     undeclared = {
