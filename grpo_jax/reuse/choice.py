@@ -39,6 +39,14 @@ def leaves_room_for_lookup(offer: Offer) -> bool:
     return offer.decision.action == "regenerate" and offer.decision.code not in _NO_LOOK_UP
 
 
+def has_adapter(offer: Offer) -> bool:
+    """Returns False for a first turn in a partition with no success for an adapter to learn."""
+    learner, so_far = offer.learner, offer.so_far
+    if learner is None or learner.learned or so_far is None or so_far.turns:
+        return True
+    return bool(learner.trusted.newest(1, 0))
+
+
 def with_lookup(offer: Offer, lookup: Lookup | None, request: ChatRequest) -> Offer:
     """Returns the offer of a look-up's reads, or else the more telling reason for having none."""
     if lookup is None:

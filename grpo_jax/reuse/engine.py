@@ -25,7 +25,13 @@ from dataclasses import replace
 from grpo_jax.memory.forgetting import WasForgotten
 from grpo_jax.memory.store import Store
 from grpo_jax.reuse import AUDIT_RATE, ERROR_BUDGET, WASTE_BUDGET, Rollout, read_rollout
-from grpo_jax.reuse.choice import leaves_room_for_lookup, obstacle_to, whole_turn, with_lookup
+from grpo_jax.reuse.choice import (
+    has_adapter,
+    leaves_room_for_lookup,
+    obstacle_to,
+    whole_turn,
+    with_lookup,
+)
 from grpo_jax.reuse.crossing import may_be_invented
 from grpo_jax.reuse.episodes import (
     FAILURE,
@@ -365,7 +371,7 @@ class Reuse:
         if not (leaves_room_for_lookup(offer) and self._may_look_up(exchange.request)):
             return None
         with self._learners.gate.taken():
-            return self.lookups.propose(exchange.request, exchange.episode.id)
+            return self.lookups.propose(exchange.request, exchange.episode.id, has_adapter(offer))
 
     def _settle(self, exchange: Exchange, offer: Offer) -> Decision:
         """Serves, withholds or declines an offer, and counts the decision."""

@@ -11,6 +11,7 @@ import pytest
 from grpo_jax.memory.sqlite import copy_store
 from grpo_jax.memory.store import Store
 from grpo_jax.reuse.engine import Reuse
+from grpo_jax.reuse.episodes import to_entry
 from grpo_jax.reuse.lookups import policy, pool, values
 from grpo_jax.reuse.lookups.calibration import Audit, Scored, Thresholds, calibrate
 from grpo_jax.reuse.lookups.candidates import MAX_TRAITS, NUM_NUMBERS, Candidate, Family
@@ -18,6 +19,7 @@ from grpo_jax.reuse.lookups.conversation import MAX_READS_IN_A_ROW
 from grpo_jax.reuse.lookups.pool import Lookups
 from grpo_jax.reuse.lookups.sketch import Read, Signature, Sketch, SketchStep, sketch_of
 from grpo_jax.reuse.requests import ChatRequest
+from grpo_jax.reuse.tracking import EpisodeState
 from grpo_jax.types import InputError, Message, Tool, ToolCall
 
 
@@ -333,3 +335,33 @@ def test_odd_results_and_broken_calls_can_be_sketched(text):
     sketch, _ = sketch_of([*messages, Message("tool", text, tool_call_id="a")], TOOLS)
     assert sketch.steps[1].writes and not sketch.steps[1].reads
     assert Sketch.from_json(json.loads(json.dumps(sketch.to_json()))) == sketch
+
+
+def test_a_value_that_the_model_made_up_does_not_group_conversations():
+    def group(question, number):
+        messages = [
+            Message("user", question),
+            Message("assistant", tool_calls=(call("get_order", number=number),)),
+        ]
+        return sketch_of(messages, TOOLS)[0].group
+
+    assert len({group(f"Where is the order of buyer {name}?", 123) for name in "abcdef"}) > 1
+    assert group("Where is order 123?", 123) == group("Is 123 late?", 123)
+
+
+@pytest.mark.parametrize("has_success", [False, True])
+def test_a_single_requests_first_turn_is_looked_up_only_without_an_adapter(tmp_path, has_success):
+    reuse = Reuse(Store(tmp_path, "hashing"), audit_rate=0, background=False)
+
+    def request(n):
+        return ChatRequest((Message("user", f"Where is order {880_000 + n}?"),), TOOLS, "m", {})
+
+    def turn(n):
+        return Message("assistant", tool_calls=(call("get_order", number=880_000 + n),))
+
+    for n in range(24):
+        reuse.lookups.observe(request(n), turn(n), str(n))
+    if has_success:
+        reuse.store.add(to_entry(request(0).ended_by(turn(0)), {}, "m", 1.0))
+    decision = reuse.resolve(reuse.begin(request(99), EpisodeState("new")), True)
+    assert (decision.code == "look_up") != has_success

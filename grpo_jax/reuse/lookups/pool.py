@@ -139,7 +139,7 @@ class Lookups:
         self._jobs: dict[tuple[str, str], Callable[[], None]] = {}
         self._erasures, self._is_closed, self.trainings = store.erasures, False, 0
 
-    def propose(self, request: ChatRequest, conversation: str) -> Lookup:
+    def propose(self, request: ChatRequest, conversation: str, has_adapter: bool = True) -> Lookup:
         """Returns the reads to make at this turn of a conversation, which is given by its id."""
         self.drop_forgotten()
         state = self._conversation(request, conversation)
@@ -150,7 +150,7 @@ class Lookups:
             return _TOO_LITTLE
         if math.isinf(policy.thresholds.usual):
             return _OVER_BUDGET
-        lookup = state.choose(request, policy)
+        lookup = state.choose(request, policy, has_adapter)
         if lookup.calls and state.is_audited is None:
             state.is_audited = self._draw_audit(partition, policy)
             if state.is_audited:

@@ -153,7 +153,9 @@ def sketch_of(messages: Sequence[Message], tools: Sequence[Tool]) -> tuple[Sketc
         return SketchStep(speaker, "", (), reads, len(safe) < len(message.tool_calls), said)
 
     steps, texts = tuple(map(step, messages)), list(numbers)
-    first = next((read for step in steps for read in step.reads), None)
+    # A value that the model made up, such as "order_123", would join unrelated tasks in one group.
+    known = {fact.value for step in steps for fact in step.facts}
+    first = next((r for step in steps for r in step.reads if known.issuperset(r.values)), None)
     asked = [message.content for message in messages if message.role == "user"]
     group = values.hashed(*([texts[v] for v in first.values] if first else asked[:1])) % _GROUPS
     return Sketch(steps, _mentions(messages, words), group, values.hashed(*asked) % _GROUPS), texts
