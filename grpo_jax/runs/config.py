@@ -55,7 +55,7 @@ _AT_MOST_ONE = "ppo.discount ppo.gae_lambda"
 _PATHS = """data.path data.web_path data.mail_path data.task_file warm_start.run warm_start.path"""
 _DATA_SETS = ("tfds:", "hf:")  # How a `data.path` starts that is a name.
 _AT_LEAST = {"grpo.group_size": 1, "data.num_test": 2, "data.num_validation": 2}
-_BELOW_ONE = "optimizer.b1 optimizer.b2 reuse.error_budget reuse.audit_rate"
+_BELOW_ONE = "optimizer.b1 optimizer.b2 reuse.error_budget reuse.audit_rate data.free_questions"
 
 
 def load_config(name: str, overrides: Mapping[str, Any] | None = None) -> ConfigDict:

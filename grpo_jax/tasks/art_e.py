@@ -26,10 +26,13 @@ from grpo_jax.models.call_syntax import last_json
 from grpo_jax.reporting import intervals
 from grpo_jax.stages.ruler import as_evidence
 from grpo_jax.tasks.enron import files, load_index
+from grpo_jax.tasks.enron.free_questions import MIN_F1
 from grpo_jax.tasks.enron.mailbox import Mail, MailIndex, MailQuery, MailTools, parse_result
 from grpo_jax.tasks.enron.parsing import MESSAGE_ID, identity_of, parse_mail
+from grpo_jax.tasks.enron.passages import keyword_f1, keywords, sentences
+from grpo_jax.tasks.enron.scoring import CITATION
 from grpo_jax.tasks.suite import Suite, cache_dir, split_sizes
-from grpo_jax.text import replace_surrogates, split_words
+from grpo_jax.text import replace_surrogates
 from grpo_jax.types import (
     Conversation,
     InputError,
@@ -47,18 +50,6 @@ _MAIL_BESIDE = ("maildir", "*.tar*", "*.tgz", "*.zip", "*.mbox", "emails.csv")
 _ENDINGS = (".json", ".jsonl", ".csv", ".tsv")
 
 _Text = Annotated[str, pydantic.StringConstraints(strip_whitespace=True, min_length=1)]
-
-_MIN_F1 = 0.5
-_CITATION = re.compile(r"\[\s*\d+\s*]")
-_SENTENCE_END = re.compile(r"(?<=[.!?])\s+(?=[A-Z])")
-_FUNCTION_WORDS = frozenset(
-    split_words(
-        "a about an and are as at be by did do does for from had has have he her him his how i in "
-        "is it me my of on or our s she that the their they to was we were what when where which "
-        "who why will with would you"
-    )
-)
-
 
 _MIN_BODY_CHARS, _MAX_BODY_CHARS = 40, 6000
 _INSTRUCTIONS = """\
@@ -103,7 +94,7 @@ def build(config: ConfigDict) -> Suite:
     """Returns a suite in which every question is a test task, and logs the baseline's scores."""
     index, questions = load_questions(config.data.path, cache_dir(config))
     tasks = [replace(task, ties=tuple(map(repr, _source_mails(task)))) for task in questions]
-    tools = MailTools(index, config.data.max_hits, config.data.read_chars)
+    tools = _tools(config, index)
     scores = keyword_scores(tools, tasks)
     _log.info(
         "Keyword search (n = %d): answer %.3f [%.3f, %.3f], source found %.3f [%.3f, %.3f].\n"
@@ -116,9 +107,14 @@ def build(config: ConfigDict) -> Suite:
 def build_mail_questions(config: ConfigDict) -> Suite:
     """Returns a suite that trains on a file of questions, such as `grpo-jax questions` writes."""
     index, tasks = load_questions(config.data.path, cache_dir(config))
-    environment = MailTools(index, config.data.max_hits, config.data.read_chars).environment()
+    environment = _tools(config, index).environment()
     splits = split_tasks(tasks, _source_mails, {}, split_sizes(config), config.data.seed)
     return Suite(environment, verify=verify, **vars(splits))
+
+
+def _tools(config: ConfigDict, index: MailIndex) -> MailTools:
+    data = config.data
+    return MailTools(index, data.max_hits, data.read_chars, finds_passages=data.free_questions > 0)
 
 
 def load_questions(path: str, cache_dir: str) -> tuple[MailIndex, list[Task]]:
@@ -197,15 +193,10 @@ def verify(task: Task, trajectory: Trajectory) -> Verdict:
     """
     reference: ArtEReference = task.reference
     shown = {mail["id"] for result in trajectory.results for mail in parse_result(result.content)}
-    # An answer earns nothing for repeating the question.
-    asked = _keywords(task.prompt)
-    asked = asked if _keywords(reference["answer"]) - asked else set()
-    wanted = _keywords(reference["answer"]) - asked
-    given = _keywords(_CITATION.sub(" ", trajectory.answer)) - asked
-    f1 = 2 * len(wanted & given) / max(len(wanted) + len(given), 1)
+    f1 = keyword_f1(task.prompt, CITATION.sub(" ", trajectory.answer), reference["answer"])
     f1 = f1 if trajectory.status == "answered" else 0.0
     measures = {"source_found": float(not shown.isdisjoint(reference["sources"]))}
-    return Verdict(f1 >= _MIN_F1, f1, None, measures)
+    return Verdict(f1 >= MIN_F1, f1, None, measures)
 
 
 def keyword_scores(tools: MailTools, tasks: Sequence[Task]) -> dict[str, intervals.Estimate]:
@@ -220,17 +211,15 @@ def keyword_scores(tools: MailTools, tasks: Sequence[Task]) -> dict[str, interva
 
 def _keyword_search(tools: MailTools, task: Task) -> Trajectory:
     """Runs one BM25 search, and answers with the top hit's sentence that best fits the question."""
-    mailbox, keywords = task.context["mailbox"], _keywords(task.prompt)
-    query = MailQuery(words=" ".join(sorted(keywords)))
-    hits = tools.index.search(mailbox, query, tools.max_hits, any_word=True) if keywords else []
-    text = parse_result(tools.show_opened(hits[0]))[0]["text"] if hits else ""
-    answer = max(_SENTENCE_END.split(text), key=lambda part: len(_keywords(part) & keywords))
+    mailbox, wanted = task.context["mailbox"], set(keywords(task.prompt))
+    words = " ".join(sorted(wanted))
+    query = MailQuery(words=words)
+    hits = tools.index.search(mailbox, query, tools.max_hits, any_word=True) if wanted else []
+    opened = tools.show_opened(hits[0], words * tools.finds_passages) if hits else ""
+    text = "".join(mail["text"] for mail in parse_result(opened))
+    answer = max(sentences(text), key=lambda part: len(wanted.intersection(keywords(part))))
     result = Message("tool", "\n".join(map(tools.show_hit, hits)))
     return Trajectory((Conversation((result,)),), answer)
-
-
-def _keywords(text: str) -> set[str]:
-    return set(split_words(text)) - _FUNCTION_WORDS
 
 
 class _Source(NamedTuple):

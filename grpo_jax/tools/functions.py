@@ -80,7 +80,7 @@ async def _within(seconds: float, running: Awaitable[str]) -> str:
 
 
 class FunctionTool:
-    """Makes a tool from a function's name, docstring and type hints.
+    """Makes a tool from a function's docstring and type hints, under its name or another.
 
     Arguments listed in `bound` are not shown: the session supplies them from the task's context, so
     the model cannot choose, say, another mailbox. The function's first exception is logged with its
@@ -88,7 +88,12 @@ class FunctionTool:
     """
 
     def __init__(
-        self, function: Callable[..., Any], *, replayable: bool = False, bound: Sequence[str] = ()
+        self,
+        function: Callable[..., Any],
+        *,
+        name: str = "",
+        replayable: bool = False,
+        bound: Sequence[str] = (),
     ) -> None:
         self._function = function
         self._bound = tuple(bound)
@@ -114,7 +119,8 @@ class FunctionTool:
         schema = self._arguments.model_json_schema()
         for described in (schema, *schema["properties"].values()):
             described.pop("title", None)  # Titles repeat the names, at a cost in tokens.
-        self.spec = Tool(function.__name__, inspect.getdoc(function) or "", schema, replayable)
+        description = inspect.getdoc(function) or ""
+        self.spec = Tool(name or function.__name__, description, schema, replayable)
 
     async def run(
         self,

@@ -7,7 +7,8 @@
     713-555-0142 [41]
 
 `files` and `parsing` read the mail, `mailbox` indexes it and has the tools, `questions` draws the
-tasks, and `scoring` has their families, the reward and the demonstrations.
+tasks, and `scoring` has their families, the reward and the demonstrations. `free_questions` adds
+training questions about what a mail says, for which `passages` finds the place to read.
 
 A third of the mailboxes is for testing, a sixth for validation and the rest for training. Mail that
 lies in several mailboxes is asked about in one split only. With fewer than three mailboxes, each is
@@ -27,17 +28,18 @@ import tempfile
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
+from types import ModuleType
 
 from ml_collections import ConfigDict
 
 from grpo_jax import records, seeds
 from grpo_jax.data.cache import built_once, fingerprint
 from grpo_jax.data.splits import arrival_order
+from grpo_jax.tasks.enron import free_questions, scoring
 from grpo_jax.tasks.enron.files import list_folder, locate, read_files
 from grpo_jax.tasks.enron.mailbox import FORMAT_VERSION, Mail, MailIndex, MailTools, write_index
 from grpo_jax.tasks.enron.parsing import identity_of, parse_mail
 from grpo_jax.tasks.enron.questions import MailQuestion, Split, generate_questions
-from grpo_jax.tasks.enron.scoring import demonstrate, verify
 from grpo_jax.tasks.mail_sample import write_sample_maildir
 from grpo_jax.tasks.suite import Suite, cache_dir, data_path, split_sizes, take
 from grpo_jax.text import split_words
@@ -72,6 +74,7 @@ def build(config: ConfigDict) -> Suite:
             sizes=split_sizes(config),
             max_hits=data.max_hits,
             read_chars=data.read_chars,
+            free_share=data.free_questions,
         )
 
 
@@ -83,13 +86,15 @@ def enron_suite(
     sizes: Mapping[str, int],
     max_hits: int = MailTools.max_hits,
     read_chars: int = MailTools.read_chars,
+    free_share: float = 0.0,
 ) -> Suite:
     """Returns questions about the mail at `path`: a folder, an archive or one file.
 
-    `sizes` gives the number of questions for "train", "validation" and "test".
+    `sizes` gives the number of questions for "train", "validation" and "test". Of the training
+    questions, `free_share` are `free_questions`, or as many as the mail yields.
     """
     index, mailboxes = _load_splits(path, cache_dir, seed)
-    tools = MailTools(index, max_hits, read_chars)
+    tools = MailTools(index, max_hits, read_chars, finds_passages=free_share > 0)
 
     def draw(
         split: Split, count: int, seed: int, is_allowed: Callable[[MailQuestion], bool]
@@ -100,7 +105,10 @@ def enron_suite(
     # Held-out questions come first, so that they do not change with the size of the training set.
     test = draw("test", sizes["test"], seed, _apart_from([]))
     validation = draw("validation", sizes["validation"], seed, _apart_from(test))
-    train = draw("train", sizes["train"], seed, _apart_from(test + validation))
+    is_apart = _apart_from(test + validation)
+    generated = free_questions.generate_free_questions(tools, mailboxes["train"], seed, is_apart)
+    free = list(itertools.islice(generated, int(free_share * sizes["train"])))
+    train = _interleaved(draw("train", sizes["train"] - len(free), seed, is_apart), free)
     is_fresh = _apart_from(test + validation + train)
 
     def stream(n: int, stream_seed: int) -> list[Task]:
@@ -115,10 +123,21 @@ def enron_suite(
         train=[question.task for question in train],
         validation=[question.task for question in validation],
         test=[question.task for question in test],
-        verify=verify,
-        demonstrate=functools.partial(demonstrate, environment),
+        verify=lambda task, trajectory: _rules(task).verify(task, trajectory),
+        demonstrate=lambda task, *rest: _rules(task).demonstrate(environment, task, *rest),
         stream=stream,
     )
+
+
+def _rules(task: Task) -> ModuleType:
+    """Returns the module with a question's `verify` and `demonstrate`."""
+    return free_questions if task.family == free_questions.FAMILY else scoring
+
+
+def _interleaved(*lists: Sequence[MailQuestion]) -> list[MailQuestion]:
+    """Merges lists evenly, so that any prefix has each one's share."""
+    placed = ((i / len(each), question) for each in lists for i, question in enumerate(each))
+    return [question for _, question in sorted(placed, key=lambda pair: pair[0])]
 
 
 def load_index(path: str, cache_dir: str) -> MailIndex:

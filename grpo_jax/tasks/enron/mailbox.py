@@ -20,6 +20,7 @@ from datetime import datetime
 from pathlib import Path
 
 from grpo_jax import records
+from grpo_jax.tasks.enron.passages import from_best_passage
 from grpo_jax.text import clip, split_words
 from grpo_jax.tools.functions import FunctionEnvironment, FunctionTool, ToolError
 from grpo_jax.types import InputError
@@ -207,6 +208,7 @@ class MailTools:
     read_chars: int = 240
     subject_chars: int = 44
     is_lenient: bool = True  # If no mail has all the words, any of them will do.
+    finds_passages: bool = False  # Whether `read` also takes words, as `read_passage` does.
 
     def __post_init__(self) -> None:
         if min(self.max_hits, self.read_chars) < 1:
@@ -214,9 +216,10 @@ class MailTools:
 
     def environment(self, instructions: str = _INSTRUCTIONS) -> FunctionEnvironment:
         """Returns an environment in which both tools see only the task's own mailbox."""
+        methods = self.search, self.read_passage if self.finds_passages else self.read
         tools = [
-            FunctionTool(method, replayable=True, bound=["mailbox"])
-            for method in (self.search, self.read)
+            FunctionTool(method, name=name, replayable=True, bound=["mailbox"])
+            for name, method in zip(("search", "read"), methods, strict=True)
         ]
         return FunctionEnvironment(tools, instructions)
 
@@ -238,10 +241,14 @@ class MailTools:
 
     def read(self, mailbox: str, id: int) -> str:
         """Open a mail."""
+        return self.read_passage(mailbox, id)
+
+    def read_passage(self, mailbox: str, id: int, words: str = "") -> str:
+        """Open a mail, at the words."""
         mail = self.index.get(mailbox, id)
         if mail is None:
             raise ToolError("no such mail")
-        return self.show_opened(mail)
+        return self.show_opened(mail, words)
 
     def show_hit(self, mail: Mail) -> str:
         """Returns a mail's line in the result of `search`."""
@@ -249,13 +256,14 @@ class MailTools:
         subject = clip(mail.subject, self.subject_chars)
         return f"[{mail.id}] from: {sender}, date: {mail.date or 'none'}, subject: {subject}"
 
-    def show_opened(self, mail: Mail) -> str:
-        """Returns the result of `read`: the first recipient, and the start of the text."""
+    def show_opened(self, mail: Mail, words: str = "") -> str:
+        """Returns the result of `read`: the first recipient, and the text, from any `words`."""
         to = clip(mail.recipients[0].name if mail.recipients else "", _NAME_CHARS)
         if len(mail.recipients) > 1:
             to += f" and {len(mail.recipients) - 1} more"
-        unruled = re.sub(r"[-_=*~#]{3,}", " ", mail.body)
-        return f"[{mail.id}] to: {to}, text: {clip(unruled, self.read_chars)}"
+        text = re.sub(r"[-_=*~#]{3,}", " ", mail.body)
+        text = from_best_passage(text, words, self.read_chars) if words else text
+        return f"[{mail.id}] to: {to}, text: {clip(text, self.read_chars)}"
 
 
 def parse_result(result: str) -> list[dict[str, str]]:

@@ -35,7 +35,7 @@ _RESERVED_EVERY = 4  # One in so many training mails is kept for the stream.
 _TOPIC_WORDS = 3
 _FILLERS = re.compile(r"an?|and|are|as|at|by|for|from|in|is|my|of|on|or|our|re|the|to|with|your?")
 _NAME = re.compile(r"[^\W\d_][\w'-]+( [^\W\d_][\w'-]+){1,2}")
-_QUOTED = re.compile(r"Forwarded by|Original Message|\b(?:From|To|Sent):|\d\d/\d\d/\d+ \d\d:\d\d")
+QUOTED = re.compile(r"Forwarded by|Original Message|\b(?:From|To|Sent):|\d\d/\d\d/\d+ \d\d:\d\d")
 
 
 @dataclass(frozen=True)
@@ -69,16 +69,23 @@ def generate_questions(
                     asked |= keys
                     yield question
 
-    sizes = {mailbox: tools.index.mailboxes[mailbox].size for mailbox in mailboxes}
-    places = [(mailbox, id + 1) for mailbox, size in sizes.items() for id in range(size)]
-    if split == "train":  # Leaves the stream its share of the scarcer families.
-        places = [(mailbox, id) for mailbox, id in places if id % _RESERVED_EVERY]
+    places = (training_places if split == "train" else _places)(tools, mailboxes)
     turns = deque(map(of_family, FAMILIES))
     while turns:
         questions = turns.popleft()
         if question := next(questions, None):
             turns.append(questions)
             yield question
+
+
+def _places(tools: MailTools, mailboxes: Sequence[str]) -> list[tuple[str, int]]:
+    sizes = {mailbox: tools.index.mailboxes[mailbox].size for mailbox in mailboxes}
+    return [(mailbox, id + 1) for mailbox, size in sizes.items() for id in range(size)]
+
+
+def training_places(tools: MailTools, mailboxes: Sequence[str]) -> list[tuple[str, int]]:
+    """Returns the mailbox and id of each mail that training may use. The stream keeps a share."""
+    return [(mailbox, id) for mailbox, id in _places(tools, mailboxes) if id % _RESERVED_EVERY]
 
 
 def _ask(
@@ -118,7 +125,7 @@ def _ask(
     )
     context, calls = {"mailbox": mailbox}, len(reference["tools"])
     task = Task(f"{mailbox}/{id}/{name}", prompt, context, name, reference, calls_needed=calls)
-    return MailQuestion(task, frozenset(map(_content_hash, sources)))
+    return MailQuestion(task, frozenset(map(content_hash, sources)))
 
 
 def _wordings(family: MailFamily, split: Split, rng: random.Random) -> tuple[str, ...]:
@@ -161,7 +168,7 @@ def _answer(tools: MailTools, field: str, mail: Mail) -> str:
             mail.subject if is_whole and topic_of(mail.subject) and "[" not in mail.subject else ""
         )
     shown = parse_result(tools.show_opened(mail))[0]["text"]
-    own_text = _QUOTED.split(shown, maxsplit=1)[0]  # What follows was written by someone else.
+    own_text = QUOTED.split(shown, maxsplit=1)[0]  # What follows was written by someone else.
     facts = set(FACTS[field].findall(shown))
     if len(facts) != 1 or not FACTS[field].search(own_text):
         return ""
@@ -209,6 +216,6 @@ def _gives_away(prompt: str, field: str, answer: str) -> bool:
     return "".join(split_words(SUBJECT_PREFIX.sub("", answer))) in "".join(split_words(prompt))
 
 
-def _content_hash(mail: Mail) -> int:
+def content_hash(mail: Mail) -> int:
     """Hashes a mail without its date and addresses, which differ between exports of it."""
     return seeds.derive(*split_words(mail.subject), "".join(split_words(mail.body[:1000]))[:100])

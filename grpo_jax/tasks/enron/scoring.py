@@ -43,7 +43,7 @@ _GAVE_UP = 0.05  # Less than the credit for finding: with the right mail in sigh
 _WRONG_MAIL = 0.2
 _UNSOURCED = 0.5
 _CREDIT = 0.1  # Each for finding, reading (where needed) and citing the right mail.
-_CITATION = re.compile(r"\[\s*(\d+)\s*]")
+CITATION = re.compile(r"\[\s*(\d+)\s*]")
 
 # For "format" demonstrations.
 _WRONG_CALL_SHARE = 0.25
@@ -203,8 +203,8 @@ def verify(task: Task, trajectory: Trajectory) -> Verdict:
     reference: MailReference = task.reference
     called = [call.name for call in trajectory.tool_calls]
     right_tools = called == reference["tools"]
-    answer = normalise(reference["field"], _CITATION.sub("", trajectory.answer))
-    citations = set(_CITATION.findall(trajectory.answer))
+    answer = normalise(reference["field"], CITATION.sub("", trajectory.answer))
+    citations = set(CITATION.findall(trajectory.answer))
     cited = bool(citations) and citations <= set(reference["sources"])
     credit = _CREDIT * (_progress(reference, trajectory) + cited)
 

@@ -1,0 +1,96 @@
+import asyncio
+import json
+from dataclasses import replace
+
+import pytest
+
+from grpo_jax.tasks.enron import enron_suite
+from grpo_jax.tasks.enron.free_questions import FAMILY, _gaps
+from grpo_jax.tasks.enron.passages import from_best_passage, keyword_f1
+from grpo_jax.tasks.mail_sample import write_sample_maildir
+from grpo_jax.types import ToolCall
+
+FILLER = "Nothing else has changed since we last spoke. " * 12
+
+
+@pytest.fixture(scope="module")
+def build(tmp_path_factory):
+    folder, cache_dir = tmp_path_factory.mktemp("sample"), str(tmp_path_factory.mktemp("cache"))
+    write_sample_maildir(folder, seed=0)
+    sizes = {"train": 48, "validation": 16, "test": 24}
+    return lambda share: enron_suite(
+        str(folder), cache_dir=cache_dir, seed=0, sizes=sizes, free_share=share
+    )
+
+
+@pytest.fixture(scope="module")
+def suite(build):
+    return build(0.25)
+
+
+def free(tasks):
+    return [task for task in tasks if task.family == FAMILY]
+
+
+def test_only_training_changes_and_every_prefix_has_the_share(build, suite):
+    plain = build(0.0)
+    assert (suite.validation, suite.test) == (plain.validation, plain.test)
+    assert len(suite.train) == 48 and not free(plain.train)
+    assert [len(free(suite.train[:n])) for n in (16, 32, 48)] == [4, 8, 12]
+    held_out = {task.context["mailbox"] for task in (*suite.validation, *suite.test)}
+    assert held_out.isdisjoint(task.context["mailbox"] for task in suite.train)
+
+
+def test_a_demonstration_searches_reads_and_cites(suite):
+    for task in free(suite.train):
+        shown = asyncio.run(suite.demonstrate(task, "correct", 0))
+        verdict = suite.verify(task, shown)
+        assert (verdict.success, verdict.reward, verdict.right_tools) == (True, 1, True)
+        assert task.reference["answer"] in shown.results[-1].content
+
+        uncited = suite.verify(task, replace(shown, answer=task.reference["answer"]))
+        assert (uncited.success, uncited.reward) == (False, 0.5)
+        echo = f"{task.prompt} [{task.reference['sources'][0]}]"
+        assert suite.verify(task, replace(shown, answer=echo)).reward == 0
+        assert not suite.verify(task, replace(shown, status="truncated")).success
+
+
+@pytest.mark.parametrize(("share", "takes_words"), [(0.0, False), (0.25, True)])
+def test_read_takes_words_only_with_free_questions(build, share, takes_words):
+    suite = build(share)
+
+    async def read():
+        async with suite.environment.open(suite.train[0].blind()) as session:
+            return await session.call(ToolCall("0", "read", json.dumps({"id": 1, "words": "call"})))
+
+    assert asyncio.run(read()).is_error != takes_words
+
+
+@pytest.mark.parametrize(
+    ("sentence", "asked"),
+    [
+        ("The audit is planned for Friday", ("When", "is the audit planned", "Friday")),
+        ("My clerk will send you the lease", ("What", "will Ada's clerk send me", "the lease")),
+        (
+            "Our new roof will cost $400, but it lasts",
+            ("How much", "will our new roof cost", "$400"),
+        ),
+    ],
+)
+def test_a_gap_in_a_sentence_becomes_a_question(sentence, asked):
+    assert asked in list(_gaps(sentence, "Ada"))
+
+
+def test_the_passage_starts_where_the_words_are():
+    text = f"{FILLER}The movers are arriving on Monday. {FILLER}"
+    assert from_best_passage(text, "movers arrive", 80).startswith("The movers are")
+    assert from_best_passage(text, "absent", 80) == text.strip()
+    assert from_best_passage("Hi.\nThe movers come.", "movers", 80) == "Hi. The movers come."
+    assert from_best_passage("", "movers", 80) == ""
+    assert "needle" in from_best_passage("hay " * 200 + "needle " + "hay " * 50, "needle", 80)[:80]
+
+
+def test_repeating_the_question_earns_nothing():
+    question, gold = "When does the lease end?", "The lease ends in March."
+    assert keyword_f1(question, "It ends in March", gold) == 1
+    assert keyword_f1(question, "The lease", gold) == 0
