@@ -2,7 +2,7 @@
 
 Qwen's, Llama's and Mistral's are dialects of JSON, and the model's own chat template lists the
 tools. Granite and SmolLM3 write calls as Qwen does. The compact syntax is for models with no format
-of their own, such as Gemma 3, and lists each tool from its JSON Schema. `compact_syntax.jinja`
+of their own, such as Gemma 3, and lists each tool with `schema_hints`. `compact_syntax.jinja`
 writes the same listing for an exported model.
 
 A message may hold several calls, and the text around them is its content. Broken arguments or an
@@ -15,23 +15,12 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
+from grpo_jax import seeds
+from grpo_jax.models.schema_hints import JSON_TYPES, json_types, list_parameters, parameter_schemas
 from grpo_jax.types import Tool
 
-Schema = Mapping[str, Any]
 _Parameters = Mapping[str, set[str]]  # Each parameter's JSON types, by name.
 
-_JSON_TYPES = {
-    type(None): {"null"},
-    bool: {"boolean"},
-    int: {"integer", "number"},
-    float: {"number"},
-    str: {"string"},
-    list: {"array"},
-    dict: {"object"},
-}
-_ANY_VALUE = {kind: f"<{kind}>" for kind in ("string", "integer", "number", "boolean")}
-_MAX_HOPS = 6  # A schema may refer to itself.
-_MAX_NESTING = 1  # The fields of objects that lie deeper are listed by name alone.
 # A call of an unknown tool. Narrow on purpose: "Smith (sales)" and "Smith(sales)" are answers.
 _INVENTED_CALL = re.compile(r"[a-z_][\w.]*\(.*\)|\w+\(\w+(: |=).*\)")
 
@@ -56,18 +45,34 @@ class CallText(NamedTuple):
 
 
 class CallSyntax(Protocol):
-    """Defines how a model is told about tools, and how it writes calls."""
+    """Defines how a model is told about tools, and how it writes calls.
+
+    By default the template lists the tools, calls have no ids, and every reply is padded.
+    """
 
     def frame(
         self, turns: Sequence[ChatTurn], tools: Sequence[Tool]
     ) -> tuple[Sequence[ChatTurn], Sequence[Tool]]:
         """Returns the turns and tools to hand to the chat template."""
+        return turns, tools
 
     def write(self, content: str, calls: Sequence[CallText], tools: Sequence[Tool]) -> str:
         """Returns the text of an assistant message."""
 
     def read(self, text: str, tools: Sequence[Tool]) -> tuple[str, list[CallText]]:
         """Returns the prose and the calls in `text`. It undoes `write`, and accepts any text."""
+
+    def write_id(self, call_id: str) -> str:
+        """Returns a call's id as the call and its result show it, or "" if they show none."""
+        return ""
+
+    def read_ids(self, text: str, tools: Sequence[Tool]) -> list[str]:
+        """Returns the id that each call in `text` shows, or nothing if calls show none."""
+        return []
+
+    def is_padded(self, text: str) -> bool:
+        """Returns whether the template puts its white space before a reply with this text."""
+        return True
 
 
 def _json_at(text: str, start: int = 0) -> tuple[Any, int] | None:
@@ -113,14 +118,7 @@ def _read_json_call(text: str) -> CallText:
     return CallText(call["name"], text, str(call.get("id", "")))
 
 
-class _NativeSyntax:
-    def frame(
-        self, turns: Sequence[ChatTurn], tools: Sequence[Tool]
-    ) -> tuple[Sequence[ChatTurn], Sequence[Tool]]:
-        return turns, tools
-
-
-class QwenSyntax(_NativeSyntax):
+class QwenSyntax(CallSyntax):
     """Writes calls as Qwen2.5 and Qwen3 do: a JSON object in each pair of `<tool_call>` tags."""
 
     _WHOLE = r'(?:"(?:[^"\\\n]|\\.)*+"|[^"<])*+(?=</tool_call>|\Z)'  # A tag in a string is text.
@@ -140,7 +138,7 @@ class QwenSyntax(_NativeSyntax):
         ]
 
 
-class LlamaSyntax(_NativeSyntax):
+class LlamaSyntax(CallSyntax):
     """Writes calls as Llama 3 does: bare JSON objects, perhaps after `<|python_tag|>`."""
 
     # A call needs both keys, so that an answer such as {"name": "Ada"} is not taken for one.
@@ -185,7 +183,7 @@ class LlamaSyntax(_NativeSyntax):
         return False
 
 
-class MistralSyntax:
+class MistralSyntax(CallSyntax):
     """Writes calls as Mistral does, after `[TOOL_CALLS]`, and reads each version's form.
 
         [TOOL_CALLS][{"name": "read", "arguments": {"id": 17}, "id": "a1b2c3d4e"}, ...]
@@ -234,8 +232,21 @@ class MistralSyntax:
                 calls.append(_read_json_call(block))
         return prose, calls
 
+    def write_id(self, call_id: str) -> str:
+        """Returns the id in the only form that Mistral's templates take: nine letters or digits."""
+        is_valid = re.fullmatch("[A-Za-z0-9]{9}", call_id)
+        return call_id if is_valid else f"{seeds.derive(call_id) % 16**9:09x}"
 
-class CompactSyntax:
+    def read_ids(self, text: str, tools: Sequence[Tool]) -> list[str]:
+        """Returns the id that the model wrote for each call in `text`."""
+        return [call.id for call in self.read(text, tools)[1]]
+
+    def is_padded(self, text: str) -> bool:
+        """Returns whether the reply starts with prose, since a call follows the cue directly."""
+        return not text.startswith(self._OPENING)
+
+
+class CompactSyntax(CallSyntax):
     """Writes calls in few tokens, one to a line.
 
         search(words: budget review, sender: ada)
@@ -288,7 +299,7 @@ class CompactSyntax:
 
 def _parameters(tool: Tool) -> _Parameters:
     properties = parameter_schemas(tool.parameters)
-    return {name: _json_types(schema, tool.parameters) for name, schema in properties.items()}
+    return {name: json_types(schema, tool.parameters) for name, schema in properties.items()}
 
 
 def _describe(tool: Tool) -> str:
@@ -346,7 +357,7 @@ def _read_value(text: str, ending: re.Pattern[str], types: set[str]) -> tuple[An
     """Returns the value at the start of `text`, and what follows its ending."""
     if decoded := _json_at(text):
         value, end = decoded
-        fits = isinstance(value, str) or "string" not in types or types & _JSON_TYPES[type(value)]
+        fits = isinstance(value, str) or "string" not in types or types & JSON_TYPES[type(value)]
         rest = text[end:].lstrip()
         if fits and (after := ending.match(rest)):
             return value, rest[after.end() :]
@@ -354,104 +365,3 @@ def _read_value(text: str, ending: re.Pattern[str], types: set[str]) -> tuple[An
     assert after is not None  # Every ending matches at the end of the text.
     bare = text[: after.start()].strip()
     return bare[1:-1] if re.fullmatch("'[^']*'", bare) else bare, text[after.end() :]
-
-
-def list_parameters(root: Schema) -> str:
-    """Returns the parameters' names, each with its choices or shape: `id, unit: c|k, tags: []`."""
-    return _fields({"properties": parameter_schemas(root)}, root, nesting=0)
-
-
-def parameter_schemas(root: Schema) -> Mapping[str, Any]:
-    """Returns each parameter's schema, by name.
-
-    The root may be only a `$ref` to the object that has them, as for a recursive pydantic model.
-    """
-    schema: Any = root
-    for _ in range(_MAX_HOPS):
-        if _is_reference(schema) and "properties" not in schema:
-            schema = _referred(schema["$ref"], root)
-    return schema.get("properties", {}) if isinstance(schema, Mapping) else {}
-
-
-def _json_types(schema: Any, root: Schema, hops: int = 0) -> set[str]:
-    """Returns the JSON types that a value may have, or an empty set if the schema does not say."""
-    if not isinstance(schema, Mapping) or hops > _MAX_HOPS:
-        return set()
-    of_choices = (_JSON_TYPES.get(type(choice), set()) for choice in _choices(schema))
-    of_parts = (_json_types(part, root, hops + 1) for part in _parts(schema, root))
-    return set(_declared_types(schema)).union(*of_choices, *of_parts)
-
-
-def _fields(schema: Schema, root: Schema, nesting: int) -> str:
-    listed = []
-    for name, field in schema.get("properties", {}).items():
-        hint = _hint(field, root, nesting, hops=0) if nesting <= _MAX_NESTING else ""
-        listed.append(f"{name}: {hint}" if hint else name)
-    return ", ".join(listed)
-
-
-def _hint(schema: Any, root: Schema, nesting: int, hops: int) -> str:
-    """Returns a field's choices or shape. A plain type is shown only beside one of those."""
-    options = dict.fromkeys(_options(schema, root, nesting, hops))
-    return "" if options.keys() <= set(_ANY_VALUE.values()) else "|".join(options)
-
-
-def _options(schema: Any, root: Schema, nesting: int, hops: int) -> list[str]:
-    """Returns the forms that a value may take.
-
-    They may lie behind `$ref`, `anyOf`, `oneOf` or `allOf`, which is how pydantic and zod write
-    enums, models and optional values.
-    """
-    if not isinstance(schema, Mapping) or hops > _MAX_HOPS:
-        return []
-    if choices := _choices(schema):
-        return [choice if isinstance(choice, str) else to_json(choice) for choice in choices]
-    parts = _parts(schema, root)
-    if parts and "properties" not in schema and "items" not in schema:
-        return [option for part in parts for option in _options(part, root, nesting, hops + 1)]
-    options = []
-    for kind in _declared_types(schema):
-        if kind == "array":
-            items = schema.get("items") or {"anyOf": schema.get("prefixItems", [])}  # A tuple's.
-            options.append(f"[{_hint(items, root, nesting, hops + 1)}]")
-        elif kind == "object":
-            values = _hint(schema.get("additionalProperties"), root, nesting + 1, hops + 1)
-            fields = _fields(schema, root, nesting + 1) or (values and f"<key>: {values}")
-            options.append(f"{{{fields}}}")
-        elif kind in _ANY_VALUE:
-            options.append(_ANY_VALUE[kind])
-    return options
-
-
-def _choices(schema: Schema) -> list[Any]:
-    return list(schema.get("enum") or ([schema["const"]] if "const" in schema else []))
-
-
-def _declared_types(schema: Schema) -> list[str]:
-    implied = "object" if "properties" in schema else "array" if "items" in schema else []
-    declared = schema.get("type") or implied
-    return [declared] if isinstance(declared, str) else list(declared)
-
-
-def _parts(schema: Schema, root: Schema) -> list[Any]:
-    """Returns the schemas that this one stands for. `allOf` is how older tools wrap a `$ref`."""
-    referred = [_referred(schema["$ref"], root)] if "$ref" in schema else []
-    wrapped = schema.get("allOf", [])
-    wrapped = ([part for part in wrapped if _is_reference(part)] or wrapped)[:1]
-    return [*referred, *wrapped, *schema.get("anyOf", []), *schema.get("oneOf", [])]
-
-
-def _is_reference(schema: Any) -> bool:
-    return isinstance(schema, Mapping) and "$ref" in schema
-
-
-def _referred(reference: str, root: Schema) -> Any:
-    """Returns the part of `root` that a reference such as `#/$defs/Unit` points to, or None."""
-    start, *steps = reference.split("/")
-    found: Any = root if start == "#" else None
-    for step in steps:
-        if isinstance(found, list):
-            found = {str(i): item for i, item in enumerate(found)}
-        key = step.replace("~1", "/").replace("~0", "~")
-        found = found.get(key) if isinstance(found, Mapping) else None
-    return found

@@ -11,7 +11,6 @@ messages since. That departs from the models' templates in five ways:
 """
 
 import json
-import re
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -116,9 +115,9 @@ class ChatFormat:
                 turns = []
             else:
                 turn = ChatTurn(message.role, self._markup.escape(message.content))
-                if message.role == "tool" and self.syntax == "mistral":
+                if message.role == "tool":
                     written = call_ids.get(message.tool_call_id, message.tool_call_id)
-                    turn = turn._replace(tool_call_id=_nine_characters(written))
+                    turn = turn._replace(tool_call_id=self._syntax.write_id(written))
                 turns.append(turn)
         return self._extend(ids, turns, tools, thinking)
 
@@ -171,11 +170,11 @@ class ChatFormat:
         return replace(conversation, messages=tuple(messages))
 
     def _sampled_ids(self, message: Message, tools: Sequence[Tool]) -> dict[str, str]:
-        """Returns the ids that Mistral wrote for its calls, by ours. Its results repeat them."""
-        if self.syntax != "mistral" or not message.tokens:
+        """Returns the ids that the model wrote for its calls, by ours. Its results repeat them."""
+        if not message.tokens or not message.tool_calls:
             return {}
-        _, written = self._syntax.read(self._markup.decode(message.tokens.ids[:-1]), tools)
-        return {ours.id: its.id for ours, its in zip(message.tool_calls, written, strict=False)}
+        written = self._syntax.read_ids(self._markup.decode(message.tokens.ids[:-1]), tools)
+        return {ours.id: its for ours, its in zip(message.tool_calls, written, strict=False)}
 
     def _extend(
         self, ids: tuple[int, ...], turns: Sequence[ChatTurn], tools: Sequence[Tool], thinking: bool
@@ -190,7 +189,7 @@ class ChatFormat:
         """Returns the ids that sampling this assistant message would have produced."""
         escape = self._markup.escape
         calls = [
-            CallText(escape(c.name), escape(_respaced(c.arguments)), _nine_characters(c.id))
+            CallText(escape(c.name), escape(_respaced(c.arguments)), self._syntax.write_id(c.id))
             for c in message.tool_calls
         ]
         text = self._syntax.write(escape(message.content), calls, tools)
@@ -199,7 +198,7 @@ class ChatFormat:
         elif self.thinking_end and thinking:
             text = f"{_THINK}\n{escape(message.reasoning)}{_THINKING_END}{text}"
         before, after = self._padding
-        before = "" if text.startswith("[TOOL_CALLS]") else before  # Only prose is padded.
+        before = before if self._syntax.is_padded(text) else ""
         ending = "" if message.truncated else after + self._markup.decode([self._end_of_turn])
         return self._markup.encode_after(self._cues[thinking], before + text + ending)
 
@@ -230,12 +229,6 @@ def _choose_syntax(tokenizer: Any, wanted: str) -> tuple[str, CallSyntax]:
         raise InputError(f"This model has no call syntax {wanted!r}; choose from {choices}.")
     name = choices[1] if wanted == "auto" else wanted
     return name, found[name]
-
-
-def _nine_characters(call_id: str) -> str:
-    """Returns the id in the only form that Mistral's templates take: nine letters or digits."""
-    is_valid = re.fullmatch("[A-Za-z0-9]{9}", call_id)
-    return call_id if is_valid else f"{seeds.derive(call_id) % 16**9:09x}"
 
 
 def _respaced(arguments: str) -> str:

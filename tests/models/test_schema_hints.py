@@ -6,8 +6,9 @@ import pydantic
 import pytest
 
 from grpo_jax.models.byte_tokenizer import byte_chat_format, byte_tokenizer
-from grpo_jax.models.call_syntax import CompactSyntax, list_parameters
+from grpo_jax.models.call_syntax import CompactSyntax
 from grpo_jax.models.chat_template import with_compact_tools
+from grpo_jax.models.schema_hints import list_parameters
 from grpo_jax.tools.python import signature
 from grpo_jax.types import Message, Tool
 
