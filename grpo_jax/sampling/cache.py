@@ -6,36 +6,29 @@ then each token attends to its row's pages, up to its own position:
     keys[table[position // S], position % S] = k
     out = sum_p softmax_p(q . key(p) / sqrt(E), over p <= position) value(p)
 
-Neighbouring tokens form a tile, which reads each page that any of them lists once. A mask, made on
-the device, hides the other rows' pages. So a group's prefix is read once for all its rows, at the
-price of arithmetic on their tails, which decoding has to spare. For three rows:
+`reads` lists the pages, so that a pass of decoding reads a group's prefix once for all its rows.
+The kernel "cudnn" reads them where they lie, and "xla" gathers them.
 
-    tables   1 2 3      the tile reads   1 2 3 4 5 6
-             1 2 4 5
-             1 2 4 6
+The kernel "tpu", JAX's ragged paged attention, reads a shared page for each row. Its only mask is
+causal, so rows cannot share a table. And it does not return the softmax's normaliser, without which
+attention over a tail cannot be joined with attention over a prefix.
 
-A layer with a sliding window keeps and reads the same pages, and its mask hides the older slots.
-
-The kernels are "cudnn", which reads the pages where they lie, "xla", which gathers them, and "tpu",
-JAX's ragged paged attention. That one takes no mask, so it reads a shared page for each row.
-
-Axes beside the decoder's: B shards, R rows, W pages in a row's table, P pages in a pool, S slots in
-a page, G tiles, Q tokens in a tile, J pages that a tile may read.
+The axes are those of `reads`, and P, the pages in a pool.
 """
 
 import functools
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import jax
 import jax.numpy as jnp
 from flax import struct
 from jax.sharding import Mesh, NamedSharding
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, Float, Int
 
 from grpo_jax.models import attention, sharding
 from grpo_jax.models.architecture import Architecture
 from grpo_jax.sampling.pages import PADDING_PAGE
+from grpo_jax.sampling.reads import Inputs, Listing, Sequences, Tiling, listings, sequences
 
 # Keys and values, each [B x P, K, S, E]. The TPU's kernel has one array, [B x P, S, 2K, E].
 LayerCache = tuple[Array, ...]
@@ -44,33 +37,6 @@ Cache = tuple[LayerCache, ...]
 MAX_GATHERED = 32768  # The most slots that "xla" gathers at once, unless one tile reads more.
 _HIDDEN = -(2.0**41)  # A power of two, since cuDNN must subtract it from itself exactly.
 _TPU_BLOCK = 32
-
-
-class Inputs(NamedTuple):
-    """Holds the tokens of one pass. Those of a row are adjacent, and rows are numbered in order."""
-
-    tokens: Int[Array, "B T"]
-    positions: Int[Array, "B T"]
-    rows: Int[Array, "B T"]  # -1 marks padding.
-    tables: Int[Array, "B R W"]  # Each row's pages, and then `PADDING_PAGE`.
-
-
-@dataclass(frozen=True)
-class Tiling:
-    """Holds the sizes from which the shapes of one pass follow.
-
-    Attributes:
-      tokens: T.
-      tile: Q, which divides T.
-      reads: J. The host lays the rows out so that no tile lists more pages.
-      pieces: the parts into which J is cut. "cudnn" reads them side by side, to fill the GPU, and
-        "xla" in a loop that ends after the last page in use. With one piece there is no loop.
-    """
-
-    tokens: int
-    tile: int
-    reads: int
-    pieces: int
 
 
 def by_shard(mesh: Mesh) -> NamedSharding:
@@ -116,13 +82,7 @@ class _Tiles(NamedTuple):
     mask: Array  # [G, C, Q, N x S]. For "cudnn" it is a bias to add to the scores.
 
 
-class _Sequences(NamedTuple):
-    """Holds the rows as the TPU's kernel takes them."""
-
-    lengths: Int[Array, " R"]
-    tables: Int[Array, "R W"]
-    starts: Int[Array, " R+1"]  # Each row's first token in the pass.
-    rows_in_use: Int[Array, " 1"]
+_Reads = list[_Tiles] | Listing | Sequences
 
 
 class PagedAttention(struct.PyTreeNode):
@@ -130,14 +90,15 @@ class PagedAttention(struct.PyTreeNode):
 
     Attributes:
       slots: [B, T], where each token goes, as page x S + its place in the page.
-      reads: each shard's `_Tiles` or `_Sequences`, which all layers of a kind share.
+      reads: what each shard reads, which all layers of a kind share.
       window: how many positions a token sees, its own included. None is all.
     """
 
     slots: Int[Array, "B T"]
-    reads: _Tiles | _Sequences
+    reads: _Reads
     mesh: Mesh = struct.field(pytree_node=False)
     kernel: str = struct.field(pytree_node=False)
+    tiling: Tiling = struct.field(pytree_node=False)
     window: int | None = struct.field(pytree_node=False)
 
     @classmethod
@@ -153,33 +114,37 @@ class PagedAttention(struct.PyTreeNode):
     ) -> "PagedAttention":
         """Returns the attention for a pass."""
 
-        def plan(inputs: Inputs) -> tuple[Array, _Tiles | _Sequences]:
+        def plan(inputs: Inputs) -> tuple[Array, _Reads]:
             depth, place = jnp.divmod(inputs.positions, page_size)
             # A row may run on past its budget in a burst, and so past the end of its table.
             page = inputs.tables.at[inputs.rows, depth].get(mode="fill", fill_value=PADDING_PAGE)
             slots = jnp.where(inputs.rows >= 0, page, PADDING_PAGE) * page_size + place
             if kernel == "tpu":
-                return slots, _sequences(inputs, page_size)
-            tiles = _tiles(inputs, tiling, page_size, window, interleaved=kernel == "cudnn")
+                return slots, sequences(inputs, page_size)
+            listed = listings(inputs, tiling, page_size, interleaved=kernel == "cudnn")
+            if tiling.stride:  # It masks only the pieces in use, as it comes to them.
+                return slots, listed[0]
+            return slots, [masked(listing) for listing in listed]
+
+        def masked(listing: Listing) -> _Tiles:
+            mask = listing.visible(page_size, window)
             if kernel == "cudnn":
-                tiles = tiles._replace(mask=jnp.where(tiles.mask, 0, _HIDDEN).astype(dtype))
-            return slots, tiles
+                mask = jnp.where(mask, 0, _HIDDEN).astype(dtype)
+            return _Tiles(listing.pages, (listing.pages != PADDING_PAGE).sum(-1), mask)
 
         rows = by_shard(mesh).spec
         on_each_shard = jax.shard_map(
             jax.vmap(plan), mesh=mesh, in_specs=rows, out_specs=rows, check_vma=False
         )
-        return cls(*on_each_shard(inputs), mesh, kernel, window)
+        return cls(*on_each_shard(inputs), mesh, kernel, tiling, window)
 
     def __call__(self, q: Array, k: Array, v: Array, cache: LayerCache) -> tuple[Array, LayerCache]:
         """Returns the output [B, T, H, E] and the layer's new cache, for k, v [B, T, K, E]."""
-        ragged = functools.partial(_ragged, window=self.window)  # The others have it in the mask.
-        attend = {"xla": _xla, "cudnn": _cudnn, "tpu": ragged}[self.kernel]
 
         def local(qkv: Any, plan: Any, cache: LayerCache) -> tuple[Array, LayerCache]:
             (q, k, v), (slots, reads) = jax.tree.map(lambda x: x[0], (qkv, plan))
             cache = _write(cache, slots, k, v)
-            return attend(q, reads, *cache)[None], cache  # type: ignore[operator]
+            return self._attend(q, reads, cache)[None], cache
 
         rows, split = by_shard(self.mesh).spec, _heads(self.mesh, k.shape[2])
         heads = sharding.place(self.mesh, k.shape, (sharding.ROWS, None, split, None)).spec
@@ -193,6 +158,16 @@ class PagedAttention(struct.PyTreeNode):
             check_vma=False,
         )
         return on_each_shard((q, k, v), (self.slots, self.reads), cache)
+
+    def _attend(self, q: Float[Array, "T H E"], reads: _Reads, cache: LayerCache) -> Array:
+        """Returns one shard's output."""
+        if isinstance(reads, Sequences):
+            return _ragged(q, reads, cache[0], self.window)
+        if isinstance(reads, Listing):
+            return _xla_by_readers(q, reads, cache, self.tiling.stride, self.window)
+        if self.kernel == "cudnn":
+            return _cudnn(q, reads, cache)
+        return _xla(q, reads[0], cache, self.tiling.ends_early)
 
 
 def _heads(mesh: Mesh, kv_heads: int) -> str | None:
@@ -217,78 +192,43 @@ def _write(cache: LayerCache, slots: Int[Array, " T"], k: Array, v: Array) -> La
     return put(cache[0], index, k), put(cache[1], index, v)
 
 
-def _tiles(
-    inputs: Inputs, tiling: Tiling, page_size: int, window: int | None, interleaved: bool
-) -> _Tiles:
-    """Returns the pages that each tile of one shard reads, and which slots each token sees."""
-    width = inputs.tables.shape[-1]
-    # An interleaved piece takes every C-th page, so that all pieces have equally much to read.
-    order = jnp.arange(tiling.reads)
-    order = order.reshape(-1, tiling.pieces).T if interleaved else order.reshape(tiling.pieces, -1)
-
-    def one_tile(rows: Int[Array, " Q"], positions: Int[Array, " Q"]) -> _Tiles:
-        reached = (rows >= 0)[:, None] & (jnp.arange(width) <= positions[:, None] // page_size)
-        tables = jnp.where(reached, inputs.tables[rows], PADDING_PAGE)
-        # Down a column of the tables, a run of tokens that list the same page reads it once.
-        starts_run = jnp.diff(tables, axis=0, prepend=-1) != 0
-        runs = jnp.cumsum(starts_run, axis=0)
-        wanted = (starts_run & (tables != PADDING_PAGE)).ravel()
-        nth = jnp.where(wanted, jnp.cumsum(wanted) - 1, tiling.reads)
-        found = jnp.zeros(tiling.reads, int).at[nth].set(jnp.arange(len(wanted)), mode="drop")
-        token, depth = jnp.divmod(found[order], width)
-        in_use = order < wanted.sum()
-        listed: Bool[Array, "Q C N"] = in_use & (runs[:, depth] == runs[token, depth])
-        seen = jnp.where(listed, positions[:, None, None] + 1 - depth * page_size, 0)
-        distance = seen.swapaxes(0, 1)[..., None] - 1 - jnp.arange(page_size)
-        mask = (distance >= 0) & (distance < window) if window else distance >= 0
-        return _Tiles(tables[token, depth], in_use.sum(1), mask.reshape(*mask.shape[:2], -1))
-
-    in_tiles = (x.reshape(-1, tiling.tile) for x in (inputs.rows, inputs.positions))
-    return jax.vmap(one_tile)(*in_tiles)
-
-
-def _sequences(inputs: Inputs, page_size: int) -> _Sequences:
-    """Returns one shard's rows for the TPU's kernel, which needs at least one, with a token."""
-    count, width = inputs.tables.shape
-    owns = inputs.rows.at[0].max(0) == jnp.arange(count)[:, None]
-    lengths = jnp.where(owns, inputs.positions + 1, 0).max(1)
-    starts = jnp.pad(jnp.cumsum(owns.sum(1)), (1, 0))
-    return _Sequences(
-        jnp.minimum(lengths, width * page_size), inputs.tables, starts, owns.any(1).sum()[None]
-    )
-
-
 def _by_kv_head(q: Float[Array, "T H E"], tiles: int, kv_heads: int) -> Float[Array, "G K Q*H/K E"]:
     """Returns each tile's queries, with those of the heads that share a key-value head together."""
     split = q.reshape(tiles, len(q) // tiles, kv_heads, -1, q.shape[-1])
     return split.swapaxes(1, 2).reshape(tiles, kv_heads, -1, q.shape[-1])
 
 
-def _by_token(out: Float[Array, "G K Q*H/K E"], like: Array) -> Float[Array, "T H E"]:
+def _by_token(out: Float[Array, "G K Q*H/K E"], tokens: int) -> Float[Array, "T H E"]:
     """Undoes `_by_kv_head`."""
     tiles, kv_heads, _, head_size = out.shape
-    split = out.reshape(tiles, kv_heads, len(like) // tiles, -1, head_size)
-    return split.swapaxes(1, 2).reshape(like.shape).astype(like.dtype)
+    split = out.reshape(tiles, kv_heads, tokens // tiles, -1, head_size)
+    return split.swapaxes(1, 2).reshape(tokens, -1, head_size)
 
 
-def _xla(q: Float[Array, "T H E"], reads: _Tiles, keys: Array, values: Array) -> Array:
+def _gather(cache: LayerCache, pages: Int[Array, "G N"]) -> list[Float[Array, "G K N*S E"]]:
+    """Returns the keys and the values in each tile's pages."""
+    _, kv_heads, page_size, head_size = cache[0].shape
+    index = pages[:, None] * kv_heads + jnp.arange(kv_heads)[:, None]
+    return [
+        pool.reshape(-1, page_size, head_size)
+        .at[index]
+        .get(mode="promise_in_bounds")
+        .reshape(*index.shape[:2], -1, head_size)
+        for pool in cache
+    ]
+
+
+def _xla(q: Float[Array, "T H E"], reads: _Tiles, cache: LayerCache, ends_early: bool) -> Array:
     """Gathers each piece's pages and attends to them, for as many tiles at once as it may."""
     tiles, pieces, pages = reads.pages.shape
-    _, kv_heads, page_size, head_size = keys.shape
-    count: Any = 1 if pieces == 1 else (reads.counts > 0).any(0).sum()
+    _, kv_heads, page_size, _ = cache[0].shape
+    count: Any = (reads.counts > 0).any(0).sum() if ends_early and pieces > 1 else pieces
 
     def some_tiles(inputs: tuple[Array, _Tiles]) -> Array:
         queries, reads = inputs
 
         def piece(c: Array) -> attention.KeyBlock:
-            index = reads.pages[:, c, None] * kv_heads + jnp.arange(kv_heads)[:, None]
-            k, v = (
-                pool.reshape(-1, page_size, head_size)
-                .at[index]
-                .get(mode="promise_in_bounds")
-                .reshape(*index.shape[:2], -1, head_size)
-                for pool in (keys, values)
-            )
+            k, v = _gather(cache, reads.pages[:, c])
             return k, v, jnp.repeat(reads.mask[:, c, None], q.shape[1] // kv_heads, axis=2)
 
         return attention.attend_by_blocks(queries, count, piece)[0]
@@ -296,29 +236,77 @@ def _xla(q: Float[Array, "T H E"], reads: _Tiles, keys: Array, values: Array) ->
     inputs = _by_kv_head(q, tiles, kv_heads), reads
     most = max(MAX_GATHERED // (pages * page_size), 1)
     if tiles <= most:
-        return _by_token(some_tiles(inputs), q)
+        return _by_token(some_tiles(inputs), len(q))
     together = max(n for n in range(1, most + 1) if tiles % n == 0)
     batches = jax.tree.map(lambda x: x.reshape(-1, together, *x.shape[1:]), inputs)
-    return _by_token(jax.lax.map(some_tiles, batches).reshape(inputs[0].shape), q)
+    return _by_token(jax.lax.map(some_tiles, batches).reshape(inputs[0].shape), len(q))
 
 
-def _cudnn(q: Float[Array, "T H E"], reads: _Tiles, keys: Array, values: Array) -> Array:
+def _xla_by_readers(
+    q: Float[Array, "T H E"], reads: Listing, cache: LayerCache, stride: int, window: int | None
+) -> Array:
+    """Gathers each piece once, and attends to it from its readers alone, `stride` at a time.
+
+    So a prefix costs arithmetic only for its group, and a tail only for its row's neighbours. Each
+    result joins the tokens' earlier ones by its share of the softmax.
+    """
+    _, kv_heads, page_size, _ = cache[0].shape
+    heads, once = q.shape[1] // kv_heads, cast(Array, 1)
+    spare = (0, 0), (0, stride * heads), (0, 0)  # The last stride may end past the pass.
+    queries = jnp.pad(_by_kv_head(q, 1, kv_heads)[0], spare)
+    first, last = reads.first[0].min(-1), reads.last[0].max(-1)
+
+    def add_piece(c: Array, running: tuple[Array, Array]) -> tuple[Array, Array]:
+        (k,), (v,) = _gather(cache, reads.pages[:, c])
+        visible = reads.piece(c).visible(page_size, window)[0]
+        visible = jnp.pad(jnp.repeat(visible, heads, axis=1), spare)
+
+        def add_readers(i: Array, running: tuple[Array, Array]) -> tuple[Array, Array]:
+            start = (first[c] + i * stride) * heads
+            own, mask, old, old_total = (
+                jax.lax.dynamic_slice_in_dim(x, start, stride * heads, axis=1)
+                for x in (queries, visible, *running)
+            )
+            new, new_total = attention.attend_by_blocks(own, once, lambda _: (k, v, mask))
+            share = jax.nn.sigmoid(new_total - old_total)
+            joined = (1 - share) * old + share * new, jnp.logaddexp(old_total, new_total)
+            put = functools.partial(jax.lax.dynamic_update_slice_in_dim, start_index=start, axis=1)
+            return put(running[0], joined[0]), put(running[1], joined[1])
+
+        return jax.lax.fori_loop(0, (last[c] - first[c]) // stride + 1, add_readers, running)
+
+    nothing = jnp.zeros(queries.shape), jnp.full((*queries.shape[:2], 1), _HIDDEN)
+    out, _ = jax.lax.fori_loop(0, (last >= 0).sum(), add_piece, nothing)
+    return _by_token(out[None, :, : len(q) * heads], len(q)).astype(q.dtype)
+
+
+def _cudnn(q: Float[Array, "T H E"], nested: list[_Tiles], cache: LayerCache) -> Array:
     """Attends to each piece apart, and weighs the pieces by their shares of the softmax."""
-    tiles, pieces, _ = reads.pages.shape
+    keys, values = cache
+    is_whole = len(nested) == nested[0].pages.shape[1] == 1
     # Pieces mean few queries. Those of one key-value head then go together, to read it only once.
-    heads = keys.shape[1] if pieces > 1 else q.shape[1]
-    out, log_totals = _cudnn_paged(
-        jnp.repeat(_by_kv_head(q, tiles, heads), pieces, axis=0),
-        keys,
-        values,
-        jnp.repeat(reads.mask.reshape(-1, 1, *reads.mask.shape[2:]), q.shape[1] // heads, axis=2),
-        reads.pages.reshape(tiles * pieces, -1),
-        jnp.maximum(reads.counts, 1).ravel() * keys.shape[2],
-    )
-    if pieces > 1:
-        shares = jax.nn.softmax(log_totals.reshape(tiles, pieces, heads, -1, 1), axis=1)
-        out = jnp.where(shares > 0, out.reshape(tiles, pieces, *out.shape[1:]) * shares, 0).sum(1)
-    return _by_token(out, q)
+    heads = q.shape[1] if is_whole else keys.shape[1]
+
+    def by_piece(reads: _Tiles) -> tuple[Float[Array, "C T H E"], Float[Array, "C T H 1"]]:
+        tiles, pieces, _ = reads.pages.shape
+        bias = reads.mask.reshape(-1, 1, *reads.mask.shape[2:])
+        out, log_totals = _cudnn_paged(
+            jnp.repeat(_by_kv_head(q, tiles, heads), pieces, axis=0),
+            keys,
+            values,
+            jnp.repeat(bias, q.shape[1] // heads, axis=2),
+            reads.pages.reshape(tiles * pieces, -1),
+            jnp.maximum(reads.counts, 1).ravel() * keys.shape[2],
+        )
+        apart = jax.vmap(functools.partial(_by_token, tokens=len(q)), in_axes=1)
+        shape = tiles, pieces, *out.shape[1:-1], -1
+        return apart(out.reshape(shape)), apart(log_totals.reshape(shape))
+
+    outs, log_totals = (jnp.concatenate(x) for x in zip(*map(by_piece, nested), strict=True))
+    if is_whole:
+        return outs[0]
+    shares = jax.nn.softmax(log_totals, axis=0)
+    return jnp.where(shares > 0, outs * shares, 0).sum(0).astype(q.dtype)
 
 
 def _cudnn_paged(
@@ -348,7 +336,7 @@ def _cudnn_paged(
     return forward(q, keys, values, bias, queries, lengths, unused, unused, table, table)
 
 
-def _ragged(q: Float[Array, "T H E"], reads: _Sequences, pool: Array, window: int | None) -> Array:
+def _ragged(q: Float[Array, "T H E"], reads: Sequences, pool: Array, window: int | None) -> Array:
     from jax.experimental.pallas.ops.tpu.ragged_paged_attention import ragged_paged_attention
 
     out = ragged_paged_attention(

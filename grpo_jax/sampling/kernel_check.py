@@ -5,6 +5,7 @@ JAX has no public form of that kernel, and what cuDNN supports differs by versio
 
 import functools
 import logging
+from dataclasses import replace
 from typing import Any
 
 import jax
@@ -14,10 +15,12 @@ import numpy as np
 from grpo_jax.models import sharding
 from grpo_jax.models.architecture import Architecture
 from grpo_jax.sampling import layout
-from grpo_jax.sampling.cache import Inputs, PagedAttention, Tiling, abstract_cache
+from grpo_jax.sampling.cache import PagedAttention, abstract_cache
+from grpo_jax.sampling.reads import Inputs, Tiling
 from grpo_jax.sampling.scheduler import Row
 
-_SIZES = layout.Sizes(1024, 256, max_batch=16, prefill_tokens=128, draft_tokens=0, kernel="cudnn")
+# With this many rows, decoding has tiles of every width.
+_SIZES = layout.Sizes(2048, 256, max_batch=128, prefill_tokens=128, draft_tokens=0, kernel="cudnn")
 _MAX_ERROR = 0.03  # Relative to the output's norm. bfloat16's rounding gives about 0.005.
 
 _log = logging.getLogger(__name__)
@@ -26,8 +29,10 @@ _log = logging.getLogger(__name__)
 @functools.cache
 def cudnn_is_right(architecture: Architecture, device: Any) -> bool:
     """Returns whether the kernel runs, and agrees with XLA in a pass of decoding and of prefill."""
-    shared, size = list(range(1, 11)), _SIZES.page_size
-    rows = [Row([], "", [*shared, 11 + i], len(shared) * size + i) for i in range(13)]
+    size = _SIZES.page_size
+    # All rows share ten pages, each group of 12 one more, and each row has one of its own.
+    tables = [[*range(1, 11), 11 + i // 12, 20 + i] for i in range(100)]
+    rows = [Row([], "", table, 11 * size + i % size) for i, table in enumerate(tables)]
     passes = [
         (_SIZES.decode_tilings("gpu")[-1], [layout.Run(row, row.cached, [0]) for row in rows]),
         (_SIZES.prefill_tilings("gpu")[-1], [layout.Run(rows[0], 40, [0] * 100)]),
@@ -53,8 +58,8 @@ def _error(arch: Architecture, device: Any, tiling: Tiling, inputs: Inputs) -> j
 
     def compare(inputs: Inputs, q: Any, k: Any, v: Any, *cache: Any) -> jax.Array:
         fused, plain = (
-            PagedAttention.over(inputs, mesh, kernel, tiling, size, dtype)(q, k, v, cache)[0]
-            for kernel in ("cudnn", "xla")
+            PagedAttention.over(inputs, mesh, kernel, tiles, size, dtype)(q, k, v, cache)[0]
+            for kernel, tiles in (("cudnn", tiling), ("xla", replace(tiling, wider=None)))
         )
         # Padding has no right answer, but a NaN there would spread through the cache.
         real = (inputs.rows >= 0)[..., None, None].astype(jnp.float32)

@@ -1,22 +1,27 @@
 """Lists the shapes that the sampler compiles, and lays rows out as arrays of those shapes.
 
-The axes are those of `cache` and `steps`.
+The axes are those of `reads` and `steps`.
 """
 
+import itertools
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from grpo_jax.sampling.cache import Inputs, Tiling
 from grpo_jax.sampling.pages import common_length
+from grpo_jax.sampling.reads import Inputs, Tiling
 from grpo_jax.sampling.scheduler import Row
 from grpo_jax.sampling.steps import Draws
 
-_DECODE_TILE, _PREFILL_TILE = 8, 128
+_PREFILL_TILE = 128
+_CPU_STRIDE, _ACCELERATOR_STRIDE = 4, 32
+_MAX_SCORES = 2**18  # The most tokens x slots that a GPU's "xla" scores at once in decoding.
 _MIN_ACCELERATOR_BLOCK = 1024  # Each turn of a loop waits for the host there.
+_CUDNN_TILE, _CUDNN_WIDE_TILE = 8, 64
+_CUDNN_QUERIES = 32  # With 4 heads to a key-value head, these tokens fill one block of queries.
 _CUDNN_PIECES = 32  # Over all tiles. With 8 key-value heads, that is two for each core of an H100.
 _CUDNN_BLOCK = 128  # The slots in each of cuDNN's pieces are a multiple of this.
 
@@ -64,26 +69,30 @@ class Sizes:
         """Returns the shapes of decoding, smallest first.
 
         A CPU pays for each token of padding and compiles fast, so it has many. An accelerator has
-        three sizes. On a GPU, "xla" has three lengths for each in place of a loop.
+        three sizes. On a GPU, "xla" has three lengths for each, since a loop that ends early
+        would wait for the host.
         """
-        rows = self.max_batch
+        rows, is_fixed = self.max_batch, self.kernel == "xla" and platform == "gpu"
         if platform == "cpu":
             most = 2 * rows if self.draft_tokens else rows
             counts = {2, 4, *(_round_up(most * i / 8, 8) for i in (1, 2, 3, 4, 6, 8))}
             counts = {min(count, _round_up(most, min(most, 8))) for count in counts}
         else:
-            most = max(rows, min(4 * rows, 256)) if self.draft_tokens else rows
+            limit = 128 if is_fixed else 256  # There, each token pays for every row's pages.
+            most = max(rows, min(4 * rows, limit)) if self.draft_tokens else rows
             counts = {_round_up(count, 8) for count in (rows / 4, rows, most)}
         tilings = []
         for count in sorted(counts):
-            tile = math.gcd(count, _DECODE_TILE)
-            reads = min(tile * self.width, self.pages)
-            if self.kernel == "xla" and platform == "gpu":
+            reads = min(min(count, rows) * self.width, self.pages)
+            if self.kernel == "cudnn":
+                tilings.append(self._nested_tiling(count))
+            elif is_fixed:
                 lengths = sorted({math.ceil(reads / part) for part in (16, 4, 1)})
-                tilings += [Tiling(count, tile, length, 1) for length in lengths]
+                tilings += [self._fixed_tiling(count, length) for length in lengths]
             else:
-                pieces = max(_CUDNN_PIECES * tile // count, 2)
-                tilings.append(self._tiling(platform, count, tile, reads, pieces))
+                stride = _CPU_STRIDE if platform == "cpu" else _ACCELERATOR_STRIDE
+                tiling = self._tiling(platform, count, count, reads, 1)
+                tilings.append(replace(tiling, stride=stride if count > 2 * stride else 0))
         return tilings
 
     def prefill_tilings(self, platform: str) -> list[Tiling]:
@@ -95,6 +104,28 @@ class Sizes:
         own = [self._tiling(platform, n, math.gcd(n, _PREFILL_TILE), reads, 1) for n in counts]
         shared = self.decode_tilings(platform) if platform == "cpu" else []
         return [tiling for tiling in shared if tiling.tokens < most] + own
+
+    def _fixed_tiling(self, tokens: int, reads: int) -> Tiling:
+        """Returns a single tile, whose loop has a fixed length and pieces that bound its memory."""
+        pieces = min(math.ceil(tokens * reads * self.page_size / _MAX_SCORES), reads)
+        return Tiling(tokens, tokens, _round_up(reads, pieces), pieces, ends_early=False)
+
+    def _nested_tiling(self, tokens: int) -> Tiling:
+        """Returns cuDNN's tiles: narrow ones for tails, wide ones for groups, and the whole pass.
+
+        Each token of a tile pays arithmetic for all its pages, so a single tile suits only a small
+        pass. A wider tile lists at most one row's pages for each border between the tiles in it.
+        """
+        narrow = tokens if tokens <= _CUDNN_QUERIES else math.gcd(tokens, _CUDNN_TILE)
+        wide = max(n for n in range(narrow, _CUDNN_WIDE_TILE + 1, narrow) if tokens % n == 0)
+        wider = None
+        for tile, inner in itertools.pairwise(sorted({narrow, wide, tokens}, reverse=True)):
+            reads = (tile // inner - 1) * self.width
+            pieces = max(_CUDNN_PIECES * _CUDNN_QUERIES // (2 * tokens), 2)
+            wider = replace(self._tiling("gpu", tokens, tile, reads, pieces), wider=wider)
+        reads = min(narrow * self.width, self.pages)
+        pieces = max(_CUDNN_PIECES * narrow // tokens, 2)
+        return replace(self._tiling("gpu", tokens, narrow, reads, pieces), wider=wider)
 
     def _tiling(self, platform: str, tokens: int, tile: int, reads: int, pieces: int) -> Tiling:
         """Returns a tiling with `reads` rounded up to whole pieces. Only cuDNN takes `pieces`."""

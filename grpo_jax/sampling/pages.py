@@ -8,7 +8,7 @@ from another in the middle of a page gets a copy of that one page.
 import collections
 from collections.abc import Sequence
 
-PADDING_PAGE = 0  # Padding tokens are written here, and nothing reads it.
+PADDING_PAGE = 0  # Padding tokens are written here, and no token sees it.
 _UNKNOWN = -1  # Stands for a token whose slot is reserved.
 
 

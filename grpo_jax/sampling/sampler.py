@@ -32,10 +32,11 @@ from grpo_jax.models.activations import ActivationStore, Outputs
 from grpo_jax.models.decoder import Decoder, Weights
 from grpo_jax.models.weights import for_sampling
 from grpo_jax.sampling import layout, steps
-from grpo_jax.sampling.cache import Tiling, abstract_cache, by_shard, copy_pages
+from grpo_jax.sampling.cache import abstract_cache, by_shard, copy_pages
 from grpo_jax.sampling.drafts import Drafter, Guess
 from grpo_jax.sampling.layout import Run, Sizes
 from grpo_jax.sampling.pages import PagePool
+from grpo_jax.sampling.reads import Tiling
 from grpo_jax.sampling.scheduler import Row, SamplingRequest, Shard, admit
 
 _MAX_STEPS = 32  # The most steps of decoding before waiting requests get their turn.

@@ -23,7 +23,8 @@ from jaxtyping import Array, Float, Int, UInt32
 from grpo_jax.models import sharding
 from grpo_jax.models.activations import Outputs
 from grpo_jax.models.decoder import Decoder, Rotation, Weights, logits, unembedding
-from grpo_jax.sampling.cache import Cache, Inputs, LayerCache, PagedAttention, Tiling, by_shard
+from grpo_jax.sampling.cache import Cache, LayerCache, PagedAttention, by_shard
+from grpo_jax.sampling.reads import Inputs, Tiling
 
 SamplingWeights = tuple[Weights, list[Weights]]  # As `weights.for_sampling` returns them.
 

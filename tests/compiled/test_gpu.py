@@ -164,7 +164,8 @@ def test_cudnn_attends_from_ampere_on_and_runs_forward_only_once():
         return [call for call in calls if call.startswith("__cudnn$fmha")]
 
     assert attentions("t4, as advised", "decode") == attentions("t4, as advised", "gradient") == []
-    assert len(attentions("l4", "decode")) == LAYERS
+    widths = len(case("l4").plan.sampler_sizes.decode_tilings("gpu")[-1].nested)
+    assert len(attentions("l4", "decode")) == widths * LAYERS
     assert case("8 x a100").report["remat"] == "elementwise"
     assert ["Backward" in x for x in sorted(attentions("8 x a100", "gradient"))] == [False, True]
 

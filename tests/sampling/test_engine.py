@@ -1,5 +1,4 @@
 import asyncio
-import functools
 import threading
 
 import jax
@@ -9,13 +8,14 @@ import pytest
 from scipy import special, stats
 
 from grpo_jax.models import sharding, weights
-from grpo_jax.sampling import cache, steps
+from grpo_jax.sampling import cache, layout, steps
 from grpo_jax.sampling.drafts import Drafter, as_text
 from grpo_jax.sampling.kernel_check import cudnn_is_right
 from grpo_jax.sampling.local_model import SamplingEngine
 from grpo_jax.sampling.scheduler import SamplingRequest
 from grpo_jax.types import ContextOverflow
 from tests import tiny
+from tests.sampling.kernels import paged_in_xla, ragged_in_xla
 
 PROMPT = tuple(range(10, 45))
 STOPS = tuple(range(0, 320, 12))
@@ -155,36 +155,6 @@ def test_a_draft_copies_from_the_context_and_from_other_replies():
     assert 1 > draft[0].chance > draft[-1].chance > 0.3
 
 
-def test_a_tile_reads_a_shared_prefix_once():
-    tables = np.array([[[1, 2, 3, 0], [1, 2, 4, 5], [1, 2, 4, 6], [0, 0, 0, 0]]])
-    positions, rows = np.array([[9, 12, 15, 0]]), np.array([[0, 1, 2, -1]])
-    inputs = cache.Inputs(rows, positions, rows, tables)
-    plan = functools.partial(
-        cache.PagedAttention.over,
-        mesh=tiny.one_device(),
-        kernel="xla",
-        tiling=cache.Tiling(tokens=4, tile=4, reads=8, pieces=1),
-        page_size=4,
-        dtype=jnp.float32,
-    )
-    reads = jax.jit(plan)(inputs).reads
-    assert reads.pages.ravel()[: reads.counts.sum()].tolist() == [1, 2, 3, 4, 5, 6]
-    assert reads.mask.sum(-1).ravel().tolist() == [10, 13, 16, 0]
-
-
-def paged_in_xla(q, keys, values, bias, pages, lengths):
-    """What cuDNN's paged attention computes."""
-    k, v = (
-        jnp.repeat(x[pages].swapaxes(1, 2), q.shape[1] // x.shape[1], axis=1).reshape(
-            *q.shape[:2], -1, q.shape[-1]
-        )
-        for x in (keys, values)
-    )
-    inside = jnp.arange(k.shape[2]) < lengths[:, None, None, None]
-    scores = jnp.where(inside, q @ k.mT * q.shape[-1] ** -0.5 + bias, -jnp.inf)
-    return jax.nn.softmax(scores) @ v, jax.nn.logsumexp(scores, -1)
-
-
 def without_its_mask(q, keys, values, bias, pages, lengths):
     return paged_in_xla(q, keys, values, 0, pages, lengths)
 
@@ -198,26 +168,17 @@ def test_cudnn_is_used_only_if_it_runs_and_is_right(kernel, monkeypatch, caplog)
     assert ("is off by" in caplog.text) == (kernel is without_its_mask)
 
 
-def ragged_in_xla(q, pool, lengths, tables, starts, rows_in_use, sm_scale, **blocks):
-    """What the TPU's kernel computes, with NaN where it writes nothing."""
-    t = jnp.arange(len(q))
-    row = jnp.searchsorted(starts, t, side="right") - 1
-    kv = pool[tables[row]].reshape(len(q), -1, *pool.shape[2:])
-    seen = (lengths[row] - (starts[row + 1] - t) + 1).astype(jnp.int32)
-    out = jax.nn.dot_product_attention(
-        q[:, None], kv[:, :, 0::2], kv[:, :, 1::2], key_value_seq_lengths=seen, scale=sm_scale
-    )
-    return jnp.where((t < starts[rows_in_use[0]])[:, None, None], out[:, 0], jnp.nan)
-
-
 @pytest.mark.slow
 @pytest.mark.parametrize(("kernel", "platform"), [("xla", "gpu"), ("cudnn", "gpu"), ("tpu", "tpu")])
 def test_the_accelerators_kernels_are_given_the_right_pages(kernel, platform, monkeypatch):
     monkeypatch.setattr(cache, "MAX_GATHERED", 200)  # So that tiles take turns.
+    monkeypatch.setattr(layout, "_MAX_SCORES", 1000)  # So that a fixed loop has several turns.
+    monkeypatch.setattr(layout, "_CUDNN_QUERIES", 8)  # So that tiles nest.
     monkeypatch.setattr(cache, "_cudnn_paged", paged_in_xla)
     module = "jax.experimental.pallas.ops.tpu.ragged_paged_attention"
     monkeypatch.setattr(f"{module}.ragged_paged_attention", ragged_in_xla)
-    sampler = tiny.tiny_sampler(STOPS, platform=platform, kernel=kernel, draft_tokens=2)
+    sizes = {"kernel": kernel, "draft_tokens": 2, "prefill_tokens": 24}
+    sampler = tiny.tiny_sampler(STOPS, platform=platform, **sizes)
     prompts = [(*PROMPT[: 25 + 10 * (i % 2)], i % 3, 1) for i in range(8)]
     for request in run(sampler, [SamplingRequest(p, 12, 0.2, i) for i, p in enumerate(prompts)]):
         assert_exact(request)
