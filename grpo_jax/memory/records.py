@@ -11,6 +11,8 @@ from grpo_jax.types import Entry, InputError
 
 COLUMNS = "id, partition, kind, query, reward, created, used, uses, payload"
 
+_as_json = json.JSONEncoder(sort_keys=True).encode
+
 
 @dataclass(frozen=True)
 class Record:
@@ -34,7 +36,7 @@ def identified(entry: Entry) -> Entry:
 
 def digest(data: Any) -> str:
     """Returns a stable 24-digit hexadecimal hash of JSON data."""
-    return hashlib.blake2b(json.dumps(data, sort_keys=True).encode(), digest_size=12).hexdigest()
+    return hashlib.blake2b(_as_json(data).encode(), digest_size=12).hexdigest()
 
 
 def to_row(record: Record) -> tuple[Any, ...]:

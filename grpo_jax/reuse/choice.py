@@ -9,7 +9,6 @@ from dataclasses import replace
 from grpo_jax.reuse.episodes import SAMPLED, partition_key, schemas_of
 from grpo_jax.reuse.lookups.conversation import Lookup
 from grpo_jax.reuse.policy.pool import LearnerPool
-from grpo_jax.reuse.prompt_values import PromptValues
 from grpo_jax.reuse.reasons import LOOK_UP
 from grpo_jax.reuse.recall import Decision, Offer, declined, recall
 from grpo_jax.reuse.requests import ChatRequest
@@ -24,14 +23,13 @@ def whole_turn(request: ChatRequest, learners: LearnerPool, trusts_unrated: bool
     """Returns the whole turn that a repeat or the adapter has, in a first round only."""
     if not request.is_first_round:
         return Offer(declined("follow_up"))
-    prompt = PromptValues(request.messages)
+    prompt = request.prompt
     so_far = read_episode(prompt.hide(request.messages) or ())
     if so_far is None or so_far.reply is not None:
         return Offer(declined("unfamiliar_query"))
     partition = partition_key(request.context, prompt, request.tools, request.model)
     learner = learners.get(partition, schemas_of(request.tools), trusts_unrated)
-    with learners.gate.taken():
-        return recall(learner, so_far, request.tools, prompt, SAMPLED not in request.context)
+    return recall(learner, so_far, request.tools, prompt, SAMPLED not in request.context)
 
 
 def leaves_room_for_lookup(offer: Offer) -> bool:

@@ -2,7 +2,7 @@
 
 import itertools
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass
 
 from grpo_jax.memory.store import Store
@@ -17,10 +17,13 @@ from grpo_jax.reuse.episodes import (
     Stored,
     without_detours,
 )
+from grpo_jax.reuse.handover import Recent
+from grpo_jax.reuse.priority import paced
 from grpo_jax.reuse.steps import Episode
 from grpo_jax.types import Entry
 
 _MAX_EPISODES = 10_000  # The adapter learns from the latest. Older ones serve only exact repeats.
+_MAX_TRACED = 64
 
 
 class Trusted:
@@ -84,20 +87,27 @@ class Corpus:
         self._by_query: dict[str, dict[str, Episode]] = defaultdict(dict)
         self._direct: dict[str, list[str]] = {}
         self._new: list[str] = []  # Kept for the next call, if the store fails during `read_new`.
+        self._traced = Recent[Program](_MAX_TRACED)
 
-    def read_new(self, yield_to_requests: Callable[[], None]) -> list[str]:
-        """Reads the store's new entries, and returns the ids of those that became examples.
+    def trace(self, id: str, episode: Episode) -> Program:
+        """Returns an entry's episode as a program. Any thread may call it.
 
-        `yield_to_requests` is called before each, so that requests need not wait for the reading.
+        The latest are kept, since an entry is read when it is stored and again when it is rated.
         """
+        program = self._traced.get(id)
+        if program is None or program.episode != episode:
+            program = self._traced.keep(id, Program(episode))
+        return program
+
+    def read_new(self) -> list[str]:
+        """Reads the store's new entries, and returns the ids of those that became examples."""
         positions = {id: at for at, id in self._trusted.newest(_MAX_EPISODES, self.position)}
         unread = [id for id in positions if id not in self.examples]
-        for record in self._trusted.store.get_many(unread):
-            yield_to_requests()
+        for record in paced(self._trusted.store.get_many(unread)):
             id, stored = record.entry.id, Stored(record.entry)
             episode = stored.episode_under(self._schemas)
             if episode and is_traceable(episode):
-                self.examples[id] = Example(positions[id], Program(episode), stored.source)
+                self.examples[id] = Example(positions[id], self.trace(id, episode), stored.source)
                 self._by_query[episode.query][id] = episode
                 self._direct.pop(episode.query, None)
                 self._drop(list(self._by_query[episode.query])[:-MAX_PER_QUERY])
@@ -108,12 +118,13 @@ class Corpus:
 
     def prune(self) -> None:
         """Drops what the store has since retired, evicted or forgotten."""
+        self._traced = Recent[Program](_MAX_TRACED)
         live = self._trusted.held_of(self.examples)
         self._drop(self.examples.keys() - set(live[-_MAX_EPISODES:]))
 
-    def sources(self, ids: Iterable[str]) -> list[Source]:
-        """Returns the sources of those ids that are still examples. Any thread may call it."""
-        return [example.source for id in ids if (example := self.examples.get(id))]
+    def sources(self, ids: Iterable[str]) -> Iterator[Source]:
+        """Yields the sources of those ids that are still examples. Any thread may call it."""
+        return (example.source for id in ids if (example := self.examples.get(id)))
 
     def episodes(self, query: str) -> dict[str, Episode]:
         """Returns the episodes of one query by id, oldest first."""
@@ -127,7 +138,7 @@ class Corpus:
 
     def programs(self) -> dict[str, Program]:
         """Returns the programs to train on, by id: the undated ones with no needless call."""
-        found = ((id, example.program) for id, example in self.examples.items())
+        found = ((id, example.program) for id, example in paced(self.examples.items()))
         return {id: p for id, p in found if not p.is_dated and id in self.direct(p.query.text)}
 
     def _drop(self, ids: Iterable[str]) -> None:

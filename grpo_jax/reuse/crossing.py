@@ -20,9 +20,10 @@ used under three values of each part that differs. In addition:
 docs/concepts.md has the rule as a table.
 """
 
+import itertools
 import re
 import unicodedata
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import replace
 
 from grpo_jax.reuse import times
@@ -80,50 +81,55 @@ class Crossing:
 
     def source_of_repeat(self, turn: Turn, sources: Sequence[Source]) -> Source | None:
         """Returns one of `sources` from which a turn may be replayed unchanged, or None."""
-        if not (sources := self._eligible(turn, sources)):
+        if not (sources := list(self._eligible(turn, sources) or ())):
             return None
         if same := [source for source in sources if source.prompt == self.prompt.fingerprint]:
             return same[0]
         with self._precedents.lock:
             return self._across(turn, sources, True) if self._caught_up() else None
 
-    def allows_proposal(self, turn: Turn, sources: Sequence[Source], is_unrivalled: bool) -> bool:
+    def allows_proposal(self, turn: Turn, sources: Iterable[Source], is_unrivalled: bool) -> bool:
         """Returns whether a turn that the adapter wrote may be served.
 
         The adapter learns from every asker, so even a source with this very prompt supports only a
         move that it made itself. `is_unrivalled` is False if stored episodes with the same wording
         and results made another move.
         """
-        if not (sources := self._eligible(turn, sources)):
+        if (eligible := self._eligible(turn, sources)) is None:
             return False
         if not self.prompt.spans:
             return True
         with self._precedents.lock:
             return self._caught_up() and (
                 self._precedents.are_all_from(self.prompt.fingerprint)
-                or self._across(turn, sources, is_unrivalled) is not None
+                or self._across(turn, eligible, is_unrivalled) is not None
             )
 
-    def _eligible(self, turn: Turn, sources: Sequence[Source]) -> list[Source]:
-        """Returns the sources in this prompt's setting, or none if the answer may be a one-off."""
-        sources = [s for s in sources if s.prompt.setting == self.prompt.fingerprint.setting]
-        written = [source for source in sources if self._depth not in source.reused]
-        is_settled = len(written) > 1 or any(
-            source.given_twice or (self._is_greedy and not source.sampled) for source in sources
-        )
-        if not sources:
+    def _eligible(self, turn: Turn, sources: Iterable[Source]) -> Iterable[Source] | None:
+        """Returns the sources in this prompt's setting, or None if none will do.
+
+        None will if the answer may be a one-off. It reads only as many as settle that.
+        """
+        setting = self.prompt.fingerprint.setting
+        rest, read, written = (s for s in sources if s.prompt.setting == setting), [], 0
+        for source in rest:
+            read.append(source)
+            written += self._depth not in source.reused
+            if written > 1 or source.given_twice or (self._is_greedy and not source.sampled):
+                return itertools.chain(read, rest)
+        if not read:
             self.reason = "the stored prompt has another mail domain, or a time has passed another"
-        elif not is_settled and may_be_invented(replace(self.so_far, reply=turn), self.prompt):
+        elif may_be_invented(replace(self.so_far, reply=turn), self.prompt):
             self.reason = ONE_OFF
-            return []
-        return sources
+            return None
+        return read or None
 
     def _caught_up(self) -> bool:
         if not (is_ready := self._precedents.catch_up()):
             self.reason = "the episodes of other system prompts are still being read"
         return is_ready
 
-    def _across(self, turn: Turn, sources: Sequence[Source], is_unrivalled: bool) -> Source | None:
+    def _across(self, turn: Turn, sources: Iterable[Source], is_unrivalled: bool) -> Source | None:
         """Returns a source that made this move, and whose prompt differs only in allowed ways."""
         self.reason = "the turn cannot be traced to what a stored episode did"
         if not is_traceable(self.so_far):

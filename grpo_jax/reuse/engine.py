@@ -24,7 +24,7 @@ from dataclasses import replace
 
 from grpo_jax.memory.forgetting import WasForgotten
 from grpo_jax.memory.store import Store
-from grpo_jax.reuse import AUDIT_RATE, ERROR_BUDGET, WASTE_BUDGET, Rollout, read_rollout
+from grpo_jax.reuse import AUDIT_RATE, ERROR_BUDGET, WASTE_BUDGET, Rollout, priority, read_rollout
 from grpo_jax.reuse.choice import (
     has_adapter,
     leaves_room_for_lookup,
@@ -155,15 +155,15 @@ class Reuse:
             context["tool_choice"] = round.tool_choice
         if episode.since is None:
             episode.since = self.store.forgets
+        request = replace(request, context=context)
         if not episode.partition:
-            prompt = PromptValues(request.messages)
-            episode.partition = partition_key(context, prompt, request.tools, request.model)
-        return Exchange(replace(request, context=context), episode, provider)
+            episode.partition = partition_key(context, request.prompt, request.tools, request.model)
+        return Exchange(request, episode, provider)
 
     def resolve(self, exchange: Exchange, key_is_accepted: bool = True) -> Decision:
         """Decides who writes the exchange's reply. The decision has a `message` if memory does."""
         request, episode = exchange.request, exchange.episode
-        with self.store.as_of_now():
+        with priority.urgent(), self.store.as_of_now():
             offer = self._offer(request) if key_is_accepted else Offer(declined("key_unconfirmed"))
             lookup = self._look_up(exchange, offer)
             decision = self._settle(exchange, with_lookup(offer, lookup, request))
@@ -240,7 +240,7 @@ class Reuse:
         `model` and `context` scope the memory, as do the system prompt and the tools.
         """
         request = ChatRequest(tuple(messages), tuple(tools), model, context or {})
-        with self.store.as_of_now():
+        with priority.urgent(), self.store.as_of_now():
             offer = self._offer(request)
         episode, to_compare = self._episode_by_query(offer)
         decision = self._settle(exchange := Exchange(request, episode), offer)
@@ -370,8 +370,8 @@ class Reuse:
         """Returns what look-ups make of a turn for which memory has no whole turn, if they may."""
         if not (leaves_room_for_lookup(offer) and self._may_look_up(exchange.request)):
             return None
-        with self._learners.gate.taken():
-            return self.lookups.propose(exchange.request, exchange.episode.id, has_adapter(offer))
+        asks = functools.partial(has_adapter, offer)
+        return self.lookups.propose(exchange.request, exchange.episode.id, asks)
 
     def _settle(self, exchange: Exchange, offer: Offer) -> Decision:
         """Serves, withholds or declines an offer, and counts the decision."""

@@ -132,17 +132,18 @@ def to_entry(
     model: str,
     reward: float | None,
     redact: Redact | None = None,
+    prompt: PromptValues | None = None,
 ) -> Entry:
     """Returns a trajectory as an entry, which is unrated if `reward` is None.
 
     Under one system prompt an episode always gets the same id, whoever wrote its turns and however
     it is rated. Every stored text passes through `redact`, and only the turns before the first
     redacted text can be reused. A conversation's later round is stored with the history before it,
-    and serves only as an example.
+    and serves only as an example. `prompt` is the first conversation's, if it has been read.
     """
     conversations = tuple(map(_canonical, trajectory.conversations))
     kept = Trajectory(conversations, trajectory.answer, trajectory.status)
-    prompt, tools = PromptValues(conversations[0].messages), conversations[0].tools
+    prompt, tools = prompt or PromptValues(conversations[0].messages), conversations[0].tools
     partition = partition_key(context, prompt, tools, model)
     payload: dict[str, Any] = {"context": scope_of(context), "model": model}
     if prompt.spans:

@@ -168,20 +168,25 @@ def _choose(
     """
 
     def score(link: Link[_Place]) -> list[bool]:
-        return [ours == theirs for ours, theirs in zip(link.likeness, reply.likeness, strict=True)]
+        return list(map(_agrees, reply.likeness, link.likeness))
 
     best = max(map(score, links), default=None)
     alike = [link for link in links if score(link) == best]
     for wanted in (None, reply.next) if is_latest else (reply.next,):
-        if found := next((link for link in alike if link.next == wanted), None):
+        if found := next((link for link in alike if _agrees(wanted, link.next)), None):
             return found
     if len({link.episode for link in alike}) == 1:
         theirs, ours = alike[0].likeness, reply.likeness
-        has_same_question = ours.last_said and theirs.last_said == ours.last_said
-        is_later = theirs.history == ours.history and alike[0].is_later
+        has_same_question = ours.last_said and _agrees(ours.last_said, theirs.last_said)
+        is_later = _agrees(ours.history, theirs.history) and alike[0].is_later
         if (reply.is_telling and has_same_question) or is_later:
             return alike[0]
     return max((link for link in links if link.next is None), key=score, default=None)
+
+
+def _agrees(ours: str | None, stored: str | None) -> bool:
+    """Returns whether two digests are equal, as far as a forget has left the stored one."""
+    return stored in (ours, ours and ours[:1])
 
 
 def _text(message: Mapping[str, Any]) -> str:

@@ -17,8 +17,9 @@ from grpo_jax.reuse import times
 from grpo_jax.reuse.adapter.tracing import Program, is_traceable
 from grpo_jax.reuse.corpus import Trusted
 from grpo_jax.reuse.episodes import FAILURE, SERVED, SUCCESS, UNRATED, Schemas, Source, Stored
+from grpo_jax.reuse.priority import paced
 from grpo_jax.reuse.prompt_values import Fingerprint, PromptValues, without_placeholders
-from grpo_jax.reuse.steps import Slot, as_text, is_hole, shape_of, turn_key
+from grpo_jax.reuse.steps import Episode, Slot, as_text, is_hole, shape_of, turn_key
 
 _MAX_READ = 10_000  # The latest episodes of each kind.
 _MAX_HELD = 100_000  # Then the evidence is gathered afresh, so that it does not grow for ever.
@@ -136,9 +137,11 @@ class Precedents:
     move, since someone who was refused may give a bad rating, or none.
     """
 
-    def __init__(self, trusted: Trusted, schemas: Schemas) -> None:
+    def __init__(
+        self, trusted: Trusted, schemas: Schemas, trace: Callable[[str, Episode], Program]
+    ) -> None:
         self._trusted, self._schemas, self._store = trusted, schemas, trusted.store
-        self.lock = threading.RLock()
+        self.lock, self._trace = threading.RLock(), trace
         self._clear()
 
     def catch_up(self) -> bool:
@@ -152,14 +155,13 @@ class Precedents:
                 self._read(*found)
             return True
 
-    def read_all(self, yield_to_requests: Callable[[], None]) -> None:
+    def read_all(self) -> None:
         """Reads every new episode, and lets requests go first."""
         with self.lock:
             if len(self._undo_steps) > _MAX_HELD:
                 self._clear()
             (unread, _), points = self._unread(_MAX_READ), self._points
-        for found in self._with_records(unread):
-            yield_to_requests()
+        for found in paced(self._with_records(unread)):
             with self.lock:
                 if self._points is not points or self._is_plain:
                     return
@@ -240,7 +242,7 @@ class Precedents:
         if len(self._prompts) < 2:
             self._prompts.add(stored.source.prompt)
         if stored.episode and is_traceable(stored.episode) and stored.source.prompt.values:
-            self._add(stored, Program(stored.episode))
+            self._add(stored, self._trace(id, stored.episode))
 
     def _add(self, stored: Stored, program: Program) -> None:
         id, source = stored.id, stored.source

@@ -1,5 +1,6 @@
 """Reads a chat completions request for the engine, or says why it must bypass the memory."""
 
+import functools
 import itertools
 import json
 from collections.abc import Collection, Mapping, Sequence
@@ -10,6 +11,7 @@ from grpo_jax.clients.openai_wire import read_message, read_tool
 from grpo_jax.memory.records import digest
 from grpo_jax.reuse.episodes import ASKER, SAMPLED
 from grpo_jax.reuse.handover import is_from_memory
+from grpo_jax.reuse.prompt_values import PromptValues
 from grpo_jax.reuse.recall import fits
 from grpo_jax.reuse.steps import read_episode
 from grpo_jax.types import Conversation, Message, Tool, Trajectory
@@ -63,7 +65,12 @@ class ChatRequest:
     response_format: Any = None
     must_think: bool = False
 
-    @property
+    @functools.cached_property
+    def prompt(self) -> PromptValues:
+        """Returns the ids and times in the system prompt."""
+        return PromptValues(self.messages)
+
+    @functools.cached_property
     def round(self) -> tuple[Message, ...]:
         """Returns the latest user message, and the calls and results that have followed it."""
         return _last_round(self.messages)

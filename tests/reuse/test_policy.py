@@ -1,6 +1,8 @@
+import jax
 import numpy as np
 import pytest
 
+from grpo_jax.reuse import policy as module
 from grpo_jax.reuse.adapter import Features, Novelty
 from grpo_jax.reuse.policy import Drift, Outcome, fit_policy
 
@@ -76,3 +78,12 @@ def test_drift_is_noticed_by_errors_or_by_strangers_and_not_in_steady_traffic():
         by_errors.observe_outcome(0.95, rng.random() < 0.5)
         by_strangers.observe_query(rng.random() < 0.1)
     assert by_errors.alarm and by_strangers.alarm
+
+
+def test_each_case_gets_the_chance_of_its_own_folds_network():
+    cases = outcomes(100, lambda f: f.route)
+    policy = fit_policy(cases, 0.1, 0)
+    inputs, folds = module._arrays(cases, len(cases))
+    logits = jax.vmap(module._Network().apply, (0, None))(policy.params, inputs)
+    expected = jax.nn.sigmoid(logits[folds, np.arange(len(cases))])
+    np.testing.assert_allclose(list(map(policy.chance, cases)), expected, atol=1e-6)

@@ -1,5 +1,6 @@
 import itertools
 
+import jax
 import numpy as np
 import pytest
 from scipy.special import softmax
@@ -60,3 +61,16 @@ def test_the_network_sees_further_than_the_crf_and_goes_on_from_its_weights(monk
         found = tag(("trip",), Query(f"{verb} the place rome bus999"))
         assert found.spans == [Span(3, 4, label)] and found.by_crf < 0.7 < found.by_network
     assert tag(("trip",), Query(70 * "old ")).by_network is not None  # Longer than a row.
+
+
+def test_the_network_gives_the_same_logits_in_numpy():
+    rng, size = np.random.default_rng(0), 40  # More than one row holds.
+    vectors = rng.normal(size=(size, 8)).astype(np.float32)
+    tokens = network.Tokens(range(size), [[7 * i, i][: i % 3] for i in range(size)])
+    columns = (vectors, network._features(tokens), np.ones((size, 1), np.int32))
+    v, f, piece = (np.pad(c, ((0, 24), (0, 0))).reshape(2, 32, -1) for c in columns)
+    batch = network._Batch(v, f, piece[..., 0])
+    shapes = jax.eval_shape(network._start, jax.random.key(0), batch)
+    params = jax.tree.map(lambda p: rng.normal(0, 0.2, p.shape).astype(np.float32), shapes)
+    expected = jax.jit(network._Network().apply)(params, batch).reshape(64, -1)[:size]
+    np.testing.assert_allclose(network.logits(params, tokens, vectors), expected, atol=1e-4)

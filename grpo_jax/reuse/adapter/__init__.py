@@ -37,6 +37,7 @@ from grpo_jax.reuse.adapter.templates import Template, fill, is_code
 from grpo_jax.reuse.adapter.tracing import Program, Spelling, is_traceable, retrace
 from grpo_jax.reuse.adapter.vocabulary import Vocabulary
 from grpo_jax.reuse.adapter.wording import Embed, Family, Pattern, Router, fit_router, plain_words
+from grpo_jax.reuse.priority import paced
 from grpo_jax.reuse.steps import (
     Episode,
     Path,
@@ -196,7 +197,7 @@ class Adapter:
         self._kinds = _kinds_of_values(traced)
         branches: dict[Any, dict[Any, Branch]] = defaultdict(dict)
         self._branches_of: dict[str, list[Branch]] = defaultdict(list)
-        for entry, program in zip(programs, traced, strict=True):
+        for entry, program in paced(zip(programs, traced, strict=True)):
             family, pattern = program.moves[0].tools, self._pattern(program.query, program.spans)
             for depth, move in enumerate(program.moves):
                 history = _history(program, depth)
@@ -377,7 +378,7 @@ def _kinds_of_values(programs: Sequence[Program]) -> dict[tuple[str, ...], str]:
     has one pattern for cities and another for states.
     """
     counts: dict[tuple[str, ...], Counter[str]] = defaultdict(Counter)
-    for program in programs:
+    for program in paced(programs):
         spans = {slot: span for span, slot in program.slots.items()}
         for part in (part for move in program.moves if move.tools for part in move.parts.values()):
             before = ""

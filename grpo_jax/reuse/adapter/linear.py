@@ -14,6 +14,8 @@ import scipy.sparse
 import threadpoolctl
 from jaxtyping import Float, Int
 
+from grpo_jax.reuse import priority
+
 _ITERATIONS = 25
 _CURVATURE = 0.03  # A guess at the loss's second derivative for each use of a feature.
 _CHUNK = 2048  # NumPy holds the GIL while it joins rows, so requests get it between chunks.
@@ -143,7 +145,9 @@ def _fit(
     common ones. `extra_uses` says that for the model's other parameters, and gives their shape.
     """
     size, lengths = extra_uses.shape[1], list(map(len, rows))
-    chunks = [np.concatenate(rows[i : i + _CHUNK]) for i in range(0, len(rows), _CHUNK)]
+    chunks = [
+        np.concatenate(rows[i : i + _CHUNK]) for i in priority.paced(range(0, len(rows), _CHUNK))
+    ]
     features, columns = np.unique(np.concatenate(chunks), return_inverse=True)
     present = (np.ones(len(columns), np.float32), columns, np.cumsum([0, *lengths]))
     matrix = scipy.sparse.csr_array(present, (len(rows), len(features)))
@@ -152,6 +156,7 @@ def _fit(
     table = np.zeros((len(features), size), np.float32)
 
     def objective(scaled: np.ndarray) -> tuple[float, np.ndarray]:
+        priority.give_way()
         weights = scaled * scale
         table.ravel()[cells] = weights[: len(cells)]
         extra = weights[len(cells) :].reshape(extra_uses.shape).astype(np.float32)

@@ -18,6 +18,9 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 from jaxtyping import Array, Bool, Float, Int
+from scipy.special import expit
+
+from grpo_jax.reuse.priority import paced
 
 MAX_TAGS = 256
 
@@ -128,9 +131,6 @@ def _step(
     return jax.tree.map(lambda p, u: p - rate * u, params, updates), state
 
 
-_logits = jax.jit(_Network().apply)
-
-
 def _features(tokens: Tokens) -> Int[np.ndarray, "t f"]:
     ids = np.zeros((len(tokens.words), _MAX_FEATURES), np.int32)
     for row, found in zip(ids, tokens.features, strict=True):
@@ -146,7 +146,7 @@ def _shuffled(examples: Sequence[Tokens], epochs: int, rng: random.Random) -> It
     """
     by_tag: dict[tuple[int, int], list[list[int]]] = defaultdict(list)
     queries, number = [], 0
-    for example in examples:
+    for example in paced(examples):
         runs: list[tuple[Any, list[int]]] = []
         for tag in example.tags:
             if tag % 2 or not tag:  # An even tag above 0 continues a value.
@@ -164,7 +164,7 @@ def _shuffled(examples: Sequence[Tokens], epochs: int, rng: random.Random) -> It
 def _packed(queries: Iterable[list[int]]) -> Int[np.ndarray, "rows t 2"]:
     """Packs queries into rows of (a token's number, its piece's number). Padding is (0, 0)."""
     rows: list[tuple[list[int], list[int]]] = []
-    for query in queries:
+    for query in paced(queries):
         for start in range(0, len(query), _LENGTH):
             piece = query[start : start + _LENGTH]
             row = next((r for r in rows[-_ROWS:] if len(r[0]) + len(piece) <= _LENGTH), None)
@@ -173,7 +173,7 @@ def _packed(queries: Iterable[list[int]]) -> Int[np.ndarray, "rows t 2"]:
             row[1].extend([len(row[0]) + 1] * len(piece))
             row[0].extend(piece)
     packed = np.zeros((len(rows), 2, _LENGTH), np.int32)
-    for target, row in zip(packed, rows, strict=True):  # One call would hold the GIL for long.
+    for target, row in paced(zip(packed, rows, strict=True)):
         target[:, : len(row[0])] = row
     return packed.swapaxes(1, 2)
 
@@ -187,13 +187,13 @@ def fit_network(
     """Returns the network's parameters, trained on from `params` if there are any."""
     words = np.concatenate([example.words for example in examples])
     tags = np.concatenate([example.tags for example in examples], dtype=np.int32)
-    features = np.concatenate(list(map(_features, examples)))
+    features = np.concatenate(list(map(_features, paced(examples))))
     families = np.concatenate([[example.family] * len(example.words) for example in examples])
     epochs = _FIRST_EPOCHS if params is None else _LATER_EPOCHS
     epochs = min(epochs, math.ceil(_MAX_STEPS * _ROWS * _LENGTH / len(words)))
     rows = _packed(_shuffled(examples, epochs, random.Random(len(words))))
     steps, state, rng = min(len(rows) // _ROWS, _MAX_STEPS), None, np.random.default_rng(len(words))
-    for step in range(steps):
+    for step in paced(range(steps)):
         at, piece = np.moveaxis(rows[step * _ROWS : (step + 1) * _ROWS], -1, 0)
         batch = _Batch(vectors[words[at]], features[at], piece)
         params = _start(jax.random.key(0), batch) if params is None else params
@@ -202,16 +202,38 @@ def fit_network(
         noise = rng.integers(256, size=(*at.shape, 2 + _WIDTH + 2 * _STATE), dtype=np.uint8)
         params, state = _step(params, state, batch, tags[at], allowed[families[at]], rate, noise)
         jax.block_until_ready(params)  # Or a request's own computation would queue behind these.
-    return params
+    return jax.device_get(params)
 
 
 def logits(
     params: Params, tokens: Tokens, vectors: Float[np.ndarray, "words d"]
 ) -> Float[np.ndarray, "t tags"]:
-    """Returns the network's logits for each token of a query."""
-    size = len(tokens.words)
-    columns = (vectors[list(tokens.words)], _features(tokens), np.ones((size, 1), np.int32))
-    padded = [np.pad(column, ((0, -size % _LENGTH), (0, 0))) for column in columns]
-    rows = zip(*(c.reshape(-1, 1, _LENGTH, c.shape[1]) for c in padded), strict=True)
-    found = [_logits(params, _Batch(v, f, piece[..., 0])) for v, f, piece in rows]
-    return np.concatenate(found, 1)[0, :size]
+    """Returns the network's logits for each token of a query.
+
+    It applies `_Network` in NumPy, so that a request never waits for a compilation or for XLA.
+    """
+    layers, ids = params["params"], _features(tokens)
+    marks = (layers["Embed_0"]["embedding"][ids] * (ids > 0)[..., None]).sum(1)
+    x = _dense(layers["Dense_0"], 2 * vectors[list(tokens.words)]) + 2 * marks
+    pieces = (x[start : start + _LENGTH] for start in range(0, len(x), _LENGTH))
+    return _dense(layers["Dense_1"], np.concatenate([_both_lstms(layers, p) for p in pieces]))
+
+
+def _dense(layer: Params, x: np.ndarray) -> np.ndarray:
+    return x @ layer["kernel"] + layer["bias"]
+
+
+def _both_lstms(layers: Params, x: Float[np.ndarray, "t d"]) -> Float[np.ndarray, "t 2*h"]:
+    """Runs the forward and the backward `_Lstm` in step."""
+    ahead, back = layers["_Lstm_0"], layers["_Lstm_1"]
+    inputs = np.stack([_dense(ahead["Dense_0"], x), _dense(back["Dense_0"], x[::-1])], 1)
+    inputs[..., _STATE : 2 * _STATE] += 1
+    hidden = cell = np.zeros((2, _STATE), np.float32)
+    states = np.empty((len(x), 2, _STATE), np.float32)
+    for gates, state in zip(inputs, states, strict=True):
+        gates[0] += hidden[0] @ ahead["recurrent"]
+        gates[1] += hidden[1] @ back["recurrent"]
+        write, keep, show = expit(gates[:, : 3 * _STATE]).reshape(2, 3, _STATE).swapaxes(0, 1)
+        cell = keep * cell + write * np.tanh(gates[:, 3 * _STATE :])
+        hidden = np.multiply(show, np.tanh(cell), out=state)
+    return np.concatenate([states[:, 0], states[::-1, 1]], 1)

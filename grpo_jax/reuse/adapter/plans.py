@@ -24,6 +24,7 @@ from grpo_jax.reuse.adapter.wording import (
     plain_words,
     subtracts,
 )
+from grpo_jax.reuse.priority import paced
 from grpo_jax.reuse.steps import CallResult, Path, Slot, read_fields, shape_of, turn_key
 
 # A new value in a field is expected if the move has followed this many distinct values there,
@@ -245,7 +246,7 @@ class Node:
         self._cores: dict[tuple[Pattern, Branch], list[str]] = defaultdict(list)
         by_pattern: dict[Pattern, dict[Branch, int]] = defaultdict(dict)
         for branch in branches:
-            for pattern, entries in branch.patterns.items():
+            for pattern, entries in paced(branch.patterns.items()):
                 by_pattern[pattern][branch] = len(entries)
                 self._cores[self._core(pattern), branch] += entries
         self._rows = list(by_pattern.values())

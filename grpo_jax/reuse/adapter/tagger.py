@@ -19,6 +19,7 @@ from grpo_jax.reuse.adapter.linear import Chain, Linear, fit_crf, hashed
 from grpo_jax.reuse.adapter.tracing import Program
 from grpo_jax.reuse.adapter.vocabulary import TokenFeatures, Vocabulary
 from grpo_jax.reuse.adapter.wording import Embed, Family
+from grpo_jax.reuse.priority import paced
 from grpo_jax.reuse.steps import Query, Span
 
 _PENALTY = 0.2
@@ -78,13 +79,15 @@ class Tagger:
         """Returns the most probable spans of a query whose first turn calls `family`."""
         if family not in self._weights.crfs or not query.tokens:
             return Tagging([])
-        (labels, model), features = self._weights.crfs[family], self._vocabulary.features(query)
+        vectors = self._embed(query.folded) if family in self._columns else None
+        labels, model = self._weights.crfs[family]
+        features = self._vocabulary.features(query, vectors=vectors)
         scores = model.scores(features.crf)
         together = alone = Chain(scores, model.extra)
         second = None
-        if family in self._columns:
+        if vectors is not None:
             tokens = network.Tokens(range(len(scores)), _with_family(features, family))
-            logits = network.logits(self._weights.params, tokens, self._embed(query.folded))
+            logits = network.logits(self._weights.params, tokens, vectors)
             second = log_softmax(logits[:, self._columns[family]], 1)
             together = Chain(_CRF_WEIGHT * scores + _NETWORK_WEIGHT * second, model.extra)
         tags = together.best()
@@ -108,12 +111,12 @@ def fit_taggers(
     for family, found in _training_sets(programs).items():
         labels = sorted({span.label for program in found for span in program.spans})
         if labels:
-            features = [vocabulary.features(program.query, leave_out=True) for program in found]
-            tags = [_tags(program, labels) for program in found]
+            features = [vocabulary.features(p.query, leave_out=True) for p in paced(found)]
+            tags = [_tags(program, labels) for program in paced(found)]
             model = fit_crf([f.crf for f in features], tags, 2 * len(labels) + 1, _PENALTY)
             crfs[family] = FamilyCrf(labels, model)
             inputs = (_with_family(f, family) for f in features)
-            examples[family] = list(zip(found, inputs, tags, strict=True))
+            examples[family] = list(paced(zip(found, inputs, tags, strict=True)))
 
     earlier = previous or TaggerWeights({})
     uses = Counter[str]()
@@ -128,7 +131,7 @@ def fit_taggers(
     tokens, allowed = [], np.zeros((len(columns), network.MAX_TAGS), bool)
     for number, (family, own) in enumerate(columns.items()):
         allowed[number, own] = True
-        for program, marks, right in examples[family]:
+        for program, marks, right in paced(examples[family]):
             ids = [words.setdefault(word, len(words)) for word in program.query.folded]
             tokens.append(network.Tokens(ids, marks, [own[tag] for tag in right], number))
     params = network.fit_network(tokens, embed(list(words)), allowed, earlier.params)

@@ -13,6 +13,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from grpo_jax.reuse.priority import paced
 from grpo_jax.reuse.steps import (
     Call,
     CallResult,
@@ -167,16 +168,16 @@ def learn_rewording(episodes: Iterable[Episode]) -> Rewording:
     """Returns the differences between calls that have repeatedly left the result unchanged."""
     exchanges = [
         (call, result)
-        for episode in episodes
+        for episode in paced(episodes)
         for step in episode.steps
         for call, result in zip(step.calls, step.results, strict=True)
         if not result.is_error
     ]
     by_result: dict[tuple[str, CallResult], dict[Any, Call]] = defaultdict(dict)
-    for call, result in exchanges:
+    for call, result in paced(exchanges):
         by_result[call.name, result][call.key] = call
     witnesses, shared = Counter[_Term](), Counter[_Term]()
-    for calls in (list(group.values()) for group in by_result.values()):
+    for calls in (list(group.values()) for group in paced(by_result.values())):
         terms = list(map(_terms, calls))
         # Calls with no word in common share only a result like "ok", which proves nothing.
         if len(calls) > 1 and (common := set.intersection(*terms)) and not _holds_code(calls):

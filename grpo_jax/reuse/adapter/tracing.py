@@ -33,6 +33,7 @@ from grpo_jax.reuse.adapter.templates import (
     is_code,
     learn_rewording,
 )
+from grpo_jax.reuse.priority import paced
 from grpo_jax.reuse.steps import (
     TOKEN,
     CallResult,
@@ -57,6 +58,7 @@ from grpo_jax.reuse.steps import (
 _MAX_CUE_TOKENS = 3
 
 _VALUE_IN_CODE = re.compile(rf"{LITERAL.pattern}|{whole(r'[0-9]+(?:[.][0-9]+)?')}")
+_MAY_START, _MAY_END = map(re.compile, whole("").split("(?:)"))
 
 _Piece = str | Span | Lookup
 
@@ -176,10 +178,8 @@ class _Tracer:
 
         Each remaining part is then looked for inside longer fields.
         """
-        known = [re.escape(value) for value in self._fields if value in text]
-        known += [f"(?i:{re.escape(value)})" for value in spans if value in text.casefold()]
-        known.sort(key=lambda pattern: -len(pattern.removeprefix("(?i:")))
-        parts = re.split(f"({whole('|'.join(known))})", text) if known else [text]
+        exact = [value for value in self._fields if value in text]
+        parts = _split(text, exact, [value for value in spans if value in text.casefold()])
         pieces: list[_Piece] = []
         for i, part in enumerate(parts):
             core = part.strip(" \n.,;:()[]\"'`")
@@ -266,6 +266,29 @@ class _Tracer:
         return Lookup(tuple(sorted(place for place, count in counts.items() if count == most)))
 
 
+def _split(text: str, exact: Sequence[str], any_case: Sequence[str]) -> list[str]:
+    """Splits text at whole values, the longest first, and keeps them as every second part."""
+    if not (exact or any_case):
+        return [text]
+    if any_case:
+        known = [*map(re.escape, exact), *(f"(?i:{re.escape(value)})" for value in any_case)]
+        known.sort(key=lambda pattern: -len(pattern.removeprefix("(?i:")))
+        return re.split(f"({whole('|'.join(known))})", text)
+    # The same without a new regex, whose compilation would cost more than all the tracing.
+    found = []
+    for rank, value in enumerate(sorted(exact, key=lambda value: -len(re.escape(value)))):
+        start = -1
+        while (start := text.find(value, start + 1)) >= 0:
+            if _MAY_START.match(text, start) and _MAY_END.match(text, start + len(value)):
+                found.append((start, rank, value))
+    parts, done = [], 0
+    for start, _, value in sorted(found):
+        if start >= done:
+            parts += [text[done:start], value]
+            done = start + len(value)
+    return [*parts, text[done:]]
+
+
 def _places_by_value(results: Sequence[CallResult]) -> dict[str, list[Place]]:
     places: dict[str, list[Place]] = defaultdict(list)
     rows = Counter[tuple[str, int, str]]()
@@ -338,14 +361,15 @@ def retrace(programs: Sequence[Program]) -> tuple[ValueRules, list[Program]]:
     Returns the rules, and the programs traced again wherever the rules could change them.
     """
     rewording = learn_rewording(program.episode for program in programs)
-    sources = Counter(source for program in programs for source in set(program.sources))
+    sources = Counter(source for program in paced(programs) for source in set(program.sources))
     value_rules = ValueRules(rewording, _learn_cues(programs), sources)
 
     def may_change(program: Program) -> bool:
         cued = any(value in value_rules.cues for value in program.untraced)
         return cued or bool(rewording.fillers) or bool(program.episode.steps)
 
-    return value_rules, [Program(p.episode, value_rules) if may_change(p) else p for p in programs]
+    traced = [Program(p.episode, value_rules) if may_change(p) else p for p in paced(programs)]
+    return value_rules, traced
 
 
 def _learn_cues(programs: Sequence[Program]) -> dict[tuple[str, str], frozenset[_Phrase]]:
@@ -362,7 +386,7 @@ def _learn_cues(programs: Sequence[Program]) -> dict[tuple[str, str], frozenset[
         callers = [program for program in programs if tool in program.called]
         seen = Counter[_Phrase]()
         together: dict[tuple[str, str], Counter[_Phrase]] = defaultdict(Counter)
-        for program in callers:
+        for program in paced(callers):
             phrases = set(_phrases(program))
             seen.update(phrases)
             for value in values.intersection(program.untraced):
@@ -393,7 +417,7 @@ class Spelling:
 
     def __init__(self, programs: Sequence[Program]) -> None:
         examples = defaultdict(list)
-        for program in programs:
+        for program in paced(programs):
             for target, said, written in program.spellings:
                 examples[target].append((said, written))
         self._cases: dict[str, Callable[[str], str]] = {}

@@ -17,6 +17,7 @@ from jaxtyping import Float
 from grpo_jax.reuse.adapter.linear import hashed
 from grpo_jax.reuse.adapter.tracing import Program
 from grpo_jax.reuse.adapter.wording import Embed, is_negation
+from grpo_jax.reuse.priority import paced
 from grpo_jax.reuse.steps import Query, Span
 
 _RIDGE = 0.5
@@ -26,6 +27,8 @@ _MAX_VALUE_TOKENS = 12
 WORDING = "O"  # The tag, and the role, of a token outside every value.
 # A role has a closed set of values if under this share of its uses are values seen only once.
 _MAX_NEW_SHARE = 0.05
+
+WordVectors = Float[np.ndarray, "words d"]
 
 
 class TokenFeatures(NamedTuple):
@@ -49,7 +52,7 @@ class _WordSimilarity:
             return
         columns = {role: column for column, role in enumerate(self._roles)}
         shares = np.zeros((len(words), len(self._roles)), np.float32)
-        for row, counts in zip(shares, words.values(), strict=True):
+        for row, counts in paced(zip(shares, words.values(), strict=True)):
             for role, count in counts.items():
                 row[columns[role]] = count / counts.total()
         vectors = embed(list(words))
@@ -60,13 +63,15 @@ class _WordSimilarity:
         # Known words get leave-one-out predictions, so that they look as new words will.
         leverage = (solved * vectors).sum(1, keepdims=True)
         guesses = (vectors @ self._weights - leverage * shares) / (1 - leverage)
-        self._known = dict(zip(words, map(self._describe, guesses), strict=True))
+        self._known = dict(zip(words, map(self._describe, paced(guesses)), strict=True))
 
-    def features(self, words: Sequence[str]) -> list[list[str]]:
+    def features(self, words: Sequence[str], vectors: WordVectors | None) -> list[list[str]]:
         """Returns, for each word, CRF features that name its likely roles."""
-        new = [word for word in words if word not in self._known] if self._known else []
-        guesses = self._embed(new) @ self._weights if new else ()
-        found = dict(zip(new, map(self._describe, guesses), strict=True))
+        rows = [i for i, word in enumerate(words) if word not in self._known] if self._known else []
+        new, found = [words[i] for i in rows], {}
+        if new:
+            guesses = (self._embed(new) if vectors is None else vectors[rows]) @ self._weights
+            found = dict(zip(new, map(self._describe, guesses), strict=True))
         return [self._known.get(word) or found.get(word, []) for word in words]
 
     def _describe(self, shares: Float[np.ndarray, " roles"]) -> list[str]:
@@ -96,7 +101,7 @@ class Vocabulary:
         self.values: dict[tuple[str, ...], Counter[str]] = defaultdict(Counter)
         self.words: dict[str, Counter[str]] = defaultdict(Counter)
         self._counted = {program.query.text: program for program in programs}
-        for program in self._counted.values():
+        for program in paced(self._counted.values()):
             values, words = _roles(program)
             for value, role in values:
                 self.values[value][role] += 1
@@ -109,11 +114,13 @@ class Vocabulary:
         self._closed_roles = {role for role in uses if singles[role] < _MAX_NEW_SHARE * uses[role]}
         self._word_similarity = _WordSimilarity(self.words, embed)
 
-    def features(self, query: Query, leave_out: bool = False) -> TokenFeatures:
+    def features(
+        self, query: Query, leave_out: bool = False, vectors: WordVectors | None = None
+    ) -> TokenFeatures:
         """Returns the features of each token of the query.
 
         Training sets `leave_out`, which takes the query itself out of the counts. It then looks as
-        a new query will.
+        a new query will. `vectors` are those of its tokens, if they have been embedded.
         """
         own_values, own_words = _roles(self._counted[query.text]) if leave_out else ((), ())
         tokens, size = query.folded, len(query.folded)
@@ -138,7 +145,7 @@ class Vocabulary:
         next_wording = ["$"] * size
         for i in reversed(range(size - 1)):
             next_wording[i] = tokens[i + 1] if is_wording[i + 1] else next_wording[i + 1]
-        word_similarity = self._word_similarity.features(tokens)
+        word_similarity = self._word_similarity.features(tokens, vectors)
         found, quotes, last_wording = TokenFeatures([], []), 0, "^"
         for i, token in enumerate(tokens):
             a, b, here, d, e = word[i : i + 5]

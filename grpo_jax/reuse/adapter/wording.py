@@ -17,6 +17,7 @@ import scipy.special
 from jaxtyping import Float
 
 from grpo_jax.reuse.adapter.linear import Linear, fit_classifier, hashed
+from grpo_jax.reuse.priority import paced
 from grpo_jax.reuse.steps import Query, is_hole
 
 Pattern = tuple[str, ...]  # A query's tokens, with holes for its values. See `Query.pattern`.
@@ -82,7 +83,7 @@ def harmless_words(groups: Sequence[Sequence[Pattern]]) -> frozenset[str]:
     """
     varying: set[str] = set()
     for patterns in groups:
-        found = [set(plain_words(pattern)) for pattern in patterns]
+        found = [set(plain_words(pattern)) for pattern in paced(patterns)]
         varying |= set.union(*found) - set.intersection(*found)
     return frozenset(word for word in varying if not is_decisive(word))
 
@@ -102,10 +103,10 @@ class Patterns:
     """
 
     def __init__(self, patterns: Sequence[Pattern]) -> None:
-        terms = list(map(_pattern_terms, patterns))
+        terms = list(map(_pattern_terms, paced(patterns)))
         self._counts = Counter(itertools.chain.from_iterable(terms))
         self._size = len(patterns)
-        self._vectors = list(map(self._unit, terms))
+        self._vectors = list(map(self._unit, paced(terms)))
         self._numbers = {term: number for number, term in enumerate(self._counts)}
         starts = np.cumsum([0, *map(len, self._vectors)])
         weights = [weight for vector in self._vectors for weight in vector.values()]
@@ -183,5 +184,5 @@ def fit_router(queries: Sequence[Query], families: Sequence[Family], embed: Embe
         return Router(list(numbers))
     vectors = _EMBEDDING_WEIGHT * embed([query.text for query in queries])
     targets = np.array([numbers[family] for family in families])
-    rows = list(map(_router_features, queries))
+    rows = list(map(_router_features, paced(queries)))
     return Router(list(numbers), fit_classifier(rows, vectors, targets, _ROUTER_PENALTY))

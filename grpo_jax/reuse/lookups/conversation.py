@@ -99,15 +99,17 @@ class OpenConversation:
             setattr(self, name, data[name])
         self.last = (data["last"][0], frozenset(data["last"][1]))
 
-    def choose(self, request: ChatRequest, policy: LookupPolicy, has_adapter: bool) -> Lookup:
+    def choose(
+        self, request: ChatRequest, policy: LookupPolicy, has_adapter: Callable[[], bool]
+    ) -> Lookup:
         """Returns the reads that reach the policy's threshold, and that no guard stops.
 
-        With `has_adapter`, the first turn of single requests is left to its stricter budget.
+        If it `has_adapter`, the first turn of single requests is left to its stricter budget.
         """
-        sketch, texts = sketch_of(self.marked(request.messages), request.tools)
-        speakers = [step.speaker for step in sketch.steps if step.speaker != "system"]
-        if speakers == ["user"] and has_adapter and not policy.has_dialogue:
+        roles = [message.role for message in request.messages if message.role != "system"]
+        if roles == ["user"] and not policy.has_dialogue and has_adapter():
             return _SINGLE_REQUEST
+        sketch, texts = sketch_of(self.marked(request.messages), request.tools)
         is_retry = self.last[0] == _request_key(request)
         again = self.last[1] if is_retry and self.retries < _MAX_RETRIES else frozenset()
         in_a_row, has_failed = _since_the_model(sketch)

@@ -40,6 +40,7 @@ from grpo_jax.reuse.lookups.candidates import (
     count_copies,
 )
 from grpo_jax.reuse.lookups.sketch import Read, Sketch
+from grpo_jax.reuse.priority import paced
 
 NOW, LATER, NEVER = range(3)
 
@@ -117,10 +118,10 @@ def fit_lookups(sketches: Sequence[Sketch], waste_budget: float, seed: int) -> L
     if len(set(groups)) < MIN_GROUPS and len(set(wordings)) >= _MIN_WORDINGS:
         groups = wordings
     folds = np.unique(groups, return_inverse=True)[1] % _FOLDS
-    counts, examples = list(map(count_copies, sketches)), list[_Example]()
+    counts, examples = list(map(count_copies, paced(sketches))), list[_Example]()
     for fold in range(_FOLDS):
         others = Sources.of(c for c, f in zip(counts, folds, strict=True) if f != fold)
-        for index in np.flatnonzero(folds == fold).tolist():
+        for index in paced(np.flatnonzero(folds == fold).tolist()):
             examples += _examples(sketches[index], others, index)
     if not any(example.outcome == NOW for example in examples):
         return None

@@ -11,7 +11,6 @@ Of the processes that share a store, the one that gets a partition's lock trains
 load the result.
 """
 
-import concurrent.futures
 import contextlib
 import logging
 import math
@@ -24,14 +23,13 @@ from typing import Any
 from grpo_jax import seeds
 from grpo_jax.memory.records import digest
 from grpo_jax.memory.store import Store
-from grpo_jax.reuse import AUDIT_RATE, WASTE_BUDGET
+from grpo_jax.reuse import AUDIT_RATE, WASTE_BUDGET, priority
 from grpo_jax.reuse.episodes import partition_key
 from grpo_jax.reuse.handover import Recent
 from grpo_jax.reuse.lookups import values
 from grpo_jax.reuse.lookups.conversation import Lookup, OpenConversation
 from grpo_jax.reuse.lookups.policy import LookupPolicy, fit_lookups
 from grpo_jax.reuse.lookups.sketch import Sketch, sketch_of
-from grpo_jax.reuse.prompt_values import PromptValues
 from grpo_jax.reuse.requests import ChatRequest
 from grpo_jax.types import Message, StoreUnavailable
 
@@ -131,7 +129,7 @@ class Lookups:
     ) -> None:
         self._store, self._waste_budget, self._audit_rate = store, waste_budget, audit_rate
         self._seed, self._name = seed, f"look-ups {_VERSION}, budget {float(waste_budget)}"
-        self._worker = concurrent.futures.ThreadPoolExecutor(1) if background else None
+        self._worker = priority.background_thread() if background else None
         self._lock = threading.RLock()
         self._partitions = Recent[_Partition](_MAX_PARTITIONS)
         self._conversations = Recent[OpenConversation](_MAX_OPEN)
@@ -139,7 +137,12 @@ class Lookups:
         self._jobs: dict[tuple[str, str], Callable[[], None]] = {}
         self._erasures, self._is_closed, self.trainings = store.erasures, False, 0
 
-    def propose(self, request: ChatRequest, conversation: str, has_adapter: bool = True) -> Lookup:
+    def propose(
+        self,
+        request: ChatRequest,
+        conversation: str,
+        has_adapter: Callable[[], bool] = lambda: True,
+    ) -> Lookup:
         """Returns the reads to make at this turn of a conversation, which is given by its id."""
         self.drop_forgotten()
         state = self._conversation(request, conversation)
@@ -331,7 +334,7 @@ class Lookups:
         erasures, partition.new_turns = self._store.erasures, 0
         if not (rows := self._store.sketches.read(scope)):
             return
-        sketches = [Sketch.from_json(data) for _, data in rows]
+        sketches = [Sketch.from_json(data) for _, data in priority.paced(rows)]
         turns = sum(map(_model_turns, sketches))
         trained_on = (rows[-1][0], len(rows), turns)
         partition.newest, partition.conversations, partition.turns = trained_on
@@ -373,5 +376,5 @@ def _model_turns(sketch: Sketch) -> int:
 def _scope(request: ChatRequest) -> str:
     """Returns the request's partition without its end user, for its present replayable tools."""
     context = {key: value for key, value in request.context.items() if key not in _PERSONAL}
-    partition = partition_key(context, PromptValues(request.messages), request.tools, request.model)
+    partition = partition_key(context, request.prompt, request.tools, request.model)
     return digest([_VERSION, partition, sorted(t.name for t in request.tools if t.replayable)])

@@ -27,10 +27,11 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 from jaxtyping import Array, Bool, Float, Int
-from scipy.special import gammaincinv
+from scipy.special import expit, gammaincinv
 
 from grpo_jax import seeds
 from grpo_jax.reuse.adapter import ACTIONS, Action, Adapter, Features, Neighbours, Novelty, Refusal
+from grpo_jax.reuse.priority import paced
 from grpo_jax.reuse.steps import Episode
 
 # Calibration.
@@ -273,7 +274,7 @@ class ReusePolicy:
 
     def chance(self, case: PolicyInput) -> float:
         """Returns the predicted probability that the proposal is right."""
-        return float(_chances(self.params, [case], 1)[0])
+        return float(_chances(self.params, [case])[0])
 
     def threshold(self, case: PolicyInput) -> float:
         """Returns the minimum chance at which the proposal is served."""
@@ -306,11 +307,12 @@ def fit_policy(
     right = np.zeros(size, bool)
     right[: len(outcomes)] = [outcome.right for outcome in outcomes]
     seen = (folds != np.arange(_FOLDS)[:, None]) & (np.arange(size) < len(outcomes))
-    params = _train(jax.random.key(seeds.derive("reuse policy", seed) % 2**31), inputs, right, seen)
+    key = jax.random.key(seeds.derive("reuse policy", seed) % 2**31)
+    params = jax.device_get(_train(key, inputs, right, seen))
 
     def scored(cases: Sequence[PolicyInput]) -> _Scored:
         return _Scored(
-            _chances(params, cases, _padded(len(cases))),
+            _chances(params, cases),
             np.array([case.query for case in cases], np.int64),
             np.array([case.features.is_answer for case in cases], bool),
             np.array([case.features.novelty for case in cases], int),
@@ -331,20 +333,20 @@ def _padded(count: int) -> int:
 def _arrays(cases: Sequence[PolicyInput], size: int) -> tuple[np.ndarray, np.ndarray]:
     inputs = np.zeros((size, len(Features._fields) + len(ACTIONS)), np.float32)
     folds = np.zeros(size, np.int32)
-    for i, case in enumerate(cases):
+    for i, case in enumerate(paced(cases)):
         inputs[i] = *case.features, *(case.action == action for action in ACTIONS)
         folds[i] = case.query % _FOLDS
     return inputs, folds
 
 
-def _chances(params: Any, cases: Sequence[PolicyInput], size: int) -> Float[np.ndarray, " n"]:
-    return np.asarray(_predict(params, *_arrays(cases, size)), np.float64)[: len(cases)]
-
-
-@jax.jit
-def _predict(params: Any, inputs: Float[Array, "n f"], folds: Array) -> Float[Array, " n"]:
-    logits = jnp.asarray(jax.vmap(_Network().apply, (0, None))(params, inputs))
-    return jax.nn.sigmoid(jnp.take_along_axis(logits, folds[None], 0)[0])
+def _chances(params: Any, cases: Sequence[PolicyInput]) -> Float[np.ndarray, " n"]:
+    """Applies each case's `_Network` in NumPy, so that a request never waits for XLA."""
+    inputs, folds = _arrays(cases, len(cases))
+    inner, out = (params["params"][name] for name in ("Dense_0", "Dense_1"))
+    hidden = np.tanh(inputs @ inner["kernel"] + inner["bias"][:, None])
+    logits = hidden @ out["kernel"][:, :_WIDTH] + inputs @ out["kernel"][:, _WIDTH:]
+    logits = logits[folds, np.arange(len(cases)), 0] + out["bias"][folds, 0]
+    return expit(logits).astype(np.float64)
 
 
 @jax.jit

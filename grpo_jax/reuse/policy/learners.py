@@ -13,6 +13,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from grpo_jax import seeds
+from grpo_jax.reuse import priority
 from grpo_jax.reuse.adapter import Adapter, Neighbours, Weights
 from grpo_jax.reuse.adapter.tracing import Program
 from grpo_jax.reuse.corpus import Corpus, Trusted
@@ -78,6 +79,7 @@ class PartitionLearner:
       corpus: the traced episodes.
       restored: is set once `restore` has ended. No `update` may run before that.
       awaits_other: says that training is due, and that another process is at it.
+      updated: when its latest update in the background began, by `time.monotonic`.
     """
 
     def __init__(
@@ -86,7 +88,6 @@ class PartitionLearner:
         schemas: Schemas,
         fit: Callable[..., ReusePolicy],
         error_budget: float,
-        yield_to_requests: Callable[[], None],
     ) -> None:
         self.trusted, self.schemas = trusted, schemas
         self.store, self.partition = trusted.store, trusted.partition
@@ -94,15 +95,14 @@ class PartitionLearner:
         self.traffic = collections.deque[PolicyInput](maxlen=_MAX_TRAFFIC)
         self.drift, self.drifts = Drift(), 0
         self.branches_to_audit: set[int] = set()
-        self.precedents = Precedents(trusted, schemas)
-        self._search = functools.partial(trusted.nearest, k=_NEIGHBOURS)
-        self._yield_to_requests = yield_to_requests
         self._fit, self.corpus = fit, Corpus(trusted, schemas)
+        self.precedents = Precedents(trusted, schemas, self.corpus.trace)
+        self._search = functools.partial(trusted.nearest, k=_NEIGHBOURS)
         self.restored, self._error_budget = threading.Event(), error_budget
         self._trained_on: list[str] = []  # The ids of the examples at the last training.
         self._unlabelled: list[str] = []  # Those that have been read, and await their labels.
         self._outcomes: dict[str, list[Outcome]] = {}
-        state, self.awaits_other = self.store.state, False
+        state, self.awaits_other, self.updated = self.store.state, False, 0.0
         self._erasures, self._position, self._trainings = state.erasures, -1, -1  # At last update.
         self._number = 0  # That of the latest saved training that it has seen.
         self._failures_after = state.position
@@ -174,8 +174,8 @@ class PartitionLearner:
             raise
 
     def _read_new(self) -> None:
-        self.precedents.read_all(self._yield_to_requests)
-        new = [*self._unlabelled, *self.corpus.read_new(self._yield_to_requests)]
+        self.precedents.read_all()
+        new = [*self._unlabelled, *self.corpus.read_new()]
         new, self._unlabelled = [id for id in new if id in self.corpus.examples], []
         self._num_new += len(new)
         if self.learned and len(new) <= len(self._trained_on) / 2:
@@ -206,11 +206,9 @@ class PartitionLearner:
 
     def _take_up(self, training: saved.Training) -> None:
         """Serves from a training that was saved, and goes on learning from where that ended."""
-        # A request that waits for the first one must not be kept waiting by the gate.
-        pause = self._yield_to_requests if self.restored.is_set() else lambda: None
-        self.precedents.read_all(pause)
+        self.precedents.read_all()
         self.corpus.prune()
-        self._unlabelled += self.corpus.read_new(pause)
+        self._unlabelled += self.corpus.read_new()
         known = set(training.examples)
         if not (programs := {id: p for id, p in self.corpus.programs().items() if id in known}):
             return
@@ -281,7 +279,7 @@ class PartitionLearner:
 
     def _label(self, id: str, adapter: Adapter) -> None:
         """Labels an episode's turns, except those that memory wrote or could have replayed."""
-        self._yield_to_requests()
+        priority.give_way()
         self._outcomes[id] = self._outcomes_of(id, adapter)
 
     def _outcomes_of(self, id: str, adapter: Adapter) -> list[Outcome]:

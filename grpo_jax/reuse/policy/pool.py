@@ -1,7 +1,6 @@
 """Holds the learners of the partitions in use, and updates them in a background thread."""
 
 import collections
-import concurrent.futures
 import contextlib
 import logging
 import threading
@@ -9,51 +8,22 @@ import time
 from collections.abc import Callable, Iterator
 
 from grpo_jax.memory.store import Store
+from grpo_jax.reuse import priority
 from grpo_jax.reuse.adapter.vocabulary import word_shape
 from grpo_jax.reuse.corpus import Trusted
 from grpo_jax.reuse.episodes import Schemas
-from grpo_jax.reuse.policy import (
-    ReusePolicy,
-)
+from grpo_jax.reuse.policy import ReusePolicy
 from grpo_jax.reuse.policy.learners import PartitionLearner
 from grpo_jax.reuse.steps import read_fields, read_query
 from grpo_jax.types import StoreUnavailable
 
-_MAX_WAIT_SECONDS = 0.02  # So that learning goes on under any load.
+_REST_SECONDS = 0.5  # Between a learner's updates, so that each reads many entries at once.
 _MAX_RESTORE_SECONDS = 3  # How long a request waits while another restores its partition.
 _POLL_SECONDS = 0.1
 _MAX_LEARNERS = 4096
 _MAX_EXAMPLES = 200_000  # Summed over all learners.
 
 _log = logging.getLogger(__name__)
-
-
-class PriorityGate:
-    """Makes background learning pause while requests are being decided.
-
-    Neither the GIL nor the store's lock is fair. A loop of short queries takes both back before a
-    waiting thread has woken, and can keep that thread waiting for a fifth of a second.
-    """
-
-    def __init__(self) -> None:
-        self._changed, self._deciding = threading.Condition(), 0
-
-    @contextlib.contextmanager
-    def taken(self) -> Iterator[None]:
-        """Marks a request as being decided for the length of the block."""
-        with self._changed:
-            self._deciding += 1
-        try:
-            yield
-        finally:
-            with self._changed:
-                self._deciding -= 1
-                self._changed.notify_all()
-
-    def yield_to_requests(self) -> None:
-        """Waits, for a short time at most, until no request is being decided."""
-        with self._changed:
-            self._changed.wait_for(lambda: not self._deciding, _MAX_WAIT_SECONDS)
 
 
 class LearnerPool:
@@ -67,12 +37,13 @@ class LearnerPool:
         self, store: Store, fit: Callable[..., ReusePolicy], error_budget: float, background: bool
     ) -> None:
         self._store, self._fit, self._error_budget = store, fit, error_budget
-        self._worker = concurrent.futures.ThreadPoolExecutor(1) if background else None
+        self._worker = priority.background_thread() if background else None
         self._lock = threading.RLock()
         self._queued: set[PartitionLearner] = set()
         self._by_key = collections.OrderedDict[tuple[object, ...], PartitionLearner]()
         self._is_closed = False
-        self.trainings, self.gate = 0, PriorityGate()
+        self._is_awaited = threading.Event()  # While it is set, no learner rests.
+        self.trainings = 0
 
     def __iter__(self) -> Iterator[PartitionLearner]:
         with self._lock:
@@ -89,7 +60,7 @@ class LearnerPool:
                 self._make_room()
                 trusted = Trusted(self._store, partition, unrated)
                 self._by_key[key] = PartitionLearner(
-                    trusted, schemas, self._fit, self._error_budget, self.gate.yield_to_requests
+                    trusted, schemas, self._fit, self._error_budget
                 )
             self._by_key.move_to_end(key)
             learner = self._by_key[key]
@@ -126,11 +97,13 @@ class LearnerPool:
     def wait(self) -> None:
         """Returns once every learner is up to date with the store, whichever process trains it."""
         while True:
+            self._is_awaited.set()
             for learner in self:
                 learner.restored.wait()
                 self._schedule(learner)
             if self._worker:
                 self._worker.submit(int).result()  # It runs after all that is queued.
+            self._is_awaited.clear()
             if not any(learner.awaits_other for learner in self):
                 return
             time.sleep(_POLL_SECONDS)
@@ -138,6 +111,7 @@ class LearnerPool:
     def close(self, wait: bool) -> None:
         """Cancels the queued updates. With `wait`, it waits for the one under way."""
         self._is_closed = True
+        self._is_awaited.set()
         if self._worker:
             self._worker.shutdown(wait, cancel_futures=True)
 
@@ -156,6 +130,8 @@ class LearnerPool:
 
     def _schedule(self, learner: PartitionLearner) -> None:
         def update() -> None:
+            self._is_awaited.wait(learner.updated + _REST_SECONDS - time.monotonic())
+            learner.updated = time.monotonic()
             with self._lock:
                 self._queued.discard(learner)
             try:

@@ -10,7 +10,6 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import jax
 import numpy as np
 
 from grpo_jax.memory.records import digest
@@ -21,6 +20,7 @@ from grpo_jax.reuse.adapter.wording import Router
 from grpo_jax.reuse.corpus import Trusted
 from grpo_jax.reuse.episodes import Schemas
 from grpo_jax.reuse.policy import Outcome, PolicyInput, ReusePolicy, Thresholds
+from grpo_jax.reuse.priority import paced
 
 _VERSION = 1  # Raise it when a feature or a network changes, so that older weights are not used.
 
@@ -113,8 +113,8 @@ def _training(data: Mapping[str, Any]) -> Training:
     for id, labels in data["outcomes"].items():
         outcomes[id] = [Outcome(**vars(cases.pop()), right=right) for right in labels]
     return Training(
-        weights=Weights(router, TaggerWeights(crfs, roles, jax.device_put(network))),
-        policy=ReusePolicy(jax.device_put(params), Thresholds(*thresholds), max_novelty),
+        weights=Weights(router, TaggerWeights(crfs, roles, network)),
+        policy=ReusePolicy(params, Thresholds(*thresholds), max_novelty),
         outcomes=outcomes,
         traffic=_cases(data["traffic"]),
         **{name: data[name] for name in _PLAIN},
@@ -131,4 +131,7 @@ def _columns(cases: Sequence[PolicyInput]) -> list[np.ndarray]:
 
 def _cases(columns: Sequence[np.ndarray]) -> list[PolicyInput]:
     rows = zip(*(column.tolist() for column in columns), strict=True)
-    return [PolicyInput(query, ACTIONS[action], Features(*found)) for query, action, found in rows]
+    return [
+        PolicyInput(query, ACTIONS[action], Features(*found))
+        for query, action, found in paced(rows)
+    ]

@@ -1,0 +1,16 @@
+import re
+
+from hypothesis import given
+from hypothesis import strategies as st
+
+from grpo_jax.reuse.adapter import tracing
+from grpo_jax.reuse.steps import whole
+
+PIECES = st.text("ab1 .,", min_size=1, max_size=3)
+
+
+@given(st.lists(PIECES, min_size=1, max_size=4, unique=True), st.data())
+def test_text_is_split_at_whole_values_as_a_regex_would(values, data):
+    text = "".join(data.draw(st.lists(st.sampled_from(values) | PIECES, max_size=8)))
+    pattern = "|".join(sorted(map(re.escape, values), key=len, reverse=True))
+    assert tracing._split(text, values, []) == re.split(f"({whole(pattern)})", text)
