@@ -85,24 +85,27 @@ class Held:
         while ids := self.oldest(kind, cutoff, _PAGE):
             self.delete(ids)
 
-    def forget(self, notice: Notice) -> None:
+    def forget(self, notice: Notice) -> set[str]:
         """Deletes all the text of each episode that a forget covers, and every decision.
 
         A decision has only the start of its query, in which a search could miss a name. Call
         this after the notice is stored, so that a text is either refused by `put` or found here.
+        Returns the ids of those episodes.
         """
         if self._is_server:  # This waits for the writes that began before the notice.
             with self._database.transaction(in_turn=False):
                 self._run("LOCK TABLE held IN SHARE MODE")
         self._run("DELETE FROM held WHERE kind = ?", DECISIONS)
-        after = ""
+        after, episodes = "", set[str]()
         while page := self._select("id > ? ORDER BY id LIMIT ?", after, _PAGE):
             covered = (
                 text for text in page if notice.covers(text.data, text.partition, text.entries)
             )
             if owners := sorted({text.owner for text in covered}):
                 self._run("DELETE FROM held WHERE owner IN ?", owners)
+                episodes.update(owners)
             after = page[-1].id
+        return episodes
 
     def expiry(self, cutoff: float) -> Statement:
         """Returns the statement that deletes all the text from before `cutoff`."""

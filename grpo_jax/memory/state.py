@@ -42,6 +42,11 @@ class StateReader:
         self.latest = State(*database.run(_READ)[0])
 
     @property
+    def is_open(self) -> bool:
+        """Returns whether this thread is in a block of `read_once`."""
+        return self._view.is_open
+
+    @property
     def is_fresh(self) -> bool:
         """Returns whether this thread is in a block of `read_once`, and has read the state."""
         return self._view.is_fresh

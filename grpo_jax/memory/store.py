@@ -15,6 +15,7 @@ from typing import Any
 
 import numpy as np
 
+from grpo_jax.memory import ledger
 from grpo_jax.memory.database import PAGE, Database, Statement, pages_of
 from grpo_jax.memory.embedders import DEFAULT_EMBEDDER, Embedder, load_embedder
 from grpo_jax.memory.forgetting import Forgotten, Notice, Phrase, WasForgotten
@@ -73,7 +74,7 @@ class Store:
         for name, limit in (("max_entries", max_entries), ("max_age_days", max_age_days)):
             if limit is not None and not limit > 0:
                 raise InputError(f"{name} must be above 0, not {limit}.")
-        place = locate(path)
+        place = self._place = locate(path)
         self.file = place if isinstance(place, Path) else None
         self._embedder = load_embedder(embedder) if isinstance(embedder, str) else embedder
         wanted = self._embedder and self._embedder.name
@@ -142,7 +143,7 @@ class Store:
 
     def forgotten_since(self, since: int) -> Forgotten:
         """Returns the forgets that came after `forgets` had the value `since`."""
-        if self._states.is_fresh and since >= self._states.latest.forgets:
+        if self._states.is_open and since >= self.forgets:
             return Forgotten(since, [])
         sql = "SELECT number, notice FROM forgets WHERE number > ? ORDER BY number"
         rows = self._run(sql, since)
@@ -325,6 +326,7 @@ class Store:
         """Erases the entries that meet every condition given, and returns how many there were.
 
         They leave the tables' files, with their vectors, their sketches and all trained models.
+        The proxy's ledger loses its digests of their conversations' messages.
         Other processes learn of it through `forgotten_since`, even if no entry matched.
         """
         notice = _notice(ids, containing, partition)
@@ -332,8 +334,9 @@ class Store:
         with self.database.transaction():
             first = self._add_notice(notice)
         with self.database.patiently():
-            self.held.forget(notice)
+            episodes = self.held.forget(notice)
         chosen = [entry.id for entry in self._covered(notice)]
+        has_left_ledger = ledger.forget(self._place, episodes, chosen, self.kinds_of)
         with self.database.patiently(), self.database.transaction():
             count = self._retention.delete("id", chosen)
             is_whole = ids is None and containing is None
@@ -342,7 +345,7 @@ class Store:
             self._add_notice(notice)
             self._run("DELETE FROM forgets WHERE number = ?", first)
         self._blank_old_notices()
-        if not self.database.erase():
+        if not (self.database.erase() and has_left_ledger):
             raise InputError(
                 f"The entries are gone, but their text stays in {self.database.name} while another"
                 " program reads it. Close that program, and forget again."

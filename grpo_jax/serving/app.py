@@ -46,6 +46,8 @@ _FEEDBACK = re.compile(r"(/openai)?(/v1)?(/deployments/[^/]+)?/feedback")  # As 
 _GRACE_SECONDS = 20
 _KEEP_ALIVE_SECONDS = 75  # Longer than clients keep a connection, so none is closed under one.
 _SWITCH_SECONDS = 0.0005  # At Python's 5 ms, each step of a request would wait behind training.
+# Eigen multiplies one query's few rows a third faster than YNNPACK, which is XLA's default.
+_SMALL_PRODUCTS = "--xla_cpu_experimental_ynn_fusion_type="
 _FULL_COLLECTION_SECONDS, _FULL_COLLECTION_GROWTH = 900, 1.25
 
 _log = logging.getLogger(__name__)
@@ -94,8 +96,6 @@ def build_app(
         body = refused.body_for(request.url.path, request.headers.items())
         return JSONResponse(body, refused.status, login | {"x-reuse-reason": "refused"})
 
-    @app.api_route("/v1/{_:path}", methods=_METHODS)
-    @app.api_route("/openai/{_:path}", methods=_METHODS)
     async def v1(request: Request) -> Response:
         headers, scope = admitted(request), request.scope
         path, query = (scope[part].decode("latin-1") for part in ("raw_path", "query_string"))
@@ -118,6 +118,9 @@ def build_app(
             fields["model"] = urllib.parse.unquote(incoming.deployment.rpartition("/")[2])
         return Relay(proxy.complete(wire, tenant, incoming, fields or {}))
 
+    for prefix in ("/v1", "/openai"):  # As plain routes, which skip FastAPI's work on arguments.
+        app.add_route(f"{prefix}/{{_:path}}", v1, _METHODS)
+
     @app.get("/healthz")
     async def health() -> Response:
         return JSONResponse({"status": "ok"})
@@ -125,7 +128,7 @@ def build_app(
     @app.get("/readyz")
     async def readiness() -> Response:
         try:
-            await service.ledger_workers.run(service.ledger.rollout)
+            await service.ledger_workers.run(service.check_databases)
         except Exception:
             return JSONResponse({"status": "The database is down or slow."}, 503)
         return JSONResponse({"status": "ok"})
@@ -186,6 +189,8 @@ def prepare_process(has_model: bool) -> None:
     if not has_model:
         os.environ.setdefault("PJRT_NPROC", "1")
         os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
+        if jax.__version__.startswith("0.10."):  # XLA aborts on a flag that it does not know.
+            os.environ["XLA_FLAGS"] = f"{_SMALL_PRODUCTS} {os.environ.get('XLA_FLAGS', '')}"
     sys.setswitchinterval(_SWITCH_SECONDS)
     threadpoolctl.threadpool_limits(1, "blas")  # Its idle threads spin.
     jax.config.update("jax_cpu_enable_async_dispatch", False)

@@ -14,6 +14,7 @@ from collections.abc import Coroutine
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from grpo_jax.memory.ledger import FORGOTTEN
 from grpo_jax.memory.records import digest
 from grpo_jax.reuse.conversations import Conversations, next_round
 from grpo_jax.reuse.engine import Reuse
@@ -32,7 +33,6 @@ _MAX_IN_RAM = 5000  # Replies, to follow conversations by while the database fai
 _MAX_CLAIMS = 8  # Tries at a link, which requests that are alike may take at the same moment.
 _TICK = 1e-6
 _FAILED = "memory_failed"
-_FORGOTTEN = "forgotten"  # In a receipt, in place of an entry's id. No store has such an entry.
 
 _log = logging.getLogger(__name__)
 
@@ -108,6 +108,10 @@ class Episodes:
         self._unanswered = Recent[None](_MAX_IN_RAM)  # The ids of rounds that it has left open.
         self._tasks: set[asyncio.Task[None]] = set()
 
+    def use(self, reuse: Reuse, ledger: Ledger) -> None:
+        """Goes on with another engine and ledger, to which the backlog is then written too."""
+        self._reuse, self._ledger = reuse, ledger
+
     async def begin(self, tenant: str, thread: Thread, conversation_id: str) -> OpenTurn:
         """Returns a request's place in its conversation."""
         backlog = self.backlog
@@ -154,8 +158,9 @@ class Episodes:
         """
         digests = self._in_ram.note_reply(turn.thread, turn.round, reply) if reply else None
         whole = exchange.reply if exchange else None
+        alias = claim and alias_of(turn.tenant, claim)
         write = functools.partial(
-            self._write, turn, replace(turn.round), digests, exchange, whole, to_judge
+            self._write, turn, replace(turn.round), digests, exchange, whole, to_judge, alias
         )
         if claim:
             return await self.claim(turn, claim, write)
@@ -167,8 +172,9 @@ class Episodes:
         alias, is_new = alias_of(turn.tenant, id), []
 
         def claim() -> None:
-            is_new.append(self._ledger.claim(alias, turn.round.id))
-            turn.aliases += [alias] * is_new[-1]
+            if alias not in turn.aliases and self._ledger.claim(alias, turn.round.id):
+                turn.aliases.append(alias)
+            is_new.append(alias in turn.aliases)
 
         await self._run(turn, *first, claim, alias=alias)
         return is_new[0] if is_new else not may_repeat(id)
@@ -210,16 +216,17 @@ class Episodes:
 
     def _place(self, tenant: str, thread: Thread, conversation_id: str) -> OpenTurn:
         ledger = self._ledger
-        by_key = ledger.links(thread.replies)
+        by_key, stored = ledger.links(thread.replies), None
         for _ in range(_MAX_CLAIMS):
             link, reply = find_link(thread, by_key) or (None, None)
             if not (link and reply) or link.next is not None:
                 break
-            link.next, is_ours = ledger.go_on_from(link.round, reply.next)
+            is_ours, found = ledger.go_on_from(tenant, link, reply.next)
             if is_ours:
+                stored = found
                 break
         id, branch = (link.episode, link.round.branch) if link else (thread.episode, "")
-        if not (id and (stored := ledger.episode(tenant, id, branch))):
+        if not (id and (stored := stored or ledger.episode(tenant, id, branch))):
             turn = OpenTurn(tenant, thread, next_round(thread, None, None, None))
             if conversation_id and ledger.find(
                 [alias_of(tenant, ["conversation", conversation_id])]
@@ -248,6 +255,7 @@ class Episodes:
         exchange: Exchange | None,
         whole: Message | None,
         to_judge: bool,
+        claim: str,
     ) -> None:
         """Writes a turn's draft, and then its round as it was at that moment."""
         episode, store = round.episode, self._reuse.store
@@ -261,11 +269,15 @@ class Episodes:
         while True:
             if exchange and entry:
                 drafts.write(store, turn.round.id, entry, episode, (exchange.request, whole))
-            id = _FORGOTTEN if episode.is_forgotten else entry.id if entry else turn.earlier
+            id = FORGOTTEN if episode.is_forgotten else entry.id if entry else turn.earlier
             receipt = _receipt_of(round, turn, id)
             state = (0.0 if turn.is_lost else turn.began, json.dumps(episode.to_json()))
             awaits = due if to_judge and entry and not episode.is_forgotten else None
-            if self._ledger.add(receipt, turn.seen, state, turn.aliases, awaits, reply, is_new):
+            is_added, is_claimed = self._ledger.add(
+                receipt, turn.seen, state, turn.aliases, awaits, reply, is_new, claim
+            )
+            if is_added:
+                turn.aliases += [claim] * is_claimed
                 break
             if not is_new:  # The conversation has gone on, and this would add nothing to it.
                 return
@@ -279,9 +291,13 @@ class Episodes:
         reuse, request = self._reuse, exchange.request
         if exchange.episode.is_forgotten:
             return None
+        if exchange.decision.code == _FAILED and reuse.rollout == "off":  # It may have been then.
+            return None
         try:
             ended = request.ended_by(reply)
-            entry = to_entry(ended, request.context, request.model, None, reuse.redact)
+            entry = to_entry(
+                ended, request.context, request.model, None, reuse.redact, request.prompt
+            )
         except Exception as error:  # The redaction has failed, and would again.
             _log.warning("A turn could not be stored: %r", error)
             return None

@@ -2,6 +2,7 @@
 
 A conversation has a row in `episodes`, each of its rounds a receipt, and each reply a link. An
 alias leads from a completion's id, or the caller's name for a conversation, to a receipt.
+`memory.ledger` has the tables.
 """
 
 import itertools
@@ -11,66 +12,14 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from grpo_jax.memory.database import Database, Format, Statement
-from grpo_jax.memory.location import locate
+from grpo_jax.memory.database import Statement
+from grpo_jax.memory.ledger import FORGOTTEN, KEYS, forgotten_link, forgotten_state, open_ledger
 from grpo_jax.reuse import Mode, Rollout, read_rollout
 from grpo_jax.reuse.links import MAX_ALIKE, Likeness, Link, ReplyDigests
 
 _MAX_ROWS = 1_000_000  # Of receipts, of links, and of verdicts.
 _MAX_ROUNDS = 1000  # That one rating covers.
 _TRIMMED_AT_ONCE = 1000
-_KEYS = ("exact", "same_question", "alone")  # The columns for `ReplyDigests.keys`.
-_COLUMNS_SINCE_FORMAT_1 = (
-    *("asked TEXT NOT NULL DEFAULT ''", "previous TEXT"),
-    *("replied REAL NOT NULL DEFAULT 0", "is_rated INTEGER NOT NULL DEFAULT 0"),
-)
-_TABLES_SINCE_FORMAT_1 = (
-    "CREATE INDEX receipts_by_episode ON receipts (episode)",
-    """CREATE TABLE episodes (
-        id TEXT PRIMARY KEY,
-        position INTEGER NOT NULL, -- Of the receipt of its latest request.
-        touched REAL NOT NULL, -- When that request began.
-        state TEXT NOT NULL -- An `EpisodeState` as JSON.
-    )""",
-    """CREATE TABLE links (
-        position INTEGER PRIMARY KEY, exact TEXT NOT NULL, same_question TEXT NOT NULL, alone TEXT,
-        branch TEXT NOT NULL, episode TEXT NOT NULL, is_later INTEGER NOT NULL,
-        likeness TEXT NOT NULL, next TEXT
-    )""",
-    *(f"CREATE INDEX links_by_{key} ON links ({key}, position)" for key in _KEYS),
-    """CREATE TABLE verdicts (
-        position INTEGER PRIMARY KEY, mark TEXT NOT NULL UNIQUE, time REAL NOT NULL
-    )""",
-)
-_FORMAT = Format(
-    "proxy's ledger",
-    version=2,
-    schema=(
-        f"""CREATE TABLE receipts (
-            position INTEGER PRIMARY KEY, branch TEXT NOT NULL UNIQUE, episode TEXT NOT NULL,
-            tenant TEXT NOT NULL, entry TEXT, mode TEXT NOT NULL, tool_choice TEXT,
-            is_answered INTEGER NOT NULL, awaits_judge_since REAL,
-            {", ".join(_COLUMNS_SINCE_FORMAT_1)}
-        )""",
-        "CREATE INDEX unjudged ON receipts (awaits_judge_since) WHERE awaits_judge_since > 0",
-        "CREATE TABLE aliases (alias TEXT PRIMARY KEY, position INTEGER NOT NULL) WITHOUT ROWID",
-        "CREATE INDEX aliases_by_age ON aliases (position)",
-        """CREATE TABLE tallies (
-            tenant TEXT, mode TEXT, name TEXT, amount REAL NOT NULL,
-            PRIMARY KEY (tenant, mode, name)
-        )""",
-        "CREATE TABLE state (rollout TEXT NOT NULL)",
-        "INSERT INTO state VALUES ('100')",
-        *_TABLES_SINCE_FORMAT_1,
-    ),
-    probe="SELECT rollout FROM state",
-    migrations={
-        1: (
-            *(f"ALTER TABLE receipts ADD COLUMN {column}" for column in _COLUMNS_SINCE_FORMAT_1),
-            *_TABLES_SINCE_FORMAT_1,
-        )
-    },
-)
 
 
 class Receipt(NamedTuple):
@@ -122,21 +71,22 @@ _ADD_EPISODE = f"""INSERT INTO episodes SELECT episode, position, ?, ? {_IF_ADDE
     WHERE episodes.touched <= excluded.touched"""
 _ADD_ALIAS = f"""INSERT INTO aliases SELECT ?, position {_IF_ADDED}
     ON CONFLICT (alias) DO UPDATE SET position = excluded.position"""
-_ADD_LINK = f"""INSERT INTO links ({", ".join(_KEYS)}, is_later, likeness, branch, episode)
+_CLAIM_ALIAS = (
+    f"INSERT INTO aliases SELECT ?, position {_IF_ADDED} ON CONFLICT DO NOTHING RETURNING 1"
+)
+_ADD_LINK = f"""INSERT INTO links ({", ".join(KEYS)}, is_later, likeness, branch, episode)
     SELECT ?, ?, ?, ?, ?, branch, episode {_IF_ADDED}"""
 _UNLESS_LINKED = "AND NOT EXISTS (SELECT 1 FROM links WHERE exact = ? AND branch = receipts.branch)"
+_READ_EPISODE = f"""SELECT 0, state, touched, {_RECEIPT}
+    FROM episodes JOIN receipts USING (position) WHERE id = ? AND tenant = ? UNION ALL
+    SELECT 1, NULL, NULL, {_RECEIPT} FROM receipts WHERE branch = ? AND tenant = ?"""
 
 
 class Ledger:
-    """Reads and writes the ledger of a store, which keeps the latest million receipts.
-
-    It is the file `memory.ledger.sqlite` beside an SQLite store, or a schema beside PostgreSQL's.
-    """
+    """Reads and writes the ledger of a store, which keeps the latest million receipts."""
 
     def __init__(self, store: str | Path, create: bool = True) -> None:
-        if isinstance(place := locate(store), Path):
-            place = place.with_suffix(".ledger.sqlite")
-        self.database = Database(place, _FORMAT, create=create)
+        self.database = open_ledger(store, create)
         self._run = self.database.run
 
     def add(
@@ -148,15 +98,19 @@ class Ledger:
         awaits_judge_since: float | None,
         reply: ReplyDigests | None,
         is_new: bool,
-    ) -> bool:
-        """Stores a turn in one round trip, and returns whether it did.
+        claim: str = "",
+    ) -> tuple[bool, bool]:
+        """Stores a turn in one round trip. Returns whether it did, and whether it got `claim`.
 
         Args:
           seen: `Receipt.replied` as the request knew it. If the round has had another reply since,
             nothing is stored.
           episode: when the request began, and the state that it leaves.
           is_new: says that the reply cannot have a link yet.
+          claim: an alias that should lead to the round, unless it is taken.
         """
+        if is_forgotten := receipt.entry == FORGOTTEN:
+            receipt, episode = receipt._replace(asked=""), (episode[0], forgotten_state(episode[1]))
         added = (receipt.branch, receipt.replied)
         statements: list[Statement] = [
             (_ADD_RECEIPT, *receipt, awaits_judge_since, seen),
@@ -164,11 +118,14 @@ class Ledger:
             *((_ADD_ALIAS, alias, *added) for alias in sorted(aliases)),
         ]
         if reply:
-            keys = (*reply.keys, None)[: len(_KEYS)]
-            link = (*keys, bool(receipt.previous), " ".join(reply.likeness), *added)
+            keys, likeness = [*reply.keys, None][: len(KEYS)], " ".join(reply.likeness)
+            if is_forgotten:
+                keys, likeness = forgotten_link(keys, likeness)
+            link = (*keys, bool(receipt.previous), likeness, *added)
             again = (f"{_ADD_LINK} {_UNLESS_LINKED}", *link, keys[0])
             statements.append((_ADD_LINK, *link) if is_new else again)
-        return bool(self.database.batch(*statements)[0])
+        rows = self.database.batch(*statements, *[(_CLAIM_ALIAS, claim, *added)] * bool(claim))
+        return bool(rows[0]), bool(claim and rows[-1])
 
     def claim(self, alias: str, branch: str) -> bool:
         """Makes an alias lead to a round, unless it is taken. Returns whether it did."""
@@ -177,9 +134,7 @@ class Ledger:
 
     def links(self, replies: Sequence[ReplyDigests]) -> dict[str, list[Link[LinkRow]]]:
         """Returns the latest links under each key of these replies, oldest first."""
-        if not (
-            keys := dict.fromkeys(p for r in replies for p in zip(_KEYS, r.keys, strict=False))
-        ):
+        if not (keys := dict.fromkeys(p for r in replies for p in zip(KEYS, r.keys, strict=False))):
             return {}
         select = "SELECT position, {0}, branch, episode, is_later, likeness, next FROM links"
         select += f" WHERE {{0}} = ? ORDER BY position DESC LIMIT {MAX_ALIKE}"
@@ -195,25 +150,25 @@ class Ledger:
             by_key[key].append(links[at])
         return by_key
 
-    def go_on_from(self, link: LinkRow, next: str) -> tuple[str, bool]:
-        """Sets a link's `next` unless another request has. Returns it, and whether it was set."""
+    def go_on_from(
+        self, tenant: str, link: Link[LinkRow], next: str
+    ) -> tuple[bool, StoredEpisode | None]:
+        """Sets a link's `next` unless another request has, and reads the link's `episode`.
+
+        Returns whether it was set. Either way, `link.next` becomes what is stored.
+        """
         where = "WHERE position = ? AND branch = ?"
-        if self._run(
-            f"UPDATE links SET next = ? {where} AND next IS NULL RETURNING 1", next, *link
-        ):
-            return next, True
-        theirs = self._run(f"SELECT next FROM links {where}", *link)
-        return theirs[0][0] if theirs else next, False
+        next = next[: len(link.likeness.calls)]  # A forgotten conversation keeps only a digit.
+        update = f"UPDATE links SET next = ? {where} AND next IS NULL RETURNING 1"
+        reading = (_READ_EPISODE, link.episode, tenant, link.round.branch, tenant)
+        is_set, rows = self.database.batch((update, next, *link.round), reading)
+        theirs = [] if is_set else self._run(f"SELECT next FROM links {where}", *link.round)
+        link.next = theirs[0][0] if theirs else next
+        return bool(is_set), _episode_in(rows)
 
     def episode(self, tenant: str, id: str, branch: str) -> StoredEpisode | None:
         """Returns an episode, with the receipts of its latest request and of the round `branch`."""
-        sql = f"""SELECT 0, state, touched, {_RECEIPT} FROM episodes JOIN receipts USING (position)
-            WHERE id = ? AND tenant = ? UNION ALL
-            SELECT 1, NULL, NULL, {_RECEIPT} FROM receipts WHERE branch = ? AND tenant = ?"""
-        rows = sorted(self._run(sql, id, tenant, branch, tenant))
-        if not rows or rows[0][0]:
-            return None
-        return StoredEpisode(rows[0][1], rows[0][2], [Receipt(*row[3:]) for row in rows])
+        return _episode_in(self._run(_READ_EPISODE, id, tenant, branch, tenant))
 
     def find(self, aliases: Iterable[str]) -> dict[str, Receipt]:
         """Returns the receipt of each of these aliases that leads to one."""
@@ -315,3 +270,9 @@ class Ledger:
     def _receipts(self, rest: str, *values: Any) -> list[Receipt]:
         rows = self._run(f"SELECT {_RECEIPT} FROM receipts {rest}", *values)
         return [Receipt(*row) for row in rows]
+
+
+def _episode_in(rows: list[Any]) -> StoredEpisode | None:
+    if not (rows := sorted(rows)) or rows[0][0]:
+        return None
+    return StoredEpisode(rows[0][1], rows[0][2], [Receipt(*row[3:]) for row in rows])

@@ -2,11 +2,14 @@
 
 import asyncio
 import logging
+import tempfile
 import time
 from collections.abc import Awaitable, Callable, Collection
+from typing import Any, Self
 
 from grpo_jax.clients.costs import Prices
 from grpo_jax.memory.held import RESPONSE
+from grpo_jax.memory.store import Store
 from grpo_jax.reuse import Rollout
 from grpo_jax.reuse.engine import Reuse
 from grpo_jax.reuse.handover import Providers
@@ -17,6 +20,9 @@ from grpo_jax.serving.ledger import Ledger
 from grpo_jax.serving.status import Figures
 from grpo_jax.serving.tenants import Keys
 from grpo_jax.serving.workers import Breaker, Workers
+from grpo_jax.types import StoreUnavailable
+
+Open = Callable[[], tuple[Reuse, Ledger]]
 
 _THREADS = 2  # One embeds while the other runs Python. More would only contend for the GIL.
 _THREADS_FOR_A_SERVER = 4  # These also wait for the network.
@@ -24,6 +30,7 @@ _TIMEOUT_SECONDS = 5.0
 # For a turn's read or write, a probe, and work that nobody waits for. A longer timeout scales them.
 _LEDGER_TIMEOUT, _PROBE_TIMEOUT, _LATER_TIMEOUT = 2.0, 1.0, 30.0
 _PROBE_SECONDS, _TASK_SECONDS, _TRIM_SECONDS = 0.4, 0.5, 60
+_OPEN_SECONDS = 1.0
 _DAY = 86_400
 
 _log = logging.getLogger(__name__)
@@ -33,7 +40,7 @@ class Service:
     """Holds the engine, the ledger and the threads that requests share.
 
     The ledger's rollout replaces the engine's. A request that waits over `timeout` seconds for a
-    decision goes upstream.
+    decision goes upstream. `once_open` sets `opening`.
 
     Attributes:
       workers: run the engine.
@@ -49,11 +56,13 @@ class Service:
         replayable_tools: Collection[str] = (),
         prices: Prices | None = None,
         timeout: float = _TIMEOUT_SECONDS,
+        opening: Open | None = None,
     ) -> None:
         self.reuse, self.ledger, self.replayable = reuse, ledger, frozenset(replayable_tools)
-        threads = _THREADS if reuse.store.file else _THREADS_FOR_A_SERVER
-        self.workers, scale = Workers(threads, timeout), max(timeout / _TIMEOUT_SECONDS, 1)
-        self.ledger_workers = Workers(threads, scale * _LEDGER_TIMEOUT)
+        threads = _THREADS if reuse.store.file and not opening else _THREADS_FOR_A_SERVER
+        self._opening, scale = opening, max(timeout / _TIMEOUT_SECONDS, 1)
+        self.workers = Workers(threads, timeout, is_urgent=True)
+        self.ledger_workers = Workers(threads, scale * _LEDGER_TIMEOUT, is_urgent=True)
         self.later = Workers(threads, scale * _LATER_TIMEOUT)
         self.breaker = Breaker(scale * _PROBE_TIMEOUT, self.workers, self.ledger_workers)
         self.episodes = Episodes(reuse, ledger, self.ledger_workers, self.later)
@@ -65,6 +74,22 @@ class Service:
         self._roll_out(ledger.rollout())
         self.update_gauges()
 
+    @classmethod
+    def once_open(cls, opening: Open, **options: Any) -> Self:
+        """Returns the service of what `opening` returns, even if the database is down.
+
+        It then starts as in any outage, on an empty stand-in, and calls `opening` until that works.
+        """
+        try:
+            return cls(*opening(), **options)
+        except StoreUnavailable as error:
+            with tempfile.TemporaryDirectory() as folder:  # The open breaker keeps it unused.
+                reuse, ledger = Reuse(Store(folder, "hashing")), Ledger(folder)
+                service = cls(reuse, ledger, opening=opening, **options)
+            service.breaker.note_failure(error)
+            service.update_gauges()
+            return service
+
     @property
     def recovered_at(self) -> float:
         """Returns when the last outage ended, or 0. A quick restart fails no probe, but counts."""
@@ -74,6 +99,8 @@ class Service:
         """Repeats each task until cancelled, and apart, so that none can stall the off switch."""
 
         async def watch() -> None:
+            if self._opening:
+                await self._leave_stand_in(self._opening)
             database, repeated_for = self.ledger.database, 0.0
             while True:
                 await asyncio.sleep(_PROBE_SECONDS)
@@ -103,6 +130,10 @@ class Service:
             repeat("Deleting old rows", _TRIM_SECONDS, lambda: later.run(self._trim)),
         )
 
+    def check_databases(self) -> None:
+        """Reads from the store and from the ledger, and raises if either fails."""
+        _ = self.reuse.store.state, self.ledger.rollout()
+
     def update_gauges(self) -> None:
         """Sets the metrics that are read from the engine and the breaker."""
         self.metrics.trainings.set(self.reuse.trainings())
@@ -112,15 +143,32 @@ class Service:
     async def close(self) -> None:
         """Stores what is still in RAM, and closes the ledger and the engine."""
         try:
-            await self.episodes.close()
-            await self.keys.write(self.later)
-            await self.figures.write(self.later)
+            if not self._opening:
+                await self.episodes.close()
+                await self.keys.write(self.later)
+                await self.figures.write(self.later)
         except Exception as error:
             _log.warning("The last verdicts or figures could not be stored: %r", error)
         for threads in (self.workers, self.ledger_workers, self.later, self.breaker):
             threads.close()
         self.ledger.close()
         self.reuse.close(wait=False)
+
+    async def _leave_stand_in(self, opening: Open) -> None:
+        reported = ""
+        while self._opening:
+            await asyncio.sleep(_OPEN_SECONDS)
+            try:
+                reuse, ledger = await asyncio.to_thread(opening)
+                self._opening = None
+            except Exception as error:  # A wrong password, say, shows only once the server is up.
+                if reported != (reported := repr(error)):
+                    _log.warning("The store cannot be opened yet: %s", reported)
+        self.ledger.close()
+        self.reuse.close()
+        self.reuse, self.ledger, self.keys.ledger = reuse, ledger, ledger
+        self.episodes.use(reuse, ledger)
+        self.figures.use(reuse.store, ledger)
 
     def _sweep(self) -> None:
         self.reuse.drop_forgotten()

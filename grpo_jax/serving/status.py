@@ -48,6 +48,10 @@ class Figures:
         self._decisions = collections.deque[tuple[str, int, RecentDecision]](maxlen=_MAX_KEPT)
         self._unwritten, self._writing = collections.deque[Callable[[], object]](), threading.Lock()
 
+    def use(self, store: Store, ledger: Ledger) -> None:
+        """Goes on with another store and ledger."""
+        self._store, self._ledger = store, ledger
+
     def show(self, tenant: str, forgets: int, decision: RecentDecision) -> None:
         """Adds a decision to the page, unless `Store.forgets` has risen since it was made.
 
@@ -59,7 +63,7 @@ class Figures:
         """Moves what has gathered to the store. If that fails, it raises and keeps it."""
         if len(self._unwritten) < _MAX_UNWRITTEN:
             if amounts := self._accounts.take():
-                self._unwritten.append(functools.partial(self._ledger.count, amounts))
+                self._unwritten.append(lambda: self._ledger.count(amounts))
             batches = collections.defaultdict(list)
             while self._decisions:
                 tenant, forgets, decision = self._decisions.popleft()

@@ -28,6 +28,7 @@ _USER_FIELDS = ("user", "safety_identifier")
 _ACCOUNT_HEADERS = ("openai-organization", "openai-project", "anthropic-workspace-id")
 # Any query parameter separates memories. These also separate tenants, as a key does.
 _SECRET_PARAMETER = re.compile(r"auth|cred|jwt|key|pass|secret|sess|sig|ticket|token|^(code|sid)$")
+_NO_KEY = hashlib.sha256().hexdigest()
 
 _log = logging.getLogger(__name__)
 
@@ -114,14 +115,14 @@ class Tenants:
                 keys.add(hashed)
             else:
                 others.append((name, value))
-        return sorted(keys - {_sha256("")}), others
+        return sorted(keys - {_NO_KEY}), others
 
 
 class Keys:
     """Keeps the time of each verdict in the ledger, and in RAM until it has been written there."""
 
     def __init__(self, ledger: Ledger, workers: Workers) -> None:
-        self._ledger, self._workers = ledger, workers
+        self.ledger, self._workers = ledger, workers
         self._unwritten: dict[str, float] = {}
         self.are_checked = True  # A model of our own has no provider, and takes any key.
 
@@ -149,7 +150,7 @@ class Keys:
             return "accepted"
         # RAM is read first, since a verdict leaves it only once the ledger has it.
         unwritten = {mark: self._unwritten.get(mark, 0.0) for mark in credential.marks}
-        written = self._ledger.verdicts(credential.marks)
+        written = self.ledger.verdicts(credential.marks)
         return credential.standing(lambda m: max(unwritten[m], written.get(m, 0.0)), on_route)
 
     def admit(self, credential: Credential) -> Standing:
@@ -164,7 +165,7 @@ class Keys:
         """Moves the verdicts from RAM to the ledger. If that fails, it raises and keeps them."""
         if not (verdicts := dict(self._unwritten)):
             return
-        await workers.run(self._ledger.add_verdicts, verdicts)
+        await workers.run(self.ledger.add_verdicts, verdicts)
         for mark, when in verdicts.items():
             if self._unwritten.get(mark) == when:
                 del self._unwritten[mark]

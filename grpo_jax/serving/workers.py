@@ -2,10 +2,13 @@
 
 import asyncio
 import concurrent.futures
+import contextlib
 import logging
 import time
 from collections.abc import Callable
 from typing import Any, TypeVar
+
+from grpo_jax.reuse import priority
 
 _Result = TypeVar("_Result")
 
@@ -16,11 +19,14 @@ _log = logging.getLogger(__name__)
 
 
 class Workers:
-    """Runs work in threads, so that a stuck store stalls no request for over `timeout` seconds."""
+    """Runs work in threads, so that a stuck store stalls no request for over `timeout` seconds.
 
-    def __init__(self, threads: int, timeout: float) -> None:
+    Background learning gives way to work that `is_urgent`.
+    """
+
+    def __init__(self, threads: int, timeout: float, is_urgent: bool = False) -> None:
         self._threads = concurrent.futures.ThreadPoolExecutor(threads, thread_name_prefix="memory")
-        self._timeout = timeout
+        self._timeout, self._is_urgent = timeout, is_urgent
         self._waiting: dict[asyncio.Future[Any], concurrent.futures.Future[Any]] = {}
         self._late: set[concurrent.futures.Future[Any]] = set()
         self.is_paused = False
@@ -44,7 +50,8 @@ class Workers:
         cause = f"The work took over {self._timeout:g} s."
         timer = loop.call_later(self._timeout, self._give_up, waiter, cause)
         try:
-            return await waiter
+            with priority.urgent() if self._is_urgent else contextlib.nullcontext():
+                return await waiter
         finally:
             timer.cancel()
             del self._waiting[waiter]
@@ -105,8 +112,7 @@ class Breaker:
         try:
             found, seconds = await self._prober.run(timed)
         except Exception as error:
-            self._good, self.is_reachable = 0, False
-            self._open(repr(error))
+            self.note_failure(error)
             return None
         self.is_reachable, is_slow = True, seconds > self._slow_seconds
         self._slow, self._good = (self._slow + 1, 0) if is_slow else (0, self._good + 1)
@@ -118,6 +124,11 @@ class Breaker:
             for workers in self._guarded:
                 workers.is_paused = False
         return found
+
+    def note_failure(self, error: Exception) -> None:
+        """Opens the breaker, as a failed probe does."""
+        self._good, self.is_reachable = 0, False
+        self._open(repr(error))
 
     def close(self) -> None:
         """Frees its thread."""

@@ -18,11 +18,17 @@ from starlette.responses import JSONResponse
 
 from grpo_jax.memory.store import Store
 from grpo_jax.reuse.credentials import Credential
+from grpo_jax.reuse.engine import Reuse
 from grpo_jax.serving import drafts
+from grpo_jax.serving.app import build_app
+from grpo_jax.serving.ledger import Ledger
 from grpo_jax.serving.ratings import BackgroundJudge
+from grpo_jax.serving.remote import Remote
+from grpo_jax.serving.service import Service
+from grpo_jax.serving.tenants import Tenants
 from grpo_jax.serving.workers import Breaker, Workers
 from grpo_jax.testing import ScriptedModel
-from grpo_jax.types import Message
+from grpo_jax.types import Message, StoreUnavailable
 from tests import postgres
 from tests.reuse.test_conversations import Chat, Front, named, under
 from tests.serving import stack
@@ -265,6 +271,36 @@ def test_a_key_that_a_host_with_a_fast_clock_saw_accepted_is_served():
     key = Credential.of("tenant", ["key"], ())
     marks = key.marks_of("accepted", time.time() + 10)
     assert key.standing(lambda mark: marks.get(mark, 0)) == "accepted"
+
+
+def test_a_replica_is_not_ready_while_either_database_fails(tmp_path, provider):
+    with stack.proxy(tmp_path, provider.url) as caller:
+        for database in (caller.service.reuse.store.database, caller.service.ledger.database):
+            eventually(lambda: caller.http.get("/readyz").status_code == 200)
+            with unittest.mock.patch.object(database, "batch", side_effect=StoreUnavailable):
+                assert caller.http.get("/readyz").status_code == 503
+
+
+@pytest.mark.parametrize("rollout", [100, "off"])
+def test_a_replica_that_starts_in_an_outage_relays_and_then_recovers(tmp_path, provider, rollout):
+    def opening():
+        if not is_up.is_set():
+            raise StoreUnavailable("It is down.")
+        (ledger := Ledger(tmp_path)).set_rollout(rollout)
+        return Reuse(Store(tmp_path, "hashing"), audit_rate=0), ledger
+
+    is_up = threading.Event()
+    service = Service.once_open(opening, replayable_tools=["ticket", "person"], timeout=60)
+    with stack.serving(build_app(service, Remote(f"{provider.url}/v1"), Tenants())) as url:
+        caller = Caller(url)
+        assert caller.ask("Who has 1?") == 3 * ["bypass"] and caller.answer == "At D1x."
+        assert caller.replies[0].headers["x-reuse-reason"] == "memory_failed"
+        replies = [caller.http.get("/healthz"), caller.http.get("/readyz"), caller.rate(caller.id)]
+        assert [reply.status_code for reply in replies] == [200, 503, 503]
+        is_up.set()
+        eventually(lambda: caller.http.get("/readyz").status_code == 200)
+        assert caller.rate(caller.id).json()["stored"] == (rollout == 100)
+        assert caller.ask("Who has 1?") == (REPLAYED if rollout == 100 else 3 * ["bypass"])
 
 
 @pytest.mark.slow

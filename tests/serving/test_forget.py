@@ -2,11 +2,18 @@
 
 import asyncio
 import contextlib
+import json
 import zlib
 
+import pytest
+
+from grpo_jax.memory.records import digest
 from grpo_jax.memory.store import Store
+from tests import postgres
 from tests.serving import stack
 from tests.serving.test_credentials import HELLO
+
+place = postgres.place
 
 
 def forget(folder, text):
@@ -69,3 +76,32 @@ def test_only_the_stored_responses_that_hold_the_name_go(caller, provider, tmp_p
     assert b"Ann" not in provider.requests[-1].raw
     provider.fault = lambda _: stack.JSONResponse({}, 404)
     assert [caller.http.get(f"/v1/responses/{id}").status_code for id in (ann, bo)] == [404, 200]
+
+
+@pytest.mark.parametrize("reply", ["Hello there.", "OK"])
+def test_the_ledger_loses_the_digests_of_what_a_forgotten_user_said(place, provider, reply):
+    def say(history, text):
+        history.append({"role": "user", "content": text})
+        history.append((sent := caller.post(history)).json()["choices"][0]["message"])
+        return sent.headers["x-trajectory-id"]
+
+    def known(*texts):
+        ledger = caller.service.ledger.database
+        rows = json.dumps([ledger.run(f"SELECT * FROM {table}") for table in ledger.tables()])
+        return [digest(text) in rows or digest([text]) in rows for text in texts]
+
+    provider.script, ann, bo = lambda _: reply, [], []
+    with stack.proxy(place, provider.url) as caller:
+        ids = [say(ann, "AnnLee"), say(bo, "Bo")]
+        say(ann, "Second")
+        assert known("AnnLee", "Second", "Bo") == [True, True, True]
+        stack.eventually(lambda: len(caller.service.reuse.store.entries()) == 3)
+        forget(place, "AnnLee")
+        stack.eventually(lambda: caller.http.get("/readyz").status_code == 200)
+        assert [say(ann, "Third"), say(bo, "More")] == ids
+        assert known("AnnLee", "Second", "Third", "Bo") == [False, False, False, True]
+        assert [caller.rate(id).status_code for id in ids] == [404, 200]
+        assert not any("Ann" in query for query in queries(caller))
+    if not isinstance(place, str):
+        data = b"".join(path.read_bytes() for path in place.parent.glob("*ledger*"))
+        assert data and digest("AnnLee").encode() not in data
