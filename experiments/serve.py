@@ -7,27 +7,25 @@ grpo-jax serve --upstream=https://HOST/v1 --store=postgresql://HOST/DATABASE --w
 If GRPO_JAX_ACCESS_TOKEN is set, callers must send it. See docs/proxy.md and docs/fleet.md.
 """
 
+import contextlib
 import functools
 import logging
 import os
 import socket
 import sys
-import time
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any
 
 from absl import flags
 
 from grpo_jax.experiments.launch import define_budgets, launch
 from grpo_jax.memory.location import locate
 from grpo_jax.reuse import read_rollout
-from grpo_jax.types import InputError, Options, StoreUnavailable
+from grpo_jax.types import InputError, Options
 
 if TYPE_CHECKING:
     from grpo_jax.serving.http import Upstream
     from grpo_jax.serving.ratings import BackgroundJudge
-
-_Result = TypeVar("_Result")
 
 _UPSTREAM = flags.DEFINE_string("upstream", None, "The provider's URL, which ends in /v1.")
 _CHECKPOINT = flags.DEFINE_string(
@@ -85,9 +83,6 @@ _MAX_BODY = flags.DEFINE_float(
 )
 
 _MAX_REPLY = 1024  # Of a checkpoint, unless the request sets its own limit.
-_WAIT_SECONDS = 30  # For a database that is down at the start.
-
-_log = logging.getLogger("grpo_jax.serve")
 
 
 def main(words: list[str], overrides: dict[str, str]) -> None:
@@ -129,26 +124,33 @@ def _serve(
     app.prepare_process(has_model=bool(_CHECKPOINT.value))
     judge, upstream = _judge(), _upstream(overrides)
 
-    limits = {"max_entries": _MAX_ENTRIES.value, "max_age_days": _MAX_AGE.value}
-    store = _once_available(Store, _STORE.value, _EMBEDDER.value, **limits)
-    ledger = _once_available(Ledger, _STORE.value)
-    reuse = _once_available(
-        Reuse,
-        store,
-        error_budget=_BUDGET.value,
-        waste_budget=_WASTE.value,
-        examples=_EXAMPLES.value,
-        audit_rate=_AUDIT.value,
-        reuse_unrated=_UNRATED.value,
-        redact=redact,
-    )
-    for length in (1, 16, 20, 24, 48, 96):  # Each is compiled now, and not in a request.
-        store.embedder.embed(["word " * length])
-    if rollout is not None and is_first:  # A worker that is replaced must not undo `rollout off`.
-        _once_available(ledger.set_rollout, rollout)
-    service = _once_available(
-        Service, reuse, ledger, replayable_tools=_REPLAYABLE.value, prices=prices
-    )
+    limits: dict[str, Any] = {"max_entries": _MAX_ENTRIES.value, "max_age_days": _MAX_AGE.value}
+
+    def opening() -> tuple[Reuse, Ledger]:
+        with contextlib.ExitStack() as on_failure:
+            store = Store(str(_STORE.value), _EMBEDDER.value, **limits)
+            on_failure.callback(store.close)
+            on_failure.callback((ledger := Ledger(str(_STORE.value))).close)
+            reuse = Reuse(
+                store,
+                error_budget=_BUDGET.value,
+                waste_budget=_WASTE.value,
+                examples=_EXAMPLES.value,
+                audit_rate=_AUDIT.value,
+                reuse_unrated=_UNRATED.value,
+                redact=redact,
+            )
+            app.warm_up(store.embedder)
+            if rollout is not None and is_first:  # A replaced worker must not undo `rollout off`.
+                ledger.set_rollout(rollout)
+            on_failure.pop_all()
+        return reuse, ledger
+
+    options: dict[str, Any] = {"replayable_tools": _REPLAYABLE.value, "prices": prices}
+    if isinstance(locate(str(_STORE.value)), str):
+        service = Service.once_open(opening, **options)
+    else:
+        service = Service(*opening(), **options)
     token = os.environ.get("GRPO_JAX_ACCESS_TOKEN", "").strip()
     limit = int(_MAX_BODY.value * 2**20)
     routes = app.build_app(
@@ -160,19 +162,6 @@ def _serve(
     logging.shutdown()
     sys.stdout.flush()
     os._exit(0)
-
-
-def _once_available(step: Callable[..., _Result], *arguments: Any, **options: Any) -> _Result:
-    """Runs a step of the start, and tries it again for a while if the database is down."""
-    deadline = time.monotonic() + _WAIT_SECONDS
-    while True:
-        try:
-            return step(*arguments, **options)
-        except StoreUnavailable as error:
-            if time.monotonic() > deadline or not isinstance(locate(str(_STORE.value)), str):
-                raise
-            _log.warning("Waiting for the database. %s", error)
-            time.sleep(1)
 
 
 def _upstream(overrides: dict[str, str]) -> "Upstream":

@@ -5,7 +5,6 @@ process builds in RAM from the database. Every write survives a killed process.
 """
 
 import contextlib
-import functools
 import itertools
 import math
 import time
@@ -29,6 +28,7 @@ from grpo_jax.memory.retention import DAY, Retention
 from grpo_jax.memory.schema import STORE
 from grpo_jax.memory.search import Indexes
 from grpo_jax.memory.state import State, StateReader
+from grpo_jax.memory.vectors import QueryVectors
 from grpo_jax.text import replace_surrogates
 from grpo_jax.types import Entry, Hit, InputError
 
@@ -87,7 +87,7 @@ class Store:
         expiries = [part.expiry for part in (self.learned, self.sketches, self.held)]
         self._retention = Retention(self.database, max_entries, max_age_days, expiries)
         self._for_run, self._indexes = for_run, Indexes(self.database, exact_below)
-        self._vector = functools.lru_cache(1024)(lambda query: self._vectors([query])[0])
+        self._vector = QueryVectors(self._vectors)
         self._cached_at = self._states.latest
         self.embedder_name = self._cached_at.embedder
         if wanted and wanted != self.embedder_name:
@@ -178,6 +178,10 @@ class Store:
     def vectors(self, queries: Sequence[str]) -> np.ndarray:
         """Returns the queries' vectors as rows, and embeds only those that are not stored."""
         return np.stack([self._vector(queries[0])] if len(queries) == 1 else self._vectors(queries))
+
+    def expecting(self, query: str) -> contextlib.AbstractContextManager[None]:
+        """Marks a block in which a query will be searched for, so that it can join a batch."""
+        return self._vector.expecting(query)
 
     def wait_for_index(self, partition: str, kind: str) -> None:
         """Returns once ScaNN has been built for a partition and kind, if a build is due."""
@@ -277,7 +281,7 @@ class Store:
         while self._insert(*new, since).forgets > (math.inf if since is None else since):
             forgotten = self.forgotten_since(since or 0)
             if _covers(forgotten, entry):
-                self._vector.cache_clear()
+                self._vector.clear()
                 raise WasForgotten("The episode was forgotten while it was under way.")
             since = forgotten.number
 
@@ -398,7 +402,7 @@ class Store:
             )
         if new.erasures != old.erasures or new.position < old.position:
             self._indexes.clear()
-            self._vector.cache_clear()
+            self._vector.clear()
         self._cached_at = new
 
     def _records(self, where: str, *values: Any, after: int = 0) -> Iterator[Record]:

@@ -18,9 +18,10 @@ from jaxtyping import Array, Bool, Float, Int
 from grpo_jax.models.hub import find_tensors, model_folder
 from grpo_jax.types import InputError
 
-# Inputs are padded to these shapes, so that few are compiled.
-_LENGTHS = (16, 20, 24, 32, 64, 256)
-_ROWS = 16
+# Texts are packed into one row, which is padded to one of these lengths so that few are compiled.
+_LENGTHS = (12, 16, 24, 32, 64, 128, 192, 256)
+_MAX_PACKED = 32
+_FEW_TOKENS = 32  # On a CPU, Eigen multiplies up to this many rows faster, and YNNPACK more.
 
 # Our modules, by their names in a Hugging Face checkpoint.
 _EMBEDDINGS = {"words": "word_embeddings", "positions": "position_embeddings"}
@@ -50,13 +51,13 @@ class _Block(nn.Module):
     config: _Config
 
     @nn.compact
-    def __call__(self, x: Float[Array, "b t d"], mask: Bool[Array, "b t"]) -> Float[Array, "b t d"]:
+    def __call__(self, x: Float[Array, "t d"], mask: Bool[Array, "t t"]) -> Float[Array, "t d"]:
         c = self.config
         q, k, v = (
-            nn.Dense(c.hidden_size, name=name)(x).reshape(*mask.shape, c.num_attention_heads, -1)
+            nn.Dense(c.hidden_size, name=name)(x).reshape(len(x), c.num_attention_heads, -1)
             for name in ("query", "key", "value")
         )
-        attended = nn.dot_product_attention(q, k, v, mask=mask[:, None, None, :])
+        attended = nn.dot_product_attention(q, k, v, mask=mask[None])
         x += nn.Dense(c.hidden_size, name="out")(attended.reshape(x.shape))
         x = nn.LayerNorm(c.layer_norm_eps, name="attention_norm")(x)
         hidden = nn.gelu(nn.Dense(c.intermediate_size, name="up")(x), approximate=False)
@@ -68,17 +69,17 @@ class _Bert(nn.Module):
     config: _Config
 
     @nn.compact
-    def __call__(self, ids: Int[Array, "b t"], mask: Bool[Array, "b t"]) -> Float[Array, "b d"]:
-        c = self.config
-        positions = jnp.arange(ids.shape[1])
+    def __call__(self, packed: Int[Array, "3 t"]) -> Float[Array, "texts d"]:
+        """Takes each token's id, its position in its text, and that text's number or -1."""
+        c, (ids, positions, texts) = self.config, packed
         x = nn.Embed(c.vocab_size, c.hidden_size, name="words")(ids)
         x += nn.Embed(c.max_position_embeddings, c.hidden_size, name="positions")(positions)
         x += self.param("segment", nn.initializers.zeros, (c.hidden_size,))
         x = nn.LayerNorm(c.layer_norm_eps, name="norm")(x)
         for layer in range(c.num_hidden_layers):
-            x = _Block(c, name=f"block_{layer}")(x, mask)
-        pooled = x.mean(axis=1, where=mask[..., None])
-        return pooled / jnp.linalg.norm(pooled, axis=-1, keepdims=True)
+            x = _Block(c, name=f"block_{layer}")(x, texts[:, None] == texts)
+        pooled = jax.ops.segment_sum(x, texts, _MAX_PACKED)
+        return pooled / jnp.maximum(jnp.linalg.norm(pooled, axis=-1, keepdims=True), 1e-12)
 
 
 def _import_weights(stored: Mapping[str, np.ndarray], layers: int) -> dict[str, Any]:
@@ -97,6 +98,13 @@ def _import_weights(stored: Mapping[str, np.ndarray], layers: int) -> dict[str, 
             flat[f"{target}/{leaf}"] = weights[f"{source}.weight"].T
             flat[f"{target}/bias"] = weights[f"{source}.bias"]
     return {"params": traverse_util.unflatten_dict(flat, sep="/")}
+
+
+def _options(length: int) -> dict[str, str] | None:
+    """Returns XLA's options for so many tokens. Other versions of JAX may not have them."""
+    fusion = "" if length <= _FEW_TOKENS else "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT"
+    is_known = jax.__version__.startswith("0.10.")
+    return {"xla_cpu_experimental_ynn_fusion_type": fusion} if is_known else None
 
 
 class SentenceEncoder:
@@ -120,14 +128,23 @@ class SentenceEncoder:
         self._tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
         self._lock = threading.Lock()
         self._variables = jax.device_put(_import_weights(weights, self._config.num_hidden_layers))
-        self._apply = jax.jit(_Bert(self._config).apply)
+        self._apply = {
+            length: jax.jit(_Bert(self._config).apply, compiler_options=_options(length))
+            for length in _LENGTHS
+        }
 
     def embed(self, texts: Sequence[str]) -> Float[np.ndarray, "n d"]:
         """Returns a unit vector for each text, from its first 256 tokens."""
-        vectors = np.empty((len(texts), self._config.hidden_size), np.float32)
-        for start in range(0, len(texts), _ROWS):
-            vectors[start : start + _ROWS] = self._embed_rows(texts[start : start + _ROWS])
-        return vectors
+        limit = min(_LENGTHS[-1], self._config.max_position_embeddings)
+        found = [np.empty((0, self._config.hidden_size), np.float32)]
+        together, size = list[list[int]](), 0
+        for ids in self._tokenize(texts, truncation=True, max_length=limit) if texts else ():
+            if size + len(ids) > _LENGTHS[-1] or len(together) == _MAX_PACKED:
+                found.append(self._embed_packed(together))
+                together, size = [], 0
+            together.append(ids)
+            size += len(ids)
+        return np.concatenate([*found, self._embed_packed(together)] if together else found)
 
     def embed_words(self, words: Sequence[str]) -> Float[np.ndarray, "n d"]:
         """Returns a unit vector for each word: the sum of its pieces' input embeddings."""
@@ -140,13 +157,8 @@ class SentenceEncoder:
         with self._lock:  # The tokenizer fails if two threads enter it.
             return self._tokenizer(list(texts), **options)["input_ids"]
 
-    def _embed_rows(self, texts: Sequence[str]) -> Float[np.ndarray, "n d"]:
-        limit = min(_LENGTHS[-1], self._config.max_position_embeddings)
-        rows = self._tokenize(texts, truncation=True, max_length=limit)
-        length = min(limit, *(n for n in _LENGTHS if n >= max(map(len, rows))))
-        ids = np.zeros((1 if len(rows) == 1 else _ROWS, length), np.int32)
-        mask = np.ones(ids.shape, bool)
-        for i, row in enumerate(rows):
-            ids[i, : len(row)] = row
-            mask[i, len(row) :] = False
-        return np.asarray(self._apply(self._variables, ids, mask))[: len(rows)]
+    def _embed_packed(self, texts: Sequence[list[int]]) -> Float[np.ndarray, "n d"]:
+        tokens = [(id, at, text) for text, ids in enumerate(texts) for at, id in enumerate(ids)]
+        length = next(n for n in _LENGTHS if n >= len(tokens))
+        packed = np.array(tokens + [(0, 0, -1)] * (length - len(tokens)), np.int32).T
+        return np.asarray(self._apply[length](self._variables, packed))[: len(texts)]

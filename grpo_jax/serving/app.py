@@ -25,6 +25,7 @@ import uvicorn
 from fastapi import FastAPI, Request, Response
 from fastapi.responses import HTMLResponse, JSONResponse
 
+from grpo_jax.memory.embedders import Embedder
 from grpo_jax.serving import http
 from grpo_jax.serving.chat_wire import ChatWire, Wire
 from grpo_jax.serving.http import Headers, Incoming, ProxyError, Relay, Upstream
@@ -194,6 +195,12 @@ def prepare_process(has_model: bool) -> None:
     sys.setswitchinterval(_SWITCH_SECONDS)
     threadpoolctl.threadpool_limits(1, "blas")  # Its idle threads spin.
     jax.config.update("jax_cpu_enable_async_dispatch", False)
+
+
+def warm_up(embedder: Embedder) -> None:
+    """Has the encoder's shapes compiled now, and not in a request."""
+    for length in (1, 12, 20, 24, 48, 96, 160, 240):
+        embedder.embed(["word " * length])
 
 
 def log_as_json() -> None:

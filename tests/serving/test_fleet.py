@@ -6,8 +6,6 @@ import contextlib
 import itertools
 import json
 import re
-import subprocess
-import sys
 import threading
 import time
 import unittest.mock
@@ -304,13 +302,15 @@ def test_a_replica_that_starts_in_an_outage_relays_and_then_recovers(tmp_path, p
 
 
 @pytest.mark.slow
-def test_a_step_of_the_start_waits_out_an_outage():
-    program = """from unittest import mock
-from grpo_jax.experiments import serve
-serve.flags.FLAGS(["serve", "--store=postgresql://HOST/memory"])
-step = mock.Mock(side_effect=[serve.StoreUnavailable("It is down."), "started"])
-print(serve._once_available(step))"""  # Its flags would clash with other commands' here.
-    assert subprocess.check_output([sys.executable, "-c", program], text=True) == "started\n"
+def test_the_command_starts_while_its_database_is_down(tmp_path, provider):
+    with postgres.new_server() as server:
+        flags = [f"--upstream={provider.url}/v1", f"--store={server.new_database()}"]
+        server.stop()
+        with stack.command(tmp_path / "log", *flags) as (_, caller):
+            assert caller.ask("Hi") == ["bypass"]
+            server.start()
+            eventually(lambda: caller.rate(caller.id).json().get("stored"), 120)
+    assert server.password not in (tmp_path / "log").read_text()
 
 
 @pytest.mark.slow
