@@ -13,8 +13,7 @@ from typing import Any
 
 import psycopg
 
-from grpo_jax.memory.postgres_pipeline import Connection
-from grpo_jax.memory.postgres_pool import WAIT_SECONDS, Pool, read_url
+from grpo_jax.memory.postgres_pool import WAIT_SECONDS, Connection, Pool, read_url
 from grpo_jax.memory.sqlite import without_nul
 from grpo_jax.types import InputError, StoreUnavailable
 
@@ -126,7 +125,10 @@ class Postgres:
         first = [(opening,)] if writes and (opening := self._opening(in_turn)) else []
         sent = [(_translated(sql), list(map(_bound, rest))) for sql, *rest in (*first, *statements)]
         with self._connection() as connection, self._bounded(connection):
-            return connection.exchange(sent)[len(first) :]
+            # Outside BEGIN, the server takes a pipeline's statements as one transaction.
+            with connection.pipeline() if len(sent) > 1 else contextlib.nullcontext():
+                cursors = [connection.execute(sql, values, binary=True) for sql, values in sent]
+            return list(map(_rows, cursors[len(first) :]))
 
     @contextlib.contextmanager
     def transaction(self, in_turn: bool) -> Iterator[None]:
@@ -323,3 +325,7 @@ class _TextLoader(psycopg.adapt.Loader):
 
     def load(self, data: Any) -> str:
         return str(data, "utf-8").replace("\x01\x02", "\0").replace("\x01\x03", "\x01")
+
+
+def _rows(cursor: psycopg.Cursor[Any]) -> list[Any]:
+    return cursor.fetchall() if cursor.pgresult and cursor.pgresult.nfields else []

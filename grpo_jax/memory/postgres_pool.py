@@ -21,9 +21,10 @@ import psycopg
 import psycopg_pool
 from psycopg import errors
 
-from grpo_jax.memory.postgres_pipeline import Connection
 from grpo_jax.text import MASK
 from grpo_jax.types import InputError, StoreUnavailable
+
+Connection = psycopg.Connection[Any]
 
 WAIT_SECONDS = 2.0  # For a connection, and for each round trip.
 _MAX_CONNECTIONS = 8
@@ -72,7 +73,7 @@ class Pool:
         self.name = f"postgresql://{where}/{settings.get('dbname', '')}"
         self._options: dict[str, Any] = _DEFAULTS | settings
         self._options |= {"client_encoding": "utf8", "autocommit": True}
-        self._options |= {"cursor_factory": psycopg.RawCursor, "prepare_threshold": None}
+        self._options |= {"cursor_factory": psycopg.RawCursor, "prepare_threshold": 1}
         self._configure, self._lock = configure, threading.Lock()
         self._deadlines: dict[Connection, float] = {}
         self._closed, self._failure, self.interrupted_at = threading.Event(), "", 0.0
@@ -171,7 +172,6 @@ class Pool:
 
     def _new_pool(self) -> psycopg_pool.ConnectionPool[Any]:
         return psycopg_pool.ConnectionPool(
-            connection_class=Connection,
             kwargs=self._options,
             configure=self._prepare,
             min_size=1,
@@ -182,7 +182,7 @@ class Pool:
         )
 
     def _connect(self) -> Connection:
-        connection = Connection.connect(**self._options)
+        connection = psycopg.connect(**self._options)
         try:
             self._prepare(connection)
         except BaseException:

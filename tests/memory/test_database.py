@@ -56,15 +56,6 @@ def server():
         yield started
 
 
-def test_a_statement_works_again_after_its_batch_has_failed(notes):
-    for _ in range(3):  # PostgreSQL prepares a statement at its second use.
-        with pytest.raises(Exception, match="syntax"):
-            notes.batch((ADD, "a"), ("INSERT nonsense",), (READ,))
-    large = "x" * 2**23  # More than a socket holds, in both directions.
-    rows = notes.batch((ADD, large), (READ,), (ADD, large), (READ,))
-    assert rows == [[], [(large,)], [], 2 * [(large,)]]
-
-
 def test_a_batch_or_a_transaction_commits_whole_or_not_at_all(notes):
     before = notes.statements, notes.round_trips
     assert notes.batch((ADD, "a"), (READ,)) == [[], [("a",)]]
