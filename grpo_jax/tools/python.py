@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 from ml_collections import ConfigDict
 
-from grpo_jax.models.call_syntax import parameter_schemas
+from grpo_jax.models.schema_hints import parameter_schemas
 from grpo_jax.tools.functions import FunctionTool, SimpleSession, ToolError, no_such_tool
 from grpo_jax.tools.sandbox import Interpreter, IsolationUnavailable, Limits, Result, Sandbox
 from grpo_jax.types import Environment, Message, Session, Task, Tool, ToolCall

@@ -27,8 +27,9 @@ from grpo_jax.learning.logprobs import MAX_FUSED, chunk_size
 from grpo_jax.models import sharding, weights
 from grpo_jax.models.architecture import Architecture
 from grpo_jax.models.decoder import Decoder, Weights
-from grpo_jax.sampling.cache import MAX_GATHERED, Tiling, abstract_cache
+from grpo_jax.sampling.cache import MAX_GATHERED, abstract_cache
 from grpo_jax.sampling.layout import Sizes
+from grpo_jax.sampling.reads import Tiling
 from grpo_jax.training import devices, hosts
 
 GRANULE = 128  # Microbatches come in whole numbers of this many tokens.
@@ -141,7 +142,8 @@ def pass_bytes(decoder: Decoder, mesh: Mesh, sizes: Sizes) -> int:
         slots = tiling.reads * sizes.page_size
         total = shards * tiling.tokens * _layer_bytes(decoder, mesh)
         if sizes.kernel == "cudnn":  # The bias, once for each head of a group.
-            total += 2 * tiling.tokens * slots * (1 + arch.heads // arch.kv_heads)
+            listed = sum(each.reads for each in tiling.nested) * sizes.page_size
+            total += 2 * tiling.tokens * listed * (1 + arch.heads // arch.kv_heads)
         elif sizes.kernel == "xla":  # The mask, and a piece's keys, values, scores and softmax.
             each_tile = 8 * (arch.kv_heads * arch.head_size + tiling.tile * arch.heads)
             gathered = tiling.tokens // tiling.tile * slots // tiling.pieces

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from grpo_jax.models.call_syntax import parameter_schemas
+from grpo_jax.models.schema_hints import parameter_schemas
 from grpo_jax.text import replace_surrogates
 from grpo_jax.tools.sandbox.worker import Limits
 from grpo_jax.types import Session, ToolCall
