@@ -1,6 +1,7 @@
 """Warm-starts, trains and tests an agent, or resumes the run in the workdir.
 
 grpo-jax train --config=quickstart --workdir=runs/quickstart [--config.grpo.steps=40 ...]
+grpo-jax train --workdir=runs/quickstart    resumes under the config that the run stored
 """
 
 import asyncio
@@ -12,6 +13,7 @@ from absl import flags
 from grpo_jax.experiments.launch import launch
 from grpo_jax.runs import shipped
 from grpo_jax.runs.config import load_config
+from grpo_jax.runs.workdir import Workdir
 from grpo_jax.types import InputError
 
 _CONFIG = flags.DEFINE_string(
@@ -24,9 +26,12 @@ _WORKDIR = flags.DEFINE_string("workdir", None, "The folder for checkpoints, log
 
 def main(words: list[str], overrides: dict[str, str]) -> None:
     """Trains under the config that the flags name, and prints the results."""
-    if not (_CONFIG.value and _WORKDIR.value):
-        raise InputError("Give --config and --workdir.")
-    config = load_config(_CONFIG.value, overrides)
+    if not (_WORKDIR.value and (_CONFIG.value or Workdir(_WORKDIR.value).holds_run())):
+        raise InputError("Give --config and --workdir. Only a resume can leave out --config.")
+    if _CONFIG.value:
+        config = load_config(_CONFIG.value, overrides)
+    else:
+        config = Workdir(_WORKDIR.value).config(overrides)
     # Imported late, so that --help and a mistaken config need not wait for JAX.
     from grpo_jax.reporting.summary import print_table
     from grpo_jax.runs.train import train

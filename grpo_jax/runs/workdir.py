@@ -196,8 +196,8 @@ class Workdir:
         if changes:
             raise InputError(
                 f"{self.path} holds a run with another config: {'; '.join(changes)}. "
-                "Use the same config to resume it, or another workdir. To branch from its weights, "
-                "add --config.warm_start.run."
+                "Use the same config to resume it, as `train` does without --config, or another "
+                "workdir. To branch from its weights, add --config.warm_start.run."
             )
 
     def require_same_shapes(self, config: ConfigDict) -> None:

@@ -3,6 +3,8 @@
 import asyncio
 import contextlib
 import json
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -56,6 +58,14 @@ def test_a_crashed_run_resumes():
     summary = asyncio.run(api.train(Workdir("crashed_run").config(), "crashed_run"))
     assert summary["eval"]["final"]["n"] == 4 and trained_steps("crashed_run") == [1, 2]
     assert entries("crashed_run") == entries("run")
+
+
+def test_the_command_resumes_under_the_stored_config():
+    command = [sys.executable, "-m", "grpo_jax.experiments.train", "--config.grpo.steps=2"]
+    done = subprocess.run([*command, "--workdir=run"], capture_output=True, text=True)
+    assert done.returncode == 0 and "Final" in done.stdout, done.stderr
+    refused = subprocess.run([*command, "--workdir=absent"], capture_output=True, text=True)
+    assert "Only a resume can leave out --config" in refused.stderr
 
 
 def test_a_run_is_evaluated_and_exported():
