@@ -20,7 +20,8 @@ _MAX_WAIT_SECONDS, _SLICE_SECONDS = 0.04, 0.01
 
 class _Thread(threading.local):
     is_background = False
-    slice_ends = 0.0  # By `time.thread_time`.
+    waited = 0.0  # The seconds of waiting that its running has not made up for.
+    resumed = slice_ends = 0.0  # By `time.thread_time`.
 
 
 _thread, _idle = _Thread(), threading.Condition()
@@ -49,10 +50,17 @@ def urgent() -> Iterator[None]:
 
 def give_way() -> None:
     """Waits a short time for urgent work to end, if this is a background thread. Hold no lock."""
-    if _requests and _thread.is_background and time.thread_time() >= _thread.slice_ends:
-        with _idle:
-            if not _idle.wait_for(lambda: not _requests, _MAX_WAIT_SECONDS):
-                _thread.slice_ends = time.thread_time() + _SLICE_SECONDS
+    if not (_requests and _thread.is_background and time.thread_time() >= _thread.slice_ends):
+        return
+    # Waits add up, or brief gaps between requests would be all the time that it gets.
+    made_up = (time.thread_time() - _thread.resumed) * _MAX_WAIT_SECONDS / _SLICE_SECONDS
+    waited, began = max(_thread.waited - made_up, 0), time.monotonic()
+    with _idle:
+        is_idle = _idle.wait_for(lambda: not _requests, _MAX_WAIT_SECONDS - waited)
+    _thread.waited = min(waited + time.monotonic() - began, _MAX_WAIT_SECONDS)
+    _thread.resumed = time.thread_time()
+    if not is_idle:
+        _thread.slice_ends = _thread.resumed + _SLICE_SECONDS
 
 
 def paced(items: Iterable[_Item]) -> Iterator[_Item]:

@@ -262,6 +262,10 @@ class Episodes:
         if not turn.has_written:
             turn.earlier, turn.has_written = turn.round.entry, True
         entry = self._entry(turn, exchange, whole) if exchange and whole else None
+        if episode.entries and not (entry or episode.is_forgotten):
+            # No draft will be refused, so only the ledger can tell of a forget during the request.
+            stored = self._ledger.episode(turn.tenant, episode.id, "")
+            episode.is_forgotten |= bool(stored and json.loads(stored.state).get("is_forgotten"))
         if exchange and exchange.decision.code != _FAILED:
             episode.lookups = self._reuse.lookups.state_of(episode.id) or episode.lookups
         due = time.time() + (0 if round.is_answered else drafts.QUIET_SECONDS)

@@ -61,6 +61,7 @@ _ADD_RECEIPT = f"""INSERT INTO receipts ({_RECEIPT}, awaits_judge_since)
     VALUES ({"?, " * len(Receipt._fields)}?) ON CONFLICT (branch) DO UPDATE
     SET entry = excluded.entry, mode = excluded.mode, tool_choice = excluded.tool_choice,
         is_answered = excluded.is_answered, replied = excluded.replied,
+        asked = CASE WHEN excluded.entry = '{FORGOTTEN}' THEN '' ELSE receipts.asked END,
         awaits_judge_since = CASE WHEN receipts.entry = excluded.entry
             THEN receipts.awaits_judge_since ELSE excluded.awaits_judge_since END
     WHERE receipts.replied <= ? OR receipts.replied = excluded.replied RETURNING 1"""

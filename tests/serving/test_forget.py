@@ -105,3 +105,23 @@ def test_the_ledger_loses_the_digests_of_what_a_forgotten_user_said(place, provi
     if not isinstance(place, str):
         data = b"".join(path.read_bytes() for path in place.parent.glob("*ledger*"))
         assert data and digest("AnnLee").encode() not in data
+
+
+@pytest.mark.parametrize("kind", ["stream", "bypass"])
+def test_a_turn_in_flight_leaves_no_digest_in_the_ledger(caller, provider, tmp_path, kind):
+    provider.script, history = lambda _: "Hello there.", [{"role": "user", "content": "AnnLee"}]
+    history.append(caller.post(history).json()["choices"][0]["message"])
+    stack.eventually(lambda: queries(caller))
+    provider.script = lambda _: forget(tmp_path, "AnnLee") or "Gone by now."
+    fields = {"stream": True} if kind == "stream" else {"n": 2}
+    assert caller.post([*history, {"role": "user", "content": "Second"}], **fields).is_success
+    ledger = caller.service.ledger.database
+    assert ledger.run("SELECT asked FROM receipts") == [("",), ("",)]
+    assert digest("Second") not in str(ledger.run("SELECT * FROM links"))
+    assert json.loads(ledger.run("SELECT state FROM episodes")[0][0])["is_forgotten"]
+
+
+def test_a_first_stream_that_is_forgotten_leaves_no_digest(caller, provider, tmp_path):
+    provider.script = lambda _: forget(tmp_path, "AnnLee") or "Gone by now."
+    assert caller.post("AnnLee", stream=True).is_success
+    assert caller.service.ledger.database.run("SELECT asked FROM receipts") == [("",)]
