@@ -101,9 +101,9 @@ def _import_weights(stored: Mapping[str, np.ndarray], layers: int) -> dict[str, 
 
 
 def _options(length: int) -> dict[str, str] | None:
-    """Returns XLA's options for so many tokens. Other versions of JAX may not have them."""
+    """Returns XLA's options for so many tokens. Other versions and devices may lack them."""
     fusion = "" if length <= _FEW_TOKENS else "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT"
-    is_known = jax.__version__.startswith("0.10.")
+    is_known = jax.__version__.startswith("0.10.") and jax.default_backend() == "cpu"
     return {"xla_cpu_experimental_ynn_fusion_type": fusion} if is_known else None
 
 

@@ -47,8 +47,6 @@ _FEEDBACK = re.compile(r"(/openai)?(/v1)?(/deployments/[^/]+)?/feedback")  # As 
 _GRACE_SECONDS = 20
 _KEEP_ALIVE_SECONDS = 75  # Longer than clients keep a connection, so none is closed under one.
 _SWITCH_SECONDS = 0.0005  # At Python's 5 ms, each step of a request would wait behind training.
-# Eigen multiplies one query's few rows a third faster than YNNPACK, which is XLA's default.
-_SMALL_PRODUCTS = "--xla_cpu_experimental_ynn_fusion_type="
 _FULL_COLLECTION_SECONDS, _FULL_COLLECTION_GROWTH = 900, 1.25
 
 _log = logging.getLogger(__name__)
@@ -190,8 +188,6 @@ def prepare_process(has_model: bool) -> None:
     if not has_model:
         os.environ.setdefault("PJRT_NPROC", "1")
         os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
-        if jax.__version__.startswith("0.10."):  # XLA aborts on a flag that it does not know.
-            os.environ["XLA_FLAGS"] = f"{_SMALL_PRODUCTS} {os.environ.get('XLA_FLAGS', '')}"
     sys.setswitchinterval(_SWITCH_SECONDS)
     threadpoolctl.threadpool_limits(1, "blas")  # Its idle threads spin.
     jax.config.update("jax_cpu_enable_async_dispatch", False)
