@@ -241,13 +241,33 @@ def get_config() -> ConfigDict:
     system.prefill_tokens = 128  # The number of prompt tokens that the sampler reads at once.
     # The tokens in each shard's KV cache, if memory allows. 0 is max_batch * model.context.
     system.cache_slots = 0
-    system.cache_block = 128  # The cache slots that the sampler's XLA attention reads in one turn.
+    system.cache_block = 128  # The cache slots that XLA's attention reads at once, off a GPU.
     # The most tokens that the sampler guesses ahead for a row, and checks in one pass. 0 is none.
     system.draft_tokens = 7
     system.checkpoint_every = 10  # The steps between checkpoints.
     system.checkpoint_minutes = 10.0  # A step also saves one if the last is older than this.
     system.cache_dir = "~/.cache/grpo_jax"  # Holds prepared data, judgements and compiled programs.
     return config
+
+
+def learn_from_memory(config: ConfigDict, trajectories: int) -> None:
+    """Sets the recipe for tasks of several steps, which needs two demonstrations of each family.
+
+    Memory writes that many `trajectories` for the warm start, and then guides GRPO.
+    """
+    config.warm_start.update(kind="memory", per_family=2, demonstrations=trajectories, epochs=1)
+    polish(config, guidance="memory")
+
+
+def polish(config: ConfigDict, guidance: str) -> None:
+    """Sets GRPO to follow a warm start that already solves most tasks.
+
+    Many small groups find the few tasks with something to teach. With no KL, the other groups cost
+    no update, and a step in which every attempt succeeds is no fault.
+    """
+    config.grpo.update(guidance=guidance, draw_by_family=True, groups_per_step=8, group_size=4)
+    config.grpo.update(kl=0.0, stop_without_gradient=0)
+    config.optimizer.learning_rate = 1e-4
 
 
 def variant(config: ConfigDict, name: str) -> ConfigDict:

@@ -16,14 +16,12 @@ def get_config(variant: str = "") -> ConfigDict:
     config.data.update(num_train=400, num_validation=60, num_test=200, max_hits=2, read_chars=140)
     config.agent.update(max_turns=3, max_tokens=24, temperature=0.9)
     # Copying a name is learnt from many names, so no demonstration is shown twice.
-    config.warm_start.update(demonstrations=200, epochs=1, batch_size=2)
-    # Without the KL, every answer soon is a date. Part credit should not weigh as much as success.
-    config.grpo.update(steps=100, group_size=12, kl=0.1, min_std=0.2)
-    config.optimizer.learning_rate = 3e-4
-    config.eval.update(every=20, baselines=True)
-    config.system.update(max_batch=48, cache_slots=8192)
+    # Memory cannot bind a team's conversations, so the demonstrations are the suite's own.
+    config.warm_start.update(kind="correct", demonstrations=340, epochs=1, batch_size=2)
+    base.polish(config, guidance="demonstrations")
+    config.grpo.update(steps=6, min_std=0.2)  # Part credit should not weigh as much as success.
+    config.system.update(max_batch=48, cache_slots=8192, microbatch_tokens=768, buckets=6)
     config = base.variant(config, variant)
     if variant == "smoke":  # A token is a byte there, and an episode has three conversations.
-        config.eval.baselines = False
         config.warm_start.update(demonstrations=2, batch_size=2)
     return config

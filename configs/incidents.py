@@ -11,10 +11,7 @@ def get_config(variant: str = "") -> ConfigDict:
     config.data.name = "incidents"
     config.data.update(num_train=630, num_validation=72, num_test=216, max_rows=2)
     config.agent.update(max_turns=3, max_tokens=32, temperature=0.9)
-    config.warm_start.demonstrations = 54  # Six of each family.
-    # The KL keeps rare choices alive, and part credit should not weigh as much as success.
-    config.grpo.update(steps=70, kl=0.05, min_std=0.2)
-    config.optimizer.learning_rate = 3e-4
-    config.eval.baselines = True
-    config.system.cache_slots = 8192
+    base.learn_from_memory(config, trajectories=405)
+    config.grpo.update(steps=10, min_std=0.2)  # Part credit should not weigh as much as success.
+    config.system.update(cache_slots=8192, microbatch_tokens=768, buckets=3)
     return base.variant(config, variant)

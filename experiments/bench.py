@@ -21,7 +21,7 @@ The workloads of step are:
 
   shared_prompt    2 prompts of 384 tokens, 320 of them in common; 8 completions of 48 for each
   long_completion  2 prompts of 32 tokens; 8 completions of 192 for each
-  agent            the quickstart's groups of multi-turn episodes, from its warm start, with no KL
+  agent            the helpdesk's groups of multi-turn episodes, from its warm start, with no KL
 
 serve can keep its store, and time several workers, PostgreSQL or another version of grpo-jax:
 

@@ -1,6 +1,6 @@
 """Trains a small model on a memory's successes, and promotes it only if it is no worse.
 
-grpo-jax distill --store=DIR --config=quickstart --workdir=runs/student [--start=runs/quickstart]
+grpo-jax distill --store=DIR --config=helpdesk --workdir=runs/student [--start=runs/quickstart]
 grpo-jax distill --workdir=runs/student --rollback
 
 A fifth of the queries are held out. The new weights become WORKDIR/current if, on those, they make

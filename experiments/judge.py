@@ -1,6 +1,6 @@
 """Checks a config's judge before hours are spent on it.
 
-grpo-jax judge --config=quickstart [--config.reward.judge.base_url=URL --price=2.5,10]
+grpo-jax judge --config=helpdesk [--config.reward.judge.base_url=URL --price=2.5,10]
 grpo-jax judge --workdir=runs/quickstart    on attempts by that run's model
 
 Each group is judged twice, in two orders. Without --workdir the attempts are demonstrations of the

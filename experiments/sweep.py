@@ -1,7 +1,7 @@
 """Trains each variant of a config at each seed, or resumes the sweep in the workdir.
 
 grpo-jax sweep --sweep=objectives --workdir=runs/objectives --seeds=0,1,2 [--config.a.b=v ...]
-grpo-jax sweep --config=quickstart --vary=grpo.kl=0,0.1 --workdir=runs/kl
+grpo-jax sweep --config=helpdesk --vary=grpo.kl=0,0.1 --workdir=runs/kl
 Add --list to number the cells, and --cell=N to run one of them, as in an array job.
 """
 

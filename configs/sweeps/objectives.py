@@ -1,6 +1,6 @@
 """GRPO and its variants, on the helpdesk."""
 
-CONFIG = "quickstart"
+CONFIG = "helpdesk"
 SETTINGS = {"eval.baselines": False, "reuse.queries": 0}
 # In a batch's first update every ratio is 1, so no clip acts and GSPO's gradient is GRPO's.
 VARIANTS: dict[str, dict] = {

@@ -1,6 +1,6 @@
 """RULER alone against the verifier alone, from the same start and for the same steps."""
 
-CONFIG = "quickstart"
+CONFIG = "helpdesk"
 # Without validation, so that the verifier does not even pick RULER's checkpoint.
 SETTINGS = {
     "data.num_test": 1000,

@@ -55,7 +55,7 @@ FIXED_LENGTHS = {"shared_prompt": Lengths(384, 320, 48), "long_completion": Leng
 def workload_config(workload: str, overrides: Mapping[str, Any]) -> ConfigDict:
     """Returns a workload's config, with `overrides` applied."""
     if workload not in FIXED_LENGTHS:
-        return load_config("quickstart", {"grpo.kl": 0.0, **overrides})  # The peers have no KL.
+        return load_config("helpdesk", {"grpo.kl": 0.0, **overrides})  # The peers have no KL.
     lengths = FIXED_LENGTHS[workload]
     group = lengths.prompt + _GROUP_SIZE * lengths.completion
     step = _GROUPS * group - lengths.shared

@@ -289,11 +289,12 @@ async def with_guidance(config: ConfigDict, suite: Suite, trainer: Trainer) -> T
 
 async def written_by_memory(
     config: ConfigDict, suite: Suite, assess: Assess
-) -> tuple[list[Trajectory], int]:
-    """Returns what memory writes for a warm start, and from how many demonstrations."""
+) -> tuple[list[tuple[Task, Trajectory]], int]:
+    """Returns what memory writes for a warm start's tasks, and from how many demonstrations."""
     writer = await Writer.load(config, suite, assess)
     tasks = suite.train[: config.warm_start.demonstrations or None]
-    if not (written := [x.guide for x in await writer.write_many(tasks) if x.guide]):
+    found = zip(tasks, await writer.write_many(tasks), strict=True)
+    if not (written := [(task, x.guide) for task, x in found if x.guide]):
         raise InputError(
             f"Memory solved none of {len(tasks)} tasks. Raise warm_start.per_family or "
             "grpo.guidance_tries, or choose another warm_start.kind."

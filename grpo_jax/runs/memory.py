@@ -18,8 +18,10 @@ from grpo_jax.reporting.progress import progress
 from grpo_jax.reuse.engine import Reuse
 from grpo_jax.reuse.episodes import KINDS, remember
 from grpo_jax.reuse.trial import run_trial
+from grpo_jax.runs import guidance
 from grpo_jax.tasks.suite import Suite
 from grpo_jax.training.checkpoint import Progress
+from grpo_jax.training.evaluation import by_verifier
 from grpo_jax.training.rollout import Rollout
 from grpo_jax.training.trainer import LanguageTrainee, Trainer
 from grpo_jax.types import InputError, Memory, Task, Trajectory
@@ -100,17 +102,32 @@ def remembering(trainer: Trainer, store: Store, model: str) -> Trainer:
     return replace(trainer, memory=store, remember=add)
 
 
+def _as_given(written: Trajectory) -> Trajectory:
+    """Returns a verified guess without its marks, since reuse learns nothing from marked turns."""
+    conversations = tuple(
+        replace(said, messages=tuple(replace(m, action="regenerate") for m in said.messages))
+        for said in written.conversations
+    )
+    return replace(written, conversations=conversations)
+
+
 async def serve(config: ConfigDict, trainer: Trainer, suite: Suite, memory: Path) -> dict[str, Any]:
     """Serves one stream with and without reuse, and returns a summary of both.
 
     The model keeps its present weights. Reuse learns from the stream, in a copy of the memory.
+    After a warm start from memory, that copy also gets the verified episodes of the warm start.
     """
     settings = config.reuse
     assert suite.verify and isinstance(trainer.trainee, LanguageTrainee)
     tasks = suite.stream(settings.queries, config.data.seed)
     with contextlib.ExitStack() as cleanup:
+        store = cleanup.enter_context(scratch_store(config, memory))
+        if config.warm_start.kind == "memory" and not config.warm_start.run:
+            written, _ = await guidance.written_by_memory(config, suite, by_verifier(suite.verify))
+            for task, trajectory in written:
+                remember(store, task.blind(), _as_given(trajectory), 1.0, config.model.name)
         reuse = Reuse(
-            cleanup.enter_context(scratch_store(config, memory)),
+            store,
             error_budget=settings.error_budget,
             audit_rate=settings.audit_rate,
             seed=config.seed,

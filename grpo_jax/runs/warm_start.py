@@ -5,7 +5,6 @@ on demonstrations, which uses the same learner as GRPO.
 """
 
 import contextlib
-import functools
 import logging
 import random
 from collections.abc import Awaitable, Callable, Sequence
@@ -24,7 +23,7 @@ from grpo_jax.models.chat import ChatFormat
 from grpo_jax.models.decoder import Weights
 from grpo_jax.reporting.progress import progress
 from grpo_jax.runs import demonstrations, guidance, inputs
-from grpo_jax.runs.config import changed_fields, fields, require_servers
+from grpo_jax.runs.config import changed_fields, fields, overridden, require_servers
 from grpo_jax.runs.export import restore, step_of
 from grpo_jax.runs.inputs import Inputs
 from grpo_jax.runs.workdir import Busy, Workdir, listing, locked
@@ -47,6 +46,7 @@ _AFTER_WARM_START = (
     *registry.listed("training_fields"),
 )
 _MEMORY_FIELDS = ("grpo.guidance_tries", "grpo.guidance_may_write")  # A start by memory reads them.
+_EPOCHS_ON_A_FEW = 5
 # Runs in which these fields are equal should have the same tasks.
 _TASK_FIELDS = (
     *("data.", "extra.", "method", "warm_start.run", "model.name"),
@@ -172,18 +172,28 @@ async def make(
     else:
         start = trainee.untrained()
     if settings.path or (settings.demonstrations and not settings.run):
-        taught = functools.partial(fine_tune, config, trainee, suite, assess)
         has_baseline = suite.demonstrate and guidance.shown_tasks(config, suite, "correct")
         if config.eval.baselines and not settings.run:
             tested["untrained"] = await test("untrained", start) | used
         if config.eval.baselines and settings.kind != "correct" and has_baseline:
-            baseline, more = await taught("correct", start)
+            baseline, more = await fine_tune(
+                _for_baseline(config), trainee, suite, assess, "correct", start
+            )
             tested["sft_correct"] = await test("sft_correct", baseline) | _added(used, more)
             del baseline
         is_from_file = settings.path and settings.kind != "memory"
-        start, more = await taught("file" if is_from_file else settings.kind, start)
+        kind = "file" if is_from_file else settings.kind
+        start, more = await fine_tune(config, trainee, suite, assess, kind, start)
         used = _added(used, more)
     return start, tested | {"warm_start": await test("warm_start", start) | used}
+
+
+def _for_baseline(config: ConfigDict) -> ConfigDict:
+    """Returns the SFT baseline's config. The few demonstrations behind memory need more passes."""
+    settings = config.warm_start
+    if settings.kind != "memory" or settings.per_family is None:
+        return config
+    return overridden(config, {"warm_start.epochs": max(settings.epochs, _EPOCHS_ON_A_FEW)})
 
 
 def _counts(shown: int, correct: int) -> dict[str, int]:
@@ -257,7 +267,8 @@ async def fine_tune(
         shown = await remote_demonstrations(config, suite, assess)
         used = _counts(len(shown), len(shown))
     elif kind == "memory":
-        shown, given = await guidance.written_by_memory(config, suite, assess)
+        written, given = await guidance.written_by_memory(config, suite, assess)
+        shown = [trajectory for _, trajectory in written]
         used = _counts(given, given) | {"written_by_memory": len(shown)}
     else:
         by_rule: DemonstrationKind = "correct" if kind == "correct" else "format"

@@ -60,6 +60,9 @@ class Diagnosis:
         if self.has_gradient(groups, metrics):
             return at
         at = replace(at, steps_without_gradient=at.steps_without_gradient + 1)
+        is_solved = metrics.get("success") == 1 and not metrics.get("skipped_updates")
+        if is_solved and self.config.grpo.guidance and not self.is_hopeless(at):
+            return at  # That is what guidance aims at.
         causes = self.causes(groups, metrics)
         is_new = any(all(cause.advice not in said for said in at.warnings) for cause in causes)
         if not (is_new or self.is_hopeless(at)):

@@ -172,6 +172,7 @@ def test_a_mistake_is_one_line_without_a_traceback(tmp_path):
 def test_mail_trains_with_every_weight_on_eight_devices_and_reports_to_a_callback(tmp_path):
     overrides = {"model.lora_rank": 0, "warm_start.demonstrations": 0, "grpo.variant": "dapo"}
     overrides |= {"system.mesh.fsdp": 2, "system.mesh.tensor": 2, "grpo.steps": 1}
+    overrides |= {"reuse.queries": 8}
     rows = []
     config = api.load_config("enron:smoke", overrides)
     summary = asyncio.run(api.train(config, tmp_path, lambda *row: rows.append(row)))

@@ -11,26 +11,27 @@ import pytest
 
 from grpo_jax import api, methods
 from grpo_jax.agents.tool_loop import ToolLoop
+from grpo_jax.configs import base
 from grpo_jax.reporting.metrics import describe, read_metrics
 from grpo_jax.reporting.summary import print_table
 from grpo_jax.reporting.trajectories import load_groups, save_groups, without_tasks
 from grpo_jax.reuse.binding import Search
-from grpo_jax.runs import guidance
+from grpo_jax.runs import guidance, memory, warm_start
 from grpo_jax.runs.sweep_cells import load_sweep
 from grpo_jax.stages import guidance as stages
 from grpo_jax.tasks.suite import build_suite, play
-from grpo_jax.testing import calling
+from grpo_jax.testing import ScriptedModel, calling
 from grpo_jax.tools.functions import FunctionEnvironment, FunctionTool
 from grpo_jax.training.checkpoint import Checkpoints, Progress
 from grpo_jax.training.evaluation import by_verifier
-from grpo_jax.types import Group, InputError, Task, Trajectory, Verdict
+from grpo_jax.types import Group, InputError, Options, Task, Trajectory, Verdict
 from tests.stages.groups import attempt, run
 
 GUIDE = attempt("right")
 
 
 def helpdesk(**settings):
-    config = api.load_config("quickstart", {"data.num_train": 90, "grpo.guidance": "memory"})
+    config = api.load_config("helpdesk", {"data.num_train": 90, "grpo.guidance": "memory"})
     config.update_from_flattened_dict(settings)
     return config, build_suite(config)
 
@@ -329,9 +330,50 @@ def test_a_guided_run_resumes_alike_and_is_tested_without_guidance_or_memory(
 def test_the_sweeps_arms_name_their_demonstrations(tmp_path):
     brief = {"grpo.steps": 1, "eval.every": 0, "eval.baselines": False, "reuse.queries": 0}
     used = {}
-    for cell in load_sweep("guidance:smoke", brief | {"warm_start.demonstrations": 18}, [0]):
+    for cell in load_sweep(
+        "guidance:smoke", brief | {"warm_start.demonstrations": 18, "data.num_test": 4}, [0]
+    ):
         final = asyncio.run(api.train(cell.config, tmp_path / cell.folder))["eval"]["final"]
         used[cell.variant] = final["demonstrations"], final["correct_demonstrations"]
     assert used.pop("grpo")[1] < 9 and list(used.values()) == [(16, 16)] * 3
     table = api.report(tmp_path, tmp_path / "report.html").with_suffix(".md").read_text()
     assert "| memory_sft | demonstrations |" in table and "Family" in table
+
+
+@pytest.mark.slow
+def test_the_baseline_beside_memory_gets_the_same_demonstrations_and_more_passes(
+    tmp_path, monkeypatch
+):
+    passes, imitate = [], warm_start.imitate
+
+    def spy(config, learner, shown, *rest):
+        passes.append((len(shown), config.warm_start.epochs))
+        return imitate(config, learner, shown[:1], *rest)
+
+    monkeypatch.setattr(warm_start, "imitate", spy)
+    config = api.load_config("quickstart:smoke", {"reuse.queries": 0, "agent.max_turns": 3})
+    base.learn_from_memory(config, trajectories=16)
+    config.warm_start.per_family, config.grpo.steps = 1, 0
+    tested = asyncio.run(api.train(config, tmp_path))["eval"]
+    assert passes == [(9, 5), (16, 1)]
+    assert [tested[name]["demonstrations"] for name in ("sft_correct", "final")] == [9, 9]
+
+
+def test_the_quickstart_has_two_demonstrations_of_each_family():
+    config = api.load_config("quickstart")
+    shown = guidance.shown_tasks(config, build_suite(config), "correct")
+    assert sorted(collections.Counter(task.family for task in shown).values()) == [2] * 9
+    assert (config.warm_start.kind, config.grpo.guidance) == ("memory", "memory")
+
+
+@pytest.mark.slow
+def test_the_reuse_trial_learns_from_what_memory_wrote_for_the_warm_start(monkeypatch):
+    settings = {"reuse.embedder": "hashing", "reuse.queries": 20, "reuse.error_budget": 0.1}
+    config = api.load_config("quickstart", settings | {"warm_start.demonstrations": 108})
+    monkeypatch.setattr(memory, "LanguageTrainee", SimpleNamespace)
+    trainer = SimpleNamespace(
+        trainee=SimpleNamespace(model=ScriptedModel(lambda messages: "No idea.")),
+        rollout=SimpleNamespace(at_temperature=lambda _: SimpleNamespace(options=Options())),
+    )
+    found = asyncio.run(memory.serve(config, trainer, build_suite(config), None))
+    assert found["success_without"] == 0 and found["success_with"] > 0.4

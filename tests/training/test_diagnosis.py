@@ -199,3 +199,13 @@ def test_a_run_without_a_gradient_stops_is_kept_and_goes_on_only_if_told(tmp_pat
     summary = train(0)
     first, *_, last = summary["warnings"]
     assert (summary["steps_without_gradient"], first[:7], last[:7]) == (6, "Step 1:", "Step 5:")
+
+
+def test_a_guided_run_is_not_warned_that_every_attempt_succeeded():
+    def solved(n):
+        return attempt(says(n), reward=1.0, rewards={"success": 1.0})
+
+    assert "All of them succeeded" in told(solved, success=1.0)
+    guided = Diagnosis(api.load_config("own", {"grpo.guidance": "memory"}))
+    at = guided.review(Progress(0, 1), [group_of(solved)], {"success": 1.0})
+    assert not at.warnings and at.steps_without_gradient == 1
