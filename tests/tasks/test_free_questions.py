@@ -1,11 +1,13 @@
 import asyncio
 import json
+import random
 from dataclasses import replace
 
 import pytest
 
 from grpo_jax.tasks.enron import enron_suite
-from grpo_jax.tasks.enron.free_questions import FAMILY, _gaps
+from grpo_jax.tasks.enron.free_questions import FAMILY, _draw, _gaps
+from grpo_jax.tasks.enron.mailbox import Mail, Person
 from grpo_jax.tasks.enron.passages import from_best_passage, keyword_f1
 from grpo_jax.tasks.mail_sample import write_sample_maildir
 from grpo_jax.types import ToolCall
@@ -79,6 +81,16 @@ def test_read_takes_words_only_with_free_questions(build, share, takes_words):
 )
 def test_a_gap_in_a_sentence_becomes_a_question(sentence, asked):
     assert asked in list(_gaps(sentence, "Ada"))
+
+
+@pytest.mark.parametrize(
+    "body",
+    ["", "会议在周五。", f"Wait{'.' * 10**6}x", f"The value is about this big {'1.' * 10**6}x"],
+    ids=["empty", "chinese", "dots", "digits"],
+)
+def test_mail_without_prose_yields_no_question(body):
+    mail = Mail(Person("Ada Moss", "ada@example.com"), (), "", "Harbor lease", body)
+    assert _draw(mail, "Ada", random.Random(0)) is None
 
 
 def test_the_passage_starts_where_the_words_are():

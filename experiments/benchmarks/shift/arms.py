@@ -33,6 +33,10 @@ from grpo_jax.types import InputError, LanguageModel, Task
 # Changes to the `enron_web` config, which leave room for the incident desk's episodes too.
 SETTINGS = {"model.context": 512, "data.max_rows": 2, "agent.max_tokens": 32}
 SETTINGS |= {"warm_start.demonstrations": 160, "grpo.steps": 15, "reuse.queries": 320}
+# The start shows only the format, so that GRPO has something to learn from the stream.
+SETTINGS |= {"warm_start.kind": "format", "grpo.guidance": "", "grpo.draw_by_family": False}
+SETTINGS |= {"grpo.groups_per_step": 4, "grpo.group_size": 12, "grpo.kl": 0.1}
+SETTINGS |= {"optimizer.learning_rate": 3e-4}
 
 
 async def measure(config: ConfigDict, incident_log: str | None) -> dict[str, Any]:

@@ -41,6 +41,7 @@ _SENTENCE = re.compile(r"(?:[A-Z][a-z]+ ?[,:-]+ )?([A-Z][^<>@|=?\[\]]*?)[.!]*") 
 _CLAUSE_END = re.compile(r"[,;] (?:and |but |so )?(?=[A-Za-z]+ [a-z])| (?:but|which|--?) ")
 _THING = re.compile(r"(?i:\b(?:the|a|an|our|your|this)) (\w{3,}(?: \w{3,})?)")
 _SENTENCE_WORDS = range(6, 41)
+_MAX_SENTENCE_CHARS = 2000  # The patterns take quadratic time on a run of dots or digits.
 _MAX_QUESTION_WORDS = 16
 _MAX_ANSWER_WORDS = 18
 _MAX_SEARCH_WORDS = 12
@@ -136,7 +137,8 @@ def _ask(tools: MailTools, mailbox: str, id: int, rng: random.Random) -> MailQue
 def _draw(mail: Mail, sender: str, rng: random.Random) -> tuple[str, str] | None:
     """Returns a question about one of the sender's own sentences, and its answer."""
     own_text = QUOTED.split(" ".join(mail.body.split()), maxsplit=1)[0]
-    whole = filter(None, map(_SENTENCE.fullmatch, sentences(own_text)))
+    short = (each for each in sentences(own_text) if len(each) <= _MAX_SENTENCE_CHARS)
+    whole = filter(None, map(_SENTENCE.fullmatch, short))
     prose = [match[1] for match in whole if _is_prose(match[1])]
     topic, by_opening = topic_of(mail.subject), {}
     for sentence in rng.sample(prose, len(prose)):
