@@ -108,6 +108,8 @@ def enron_suite(
     is_apart = _apart_from(test + validation)
     generated = free_questions.generate_free_questions(tools, mailboxes["train"], seed, is_apart)
     free = list(itertools.islice(generated, int(free_share * sizes["train"])))
+    if len(free) < int(free_share * sizes["train"]):
+        _log.warning("The mail yields only %d free questions, which need English prose.", len(free))
     train = _interleaved(draw("train", sizes["train"] - len(free), seed, is_apart), free)
     is_fresh = _apart_from(test + validation + train)
 
