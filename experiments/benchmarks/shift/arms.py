@@ -31,7 +31,7 @@ from grpo_jax.training.trainer import LanguageTrainee, Trainer
 from grpo_jax.types import InputError, LanguageModel, Task
 
 # Changes to the `enron_web` config, which leave room for the incident desk's episodes too.
-SETTINGS = {"model.context": 512, "data.max_rows": 2, "agent.max_tokens": 32}
+SETTINGS: dict[str, Any] = {"model.context": 512, "data.max_rows": 2, "agent.max_tokens": 32}
 SETTINGS |= {"warm_start.demonstrations": 160, "grpo.steps": 15, "reuse.queries": 320}
 # The start shows only the format, so that GRPO has something to learn from the stream.
 SETTINGS |= {"warm_start.kind": "format", "grpo.guidance": "", "grpo.draw_by_family": False}

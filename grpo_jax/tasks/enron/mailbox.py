@@ -216,12 +216,9 @@ class MailTools:
 
     def environment(self, instructions: str = _INSTRUCTIONS) -> FunctionEnvironment:
         """Returns an environment in which both tools see only the task's own mailbox."""
-        methods = self.search, self.read_passage if self.finds_passages else self.read
-        tools = [
-            FunctionTool(method, name=name, replayable=True, bound=["mailbox"])
-            for name, method in zip(("search", "read"), methods, strict=True)
-        ]
-        return FunctionEnvironment(tools, instructions)
+        tool = functools.partial(FunctionTool, replayable=True, bound=["mailbox"])
+        read = tool(self.read_passage, name="read") if self.finds_passages else tool(self.read)
+        return FunctionEnvironment([tool(self.search), read], instructions)
 
     def search(
         self, mailbox: str, words: str = "", sender: str = "", recipient: str = "", date: str = ""
