@@ -24,6 +24,7 @@ from grpo_jax.tasks.enron.questions import (
     QUOTED,
     MailQuestion,
     content_hash,
+    distinct,
     plain_name,
     topic_of,
     training_places,
@@ -103,14 +104,9 @@ def generate_free_questions(
     is_allowed: Callable[[MailQuestion], bool],
 ) -> Iterator[MailQuestion]:
     """Yields at most one question about each training mail, if the tools can answer it."""
-    rng, asked = random.Random(seeds.derive(seed, FAMILY)), set[str | int]()
-    places = training_places(tools, mailboxes)
-    for mailbox, id in rng.sample(places, len(places)):
-        question = _ask(tools, mailbox, id, rng)
-        keys: set[str | int] = {question.task.prompt, *question.mails} if question else set()
-        if question and is_allowed(question) and asked.isdisjoint(keys):
-            asked |= keys
-            yield question
+    rng, places = random.Random(seeds.derive(seed, FAMILY)), training_places(tools, mailboxes)
+    drawn = (_ask(tools, *place, rng) for place in rng.sample(places, len(places)))
+    return distinct(drawn, is_allowed)
 
 
 def _ask(tools: MailTools, mailbox: str, id: int, rng: random.Random) -> MailQuestion | None:

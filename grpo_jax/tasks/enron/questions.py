@@ -10,7 +10,7 @@ wordings that training never does.
 import random
 import re
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from datetime import date
 from typing import Literal
@@ -60,14 +60,8 @@ def generate_questions(
 
     def of_family(name: str) -> Iterator[MailQuestion]:
         rng = random.Random(seeds.derive(seed, split, name))
-        asked: set[str | int] = set()
-        for mailbox, id in rng.sample(places, len(places)):
-            question = _ask(tools, mailbox, id, name, split, rng)
-            if question and is_allowed(question):
-                keys: set[str | int] = {question.task.prompt, *question.mails}
-                if asked.isdisjoint(keys):
-                    asked |= keys
-                    yield question
+        drawn = (_ask(tools, *place, name, split, rng) for place in rng.sample(places, len(places)))
+        return distinct(drawn, is_allowed)
 
     places = (training_places if split == "train" else _places)(tools, mailboxes)
     turns = deque(map(of_family, FAMILIES))
@@ -75,6 +69,18 @@ def generate_questions(
         questions = turns.popleft()
         if question := next(questions, None):
             turns.append(questions)
+            yield question
+
+
+def distinct(
+    drawn: Iterable[MailQuestion | None], is_allowed: Callable[[MailQuestion], bool]
+) -> Iterator[MailQuestion]:
+    """Yields the allowed questions that share no prompt or mail with an earlier one."""
+    asked: set[str | int] = set()
+    for question in filter(is_allowed, filter(None, drawn)):
+        keys: set[str | int] = {question.task.prompt, *question.mails}
+        if asked.isdisjoint(keys):
+            asked |= keys
             yield question
 
 
