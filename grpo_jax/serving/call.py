@@ -244,7 +244,9 @@ class HttpCall:
             except Exception:
                 is_readable, has_news = False, True
                 self._on_reply(None)
-            if has_news:  # The client may stop reading here, and go on.
+            if events.has_ended:  # The next request must find what the comparison found.
+                await self._finish(id)
+            elif has_news:  # The client may stop reading here, and go on.
                 await self._save(id)
 
         async for chunk in chunks:

@@ -20,6 +20,7 @@ Fields = Mapping[str, Any]
 
 _OPENING_EVENTS = ["response.created", "response.queued", "response.in_progress"]
 _OPENING_EVENTS += ["message_start", "ping"]
+_LAST_EVENTS = ["response.completed", "response.incomplete", "message_stop"]
 
 
 @dataclass(frozen=True)
@@ -76,9 +77,14 @@ def reply_with(wire: Wire, fields: Fields, body: Fields) -> Reply:
 
 
 class EventReader:
-    """Reads server-sent events from chunks that may end anywhere."""
+    """Reads server-sent events from chunks that may end anywhere.
+
+    Attributes:
+      has_ended: whether the API's last event has come, after which a client reads no further.
+    """
 
     def __init__(self) -> None:
+        self.has_ended = False
         self._rest = bytearray()
         self._data: list[bytes] = []
 
@@ -94,8 +100,12 @@ class EventReader:
                 self._data.append(line.removeprefix(b"data:").strip())
             elif not line:
                 data, self._data = b"\n".join(self._data), []
-                if data and data != b"[DONE]":
-                    yield json.loads(data)
+                if data == b"[DONE]":
+                    self.has_ended = True
+                elif data:
+                    event = json.loads(data)
+                    self.has_ended |= isinstance(event, dict) and event.get("type") in _LAST_EVENTS
+                    yield event
 
 
 async def peek(reply: Reply) -> tuple[Reply, int | None, str]:

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 import openai
 import pytest
-from starlette.responses import JSONResponse
+from starlette.responses import JSONResponse, StreamingResponse
 
 from grpo_jax.api import InputError, MemoryClient
 from grpo_jax.clients.openai_wire import read_message, read_tool, write_message
@@ -187,6 +187,23 @@ def test_shadow_serves_nothing_and_reports_without_ratings(open_front, provider)
     provider.script = lambda _: "I would rather not."
     front.ask()
     assert has_counts(front, shadow=4, replay=0, audit=0, checked=2, wrong=1, wrong_calls=1)
+
+
+@pytest.mark.parametrize("open_front", ["proxy streamed"], indirect=True)
+def test_a_stream_is_compared_before_the_client_has_its_end(open_front, provider):
+    front = open_front(audit_rate=1)
+    front.learn()
+
+    async def stays_open():
+        yield stack.sse(stack.chunk({"content": "No."}), stack.chunk({}, "stop"), "[DONE]")
+        await asyncio.sleep(5)
+
+    provider.fault = lambda _: StreamingResponse(stays_open(), media_type="text/event-stream")
+    create = front.client.chat.completions.with_streaming_response.create
+    with create(model="m", messages=front.messages[:1], tools=TOOLS, stream=True) as reply:
+        lines = reply.iter_lines()
+        assert "data: [DONE]" in lines
+        assert front.reuse.stats()["wrong"] == 1
 
 
 def test_redacted_text_is_neither_stored_nor_served(open_front):
