@@ -144,11 +144,13 @@ class Service:
         """Stores what is still in RAM, and closes the ledger and the engine."""
         try:
             if not self._opening:
+                if self.episodes.backlog.is_behind:  # The rollout may have been off meanwhile.
+                    self._roll_out(await self.later.run(self.ledger.rollout))
                 await self.episodes.close()
                 await self.keys.write(self.later)
                 await self.figures.write(self.later)
         except Exception as error:
-            _log.warning("The last verdicts or figures could not be stored: %r", error)
+            _log.warning("The last turns, verdicts or figures could not be stored: %r", error)
         for threads in (self.workers, self.ledger_workers, self.later, self.breaker):
             threads.close()
         self.ledger.close()

@@ -44,8 +44,9 @@ class Workers:
         loop = asyncio.get_running_loop()
         waiter: asyncio.Future[_Result] = loop.create_future()
         job = self._waiting[waiter] = self._threads.submit(work, *arguments)
+        # Naming `job` here would make a cycle, which holds the result until a full collection.
         job.add_done_callback(
-            lambda _: loop.is_closed() or loop.call_soon_threadsafe(self._on_end, waiter, job)
+            lambda ended: loop.is_closed() or loop.call_soon_threadsafe(self._on_end, waiter, ended)
         )
         cause = f"The work took over {self._timeout:g} s."
         timer = loop.call_later(self._timeout, self._give_up, waiter, cause)
