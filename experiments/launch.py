@@ -14,7 +14,7 @@ from absl import app, flags
 from grpo_jax.memory.location import hide_password_from_ps
 from grpo_jax.reuse import AUDIT_RATE, ERROR_BUDGET, WASTE_BUDGET
 from grpo_jax.text import masked
-from grpo_jax.types import InputError, Stopped, StoreUnavailable
+from grpo_jax.types import InputError, Stopped, StoreUnavailable, os_errors_as
 
 flags.disclaim_key_flags()  # Flags that are defined here belong to the calling command's help.
 
@@ -84,11 +84,9 @@ def define_budgets() -> list[flags.FlagHolder[float]]:
 def write_json(path: str | None, content: Any) -> None:
     """Writes a command's results to `path`, if the user gave one."""
     if path:
-        try:
+        with os_errors_as(f"Cannot write {path}"):
             Path(path).parent.mkdir(parents=True, exist_ok=True)
             Path(path).write_text(json.dumps(content, indent=1) + "\n")
-        except OSError as error:
-            raise InputError(f"Cannot write {path}: {error.strerror}.") from None
 
 
 class _MaskingFormatter(logging.Formatter):

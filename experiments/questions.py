@@ -12,7 +12,7 @@ from absl import flags
 
 from grpo_jax.experiments.launch import launch
 from grpo_jax.runs.config import from_fields
-from grpo_jax.types import InputError, Options
+from grpo_jax.types import InputError, Options, os_errors_as
 
 _MAIL = flags.DEFINE_string("mail", None, "The mail: a folder, an archive or one file.")
 _OUT = flags.DEFINE_string("out", None, "The new JSON Lines file to write, beside the mail.")
@@ -39,10 +39,8 @@ def main(words: list[str], overrides: dict[str, str]) -> None:
     rows, asked = asyncio.run(write_questions(model, options, _MAIL.value, _MAILS.value))
     if not rows:
         raise InputError(f"The model wrote no usable question for any of {asked} mails.")
-    try:
+    with os_errors_as(f"Cannot write {out}"):
         out.write_text("".join(f"{json.dumps(row)}\n" for row in rows))
-    except OSError as error:
-        raise InputError(f"Cannot write {out}: {error.strerror}.") from None
     print(f"Wrote {len(rows)} questions. The other {asked - len(rows)} mails gave no usable one.")
 
 

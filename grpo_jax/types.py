@@ -1,7 +1,7 @@
 """Defines the records and protocols that all other modules share."""
 
-from collections.abc import Awaitable, Callable, Mapping, Sequence
-from contextlib import AbstractAsyncContextManager
+from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractAsyncContextManager, contextmanager
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal, Protocol, Self, runtime_checkable
 
@@ -16,6 +16,15 @@ ReuseAction = Literal["replay", "adapt", "regenerate"]
 
 class InputError(ValueError):
     """Reports a mistake that the user can fix. Commands print it without a traceback."""
+
+
+@contextmanager
+def os_errors_as(failure: str) -> Iterator[None]:
+    """Turns an `OSError` in the block into an `InputError` that says `failure` and the cause."""
+    try:
+        yield
+    except OSError as error:
+        raise InputError(f"{failure}: {error.strerror}.") from None
 
 
 class ContextOverflow(InputError):

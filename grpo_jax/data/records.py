@@ -30,7 +30,7 @@ from typing import Any, NamedTuple, TypeVar
 import pydantic
 
 from grpo_jax.text import has_surrogates
-from grpo_jax.types import InputError
+from grpo_jax.types import InputError, os_errors_as
 
 _SPACE = re.compile(r"\s*")
 
@@ -150,10 +150,8 @@ def split_name(place: str, written: object) -> str:
 
 def read_bytes(file: Path) -> bytes:
     """Returns a file's content, or raises `InputError` with the cause."""
-    try:
+    with os_errors_as(f"Cannot read {file}"):
         return file.read_bytes()
-    except OSError as error:
-        raise InputError(f"Cannot read {file}: {error.strerror}.") from None
 
 
 def decode(name: str, content: bytes) -> str:

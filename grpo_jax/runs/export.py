@@ -19,7 +19,7 @@ from grpo_jax.runs.workdir import Workdir, local_path
 from grpo_jax.sampling.local_model import LocalModel
 from grpo_jax.training import builders, policy
 from grpo_jax.training.checkpoint import Checkpoints
-from grpo_jax.types import InputError
+from grpo_jax.types import InputError, os_errors_as
 
 _ANY_MEMORY = 2**50  # An export samples and trains nothing, so its plan needs no room for that.
 
@@ -97,7 +97,7 @@ def export(
     trained = language_weights(run, plan, checkpoint)
     merged = weights.merge_lora(policy.load_frozen(config, plan) | trained, plan.decoder.lora_scale)
     params = jax.tree.map(lambda weight: weight.astype(dtype), merged["params"])
-    try:
+    with os_errors_as(f"Cannot write {out}"):
         out.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=out.parent) as scratch:  # All of it, or nothing.
             draft = Path(scratch) / "draft"
@@ -113,8 +113,6 @@ def export(
                 for folder in draft.iterdir():
                     _save_compact_template(folder)
             draft.replace(out)
-    except OSError as error:
-        raise InputError(f"Cannot write {out}: {error.strerror}.") from None
     return sorted(out.iterdir(), reverse=True)
 
 

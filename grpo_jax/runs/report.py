@@ -14,7 +14,7 @@ from grpo_jax.reporting.trajectories import find_logs, load_groups
 from grpo_jax.runs.config import fields
 from grpo_jax.runs.workdir import Workdir, local_path
 from grpo_jax.text import printable
-from grpo_jax.types import Group, InputError
+from grpo_jax.types import Group, InputError, os_errors_as
 
 _MAX_DEPTH = 3  # Folders below the one given.
 _MAX_STEP_GROUPS, _MAX_TEST_GROUPS = 4, 24  # Shown on the page.
@@ -61,7 +61,7 @@ def report(
     parts = comparison.compare_parts(variants, compared_with)
     texts = {".csv": comparison.as_csv(rows + parts), ".md": comparison.as_markdown(rows + parts)}
     texts[".html"] = page.render(variants, compared_with, rows, parts, gaps)
-    try:
+    with os_errors_as(f"Cannot write {out}"):
         for ending in (".csv", ".md"):  # Nobody named these, so they may be someone's own.
             file, headings = out.with_suffix(ending), texts[ending].splitlines()[0].encode()
             if file.exists() and headings not in file.read_bytes()[:1000]:
@@ -69,8 +69,6 @@ def report(
         out.parent.mkdir(parents=True, exist_ok=True)
         for ending, text in texts.items():
             out.with_suffix(ending).write_text(text, encoding="utf-8", newline="")
-    except OSError as error:
-        raise InputError(f"Cannot write {out}: {error.strerror}.") from None
     return out
 
 

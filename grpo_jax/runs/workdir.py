@@ -35,7 +35,7 @@ from grpo_jax.records import reading
 from grpo_jax.runs.config import changed_fields, fields, from_fields, load_config, overridden
 from grpo_jax.runs.sweep_cells import folder_name
 from grpo_jax.text import masked
-from grpo_jax.types import InputError
+from grpo_jax.types import InputError, os_errors_as
 
 _FORMAT_VERSION = 2
 _UNCHANGED_FORMATS = {"sweep": 1}
@@ -99,10 +99,8 @@ class Workdir:
 
     def create(self) -> None:
         """Makes the folder, if it does not exist."""
-        try:
+        with os_errors_as(f"Cannot make the workdir {self.path}"):
             self.path.mkdir(parents=True, exist_ok=True)
-        except OSError as error:
-            raise InputError(f"Cannot make the workdir {self.path}: {error.strerror}.") from None
 
     def require_unused(self) -> None:
         """Refuses a folder in which a new run would overwrite other files or an old result."""
@@ -224,11 +222,9 @@ class Workdir:
         """Writes `NAME.json` whole or not at all, with the secrets of any URL in it masked."""
         stored = {"format_version": _UNCHANGED_FORMATS.get(name, _FORMAT_VERSION), **content}
         draft = self.path / f"{name}.{uuid.uuid4().hex}.tmp"  # An array job's cells write at once.
-        try:
+        with os_errors_as(f"Cannot write in {self.path}"):
             draft.write_text(json.dumps(all_masked(stored)) + "\n")
             draft.replace(self.path / f"{name}.json")
-        except OSError as error:
-            raise InputError(f"Cannot write in {self.path}: {error.strerror}.") from None
 
     def reopen(self) -> None:
         """Sets a finished result aside, under the step at which it ended, before the run goes on.

@@ -10,7 +10,7 @@ import mcp
 import uvicorn
 
 from grpo_jax.tools.mcp_client import as_server
-from grpo_jax.types import Environment, InputError, Task
+from grpo_jax.types import Environment, Task, os_errors_as
 
 _LOOPBACK = "127.0.0.1"  # There is no login, so no other address is offered.
 _GRACE_SECONDS = 5
@@ -40,7 +40,5 @@ async def serve(environment: Environment, port: int | None = None) -> None:
 
 
 def _listen(port: int) -> socket.socket:
-    try:
+    with os_errors_as(f"Cannot listen on port {port}"):
         return socket.create_server((_LOOPBACK, port))
-    except OSError as error:
-        raise InputError(f"Cannot listen on port {port}: {error.strerror}.") from None
