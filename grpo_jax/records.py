@@ -33,6 +33,14 @@ def from_data(kind: type[Record], data: Any) -> Record:
     return _adapter(kind).validate_python(data)  # type: ignore[arg-type]
 
 
+def parse_json(text: str, default: Any = None) -> Any:
+    """Returns the data that `text` spells as JSON, or `default` if it is not JSON."""
+    try:
+        return json.loads(text)
+    except (ValueError, RecursionError):
+        return default
+
+
 @contextlib.contextmanager
 def reading(name: object, stored: Any, known_version: int) -> Iterator[dict[str, Any]]:
     """Gives a stored object, or its JSON, without its `format_version`, which must be known.

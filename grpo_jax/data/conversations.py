@@ -31,7 +31,7 @@ from typing import Any
 from grpo_jax.clients import anthropic_wire, openai_wire
 from grpo_jax.data import records
 from grpo_jax.memory.records import digest
-from grpo_jax.records import from_data, reading
+from grpo_jax.records import from_data, parse_json, reading
 from grpo_jax.types import Entry, InputError, Options, Trajectory
 
 Fields = Mapping[str, Any]
@@ -118,10 +118,8 @@ def _exported(place: str, record: Fields) -> list[LoggedConversation]:
     with reading(place, {"format_version": 1, **record}, _EXPORT_VERSION) as line:
         entry = from_data(Entry, line)
         episode = from_data(Trajectory, entry.payload["trajectory"])
-        caller, model = (
-            [entry.payload["context"], entry.payload.get("asker")],
-            entry.payload["model"],
-        )
+        caller = [entry.payload["context"], entry.payload.get("asker")]
+        model = entry.payload["model"]
     found = []
     for said in episode.conversations:
         whole = list(itertools.takewhile(lambda message: not message.truncated, said.messages))
@@ -158,7 +156,7 @@ def _with_messages_gathered(placed: Iterable[records.Placed]) -> list[records.Pl
             is_event = "type" in record and not record.keys() & {"messages", "input", *_REQUESTS}
             (events if is_event else gathered).append((place, record))
             continue
-        id = _conversation_id(record)
+        id = _first_as_text(record, _CONVERSATION_IDS)
         earlier = open_by_id.get(id, {}).get("messages")
         opens_again = earlier and _is_system(message) and not _is_system(earlier[-1])
         if not earlier or (not id and (opens_again or place.endswith(", item 1"))):
@@ -186,18 +184,15 @@ def _first(record: Fields, names: Iterable[str]) -> Any:
     return next((record[name] for name in names if record.get(name) not in (None, "")), None)
 
 
-def _conversation_id(record: Fields) -> str:
-    id = _first(record, _CONVERSATION_IDS)
-    return "" if id is None else str(id)
+def _first_as_text(record: Fields, names: Iterable[str]) -> str:
+    value = _first(record, names)
+    return "" if value is None else str(value)
 
 
 def _unpacked(value: Any) -> Any:
     """Returns the list or object in a string of JSON, or else the value as it is."""
     if isinstance(value, str) and value.lstrip().startswith(("[", "{")):
-        try:
-            return json.loads(value)
-        except (ValueError, RecursionError):
-            pass
+        return parse_json(value, value)
     return value
 
 
@@ -219,15 +214,14 @@ def _conversation(place: str, record: Fields) -> LoggedConversation:
     tools = _unpacked(_first(record, ("tools", "functions"))) or ()
     metadata = _unpacked(record.get("metadata"))
     about = {**metadata, **record} if isinstance(metadata, dict) else record
-    user = _first(about, ("user", "user_id"))
     return LoggedConversation(
         place,
         _with_call_ids(place, _with_turns_joined(messages)),
         [_chat_tool(tool) for tool in tools],
         str(record.get("model") or ""),
-        "" if user is None else str(user),
+        _first_as_text(about, ("user", "user_id")),
         _reward(place, _first(about, ["reward"])),
-        _conversation_id(about),
+        _first_as_text(about, _CONVERSATION_IDS),
         _settings(record),
     )
 

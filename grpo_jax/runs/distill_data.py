@@ -11,12 +11,13 @@ import json
 from collections import defaultdict
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 from urllib.parse import quote
 
 from grpo_jax import seeds
 from grpo_jax.memory.records import digest
 from grpo_jax.memory.store import Store
+from grpo_jax.records import parse_json
 from grpo_jax.reuse.episodes import (
     MAX_PER_QUERY,
     SUCCESS,
@@ -83,7 +84,7 @@ def tenant_of(entry: Entry) -> str:
     fields = {
         key: _as_name(value)
         for key, value in context.items()
-        if is_request or _from_json(value) is not None
+        if is_request or parse_json(str(value)) is not None
     }
     parts = [context[key] for key in _TENANT_KEYS if key in context] or ["default"]
     route = {k: v for k, v in context.items() if k.startswith(_CALLER_PREFIXES)}
@@ -92,7 +93,7 @@ def tenant_of(entry: Entry) -> str:
         parts.append(f"headers={digest(route)[:12]}")
     users = [f"{key}={fields[key]}" for key in _USER_FIELDS if key in fields]
     # OpenAI's SDK sends the fields of `extra_body` as if they were arguments.
-    if isinstance(body := _from_json(context.get("extra_body", "")), dict):
+    if isinstance(body := parse_json(str(context.get("extra_body", ""))), dict):
         given = {key: json.dumps(body[key]) for key in _USER_FIELDS if body.get(key) is not None}
         users += [user for key in given if (user := f"{key}={_as_name(given[key])}") not in users]
     if context and _may_be_redacted(entry):
@@ -111,17 +112,9 @@ def _may_be_redacted(entry: Entry) -> bool:
     return key != entry.partition
 
 
-def _from_json(value: str) -> Any:
-    """Returns the data that a context's value stands for, or None if it is not JSON."""
-    try:
-        return json.loads(str(value))
-    except (ValueError, RecursionError):
-        return None
-
-
 def _as_name(value: str) -> str:
     """Returns a context's value, without the quotes and escapes if it is a JSON string."""
-    data = _from_json(value)
+    data = parse_json(str(value))
     return data if data and isinstance(data, str) else value
 
 

@@ -20,6 +20,7 @@ from grpo_jax.clients.costs import Price, Prices
 from grpo_jax.clients.openai_wire import write_message
 from grpo_jax.data.conversations import Fields, LoggedConversation
 from grpo_jax.memory.store import Store
+from grpo_jax.records import parse_json
 from grpo_jax.reuse import reasons
 from grpo_jax.reuse.engine import Reuse
 from grpo_jax.reuse.requests import MUST_THINK, Bypass, read_request
@@ -287,10 +288,8 @@ def _is_same_answer(ours: Message, recorded: Fields) -> bool:
 
 
 def _arguments(call: Fields) -> Any:
-    try:
-        return json.loads(call["function"]["arguments"])
-    except (ValueError, RecursionError):
-        return call["function"]["arguments"]
+    text = call["function"]["arguments"]
+    return parse_json(text, text)
 
 
 def _key(call: Fields) -> CallKey:

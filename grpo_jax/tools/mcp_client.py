@@ -17,6 +17,7 @@ import mcp.server
 from mcp import types as wire
 
 from grpo_jax.models.call_syntax import json_object, to_json
+from grpo_jax.records import parse_json
 from grpo_jax.text import masked
 from grpo_jax.tools import functions, mcp_connection
 from grpo_jax.tools.functions import ToolError
@@ -112,19 +113,12 @@ def _repeats(texts: list[str], structured: Any) -> bool:
     The Python SDKs wrap a value that is no object in {"result": ...}, and give a list one block
     for each item.
     """
-    values = list(map(_parsed, texts))
+    values = [parse_json(text, text) for text in texts]
     if isinstance(structured, dict) and structured.keys() == {"result"} and texts:
         inner = structured["result"]
         if inner in (texts, values, *texts, *values):
             return True
     return structured in values
-
-
-def _parsed(text: str) -> Any:
-    try:
-        return json.loads(text)
-    except (ValueError, RecursionError):
-        return text
 
 
 def as_server(session: Session, name: str = "grpo-jax") -> mcp.server.Server:

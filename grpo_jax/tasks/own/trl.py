@@ -12,9 +12,7 @@ calls it on a whole batch. Here it gets the attempts at one task: a group, or in
     log_extra         does nothing, since every trajectory is kept anyway
 """
 
-import contextlib
 import copy
-import json
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
 from types import SimpleNamespace
@@ -22,6 +20,7 @@ from typing import Any
 
 from grpo_jax.clients.openai_wire import write_message
 from grpo_jax.data.records import Respelled, field_names
+from grpo_jax.records import parse_json
 from grpo_jax.tasks.own.rows import Row
 from grpo_jax.types import Message, Task, Trajectory
 
@@ -119,9 +118,9 @@ def _as_messages(messages: Sequence[Message]) -> list[dict[str, Any]]:
         fields = write_message(replace(message, content=_text(message)))
         fields["content"] = fields["content"] or ""
         for call in fields.get("tool_calls", ()):
-            tools[call["id"]] = call["function"]["name"]
-            with contextlib.suppress(ValueError, RecursionError):
-                call["function"]["arguments"] = json.loads(call["function"]["arguments"])
+            function = call["function"]
+            tools[call["id"]] = function["name"]
+            function["arguments"] = parse_json(function["arguments"], function["arguments"])
         if message.role == "tool":
             fields["name"] = tools.get(message.tool_call_id, "")
         written.append(fields)
