@@ -77,16 +77,11 @@ def compare(variants: Sequence[Variant], baseline: Variant) -> list[Row]:
     """Returns a row for each measure of each variant. A difference needs the same tasks."""
     rows, of_baseline = [], _samples(baseline)
     for variant in variants:
-        theirs = (
-            of_baseline if variant is not baseline and are_comparable(variant, baseline) else {}
-        )
+        theirs = of_baseline if _is_compared(variant, baseline) else {}
         for measure, runs in _samples(variant).items():
-            row = _row(variant, measure, runs)
-            if base := theirs.get(measure):
-                is_paired = scores.are_paired(runs, base)
-                row = replace(row, difference=scores.difference(runs, base), is_paired=is_paired)
-            if base and measure in scores.GAINS and is_paired:
-                row = replace(row, ratio=scores.ratio(runs, base))
+            row = _row(variant, measure, runs, theirs.get(measure))
+            if measure in scores.GAINS and row.is_paired:
+                row = replace(row, ratio=scores.ratio(runs, theirs[measure]))
                 new, start = _ends(variant, scores.GAINS[measure])
                 old, their_start = _ends(baseline, scores.GAINS[measure])
                 if start == their_start:  # It cancels, and shares have the safer interval.
@@ -99,13 +94,9 @@ def compare_parts(variants: Sequence[Variant], baseline: Variant) -> list[Row]:
     """Returns a row for each variant's success in each family, and at each number of calls."""
     rows, of_baseline = [], _parts(baseline)
     for variant in variants:
-        is_compared = variant is not baseline and are_comparable(variant, baseline)
+        theirs = of_baseline if _is_compared(variant, baseline) else {}
         for measure, runs in _parts(variant).items():
-            row = _row(variant, measure, runs)
-            if is_compared and (base := of_baseline.get(measure)):
-                is_paired = scores.are_paired(runs, base)
-                row = replace(row, difference=scores.difference(runs, base), is_paired=is_paired)
-            rows.append(row)
+            rows.append(_row(variant, measure, runs, theirs.get(measure)))
     return _by_measure(rows)
 
 
@@ -147,7 +138,12 @@ def differing_settings(variants: Sequence[Variant]) -> dict[str, list[Any]]:
     return {name: found for name, found in values.items() if len(set(map(repr, found))) > 1}
 
 
-def _row(variant: Variant, measure: str, runs: BySeed) -> Row:
+def _is_compared(variant: Variant, baseline: Variant) -> bool:
+    return variant is not baseline and are_comparable(variant, baseline)
+
+
+def _row(variant: Variant, measure: str, runs: BySeed, base: BySeed | None) -> Row:
+    """Returns a measure's row, with its difference from the baseline's `base` if there is one."""
     if measure in scores.GAINS:
         estimate = scores.difference(*_ends(variant, scores.GAINS[measure]))
     else:
@@ -155,7 +151,8 @@ def _row(variant: Variant, measure: str, runs: BySeed) -> Row:
     means = [statistics.fmean(sample.values) for sample in runs.values()]
     tasks = {position for sample in runs.values() for position in sample.positions}
     spread = (min(means), max(means)) if len(means) > 1 else None
-    return Row(variant.name, measure, len(means), len(tasks), estimate, spread)
+    compared = (scores.difference(runs, base), scores.are_paired(runs, base)) if base else ()
+    return Row(variant.name, measure, len(means), len(tasks), estimate, spread, *compared)
 
 
 def _samples(variant: Variant) -> dict[str, BySeed]:

@@ -10,6 +10,7 @@ The summary's `reuse` compares one stream of queries, served with and without th
     adapt, replay, regenerate       the share with an adapted turn; else a replayed one; else none
 """
 
+import functools
 import itertools
 import math
 from collections.abc import Mapping, Sequence
@@ -46,20 +47,22 @@ _UNSCORED = {
 }
 _MAX_PARTS = 20  # The rows of a breakdown in the terminal. The summary and a report have them all.
 
+# Tables have little padding, so that they fit 80 columns.
+_table = functools.partial(
+    rich.table.Table,
+    box=rich.box.SIMPLE_HEAD,
+    padding=(0, 0, 0, 1),
+    caption_justify="left",
+    caption_style="none",
+)
+
 Summary = Mapping[str, Any]
 Rows = Sequence[Mapping[str, Any]]
 
 
 def print_table(summary: Summary) -> None:
     """Prints each agent's held-out scores with their intervals, the gains, and reuse's effect."""
-    table = rich.table.Table(
-        "",
-        box=rich.box.SIMPLE_HEAD,
-        padding=(0, 0, 0, 1),  # So that it fits 80 columns.
-        caption="Held-out tasks, with 95% intervals in brackets.",
-        caption_justify="left",
-        caption_style="none",
-    )
+    table = _table("", caption="Held-out tasks, with 95% intervals in brackets.")
     agents = _agents(summary)
     columns = {name: x for name, x in _COLUMNS.items() if any(name in s for _, s in agents)}
     for heading in ("n", *(heading for heading, _ in columns.values())):
@@ -123,10 +126,7 @@ def _print_measures(
     names = [name for name in dict.fromkeys(measured) if name not in _COLUMNS]
     if not names:
         return
-    table = rich.table.Table(box=rich.box.SIMPLE_HEAD, padding=(0, 0, 0, 1))
-    table.add_column(overflow="fold")
-    for agent, _ in agents:
-        table.add_column(rich.text.Text(printable(agent)), justify="right")
+    table = _table_by_agent(agents)
     for name in names:
         cells = (_estimate(x.get(name), x.get(f"{name}_interval"), ".3f") for _, x in agents)
         table.add_row(*map(rich.text.Text, (printable(name), *cells)))
@@ -142,12 +142,7 @@ def _print_breakdown(agents: Sequence[tuple[str, Mapping[str, Any]]], heading: s
     labels = in_order(label for _, parts in agents for label in parts)
     if labels in ([], [UNLABELLED]):
         return
-    table = rich.table.Table(
-        box=rich.box.SIMPLE_HEAD, padding=(0, 0, 0, 1), caption_justify="left", caption_style="none"
-    )
-    table.add_column(heading, overflow="fold")
-    for agent, _ in agents:
-        table.add_column(rich.text.Text(printable(agent)), justify="right")
+    table = _table_by_agent(agents, heading)
     if len(labels) > _MAX_PARTS:
         table.caption = f"The {_MAX_PARTS} worst of {len(labels)}."
         last = agents[-1][1]
@@ -158,6 +153,14 @@ def _print_breakdown(agents: Sequence[tuple[str, Mapping[str, Any]]], heading: s
         cells = (f"{x['success']:.2f} of {x['n']}" if x else "" for x in found)
         table.add_row(*map(rich.text.Text, (printable(label), *cells)))
     rich.console.Console().print(table)
+
+
+def _table_by_agent(agents: Sequence[tuple[str, object]], heading: str = "") -> rich.table.Table:
+    """Returns an empty table with a column of labels, and then a column for each agent."""
+    table = _table(rich.table.Column(heading, overflow="fold"))
+    for agent, _ in agents:
+        table.add_column(rich.text.Text(printable(agent)), justify="right")
+    return table
 
 
 def plot(summary: Summary, metrics_rows: Rows, path: str | Path) -> None:
