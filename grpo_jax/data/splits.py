@@ -222,6 +222,16 @@ def warn_left_out(reasons: Mapping[str, Sequence[str]]) -> None:
             _log.warning("Left out %d task(s), such as %s: %s.", len(ids), ids[0], reason)
 
 
+def tied_sets(members: Iterable[tuple[Hashable, Iterable[Hashable]]]) -> DisjointSet:
+    """Returns the sets that form when members, each given with its ties, join if they share one."""
+    tied, first_with = DisjointSet(), dict[Hashable, Hashable]()
+    for member, ties in members:
+        tied.add(member)
+        for tie in ties:
+            tied.merge(member, first_with.setdefault(tie, member))
+    return tied
+
+
 def _untrained_groups(
     tasks: Sequence[Task],
     ties: Callable[[Task], Iterable[Hashable]],
@@ -229,11 +239,7 @@ def _untrained_groups(
     seed: int,
 ) -> list[set[str]]:
     """Returns the groups of tied tasks that may be held out, as ids, in the order to take them."""
-    tied = DisjointSet(task.id for task in tasks)
-    first_with: dict[Hashable, str] = {}
-    for task in tasks:
-        for tie in ties(task):
-            tied.merge(task.id, first_with.setdefault(tie, task.id))
+    tied = tied_sets((task.id, ties(task)) for task in tasks)
     groups = [
         ids
         for ids in tied.subsets()

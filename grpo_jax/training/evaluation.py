@@ -3,14 +3,12 @@
 import asyncio
 import collections
 import itertools
-from collections.abc import Awaitable, Callable, Hashable, Iterable, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Sequence
 from dataclasses import replace
 from typing import Any
 
-from scipy.cluster.hierarchy import DisjointSet
-
 from grpo_jax import seeds
-from grpo_jax.data.splits import text_of
+from grpo_jax.data.splits import text_of, tied_sets
 from grpo_jax.memory.records import digest
 from grpo_jax.reporting import intervals, scores
 from grpo_jax.reporting.progress import progress
@@ -210,11 +208,7 @@ def _labels(groups: Sequence[Group]) -> dict[str, list[str]]:
 
 def _clusters(groups: Sequence[Group]) -> list[int]:
     """Numbers each task's cluster. Tasks are in one if they share a chain or a tie."""
-    linked = DisjointSet(range(len(groups)))
-    first_with: dict[Hashable, int] = {}
-    for index, group in enumerate(groups):
-        for tie in (tie for task in group.tasks for tie in task.ties):
-            linked.merge(index, first_with.setdefault(tie, index))
+    linked = tied_sets((i, task.ties) for i, group in enumerate(groups) for task in group.tasks)
     numbers: dict[int, int] = {}
     roots = (linked[index] for index, group in enumerate(groups) for _ in group.tasks)
     return [numbers.setdefault(root, len(numbers)) for root in roots]
