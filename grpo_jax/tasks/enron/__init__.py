@@ -184,7 +184,6 @@ def _share_of(index: MailIndex, mailbox: str, split: Split, seed: int) -> Iterat
     ids = itertools.count(1)
     for id in range(1, index.mailboxes[mailbox].size + 1):
         mail = index.get(mailbox, id)
-        assert mail is not None
         thread = split_words(_THREAD_MARKS.sub("", mail.subject))
         if seeds.derive(seed, "thread", *thread) % 6 in _THREAD_BUCKETS[split]:
             yield replace(mail, id=next(ids))

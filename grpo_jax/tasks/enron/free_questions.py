@@ -111,7 +111,6 @@ def generate_free_questions(
 
 def _ask(tools: MailTools, mailbox: str, id: int, rng: random.Random) -> MailQuestion | None:
     mail = tools.index.get(mailbox, id)
-    assert mail is not None
     if not (sender := plain_name(mail.sender.name).partition(" ")[0]):
         return None  # Mail that no person sent is mostly newsletters.
     if not (drawn := _draw(mail, sender, rng)):

@@ -139,10 +139,10 @@ class MailIndex:
             )
         self.mailboxes = {name: Mailbox(**box) for name, box in manifest["mailboxes"].items()}
 
-    def get(self, mailbox: str, id: int) -> Mail | None:
-        """Returns the mail with this id, or None."""
+    def get(self, mailbox: str, id: int) -> Mail:
+        """Returns the mail with this id, or raises `ToolError`."""
         if not 1 <= id <= self._mailbox(mailbox).size:
-            return None
+            raise ToolError("no such mail")
         return self._select(mailbox, "SELECT record FROM mail WHERE id = ?", [id])[0]
 
     def search(
@@ -242,10 +242,7 @@ class MailTools:
 
     def read_passage(self, mailbox: str, id: int, words: str = "") -> str:
         """Open a mail, at the words."""
-        mail = self.index.get(mailbox, id)
-        if mail is None:
-            raise ToolError("no such mail")
-        return self.show_opened(mail, words)
+        return self.show_opened(self.index.get(mailbox, id), words)
 
     def show_hit(self, mail: Mail) -> str:
         """Returns a mail's line in the result of `search`."""

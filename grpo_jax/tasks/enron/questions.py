@@ -99,7 +99,6 @@ def _ask(
 ) -> MailQuestion | None:
     """Returns a question about one mail, or None unless it has one answer that the tools find."""
     family, mail = FAMILIES[name], tools.index.get(mailbox, id)
-    assert mail is not None
     answer = _answer(tools, family.field, mail)
     if not answer or answer == tools.index.mailboxes[mailbox].owner:  # The owner is a free guess.
         return None

@@ -164,7 +164,6 @@ def _mail_topics(
     box = index.mailboxes[mailbox]
     for id in rng.sample(range(1, box.size + 1), min(box.size, _MAX_MAILS_TRIED)):
         mail = index.get(mailbox, id)
-        assert mail is not None
         name, author = topic_of(clip(mail.subject, 2 * NAME_CHARS)), plain_name(mail.sender.name)
         if not (name and author and mail.date) or len(name) > NAME_CHARS:
             continue
@@ -196,7 +195,6 @@ def _page_topics(
         is_unused = not index.search(mailbox, MailQuery(subject=name), 1)
         if is_unanswered and is_unused and len(mentions) <= _MAX_MENTIONS:
             envelope = index.get(mailbox, rng.randint(1, index.mailboxes[mailbox].size))
-            assert envelope is not None
             owner = Person(index.mailboxes[mailbox].owner, "")
             mail = replace(envelope, recipients=(owner,), subject=name, body=page.text, id=0)
             yield _Topic(name, family, answer, split, mailbox, mail, page)
@@ -258,7 +256,7 @@ def _refile(
     taken = {place.topic.mail.id for place in here}
     given = [place.mail for place in here if place.mail]
     numbers = range(1, index.mailboxes[mailbox].size + 1)
-    kept = [mail for id in numbers if id not in taken and (mail := index.get(mailbox, id))]
+    kept = [index.get(mailbox, id) for id in numbers if id not in taken]
     wanted = set(given)
     for id, mail in enumerate(sorted(kept + given, key=lambda mail: mail.date), start=1):
         if mail in wanted:
