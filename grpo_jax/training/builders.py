@@ -25,7 +25,7 @@ from grpo_jax.stages.verify import verifier
 from grpo_jax.tasks.suite import Suite, one_by_one
 from grpo_jax.training import hosts, policy
 from grpo_jax.training.judges import Judges
-from grpo_jax.training.policy_model import PolicyModel
+from grpo_jax.training.lookahead import PolicyModel
 from grpo_jax.training.rollout import Rollout
 from grpo_jax.training.trainer import LanguageTrainee, Schedule, Trainer
 from grpo_jax.types import Agent, Chain, InputError, LanguageModel, MemoryUse, Options, Stage, Task

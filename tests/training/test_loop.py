@@ -25,7 +25,7 @@ from grpo_jax.tasks.suite import one_by_one
 from grpo_jax.testing import ScriptedModel, calling
 from grpo_jax.tools.functions import FunctionEnvironment, FunctionTool
 from grpo_jax.training.checkpoint import Progress
-from grpo_jax.training.policy_model import PolicyModel
+from grpo_jax.training.lookahead import PolicyModel
 from grpo_jax.training.rollout import Rollout
 from grpo_jax.training.trainer import LanguageTrainee, Trainer, learn
 from grpo_jax.types import Options, Task, Verdict
