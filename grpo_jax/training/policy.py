@@ -180,9 +180,8 @@ def load_judge(config: ConfigDict, mesh: Mesh) -> LocalModel:
     """Returns the local judge, loaded on this host's devices and compiled."""
     name, mesh = config.reward.judge.model, hosts.local_mesh(mesh)
     decoder, sizes = sizing.judge(config, mesh)
-    context = min(config.reward.judge.context, decoder.architecture.context)
     chat = chat_format(name)
-    judge = LocalModel(Sampler(decoder, mesh, sizes, chat.stop_ids), chat, context)
+    judge = LocalModel(Sampler(decoder, mesh, sizes, chat.stop_ids), chat, sizes.context)
     judge.load({"params": weights.load_params(name, mesh, decoder.dtype, frozen=True)})
     judge.sampler.warm_up()
     return judge
