@@ -58,7 +58,6 @@ from grpo_jax.reuse.steps import (
 _MAX_CUE_TOKENS = 3
 
 _VALUE_IN_CODE = re.compile(rf"{LITERAL.pattern}|{whole(r'[0-9]+(?:[.][0-9]+)?')}")
-_MAY_START, _MAY_END = map(re.compile, whole("").split("(?:)"))
 
 _Piece = str | Span | Lookup
 
@@ -267,26 +266,36 @@ class _Tracer:
 
 
 def _split(text: str, exact: Sequence[str], any_case: Sequence[str]) -> list[str]:
-    """Splits text at whole values, the longest first, and keeps them as every second part."""
-    if not (exact or any_case):
-        return [text]
-    if any_case:
-        known = [*map(re.escape, exact), *(f"(?i:{re.escape(value)})" for value in any_case)]
-        known.sort(key=lambda pattern: -len(pattern.removeprefix("(?i:")))
-        return re.split(f"({whole('|'.join(known))})", text)
-    # The same without a new regex, whose compilation would cost more than all the tracing.
+    """Splits text at whole values, the longest first, and keeps them as every second part.
+
+    It builds no regex from the values, since compiling one would cost more than all the tracing.
+    """
+    upper = _in_one_case(text) if any_case else ""
+    sought = [(len(re.escape(value)), value, text) for value in exact]
+    sought += [(len(re.escape(value)) + 1, _in_one_case(value), upper) for value in any_case]
     found = []
-    for rank, value in enumerate(sorted(exact, key=lambda value: -len(re.escape(value)))):
+    for rank, (_, value, within) in enumerate(sorted(sought, key=lambda each: -each[0])):
         start = -1
-        while (start := text.find(value, start + 1)) >= 0:
-            if _MAY_START.match(text, start) and _MAY_END.match(text, start + len(value)):
-                found.append((start, rank, value))
+        while (start := within.find(value, start + 1)) >= 0:
+            if _whole_of_length(len(value)).match(text, start):
+                found.append((start, rank, start + len(value)))
     parts, done = [], 0
-    for start, _, value in sorted(found):
+    for start, _, end in sorted(found):
         if start >= done:
-            parts += [text[done:start], value]
-            done = start + len(value)
+            parts += [text[done:start], text[start:end]]
+            done = end
     return [*parts, text[done:]]
+
+
+def _in_one_case(text: str) -> str:
+    """Returns text with the same letter for all that `re.IGNORECASE` equates, at its own length."""
+    return "".join(upper if len(upper := c.lower()[0].upper()) == 1 else c for c in text)
+
+
+@functools.lru_cache(1024)
+def _whole_of_length(length: int) -> re.Pattern[str]:
+    """Returns a regex for any text of this length, except inside a longer word or number."""
+    return re.compile(whole(f".{{{length}}}"), re.DOTALL)
 
 
 def _places_by_value(results: Sequence[CallResult]) -> dict[str, list[Place]]:
