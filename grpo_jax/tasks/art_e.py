@@ -7,8 +7,10 @@ has a language model write such records.
 """
 
 import asyncio
+import functools
 import heapq
 import logging
+import random
 import re
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
@@ -30,8 +32,9 @@ from grpo_jax.tasks.enron.free_questions import MIN_F1
 from grpo_jax.tasks.enron.mailbox import Mail, MailIndex, MailQuery, MailTools, parse_result
 from grpo_jax.tasks.enron.parsing import MESSAGE_ID, identity_of, parse_mail
 from grpo_jax.tasks.enron.passages import keyword_f1, keywords, sentences
-from grpo_jax.tasks.enron.scoring import CITATION
-from grpo_jax.tasks.suite import Suite, cache_dir, split_sizes
+from grpo_jax.tasks.enron.scoring import CITATION, UNKNOWN
+from grpo_jax.tasks.suite import DemonstrationKind, Suite, cache_dir, play, split_sizes
+from grpo_jax.testing import calling
 from grpo_jax.text import replace_surrogates
 from grpo_jax.types import (
     Conversation,
@@ -107,9 +110,35 @@ def build(config: ConfigDict) -> Suite:
 def build_mail_questions(config: ConfigDict) -> Suite:
     """Returns a suite that trains on a file of questions, such as `grpo-jax questions` writes."""
     index, tasks = load_questions(config.data.path, cache_dir(config))
-    environment = _tools(config, index).environment()
+    tools = _tools(config, index)
     splits = split_tasks(tasks, _source_mails, {}, split_sizes(config), config.data.seed)
-    return Suite(environment, verify=verify, **vars(splits))
+    shown = functools.partial(_demonstrate, tools)
+    return Suite(tools.environment(), verify=verify, demonstrate=shown, **vars(splits))
+
+
+async def _demonstrate(
+    tools: MailTools, task: Task, kind: DemonstrationKind, seed: int
+) -> Trajectory:
+    """Returns an episode that searches for the question's keywords, reads a hit, and cites it.
+
+    If no hit is a source, it gives up rather than show a guess. A "format" one quotes any word.
+    """
+    reference: ArtEReference = task.reference
+    words = " ".join(keywords(task.prompt))
+
+    def turn(number: int, result: str) -> Message | str:
+        if number == 0:
+            return calling("search", words=words)
+        sources = [mail for mail in parse_result(result) if mail["id"] in reference["sources"]]
+        if not sources:
+            return UNKNOWN
+        id = sources[0]["id"]
+        if number == 1:
+            return calling("read", id=int(id), **({"words": words} if tools.finds_passages else {}))
+        guess = random.Random(seed).choice(result.split())
+        return f"{reference['answer'] if kind == 'correct' else guess} [{id}]"
+
+    return await play(tools.environment(), task, turn)
 
 
 def _tools(config: ConfigDict, index: MailIndex) -> MailTools:

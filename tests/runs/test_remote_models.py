@@ -219,3 +219,11 @@ def test_written_questions_are_checked_against_their_mail_and_can_be_trained_on(
     }
     suite = build_suite(api.load_config("enron", settings))
     assert suite.train and all(task.reference["sources"] for task in suite.test)
+    outcomes = set()
+    for task in suite.train:
+        shown = asyncio.run(suite.demonstrate(task, "correct", 0))
+        verdict = suite.verify(task, shown)
+        assert verdict.success == bool(verdict.measures["source_found"])
+        assert not any(result.is_error for result in shown.results)
+        outcomes.add((verdict.success, *(call.name for call in shown.tool_calls)))
+    assert outcomes - {(False, "search")} == {(True, "search", "read")}
