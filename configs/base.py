@@ -270,6 +270,14 @@ def polish(config: ConfigDict, guidance: str) -> None:
     config.optimizer.learning_rate = 1e-4
 
 
+def on_large_gpu(config: ConfigDict, model: str, context: int) -> None:
+    """Sets the model, and the rates and sizes that suit a large one on an 80 GB GPU."""
+    config.model.update(name=model, context=context)
+    config.warm_start.learning_rate, config.optimizer.learning_rate = 1e-4, 1e-5
+    config.system.update(microbatch_tokens=context, buckets=4, cache_slots=0)
+    config.system.update(max_batch=64, prefill_tokens=1024, cache_block=2048)
+
+
 def variant(config: ConfigDict, name: str) -> ConfigDict:
     """Returns a variant of `config`. "smoke" has tiny random weights, and needs no download."""
     if not name:

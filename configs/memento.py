@@ -20,6 +20,11 @@ def get_config(variant: str = "") -> ConfigDict:
     config.memento.update(examples=5, executor_turns=1, max_subtasks=2, show_failures=False)
     config.memento.replay = 512
     config.system.update(max_batch=16, cache_slots=10240, checkpoint_every=4)
+    return in_variant(config, variant)
+
+
+def in_variant(config: ConfigDict, variant: str) -> ConfigDict:
+    """Returns `base.variant`, with Memento's own changes for `:smoke`."""
     config = base.variant(config, variant)
     config.grpo.group_size = 1
     if variant:

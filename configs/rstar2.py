@@ -19,6 +19,11 @@ def get_config(variant: str = "") -> ConfigDict:
     config.curriculum.update(hard_from=40, probes=4)
     config.reuse.embedder = ""
     config.system.update(max_batch=64, cache_slots=8192)
+    return in_variant(config, variant)
+
+
+def in_variant(config: ConfigDict, variant: str) -> ConfigDict:
+    """Returns `base.variant`, with rStar2-Agent's own changes for `:smoke`."""
     config = base.variant(config, variant)
     if variant == "smoke":
         config.curriculum.update(until=(1,), max_tokens=(8,), max_turns=(1,), hard_from=2)

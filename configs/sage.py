@@ -17,6 +17,11 @@ def get_config(variant: str = "") -> ConfigDict:
     config.grpo.update(steps=50, divide_by_std=False)
     config.eval.every = 25
     config.system.cache_slots = 8192
+    return in_variant(config, variant)
+
+
+def in_variant(config: ConfigDict, variant: str) -> ConfigDict:
+    """Returns `base.variant`, with SAGE's own changes for `:smoke`."""
     config = base.variant(config, variant)
     if variant:
         config.data.update(num_train=6, num_validation=3, num_test=6)

@@ -114,6 +114,9 @@ SHAPES = {
     "qwen3-0.6b": _shape((151936, 1024, 3072, 16, 8, 128, 40960), layers=28, qk_norm=True),
     "qwen3-1.7b": _shape((151936, 2048, 6144, 16, 8, 128, 40960), layers=28, qk_norm=True),
     "qwen3-4b": _shape((151936, 2560, 9728, 32, 8, 128, 40960), layers=36, qk_norm=True),
+    "qwen3-14b": _shape(
+        (151936, 5120, 17408, 40, 8, 128, 40960), 40, tied_embeddings=False, qk_norm=True
+    ),
     "qwen2.5-7b": _shape(
         (152064, 3584, 18944, 28, 4, 128, 32768), 28, tied_embeddings=False, biased=("q", "k", "v")
     ),

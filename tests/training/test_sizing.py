@@ -9,6 +9,7 @@ import pytest
 
 from grpo_jax.experiments.benchmarks.deviceless import GPUS
 from grpo_jax.models.architecture import SHAPES
+from grpo_jax.runs import shipped
 from grpo_jax.runs.config import load_config
 from grpo_jax.runs.workdir import Workdir
 from grpo_jax.training import devices, policy, sizing
@@ -24,6 +25,7 @@ DEVICES["v5e"] = SimpleNamespace(platform="tpu")
 DEVICES["amd"] = SimpleNamespace(platform="gpu", compute_capability="gfx942")
 DEVICES["cpu"] = SimpleNamespace(platform="cpu")
 V5E_BYTES = 16e9
+RECIPES_AT_SCALE = [n for n in shipped("configs") if n.endswith("_gpu") and n != "qwen3_gpu"]
 
 
 @pytest.fixture
@@ -86,6 +88,7 @@ def test_jax_gets_90_percent_of_a_gpu_unless_the_user_chose_a_share(monkeypatch,
         ("qwen3_gpu", "qwen3-4b", "a100"),
         ("qwen3_gpu", "qwen3-4b", "h100"),
         ("qwen3_v5e", "qwen3-4b", "v5e"),
+        *((name, "qwen3-14b", "h100") for name in RECIPES_AT_SCALE),
     ],
 )
 def test_the_shipped_configs_are_accepted_even_with_75_percent(plan_on, config, shape, name):
