@@ -97,6 +97,7 @@ class _Run:
     on_metrics: OnMetrics | None
     sweep: Workdir | None
     cleanup: contextlib.ExitStack
+    _start_test: Sequence[Group] = ()  # The warm start's test, if this process ran it.
 
     async def finish(self) -> dict[str, Any]:
         """Does what is left of the run, and returns its summary."""
@@ -295,7 +296,12 @@ class _Run:
         return at
 
     async def _conclude(self, best: Weights, at: Progress) -> dict[str, Any]:
-        final = await self._attempt("test_final", best, self.suite.test)
+        is_unchanged = at.best_step == 0 and self.trainer.rollout.memory_use != "shared"
+        if is_unchanged and self._start_test:  # The agent would give the same answers again.
+            final = list(self._start_test)
+            await self._call(self._transcribe, "test_final", final)
+        else:
+            final = await self._attempt("test_final", best, self.suite.test)
         earlier = scores.upgraded({"eval": at.evaluations}, self.config.data.name)["eval"]
         used = self.checkpoints.progress(at.best_step).demonstrations()
         tested = earlier | {"final": evaluation.summarise(final) | used}
@@ -325,7 +331,10 @@ class _Run:
         return summary
 
     async def _test(self, name: str, trainable: Weights) -> dict[str, Any]:
-        return evaluation.summarise(await self._attempt(f"test_{name}", trainable, self.suite.test))
+        groups = await self._attempt(f"test_{name}", trainable, self.suite.test)
+        if name == "warm_start":
+            self._start_test = groups
+        return evaluation.summarise(groups)
 
     async def _attempt(self, name: str, trainable: Weights, tasks: Sequence[Task]) -> list[Group]:
         await self._call(self.trainee.act_with, trainable)

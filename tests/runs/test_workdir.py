@@ -17,6 +17,7 @@ from grpo_jax.reporting.metrics import read_metrics
 from grpo_jax.runs import workdir
 from grpo_jax.runs.train import deferred_signals
 from grpo_jax.runs.workdir import Workdir
+from grpo_jax.training import evaluation
 from grpo_jax.training.checkpoint import Checkpoints, Progress
 from grpo_jax.types import Entry
 from tests import tiny
@@ -30,6 +31,17 @@ def prompt_leases(monkeypatch):
 def train(folder, on_metrics=None, **changes):
     config = api.load_config("quickstart:smoke", tiny.BRIEF_RUN | changes)
     return asyncio.run(api.train(config, folder, on_metrics))
+
+
+@pytest.mark.slow
+def test_a_run_that_keeps_its_warm_start_is_tested_once(tmp_path, monkeypatch):
+    attempt, names = evaluation.attempt, []
+    monkeypatch.setattr(evaluation, "attempt", lambda *a: names.append(a[0]) or attempt(*a))
+    summary = train(tmp_path, **{"grpo.steps": 0})
+    assert names == ["test_warm_start"]
+    assert summary["eval"]["final"]["values"] == summary["eval"]["warm_start"]["values"]
+    logs = tmp_path / "trajectories"
+    assert (logs / "test_final.jsonl").read_text() == (logs / "test_warm_start.jsonl").read_text()
 
 
 @pytest.mark.parametrize(
