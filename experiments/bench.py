@@ -9,6 +9,7 @@ grpo-jax bench reuse --stream=snips --data=DIR [--beside=cosine]    share served
 grpo-jax bench recall --entries=100000                              a decision's time, when large
 grpo-jax bench serve --entries=100000 --seconds=300                 the proxy's delay, and its load
 grpo-jax bench fleet [--kills=100] [--restarts=5]                   what crashes lose or leak
+grpo-jax bench replicas --data=LOG --replayable_tools=A,B           three proxies beside one
 grpo-jax bench shift --data=LOG --config.data.path=MAIL --config.data.web_path=HOTPOTQA
                                                                     GRPO and memory, under a shift
 grpo-jax bench live --data=RUN [--split=test]                       memory before a live model
@@ -16,7 +17,7 @@ grpo-jax bench sandbox [--calls=45000]                              isolated Pyt
 
 Each takes --json=FILE and --config.FIELD=VALUE. With --config.model.name=random:SHAPE and
 --config.reuse.embedder=hashing no model is downloaded, but trl and tunix need a pretrained one.
-The shapes are tiny, smollm2-135m, qwen3-0.6b, qwen3-1.7b, qwen3-4b and qwen2.5-7b.
+The shapes are tiny, smollm2-135m, qwen3-0.6b, qwen3-1.7b, qwen3-4b, qwen3-14b and qwen2.5-7b.
 The workloads of step are:
 
   shared_prompt    2 prompts of 384 tokens, 320 of them in common; 8 completions of 48 for each
@@ -35,6 +36,7 @@ serve can keep its store, and time several workers, PostgreSQL or another versio
 
 import asyncio
 import json
+from pathlib import Path
 from typing import Any
 
 from absl import flags
@@ -57,6 +59,7 @@ _BENCHMARKS = (
     "live",
     "serve",
     "fleet",
+    "replicas",
     "shift",
     "sandbox",
 )
@@ -94,10 +97,13 @@ _DEVICE_GB = flags.DEFINE_float(
 )
 _DEVICES = flags.DEFINE_integer("devices", 1, "For fit: how many devices to simulate.", 1)
 _STREAM = flags.DEFINE_string("stream", "shop", "For reuse: see docs/results.md.")
-_DATA = flags.DEFINE_string("data", None, "For reuse: the stream's data set. For shift: incidents.")
+_DATA = flags.DEFINE_string(
+    "data", None, "For reuse: the stream's data set. For shift: incidents. For replicas: a log."
+)
+_REPLAYABLE = flags.DEFINE_list("replayable_tools", [], "For replicas: what memory may call.")
 _BUDGETS = flags.DEFINE_list("budgets", ["0.02"], "For reuse: error budgets.")
 _ORDERS = flags.DEFINE_integer(
-    "orders", 1, "For reuse: how many orders of the stream, seeded from --config.seed on.", 1
+    "orders", 1, "For reuse and replicas: how many orders, seeded from --config.seed on.", 1
 )
 _BESIDE_ORDERS = flags.DEFINE_integer(
     "beside_orders", None, "For reuse: how many of those orders the baselines get.", 1
@@ -143,8 +149,9 @@ def main(words: list[str], overrides: dict[str, str]) -> None:
             raise InputError("A rating was lost, or a text crossed tenants.")
         return
     # Imported late, so that --help need not wait for JAX.
+    from grpo_jax.data.conversations import read_conversations
     from grpo_jax.experiments.benchmarks import fit, gradient, length, live, step, workloads
-    from grpo_jax.experiments.benchmarks.proxy import latency
+    from grpo_jax.experiments.benchmarks.proxy import latency, replicas
     from grpo_jax.experiments.benchmarks.reuse import compare, report, scale
     from grpo_jax.experiments.benchmarks.shift import arms
     from grpo_jax.experiments.benchmarks.shift import report as shift_report
@@ -180,6 +187,12 @@ def main(words: list[str], overrides: dict[str, str]) -> None:
                 python=_PYTHON.value,
                 phases=_PHASES.value or latency.PHASES,
             )
+        case "replicas":
+            if not _DATA.value:
+                raise InputError("replicas needs --data, a log of conversations.")
+            config, log = from_fields(overrides), read_conversations(Path(_DATA.value))
+            seeds = range(config.seed, config.seed + _ORDERS.value)
+            result = replicas.measure(log, _REPLAYABLE.value, seeds, config.reuse.embedder)
         case "live":
             if not _DATA.value:
                 raise InputError("live needs --data, the run whose model is to be served.")

@@ -9,12 +9,13 @@ the log, or an error, and lengthens every later request.
 
 import collections
 import contextlib
+import itertools
 import json
 import re
 import tempfile
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, Protocol
 
 from grpo_jax.clients.costs import Price, Prices
 from grpo_jax.clients.openai_wire import write_message
@@ -31,7 +32,7 @@ from grpo_jax.types import InputError, Message, ToolCall
 CHARACTERS_PER_TOKEN = 4
 CACHED_SHARE = 0.1  # Of the price of input, for a token that the provider has cached.
 ASSUMED_PRICE = Price(3, 15)
-LAST_SHARE = 0.3  # Of the conversations. They show what a memory saves once it has learned.
+LAST_SHARE = 0.3  # Of the conversations.
 
 _MAX_WASTED_IN_A_ROW = 10  # Then the recording goes on, whatever memory does.
 _NOT_FOUND = "Error: not found"
@@ -79,14 +80,15 @@ def estimate(
         store = Store(folder, "hashing")
         reuse = Reuse(store, background=False, reuse_unrated=reuse_unrated, **settings)
         with contextlib.closing(reuse):
-            replay = Replay(reuse, replayable_tools, conversations)
+            engine = Engine(reuse, replayable_tools)
+            replay = Replay(engine, replayable_tools, conversations)
             for conversation in conversations:
                 tallies.append(replay.run(conversation, price_of[conversation.model]))
                 on_progress()
     return {
         "all": figures_of(tallies),
-        "last": figures_of(tallies[-max(round(LAST_SHARE * len(tallies)), 1) :]),
-        "not_served": reasons.commonest(replay.codes),
+        "last": figures_of(last_of(tallies)),
+        "not_served": reasons.commonest(engine.codes),
         "tools": {name: t | {"replayable": name in replayable_tools} for name, t in tools.items()},
         "assumed": {
             "prices": {model: price._asdict() for model, price in price_of.items()},
@@ -99,6 +101,11 @@ def estimate(
         }
         | {name: getattr(reuse, name) for name in ("waste_budget", "error_budget", "audit_rate")},
     }
+
+
+def last_of(tallies: Sequence[Tally]) -> Sequence[Tally]:
+    """Returns the tallies of the last conversations, by when a memory has learned."""
+    return tallies[-max(round(LAST_SHARE * len(tallies)), 1) :]
 
 
 def figures_of(tallies: Sequence[Tally]) -> dict[str, Any]:
@@ -134,23 +141,81 @@ class _RecordedTurn:
         return [{**self.message, "tool_calls": [call for call, _ in self.calls]}, *results]
 
 
-class Replay:
-    """Plays recorded conversations to an engine, one after another.
+class Front(Protocol):
+    """Stands between a replay and a memory, which meets one conversation after another."""
 
-    Args:
-      log: the conversations in which a wasted read's result is looked for.
+    def turn(self, request: Fields, recorded: Fields) -> Message | None:
+        """Returns memory's turn. If it has none, memory sees the model write `recorded`."""
+
+    def end_round(self) -> None:
+        """Notes that the user speaks next."""
+
+    def end(self, reward: float | None) -> None:
+        """Ends the conversation, and rates it unless `reward` is None."""
+
+
+class Engine:
+    """Implements `Front` with an engine in this process.
 
     Attributes:
       codes: counts the turns by the reason that `x-reuse-reason` would have given.
     """
 
+    def __init__(self, reuse: Reuse, replayable: Collection[str]) -> None:
+        self._reuse, self._replayable = reuse, frozenset(replayable)
+        self._numbers, self.codes = itertools.count(1), collections.Counter[str]()
+        self._begin()
+
+    def turn(self, request: Fields, recorded: Fields) -> Message | None:
+        """Returns memory's turn, or None, and lets the engine learn from the reply."""
+        fields, reuse, self._latest = dict(request), self._reuse, None
+        thinking = fields.pop("thinking", None)
+        has_budget = isinstance(thinking, dict) and thinking.get("type") == "enabled"
+        fields[MUST_THINK] = (has_budget and fields["messages"][-1]["role"] == "user") or None
+        try:
+            exchange = reuse.begin(read_request(fields, self._replayable), self._episode)
+        except Bypass as bypass:
+            self.codes[str(bypass)] += 1
+            return None
+        decision, self._latest = reuse.resolve(exchange), exchange
+        self.codes[decision.code] += 1
+        exchange.on_reply(decision.message or _as_reply(recorded))
+        reuse.compare(exchange)
+        reuse.learn(exchange)
+        return decision.message
+
+    def end_round(self) -> None:
+        """Stores the round that the latest turn has ended."""
+        if self._latest and (entry := self._reuse.record_exchange(self._latest)):
+            self._entries.append(entry)
+
+    def end(self, reward: float | None) -> None:
+        """Stores the last round, and rates all of the conversation's."""
+        self.end_round()
+        if reward is not None:
+            for entry in dict.fromkeys(self._entries):
+                self._reuse.feedback(entry, reward)
+        self._begin()
+
+    def _begin(self) -> None:
+        self._episode = EpisodeState(f"traj_{next(self._numbers)}")  # Its id fixes its audit.
+        self._entries: list[str] = []
+        self._latest: Exchange | None = None
+
+
+class Replay:
+    """Plays recorded conversations to a memory, one after another.
+
+    Args:
+      log: the conversations in which a wasted read's result is looked for.
+    """
+
     def __init__(
-        self, reuse: Reuse, replayable: Collection[str], log: Sequence[LoggedConversation]
+        self, front: Front, replayable: Collection[str], log: Sequence[LoggedConversation]
     ) -> None:
-        self._reuse, self._replayable, self._played = reuse, frozenset(replayable), 0
+        self._front, self._replayable = front, frozenset(replayable)
         pairs = (pair for c in log for turn in _turns_of(c) for pair in turn.calls)
         self._results = {_key(call): result for call, result in pairs if result}
-        self.codes = collections.Counter[str]()
 
     def run(self, conversation: LoggedConversation, price: Price) -> Tally:
         """Plays a conversation, rates it as the log does, and returns its `figures_of` tally."""
@@ -162,18 +227,17 @@ class Replay:
             if message["role"] == "assistant" and at >= len(sent):
                 recorded.add_call(conversation.messages[:at], message)
 
-        self._played += 1
-        episode = EpisodeState(f"traj_{self._played}")  # Its id fixes whether it is audited.
-        wasted_in_a_row, entries, latest = 0, list[str](), None
+        request = {**conversation.settings, "model": conversation.model, "messages": sent}
+        request |= {"tools": conversation.tools, "user": conversation.user or None}
+        wasted_in_a_row = 0
         while pending:
-            if pending[0].message["role"] != "assistant":
-                entries += self._end_round(latest)
+            due = pending[0].as_sent()[0]
+            if due["role"] != "assistant":
+                self._front.end_round()
                 sent += pending.pop(0).as_sent()
                 continue
-            latest = self._ask(conversation, sent, episode)
-            ours = latest and latest.decision.message
-            if latest and ours and ours.tool_calls and wasted_in_a_row < _MAX_WASTED_IN_A_ROW:
-                self._on_reply(latest, ours)
+            ours = self._front.turn(request, due)
+            if ours and ours.tool_calls and wasted_in_a_row < _MAX_WASTED_IN_A_ROW:
                 sent.append(turn := write_message(ours))
                 for call in turn["tool_calls"]:
                     moved = self._move_up(_key(call), pending)
@@ -183,46 +247,13 @@ class Replay:
                     tally["reads"] += 1
                     tally["reads_wasted"] += not moved
                 continue
-            due, *results = pending.pop(0).as_sent()
             if not ours or not _is_same_answer(ours, due):
                 spent.add_call(sent, due)
                 tally["wrong_answers"] += bool(ours and not ours.tool_calls)
-            if latest:
-                self._on_reply(latest, ours or _as_reply(due))
-            sent += [due, *results]
+            sent += pending.pop(0).as_sent()
             wasted_in_a_row = 0
-        entries += self._end_round(latest)
-        if conversation.reward is not None:
-            for entry in dict.fromkeys(entries):
-                self._reuse.feedback(entry, conversation.reward)
+        self._front.end(conversation.reward)
         return tally
-
-    def _ask(
-        self, conversation: LoggedConversation, sent: Sequence[Fields], episode: EpisodeState
-    ) -> Exchange | None:
-        """Returns the exchange with memory's decision, or None for a request that bypasses it."""
-        fields = {**conversation.settings, "model": conversation.model, "messages": sent}
-        fields |= {"tools": conversation.tools, "user": conversation.user or None}
-        thinking = fields.pop("thinking", None)
-        has_budget = isinstance(thinking, dict) and thinking.get("type") == "enabled"
-        fields[MUST_THINK] = (has_budget and sent[-1]["role"] == "user") or None
-        try:
-            exchange = self._reuse.begin(read_request(fields, self._replayable), episode)
-        except Bypass as bypass:
-            self.codes[str(bypass)] += 1
-            return None
-        self.codes[self._reuse.resolve(exchange).code] += 1
-        return exchange
-
-    def _on_reply(self, exchange: Exchange, reply: Message) -> None:
-        exchange.on_reply(reply)
-        self._reuse.compare(exchange)
-        self._reuse.learn(exchange)
-
-    def _end_round(self, latest: Exchange | None) -> list[str]:
-        """Stores the round that this exchange ended, and returns its entry's id if it has one."""
-        entry = self._reuse.record_exchange(latest) if latest else None
-        return [entry] if entry else []
 
     def _move_up(self, key: CallKey, pending: list[_RecordedTurn]) -> Fields | None:
         """Takes a call from the turns to come and returns its result, unless a write is first."""

@@ -9,13 +9,15 @@ import pytest
 
 from grpo_jax.clients.costs import Price
 from grpo_jax.data.conversations import LoggedConversation
+from grpo_jax.experiments.benchmarks.proxy import replicas
 from grpo_jax.memory.store import Store
 from grpo_jax.reporting.savings import report
 from grpo_jax.reuse.engine import Reuse
 from grpo_jax.reuse.handover import new_call_id
 from grpo_jax.reuse.recall import Decision, declined
-from grpo_jax.runs.estimate import Replay, estimate, figures_of
+from grpo_jax.runs.estimate import Engine, Replay, estimate, figures_of
 from grpo_jax.types import InputError, Message, ToolCall
+from tests import postgres
 
 
 def said(role, content):
@@ -111,7 +113,8 @@ class Scripted(Reuse):
 def test_a_read_is_useful_only_before_the_next_write(tmp_path, script, saved, wasted):
     reuse = Scripted(Store(tmp_path, "hashing"), background=False)
     reuse.script = script
-    replay = Replay(reuse, ["get_user", "get_order", "get_refund"], [support(0)])
+    reads = ["get_user", "get_order", "get_refund"]
+    replay = Replay(Engine(reuse, reads), reads, [support(0)])
     found = figures_of([replay.run(support(0), Price(1, 1))])
     reuse.close()
     assert (found["calls"], found["calls_saved"], found["reads_wasted"]) == (6, saved, wasted)
@@ -123,6 +126,16 @@ def test_mistakes_are_named():
         estimate([one_question()], ["get_ordr"])
     with pytest.raises(InputError, match="no message from the assistant"):
         estimate([replace(one_question(), messages=[said("user", "Hi")])])
+
+
+@pytest.mark.slow
+def test_replicas_replay_a_log_as_one_proxy_does_and_take_every_rating():
+    postgres.shared()  # It skips if there is no PostgreSQL.
+    log = [replace(support(number), reward=1.0) for number in range(10)]
+    found = replicas.measure(log, ["get_user", "get_order", "get_refund"], [0], "hashing")
+    (order,) = found["replicas"]["orders"]
+    assert (order["calls"], order["ratings"], order["ratings_refused"]) == (18, 10, 0)
+    assert found["replicas"] == found["one"]
 
 
 @pytest.mark.slow

@@ -11,7 +11,7 @@ from aiohttp import web
 async def _complete(request: web.Request) -> web.Response:
     message = json.loads((await request.json())["metadata"]["say"])
     for call in message.get("tool_calls", ()):
-        call["id"] = f"call_{uuid.uuid4().hex[:24]}"
+        call.setdefault("id", f"call_{uuid.uuid4().hex[:24]}")
     finish = "tool_calls" if "tool_calls" in message else "stop"
     choices = [{"index": 0, "message": message, "finish_reason": finish}]
     return web.json_response({"id": f"chatcmpl-{uuid.uuid4().hex}", "choices": choices})

@@ -60,6 +60,7 @@ class Traffic:
             odd = "".join(self._rng.choices("bcdfghklmnprstaeiou", k=7))
             request = replace(request, query=f"{request.query}, but not {odd}")
         system, query, call, result, answer = map(write_message, self._episode(request))
+        del call["tool_calls"][0]["id"]  # The provider gives it a new one.
         messages, actions = [system, query], []
         for turn, said in enumerate((call, answer)):
             fields = {"model": MODEL, "messages": messages, "tools": self._sent_tools}
