@@ -69,7 +69,7 @@ class OpenTurn:
       seen: `Round.replied` as this request last read or wrote it.
       earlier: `Round.entry` before its first write, which stands if its reply is not whole.
       reply: the digests of its reply, once they have been written.
-      entry: what its whole reply makes of the round.
+      entry: what its latest whole reply has made of the round.
     """
 
     tenant: str
@@ -288,7 +288,8 @@ class Episodes:
             # The same request was sent twice at once, and each reply has its own rating.
             turn.round.id, turn.earlier = turn.round.again().id, None
         turn.round.entry, turn.seen, turn.reply = id, round.replied, reply or turn.reply
-        turn.entry = None if episode.is_forgotten else entry
+        # A write that is repeated may have no reply yet, and must not make the next one seem new.
+        turn.entry = None if episode.is_forgotten else entry or turn.entry
 
     def _entry(self, turn: OpenTurn, exchange: Exchange, reply: Message) -> Entry | None:
         """Returns the entry that a whole reply makes, and learns from the reply."""

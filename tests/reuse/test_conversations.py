@@ -138,7 +138,7 @@ def test_a_later_rating_never_overturns_an_earlier_rounds_own(open_front, provid
     second = chat.say("And 2?").last
     chat.say("And 3?", "And 4?")
     front.rate(second, 1)
-    assert front.kinds()["At D3x."] == "unrated"
+    stack.eventually(lambda: front.kinds().get("At D3x.") == "unrated")
     front.rate(chat.id, 0)
     assert [front.kinds()[f"At D{n}x."] for n in "1234"] == 2 * ["success"] + 2 * ["failure"]
 
@@ -215,6 +215,7 @@ def test_a_retry_keeps_the_id_and_a_discarded_attempt_takes_no_rating(open_front
     assert front.send(chat.history[:-1], **fields)[2] == chat.id
     front.rate(chat.say("And then?").id, 1)
     assert len(chat.trajectories) == 1
+    stack.eventually(lambda: "Discarded." in front.kinds())
     assert [answer for answer, kind in front.kinds().items() if kind != "success"] == ["Discarded."]
 
 

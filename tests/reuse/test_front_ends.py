@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import gc
 import json
 from dataclasses import replace
 
@@ -128,7 +127,7 @@ def open_front(request, tmp_path, provider, monkeypatch):
 
 
 def has_counts(front, **counts):
-    """The proxy counts a turn just after the client has it."""
+    """The proxy counts a stream that was broken off after the client has gone on."""
     return eventually(lambda: front.reuse.stats().items() >= counts.items(), 10)
 
 
@@ -205,23 +204,6 @@ def test_a_stream_is_compared_before_the_client_has_its_end(open_front, provider
         lines = reply.iter_lines()
         assert "data: [DONE]" in lines
         assert front.reuse.stats()["wrong"] == 1
-
-
-@pytest.mark.parametrize("open_front", ["proxy", "proxy streamed"], indirect=True)
-def test_the_proxy_frees_a_request_without_the_garbage_collector(open_front):
-    front = open_front()
-    front.learn()
-    gc.collect()
-    gc.set_debug(gc.DEBUG_SAVEALL)
-    try:
-        front.learn()
-        front.learn("Who has 2?")
-        gc.collect()
-        cyclic = {type(found) for found in gc.garbage}
-    finally:
-        gc.set_debug(0)
-        gc.garbage.clear()
-    assert not {kind for kind in cyclic if kind.__module__.startswith("grpo_jax")}
 
 
 def test_redacted_text_is_neither_stored_nor_served(open_front):

@@ -48,6 +48,20 @@ def test_training_waits_for_the_lock_and_outlasts_an_outage(tmp_path, monkeypatc
 
 
 @pytest.mark.slow
+def test_a_drift_outlasts_a_training_that_began_before_it(tmp_path, monkeypatch):
+    finder, trainer = desks = [Desk(tmp_path), Desk(tmp_path)]
+    for i in range(49):
+        trainer.learn(f"Who owns {i}?")
+    assert [desk.actions("Who owns 500?") for desk in desks] == 2 * [ADAPTED]
+    (finding,), (training,) = finder.reuse._learners, trainer.reuse._learners
+    fit = training._fit_policy
+    monkeypatch.setattr(training, "_fit_policy", lambda: finding._back_off() or fit())
+    training._train()
+    finder.reuse.wait()
+    assert [desk.actions("Who owns 501?") for desk in (*desks, Desk(tmp_path))] == 3 * [MODEL]
+
+
+@pytest.mark.slow
 def test_look_ups_are_trained_once_too(tmp_path):
     replicas = [Lookups(Store(tmp_path), background=False, audit_rate=0) for _ in range(3)]
     for n in range(14):

@@ -3,12 +3,14 @@
 import asyncio
 import concurrent.futures
 import contextlib
+import gc
 import itertools
 import json
 import re
 import threading
 import time
 import unittest.mock
+import weakref
 import zlib
 
 import pytest
@@ -128,6 +130,7 @@ def test_a_response_a_refused_key_and_a_forget_reach_every_replica(fleet, provid
     assert "Ann Lee" in str(eventually(lambda: fleet.status()["recent"])) + fleet.held()
     with contextlib.closing(Store(place)) as store:
         store.forget(containing="ann lee")
+        eventually(lambda: {fleet.http.get("/readyz").status_code for _ in "ab"} == {200})
         assert [fleet.rate(begun.json()["id"]).status_code for _ in "ab"] == [404, 404]
         assert "Ann" not in fleet.held() + str([fleet.status() for _ in "ab"])
         fleet.sweep()
@@ -135,6 +138,31 @@ def test_a_response_a_refused_key_and_a_forget_reach_every_replica(fleet, provid
         store.forget([entry.id for entry in store.entries(query="Hi")])
     provider.fault = lambda _: JSONResponse({}, 404)
     assert fleet.http.get(path).status_code == 404
+
+
+def test_a_write_that_is_repeated_is_no_second_answer(tmp_path, provider, monkeypatch):
+    with stack.proxy(tmp_path, provider.url) as caller:
+        id = caller.post("Hi", stream=True).headers["x-trajectory-id"]
+        backlog = caller.service.episodes.backlog
+        eventually(caller.service.reuse.store.entries)
+        monkeypatch.setattr(type(caller.service.ledger.database), "interrupted_at", time.time())
+        eventually(lambda: not backlog._written)
+        eventually(lambda: not backlog.is_behind)
+        caller.rate(id)
+        assert caller.post("Hi").headers["x-reuse-reason"] == "one_off"
+
+
+def test_a_workers_result_is_freed_without_the_garbage_collector():
+    async def run():
+        return weakref.ref(await workers.run(lambda: time.sleep(0.1) or threading.Event()))
+
+    gc.disable()
+    try:
+        with contextlib.closing(Workers(1, 60)) as workers:
+            result = asyncio.run(run())
+        assert eventually(lambda: result() is None, 5)
+    finally:
+        gc.enable()
 
 
 def test_only_a_rounds_last_draft_becomes_an_entry(fleet):

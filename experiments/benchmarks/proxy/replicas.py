@@ -104,7 +104,7 @@ class _Balancer:
         if reward is not None and self._trajectory:
             rating = {"trajectory_id": self._trajectory, "reward": reward}
             self.ratings += 1
-            self.refused += self._post("/v1/feedback", rating).status_code != 200
+            self.refused += not self._post("/v1/feedback", rating).json().get("stored")
         self._trajectory = ""
         self._wait_for_learning()
 

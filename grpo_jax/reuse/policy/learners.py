@@ -229,6 +229,8 @@ class PartitionLearner:
         self._publish(adapter, policy)
         self._unlabelled = self._without_labels()
         self._count_new()
+        if is_outdated:  # Its training has overwritten the news of that drift.
+            self._save()
 
     def _count_new(self) -> None:
         """Counts the examples since the last training or drift. `_read_new` adds the unlabelled."""
