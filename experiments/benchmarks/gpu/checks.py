@@ -26,7 +26,7 @@ from grpo_jax.models.weights import RANDOM
 from grpo_jax.sampling.layout import Sizes
 from grpo_jax.sampling.sampler import Sampler
 from grpo_jax.sampling.scheduler import SamplingRequest
-from grpo_jax.training import policy
+from grpo_jax.training import devices, policy
 
 _MAX_ATTENTION_ERROR = 0.015  # |found - exact| / |exact|. Rounding to bfloat16 gives about 0.004.
 # The limits on the mean gap between two log-probs, in logits.
@@ -70,7 +70,10 @@ def attention(turn: Turn) -> None:
     mesh = sharding.make_mesh(devices=jax.devices()[:1])
     fused = functools.partial(FusedAttention.over, mesh=mesh, platform=jax.default_backend())
     turn.report(tokens=ends.size)
-    kinds: dict[str, Any] = {"plain": plain, "fused": fused}
+    kinds: dict[str, Any] = {"plain": plain}
+    device = jax.devices()[0]  # A GPU before Ampere has no fused kernel, and no run asks for one.
+    if device.platform != "gpu" or devices.fuses_attention("auto", device, jnp.bfloat16, arch):
+        kinds["fused"] = fused
     for name, kind in kinds.items():
         with turn.attempt():
             call = functools.partial(run, kind, "bfloat16", jnp.asarray(ends), q, k, v, d_out)
