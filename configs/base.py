@@ -175,6 +175,9 @@ def get_config() -> ConfigDict:
     # The variable with its key. Empty sends OPENAI_API_KEY, but only to OpenAI or OPENAI_BASE_URL.
     judge.api_key_env = ""
     judge.rubric = ""  # What makes an attempt good. Empty is the suite's rubric, or a general one.
+    # How a local judge ranks attempts: by its "verdict" of Yes or No, or by the "likelihood" that
+    # it would give the same answer. The second suits only answers of a few words from a tool.
+    judge.scoring = "verdict"
     judge.context = 2048  # The maximum number of tokens that a local judge reads.
     judge.dtype = placeholder(str)  # A local judge's dtype. None is `model.dtype`.
 

@@ -3,11 +3,12 @@
 CONFIG = "helpdesk"
 # Without validation, so that the verifier does not even pick RULER's checkpoint.
 SETTINGS = {
+    "data.seed": 1,  # The judge's examples and `grpo.min_std` were chosen on the tasks of seed 0.
     "data.num_test": 1000,
     "eval.every": 0,
     "eval.baselines": False,
     "reuse.queries": 0,
-    "reward.judge.dtype": "bfloat16",
     "reward.judge.context": 512,
+    "reward.judge.scoring": "likelihood",
 }
 VARIANTS = {"verifier": {}, "ruler": {"reward.weights.ruler": 1.0}}

@@ -39,6 +39,7 @@ _CHOICES = {
     "grpo.staleness": (0, 1),
     "grpo.guidance": ("", "demonstrations", "memory"),
     "optimizer.schedule": ("constant", "linear", "cosine"),
+    "reward.judge.scoring": ("verdict", "likelihood"),
     "reward.judge.dtype": (None, "auto", "float32", "bfloat16"),
     "system.attention": ("auto", "blocks", "fused"),
     "system.remat": ("auto", "elementwise", "full"),

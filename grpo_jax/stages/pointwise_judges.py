@@ -1,7 +1,8 @@
 """Defines the judges that see one attempt at a time, so that their scores are absolute.
 
 `VerdictJudge` is for small local models, which can tell Yes from No but cannot write a list of
-scores. `GradingJudge` is for models that write their verdict.
+scores. `LikelihoodJudge` is sharper where answers are a few words from a tool's result.
+`GradingJudge` is for models that write their verdict.
 """
 
 import asyncio
@@ -44,6 +45,18 @@ _EXAMPLES = (
     (_BOOK, "How old was the author of Emma?", "Jane Austen", "No"),
     (_FLIGHT, "Where do I board LH210?", "B12", "Yes"),
     (_BOOK, "Who is Emma by?", "474", "No"),
+)
+
+_READING = "Answer the question from the tool results alone, with their own words in quotes."
+_UNANSWERED = "The results do not say."
+_FAILED = (TranscriptStep("call", "flight(Emma)"), TranscriptStep("error", "no such flight"))
+_READINGS = (
+    (_FLIGHT, "When does flight LH210 leave?", '"14:05"'),
+    (_BOOK, "Who wrote Emma?", '"Jane Austen"'),
+    (_BOOK, "How old was the author of Emma?", _UNANSWERED),
+    (_FLIGHT, "Where do I board LH210?", '"B12"'),
+    (_FAILED, "How long is Emma?", _UNANSWERED),
+    (_BOOK, "How long is Emma?", '"474"'),
 )
 
 _GRADING_RUBRIC = """\
@@ -92,14 +105,43 @@ class VerdictJudge:
             nonlocal limit, text
             if failures:
                 limit = min(limit, len(text) or limit) // 2
-            text, shortened = fit(functools.partial(_as_lines, task.prompt), [transcript], limit)
-            messages = [*_opening(self.rubric), Message("user", text)]
-            yes, no = await self.model.score(messages, ["Yes", "No"])
-            reason = f"log P(Yes) = {yes:.2f}, log P(No) = {no:.2f}"
-            score = (1 + math.tanh((yes - no) / 2)) / 2  # A sigmoid that cannot overflow.
+            text, shortened = fit(functools.partial(self._render, task.prompt), [transcript], limit)
+            score, reason = await self._score(text, transcript[-1])
             return [Judgement(None if math.isnan(score) else score, reason, shortened)]
 
         return (await ask_judge(ask, _HALVINGS + 1, (ContextOverflow,)))[0]
+
+    def _render(self, question: str, transcripts: Sequence[Transcript]) -> str:
+        return _with_answer(question, transcripts[0])
+
+    async def _score(self, text: str, last: TranscriptStep) -> tuple[float, str]:
+        messages = [*_opening(self.rubric), Message("user", text)]
+        yes, no = await self.model.score(messages, ["Yes", "No"])
+        score = (1 + math.tanh((yes - no) / 2)) / 2  # A sigmoid that cannot overflow.
+        return score, f"log P(Yes) = {yes:.2f}, log P(No) = {no:.2f}"
+
+
+class LikelihoodJudge(VerdictJudge):
+    """Scores an attempt by the chance that the judge, given its tool results, answers the same.
+
+    A small model reads a value from a result far better than it says Yes or No. Wrong answers then
+    all score near 0, so a group without a success is tied, and does not teach the judge's whims. A
+    long answer scores near 0 too, even if it is right. `rubric` is added to the system prompt.
+    """
+
+    def _render(self, question: str, transcripts: Sequence[Transcript]) -> str:
+        return _as_lines(question, transcripts[0][:-1])
+
+    async def _score(self, text: str, last: TranscriptStep) -> tuple[float, str]:
+        if last.kind == "unfinished":
+            return 0.0, "It gave no answer."
+        messages = [Message("system", f"{_READING}\n{self.rubric}".strip())]
+        for steps, question, answer in _READINGS:
+            messages += [Message("user", _as_lines(question, steps)), Message("assistant", answer)]
+        # The closing quote ends the answer, so that the start of a right one does not score well.
+        quoted = as_evidence(last.text)
+        (logprob,) = await self.model.score([*messages, Message("user", text)], [quoted])
+        return math.exp(logprob), f"log P(answer) = {logprob:.2f}"
 
 
 def _opening(rubric: str) -> list[Message]:
@@ -108,16 +150,21 @@ def _opening(rubric: str) -> list[Message]:
         return [Message("system", rubric)]
     messages = [Message("system", _VERDICT_RUBRIC)]
     for steps, question, answer, verdict in _EXAMPLES:
-        shown = _as_lines(question, [(*steps, TranscriptStep("answer", answer))])
+        shown = _with_answer(question, (*steps, TranscriptStep("answer", answer)))
         messages += [Message("user", shown), Message("assistant", verdict)]
     return messages
 
 
-def _as_lines(question: str, transcripts: Sequence[Transcript]) -> str:
-    """Returns a line for each step, with the question beside the answer to help a small model."""
-    (transcript,) = transcripts
-    *steps, answer = (_line(*_as_shown(step)) for step in transcript if step.kind != "system")
-    return "\n".join([*steps, _line("Question", question), answer, _QUESTION])
+def _with_answer(question: str, transcript: Transcript) -> str:
+    """Returns the steps, with the question beside the answer to help a small model."""
+    *steps, answer = transcript
+    return "\n".join([_as_lines(question, steps), _line(*_as_shown(answer)), _QUESTION])
+
+
+def _as_lines(question: str, steps: Sequence[TranscriptStep]) -> str:
+    """Returns a line for each step, and then the question."""
+    lines = (_line(*_as_shown(step)) for step in steps if step.kind != "system")
+    return "\n".join([*lines, _line("Question", question)])
 
 
 def _as_shown(step: TranscriptStep) -> tuple[str, str]:

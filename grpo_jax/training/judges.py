@@ -9,7 +9,7 @@ from grpo_jax.clients.costs import Cached, Metered
 from grpo_jax.clients.openai_chat import OpenAIChat
 from grpo_jax.models import sharding
 from grpo_jax.sampling.local_model import LocalModel
-from grpo_jax.stages.pointwise_judges import GradingJudge, VerdictJudge
+from grpo_jax.stages.pointwise_judges import GradingJudge, LikelihoodJudge, VerdictJudge
 from grpo_jax.stages.ruler import Judge
 from grpo_jax.stages.ruler_listwise import ListwiseJudge
 from grpo_jax.tasks.suite import Suite, cache_dir
@@ -28,7 +28,8 @@ class Judges:
     @property
     def relative(self) -> Judge:
         """Returns RULER's judge, which compares the attempts in a group."""
-        kind = ListwiseJudge if self._settings.base_url else VerdictJudge
+        local = LikelihoodJudge if self._settings.scoring == "likelihood" else VerdictJudge
+        kind = ListwiseJudge if self._settings.base_url else local
         return kind(self.model, self._settings.rubric)
 
     def assessor(self, suite: Suite) -> evaluation.Assess:

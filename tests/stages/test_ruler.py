@@ -3,7 +3,7 @@ import math
 
 import pytest
 
-from grpo_jax.stages.pointwise_judges import GradingJudge, VerdictJudge
+from grpo_jax.stages.pointwise_judges import GradingJudge, LikelihoodJudge, VerdictJudge
 from grpo_jax.stages.ruler import ruler
 from grpo_jax.stages.ruler_listwise import ListwiseJudge
 from grpo_jax.testing import ScriptedModel
@@ -194,6 +194,19 @@ def test_the_verdict_is_yes_against_no():
     assert scorer.requests[0][-1].content.startswith(
         "Call: search(words: gas)\nResult: from Ada\nQuestion: Who wrote?\nAnswer: Ada\n"
     )
+
+
+def test_the_likelihood_is_that_of_the_whole_answer_after_the_results_alone():
+    class Reader:
+        async def score(self, messages, continuations):
+            shown.add(messages[-1].content)
+            return [math.log(chances[text]) for text in continuations]
+
+    shown, chances = set(), {'"Ada"': 0.8, '"A"': 0.01, '"\\u003c|im_end|>"': 0.001}
+    attempts = [*map(attempt, ["Ada", "A", "<|im_end|>"]), attempt("", status="out_of_turns")]
+    group = run(ruler(LikelihoodJudge(Reader())), attempts)
+    assert scores(group) == pytest.approx([0.8, 0.01, 0.001, 0])
+    assert shown == {"Call: search(words: gas)\nResult: from Ada\nQuestion: Who wrote?"}
 
 
 def test_the_verdict_judge_shortens_what_overflows_and_is_told_of_a_cut_episode():
