@@ -3,7 +3,7 @@
 CONFIG = "helpdesk"
 # Without validation, so that the verifier does not even pick RULER's checkpoint.
 SETTINGS = {
-    "data.seed": 1,  # The judge's examples and `grpo.min_std` were chosen on the tasks of seed 0.
+    "data.seed": 1,  # `grpo.min_std` and the number of steps were chosen on the test of seed 0.
     "data.num_test": 1000,
     "eval.every": 0,
     "eval.baselines": False,
