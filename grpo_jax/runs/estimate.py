@@ -164,6 +164,7 @@ class Engine:
     def __init__(self, reuse: Reuse, replayable: Collection[str]) -> None:
         self._reuse, self._replayable = reuse, frozenset(replayable)
         self._numbers, self.codes = itertools.count(1), collections.Counter[str]()
+        self._latest: Exchange | None
         self._begin()
 
     def turn(self, request: Fields, recorded: Fields) -> Message | None:
@@ -200,7 +201,7 @@ class Engine:
     def _begin(self) -> None:
         self._episode = EpisodeState(f"traj_{next(self._numbers)}")  # Its id fixes its audit.
         self._entries: list[str] = []
-        self._latest: Exchange | None = None
+        self._latest = None
 
 
 class Replay:

@@ -289,7 +289,7 @@ async def fine_tune(
 async def _written_by_rule(
     config: ConfigDict, suite: Suite, assess: Assess, kind: DemonstrationKind
 ) -> tuple[list[Trajectory], dict[str, int]]:
-    """Returns the suite's demonstrations, and their counts. A "format" one may be right by luck."""
+    """Returns the suite's demonstrations, and their counts. The verifier says which are correct."""
     if suite.demonstrate is None:
         raise InputError(
             "No rule can demonstrate these tasks. Set warm_start.kind=remote, or"
@@ -298,9 +298,9 @@ async def _written_by_rule(
     seed = seeds.derive(config.seed, "warm start")
     tasks = guidance.shown_tasks(config, suite, kind)
     shown = [await suite.demonstrate(task, kind, seed + i) for i, task in enumerate(tasks)]
-    if kind == "correct":
-        return shown, _counts(len(shown), len(shown))
-    verdicts = [await assess(*pair) for pair in zip(tasks, shown, strict=True) if suite.verify]
+    if suite.verify is None:
+        return shown, _counts(len(shown), len(shown) * (kind == "correct"))
+    verdicts = [await assess(*pair) for pair in zip(tasks, shown, strict=True)]
     return shown, _counts(len(shown), sum(bool(x and x.success) for x in verdicts))
 
 

@@ -48,6 +48,7 @@ _EXAMPLES = (
 )
 
 _READING = "Answer the question from the tool results alone, with their own words in quotes."
+_MAX_ANSWER_CHARS = 100  # A longer one would score about 0 anyway, and could overflow the context.
 _UNANSWERED = "The results do not say."
 _FAILED = (TranscriptStep("call", "flight(Emma)"), TranscriptStep("error", "no such flight"))
 _READINGS = (
@@ -133,8 +134,8 @@ class LikelihoodJudge(VerdictJudge):
         return _as_lines(question, transcripts[0][:-1])
 
     async def _score(self, text: str, last: TranscriptStep) -> tuple[float, str]:
-        if last.kind == "unfinished":
-            return 0.0, "It gave no answer."
+        if last.kind == "unfinished" or len(last.text) > _MAX_ANSWER_CHARS:
+            return 0.0, "It gave no short answer."
         messages = [Message("system", f"{_READING}\n{self.rubric}".strip())]
         for steps, question, answer in _READINGS:
             messages += [Message("user", _as_lines(question, steps)), Message("assistant", answer)]

@@ -203,9 +203,9 @@ def test_the_likelihood_is_that_of_the_whole_answer_after_the_results_alone():
             return [math.log(chances[text]) for text in continuations]
 
     shown, chances = set(), {'"Ada"': 0.8, '"A"': 0.01, '"\\u003c|im_end|>"': 0.001}
-    attempts = [*map(attempt, ["Ada", "A", "<|im_end|>"]), attempt("", status="out_of_turns")]
-    group = run(ruler(LikelihoodJudge(Reader())), attempts)
-    assert scores(group) == pytest.approx([0.8, 0.01, 0.001, 0])
+    attempts = [*map(attempt, ["Ada", "A", "<|im_end|>", "Ada " * 500])]
+    group = run(ruler(LikelihoodJudge(Reader())), [*attempts, attempt("", status="out_of_turns")])
+    assert scores(group) == pytest.approx([0.8, 0.01, 0.001, 0, 0])
     assert shown == {"Call: search(words: gas)\nResult: from Ada\nQuestion: Who wrote?"}
 
 
