@@ -12,7 +12,7 @@ import pydantic
 from grpo_jax.memory.records import Record, identified
 from grpo_jax.memory.sqlite import create_private
 from grpo_jax.memory.store import Store
-from grpo_jax.types import Entry, InputError
+from grpo_jax.types import Entry, InputError, os_errors_as
 
 
 class _Line(pydantic.BaseModel, extra="forbid", allow_inf_nan=False):
@@ -47,7 +47,7 @@ def export_records(store: Store, path: Path, partition: str | None = None) -> in
 @contextlib.contextmanager
 def new_private_file(path: Path) -> Iterator[TextIO]:
     """Opens a new file for its owner alone. If the block fails, no half of a file is left."""
-    try:
+    with os_errors_as(f"Cannot write {path}"):
         create_private(path)
         try:
             with path.open("w", encoding="utf-8") as file:
@@ -55,8 +55,6 @@ def new_private_file(path: Path) -> Iterator[TextIO]:
         except BaseException:
             path.unlink()
             raise
-    except OSError as error:
-        raise InputError(f"Cannot write {path}: {error.strerror}.") from None
 
 
 def import_records(

@@ -37,7 +37,7 @@ from grpo_jax.serving.service import Service
 from grpo_jax.serving.status import PAGE_HEADERS, render
 from grpo_jax.serving.tenants import Tenants
 from grpo_jax.text import masked
-from grpo_jax.types import InputError
+from grpo_jax.types import os_errors_as
 
 _WIRES: dict[str, Wire] = {"/chat/completions": ChatWire(), "/responses": ResponsesWire()}
 _MAX_BODY_BYTES = 32 * 2**20
@@ -207,15 +207,13 @@ def log_as_json() -> None:
 
 def bind(host: str, port: int) -> socket.socket:
     """Returns a bound socket. Call it early, so that a taken port is reported at once."""
-    try:
+    with os_errors_as(f"Cannot listen on {host}, port {port}"):
         family, kind, protocol, _, address = socket.getaddrinfo(
             host, port, type=socket.SOCK_STREAM
         )[0]
         listener = socket.socket(family, kind, protocol)
         listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         listener.bind(address)
-    except OSError as error:
-        raise InputError(f"Cannot listen on {host}, port {port}: {error.strerror}.") from None
     return listener
 
 
