@@ -126,7 +126,7 @@ class LikelihoodJudge(VerdictJudge):
     """Scores an attempt by the chance that the judge, given its tool results, answers the same.
 
     A small model reads a value from a result far better than it says Yes or No. Wrong answers then
-    all score near 0, so a group without a success is tied, and does not teach the judge's whims. A
+    all score near 0, so a group without a success has small advantages, and teaches little. A
     long answer scores near 0 too, even if it is right. `rubric` is added to the system prompt.
     """
 
