@@ -11,10 +11,11 @@ Each name is imported when it is first used. So `load_run` does not load JAX, an
 does not load the training code.
 """
 
-import importlib
-from typing import TYPE_CHECKING, Any
+import typing as _typing
 
-if TYPE_CHECKING:  # "X as X" tells type checkers that the name is exported.
+from etils import epy as _epy
+
+with _epy.lazy_api_imports(globals()):  # "X as X" tells type checkers that the name is exported.
     from grpo_jax.learning.losses import LossInputs as LossInputs
     from grpo_jax.learning.losses import ppo_loss as ppo_loss
     from grpo_jax.learning.losses import sequence_mean as sequence_mean
@@ -45,35 +46,5 @@ if TYPE_CHECKING:  # "X as X" tells type checkers that the name is exported.
     from grpo_jax.types import Trajectory as Trajectory
     from grpo_jax.types import Verdict as Verdict
 
-_NAMES = {
-    "learning.losses": "LossInputs ppo_loss sequence_mean",
-    "methods": "build_grpo",
-    "reuse.client": "MemoryClient",
-    "runs.config": "load_config",
-    "runs.evaluate": "evaluate",
-    "runs.export": "export",
-    "runs.notebook": "LoadedRun Policy load_policy load_run",
-    "runs.report": "report",
-    "runs.sweep": "sweep",
-    "runs.train": "train",
-    "stages.base": "per_task per_trajectory with_rewards",
-    "tasks.suite": "Suite",
-    "tools.functions": "FunctionEnvironment FunctionTool",
-    "training.trainer": "Trainer",
-    "types": "Group InputError Message Stopped Task Trajectory Verdict",
-}
-_MODULES = {name: module for module, names in _NAMES.items() for name in names.split()}
-
-
-def _load(name: str) -> Any:
-    if name not in _MODULES:
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(importlib.import_module(f"grpo_jax.{_MODULES[name]}"), name)
-
-
-if not TYPE_CHECKING:  # Hidden from type checkers, so that they still catch a misspelt name.
-    __all__ = sorted(_MODULES)
-    __getattr__ = _load
-
-    def __dir__() -> list[str]:
-        return __all__
+if not _typing.TYPE_CHECKING:  # A type checker cannot evaluate this list.
+    __all__ = sorted(name for name in __dir__() if not name.startswith("_"))
