@@ -24,6 +24,7 @@ from grpo_jax.types import ContextOverflow, InputError, ModelError
 _OPENAI_KEY = "OPENAI_API_KEY"
 _OPENAI_HEADERS = {"OPENAI_ORG_ID": "openai-organization", "OPENAI_PROJECT_ID": "openai-project"}
 _ROUTE = "/chat/completions"
+_TRIES = 3
 _MAX_RETRY_AFTER = 120.0  # Seconds.
 _MIN_SECRET = 6  # A shorter password or key cannot be told from the words of an error.
 _BACKOFF = tenacity.wait_exponential(multiplier=0.5, max=8) + tenacity.wait_random(0, 0.25)
@@ -49,6 +50,15 @@ class RequestFailed(ModelError):
         return self.status in (0, 408, 409, 429) or self.status >= 500
 
 
+def _is_transient(error: BaseException) -> bool:
+    return isinstance(error, RequestFailed) and error.is_transient
+
+
+def _pause(state: tenacity.RetryCallState) -> float:
+    failure = state.outcome and state.outcome.exception()
+    return getattr(failure, "retry_after", None) or _BACKOFF(state)
+
+
 class Endpoint:
     """Posts to one server's chat completions route. Any thread may use it.
 
@@ -57,8 +67,8 @@ class Endpoint:
       key_advice: a sentence that says what to do if the server refuses the key.
     """
 
-    def __init__(self, base_url: str, api_key_env: str, timeout: float, retries: int) -> None:
-        if (base := _parse(base_url)) is None:
+    def __init__(self, base_url: str, api_key_env: str, timeout: float) -> None:
+        if (base := http_url(base_url)) is None:
             raise InputError(
                 f"base_url must be a URL such as https://HOST/v1, but is {masked(base_url)!r}."
             )
@@ -70,7 +80,6 @@ class Endpoint:
         self._headers = _account_headers(base, key)
         secrets = [key, base.password, *base.params.values()]
         self._secrets = [s for s in secrets if len(s) >= _MIN_SECRET and s not in self.url]
-        self._retries = retries
         self._client = httpx.Client(
             auth=(base.username, base.password) if base.userinfo else None,
             headers={"authorization": f"Bearer {key or 'none'}"},  # Some servers insist on one.
@@ -80,34 +89,29 @@ class Endpoint:
         )
         mask_urls_in_log("httpx")
 
+    @tenacity.retry(
+        retry=tenacity.retry_if_exception(_is_transient),
+        stop=tenacity.stop_after_attempt(_TRIES),
+        wait=_pause,
+        reraise=True,
+    )
     def post(self, request: Mapping[str, Any]) -> str:
         """Returns the reply's body, after retrying transient faults. Raises `RequestFailed`."""
-        retrying = tenacity.Retrying(
-            retry=tenacity.retry_if_exception(
-                lambda error: isinstance(error, RequestFailed) and error.is_transient
-            ),
-            stop=tenacity.stop_after_attempt(self._retries + 1),
-            wait=_pause,
-            reraise=True,
-        )
-        return retrying(self._post_once, json.dumps(request))
-
-    def hide_secrets(self, text: str) -> str:
-        """Returns `text` without the key or the URL's secrets, which a server's error may quote."""
-        for secret in self._secrets:
-            text = text.replace(secret, MASK)
-        return masked(text)
-
-    def _post_once(self, content: str) -> str:
         try:
             headers = {"content-type": "application/json"}
-            response = self._client.post(self._route, content=content, headers=headers)
+            response = self._client.post(self._route, content=json.dumps(request), headers=headers)
         except httpx.HTTPError as error:
             cause = self.hide_secrets(f"{type(error).__name__}: {error}")
             raise RequestFailed(0, f"gave no reply at {self.url} ({cause})") from None
         if status := _failure_status(response):
             raise RequestFailed(status, self.hide_secrets(response.text), _retry_after(response))
         return response.text
+
+    def hide_secrets(self, text: str) -> str:
+        """Returns `text` without the key or the URL's secrets, which a server's error may quote."""
+        for secret in self._secrets:
+            text = text.replace(secret, MASK)
+        return masked(text)
 
     def _sign(self, request: httpx.Request) -> None:
         """Adds the account's headers, unless a redirect has led to another server."""
@@ -118,7 +122,8 @@ class Endpoint:
                 request.headers.pop(name, None)
 
 
-def _parse(text: str) -> httpx.URL | None:
+def http_url(text: str) -> httpx.URL | None:
+    """Returns `text` as an http or https URL with a host, or None if it is not one."""
     try:
         url = httpx.URL(text.strip())
     except httpx.InvalidURL:
@@ -135,7 +140,7 @@ def _is_openai(url: httpx.URL) -> bool:
     scheme, host, port = _origin(url)
     if (scheme, port) == ("https", 443) and f".{host}".endswith(".api.openai.com"):
         return True
-    own = _parse(os.environ.get("OPENAI_BASE_URL", ""))
+    own = http_url(os.environ.get("OPENAI_BASE_URL", ""))
     if own is None:
         return False
     # The path counts, since a gateway has one for each provider behind it.
@@ -190,11 +195,6 @@ def _retry_after(response: httpx.Response) -> float | None:
         if re.fullmatch(r"\d+(\.\d+)?", value := response.headers.get(name, "")):
             return min(float(value) * unit, _MAX_RETRY_AFTER)
     return None
-
-
-def _pause(state: tenacity.RetryCallState) -> float:
-    failure = state.outcome and state.outcome.exception()
-    return getattr(failure, "retry_after", None) or _BACKOFF(state)
 
 
 class Refused(ModelError):

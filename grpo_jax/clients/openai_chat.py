@@ -17,12 +17,13 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from typing import Any
 
+import pydantic_core
+
 from grpo_jax import seeds
 from grpo_jax.clients import openai_wire
 from grpo_jax.clients.endpoint import Endpoint, Refused, RequestFailed
 from grpo_jax.clients.openai_wire import read_text, write_message
 from grpo_jax.models.call_syntax import to_json
-from grpo_jax.text import has_surrogates
 from grpo_jax.types import ContextOverflow, InputError, Message, ModelError, Options, Tool, ToolCall
 
 _STANDARD_FIELDS = frozenset(["role", "content", "tool_calls", "id", "type", "function"])
@@ -54,6 +55,7 @@ _ECHOES = ("input", "body", "flagged_input", "failed_generation", "choices")
 # The parameters that a request can do without, in the order in which they are given up.
 _OPTIONAL = ("seed", "max_tokens", "max_completion_tokens", "temperature")
 _FOREIGN_CALLS = "calls that it did not write"
+_MAX_IN_FLIGHT = 16
 _MAX_CHARS_PER_TOKEN = 6
 _CONTEXT_STEP, _CONTEXT_SLACK = 1024, 8  # A context's size is near a multiple of the first.
 
@@ -62,16 +64,14 @@ _Write = Callable[[Set[str]], dict[str, Any]]  # Writes a request without the na
 _log = logging.getLogger(__name__)
 
 
-def _write_history(
-    messages: Sequence[Message], without: Collection[str] = (), foreign_as_text: bool = False
-) -> list[dict[str, Any]]:
+def _write_history(messages: Sequence[Message], without: Collection[str]) -> list[dict[str, Any]]:
     """Returns the messages of a request, with each of the provider's turns as it came.
 
-    Args:
-      without: fields of the provider's own that it turned out not to take back.
-      foreign_as_text: tell of calls that the provider did not write, such as a demonstration's, in
-        a user's message. Some providers refuse a call without their signature or reasoning.
+    `without` names the fields of the provider's own that it turned out not to take back. If it has
+    `_FOREIGN_CALLS`, calls that the provider did not write, such as a demonstration's, are told of
+    in a user's message. Some providers refuse a call without their signature or reasoning.
     """
+    foreign_as_text = _FOREIGN_CALLS in without
     written: list[dict[str, Any]] = []
     foreign: dict[str, ToolCall] = {}  # The last turn's calls, by the id that their results have.
     for place, message in enumerate(messages):
@@ -122,17 +122,11 @@ def _write(message: Message, without: Collection[str]) -> dict[str, Any]:
 
 def _as_object(arguments: str) -> str:
     """Returns arguments that a server can parse. Broken ones are quoted, for the model to see."""
-
-    def reject(constant: str) -> None:
-        raise ValueError(f"{constant} is not JSON.")
-
-    try:
-        value = json.loads(arguments, parse_constant=reject)
-        # Strict parsers also refuse an escaped lone surrogate.
-        is_valid = isinstance(value, dict) and not has_surrogates(to_json(value))
-    except (ValueError, RecursionError):
-        is_valid = False
-    return arguments if is_valid else json.dumps({"invalid_arguments": arguments})
+    try:  # Like a strict server, this parser refuses NaN and lone surrogates.
+        value = pydantic_core.from_json(arguments.encode(), allow_inf_nan=False)
+    except ValueError:
+        value = None
+    return arguments if isinstance(value, dict) else json.dumps({"invalid_arguments": arguments})
 
 
 def _portable_id(place: int, index: int) -> str:
@@ -160,31 +154,17 @@ class OpenAIChat:
       base_url: as a rule it ends in `/v1`. It may have a query, such as Azure's `api-version`.
       api_key_env: the environment variable that holds the key. If none is named, OpenAI and
         `OPENAI_BASE_URL` get `OPENAI_API_KEY`, and any other server gets no key.
-      max_concurrency: the most requests in flight.
       timeout: seconds for each try.
-      retries: further tries after a lost connection, a rate limit or a server error.
-      extra_body: fields for one kind of server, such as its switch for thinking.
     """
 
     def __init__(
-        self,
-        model: str,
-        base_url: str,
-        api_key_env: str = "",
-        *,
-        max_concurrency: int = 16,
-        timeout: float = 120.0,
-        retries: int = 2,
-        extra_body: Mapping[str, Any] | None = None,
+        self, model: str, base_url: str, api_key_env: str = "", *, timeout: float = 120.0
     ) -> None:
-        if max_concurrency < 1:
-            raise InputError(f"max_concurrency must be 1 or more, not {max_concurrency}.")
-        self._model, self._extra_body = model, dict(extra_body or {})
-        self._endpoint = Endpoint(base_url, api_key_env, timeout, retries)
+        self._model, self._endpoint = model, Endpoint(base_url, api_key_env, timeout)
         self._left_out: set[str] = set()  # What the provider refused, and then answered without.
         self._accepted: set[str] = set()  # What it has accepted in some request.
         # Threads, unlike an async client's connections, outlive any one event loop.
-        self._threads = ThreadPoolExecutor(max_concurrency, thread_name_prefix="openai")
+        self._threads = ThreadPoolExecutor(_MAX_IN_FLIGHT, thread_name_prefix="openai")
 
     async def complete(
         self, messages: Sequence[Message], tools: Sequence[Tool], options: Options
@@ -193,8 +173,7 @@ class OpenAIChat:
 
         def write(left_out: Set[str]) -> dict[str, Any]:
             request = openai_wire.write_request(self._model, (), tools, options)
-            as_text = _FOREIGN_CALLS in left_out
-            request["messages"] = _write_history(messages, left_out, as_text)
+            request["messages"] = _write_history(messages, left_out)
             if "max_tokens" in left_out:
                 request["max_completion_tokens"] = options.max_tokens
             return {k: v for k, v in request.items() if k not in _OPTIONAL or k not in left_out}
@@ -232,7 +211,7 @@ class OpenAIChat:
             parts += sorted(_provider_fields(request["messages"]) - left_out)
             parts += [_FOREIGN_CALLS] * (has_foreign_calls and _FOREIGN_CALLS not in left_out)
             try:
-                body = self._endpoint.post(request | self._extra_body)
+                body = self._endpoint.post(request)
             except RequestFailed as failure:
                 if (suspect := self._suspect(failure, parts)) is None:
                     raise self._explain(failure) from None

@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from grpo_jax.clients.openai_wire import is_whole
+from grpo_jax.records import parse_json
 
 Fields = Mapping[str, Any]
 
@@ -26,10 +27,7 @@ class _Call:
 
     @property
     def is_complete(self) -> bool:
-        try:
-            return self.arguments.rstrip().endswith("}") and json.loads(self.arguments) is not None
-        except ValueError:
-            return False
+        return self.arguments.rstrip().endswith("}") and parse_json(self.arguments) is not None
 
     def differs_from(self, arguments: str) -> bool:
         """Returns whether this call is complete, and `arguments` begin those of another."""

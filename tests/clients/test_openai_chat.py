@@ -7,6 +7,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import httpx
 import pytest
 
+from grpo_jax.clients import openai_chat
 from grpo_jax.clients.endpoint import Refused
 from grpo_jax.clients.openai_chat import OpenAIChat
 from grpo_jax.clients.openai_wire import read_reply
@@ -359,7 +360,7 @@ def test_a_mistaken_setting_is_refused_without_its_secret(monkeypatch, url, name
     assert "SECRET" not in str(raised.value)
 
 
-def test_concurrency_is_bounded_in_one_event_loop_after_another(server):
+def test_concurrency_is_bounded_in_one_event_loop_after_another(server, monkeypatch):
     in_flight, seen, pair = [], [], threading.Barrier(2, timeout=30)
 
     def reply(request):
@@ -374,7 +375,8 @@ def test_concurrency_is_bounded_in_one_event_loop_after_another(server):
         await asyncio.gather(*(model.complete(HELLO, (), Options()) for _ in range(6)))
 
     server.reply = reply
-    model = OpenAIChat("m", server.url, max_concurrency=2)
+    monkeypatch.setattr(openai_chat, "_MAX_IN_FLIGHT", 2)
+    model = OpenAIChat("m", server.url)
     asyncio.run(six())
     asyncio.run(six())
     assert seen == [2] * 12
