@@ -7,15 +7,20 @@ from typing import Any
 
 import httpx
 import pydantic
+import tenacity
 
+from grpo_jax.clients.endpoint import http_url
 from grpo_jax.text import mask_urls_in_log, masked
 from grpo_jax.tools.web import Page, SearchOutage
 from grpo_jax.types import InputError
 
 # At the start of a word these choose an engine, a language or a timeout, or redirect elsewhere.
 _SYNTAX = re.compile(r"(?<!\S)[!?:<]+")
+_PAGE_FIELDS = ("title", "url", "content")
 _MAX_SERVER_PAGES = 10
 _MAX_BYTES = 4_000_000
+_TRIES = 3
+_BACKOFF = tenacity.wait_exponential(multiplier=0.25)
 _REFUSALS = {
     403: "It refuses JSON (403). Add json to search.formats in its settings.yml.",
     429: "It limits the rate (429). Set server.limiter to false in its settings.yml.",
@@ -23,15 +28,9 @@ _REFUSALS = {
 _log = logging.getLogger(__name__)
 
 
-class _Result(pydantic.BaseModel):
-    title: str | None = None
-    url: str | None = None
-    content: str | None = None
-
-
 class _Reply(pydantic.BaseModel):
-    results: list[_Result]
-    # Their forms vary with the engine and the version, and an odd one must not cost the results.
+    # The items' forms vary with the engine and the version, and an odd one must not cost the rest.
+    results: list[dict[str, Any]]
     answers: list[Any] | None = None
     infoboxes: list[Any] | None = None
     unresponsive_engines: list[Any] = []
@@ -40,7 +39,7 @@ class _Reply(pydantic.BaseModel):
         """Returns the answers, the infoboxes and then the results, by what tells them apart."""
         answers = filter(None, map(_answer, self.answers or ()))
         boxes = filter(None, map(_infobox, self.infoboxes or ()))
-        results = (Page(r.title or "", r.url or "", r.content or "") for r in self.results)
+        results = (Page(*(_text(r, key) for key in _PAGE_FIELDS)) for r in self.results)
         pages = {page.text: page for page in answers}  # Its URL is only its source.
         for page in (*boxes, *results):
             if page.title or page.text:
@@ -86,28 +85,22 @@ class _TransientOutage(SearchOutage):
 class SearxNG:
     """Searches a SearXNG server. It blocks, so it needs no event loop and threads may share it.
 
+    It tries twice more after a lost connection, a timeout, a server error or failed engines.
+
     Args:
       url: the server's address. It is reached directly, through no proxy.
       seconds: for one search, with all of its pages and tries. One try gets half.
-      retries: further tries after a lost connection, a timeout, a server error or failed engines.
-      backoff: seconds before the first retry. It doubles with each.
     """
 
-    def __init__(
-        self, url: str, *, seconds: float = 10.0, retries: int = 2, backoff: float = 0.25
-    ) -> None:
-        try:
-            address = httpx.URL(url.rstrip("/").removesuffix("/search") + "/search")
-        except httpx.InvalidURL:  # Its message may quote a password.
-            raise InputError(f"The search URL {masked(url)!r} is not valid.") from None
-        if address.scheme not in ("http", "https") or not address.host or address.query:
+    def __init__(self, url: str, *, seconds: float = 10.0) -> None:
+        address = http_url(url.rstrip("/").removesuffix("/search") + "/search")
+        if address is None or address.query:
             raise InputError(
                 f"The search URL must look like http://HOST:PORT, but is {masked(url)!r}."
             )
-        if seconds <= 0 or min(retries, backoff) < 0:
-            raise InputError("seconds must be above 0, and retries and backoff at least 0.")
+        if seconds <= 0:
+            raise InputError(f"A search needs more than 0 seconds, not {seconds:g}.")
         self._address, self._seconds = address, seconds
-        self._pauses = [backoff * 2**retry for retry in range(retries)]
         self._client = httpx.Client(follow_redirects=False, trust_env=False)
         self._last_failure = ""
         mask_urls_in_log("httpx")
@@ -118,8 +111,8 @@ class SearxNG:
         SearXNG's own syntax is removed from the words. Raises `SearchOutage` once the retries are
         spent, or at once for a refusal, a redirect or a reply that is not its JSON.
         """
-        query = " ".join(_SYNTAX.sub("", "".join(map(_printable, words))).split())
-        if not query:
+        visible = "".join(c if c.isprintable() else " " for c in words)
+        if not (query := " ".join(_SYNTAX.sub("", visible).split())):
             return []
         try:
             pages = self._collect(query, count, skip)
@@ -137,9 +130,15 @@ class SearxNG:
         deadline = time.monotonic() + self._seconds
         found: dict[str, Page] = {}
         for number in range(1, _MAX_SERVER_PAGES + 1):
-            before = len(found)
+            before, left = len(found), deadline - time.monotonic()
+            retrying = tenacity.Retrying(
+                retry=tenacity.retry_if_exception_type(_TransientOutage),
+                stop=tenacity.stop_after_attempt(_TRIES) | tenacity.stop_before_delay(left),
+                wait=_BACKOFF,
+                reraise=True,
+            )
             try:
-                pages = self._fetch_with_retries(query, number, deadline)
+                pages = retrying(self._fetch, query, number, deadline)
             except SearchOutage:
                 if before > skip:  # Fewer hits serve better than none.
                     break
@@ -148,16 +147,6 @@ class SearxNG:
             if len(found) == before or len(found) >= skip + count:
                 break
         return list(found.values())[skip : skip + count]
-
-    def _fetch_with_retries(self, query: str, number: int, deadline: float) -> dict[str, Page]:
-        for pause in self._pauses:
-            try:
-                return self._fetch(query, number, deadline)
-            except _TransientOutage:
-                if time.monotonic() + pause >= deadline:
-                    raise
-                time.sleep(pause)
-        return self._fetch(query, number, deadline)
 
     def _fetch(self, query: str, number: int, deadline: float) -> dict[str, Page]:
         try:
@@ -198,7 +187,3 @@ def _require_success(response: httpx.Response) -> None:
     if not response.is_success:
         kind = _TransientOutage if response.is_server_error or status == 408 else SearchOutage
         raise kind(_REFUSALS.get(status, f"It answered with status {status}."))
-
-
-def _printable(character: str) -> str:
-    return character if character.isprintable() else " "

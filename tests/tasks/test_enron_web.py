@@ -71,7 +71,7 @@ def searx(world):
 
 def answers(url):
     try:
-        return bool(SearxNG(url, retries=1, backoff=0.1).search("painter", 1))
+        return bool(SearxNG(url).search("painter", 1))
     except SearchOutage:
         return False
 
@@ -232,7 +232,7 @@ def test_searx_and_the_index_give_the_same_episodes(data, suite, searx):
 @pytest.mark.slow
 def test_searx_pages_and_takes_syntax_as_text(world, searx, words, skip):
     expected = world.pages.search(words, 3, skip)
-    assert SearxNG(searx, retries=0).search(words, 3, skip) == expected
+    assert SearxNG(searx).search(words, 3, skip) == expected
     assert bool(expected) == (words in ("painter", "- film"))
 
 

@@ -9,6 +9,7 @@ from urllib.parse import parse_qsl, urlsplit
 import pytest
 
 from grpo_jax.testing import calling
+from grpo_jax.tools import searxng
 from grpo_jax.tools.searxng import SearxNG
 from grpo_jax.tools.web import Page, SearchOutage, WebTools
 from grpo_jax.types import InputError, Task
@@ -55,9 +56,14 @@ def server():
         server.shutdown()
 
 
+@pytest.fixture(autouse=True)
+def no_backoff(monkeypatch):
+    monkeypatch.setattr(searxng, "_BACKOFF", lambda state: 0.001)
+
+
 def client(server, *replies, seconds=5.0):
     server.replies = list(replies)
-    return SearxNG(f"http://127.0.0.1:{server.server_port}/", seconds=seconds, backoff=0.001)
+    return SearxNG(f"http://127.0.0.1:{server.server_port}/", seconds=seconds)
 
 
 def tool_result(engine, **arguments):
@@ -117,7 +123,7 @@ def test_a_server_that_is_not_listening_is_an_outage():
     with socket.socket() as reserved:
         reserved.bind(("127.0.0.1", 0))
         with pytest.raises(SearchOutage, match="cannot be reached"):
-            SearxNG(f"http://127.0.0.1:{reserved.getsockname()[1]}", retries=0).search("owl", 1)
+            SearxNG(f"http://127.0.0.1:{reserved.getsockname()[1]}").search("owl", 1)
 
 
 def test_missing_and_null_fields_are_read(server):

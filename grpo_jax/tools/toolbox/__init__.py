@@ -34,11 +34,8 @@ async def serve(environment: Environment, port: int | None = None) -> None:
         settings = uvicorn.Config(
             app, log_config=None, ws="none", timeout_graceful_shutdown=_GRACE_SECONDS
         )
-        with _listen(port) as listener:
+        with os_errors_as(f"Cannot listen on port {port}"):
+            listener = socket.create_server((_LOOPBACK, port))
+        with listener:
             _log.info("Serving at http://%s:%d/mcp", *listener.getsockname())
             await uvicorn.Server(settings).serve([listener])
-
-
-def _listen(port: int) -> socket.socket:
-    with os_errors_as(f"Cannot listen on port {port}"):
-        return socket.create_server((_LOOPBACK, port))
