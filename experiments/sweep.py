@@ -15,7 +15,8 @@ from absl import flags
 from grpo_jax.experiments.launch import launch
 from grpo_jax.runs import shipped
 from grpo_jax.runs.config import load_config
-from grpo_jax.runs.sweep_cells import Cell, cells_of, grid, load_sweep
+from grpo_jax.runs.sweep import Cell, cells_of, grid, load_sweep, run_cell
+from grpo_jax.runs.workdir import Workdir
 from grpo_jax.types import InputError, Stopped
 
 _SWEEP = flags.DEFINE_string(
@@ -42,8 +43,7 @@ def main(words: list[str], overrides: dict[str, str]) -> None:
     elif _CELL.value >= len(cells):
         raise InputError(f"The cells are numbered from 0 to {len(cells) - 1}.")
     else:
-        from grpo_jax.reporting.summary import print_table
-        from grpo_jax.runs.sweep import run_cell  # Late, so that --list needs no JAX.
+        from grpo_jax.reporting.summary import print_table  # Late, so that --list is quick.
 
         print_table(asyncio.run(run_cell(cells[_CELL.value], cells, _WORKDIR.value)))
 
@@ -62,8 +62,6 @@ def _cells(overrides: dict[str, str]) -> list[Cell]:
 
 def _run_each(cells: list[Cell], workdir: str) -> None:
     """Runs each cell in a process of its own, so that a crash costs only that cell."""
-    from grpo_jax.runs.workdir import Workdir  # Late, so that --help need not wait for it.
-
     root, failed, received = Workdir(workdir), [], list[int]()
     root.create()
     child: subprocess.Popen[bytes] | None = None

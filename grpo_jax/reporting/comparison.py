@@ -73,12 +73,17 @@ class Row:
     ratio: Estimate | None = None  # To the baseline; for gains only.
 
 
-def compare(variants: Sequence[Variant], baseline: Variant) -> list[Row]:
-    """Returns a row for each measure of each variant. A difference needs the same tasks."""
-    rows, of_baseline = [], _samples(baseline)
+def compare(variants: Sequence[Variant], baseline: Variant, by_part: bool = False) -> list[Row]:
+    """Returns a row for each measure of each variant. A difference needs the same tasks.
+
+    With `by_part`, the measures are the success in each family, and at each number of calls.
+    """
+    samples_of = _parts if by_part else _samples
+    rows, of_baseline = [], samples_of(baseline)
     for variant in variants:
-        theirs = of_baseline if _is_compared(variant, baseline) else {}
-        for measure, runs in _samples(variant).items():
+        is_compared = variant is not baseline and are_comparable(variant, baseline)
+        theirs = of_baseline if is_compared else {}
+        for measure, runs in samples_of(variant).items():
             row = _row(variant, measure, runs, theirs.get(measure))
             if measure in scores.GAINS and row.is_paired:
                 row = replace(row, ratio=scores.ratio(runs, theirs[measure]))
@@ -87,16 +92,6 @@ def compare(variants: Sequence[Variant], baseline: Variant) -> list[Row]:
                 if start == their_start:  # It cancels, and shares have the safer interval.
                     row = replace(row, difference=scores.difference(new, old))
             rows.append(row)
-    return _by_measure(rows)
-
-
-def compare_parts(variants: Sequence[Variant], baseline: Variant) -> list[Row]:
-    """Returns a row for each variant's success in each family, and at each number of calls."""
-    rows, of_baseline = [], _parts(baseline)
-    for variant in variants:
-        theirs = of_baseline if _is_compared(variant, baseline) else {}
-        for measure, runs in _parts(variant).items():
-            rows.append(_row(variant, measure, runs, theirs.get(measure)))
     return _by_measure(rows)
 
 
@@ -136,10 +131,6 @@ def differing_settings(variants: Sequence[Variant]) -> dict[str, list[Any]]:
     names = dict.fromkeys(name for found in settings for name in found if name != "seed")
     values = {name: [found.get(name) for found in settings] for name in names}
     return {name: found for name, found in values.items() if len(set(map(repr, found))) > 1}
-
-
-def _is_compared(variant: Variant, baseline: Variant) -> bool:
-    return variant is not baseline and are_comparable(variant, baseline)
 
 
 def _row(variant: Variant, measure: str, runs: BySeed, base: BySeed | None) -> Row:

@@ -16,7 +16,7 @@ from etils import epath
 
 from grpo_jax.records import reading
 from grpo_jax.text import printable
-from grpo_jax.types import Group, InputError
+from grpo_jax.types import Group
 
 SMOOTHING_STEPS = 5
 _FILE = "metrics.jsonl"
@@ -33,6 +33,7 @@ _SHARES = {
 
 _WATCHED = ("tied_groups", "success", "judge/failure_rate", "skipped_updates")
 _ADVICE_ON_JUDGES = "Check the judge's address, key and context length, or try a stronger judge."
+_WINDOW = 10
 _NEARLY_ALL = 0.9
 _MANY = 0.5
 # A metric must fall this far below its threshold to warn again, so hovering there warns once.
@@ -147,16 +148,11 @@ def headline(metrics: Mapping[str, float]) -> str:
 class Health:
     """Notices when a run has stopped learning, and says what to try.
 
-    It judges each metric by its mean over the last `window` steps that reported it.
+    It judges each metric by its mean over the last `_WINDOW` steps that reported it.
     """
 
-    def __init__(self, window: int = 10) -> None:
-        if window < 1:
-            raise InputError(f"The health window must be at least 1 step, not {window}.")
-        self._window = window
-        self._recent: dict[str, collections.deque[float]] = {
-            name: collections.deque(maxlen=window) for name in _WATCHED
-        }
+    def __init__(self) -> None:
+        self._recent = {name: collections.deque[float](maxlen=_WINDOW) for name in _WATCHED}
         self._ongoing: set[str] = set()
 
     def observe(self, metrics: Mapping[str, float]) -> list[str]:
@@ -164,7 +160,7 @@ class Health:
         for name, recent in self._recent.items():
             if math.isfinite(metrics.get(name, math.nan)):
                 recent.append(metrics[name])
-        lately = f"In the last {self._window} steps"
+        lately = f"In the last {_WINDOW} steps"
         warnings = []
         if self._begins("tied_groups", _NEARLY_ALL):
             warnings.append(
@@ -188,10 +184,10 @@ class Health:
 
     def _level(self, name: str) -> float:
         recent = self._recent[name]
-        return statistics.fmean(recent) if len(recent) == self._window else 0.0
+        return statistics.fmean(recent) if len(recent) == _WINDOW else 0.0
 
     def _begins(self, name: str, alarm: float) -> bool:
-        if len(self._recent[name]) == self._window and self._level(name) < alarm - _RECOVERY:
+        if len(self._recent[name]) == _WINDOW and self._level(name) < alarm - _RECOVERY:
             self._ongoing.discard(name)
         begins = self._level(name) >= alarm and name not in self._ongoing
         if begins:

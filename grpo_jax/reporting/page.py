@@ -8,13 +8,13 @@ import collections
 import functools
 import importlib.resources
 import io
-import itertools
 import math
 import statistics
 from collections.abc import Sequence
 from typing import Any
 
 import jinja2
+import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
@@ -129,12 +129,8 @@ def _reuse_trade_off(variants: Sequence[Variant]) -> str | None:
         trials = [r.summary["reuse"] for r in variant.runs if r.summary and "reuse" in r.summary]
         for nth, trial in enumerate(trials):
             color, label = f"C{index}", None if nth else printable(variant.name)
-            calls.plot(
-                list(itertools.accumulate(trial["calls_with"], initial=0)), color=color, label=label
-            )
-            calls.plot(
-                list(itertools.accumulate(trial["calls_without"], initial=0)), ":", color=color
-            )
+            calls.plot(np.cumsum([0, *trial["calls_with"]]), color=color, label=label)
+            calls.plot(np.cumsum([0, *trial["calls_without"]]), ":", color=color)
             saved = trial["model_calls_saved"]
             trade.plot([saved, saved], trial["success_difference_interval"], color=color)
             trade.plot(saved, trial["success_with"] - trial["success_without"], "o", color=color)

@@ -20,7 +20,6 @@ from typing import Any
 import rich.box
 import rich.console
 import rich.table
-import rich.text
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
@@ -56,6 +55,9 @@ _table = functools.partial(
     caption_style="none",
 )
 
+# Names and intervals hold brackets and colons, which are text.
+_console = functools.partial(rich.console.Console, markup=False, emoji=False)
+
 Summary = Mapping[str, Any]
 Rows = Sequence[Mapping[str, Any]]
 
@@ -67,34 +69,30 @@ def print_table(summary: Summary) -> None:
     columns = {name: x for name, x in _COLUMNS.items() if any(name in s for _, s in agents)}
     for heading in ("n", *(heading for heading, _ in columns.values())):
         table.add_column(heading, justify="right", no_wrap=True)
-
-    def add(name: str, *cells: object) -> None:
-        table.add_row(*(rich.text.Text(str(cell)) for cell in (printable(name), *cells)))
-
     for name, scores in agents:
         cells = [
             _estimate(scores.get(column), scores.get(f"{column}_interval"), style)
             for column, (_, style) in columns.items()
         ]
-        add(name, scores["n"], *cells)
+        table.add_row(printable(name), str(scores["n"]), *cells)
     if gain := summary.get("gain"):
-        add("Gain on warm start", "", _estimate(gain["mean"], gain["interval"], "+.3f"))
+        table.add_row("Gain on warm start", "", _estimate(gain["mean"], gain["interval"], "+.3f"))
     if wins := summary.get("win_rate"):
-        add("Wins over untrained", wins["n"], _estimate(wins["mean"], wins["interval"], ".3f"))
+        rate = _estimate(wins["mean"], wins["interval"], ".3f")
+        table.add_row("Wins over untrained", str(wins["n"]), rate)
         table.caption = f"{table.caption}\nThe judge decided success, and which attempt wins."
     if reuse := summary.get("reuse"):
         table.add_section()
         change = reuse["success_with"] - reuse["success_without"]
-        add("Stream, no reuse", reuse["n"], f"{reuse['success_without']:.3f}")
-        add("Stream, with reuse", reuse["n"], f"{reuse['success_with']:.3f}")
-        add(
-            "Change from reuse", "", _estimate(change, reuse["success_difference_interval"], "+.3f")
-        )
+        interval = reuse["success_difference_interval"]
+        table.add_row("Stream, no reuse", str(reuse["n"]), f"{reuse['success_without']:.3f}")
+        table.add_row("Stream, with reuse", str(reuse["n"]), f"{reuse['success_with']:.3f}")
+        table.add_row("Change from reuse", "", _estimate(change, interval, "+.3f"))
         table.caption = (
             f"{table.caption}\nReuse saved {reuse['model_calls_saved']:.1%} of model calls; "
             f"{reuse['exact_repeats']:.1%} of the stream were exact repeats."
         )
-    rich.console.Console().print(table)
+    _console().print(table)
     _print_measures(agents, summary.get("reward_gain"))
     for breakdown, heading in BREAKDOWNS.items():
         _print_breakdown([(name, x[breakdown]) for name, x in agents if breakdown in x], heading)
@@ -129,12 +127,12 @@ def _print_measures(
     table = _table_by_agent(agents)
     for name in names:
         cells = (_estimate(x.get(name), x.get(f"{name}_interval"), ".3f") for _, x in agents)
-        table.add_row(*map(rich.text.Text, (printable(name), *cells)))
+        table.add_row(printable(name), *cells)
         if name == "reward" and reward_gain:
             gain = _estimate(reward_gain["mean"], reward_gain["interval"], "+.3f")
             cells = (gain if agent == _AGENTS["final"] else "" for agent, _ in agents)
-            table.add_row(*map(rich.text.Text, ("reward_gain", *cells)))
-    rich.console.Console().print(table)
+            table.add_row("reward_gain", *cells)
+    _console().print(table)
 
 
 def _print_breakdown(agents: Sequence[tuple[str, Mapping[str, Any]]], heading: str) -> None:
@@ -151,15 +149,15 @@ def _print_breakdown(agents: Sequence[tuple[str, Mapping[str, Any]]], heading: s
     for label in labels:
         found = (parts.get(label) for _, parts in agents)
         cells = (f"{x['success']:.2f} of {x['n']}" if x else "" for x in found)
-        table.add_row(*map(rich.text.Text, (printable(label), *cells)))
-    rich.console.Console().print(table)
+        table.add_row(printable(label), *cells)
+    _console().print(table)
 
 
 def _table_by_agent(agents: Sequence[tuple[str, object]], heading: str = "") -> rich.table.Table:
     """Returns an empty table with a column of labels, and then a column for each agent."""
     table = _table(rich.table.Column(heading, overflow="fold"))
     for agent, _ in agents:
-        table.add_column(rich.text.Text(printable(agent)), justify="right")
+        table.add_column(printable(agent), justify="right")
     return table
 
 

@@ -11,6 +11,7 @@ line, without token ids. The `.txt` is a transcript of the same groups, for peop
 """
 
 import collections
+import contextlib
 import itertools
 import json
 import logging
@@ -83,14 +84,11 @@ def keep_evaluation(workdir: epath.Path, split: str, agent: str, groups: Sequenc
     It replaces no file. If the folder cannot be written it only warns, since the scores still hold.
     """
     try:
+        (workdir / "trajectories").mkdir(parents=True, exist_ok=True)
         for number in itertools.count(max(_evaluations(workdir), default=0) + 1):
-            folder = workdir / "trajectories" / f"evaluation_{number}"
-            try:
-                folder.mkdir(parents=True)
+            with contextlib.suppress(FileExistsError):  # Another evaluation took the number.
+                (folder := workdir / "trajectories" / f"evaluation_{number}").mkdir()
                 break
-            except FileExistsError:  # Another evaluation has just taken the number.
-                if not folder.exists():
-                    raise
         name = re.sub(r"[^\w-]+", "_", f"{split}_{agent}", flags=re.ASCII)[:100]
         write_groups(folder / f"{name}.txt", groups)
         save_groups(folder / f"{name}.jsonl", groups)

@@ -11,7 +11,6 @@ import contextlib
 import random
 import statistics
 from collections.abc import Collection, Sequence
-from contextlib import AbstractContextManager
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -36,11 +35,11 @@ from grpo_jax.runs.distill_data import (
 )
 from grpo_jax.runs.export import language_weights
 from grpo_jax.runs.warm_start import fits, imitate, tokenized
-from grpo_jax.runs.workdir import Workdir, locked
+from grpo_jax.runs.workdir import Workdir
 from grpo_jax.training import builders, policy
 from grpo_jax.training.checkpoint import Checkpoints, Progress
 from grpo_jax.training.judges import Judges
-from grpo_jax.types import InputError, ModelError, Options, Task
+from grpo_jax.types import InputError, Options, Task
 
 _MIN_HELD_OUT = 10
 
@@ -60,12 +59,6 @@ class Versions:
         if self._link.exists() and not self._link.is_symlink():
             raise InputError(f"{self._link} is not a link to a version. Use another workdir.")
 
-    def locked(self) -> AbstractContextManager[None]:
-        """Returns a context manager that keeps other processes from changing the folder."""
-        folder = Workdir(self.path)
-        folder.create()
-        return locked(folder.path)
-
     @property
     def current(self) -> int | None:
         """Returns the version in use, or None if there is none yet."""
@@ -75,10 +68,18 @@ class Versions:
         """Returns the run's folder of a version."""
         return Workdir(self.path / "versions" / str(version))
 
-    def unused(self) -> int:
-        """Returns the number for the next version."""
+    def add(
+        self, config: ConfigDict, given: inputs.Inputs, trainable: Weights, result: dict[str, Any]
+    ) -> int:
+        """Saves the weights as a new version, with its test's result, and returns its number."""
         names = (folder.name for folder in self.path.glob("versions/*"))
-        return max(map(int, filter(str.isdigit, names)), default=-1) + 1
+        version = max(map(int, filter(str.isdigit, names)), default=-1) + 1
+        (folder := self.folder(version)).path.mkdir(parents=True)
+        folder.write("config", {"config": config.to_dict()})
+        given.write(folder)
+        Checkpoints(folder.checkpoints).save(Progress(config.seed), trainable=trainable)
+        folder.write("promotion", result)
+        return version
 
     def promote(self, version: int) -> None:
         """Makes a version current in one rename, so that a reader finds the old or the new."""
@@ -91,7 +92,7 @@ class Versions:
         """Makes the current version's parent current, and returns its number."""
         if self.current is None:
             raise InputError(f"{self.path} holds no versions.")
-        with self.locked():
+        with Workdir(self.path).locked():
             parent = (self.folder(self.current).read("promotion") or {}).get("parent")
             if parent is None:
                 raise InputError(f"Version {self.current} is the first.")
@@ -163,20 +164,17 @@ async def distill(
         model.sampler.release()
         return attempts
 
-    with versions.locked():
+    with Workdir(workdir).locked():
         if versions.current != parent:
             raise InputError(f"The current version in {workdir} has just changed. Run this again.")
         old = language_weights(source, plan) if source else policy.load_untrained(loading, plan)
         if versions.current is None:
-            versions.promote(_save(versions, config, given, old, {"tenants": sorted(earlier)}))
+            versions.promote(versions.add(config, given, old, {"tenants": sorted(earlier)}))
         before = await test(old)
         used = fitting[: config.data.num_train]
         new = imitate(config, learner, used, old, "SFT on the memory")
         after = await test(new)
-        try:
-            scores = await judge_answers(judge, held_out, before, after)
-        except ModelError as error:
-            raise InputError(f"{error} Nothing was promoted.") from None
+        scores = await judge_answers(judge, held_out, before, after)
         successes = [
             (example.episode.query, a.success, b.success)
             for example, a, b in zip(held_out, before, after, strict=True)
@@ -189,7 +187,7 @@ async def distill(
         result["too_long"] = len(tokenized_examples) - len(fitting)
         learned = earlier | {tenant_key(example.tenant) for example in examples}
         given = replace(given, trained=inherited | TrainedTasks.of(_as_tasks(training)))
-        version = _save(versions, config, given, new, result | {"tenants": sorted(learned)})
+        version = versions.add(config, given, new, result | {"tenants": sorted(learned)})
         if promoted:
             versions.promote(version)
     return result | {"version": version, "current": versions.current}
@@ -223,19 +221,3 @@ def _compare(pairs: Sequence[tuple[str, float, float]]) -> dict[str, Any]:
     _, *interval = intervals.paired_difference(new, old, clusters=queries)
     means = {"old": statistics.fmean(old), "new": statistics.fmean(new)}
     return {"n": len(pairs), **means, "difference_interval": interval}
-
-
-def _save(
-    versions: Versions,
-    config: ConfigDict,
-    given: inputs.Inputs,
-    trainable: Weights,
-    result: dict[str, Any],
-) -> int:
-    folder = versions.folder(version := versions.unused())
-    folder.path.mkdir(parents=True)
-    folder.write("config", {"config": config.to_dict()})
-    given.write(folder)
-    Checkpoints(folder.checkpoints).save(Progress(config.seed), trainable=trainable)
-    folder.write("promotion", result)
-    return version

@@ -8,7 +8,6 @@ compared by name, so `default` in two stores is one tenant.
 import asyncio
 import collections
 import json
-from collections import defaultdict
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
@@ -36,7 +35,6 @@ from grpo_jax.types import (
     InputError,
     LanguageModel,
     Message,
-    ModelError,
     Options,
     Task,
     Trajectory,
@@ -120,7 +118,7 @@ def _as_name(value: str) -> str:
 
 def read_distillation_data(store: Store) -> list[DistillationExample]:
     """Returns, for each partition and query, the newest success that made no needless call."""
-    by_query: dict[tuple[str, str], dict[str, DistillationExample]] = defaultdict(dict)
+    by_query: dict[tuple[str, str], dict[str, DistillationExample]] = collections.defaultdict(dict)
     for record in store.records(kind=SUCCESS):
         entry = record.entry
         if episode := Stored(entry).literal:
@@ -201,7 +199,8 @@ async def judge_answers(
         if a is not None and b is not None
     ]
     if 2 * len(scores) < len(asked):
-        raise ModelError(f"The judge failed on {len(asked) - len(scores)} of {len(asked)} answers.")
+        failed = f"{len(asked) - len(scores)} of {len(asked)}"
+        raise InputError(f"The judge failed on {failed} answers. Nothing was promoted.")
     return scores
 
 

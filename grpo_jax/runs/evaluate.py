@@ -13,7 +13,7 @@ from grpo_jax.data.splits import NO_TASKS
 from grpo_jax.reporting.trajectories import keep_evaluation
 from grpo_jax.runs import inputs, memory
 from grpo_jax.runs.config import require_servers, without_judge, without_training_plugins
-from grpo_jax.runs.export import restore, step_of
+from grpo_jax.runs.export import restore
 from grpo_jax.runs.workdir import Workdir
 from grpo_jax.tasks.suite import Suite, build_suite
 from grpo_jax.text import require_unmasked
@@ -102,13 +102,12 @@ async def evaluate(
     trainer = await methods.build_trainer(loading, suite)
     trainee, judges = trainer.trainee, trainer.judges or Judges(loading)
     if folder:
-        step, trainable = restore(folder, trainee.shapes, checkpoint)
-        name = f"step_{step}"
-        used = Checkpoints(folder.checkpoints).progress(step).demonstrations()
-        trainee.act_with(trainable)
+        at, trainable = restore(folder, trainee.shapes, checkpoint)
+        name, used = f"step_{at.step}", at.demonstrations()
     else:
+        trainable = trainee.untrained()
         name, used = "untrained", {"demonstrations": 0, "correct_demonstrations": 0}
-        trainee.act_with(trainee.untrained())
+    trainee.act_with(trainable)
     groups = await attempt(split, trainer.rollout, judges)
     keep(name, groups)
     summary["eval"] = {name: evaluation.summarise(groups) | used}
@@ -132,7 +131,7 @@ def held_out_suite(config: ConfigDict, run: Workdir | None, remote: bool = False
 def _earlier_memory(run: Workdir, checkpoint: str | int) -> int | None:
     """Returns where the memory stood, if `checkpoint` is a step of an earlier finished result."""
     if checkpoint not in ("best", "latest"):
-        step, checkpoints = step_of(run, checkpoint), Checkpoints(run.checkpoints)
+        step, checkpoints = int(checkpoint), Checkpoints(run.checkpoints)
         for last, best in run.earlier_results():
             if step in (last, best) and last in checkpoints.steps():
                 return checkpoints.progress(last).memory_position

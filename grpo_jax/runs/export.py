@@ -14,35 +14,19 @@ from grpo_jax.models import weights
 from grpo_jax.models.chat_template import with_compact_tools
 from grpo_jax.models.decoder import Weights
 from grpo_jax.runs import inputs
-from grpo_jax.runs.config import CHECKPOINTS
 from grpo_jax.runs.workdir import Workdir, local_path
 from grpo_jax.sampling.local_model import LocalModel
 from grpo_jax.training import builders, policy
-from grpo_jax.training.checkpoint import Checkpoints
+from grpo_jax.training.checkpoint import Checkpoints, Progress
 from grpo_jax.types import InputError, os_errors_as
 
 _ANY_MEMORY = 2**50  # An export samples and trains nothing, so its plan needs no room for that.
 
 
-def step_of(run: Workdir, checkpoint: str | int = "best") -> int:
-    """Returns the step of a run's "best" or "latest" checkpoint, or checks that a step is kept."""
-    checkpoints = Checkpoints(run.checkpoints)
-    at = checkpoints.latest()
-    assert at, "`run.config()` refuses a folder without a checkpoint."
-    if checkpoint in ("best", "latest"):
-        return at.best_step if checkpoint == "best" else at.step
-    if not str(checkpoint).isdecimal():
-        raise InputError(f"The checkpoint is {CHECKPOINTS}, not {checkpoint!r}.")
-    if int(checkpoint) not in checkpoints.steps():
-        kept = ", ".join(map(str, checkpoints.steps()))
-        raise InputError(f"{run.path} has no checkpoint of step {checkpoint}, only of {kept}.")
-    return int(checkpoint)
-
-
-def restore(run: Workdir, shapes: Weights, checkpoint: str | int = "best") -> tuple[int, Weights]:
-    """Returns the step and the trainable weights of one of a run's checkpoints."""
-    step = step_of(run, checkpoint)
-    return step, Checkpoints(run.checkpoints).restore(step, trainable=shapes)["trainable"]
+def restore(run: Workdir, shapes: Weights, checkpoint: str | int) -> tuple[Progress, Weights]:
+    """Returns the progress and the trainable weights at one of a run's checkpoints."""
+    at = inputs.progress_at(run, checkpoint)
+    return at, Checkpoints(run.checkpoints).restore(at.step, trainable=shapes)["trainable"]
 
 
 def language_weights(run: Workdir, plan: policy.Plan, checkpoint: str | int = "best") -> Weights:

@@ -13,7 +13,6 @@ import itertools
 import json
 import logging
 import math
-import sys
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -27,7 +26,7 @@ from grpo_jax.memory.records import digest
 from grpo_jax.models import hub, weights
 from grpo_jax.records import from_data, reading, to_data
 from grpo_jax.reporting.trajectories import load_groups
-from grpo_jax.runs.config import overridden
+from grpo_jax.runs.config import CHECKPOINTS, overridden
 from grpo_jax.runs.workdir import Workdir, listing
 from grpo_jax.tasks.suite import Suite, build_suite
 from grpo_jax.training.checkpoint import Checkpoints, Progress
@@ -94,6 +93,21 @@ def recorded(run: Workdir) -> Inputs | None:
         return None
     with reading(run.path / "inputs.json", stored | {"format_version": 1}, 1) as fields:
         return from_data(Inputs, fields)
+
+
+def progress_at(run: Workdir, checkpoint: str | int) -> Progress:
+    """Returns the progress at a run's "best" or "latest" checkpoint, or at a step that it kept."""
+    checkpoints = Checkpoints(run.checkpoints)
+    at = checkpoints.latest()
+    assert at, "`run.config()` refuses a folder without a checkpoint."
+    if checkpoint in ("best", "latest"):
+        return checkpoints.progress(at.best_step) if checkpoint == "best" else at
+    if not str(checkpoint).isdecimal():
+        raise InputError(f"The checkpoint is {CHECKPOINTS}, not {checkpoint!r}.")
+    if int(checkpoint) not in checkpoints.steps():
+        kept = ", ".join(map(str, checkpoints.steps()))
+        raise InputError(f"{run.path} has no checkpoint of step {checkpoint}, only of {kept}.")
+    return checkpoints.progress(int(checkpoint))
 
 
 def of_suite(config: ConfigDict, suite: Suite) -> Inputs:
@@ -249,7 +263,8 @@ def _unrecorded_tasks(run: Workdir, config: ConfigDict, knows_start: bool) -> Tr
     data, if that is unchanged. Failing that, only the tasks that the run held out are safe. The
     same holds without `knows_start`: for a branch whose parent is gone.
     """
-    at, stored = _progress(run), run.config({"system.cache_dir": config.system.cache_dir})
+    at = progress_at(run, "latest")
+    stored = run.config({"system.cache_dir": config.system.cache_dir})
     steps = list(_groups(run, "step_"))
     trained = TrainedTasks.of(task for group in steps for task in group.tasks)
     # A version that `distill` saved has no evaluations, and made no warm start.
@@ -275,7 +290,7 @@ def changes(run: Workdir, suite: Suite, check_scores: bool) -> list[str]:
 
     With `check_scores`, the stored answers are scored again, and must get the scores they got.
     """
-    if not _has_same_test(_progress(run), run.config(), suite):
+    if not _has_same_test(progress_at(run, "latest"), run.config(), suite):
         return ["the test tasks have changed, or hold some that the run's start was trained on"]
     tasks = {task.id: task for task in (*suite.train, *suite.validation, *suite.test)}
     for group in _groups(run, "step_", *_HELD_OUT):
@@ -314,13 +329,7 @@ def _has_same_test(at: Progress, config: ConfigDict, suite: Suite) -> bool:
     return before in (None, tasks_digest(itertools.chain(*chains)))
 
 
-def _progress(run: Workdir) -> Progress:
-    at = Checkpoints(run.checkpoints).latest()
-    assert at, "`run.config()` refuses a folder without a checkpoint."
-    return at
-
-
 def _groups(run: Workdir, *prefixes: str) -> Iterator[Group]:
     for file in listing(run.path / "trajectories"):
         if file.name.startswith(prefixes) and file.suffix == ".jsonl":
-            yield from load_groups(file, sys.maxsize)
+            yield from load_groups(file)

@@ -232,8 +232,9 @@ async def load_policy(
     from grpo_jax.runs import inputs, memory
     from grpo_jax.runs.evaluate import held_out_suite
     from grpo_jax.runs.export import restore
+    from grpo_jax.runs.warm_start import make as make_start
     from grpo_jax.training.checkpoint import Progress
-    from grpo_jax.training.judges import for_suite
+    from grpo_jax.training.judges import Judges, for_suite
     from grpo_jax.training.policy import start_jax
 
     run = None if isinstance(source, ConfigDict) else Workdir(source)
@@ -256,7 +257,8 @@ async def load_policy(
     if run:
         _, weights = restore(run, trainer.trainee.shapes, checkpoint)
     elif warm_start:
-        weights = await _warm_started(config, suite, trainer)
+        assess = (trainer.judges or Judges(config)).assessor(suite)
+        weights, _ = await make_start(config, trainer.trainee, suite, assess, test=None)
     else:
         weights = trainer.trainee.untrained()
     with contextlib.ExitStack() as cleanup:
@@ -337,20 +339,6 @@ class LoadedRun:
 def load_run(workdir: str | Path) -> LoadedRun:
     """Returns the run in a folder, to read its config, summary, metrics and trajectories."""
     return LoadedRun(workdir)
-
-
-async def _warm_started(config: ConfigDict, suite: "Suite", trainer: "Trainer") -> "Weights":
-    """Returns the weights that `train` starts from, without testing them."""
-    from grpo_jax.runs import warm_start
-    from grpo_jax.training.judges import Judges
-
-    async def no_test(name: str, weights: "Weights") -> dict[str, Any]:
-        return {}
-
-    config = configs.overridden(config, {"eval.baselines": False})
-    assess = (trainer.judges or Judges(config)).assessor(suite)
-    weights, _ = await warm_start.make(config, trainer.trainee, suite, assess, no_test)
-    return weights
 
 
 def _as_message(said: Message | Mapping[str, Any]) -> Message:

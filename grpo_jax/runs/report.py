@@ -58,7 +58,7 @@ def report(
     for gap in gaps:
         _log.warning("%s", printable(gap))
     rows = compare(variants, compared_with) + comparison.count_demonstrations(variants)
-    parts = comparison.compare_parts(variants, compared_with)
+    parts = compare(variants, compared_with, by_part=True)
     texts = {".csv": comparison.as_csv(rows + parts), ".md": comparison.as_markdown(rows + parts)}
     texts[".html"] = page.render(variants, compared_with, rows, parts, gaps)
     with os_errors_as(f"Cannot write {out}"):
@@ -79,7 +79,7 @@ def _find(folders: Sequence[str | Path]) -> tuple[list[Workdir], list[Workdir]]:
         if not (runs := list(_runs_in(Workdir(given), _MAX_DEPTH))):
             raise InputError(f"{given} holds no run.")
         found |= {str(run.path.resolve()): run for run in runs}
-    if not (saved := list(filter(_has_saved, found.values()))):
+    if not (saved := [run for run in found.values() if run.has_saved()]):
         raise InputError("A report needs at least one run that has saved something.")
     return saved, [run for run in found.values() if run not in saved]
 
@@ -124,14 +124,9 @@ def _shown(folder: Workdir) -> str:
     return folder.without_secrets(str(folder.path))
 
 
-def _has_saved(folder: Workdir) -> bool:
-    has_any = folder.holds_run() or (folder.path / "summary.json").exists()
-    return has_any and (folder.path / "config.json").exists()
-
-
 def _runs_in(folder: Workdir, depth: int) -> Iterator[Workdir]:
     has_begun = any((folder.path / name).exists() for name in ("config.json", "error.txt"))
-    if _has_saved(folder) or (has_begun and folder.path.name.startswith("seed_")):
+    if folder.has_saved() or (has_begun and folder.path.name.startswith("seed_")):
         yield folder
     elif depth and folder.path.exists():
         order = (folder.read("sweep") or {}).get("variants", [])

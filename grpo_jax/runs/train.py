@@ -27,7 +27,7 @@ from grpo_jax.reporting.trajectories import load_groups, save_groups, write_grou
 from grpo_jax.runs import inputs, memory, warm_start
 from grpo_jax.runs.config import with_plugins
 from grpo_jax.runs.inputs import Inputs
-from grpo_jax.runs.workdir import Busy, Workdir, locked, require_free
+from grpo_jax.runs.workdir import Busy, Workdir
 from grpo_jax.tasks.suite import Suite
 from grpo_jax.training import concurrency, diagnosis, evaluation, hosts, policy
 from grpo_jax.training.checkpoint import Checkpoints, Progress
@@ -67,7 +67,7 @@ async def train_in(
         warm_start.go_on(config, folder, is_finished=True)
         return scores.upgraded(summary, config.data.name)
     if not config.system.distributed:
-        require_free(folder.path)  # Before a model is loaded, for which there may be no room.
+        folder.require_free()  # Before a model is loaded, for which there may be no room.
     policy.start_jax(config.system)
     if folder.holds_run():
         suite, given = warm_start.go_on(config, folder, is_finished=False)
@@ -149,7 +149,7 @@ class _Run:
         workdir, was_finished = self.workdir, False
         workdir.create()
         if hosts.is_leader():
-            self.cleanup.enter_context(locked(workdir.path))
+            self.cleanup.enter_context(workdir.locked())
             if _finished(workdir, self.config):  # Again, since building takes minutes.
                 raise Busy(f"Another process has just finished the run in {workdir.path}.")
             if workdir.holds_run() and inputs.recorded(workdir) not in (None, self.given):
@@ -264,7 +264,7 @@ class _Run:
         await self.judges.idle()
 
     def _stop(self, state: State, at: Progress, number: int) -> None:
-        if (saved := self.checkpoints.latest()) is None or saved.step != at.step:
+        if at.step not in self.checkpoints.steps():
             self._save(state, at)
         where = f"Stopped, and saved at step {at.step}."
         raise Stopped(f"{where} The same command resumes the run in {self.workdir.path}.", number)
@@ -370,22 +370,18 @@ def deferred_signals() -> Iterator[list[int]]:
     received: list[int] = []
     # Python gives signals to the main thread only.
     is_main = threading.current_thread() is threading.main_thread()
-    usual = {n: signal.getsignal(n) for n in (signal.SIGINT, signal.SIGTERM) if is_main}
-
-    def restore(*numbers: signal.Signals) -> None:
-        for number in numbers:
-            signal.signal(number, usual[number] or signal.SIG_DFL)
+    numbers = (signal.SIGINT, signal.SIGTERM) if is_main else ()
+    usual = {number: signal.getsignal(number) or signal.SIG_DFL for number in numbers}
 
     def defer(number: int, _: object) -> None:
         # Slurm sends SIGTERM to each process of a job, and a sweep passes its own on as well.
         if not received:
             received.append(number)
-            restore(signal.SIGINT)
+            signal.signal(signal.SIGINT, usual[signal.SIGINT])
             _log.warning("Stopping once this step is saved. Ctrl-C now stops at once.")
 
-    for number in usual:
-        signal.signal(number, defer)
-    try:
+    with contextlib.ExitStack() as cleanup:
+        for number in numbers:
+            signal.signal(number, defer)
+            cleanup.callback(signal.signal, number, usual[number])
         yield received
-    finally:
-        restore(*usual)

@@ -24,9 +24,9 @@ from grpo_jax.models.decoder import Weights
 from grpo_jax.reporting.progress import progress
 from grpo_jax.runs import demonstrations, guidance, inputs
 from grpo_jax.runs.config import changed_fields, fields, overridden, require_servers
-from grpo_jax.runs.export import restore, step_of
+from grpo_jax.runs.export import restore
 from grpo_jax.runs.inputs import Inputs
-from grpo_jax.runs.workdir import Busy, Workdir, listing, locked
+from grpo_jax.runs.workdir import Busy, Workdir, listing
 from grpo_jax.tasks.suite import DemonstrationKind, Suite, build_suite
 from grpo_jax.text import require_unmasked
 from grpo_jax.training.checkpoint import Checkpoints, Progress
@@ -72,8 +72,7 @@ def begin(config: ConfigDict, sweep: Workdir | None) -> tuple[Suite, Inputs]:
     start = ""
     if parent:
         kept |= inputs.models_for(parent, scored)
-        step = step_of(parent, settings.checkpoint)
-        made = asdict(Checkpoints(parent.checkpoints).progress(step))
+        made = asdict(inputs.progress_at(parent, settings.checkpoint))
         start = digest([made, (inputs.recorded(parent) or Inputs()).digests()])
     shown = demonstrations.load(config, suite).tasks(suite) if settings.path else NO_TASKS
     found = replace(
@@ -159,23 +158,23 @@ def _require_comparable(
 
 
 async def make(
-    config: ConfigDict, trainee: Trainee, suite: Suite, assess: Assess, test: Test
+    config: ConfigDict, trainee: Trainee, suite: Suite, assess: Assess, test: Test | None
 ) -> Start:
-    """Returns the first weights, with their test and those of the baselines.
+    """Returns the first weights, with their `test` and those of the baselines, if any.
 
     Each test also says how many demonstrations its weights have had.
     """
     settings, tested, used = config.warm_start, {}, _counts(0, 0)
     if settings.run:
-        step, start = restore(parent := Workdir(settings.run), trainee.shapes, settings.checkpoint)
-        used = Checkpoints(parent.checkpoints).progress(step).demonstrations()
+        at, start = restore(Workdir(settings.run), trainee.shapes, settings.checkpoint)
+        used = at.demonstrations()
     else:
         start = trainee.untrained()
     if settings.path or (settings.demonstrations and not settings.run):
         has_baseline = suite.demonstrate and guidance.shown_tasks(config, suite, "correct")
-        if config.eval.baselines and not settings.run:
+        if test and config.eval.baselines and not settings.run:
             tested["untrained"] = await test("untrained", start) | used
-        if config.eval.baselines and settings.kind != "correct" and has_baseline:
+        if test and config.eval.baselines and settings.kind != "correct" and has_baseline:
             baseline, more = await fine_tune(
                 _for_baseline(config), trainee, suite, assess, "correct", start
             )
@@ -185,7 +184,9 @@ async def make(
         kind = "file" if is_from_file else settings.kind
         start, more = await fine_tune(config, trainee, suite, assess, kind, start)
         used = _added(used, more)
-    return start, tested | {"warm_start": await test("warm_start", start) | used}
+    if test:
+        tested["warm_start"] = await test("warm_start", start) | used
+    return start, tested
 
 
 def _for_baseline(config: ConfigDict) -> ConfigDict:
@@ -231,9 +232,8 @@ async def shared(
     kept = Workdir(folder.path / digest([deciding, data, config.grpo.variant == "ppo"]))
     with contextlib.ExitStack() as held:
         if not kept.holds_run():
-            kept.create()
             try:
-                held.enter_context(locked(kept.path))
+                held.enter_context(kept.locked())
             except Busy:  # Making it too is no slower than waiting for it.
                 return await make()
         checkpoints = Checkpoints(kept.checkpoints)

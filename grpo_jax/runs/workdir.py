@@ -19,13 +19,13 @@ import tempfile
 import threading
 import time
 import uuid
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-import filelock
 import psutil
 from etils import epath
+from filelock import FileLock, Timeout
 from ml_collections import ConfigDict
 
 from grpo_jax import references, registry
@@ -33,7 +33,6 @@ from grpo_jax.memory.location import FILE_IN_FOLDER
 from grpo_jax.memory.sqlite import copy_store, create_private
 from grpo_jax.records import reading
 from grpo_jax.runs.config import changed_fields, fields, from_fields, load_config, overridden
-from grpo_jax.runs.sweep_cells import folder_name
 from grpo_jax.text import masked
 from grpo_jax.types import InputError, os_errors_as
 
@@ -76,16 +75,18 @@ class Workdir:
         if is_file:
             raise InputError(f"The workdir {self.path} is a file, not a folder.")
         self.checkpoints = self.path / "checkpoints"
+        self._published: dict[Path, tuple[int, int]] = {}  # Each mirrored file's time and size.
 
     @functools.cached_property
-    def _mirror(self) -> "_Mirror | None":
-        is_copied = _is_remote(self.path)
-        return _Mirror(self.path, (FILE_IN_FOLDER, "metrics.jsonl")) if is_copied else None
-
-    @property
     def local(self) -> Path:
-        """Returns the folder to write in: the workdir, or the local mirror of a remote one."""
-        return self._mirror.path if self._mirror else Path(self.path)
+        """Returns the folder to write in: the workdir, or a temporary mirror of a remote one."""
+        if not _is_remote(self.path):
+            return Path(self.path)
+        self._mirror = tempfile.TemporaryDirectory(prefix="grpo_jax_")
+        for name in (FILE_IN_FOLDER, "metrics.jsonl"):
+            if (self.path / name).exists():
+                _copy(self.path / name, epath.Path(self._mirror.name) / name)
+        return Path(self._mirror.name)
 
     @property
     def memory(self) -> Path:
@@ -93,14 +94,44 @@ class Workdir:
         return self.local / FILE_IN_FOLDER
 
     def publish(self) -> None:
-        """Copies what has changed in the local mirror to a remote workdir."""
-        if self._mirror:
-            self._mirror.publish()
+        """Copies what has changed in the mirror to a remote workdir. Each file arrives whole."""
+        if self.local == Path(self.path):
+            return
+        for file in filter(Path.is_file, sorted(self.local.rglob("*"))):
+            target, status = self.path / file.relative_to(self.local), file.stat()
+            if file.suffix == ".sqlite":  # Its latest writes may lie in the files beside it.
+                with tempfile.TemporaryDirectory() as folder:
+                    copy_store(file, Path(folder) / file.name)
+                    _copy(epath.Path(folder) / file.name, target)
+            elif not file.suffix.startswith(".sqlite-"):
+                if self._published.get(file) != (status.st_mtime_ns, status.st_size):
+                    _copy(epath.Path(file), target)
+                self._published[file] = (status.st_mtime_ns, status.st_size)
 
     def create(self) -> None:
         """Makes the folder, if it does not exist."""
         with os_errors_as(f"Cannot make the workdir {self.path}"):
             self.path.mkdir(parents=True, exist_ok=True)
+
+    @contextlib.contextmanager
+    def locked(self) -> Iterator[None]:
+        """Makes the folder, and keeps other processes out during the block, or raises `Busy`."""
+        self.create()
+        claim = _leased(self.path) if _is_remote(self.path) else FileLock(self.path / ".lock", 0)
+        with contextlib.ExitStack() as held:
+            try:
+                held.enter_context(claim)
+            except Timeout:
+                raise Busy(f"Another process is working in {self.path}.") from None
+            except OSError as error:
+                raise InputError(f"Cannot write in {self.path}: {error.strerror}.") from None
+            yield
+
+    def require_free(self) -> None:
+        """Raises `Busy` if another process is working in the folder."""
+        if any((self.path / name).exists() for name in (".lock", ".lease")):
+            with self.locked():
+                pass
 
     def require_unused(self) -> None:
         """Refuses a folder in which a new run would overwrite other files or an old result."""
@@ -119,6 +150,11 @@ class Workdir:
         if "://" in str(self.path):  # A bucket cannot rename a folder, so Orbax marks a whole one.
             return any((step / "commit_success.txt").exists() for step in steps)
         return any(steps)
+
+    def has_saved(self) -> bool:
+        """Returns whether the folder holds a config, with a checkpoint or a summary."""
+        has_result = self.holds_run() or (self.path / "summary.json").exists()
+        return has_result and (self.path / "config.json").exists()
 
     def config(self, overrides: dict[str, Any] | None = None) -> ConfigDict:
         """Returns the run's config with these overrides. Refuses a folder without a checkpoint."""
@@ -163,10 +199,8 @@ class Workdir:
         """
         names = [name for name in registry.listed("sticky_fields") if config[name] is None]
         names += ["model.dtype"] * (config.model.dtype == "auto")
-        is_kept = names and (self.path / "config.json").exists()
-        is_kept = is_kept and (self.holds_run() or self.read("summary") is not None)
-        kept = {name: self.stored_config()[name] for name in names if is_kept}
-        return overridden(config, kept)
+        is_kept = names and self.has_saved()
+        return overridden(config, {name: self.stored_config()[name] for name in names if is_kept})
 
     def require_same(self, config: ConfigDict) -> None:
         """Refuses settings that would change a run's results. More steps only extend it."""
@@ -221,10 +255,8 @@ class Workdir:
     def write(self, name: str, content: dict[str, Any]) -> None:
         """Writes `NAME.json` whole or not at all, with the secrets of any URL in it masked."""
         stored = {"format_version": _UNCHANGED_FORMATS.get(name, _FORMAT_VERSION), **content}
-        draft = self.path / f"{name}.{uuid.uuid4().hex}.tmp"  # An array job's cells write at once.
         with os_errors_as(f"Cannot write in {self.path}"):
-            draft.write_text(json.dumps(all_masked(stored)) + "\n")
-            draft.replace(self.path / f"{name}.json")
+            _write_whole(self.path / f"{name}.json", all_masked(stored))
 
     def reopen(self) -> None:
         """Sets a finished result aside, under the step at which it ended, before the run goes on.
@@ -259,6 +291,11 @@ def all_masked(data: Any) -> Any:
     return masked(data) if isinstance(data, str) else data
 
 
+def folder_name(text: str) -> str:
+    """Returns `text` with `_` in place of each character that a folder's name should not hold."""
+    return re.sub(r"[^\w.,=+-]", "_", text)
+
+
 def local_path(path: str | Path) -> Path:
     """Returns `path`, but refuses a URL, which `Path` would take for a folder named `gs:`."""
     if "://" in str(path):
@@ -281,48 +318,21 @@ def listing(folder: epath.Path) -> list[epath.Path]:
 
 
 @contextlib.contextmanager
-def locked(folder: epath.Path) -> Iterator[None]:
-    """Keeps other processes out of `folder` during the block, or raises `Busy`."""
-    try:
-        claim = _leased(folder) if _is_remote(folder) else filelock.FileLock(folder / ".lock", 0)
-        stack = contextlib.ExitStack()
-        stack.enter_context(claim)
-    except filelock.Timeout:
-        raise Busy(f"Another process is working in {folder}.") from None
-    except OSError as error:
-        raise InputError(f"Cannot write in {folder}: {error.strerror}.") from None
-    with stack:
-        yield
-
-
-def require_free(folder: epath.Path) -> None:
-    """Raises `Busy` if another process is working in `folder`."""
-    if any((folder / name).exists() for name in (".lock", ".lease")):
-        with locked(folder):
-            pass
-
-
-@contextlib.contextmanager
 def _leased(folder: epath.Path) -> Iterator[None]:
     """Holds a lease on a remote folder: a file with this process's name, renewed regularly."""
     file, ended = folder / ".lease", threading.Event()
     me = {"host": socket.gethostname(), "pid": os.getpid()}
 
-    def write() -> None:
-        draft = folder / f".lease.{os.urandom(4).hex()}"
-        draft.write_text(json.dumps(me | {"time": time.time()}))
-        draft.replace(file)
-
     def renew() -> None:
         while not ended.wait(_RENEWAL_SECONDS):
             try:
-                write()
+                _write_whole(file, me | {"time": time.time()})
             except OSError as error:
                 _log.warning("The lease on %s could not be renewed: %s", folder, error)
 
     holder = _holder(file)
     if holder is None:
-        write()
+        _write_whole(file, me | {"time": time.time()})
         time.sleep(_SETTLING_SECONDS)
         holder = _holder(file)  # Of two that started together, the later one's name stands.
         holder = None if holder == me else holder
@@ -360,29 +370,11 @@ def _is_remote(path: epath.Path) -> bool:
     return kind.startswith(_MOUNTED) and kind not in _LOCAL_FUSE
 
 
-class _Mirror:
-    """Keeps a temporary local copy of a remote folder, which starts with the named files."""
-
-    def __init__(self, remote: epath.Path, names: Iterable[str]) -> None:
-        self._remote, self._folder = remote, tempfile.TemporaryDirectory(prefix="grpo_jax_")
-        self.path = Path(self._folder.name)
-        self._published: dict[Path, tuple[int, int]] = {}
-        for name in names:
-            if (remote / name).exists():
-                _copy(remote / name, epath.Path(self.path / name))
-
-    def publish(self) -> None:
-        """Copies what has changed. Each file arrives whole, or not at all."""
-        for file in filter(Path.is_file, sorted(self.path.rglob("*"))):
-            target, status = self._remote / file.relative_to(self.path), file.stat()
-            if file.suffix == ".sqlite":  # Its latest writes may lie in the files beside it.
-                with tempfile.TemporaryDirectory() as folder:
-                    copy_store(file, Path(folder) / file.name)
-                    _copy(epath.Path(folder) / file.name, target)
-            elif not file.suffix.startswith(".sqlite-"):
-                if self._published.get(file) != (status.st_mtime_ns, status.st_size):
-                    _copy(epath.Path(file), target)
-                self._published[file] = (status.st_mtime_ns, status.st_size)
+def _write_whole(file: epath.Path, data: Any) -> None:
+    """Replaces a JSON file in one rename. Several processes may write it at once."""
+    draft = file.with_suffix(f".{uuid.uuid4().hex}.tmp")
+    draft.write_text(json.dumps(data) + "\n")
+    draft.replace(file)
 
 
 def _copy(source: epath.Path, target: epath.Path) -> None:

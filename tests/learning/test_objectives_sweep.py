@@ -7,7 +7,7 @@ import numpy as np
 import optax
 
 from grpo_jax.learning import losses
-from grpo_jax.runs.sweep_cells import load_sweep
+from grpo_jax.runs.sweep import load_sweep
 from grpo_jax.stages.advantages import advantages
 from grpo_jax.training.builders import variant_of
 from tests.stages.groups import attempt, run

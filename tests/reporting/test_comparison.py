@@ -5,7 +5,7 @@ import pytest
 from scipy import special, stats
 
 from grpo_jax.reporting import intervals, scores
-from grpo_jax.reporting.comparison import Run, Variant, cells, compare, compare_parts
+from grpo_jax.reporting.comparison import Run, Variant, cells, compare
 
 TRIALS = 300
 
@@ -140,7 +140,7 @@ def test_each_family_is_compared_on_its_own_tasks():
     baseline = variant("a", [evaluated([1] * 20 + [0] * 21, labels=labels)] * 2)
     ours = variant("b", [evaluated([1] * 41, labels=labels)] * 2)
     older = variant("c", [solving(3, 41)])
-    rows = {(r.variant, r.measure): r for r in compare_parts([baseline, ours, older], baseline)}
+    rows = {(r.variant, r.measure): r for r in compare([baseline, ours, older], baseline, True)}
     assert list(rows) == [(v, f"Family: {x}") for x in ("easy", "hard", "lone") for v in "ab"]
     easy, hard = rows["b", "Family: easy"], rows["b", "Family: hard"]
     assert (hard.n, hard.seeds, hard.is_paired) == (20, 2, True)

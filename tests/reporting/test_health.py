@@ -1,12 +1,18 @@
 import pytest
 
+from grpo_jax.reporting import metrics
 from grpo_jax.reporting.metrics import Health
 
 HEALTHY = {"tied_groups": 0.3, "success": 0.5, "skipped_updates": 0}
 
 
+@pytest.fixture(autouse=True)
+def short_window(monkeypatch):
+    monkeypatch.setattr(metrics, "_WINDOW", 4)
+
+
 def warnings(steps):
-    health = Health(window=4)
+    health = Health()
     return [(i, warning) for i, step in enumerate(steps) for warning in health.observe(step)]
 
 

@@ -17,7 +17,7 @@ from grpo_jax.reporting.summary import print_table
 from grpo_jax.reporting.trajectories import load_groups, save_groups, without_tasks
 from grpo_jax.reuse.binding import Search
 from grpo_jax.runs import guidance, memory, warm_start
-from grpo_jax.runs.sweep_cells import load_sweep
+from grpo_jax.runs.sweep import load_sweep
 from grpo_jax.stages import guidance as stages
 from grpo_jax.tasks.suite import build_suite, play
 from grpo_jax.testing import ScriptedModel, calling

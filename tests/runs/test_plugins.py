@@ -23,7 +23,7 @@ from grpo_jax.learning import losses, packing
 from grpo_jax.models.byte_tokenizer import byte_chat_format
 from grpo_jax.runs import inputs
 from grpo_jax.runs.config import fields, overridden, with_plugins
-from grpo_jax.runs.sweep_cells import cells_of, grid
+from grpo_jax.runs.sweep import cells_of, grid
 from grpo_jax.runs.workdir import Workdir
 from grpo_jax.stages.advantages import advantages_by
 from grpo_jax.stages.base import per_trajectory

@@ -7,7 +7,7 @@ import pytest
 
 from grpo_jax import api
 from grpo_jax.runs import inputs, shipped, sweep, warm_start, workdir
-from grpo_jax.runs.sweep_cells import cells_of, grid, load_sweep
+from grpo_jax.runs.sweep import cells_of, grid, load_sweep
 from grpo_jax.runs.workdir import Workdir
 from grpo_jax.tasks.suite import build_suite
 from tests import tiny
@@ -81,7 +81,7 @@ def test_a_retest_waits_for_its_run_and_a_busy_cell_has_not_failed(tmp_path, mon
         return {"eval": {"step_3": Workdir(folder).read("summary")}, "inputs": {}}
 
     async def meanwhile():
-        with workdir.locked(run.path):
+        with run.locked():
             retest = asyncio.create_task(sweep.run_cell(cells[2], cells, tmp_path))
             await asyncio.sleep(0)
             (run.checkpoints / "3").mkdir(parents=True)
@@ -90,10 +90,10 @@ def test_a_retest_waits_for_its_run_and_a_busy_cell_has_not_failed(tmp_path, mon
             run.write("summary", {"eval": {}})
         return await retest
 
-    monkeypatch.setattr(sweep, "evaluate", evaluate)
+    monkeypatch.setattr("grpo_jax.runs.evaluate.evaluate", evaluate)
     monkeypatch.setattr(sweep, "_POLLING_SECONDS", 0)
     assert asyncio.run(meanwhile())["eval"] == {"final": {"eval": {}}}
-    with workdir.locked(other.path), pytest.raises(workdir.Busy):
+    with other.locked(), pytest.raises(workdir.Busy):
         asyncio.run(sweep.run_cell(cells[1], cells, tmp_path))
     assert not list(tmp_path.rglob("error.txt"))
 

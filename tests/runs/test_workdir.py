@@ -61,7 +61,7 @@ def test_a_new_run_overwrites_nothing(name, content, message, tmp_path):
 
 def test_a_workdir_in_use_or_at_another_kind_of_address_is_refused(tmp_path):
     with (
-        workdir.locked(Workdir(tmp_path).path),
+        Workdir(tmp_path).locked(),
         pytest.raises(workdir.Busy, match="Another process"),
     ):
         train(tmp_path)
@@ -170,7 +170,7 @@ def test_a_half_written_checkpoint_in_a_bucket_is_no_run(bucket):
 def test_of_two_that_found_no_lease_the_later_one_gets_it(bucket, monkeypatch):
     rival = json.dumps({"host": "elsewhere", "pid": 1, "time": time.time()})
     monkeypatch.setattr(time, "sleep", lambda _: (bucket.path / ".lease").write_text(rival))
-    with pytest.raises(workdir.Busy, match="elsewhere"), workdir.locked(bucket.path):
+    with pytest.raises(workdir.Busy, match="elsewhere"), bucket.locked():
         pass
 
 
@@ -187,7 +187,7 @@ def test_a_lease_lasts_while_its_holder_lives(bucket, host, pid, age, is_free):
     lease = bucket.path / ".lease"
     lease.write_text(json.dumps({"host": host, "pid": pid, "time": time.time() - age}))
     try:
-        with workdir.locked(bucket.path):
+        with bucket.locked():
             assert json.loads(lease.read_text())["pid"] == os.getpid()
     except workdir.Busy:
         pass
