@@ -116,13 +116,14 @@ async def serve(config: ConfigDict, trainer: Trainer, suite: Suite, memory: Path
 
     The model keeps its present weights. Reuse learns from the stream, in a copy of the memory.
     After a warm start from memory, that copy also gets the verified episodes of the warm start.
+    The run stores none of them, so memory writes them again.
     """
-    settings = config.reuse
+    settings, start = config.reuse, config.warm_start
     assert suite.verify and isinstance(trainer.trainee, LanguageTrainee)
     tasks = suite.stream(settings.queries, config.data.seed)
     with contextlib.ExitStack() as cleanup:
         store = cleanup.enter_context(scratch_store(config, memory))
-        if config.warm_start.kind == "memory" and not config.warm_start.run:
+        if start.kind == "memory" and not start.run and (start.demonstrations or start.path):
             written, _ = await guidance.written_by_memory(config, suite, by_verifier(suite.verify))
             for task, trajectory in written:
                 remember(store, task.blind(), _as_given(trajectory), 1.0, config.model.name)

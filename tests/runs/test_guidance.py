@@ -377,3 +377,7 @@ def test_the_reuse_trial_learns_from_what_memory_wrote_for_the_warm_start(monkey
     )
     found = asyncio.run(memory.serve(config, trainer, build_suite(config), None))
     assert found["success_without"] == 0 and found["success_with"] > 0.4
+
+    config.warm_start.demonstrations = 0  # The run has no warm start, so memory wrote nothing.
+    found = asyncio.run(memory.serve(config, trainer, build_suite(config), None))
+    assert found["success_with"] == 0
