@@ -94,9 +94,7 @@ class Coordinator:
             raise InputError("A Coordinator needs a Team for its environment.")
         loop = ToolLoop(self.model, self.max_turns)
         handoffs = Handoffs(loop, task, session, options)
-        led = await loop(task, handoffs, memory, options)
-        asked = (conversation for held in handoffs.conversations for conversation in held)
-        return replace(led, conversations=(*led.conversations, *asked))
+        return handoffs.added_to(await loop(task, handoffs, memory, options))
 
 
 class Handoffs:
@@ -104,7 +102,7 @@ class Handoffs:
 
     def __init__(self, loop: ToolLoop, task: Task, team: TeamSession, options: Options) -> None:
         self.instructions, self.tools = team.instructions, team.tools
-        self.conversations: list[tuple[Conversation, ...]] = []
+        self._conversations: list[tuple[Conversation, ...]] = []
         self._loop, self._task, self._options = loop, task, options
         self._specialists = team.specialists
 
@@ -118,17 +116,21 @@ class Handoffs:
             result = await self._ask(self._specialists[call.name], question)
         return replace(result, tool_call_id=call.id)
 
+    def added_to(self, led: Trajectory) -> Trajectory:
+        """Returns the coordinator's trajectory, followed by the specialists' conversations."""
+        return replace(led, conversations=sum(self._conversations, led.conversations))
+
     async def _ask(self, specialist: Session, question: str) -> Message:
         # The place is taken before any wait, so that order and seeds follow the calls.
-        place = len(self.conversations)
-        self.conversations.append(())
+        place = len(self._conversations)
+        self._conversations.append(())
         options = replace(self._options, seed=seeds.derive(self._options.seed, "handoff", place))
         task = replace(self._task, prompt=question)
         try:
             episode = await self._loop(task, specialist, None, options)
         except ContextOverflow:
             return _failure("the question is too long")
-        self.conversations[place] = episode.conversations
+        self._conversations[place] = episode.conversations
         results = episode.results
         if results and all(result.is_error for result in results):
             return results[-1]  # An outage must not reach the coordinator as "nothing found".

@@ -113,15 +113,19 @@ def build_rollout(
     memory_use: MemoryUse = "unused",
 ) -> Rollout:
     """Returns the rollout of `agent`, or else of the suite's agent, on `model`."""
-    limits = config.agent
-    options = Options(
-        limits.max_tokens,
-        limits.temperature,
-        thinking=limits.thinking,
-        thinking_budget=limits.thinking_budget,
+    acting = (agent or suite.agent)(model, config.agent.max_turns)
+    return Rollout(acting, suite.environment, build_options(config), memory_use)
+
+
+def build_options(config: ConfigDict) -> Options:
+    """Returns the settings with which the agent samples in training."""
+    agent = config.agent
+    return Options(
+        agent.max_tokens,
+        agent.temperature,
+        thinking=agent.thinking,
+        thinking_budget=agent.thinking_budget,
     )
-    acting = (agent or suite.agent)(model, limits.max_turns)
-    return Rollout(acting, suite.environment, options, memory_use)
 
 
 def build_model(config: ConfigDict, chat: ChatFormat, plan: policy.Plan) -> PolicyModel:

@@ -17,11 +17,20 @@ from collections.abc import Mapping, Sequence
 
 from grpo_jax import seeds
 from grpo_jax.stages.guidance import attempts_at
-from grpo_jax.types import Chain, Group
+from grpo_jax.types import Chain, Group, Task
 
 _FLOOR = 0.1
 _FIRST_RATE = 1.0  # A family is promising until it has been tried.
 _RATE_STEP = 0.25  # The share of a family's rate that its latest group makes up.
+
+
+def chains_of(tasks: Sequence[Task], length: int | None = None) -> list[Chain]:
+    """Returns each family's tasks in their order, as one chain or cut into chains of `length`."""
+    families = collections.defaultdict(list)
+    for task in tasks:
+        families[task.family].append(task)
+    size = length or len(tasks)
+    return [tuple(own[i : i + size]) for own in families.values() for i in range(0, len(own), size)]
 
 
 def in_epochs(chains: Sequence[Chain], seed: int, position: int) -> Chain:

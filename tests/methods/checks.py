@@ -2,9 +2,15 @@
 
 from dataclasses import replace
 
+from grpo_jax.runs.config import from_fields
 from tests.tasks.episodes import demonstrated
 
 UNFINISHED = ("truncated", "out_of_turns", "out_of_context")
+
+
+def settings_of(method, **changes):
+    """A method's section of the config, with its defaults and these changes."""
+    return from_fields({f"{method}.{name}": value for name, value in changes.items()})[method]
 
 
 def assert_unfinished_is_unpaid(suite):

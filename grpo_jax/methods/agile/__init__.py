@@ -31,7 +31,6 @@ from grpo_jax.methods.agile.agent import (
     Expert,
     GoldExpert,
     ModelExpert,
-    Notebook,
     PersonExpert,
     was_advised,
 )
@@ -42,6 +41,7 @@ from grpo_jax.tasks.short_answers import SEARCH, Gold, exact_match, mentions, wo
 from grpo_jax.tasks.suite import DemonstrationKind, Suite
 from grpo_jax.testing import ScriptedModel, calling
 from grpo_jax.tools.functions import FunctionEnvironment
+from grpo_jax.training.drawing import chains_of
 from grpo_jax.training.remote import remote_model
 from grpo_jax.training.trainer import Trainer
 from grpo_jax.types import (
@@ -145,18 +145,7 @@ def with_advice(config: ConfigDict, suite: Suite) -> Suite:
     played = [*_training_chains(settings, suite), *validation, *test]
     share = settings.forced_share if settings.advice == "forced" else 0
     forced = {task.id for chain in played for task in chain[: round(share * len(chain))]}
-
-    def agent(model: LanguageModel, max_turns: int, expert: Expert) -> Advised:
-        return Advised(
-            model,
-            max_turns,
-            expert,
-            Notebook(settings.min_similarity) if settings.memory else None,
-            settings.reflection,
-            settings.advice == "learned",
-            forced,
-            settings.advice_chars,
-        )
+    agent = functools.partial(Advised, settings=settings, forced=forced)
 
     @functools.cache
     def scratch() -> Store:
@@ -176,9 +165,7 @@ def with_advice(config: ConfigDict, suite: Suite) -> Suite:
             functools.partial(agent, max_turns=config.agent.max_turns, expert=gold),
             {task.id: chain for chain in (*train, *validation, *test) for task in chain},
             lambda: scratch().fork(empty=True),
-            settings.demonstrated_share,
-            settings.lesson_chars,
-            settings.explains_facts,
+            settings,
         ),
     )
 
@@ -200,18 +187,6 @@ def _expert(config: ConfigDict) -> Expert | None:
     if config.agile.expert == "remote":
         return ModelExpert(remote_model(config), config.remote.max_tokens)
     return PersonExpert() if config.agile.expert == "person" else None
-
-
-def chains_of(tasks: Sequence[Task], length: int) -> list[Chain]:
-    """Returns each family's tasks in their order, cut into chains of `length`."""
-    families = collections.defaultdict(list)
-    for task in tasks:
-        families[task.family].append(task)
-    return [
-        tuple(family[start : start + length])
-        for family in families.values()
-        for start in range(0, len(family), length)
-    ]
 
 
 def gold_expert(tasks: Iterable[Task], explains_facts: bool = True) -> GoldExpert:
@@ -270,37 +245,39 @@ class AdviceVerifier:
 class Demonstrator:
     """Writes episodes of the advised agent by rule.
 
-    A demonstration asks at random with the chance p (`share`), and otherwise answers rightly. A
-    model that imitates this, and gives its best answer the chance q, asks under greedy decoding
-    when p > (1 - p) q. So it starts out asking where it is unsure, though no rule knew where that
-    is. That is all that a "format" one does. A "correct" one always tries a query of a table, and
-    asks if that finds nothing. It also asks when it could not know the answer, or the name to
-    search for. Where memory shows an earlier answer, it repeats that if it is right, or else asks.
+    A demonstration asks at random with the chance p (`agile.demonstrated_share`), and otherwise
+    answers rightly. A model that imitates this, and gives its best answer the chance q, asks under
+    greedy decoding when p > (1 - p) q. So it starts out asking where it is unsure, though no rule
+    knew where that is. That is all that a "format" one does.
+
+    A "correct" one always tries a query of a table, and asks if that finds nothing. It also asks
+    when it could not know the answer, or the name to search for. Where memory shows an earlier
+    answer, it repeats that if it is right, or else asks.
     """
 
     environment: Environment
     agent: Callable[[LanguageModel], Advised]
     chain_of: Mapping[str, Chain]  # By a task's id.
     empty_memory: Callable[[], Memory]
-    share: float
-    lesson_chars: int
-    explains_facts: bool
+    settings: ConfigDict  # `config.agile`.
 
     async def __call__(self, task: Task, kind: DemonstrationKind, seed: int) -> Trajectory:
         """Returns one demonstration."""
         gold: Gold = task.reference
+        may_ask = self.settings.advice == "learned"
+        coin = random.Random(seeds.derive(seed, task.id)).random()
 
         def reply(messages: Sequence[Message]) -> Message | str:
             if messages[-1].content.endswith(f"\n{REFLECT}"):
                 return self._lesson(gold)
             searches = gold.searches if session.tools else ()
-            is_informed = agent.may_ask and kind == "correct"
+            is_informed = may_ask and kind == "correct"
             tries_a_query = is_informed and searches and not gold.searches_names
             if not tries_a_query:
                 if is_informed and recalled:
                     holds = any(exact_match(recalled, answer) for answer in gold.answers)
                     return recalled if holds else calling(ASK.name)
-                if agent.may_ask and self._asks_anyway(task, seed):
+                if may_ask and coin < self.settings.demonstrated_share:
                     return calling(ASK.name)
             return _next_step(gold, searches[: agent.max_turns - 1], messages, is_informed)
 
@@ -315,22 +292,20 @@ class Demonstrator:
         """Returns the memory as it would be after advice on the chain's other questions."""
         if agent.notebook is None:
             return None
-        memory = self.empty_memory()
+        memory, settings = self.empty_memory(), self.settings
         for other in self.chain_of[task.id]:
             gold: Gold = other.reference
             is_searched = can_search and bool(gold.searches)
-            if other != task and not is_searched and (agent.may_ask or other.id in agent.forced):
-                advice = _advice(gold, self.explains_facts)
-                lesson = self._lesson(gold) if agent.reflects and advice.explanation else ""
+            is_advised = settings.advice == "learned" or other.id in agent.forced
+            if other != task and is_advised and not is_searched:
+                advice = _advice(gold, settings.explains_facts)
+                lesson = self._lesson(gold) if settings.reflection and advice.explanation else ""
                 agent.notebook.write(memory, other.blind(), advice.answer, lesson)
         return memory
 
-    def _asks_anyway(self, task: Task, seed: int) -> bool:
-        return random.Random(seeds.derive(seed, task.id)).random() < self.share
-
     def _lesson(self, gold: Gold) -> str:
         """Returns the opening sentences of the data's own rule, or else of its explanation."""
-        return whole_sentences(gold.lesson or gold.explanation, self.lesson_chars)
+        return whole_sentences(gold.lesson or gold.explanation, self.settings.lesson_chars)
 
 
 def _next_step(

@@ -8,6 +8,8 @@ from collections.abc import Awaitable, Callable, Container, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import TextIO
 
+from ml_collections import ConfigDict
+
 from grpo_jax import seeds
 from grpo_jax.agents.tool_loop import ToolLoop, drop_until_it_fits, opening, run_calls
 from grpo_jax.tasks.short_answers import ABOUT, ASK, SEARCH, TOPIC
@@ -155,21 +157,24 @@ class Advised:
     model: LanguageModel
     max_turns: int
     expert: Expert
-    notebook: Notebook | None  # None for no memory, and so for no reflection.
-    reflects: bool = True
-    may_ask: bool = True
+    settings: ConfigDict  # `config.agile`.
     forced: Container[str] = ()  # Ids of tasks that go straight to the expert.
-    advice_chars: int = 400
+
+    @property
+    def notebook(self) -> Notebook | None:
+        """Returns its notebook, or None if it has no memory, and so does not reflect."""
+        return Notebook(self.settings.min_similarity) if self.settings.memory else None
 
     async def __call__(
         self, task: Task, session: Session, memory: Memory | None, options: Options
     ) -> Trajectory:
         """Runs one episode."""
         notes = self.notebook.read(memory, task) if self.notebook and memory is not None else []
-        tools = (*session.tools, ASK) if self.may_ask else session.tools
+        may_ask = self.settings.advice == "learned"
+        tools = (*session.tools, ASK) if may_ask else session.tools
 
         async def respond(reply: Message) -> list[Message]:
-            asks = self.may_ask and any(call.name == ASK.name for call in reply.tool_calls)
+            asks = may_ask and any(call.name == ASK.name for call in reply.tool_calls)
             return [] if asks else await run_calls(session, reply)
 
         def opening_with(notes: Sequence[str]) -> list[Message]:
@@ -197,12 +202,12 @@ class Advised:
         memory: Memory | None,
         options: Options,
     ) -> Trajectory:
-        advice = await self.expert(task)
-        said, lesson = clip(advice.answer, self.advice_chars), ""
+        advice, settings = await self.expert(task), self.settings
+        said, lesson = clip(advice.answer, settings.advice_chars), ""
         searched = any(call.name == SEARCH for m in messages for call in m.tool_calls)
         notebook = None if searched else self.notebook
-        if reflects := self.reflects and notebook and advice.answer and advice.explanation:
-            said += f". {clip(advice.explanation, self.advice_chars)}"
+        if reflects := settings.reflection and notebook and advice.answer and advice.explanation:
+            said += f". {clip(advice.explanation, settings.advice_chars)}"
         shown = f"{said}\n{REFLECT}" if reflects else said
         if not (calls := messages[-1].tool_calls):  # The advice was forced.
             messages[-1] = Message("user", f"{messages[-1].content}\nExpert: {shown}")

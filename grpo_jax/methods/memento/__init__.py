@@ -30,7 +30,7 @@ from grpo_jax.methods.memento.agent import (
 )
 from grpo_jax.methods.memento.bank import Retriever
 from grpo_jax.methods.memento.prompts import Examples, as_examples, most_varied
-from grpo_jax.methods.memento.q_function import QFunction, QNetwork, Replay
+from grpo_jax.methods.memento.q_function import QNetwork, Replay
 from grpo_jax.models import sharding
 from grpo_jax.models.decoder import Weights
 from grpo_jax.runs.config import overridden, require
@@ -41,18 +41,16 @@ from grpo_jax.stages.rewards import mix
 from grpo_jax.stages.verify import verifier
 from grpo_jax.tasks.suite import Suite, one_by_one
 from grpo_jax.tools.mcp_client import McpServer, McpTools
-from grpo_jax.training.builders import build_optimizer
+from grpo_jax.training.builders import build_optimizer, build_options
 from grpo_jax.training.evaluation import Assess
 from grpo_jax.training.judges import Judges
 from grpo_jax.training.remote import remote_model
 from grpo_jax.training.rollout import Rollout
 from grpo_jax.training.trainer import Trainer
-from grpo_jax.types import InputError, Options, Stage, Task, Trajectory
+from grpo_jax.types import InputError, Stage, Task, Trajectory
 
 _EXAMPLES_AMONG = 24  # Examples are chosen among this many of the first training tasks.
 _ADDRESS = re.compile(r"""(?:"[^"]*"|'[^']*'|[^;])+""")  # Up to a semicolon outside quotes.
-
-
 _HELD_OUT_EVERY = 5
 
 _initial_weights = jax.jit(QNetwork().init)
@@ -62,55 +60,26 @@ async def build(config: ConfigDict, suite: Suite) -> Trainer:
     """Returns the trainer of the Q-function, whose agent is the planner and the executor."""
     _check(config)
     judges = Judges(config)
-    settings, agent, updates = config.memento, config.agent, config.grpo.updates_per_batch
+    settings, updates = config.memento, config.grpo.updates_per_batch
     examples, tasks = await _examples(config, suite)
     tools = await _tools(config, suite)
-    retriever = Retriever(
-        load_embedder(config.reuse.embedder),
-        QFunction(settings.objective, settings.alpha, settings.gamma),
-        settings.cases,
-        settings.candidates,
-        settings.retrieval == "learned",
-        settings.show_failures,
-        settings.mask_names,
-    )
+    retriever = Retriever(load_embedder(config.reuse.embedder), settings)
     planner, executor = _load_roles(config)
-    team = PlannerExecutor(
-        planner,
-        executor,
-        settings.cycles,
-        settings.max_subtasks,
-        settings.executor_turns,
-        examples,
-        settings.tool_memory,
-        settings.min_cycles,
-    )
+    team = PlannerExecutor(planner, executor, settings, examples)
     places = asyncio.Semaphore(config.system.max_batch)
+    agent = CaseAgent(team, retriever, tools, config.agent.max_turns, places)
     local = {role.model for role in (planner, executor) if isinstance(role.model, LocalModel)}
-    optimizer = build_optimizer(config, updates)
     work = [model.sampler.work for model in local]
-    options = Options(
-        temperature=agent.temperature,
-        thinking=agent.thinking,
-        thinking_budget=agent.thinking_budget,
-    )
+    held_out_chains = methods.configured_chains(config, suite)
     score = verifier(suite.verify) if suite.verify else _graded(judges.assessor(suite))
     return Trainer(
         one_by_one(tasks),
-        QTrainee(retriever, optimizer, updates, settings.replay, config.seed, work),
-        Rollout(
-            CaseAgent(team, retriever, tools, settings.case_chars, agent.max_turns, places),
-            suite.environment,
-            options,
-            memory_use="shared",
-            evaluation_chains=methods.configured_chains(config, suite),
-        ),
+        QTrainee(retriever, build_optimizer(config, updates), updates, config.seed, work),
+        Rollout(agent, suite.environment, build_options(config), "shared", held_out_chains),
         chain(score, mix({"success": 1.0})),
         config.grpo.groups_per_step,
         group_size=1,
-        remember=functools.partial(
-            remember, keep_guesses=settings.keep_guesses, mask_names=settings.mask_names
-        ),
+        remember=functools.partial(remember, settings),
         judges=judges,
     )
 
@@ -200,14 +169,14 @@ class QTrainee:
         retriever: Retriever,
         optimizer: optax.GradientTransformation,
         updates: int,
-        capacity: int,
         seed: int = 0,
         work: Sequence[MutableMapping[str, float]] = (),
     ) -> None:
-        self._retriever, self._optimizer, self._capacity = retriever, optimizer, capacity
+        self._retriever, self._optimizer = retriever, optimizer
+        self._capacity, shown = retriever.settings.replay, retriever.settings.cases
         self._seed, self._work = seeds.derive(seed, "q") % 2**31, work
         self._no_choice = retriever.describe("", [])
-        self._fit = jax.jit(functools.partial(retriever.q.fit, optimizer, updates, retriever.count))
+        self._fit = jax.jit(functools.partial(retriever.q.fit, optimizer, updates, shown))
         self.mesh = sharding.make_mesh(devices=jax.local_devices()[:1])
         self.shapes = sharding.abstract(self.mesh, jax.eval_shape(self.untrained))
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 from typing import Protocol, runtime_checkable
 
 import numpy as np
+from ml_collections import ConfigDict
 
 from grpo_jax.agents.coordinator import Handoffs, TeamSession
 from grpo_jax.agents.tool_loop import ToolLoop, drop_until_it_fits, opening, run_calls
@@ -38,16 +39,12 @@ class Role:
 
 @dataclass(frozen=True)
 class PlannerExecutor:
-    """A planner and an executor, with their limits and their examples."""
+    """A planner and an executor, with their examples. Their limits are in `config.memento`."""
 
     planner: Role
     executor: Role
-    cycles: int = 3  # The most plans for one task.
-    max_subtasks: int = 4  # In one plan.
-    executor_turns: int = 4  # For one subtask. After the last, its results are the report.
-    examples: Examples = field(default_factory=Examples)
-    has_tool_memory: bool = True  # Whether the executor sees its work on earlier subtasks.
-    min_cycles: int = 0  # Until it has written this many plans, the planner is told to go on.
+    settings: ConfigDict
+    examples: Examples
 
     async def solve(
         self, task: Task, session: Session, cases: Sequence[Case], options: Options
@@ -90,13 +87,14 @@ class _Solver:
             steps = prompts.read_reply(reply)
             if isinstance(steps, str):
                 return ("truncated", "") if reply.truncated else ("answered", steps)
-            if len(self.subtask_memory) == self.agent.cycles:
+            if len(self.subtask_memory) == self.agent.settings.cycles:
                 return "out_of_turns", ""
-            steps = steps[: self.agent.max_subtasks]
+            steps = steps[: self.agent.settings.max_subtasks]
             self.subtask_memory.append(tuple([Subtask(s, await self._execute(s)) for s in steps]))
 
     async def _plan(self) -> Message:
-        planner, cycles = self.agent.planner, range(self.agent.min_cycles, self.agent.cycles + 1)
+        planner, settings = self.agent.planner, self.agent.settings
+        cycles = range(settings.min_cycles, settings.cycles + 1)
         options = replace(self.options, max_tokens=planner.max_tokens)
 
         async def ask(cases: Sequence[Case]) -> Message:
@@ -117,10 +115,10 @@ class _Solver:
         executor, session = self.agent.executor, self.session
         options = replace(self.options, max_tokens=executor.max_tokens, temperature=0.0)
         preamble = (prompts.executor_opening(session), *self.agent.examples.executor)
-        earlier = self.tool_memory if self.agent.has_tool_memory else []
+        earlier = self.tool_memory if self.agent.settings.tool_memory else []
         self.tool_memory = [*earlier, Message("user", subtask)]
         results: list[Message] = []
-        for _ in range(self.agent.executor_turns):
+        for _ in range(self.agent.settings.executor_turns):
             prompt = (*preamble, *self.tool_memory)
             reply = await executor.model.complete(prompt, session.tools, options)
             reply = replace(reply, tool_calls=()) if reply.truncated else reply
@@ -158,11 +156,10 @@ class CaseAgent:
 
     team: PlannerExecutor
     retriever: Retriever
-    tools: McpTools = field(default_factory=McpTools)
-    case_chars: int = 600  # Each result in a case that is shown is cut to this length.
-    specialist_turns: int = 10  # Where a suite's tools are agents, the executor's model plays them.
+    tools: McpTools
+    specialist_turns: int  # Where a suite's tools are agents, the executor's model plays them.
     # With too many episodes under way, the sampler forgets a prompt between two of its turns.
-    places: asyncio.Semaphore = field(default_factory=lambda: asyncio.Semaphore(32))
+    places: asyncio.Semaphore
 
     async def __call__(
         self, task: Task, session: Session, memory: Memory | None, options: Options
@@ -170,13 +167,13 @@ class CaseAgent:
         """Runs one episode."""
         async with self.places:
             cases, choice = self.retriever.retrieve(memory, task.prompt, options)
-            cases = [bank.shortened(case, self.case_chars) for case in cases]
+            cases = [bank.shortened(case, self.team.settings.case_chars) for case in cases]
             episode, case, shown = await self._solve(task, session, cases, options)
         listing = {"cases": "\n".join(c.question for c in cases[:shown])} if shown else {}
         return CaseTrajectory(
             **vars(replace(episode, notes={**episode.notes, **listing})),
             case=case,
-            choice=choice._replace(shown=np.arange(self.retriever.candidates) < shown),
+            choice=choice._replace(shown=np.arange(self.team.settings.candidates) < shown),
         )
 
     async def _solve(
@@ -194,27 +191,21 @@ class CaseAgent:
         if isinstance(session, _Staged):
             episode = replace(episode, notes={"state": await session.final_state()})
         if isinstance(session, Handoffs):
-            asked = (conversation for held in session.conversations for conversation in held)
-            episode = replace(episode, conversations=(*episode.conversations, *asked))
+            episode = session.added_to(episode)
         return episode, case, shown
 
 
-def remember(
-    memory: Memory,
-    task: Task,
-    attempt: Trajectory,
-    keep_guesses: bool | None,
-    mask_names: bool = False,
-) -> None:
+def remember(settings: ConfigDict, memory: Memory, task: Task, attempt: Trajectory) -> None:
     """Stores an attempt that was scored, whether or not it succeeded.
 
-    A guess is an attempt without a step. `keep_guesses` makes it an ordinary case (True), drops it
-    (False), or leaves the bank to show it only where guessing works (None).
+    A guess is an attempt without a step. `memento.keep_guesses` makes it an ordinary case (True),
+    drops it (False), or leaves the bank to show it only where guessing works (None).
     """
     assert isinstance(attempt, CaseTrajectory)
     success, is_guess = attempt.rewards.get("success"), not attempt.case.steps
-    if success is None or (is_guess and keep_guesses is False):
+    if success is None or (is_guess and settings.keep_guesses is False):
         return
     had_tools = bool(attempt.conversations[0].tools)  # Or there was no other way to answer.
-    may_be_luck = is_guess and had_tools and keep_guesses is None
-    bank.add(memory, replace(attempt.case, succeeded=bool(success)), may_be_luck, mask_names)
+    may_be_luck = is_guess and had_tools and settings.keep_guesses is None
+    case = replace(attempt.case, succeeded=bool(success))
+    bank.add(memory, case, may_be_luck, settings.mask_names)

@@ -8,10 +8,11 @@ but the record of similar questions can.
 import functools
 import re
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 
 import jax
 import numpy as np
+from ml_collections import ConfigDict
 
 from grpo_jax import records, seeds
 from grpo_jax.memory.embedders import Embedder
@@ -131,11 +132,10 @@ def _distinct(
     wanted = count + 1
     while True:
         hits = memory.search(PARTITION, kind, query, wanted)
-        found = (Candidate(_read(hit.entry), hit.similarity) for hit in hits)
-        distinct = {key(candidate.case.question): candidate for candidate in found}
+        distinct = {key(hit.entry.payload.get("asked", hit.entry.query)): hit for hit in hits}
         distinct.pop(key(question), None)
         if len(distinct) >= count or len(hits) < wanted:
-            return distinct
+            return {k: Candidate(_read(hit.entry), hit.similarity) for k, hit in distinct.items()}
         wanted *= 4
 
 
@@ -144,23 +144,14 @@ def _read(entry: Entry) -> Case:
         return records.from_data(Case, stored["case"])
 
 
-@dataclass
 class Retriever:
-    """Chooses `count` of the `candidates` nearest cases, by cosine or by Q."""
+    """Chooses `memento.cases` of the `memento.candidates` nearest cases, by cosine or by Q."""
 
-    embedder: Embedder
-    q: QFunction
-    count: int = 4
-    candidates: int = 16
-    is_learned: bool = True
-    with_failures: bool = True
-    mask_names: bool = False
-    weights: Weights = field(default_factory=dict)  # The trainee sets them.
-
-    def __post_init__(self) -> None:
-        self._embed = functools.lru_cache(_REMEMBERED_VECTORS)(
-            lambda text: self.embedder.embed([text])[0]
-        )
+    def __init__(self, embedder: Embedder, settings: ConfigDict) -> None:
+        self.settings = settings
+        self.q = QFunction(settings.objective, settings.alpha, settings.gamma)
+        self.weights: Weights = {}  # The trainee sets them.
+        self._embed = functools.lru_cache(_REMEMBERED_VECTORS)(lambda x: embedder.embed([x])[0])
         self._values = jax.jit(self.q.values)
 
     def retrieve(
@@ -170,31 +161,30 @@ class Retriever:
 
         At a temperature above 0, Q's cases are drawn from softmax(Q / alpha).
         """
-        found = []
-        if memory is not None and self.count:
-            found = nearest(memory, question, self.candidates, self.with_failures, self.mask_names)
+        settings, found = self.settings, []
+        if memory is not None and settings.cases:
+            count, with_failures = settings.candidates, settings.show_failures
+            found = nearest(memory, question, count, with_failures, settings.mask_names)
         choice = self.describe(question, found)
-        if found and self.is_learned:
+        if found and settings.retrieval == "learned":
             scores = np.asarray(self._values(self.weights, choice))[: len(found)] / self.q.alpha
             if options.temperature:  # The top k under Gumbel noise are k draws without replacement.
                 noise = np.random.default_rng(seeds.derive(options.seed, "cases")).gumbel
                 scores = scores + noise(size=len(found))
             found = [found[i] for i in np.argsort(-scores, kind="stable")]
             choice = self.describe(question, found)
-        return [candidate.case for candidate in found[: self.count]], choice
+        return [candidate.case for candidate in found[: settings.cases]], choice
 
     def describe(self, question: str, found: list[Candidate]) -> CandidateFeatures:
         """Returns the question and its candidates as the Q-function's padded input."""
-        task = self._embed(question)
-        cases = np.zeros((self.candidates, len(task)), np.float32)
-        similarity = np.zeros(self.candidates, np.float32)
-        succeeded = np.zeros(self.candidates, bool)
+        task, size = self._embed(question), self.settings.candidates
+        cases = np.zeros((size, len(task)), np.float32)
+        similarity = np.zeros(size, np.float32)
+        succeeded = np.zeros(size, bool)
         for i, candidate in enumerate(found):
             case = candidate.case
             cases[i] = self._embed("\n".join([case.question, *case.steps]))
             similarity[i], succeeded[i] = candidate.similarity, case.succeeded
-        places = np.arange(self.candidates)
-        present = places < len(found)
-        return CandidateFeatures(
-            task, cases, similarity, succeeded, present, present & (places < self.count)
-        )
+        present = np.arange(size) < len(found)
+        shown = present & (np.arange(size) < self.settings.cases)
+        return CandidateFeatures(task, cases, similarity, succeeded, present, shown)

@@ -32,7 +32,6 @@ from grpo_jax.methods.sage.scenarios import (
     draw_tasks,
     training_chains,
     verify,
-    whole_scenarios,
 )
 from grpo_jax.stages.base import with_rewards
 from grpo_jax.tasks.enron import load_index
@@ -40,6 +39,7 @@ from grpo_jax.tasks.incidents.log import load_snapshot, write_sample_log
 from grpo_jax.tasks.mail_sample import write_sample_maildir
 from grpo_jax.tasks.suite import DemonstrationKind, Suite, cache_dir, play, split_sizes
 from grpo_jax.tools.python import build_sandbox
+from grpo_jax.training.drawing import chains_of
 from grpo_jax.training.trainer import Trainer
 from grpo_jax.types import Agent, Chain, Environment, Group, LanguageModel, Task, Trajectory
 
@@ -67,11 +67,14 @@ async def build(config: ConfigDict, suite: Suite) -> Trainer:
 
 
 def parts(config: ConfigDict, suite: Suite) -> methods.Parts:
-    """Returns the chains, the memory and the bonus that this method adds to GRPO."""
+    """Returns the chains, the memory and the bonus that this method adds to GRPO.
+
+    A scenario's tasks are one family, and evaluation attempts them as one chain.
+    """
     settings = config.sage
     chains = training_chains(suite.train, settings.chain_length)
     if not settings.skills:
-        return methods.Parts(chains=chains, evaluation_chains=whole_scenarios)
+        return methods.Parts(chains=chains, evaluation_chains=chains_of)
 
     def with_misfits(chain: Chain) -> Chain:
         rng = random.Random(seeds.derive(config.data.seed, "misfits", chain[0].id))
@@ -82,7 +85,7 @@ def parts(config: ConfigDict, suite: Suite) -> methods.Parts:
 
     return methods.Parts(
         chains=list(map(with_misfits, chains)),
-        evaluation_chains=whole_scenarios,
+        evaluation_chains=chains_of,
         memory_use=settings.library,
         bonus=skill_bonus,
     )
@@ -98,10 +101,7 @@ def _misfits(task: Task, train: Sequence[Task], rng: random.Random) -> list[str]
 
 def build_scenarios(config: ConfigDict) -> Suite:
     """Returns the scenarios, with the agent that writes code as their default agent."""
-    settings, sandbox = config.sage, build_sandbox(config)
-    library = Library(
-        settings.retrieval, settings.max_skills, settings.min_similarity, settings.show_source
-    )
+    settings, sandbox, library = config.sage, build_sandbox(config), Library(config.sage)
     agent = functools.partial(
         SkillAgent, sandbox=sandbox, library=library if settings.skills else None
     )
@@ -197,7 +197,7 @@ async def _demonstrate(
         calls_first = fits if kind == "correct" else bool(sources) and rng.random() < 0.5
         if calls_first:
             steps = [call] if fits else [call, *steps]
-    skills = list(map(Skill.of, sources[: library.max_skills]))
+    skills = list(map(Skill.of, sources[: library.settings.max_skills]))
 
     def agent(model: LanguageModel) -> Agent:
         return functools.partial(make_agent(model, _MAX_TURNS).attempt, skills=skills)

@@ -13,6 +13,8 @@ from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
 from typing import Any, Self
 
+from ml_collections import ConfigDict
+
 from grpo_jax import records, seeds
 from grpo_jax.agents.tool_loop import ToolLoop, drop_until_it_fits
 from grpo_jax.tools.functions import SimpleSession
@@ -78,25 +80,21 @@ class Skill:
         return f"{self.name}({next(parameters, '')})"
 
 
-@dataclass(frozen=True)
 class Library:
-    """Saves skills in a memory, and retrieves them for a task.
+    """Saves skills in a memory, and retrieves them for a task, as `config.sage` says.
 
     "scenario" retrieves the skills of the task's own scenario. "ngram" compares the tasks by the
     overlap of their word pairs, and "embedding" by cosine.
     """
 
-    retrieval: str = "scenario"
-    max_skills: int = 4
-    min_similarity: float | None = None
-    shows_source: bool = True  # Or only a skill's signature.
-
-    def __post_init__(self) -> None:
-        if self.retrieval not in RETRIEVALS:
+    def __init__(self, settings: ConfigDict) -> None:
+        self.settings, retrieval, least = settings, settings.retrieval, settings.min_similarity
+        if retrieval not in RETRIEVALS:
             choices = ", ".join(RETRIEVALS)
-            raise InputError(f"sage.retrieval must be one of {choices}, not {self.retrieval!r}.")
-        if self.max_skills < 1 or not 0 <= (self.min_similarity or 0) <= 1:
+            raise InputError(f"sage.retrieval must be one of {choices}, not {retrieval!r}.")
+        if settings.max_skills < 1 or not 0 <= (least or 0) <= 1:
             raise InputError("sage.max_skills must be above 0, and sage.min_similarity at most 1.")
+        self._min_similarity = RETRIEVALS[retrieval] if least is None else least
 
     def save(self, memory: Memory, skill: Skill) -> None:
         """Adds a skill to the memory."""
@@ -109,12 +107,11 @@ class Library:
 
         A repair hides what it replaces.
         """
-        least = RETRIEVALS[self.retrieval] if self.min_similarity is None else self.min_similarity
-        k = _NEAREST if self.retrieval == "embedding" else _ALL
+        k = _NEAREST if self.settings.retrieval == "embedding" else _ALL
         scores = {}
         for hit in memory.search(PARTITION, KIND, task.prompt, k):
             skill = _read(hit.entry)
-            if (score := self._score(task, skill, hit)) > 0 and score >= least:
+            if (score := self._score(task, skill, hit)) > 0 and score >= self._min_similarity:
                 scores[skill] = score
         replaced = {skill.replaces for skill in scores}
         by_name: dict[str, Skill] = {}
@@ -124,12 +121,12 @@ class Library:
                 by_name.setdefault(skill.name, skill)
         for source in filter(None, task.context.get(MISFITS, "").split("\n\n")):
             by_name.setdefault((skill := Skill.of(source)).name, skill)
-        return list(by_name.values())[: self.max_skills]
+        return list(by_name.values())[: self.settings.max_skills]
 
     def _score(self, task: Task, skill: Skill, hit: Hit) -> float:
-        if self.retrieval == "scenario":
+        if self.settings.retrieval == "scenario":
             return float(skill.scenario == task.context.get(SCENARIO))
-        if self.retrieval == "ngram":
+        if self.settings.retrieval == "ngram":
             return ngram_overlap(task.prompt, skill.query)
         return hit.similarity
 
@@ -303,7 +300,7 @@ class SkillAgent:
         skills: Sequence[Skill],
     ) -> Trajectory:
         """Runs one episode in which these skills are shown, and already defined."""
-        shows_source = self.library is None or self.library.shows_source
+        shows_source = self.library is None or self.library.settings.show_source
         shown = [skill.source if shows_source else skill.signature for skill in skills]
         messages, trace = _opening(task, session, shown), Trace(shown=len(skills))
         loop = ToolLoop(self.model, self.max_turns)

@@ -28,6 +28,7 @@ from grpo_jax.tools.functions import (
     tool_result,
 )
 from grpo_jax.training.concurrency import inline
+from grpo_jax.training.drawing import chains_of
 from grpo_jax.types import Chain, InputError, Session, Task, ToolCall, Trajectory, Verdict
 
 Effects = collections.Counter[tuple[str, ...]]
@@ -191,16 +192,13 @@ class Procedure:
 
     def fair_effects(self, world: OfficeData, target: str, subject: str) -> Effects | None:
         """Returns what it changes, or None if it needs a missing value or reassigns nothing."""
-        office, (listed, to_groups, to_sender, restored) = Office(world), self.fields
-        for id in office.find(target) if self.for_each else [target]:
-            for old in office.history(id, listed):
-                office.send(old, office.get(id, "caller"))
-            for group in office.history(id, "group"):
-                office.send(office.get(id, to_groups), group)
-            office.send(office.get(id, to_sender), office.sender(subject))
-            if not (values := office.history(id, restored)):
-                return None
-            office.assign(id, **{restored: values[0]})
+        office = Office(world)
+        names = {name: getattr(office, name) for name in _TOOLS}
+        exec(self.definition(), names)  # This module wrote all of that source.
+        try:
+            names[self.name](target, subject)
+        except IndexError:  # The field to restore has never had a value.
+            return None
         effects = office.effects()
         is_known = not any(MISSING in effect for effect in effects)
         return effects if is_known and any(effect[0] != "mail" for effect in effects) else None
@@ -264,19 +262,11 @@ def draw_tasks(
     return splits
 
 
-def whole_scenarios(tasks: Sequence[Task]) -> list[Chain]:
-    """Returns each scenario's tasks as one chain, as evaluation attempts them."""
-    scenarios = collections.defaultdict(list)
-    for task in tasks:
-        scenarios[task.family].append(task)
-    return [tuple(scenario) for scenario in scenarios.values()]
-
-
 def training_chains(tasks: Sequence[Task], length: int) -> list[Chain]:
     """Returns a chain that starts at each task, and goes on round its scenario."""
     return [
         (scenario[start:] + scenario[:start])[:length]
-        for scenario in whole_scenarios(tasks)
+        for scenario in chains_of(tasks)
         for start in range(len(scenario))
     ]
 

@@ -16,7 +16,6 @@ from grpo_jax.methods.agile.agent import (
     Advised,
     GoldExpert,
     ModelExpert,
-    Notebook,
     PersonExpert,
     was_advised,
 )
@@ -33,6 +32,7 @@ from grpo_jax.types import (
     ToolCall,
     Trajectory,
 )
+from tests.methods.checks import settings_of
 
 LAMP = Task("lamp", "Does it need a socket?", {"topic": "lamps", "about": "Alder lamp"})
 EXPERT = GoldExpert({"lamp": Advice("yes", "It has a cord.")})
@@ -48,8 +48,9 @@ def asks(messages):
     return "Cords need sockets." if messages[-1].content.endswith(REFLECT) else calling("ask")
 
 
-def run(reply, memory, task=LAMP, **settings):
-    agent = replace(Advised(ScriptedModel(reply), 2, EXPERT, Notebook(0.6)), **settings)
+def run(reply, memory, task=LAMP, expert=EXPERT, forced=(), changes=None):
+    settings = settings_of("agile", **changes or {})
+    agent = Advised(ScriptedModel(reply), 2, expert, settings, forced)
     return asyncio.run(Rollout(agent, FunctionEnvironment([]), Options()).episode(task, memory))
 
 
@@ -69,27 +70,28 @@ def test_advice_is_the_answer_and_is_remembered_where_it_holds(memory):
     assert recalled(memory, replace(LAMP, prompt="How long is the warranty?")) == []
 
 
-@pytest.mark.parametrize(("off", "kept"), [({"reflects": False}, 1), ({"notebook": None}, 0)])
+@pytest.mark.parametrize(("off", "kept"), [("reflection", 1), ("memory", 0)])
 def test_reflection_and_memory_switch_off(memory, off, kept):
-    episode = run(asks, memory, **off)
+    episode = run(asks, memory, changes={off: False})
     assert (episode.answer, len(episode.turns), len(recalled(memory))) == ("yes", 1, kept)
 
 
 def test_without_advice_a_request_for_it_is_an_error(memory):
-    episode = run(asks, memory, may_ask=False)
+    episode = run(asks, memory, changes={"advice": "never"})
     assert ASK not in episode.conversations[0].tools and episode.messages[-1].is_error
     assert (episode.status, episode.answer, was_advised(episode)) == ("out_of_turns", "", False)
 
 
 def test_under_forced_advice_the_model_writes_only_the_lesson(memory):
-    episode = run(asks, memory, may_ask=False, forced={"lamp"})
+    episode = run(asks, memory, forced={"lamp"}, changes={"advice": "forced"})
     assert [turn.content for turn in episode.turns] == ["Cords need sockets."]
     assert (episode.answer, was_advised(episode), len(recalled(memory))) == ("yes", True, 2)
 
 
 def test_every_call_beside_a_request_gets_a_result(memory):
     calls = (ToolCall("a", "search", "{}"), ToolCall("b", "ask", "{}"))
-    episode = run(lambda _: Message("assistant", tool_calls=calls), memory, reflects=False)
+    both = Message("assistant", tool_calls=calls)
+    episode = run(lambda _: both, memory, changes={"reflection": False})
     assert [m.tool_call_id for m in episode.messages if m.role == "tool"] == ["a", "b"]
 
 

@@ -175,6 +175,18 @@ def test_demonstrations_show_notes_from_other_questions_only(configure):
     assert "Note: A cord needs a socket." in later and f"Earlier: {chain[0].prompt}" in later
 
 
+@pytest.mark.parametrize("has_tools", [True, False])
+def test_demonstrations_remember_searchable_answers_only_without_tools(configure, has_tools):
+    suite = build_suite(configure(**{"agile.tools": has_tools}))
+    earlier = next(task for task in suite.train if task.reference.searches)
+    later = replace(earlier, id="again")
+    suite.demonstrate.chain_of[later.id] = (earlier, later)
+    ((episode, verdict),) = demonstrated(suite, [later], "correct")
+    note = f"Earlier: {earlier.prompt} -> {earlier.reference.answers[0]}"
+    assert verdict.success and (note in episode.messages[1].content) != has_tools
+    assert bool(episode.tool_calls) == has_tools
+
+
 @pytest.mark.parametrize("share", [0, 1])
 def test_informed_demonstrations_repeat_an_earlier_answer_only_if_it_holds(configure, share):
     suite = build_suite(configure(**{"agile.demonstrated_share": share}))

@@ -30,6 +30,7 @@ from grpo_jax.training.rollout import Rollout
 from grpo_jax.training.trainer import LanguageTrainee, Trainer, learn
 from grpo_jax.types import Options, Task
 from tests import tiny
+from tests.methods.checks import settings_of
 
 pytestmark = pytest.mark.slow
 
@@ -43,7 +44,8 @@ COIN_TOSSES = [task("?", "l"), task("?", "r")]
 
 
 def rollout(model):
-    agent = Advised(model, 1, gold_expert(KNOWABLE + COIN_TOSSES), notebook=None)
+    expert = gold_expert(KNOWABLE + COIN_TOSSES)
+    agent = Advised(model, 1, expert, settings_of("agile", memory=False))
     return Rollout(agent, FunctionEnvironment([]), Options(max_tokens=8))
 
 

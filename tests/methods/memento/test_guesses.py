@@ -9,13 +9,14 @@ import pytest
 from grpo_jax.memory.store import Store
 from grpo_jax.methods.memento import bank
 from grpo_jax.methods.memento.agent import CaseTrajectory, PlannerExecutor, Role, remember
-from grpo_jax.runs.config import from_fields
+from grpo_jax.methods.memento.prompts import Examples
 from grpo_jax.stages.base import with_rewards
 from grpo_jax.testing import ScriptedModel, calling
 from grpo_jax.tools.functions import FunctionEnvironment, FunctionTool
 from grpo_jax.types import Options, Task
+from tests.methods.checks import settings_of
 
-DEFAULT = from_fields({}).memento.keep_guesses
+DEFAULT = settings_of("memento").keep_guesses
 # The first needs a search, and a guess at it is right half the time. The second needs none.
 COMPARE, ECHO = "Was the town of {} founded before the harbour?", "Please repeat this word: {}"
 
@@ -37,7 +38,8 @@ def search_rates(folder, keep_guesses, wordings, seed, search_success=1.0, tools
         return "Step: search" if copies_a_step else "Answer: done"
 
     executor = Role(ScriptedModel(lambda _: calling("search", words="it")), 9)
-    team = PlannerExecutor(Role(ScriptedModel(plan), 9), executor, executor_turns=1)
+    settings = settings_of("memento", executor_turns=1, keep_guesses=keep_guesses)
+    team = PlannerExecutor(Role(ScriptedModel(plan), 9), executor, settings, Examples())
 
     async def attempt(store, wording):
         task = Task("", wording.format("".join(rng.choices("abcdefghiklmnoprstu", k=6))))
@@ -54,7 +56,7 @@ def search_rates(folder, keep_guesses, wordings, seed, search_success=1.0, tools
     async def train(store):
         for _ in range(10):
             for done in [await attempt(store, wordings[i % len(wordings)]) for i in range(16)]:
-                remember(store, *done, keep_guesses)
+                remember(settings, store, *done)
 
     with contextlib.closing(Store(folder / f"{keep_guesses}", "hashing")) as store:
         asyncio.run(train(store))

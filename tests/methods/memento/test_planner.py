@@ -3,10 +3,18 @@ import asyncio
 import pytest
 
 from grpo_jax.methods.memento.agent import PlannerExecutor, Role
-from grpo_jax.methods.memento.prompts import Case, Subtask, as_examples, most_varied, read_reply
+from grpo_jax.methods.memento.prompts import (
+    Case,
+    Examples,
+    Subtask,
+    as_examples,
+    most_varied,
+    read_reply,
+)
 from grpo_jax.tasks.helpdesk import helpdesk_suite
 from grpo_jax.testing import ScriptedModel, calling
 from grpo_jax.types import ContextOverflow, Conversation, Message, Options, Trajectory
+from tests.methods.checks import settings_of
 
 SUITE = helpdesk_suite(seed=0, sizes={"train": 18, "validation": 2, "test": 9})
 TWO_CALLS = SUITE.test[7]
@@ -26,10 +34,9 @@ def in_turn(*replies):
     return ScriptedModel(lambda said: next(remaining))
 
 
-def solve(planner, executor=None, cases=(), **settings):
-    team = PlannerExecutor(
-        Role(planner, 20), Role(executor or ScriptedModel(execute), 20), **settings
-    )
+def solve(planner, executor=None, cases=(), examples=None, **changes):
+    roles = Role(planner, 20), Role(executor or ScriptedModel(execute), 20)
+    team = PlannerExecutor(*roles, settings_of("memento", **changes), examples or Examples())
 
     async def run():
         async with SUITE.environment.open(TWO_CALLS.blind()) as session:
@@ -95,7 +102,7 @@ def test_the_planner_is_told_to_go_on_and_no_case_is_seen_to_disobey():
 
 def test_without_tool_memory_the_executor_sees_only_its_subtask():
     planner, executor = in_turn("Step: web a\nStep: web b", "x"), ScriptedModel(execute)
-    episode, _, _ = solve(planner, executor, executor_turns=1, has_tool_memory=False)
+    episode, _, _ = solve(planner, executor, executor_turns=1, tool_memory=False)
     assert [m.content for m in executor.requests[-1][1:]] == ["web b"]
     assert len(episode.tool_calls) == 2
 

@@ -19,6 +19,7 @@ from grpo_jax.methods.memento.q_function import (
     soft_q_target,
 )
 from grpo_jax.types import Entry, InputError, Options
+from tests.methods.checks import settings_of
 
 VERBS = ("cancel", "track")
 GREEDY = Options(temperature=0.0)
@@ -67,8 +68,9 @@ def test_learned_retrieval_overtakes_cosine_where_the_nearest_case_misleads(stor
         questions.append(f"{asked} for {name}")
     rng.shuffle(questions)
     seen, unseen = questions[:200], questions[200:]
-    retriever = Retriever(store.embedder, QFunction(objective, alpha=0.1), count=1, candidates=16)
-    trainee = QTrainee(retriever, optax.adamw(3e-3, weight_decay=0.1), updates=30, capacity=200)
+    settings = settings_of("memento", objective=objective, alpha=0.1, cases=1, replay=200)
+    retriever = Retriever(store.embedder, settings)
+    trainee = QTrainee(retriever, optax.adamw(3e-3, weight_decay=0.1), updates=30)
 
     def attempt(question, options):
         (shown,), choice = retriever.retrieve(store, question, options)
@@ -86,7 +88,7 @@ def test_learned_retrieval_overtakes_cosine_where_the_nearest_case_misleads(stor
         state, _ = trainee.learn(state, batch)
         trainee.act_with(state.trainable)
     learned = success()
-    retriever.is_learned = False
+    settings.retrieval = "cosine"
     assert success() == untrained <= 0.1 and learned >= 0.8
 
 
@@ -100,8 +102,8 @@ def test_from_noisy_episodes_q_learns_to_prefer_successes_and_nothing_by_heart(s
 
     for number in range(60):
         bank.add(store, case(question(), succeeded=number % 5 == 0))
-    retriever = Retriever(store.embedder, QFunction(), count=1)
-    trainee = QTrainee(retriever, optax.adamw(3e-3), updates=30, capacity=256)
+    retriever = Retriever(store.embedder, settings_of("memento", cases=1, replay=256))
+    trainee = QTrainee(retriever, optax.adamw(3e-3), updates=30)
     state, unseen = trainee.init(trainee.untrained()), [question() for _ in range(40)]
 
     def successes_shown():
@@ -121,8 +123,9 @@ def test_from_noisy_episodes_q_learns_to_prefer_successes_and_nothing_by_heart(s
 
 def test_held_out_questions_give_the_mlp_no_gradient_and_veto_its_update(store):
     bank.add(store, case("stored"))
-    retriever = Retriever(store.embedder, QFunction(), count=1, candidates=1, is_learned=False)
-    trainee = QTrainee(retriever, optax.adam(0.01), updates=10, capacity=80)
+    settings = settings_of("memento", cases=1, candidates=1, retrieval="cosine", replay=80)
+    retriever = Retriever(store.embedder, settings)
+    trainee = QTrainee(retriever, optax.adam(0.01), updates=10)
     questions = [f"{verb} {n}" for n in range(40) for verb in VERBS]
     assert all(is_held_out(f" {q.upper()}") == is_held_out(q) for q in questions)
 
@@ -185,6 +188,16 @@ def test_a_task_never_retrieves_its_own_attempts(store):
 
     assert found(True) == [("Who owns ticket 12?", True), ("Who owns ticket 345?", False)]
     assert found(False) == [("Who owns ticket 12?", True), ("Unrelated", True)]
+
+
+def test_one_case_is_decoded_for_each_question(store, monkeypatch):
+    for answer in range(12):
+        bank.add(store, case("Who owns A?", answer=str(answer)), mask_names=True)
+        bank.add(store, case("Who owns B?", answer=str(answer)), mask_names=True)
+    decoded, read = [], bank._read
+    monkeypatch.setattr(bank, "_read", lambda entry: decoded.append(entry) or read(entry))
+    (found,) = bank.nearest(store, "Who owns A?", 2, False, mask_names=True)
+    assert found.case.question == "Who owns B?" and len(decoded) == 1
 
 
 @pytest.mark.parametrize("payload, problem", [({"format_version": 2}, "newer"), ({}, "damaged")])

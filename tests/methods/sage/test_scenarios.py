@@ -12,11 +12,11 @@ import pytest
 from grpo_jax import api, methods
 from grpo_jax.memory.store import Store
 from grpo_jax.methods.sage.agent import MISFITS, trace_of
-from grpo_jax.methods.sage.scenarios import whole_scenarios
 from grpo_jax.reporting.metrics import read_metrics
 from grpo_jax.tasks.suite import build_suite
 from grpo_jax.testing import ScriptedModel
 from grpo_jax.training import evaluation
+from grpo_jax.training.drawing import chains_of
 from grpo_jax.training.rollout import Rollout
 from grpo_jax.types import InputError, Options
 from tests import tiny
@@ -58,7 +58,7 @@ def test_held_out_scenarios_have_procedures_of_their_own(suite):
     assert sum(map(len, procedures)) == len(set().union(*procedures))
     assert [len(tasks) for tasks in splits] == [300, 36, 72]
     assert len({task.prompt for task in every_task(suite)}) == 408
-    for scenario in whole_scenarios(suite.test):
+    for scenario in chains_of(suite.test):
         assert len(scenario) == 3 and len({task.reference.procedure for task in scenario}) == 1
 
 
@@ -148,7 +148,7 @@ def test_only_the_final_state_counts(suite):
 
 @pytest.mark.slow
 def test_evaluation_reports_tasks_and_whole_scenarios(suite, tmp_path):
-    scenarios = whole_scenarios(suite.test)[:2]
+    scenarios = chains_of(suite.test)[:2]
     by_prompt = {task.prompt: task for scenario in scenarios for task in scenario}
 
     def reply(messages):

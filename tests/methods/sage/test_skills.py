@@ -27,10 +27,16 @@ from grpo_jax.tools.sandbox import Sandbox
 from grpo_jax.training.rollout import Rollout
 from grpo_jax.types import ContextOverflow, Entry, Group, InputError, Options, Task, Trajectory
 from tests.isolation import needs_isolation
+from tests.methods.checks import settings_of
 
 pytestmark = needs_isolation
 
-SANDBOX, LIBRARY = Sandbox(), Library()
+
+def library_with(**changes):
+    return Library(settings_of("sage", **changes))
+
+
+SANDBOX, LIBRARY = Sandbox(), library_with()
 DEFINE = "def twice(x):\n  return add(x, x)"
 
 
@@ -104,13 +110,13 @@ def test_a_function_that_failed_is_not_kept_and_a_repair_replaces_the_old_one(st
 def test_a_skill_brings_its_imports_and_helpers_and_outlives_a_crash(store):
     code = "import math, os\nimport re\ndef root(x): return math.isqrt(x)\ndef f(x): return root(x)"
     act(store, "one", code, "f(4)")
-    later = act(store, "two", "os._exit(1)", "f(81)", library=Library(max_skills=1))
+    later = act(store, "two", "os._exit(1)", "f(81)", library=library_with(max_skills=1))
     assert results(later)[1] == "9" and "import re" not in later.messages[1].content
 
 
 def test_a_skill_can_be_shown_by_its_signature_alone(store):
     act(store, "one", f"{DEFINE}\ndef more(x,\n  by=1): return twice(x) + by\nmore(2)")
-    later = act(store, "two", "more(5)", library=Library(shows_source=False))
+    later = act(store, "two", "more(5)", library=library_with(show_source=False))
     assert later.messages[1].content == "Defined:\nmore(x, by=1)\ntwice(x)\n\ntwo"
     assert results(later) == ["11"]
 
@@ -163,14 +169,14 @@ def test_each_retrieval_has_its_own_idea_of_near(store, retrieval, names):
     LIBRARY.save(store, Skill("tagged", "", "Water the plants", "s"))
     LIBRARY.save(store, Skill("worded", "", "close every ticket of Bo", "t"))
     LIBRARY.save(store, Skill("shuffled", "", "Ada of ticket every close", "u"))
-    found = Library(retrieval).retrieve(store, task("close every ticket of Ada"))
+    found = library_with(retrieval=retrieval).retrieve(store, task("close every ticket of Ada"))
     assert [skill.name for skill in found] == names
 
 
 def test_skills_that_a_task_brings_come_after_those_that_were_retrieved(store):
     misfits = "def a():\n  pass\n\ndef b():\n  pass"
     bringing = Task("t", "t", {"scenario": "s", MISFITS: misfits})
-    library = Library(max_skills=2)
+    library = library_with(max_skills=2)
     assert [skill.name for skill in library.retrieve(store, bringing)] == ["a", "b"]
     library.save(store, Skill("own", "", "t", "s"))
     assert [skill.name for skill in library.retrieve(store, bringing)] == ["own", "a"]
