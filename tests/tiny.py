@@ -36,7 +36,7 @@ def tiny_weights(mesh=None, seed=0):
 def _host_weights(seed):
     params = jax.device_get(weights.load_params("random:tiny", one_device()))
     rng = np.random.default_rng(seed)
-    shapes = jax.eval_shape(lambda: weights.init_lora(params, 4, jax.random.key(0)))
+    shapes = jax.eval_shape(lambda: weights.init_lora(DECODER.architecture, 4, jax.random.key(0)))
     return params, jax.tree.map(lambda s: rng.normal(0, 0.1, s.shape).astype(s.dtype), shapes)
 
 
@@ -55,7 +55,7 @@ class Causal(struct.PyTreeNode):
 @functools.partial(jax.jit, static_argnums=0)
 def plain_logits(decoder, tree, tokens):
     positions = jnp.broadcast_to(jnp.arange(tokens.shape[1]), tokens.shape)
-    return logits(unembedding(tree), decoder.apply(tree, tokens, positions, Causal())[0])
+    return logits(unembedding(tree), decoder.apply(tree, tokens, positions, Causal()))
 
 
 def plain_logprobs(tree, prompt, ids, temperature=1.0):

@@ -215,16 +215,12 @@ def _with_gae(
     )
 
 
-def _placed(mesh: Mesh, tree: Any) -> Any:
-    return jax.lax.with_sharding_constraint(tree, sharding.shardings(mesh, tree))
-
-
 @functools.partial(jax.jit, static_argnums=(0, 1), keep_unused=True)
 def _zero_sums(
     mesh: Mesh, means: tuple[str, ...], trainable: Weights
 ) -> tuple[Weights, dict[str, Array]]:
     terms = {name: jnp.zeros(()) for name in ("loss", "tokens", *means)}
-    return _placed(mesh, (jax.tree.map(jnp.zeros_like, trainable), terms))
+    return sharding.constrain(mesh, (jax.tree.map(jnp.zeros_like, trainable), terms))
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1, 2), donate_argnames="sums")
@@ -279,7 +275,8 @@ def _accumulate(
             total += objective.imitation * summed[_GUIDANCE_LOSS]
         return total, {"loss": total, **summed}
 
-    return _placed(mesh, jax.tree.map(jnp.add, sums, jax.grad(loss, has_aux=True)(trainable)))
+    found = jax.grad(loss, has_aux=True)(trainable)
+    return sharding.constrain(mesh, jax.tree.map(jnp.add, sums, found))
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1), donate_argnames="state")
@@ -296,4 +293,4 @@ def _apply(
         metrics[name] = sums[name] / (
             1 if name == _GUIDANCE_LOSS else jnp.maximum(sums["tokens"], 1)
         )
-    return _placed(mesh, (state, metrics))
+    return sharding.constrain(mesh, (state, metrics))

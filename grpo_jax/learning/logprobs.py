@@ -71,8 +71,7 @@ def _hidden(
     attend: AttendOverTree = TreeAttention(batch.ends, block)
     if decoder.fused_attention and decoder.mesh and batch.ends.shape[1] <= MAX_FUSED:
         attend = FusedAttention.over(batch.ends, decoder.mesh, decoder.platform)
-    hidden, _ = decoder.apply(weights, batch.tokens, batch.positions, attend, kept)
-    return hidden
+    return decoder.apply(weights, batch.tokens, batch.positions, attend, kept)
 
 
 def _project(

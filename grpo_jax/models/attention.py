@@ -74,14 +74,6 @@ def _scores(
     return jnp.where(visible, products * q.shape[-1] ** -0.5, _HIDDEN)
 
 
-def _wanted_first(wanted: Bool[Array, "*B N"]) -> tuple[Int[Array, "*B N"], Int[Array, "*B"]]:
-    """Returns a stable permutation that puts the wanted indices first, and how many those are."""
-    count, before = wanted.sum(-1), jnp.cumsum(wanted, -1) - wanted
-    index = jnp.broadcast_to(jnp.arange(wanted.shape[-1]), wanted.shape)
-    place = jnp.where(wanted, before, count[..., None] + index - before)  # Faster than a sort.
-    return jnp.put_along_axis(index, place, index, axis=-1, inplace=False), count
-
-
 def attend_by_blocks(
     q: Float[Array, "*B Q E"], count: Int[Array, ""], block: Callable[[Array], KeyBlock]
 ) -> tuple[Float[Array, "*B Q E"], Float[Array, "*B Q 1"]]:
@@ -168,7 +160,8 @@ def _schedule(
     """Returns each query block's index, the key blocks that it sees, and their number."""
     index = jnp.arange(len(ends))
     reaches = ends.max((1, 2)) > index[:, None] * ends.shape[-1]
-    return index, *_wanted_first(reaches & (index <= index[:, None]))
+    sees = reaches & (index <= index[:, None])
+    return index, jnp.argsort(~sees, stable=True), sees.sum(-1)
 
 
 def _visible(

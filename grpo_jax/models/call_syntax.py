@@ -66,10 +66,6 @@ class CallSyntax(Protocol):
         """Returns a call's id as the call and its result show it, or "" if they show none."""
         return ""
 
-    def read_ids(self, text: str, tools: Sequence[Tool]) -> list[str]:
-        """Returns the id that each call in `text` shows, or nothing if calls show none."""
-        return []
-
     def is_padded(self, text: str) -> bool:
         """Returns whether the template puts its white space before a reply with this text."""
         return True
@@ -236,10 +232,6 @@ class MistralSyntax(CallSyntax):
         """Returns the id in the only form that Mistral's templates take: nine letters or digits."""
         is_valid = re.fullmatch("[A-Za-z0-9]{9}", call_id)
         return call_id if is_valid else f"{seeds.derive(call_id) % 16**9:09x}"
-
-    def read_ids(self, text: str, tools: Sequence[Tool]) -> list[str]:
-        """Returns the id that the model wrote for each call in `text`."""
-        return [call.id for call in self.read(text, tools)[1]]
 
     def is_padded(self, text: str) -> bool:
         """Returns whether the reply starts with prose, since a call follows the cue directly."""

@@ -173,8 +173,8 @@ class ChatFormat:
         """Returns the ids that the model wrote for its calls, by ours. Its results repeat them."""
         if not message.tokens or not message.tool_calls:
             return {}
-        written = self._syntax.read_ids(self._markup.decode(message.tokens.ids[:-1]), tools)
-        return {ours.id: its for ours, its in zip(message.tool_calls, written, strict=False)}
+        _, written = self._syntax.read(self._markup.decode(message.tokens.ids[:-1]), tools)
+        return {ours.id: its.id for ours, its in zip(message.tool_calls, written, strict=False)}
 
     def _extend(
         self, ids: tuple[int, ...], turns: Sequence[ChatTurn], tools: Sequence[Tool], thinking: bool

@@ -138,8 +138,8 @@ class Decoder:
         positions: Int[Array, "B T"],
         attend: AttendOverTree,
         kept: Kept | None = None,
-    ) -> tuple[Float[Array, "B T D"], Any]:
-        """Returns the hidden states, and what `attend` gave as each layer's cache, stacked.
+    ) -> Float[Array, "B T D"]:
+        """Returns the hidden states.
 
         The layers are scanned, so one is compiled. Frozen layers, which are not stacked, are
         fetched inside the rematerialised step, so that the backward pass keeps no copy of them.
@@ -166,8 +166,8 @@ class Decoder:
                 return self.layer(own, x, rotation, sees, None)
             return self.layer(own, x, rotation, sees, None, functools.partial(kept.substitute, i))
 
-        x, caches = jax.lax.scan(step, x, (jnp.arange(self.architecture.layers), layers))
-        return self.final(weights, x), caches
+        x, _ = jax.lax.scan(step, x, (jnp.arange(self.architecture.layers), layers))
+        return self.final(weights, x)
 
     def _norm(self, params: dict[str, Array], x: Array, gain: float = 1.0) -> Array:
         """Returns the RMS norm over the last axis, computed in float32."""

@@ -73,6 +73,11 @@ def shardings(mesh: Mesh, tree: Any) -> Any:
     return jax.tree.map_with_path(rule, tree)
 
 
+def constrain(mesh: Mesh, tree: Any) -> Any:
+    """Returns `tree`, inside a jitted function, held to its `shardings`."""
+    return jax.lax.with_sharding_constraint(tree, shardings(mesh, tree))
+
+
 def abstract(mesh: Mesh, tree: Any) -> Any:
     """Returns the shapes of `tree`, each with its sharding."""
     return jax.tree.map(

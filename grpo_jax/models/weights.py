@@ -127,8 +127,7 @@ def for_sampling(decoder: Decoder, mesh: Mesh, weights: Weights) -> tuple[Weight
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
 def _copy(dtype: Any, mesh: Mesh, tree: Any) -> Any:
-    copy = jax.tree.map(lambda w: jnp.array(w, dtype), tree)
-    return jax.lax.with_sharding_constraint(copy, sharding.shardings(mesh, copy))
+    return sharding.constrain(mesh, jax.tree.map(lambda w: jnp.array(w, dtype), tree))
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
@@ -210,17 +209,10 @@ def _with_gate_and_up_joined(pairs: dict[str, Any]) -> dict[str, Any]:
     }
 
 
-def init_lora(params: Any, rank: int, key: jax.Array) -> Any:
+def init_lora(architecture: Architecture, rank: int, key: jax.Array) -> Any:
     """Returns an adapter for each projection in the blocks. B is zero, so it has no effect yet."""
-    if is_stacked(params):
-        kernels = {name: p["kernel"].shape for name, p in params["layers"].items() if "kernel" in p}
-    else:
-        count, first = len(params["layers"]), params["layers"][0].items()
-        kernels = {
-            name: (count, *p["kernel_t"].shape[::-1]) for name, p in first if "kernel_t" in p
-        }
-    adapters = {}
-    for i, (name, (layers, into, out)) in enumerate(sorted(kernels.items())):
+    layers, adapters = architecture.layers, {}
+    for i, (name, (into, out)) in enumerate(sorted(architecture.projections().items())):
         a = jax.random.uniform(jax.random.fold_in(key, i), (layers, into, rank), minval=-1)
         adapters[name] = {"a": a * into**-0.5, "b": jnp.zeros((layers, rank, out))}
     return {"layers": adapters}

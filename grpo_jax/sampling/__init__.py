@@ -9,5 +9,4 @@ layout        the compiled shapes, and rows laid out as arrays
 steps         one pass and its draws, on the device
 reads         which pages a pass reads, and which slots each token sees, on the device
 cache         the pages of keys and values, and attention over them, on the device
-kernel_check  whether cuDNN's kernel is right on this GPU
 """

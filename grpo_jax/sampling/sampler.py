@@ -144,21 +144,18 @@ class Sampler:
     def advance(self, requests: Sequence[SamplingRequest]) -> None:
         """Extends as many of `requests` as fit. Any other request that was under way is dropped."""
         with self._busy:
-            self._advance(requests)
-
-    def _advance(self, requests: Sequence[SamplingRequest]) -> None:
-        started = time.perf_counter()
-        self._allocate()
-        for shard in self._shards:
-            shard.keep(set(requests))
-        admit(self._shards, requests, self.sizes.max_batch)
-        self._prefill()
-        prefilled = time.perf_counter()
-        running, taken = self._running(), 0
-        while taken < _MAX_STEPS and 2 * self._running() > running:
-            taken += self._decode()
-        self.work["seconds/prefill"] += prefilled - started
-        self.work["seconds/decode"] += time.perf_counter() - prefilled
+            started = time.perf_counter()
+            self._allocate()
+            for shard in self._shards:
+                shard.keep(set(requests))
+            admit(self._shards, requests, self.sizes.max_batch)
+            self._prefill()
+            prefilled = time.perf_counter()
+            running, taken = self._running(), 0
+            while taken < _MAX_STEPS and 2 * self._running() > running:
+                taken += self._decode()
+            self.work["seconds/prefill"] += prefilled - started
+            self.work["seconds/decode"] += time.perf_counter() - prefilled
 
     def _running(self) -> int:
         return sum(shard.members for shard in self._shards)

@@ -7,7 +7,6 @@ from ml_collections import ConfigDict
 
 from grpo_jax.clients.costs import Cached, Metered
 from grpo_jax.clients.openai_chat import OpenAIChat
-from grpo_jax.models import sharding
 from grpo_jax.sampling.local_model import LocalModel
 from grpo_jax.stages.pointwise_judges import GradingJudge, LikelihoodJudge, VerdictJudge
 from grpo_jax.stages.ruler import Judge
@@ -57,11 +56,11 @@ class Judges:
         if judge.base_url:
             require_unmasked(config, "reward.judge.base_url")
             model = OpenAIChat(judge.model, judge.base_url, judge.api_key_env)
+            identity = [judge.model, judge.base_url]
         else:
-            mesh = sharding.make_mesh(**config.system.mesh)
-            model = self._local = policy.load_judge(config, mesh)
+            model = self._local = policy.load_judge(config)
+            identity = [judge.model, model.sampler.decoder.dtype.name]
         files = sorted(Path(judge.model).expanduser().glob("*.safetensors"))  # If it is a folder.
-        identity = [judge.model, judge.base_url or policy.judge_dtype(config)]
         identity += [file.stat().st_mtime_ns for file in files]
         return Cached(model, identity, Path(cache_dir(config)) / "judgements.sqlite")
 

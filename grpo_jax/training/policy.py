@@ -1,6 +1,7 @@
 """Plans and loads the model that a config names, sized to the devices' memory."""
 
 import bisect
+import functools
 import math
 from dataclasses import dataclass
 from pathlib import Path
@@ -91,25 +92,33 @@ def _fitting_plan(
     """Returns the plan, or None if there is no room for one whole conversation."""
     model, system, device = config.model, config.system, devices.of(mesh)
     dtype = devices.dtype(model.dtype, device)
+    added = sharding.abstract(mesh, jax.eval_shape(lambda: _added_weights(config, architecture)))
     if model.lora_rank:
         params = weights.abstract_params(architecture, mesh, dtype, frozen=True)
-        lora = jax.eval_shape(lambda: weights.init_lora(params, model.lora_rank, jax.random.key(0)))
-        frozen, trainable = {"params": params}, {"lora": sharding.abstract(mesh, lora)}
+        frozen, trainable = {"params": params}, added
     else:  # Small updates would vanish in bfloat16.
-        frozen, trainable = {}, {"params": weights.abstract_params(architecture, mesh, jnp.float32)}
-    if config.grpo.variant == "ppo":
-        head = jax.eval_shape(lambda: losses.init_head(architecture.width))
-        trainable["value"] = sharding.abstract(mesh, head)
+        params = weights.abstract_params(architecture, mesh, jnp.float32)
+        frozen, trainable = {}, {"params": params, **added}
 
     scale = model.lora_alpha / max(model.lora_rank, 1)
     fused = devices.fuses_attention(system.attention, device, dtype, architecture)
     for remat in ("elementwise", "full") if system.remat == "auto" else (system.remat,):
         decoder = Decoder(architecture, dtype, scale, remat, mesh, fused_attention=fused)
-        room = sizing.room(config, decoder, frozen, trainable, memory)
-        if room.context >= model.context:
-            sizes = buckets(room.microbatch_tokens, system.buckets)
-            return Plan(decoder, mesh, frozen, trainable, room.sampler, sizes)
+        sampler, tokens = sizing.room(config, decoder, frozen, trainable, memory)
+        if min(sampler.cache_slots, tokens) >= model.context:
+            return Plan(decoder, mesh, frozen, trainable, sampler, buckets(tokens, system.buckets))
     return None
+
+
+def _added_weights(config: ConfigDict, architecture: Architecture) -> Weights:
+    """Returns the initial weights that training adds to the model: any adapter and value head."""
+    added: Weights = {}
+    if rank := config.model.lora_rank:
+        key = jax.random.key(seeds.derive(config.seed, "lora") % 2**31)
+        added["lora"] = weights.init_lora(architecture, rank, key)
+    if config.grpo.variant == "ppo":
+        added["value"] = losses.init_head(architecture.width)
+    return added
 
 
 def _advice(config: ConfigDict, architecture: Architecture, mesh: Mesh, memory: int) -> str:
@@ -159,38 +168,24 @@ def load_frozen(config: ConfigDict, planned: Plan) -> Weights:
 
 def load_untrained(config: ConfigDict, planned: Plan) -> Weights:
     """Returns the trainable weights before any training."""
-    new = {name: shapes for name, shapes in planned.trainable.items() if name != "params"}
-
-    def init() -> Weights:
-        made: Weights = {}
-        if "lora" in new:
-            key = jax.random.key(seeds.derive(config.seed, "lora") % 2**31)
-            made["lora"] = weights.init_lora(planned.frozen["params"], config.model.lora_rank, key)
-        if "value" in new:
-            made["value"] = losses.init_head(planned.decoder.architecture.width)
-        return made
-
-    untrained = jax.jit(init, out_shardings=sharding.shardings(planned.mesh, new))()
+    added = {name: shapes for name, shapes in planned.trainable.items() if name != "params"}
+    init = functools.partial(_added_weights, config, planned.decoder.architecture)
+    untrained = jax.jit(init, out_shardings=sharding.shardings(planned.mesh, added))()
     if not planned.frozen:
         untrained["params"] = weights.load_params(config.model.name, planned.mesh, jnp.float32)
     return untrained
 
 
-def load_judge(config: ConfigDict, mesh: Mesh) -> LocalModel:
+def load_judge(config: ConfigDict) -> LocalModel:
     """Returns the local judge, loaded on this host's devices and compiled."""
-    name, mesh = config.reward.judge.model, hosts.local_mesh(mesh)
+    name = config.reward.judge.model
+    mesh = hosts.local_mesh(sharding.make_mesh(**config.system.mesh))
     decoder, sizes = sizing.judge(config, mesh)
     chat = chat_format(name)
     judge = LocalModel(Sampler(decoder, mesh, sizes, chat.stop_ids), chat, sizes.context)
     judge.load({"params": weights.load_params(name, mesh, decoder.dtype, frozen=True)})
     judge.sampler.warm_up()
     return judge
-
-
-def judge_dtype(config: ConfigDict) -> str:
-    """Returns the dtype that the local judge computes in on this machine."""
-    setting = config.reward.judge.dtype or config.model.dtype
-    return devices.dtype(setting, jax.local_devices()[0]).name
 
 
 def buckets(largest: int, count: int, granule: int = sizing.GRANULE) -> list[int]:

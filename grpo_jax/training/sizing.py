@@ -15,7 +15,6 @@ bounds on the figures of XLA's GPU compiler, which tests/compiled checks.
 import bisect
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any
 
 import jax
@@ -41,23 +40,13 @@ _XLA_SHARE = 0.8  # Past this share of a whole GPU, XLA warns and recomputes to 
 _JUDGE_BATCH = 16
 
 
-@dataclass(frozen=True)
-class Room:
-    """Holds the sizes that memory allows, up to those that the config asks for."""
-
-    sampler: Sizes
-    microbatch_tokens: int
-
-    @property
-    def context(self) -> int:
-        """Returns the length of the longest conversation that can be sampled and learnt from."""
-        return min(self.sampler.cache_slots, self.microbatch_tokens)
-
-
 def room(
     config: ConfigDict, decoder: Decoder, frozen: Weights, trainable: Weights, memory: int
-) -> Room:
-    """Returns the sizes that fit in `memory` bytes on each device of `decoder.mesh`."""
+) -> tuple[Sizes, int]:
+    """Returns the sampler's sizes and a microbatch's tokens, up to those that the config asks for.
+
+    They fit in `memory` bytes on each device of `decoder.mesh`.
+    """
     assert decoder.mesh is not None
     system, context, local = config.system, config.model.context, hosts.local_mesh(decoder.mesh)
     usable = _USABLE_ON_CPU if sharding.platform(local) == "cpu" else _USABLE
@@ -82,7 +71,7 @@ def room(
     for_sampler = min(free / 2, free - updating(tokens)) if stale else free
     if sharding.platform(local) == "gpu":
         for_sampler = min(for_sampler, _XLA_SHARE * memory / devices.gpu_fraction() - resident)
-    return Room(sizes(_most(sampling, for_sampler, wanted, GRANULE)), tokens)
+    return sizes(_most(sampling, for_sampler, wanted, GRANULE)), tokens
 
 
 def resident_bytes(config: ConfigDict, mesh: Mesh, frozen: Weights, trainable: Weights) -> int:

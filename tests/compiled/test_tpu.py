@@ -33,7 +33,7 @@ def decoder(monkeypatch):
 
 def weight_shapes(decoder):
     params = weights.abstract_params(decoder.architecture, decoder.mesh, jnp.bfloat16, frozen=True)
-    lora = jax.eval_shape(lambda: weights.init_lora(params, 16, jax.random.key(0)))
+    lora = jax.eval_shape(lambda: weights.init_lora(decoder.architecture, 16, jax.random.key(0)))
     return {"params": params, "lora": sharding.abstract(decoder.mesh, lora)}
 
 

@@ -75,7 +75,7 @@ def test_the_packed_gradient_equals_ppo_written_out_for_each_trajectory():
     def unpacked(trainable):
         """The log-prob and the value of each of the five sampled tokens."""
         weights, places = learner.frozen | trainable, np.tile(np.arange(9), (2, 1))
-        before = tiny.DECODER.apply(weights, tokens, places, tiny.Causal())[0][rows, sampled - 1]
+        before = tiny.DECODER.apply(weights, tokens, places, tiny.Causal())[rows, sampled - 1]
         table = jax.nn.log_softmax(before @ weights["params"]["embedding"].T)
         return table[np.arange(5), tokens[rows, sampled]], losses.values(trainable["value"], before)
 

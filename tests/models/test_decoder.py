@@ -108,9 +108,9 @@ def our_logits(name, tokens, mesh, dtype=jnp.float32, frozen=True):
     tree = {"params": weights.load_params(name, mesh, dtype, frozen=frozen)}
     positions = np.arange(tokens.shape[1])[None]
     attend = chain(tokens)
-    return jax.jit(
-        lambda t: logits(unembedding(t), decoder.apply(t, tokens, positions, attend)[0])
-    )(tree)
+    return jax.jit(lambda t: logits(unembedding(t), decoder.apply(t, tokens, positions, attend)))(
+        tree
+    )
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -156,13 +156,14 @@ def test_transformers_and_peft_load_what_was_trained(tmp_path, family):
         weights.load_params(name, tiny.one_device(), frozen=True),
         np.random.default_rng(0),
     )
-    shapes = jax.eval_shape(lambda: weights.init_lora(params, 2, jax.random.key(0)))
+    architecture = weights.architecture_of(name)
+    shapes = jax.eval_shape(lambda: weights.init_lora(architecture, 2, jax.random.key(0)))
     lora = jax.tree.map(lambda s: rng.normal(0, 0.2, s.shape).astype(s.dtype), shapes)
     tree, tokens = {"params": params, "lora": lora}, np.arange(24)[None]
-    decoder, attend = Decoder(weights.architecture_of(name), lora_scale=1.5), chain(tokens)
-    expected = jax.jit(
-        lambda t: logits(unembedding(t), decoder.apply(t, tokens, tokens, attend)[0])
-    )(tree)
+    decoder, attend = Decoder(architecture, lora_scale=1.5), chain(tokens)
+    expected = jax.jit(lambda t: logits(unembedding(t), decoder.apply(t, tokens, tokens, attend)))(
+        tree
+    )
     merged = jax.jit(weights.merge_lora)(tree, 1.5)["params"]
     weights.save_params(merged, name, tmp_path / "merged")
     weights.save_adapter(lora, name, 3.0, tmp_path / "adapter")

@@ -91,7 +91,7 @@ def test_only_full_remat_runs_a_kernel_forward_again(platform, remat, passes, mo
 
     def total(params, ends):
         attend = FusedAttention.over(ends, tiny.one_device(), platform)
-        return decoder.apply({"params": params}, ends, ends, attend)[0].sum()
+        return decoder.apply({"params": params}, ends, ends, attend).sum()
 
     traced = jax.jit(jax.grad(total)).trace(params, np.ones((1, 128), np.int32))
     target, call, backward = KERNELS[platform]

@@ -10,9 +10,9 @@ from scipy import special, stats
 from grpo_jax.models import sharding, weights
 from grpo_jax.sampling import cache, layout, steps
 from grpo_jax.sampling.drafts import Drafter, as_text
-from grpo_jax.sampling.kernel_check import cudnn_is_right
 from grpo_jax.sampling.local_model import SamplingEngine
 from grpo_jax.sampling.scheduler import SamplingRequest
+from grpo_jax.training.devices import cudnn_is_right
 from grpo_jax.types import ContextOverflow
 from tests import tiny
 from tests.sampling.kernels import paged_in_xla, ragged_in_xla
