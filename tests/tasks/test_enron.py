@@ -1,3 +1,4 @@
+import re
 import asyncio
 import itertools
 import json
@@ -13,7 +14,7 @@ from grpo_jax.tasks.enron import files as mail_files
 from grpo_jax.tasks.enron.mailbox import MailQuery, MailTools
 from grpo_jax.tasks.enron.parsing import parse_mail
 from grpo_jax.tasks.enron.questions import generate_questions
-from grpo_jax.tasks.enron.scoring import FAMILIES
+from grpo_jax.tasks.enron.scoring import WORDINGS
 from grpo_jax.tasks.mail_sample import write_sample_maildir
 from grpo_jax.types import InputError
 
@@ -63,7 +64,7 @@ def mailboxes(tasks):
 
 def test_every_question_is_solved_by_its_demonstration(suite):
     tasks = [*suite.train, *suite.validation, *suite.test]
-    assert {task.family for task in suite.test} == set(FAMILIES)
+    assert {task.family for task in suite.test} == set(WORDINGS)
     for task, trajectory in zip(tasks, demonstrations(suite, tasks, "correct"), strict=True):
         verdict = suite.verify(task, trajectory)
         assert verdict.success and verdict.right_tools and verdict.reward == 1
@@ -87,8 +88,10 @@ def test_splits_differ_in_mailboxes_and_wordings(suite):
     assert list(map(len, boxes)) == [3, 1, 2] and len(set().union(*boxes)) == 6
     assert {task.reference["wording"] for task in suite.train} == {"seen"}
     assert 14 <= sum(task.reference["wording"] == "unseen" for task in suite.test) <= 34
-    wordings = [w for f in FAMILIES.values() for w in f.train + f.validation + f.test]
+    wordings = [w for family in WORDINGS.values() for w in family]
     assert len(set(wordings)) == len(wordings)
+    for family in WORDINGS.values():
+        assert len({frozenset(re.findall(r"{\w+}", wording)) for wording in family}) == 1
 
 
 def test_questions_depend_on_the_seed_alone(suite, build):

@@ -14,7 +14,7 @@ from sklearn.model_selection import cross_val_score
 
 from grpo_jax.tasks.enron.mailbox import UNKNOWN, MailQuery
 from grpo_jax.tasks.enron_web import write_sample_hotpot
-from grpo_jax.tasks.enron_web.team import COORDINATOR, EMAIL_AGENT, FAMILIES
+from grpo_jax.tasks.enron_web.team import COORDINATOR, EMAIL_AGENT, WORDINGS
 from grpo_jax.tasks.enron_web.world import load_world
 from grpo_jax.tasks.mail_sample import write_sample_maildir
 from grpo_jax.testing import ScriptedModel, calling
@@ -102,7 +102,7 @@ def judge(suite, task, route, answer, **search):
 
 
 def test_every_question_is_solved_by_its_demonstration(suite):
-    assert {task.family for task in suite.test} == set(FAMILIES)
+    assert {task.family for task in suite.test} == set(WORDINGS)
     for task, shown in zip(suite.test, demonstrations(suite, suite.test, "correct"), strict=True):
         verdict = suite.verify(task, shown)
         assert verdict.success and verdict.right_tools and verdict.reward == 1

@@ -18,10 +18,11 @@ from typing import Literal
 from grpo_jax import seeds
 from grpo_jax.tasks.enron.mailbox import Mail, MailQuery, MailTools, parse_period, parse_result
 from grpo_jax.tasks.enron.scoring import (
+    ASKED_FIELDS,
     FACTS,
-    FAMILIES,
+    OWN_WORDINGS,
     SUBJECT_PREFIX,
-    MailFamily,
+    WORDINGS,
     MailReference,
     normalise,
 )
@@ -33,6 +34,8 @@ Split = Literal["train", "validation", "test", "stream"]
 _MAX_CANDIDATES = 10  # Clues that fit more mail than this do not describe one mail.
 _RESERVED_EVERY = 4  # One in so many training mails is kept for the stream.
 _TOPIC_WORDS = 3
+# The argument of `search` that takes each clue, where their names differ.
+_SEARCH_ARGUMENTS = {"topic": "words", "day": "date", "month": "date"}
 _FILLERS = re.compile(r"an?|and|are|as|at|by|for|from|in|is|my|of|on|or|our|re|the|to|with|your?")
 _NAME = re.compile(r"[^\W\d_][\w'-]+( [^\W\d_][\w'-]+){1,2}")
 QUOTED = re.compile(r"Forwarded by|Original Message|\b(?:From|To|Sent):|\d\d/\d\d/\d+ \d\d:\d\d")
@@ -64,7 +67,7 @@ def generate_questions(
         return distinct(drawn, is_allowed)
 
     places = (training_places if split == "train" else _places)(tools, mailboxes)
-    turns = deque(map(of_family, FAMILIES))
+    turns = deque(map(of_family, WORDINGS))
     while turns:
         questions = turns.popleft()
         if question := next(questions, None):
@@ -98,45 +101,47 @@ def _ask(
     tools: MailTools, mailbox: str, id: int, name: str, split: Split, rng: random.Random
 ) -> MailQuestion | None:
     """Returns a question about one mail, or None unless it has one answer that the tools find."""
-    family, mail = FAMILIES[name], tools.index.get(mailbox, id)
-    answer = _answer(tools, family.field, mail)
+    field, mail = ASKED_FIELDS[name], tools.index.get(mailbox, id)
+    answer = _answer(tools, field, mail)
     if not answer or answer == tools.index.mailboxes[mailbox].owner:  # The owner is a free guess.
         return None
-    slots = _slots(tools, mail)
-    search = {argument: slots[slot] for argument, slot in family.clues.items()}
+    slots, wordings = _slots(tools, mail), WORDINGS[name]
+    clues = (slot for slot in slots if f"{{{slot}}}" in wordings[0])
+    search = {_SEARCH_ARGUMENTS.get(slot, slot): slots[slot] for slot in clues}
     if not all(search.values()):
         return None
-    wording = rng.choice(_wordings(family, split, rng))
+    wording = rng.choice(_usable(wordings, split, rng))
     prompt = wording.format(**slots)
-    if _gives_away(prompt, family.field, answer):
+    if _gives_away(prompt, field, answer):
         return None
 
-    sources = _sources(tools, mailbox, search, family.field, answer)
+    sources = _sources(tools, mailbox, search, field, answer)
     if mail not in sources:
         return None
     result = tools.search(mailbox, **search)
     if str(id) not in (hit["id"] for hit in parse_result(result)):
         return None
-    last = tools.read(mailbox, id) if family.needs_reading else result
+    needs_reading = field == "to" or field in FACTS
+    last = tools.read(mailbox, id) if needs_reading else result
     assert answer in last, f"The tools do not show the answer to {prompt!r}."
 
     reference = MailReference(
-        field=family.field,
+        field=field,
         answer=answer,
         sources=[str(id), *(str(source.id) for source in sources if source != mail)],
         search=search,
-        tools=["search", "read"] if family.needs_reading else ["search"],
-        wording="seen" if wording in family.train else "unseen",
+        tools=["search", "read"] if needs_reading else ["search"],
+        wording="seen" if wording in wordings[OWN_WORDINGS["train"]] else "unseen",
     )
     context, calls = {"mailbox": mailbox}, len(reference["tools"])
     task = Task(f"{mailbox}/{id}/{name}", prompt, context, name, reference, calls_needed=calls)
     return MailQuestion(task, frozenset(map(content_hash, sources)))
 
 
-def _wordings(family: MailFamily, split: Split, rng: random.Random) -> tuple[str, ...]:
+def _usable(wordings: Sequence[str], split: Split, rng: random.Random) -> Sequence[str]:
     if split == "stream":  # Real users may use any wording.
-        return family.train + family.validation + family.test
-    return family.train if rng.random() < 0.5 else getattr(family, split)
+        return wordings
+    return wordings[OWN_WORDINGS["train" if rng.random() < 0.5 else split]]
 
 
 def _sources(

@@ -57,9 +57,9 @@ _CITED: dict[Source, set[str]] = {"mail": {"mail"}, "web": {"web"}, "both": {"we
 _WRONG_ROUTE_SHARE = 0.25
 _READ_SHARE = 0.5
 _VALUE_KINDS = (
-    re.compile(r"\d{4}-\d\d-\d\d|[A-Z][a-z]+ \d\d?, \d{4}|\d\d? [A-Z][a-z]+ \d{4}"),
+    re.compile(rf"\d{{4}}-\d\d-\d\d|{_DAY}"),
     re.compile(r"(?<= )(?:19|20)\d\d(?= )"),
-    re.compile(r"(?<=[a-z] )[A-Z][\w'-]+(?: [A-Z]\.)?(?: [A-Z][\w'-]+){1,2}"),
+    re.compile(rf"(?<=[a-z] ){_NAME}"),
 )
 
 
@@ -72,65 +72,45 @@ def team(mail: MailTools, web: WebTools) -> Team:
     return Team(COORDINATOR, specialists)
 
 
-@dataclass(frozen=True)
-class TeamFamily:
-    """One kind of question: how its answers compare, its wordings, and where its answer stands."""
-
-    field: str  # How answers are compared: see `enron.scoring.normalise`.
-    wordings: tuple[str, ...]
-    pattern: re.Pattern[str] | None = None  # Finds the answer in a paragraph. None for headers.
-
-
-FAMILIES = {
-    "author": TeamFamily(
-        "from",
-        (
-            "Who wrote the memo on {topic}?",
-            "Who is the author of the {topic} memo?",
-            "Name the writer of the memo about {topic}.",
-            "Who is the memo on {topic} by?",
-        ),
+WORDINGS = {
+    "author": (
+        "Who wrote the memo on {topic}?",
+        "Who is the author of the {topic} memo?",
+        "Name the writer of the memo about {topic}.",
+        "Who is the memo on {topic} by?",
     ),
-    "date": TeamFamily(
-        "date",
-        (
-            "When was the memo on {topic} written?",
-            "What is the date of the {topic} memo?",
-            "Find the date of the memo about {topic}.",
-            "How is the memo on {topic} dated?",
-        ),
+    "date": (
+        "When was the memo on {topic} written?",
+        "What is the date of the {topic} memo?",
+        "Find the date of the memo about {topic}.",
+        "How is the memo on {topic} dated?",
     ),
-    "birth": TeamFamily(
-        "date",
-        (
-            "When was {topic} born?",
-            "What is the birth date of {topic}?",
-            "On what day was {topic} born?",
-            "Find the date of birth of {topic}.",
-        ),
-        re.compile(rf"[^()]*\([^()]*\bborn ({_DAY})\)"),
+    "birth": (
+        "When was {topic} born?",
+        "What is the birth date of {topic}?",
+        "On what day was {topic} born?",
+        "Find the date of birth of {topic}.",
     ),
-    "director": TeamFamily(
-        "from",
-        (
-            "Who directed {topic}?",
-            "Who is the director of {topic}?",
-            "Name the director of {topic}.",
-            "Who was {topic} directed by?",
-        ),
-        re.compile(rf"{_IS_A}[^.]*?\bfilm\b[^.]*? directed by ({_NAME}){_LAST_OF_ITS_LIST}"),
+    "director": (
+        "Who directed {topic}?",
+        "Who is the director of {topic}?",
+        "Name the director of {topic}.",
+        "Who was {topic} directed by?",
     ),
-    "year": TeamFamily(
-        "date",
-        (
-            "In what year did {topic} come out?",
-            "What is the year of {topic}?",
-            "Which year is {topic} from?",
-            "Find the release year of {topic}.",
-        ),
-        re.compile(rf"{_IS_A}((?:19|20)\d\d) [^.]*?\b(?:film|novel|album|song|game|book)\b"),
+    "year": (
+        "In what year did {topic} come out?",
+        "What is the year of {topic}?",
+        "Which year is {topic} from?",
+        "Find the release year of {topic}.",
     ),
 }
+# Where a paragraph's text has each family's answer. That of the others is in a mail's header.
+IN_TEXT = {
+    "birth": re.compile(rf"[^()]*\([^()]*\bborn ({_DAY})\)"),
+    "director": re.compile(rf"{_IS_A}[^.]*?\bfilm\b[^.]*? directed by ({_NAME}){_LAST_OF_ITS_LIST}"),
+    "year": re.compile(rf"{_IS_A}((?:19|20)\d\d) [^.]*?\b(?:film|novel|album|song|game|book)\b"),
+}
+_DATED = ("date", "birth", "year")  # Their answers are compared as dates, and the others' as names.
 
 
 class TeamReference(TypedDict):
@@ -148,8 +128,8 @@ class TeamReference(TypedDict):
 def verify(task: Task, trajectory: Trajectory) -> Verdict:
     """Scores the team's answer and choice of source, as this module's docstring says."""
     reference: TeamReference = task.reference
-    source, family = reference["source"], FAMILIES[task.family]
-    mail, web = (_Work(trajectory, role, family.field) for role in (EMAIL_AGENT, WEB_AGENT))
+    source, field = reference["source"], "date" if task.family in _DATED else "from"
+    mail, web = (_Work(trajectory, role, field) for role in (EMAIL_AGENT, WEB_AGENT))
 
     # What shows that a source has the answer, or lacks it.
     if reference["mail"]:
@@ -164,9 +144,9 @@ def verify(task: Task, trajectory: Trajectory) -> Verdict:
     coordinator = trajectory.conversations[0].messages
     asked = list(dict.fromkeys(call.name for turn in coordinator for call in turn.tool_calls))
     is_routed = asked == (["mail"] if source == "mail" else ["mail", "web"])
-    answer = normalise(family.field, _CITATION.sub("", trajectory.answer))
+    answer = normalise(field, _CITATION.sub("", trajectory.answer))
     cited = {name.lower() for name in _CITATION.findall(trajectory.answer)}
-    gave_up = answer == normalise(family.field, UNKNOWN)
+    gave_up = answer == normalise(field, UNKNOWN)
     is_attributed = bool(answer) and cited == _CITED[source] and gave_up == (source == "none")
     right_source = is_routed and is_attributed and all(evidence)
 
@@ -174,14 +154,14 @@ def verify(task: Task, trajectory: Trajectory) -> Verdict:
         return Verdict(False, 0.0, is_routed, {"right_source": 0.0})
     measures = {"right_source": float(right_source)}
     is_grounded = evidence[-1] if source == "web" else all(evidence)
-    if is_attributed and is_grounded and answer == normalise(family.field, reference["answer"]):
+    if is_attributed and is_grounded and answer == normalise(field, reference["answer"]):
         return Verdict(True, 1.0 if right_source else _REWARD_WITH_DETOUR, is_routed, measures)
 
     expected = {"mail": reference["answer"], "both": f"{RENAMED} {reference['web_topic']}"}
     steps = [*evidence, evidence[0] and mail.reported(expected.get(source, UNKNOWN))]
     if source != "mail":
         steps.append(evidence[1] and web.reported(reference["answer"]))
-    elif family.pattern:  # The answer is in the text, which a search does not show.
+    elif task.family in IN_TEXT:  # A search does not show the text.
         steps.append(any(hit["id"] == reference["mail"] and "text" in hit for hit in mail.mails))
     steps += [is_routed, right_source]
     return Verdict(
@@ -283,7 +263,7 @@ class _Script:
             return renamed if is_noticed else self.rng.choice([hit["from"], hit["date"]])
         if "text" in hit:
             return self._answer(hit["text"])
-        in_text = FAMILIES[self.task.family].pattern is not None
+        in_text = self.task.family in IN_TEXT
         if in_text if self.is_correct else self.rng.random() < _READ_SHARE:
             return calling("read", id=int(hit["id"]))
         fields = [hit["from"], hit["date"]]

@@ -39,7 +39,7 @@ from grpo_jax.tasks.enron.mailbox import (
     write_index,
 )
 from grpo_jax.tasks.enron.questions import Split, plain_name, topic_of
-from grpo_jax.tasks.enron_web.team import FAMILIES, RENAMED, Source, TeamReference
+from grpo_jax.tasks.enron_web.team import IN_TEXT, RENAMED, WORDINGS, Source, TeamReference
 from grpo_jax.text import clip
 from grpo_jax.tools.web import Page, PageIndex, write_pages
 from grpo_jax.types import InputError, Task
@@ -204,8 +204,8 @@ def _facts(page: Page) -> Iterator[tuple[str, str, str]]:
     """Yields (name, family, answer) for each question that the page's opening answers."""
     title = _TITLE.fullmatch(page.title)
     if title and len(name := title[1]) <= NAME_CHARS:
-        for family, kind in FAMILIES.items():
-            fact = kind.pattern.match(page.text) if kind.pattern else None
+        for family, pattern in IN_TEXT.items():
+            fact = pattern.match(page.text)
             is_shown = fact and clip(page.text, FACT_CHARS).startswith(page.text[: fact.end()])
             if fact and is_shown and not _gives_away(name, fact[1]):
                 yield name, family, fact[1]
@@ -225,7 +225,7 @@ def _has_no_rival_page(pages: PageIndex, topic: _Topic) -> bool:
 
 def _deal(topics: Sequence[_Topic], rng: random.Random) -> Iterator[_Placed]:
     """Yields topics with sources drawn from a shuffled `_DECK`. The families take turns."""
-    piles = [[topic for topic in topics if topic.family == family] for family in FAMILIES]
+    piles = [[topic for topic in topics if topic.family == family] for family in WORDINGS]
     for pile in piles:
         rng.shuffle(pile)
     deck: list[Source] = []
@@ -266,7 +266,7 @@ def _refile(
 
 def _task(place: _Placed, mail_id: int, rng: random.Random) -> Task:
     topic, online = place.topic, place.online
-    wording = rng.choice(FAMILIES[topic.family].wordings)
+    wording = rng.choice(WORDINGS[topic.family])
     reference = TeamReference(
         source=place.source,
         answer=UNKNOWN if place.source == "none" else (online or topic).answer,
@@ -278,5 +278,5 @@ def _task(place: _Placed, mail_id: int, rng: random.Random) -> Task:
     )
     id, prompt = f"{topic.mailbox}/{topic.name}", wording.format(topic=topic.name)
     # Each specialist takes the coordinator's call and a search. Only the mail's agent may read.
-    calls = 2 + bool(FAMILIES[topic.family].pattern) if place.source == "mail" else 4
+    calls = 2 + (topic.family in IN_TEXT) if place.source == "mail" else 4
     return Task(id, prompt, {"mailbox": topic.mailbox}, topic.family, reference, calls_needed=calls)

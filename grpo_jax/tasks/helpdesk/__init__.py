@@ -11,6 +11,7 @@ unfinished episode 0. Each needless call costs 0.05, up to four.
 """
 
 import functools
+import itertools
 import json
 import random
 from collections.abc import Mapping
@@ -69,22 +70,22 @@ def helpdesk_suite(*, seed: int, sizes: Mapping[str, int]) -> Suite:
 def _tasks(world: HelpdeskWorld, split: str, n: int, seed: int) -> list[Task]:
     """Returns `n` distinct questions. The families take turns, so that any prefix is balanced."""
     cases, own_wordings = _SPLITS[split]
-    most = len(cases) * len(questions.FAMILIES)
+    most = len(cases) * len(questions.WORDINGS)
     if not 0 <= n <= most:
         raise InputError(f"The helpdesk has from 0 to {most} distinct {split} questions, not {n}.")
     rng = random.Random(seeds.derive("helpdesk tasks", split, seed))
-    unasked = {family: rng.sample(cases, len(cases)) for family in questions.FAMILIES}
+    unasked = {family: rng.sample(cases, len(cases)) for family in questions.WORDINGS}
     tasks = []
-    for index in range(n):
-        family = questions.FAMILIES[index % len(questions.FAMILIES)]
+    for index, family in zip(range(n), itertools.cycle(questions.WORDINGS)):
+        *tools, field = family.split("_")
         case = unasked[family].pop()
         # 4 and the number of families are coprime, so every family gets its quarter.
-        wordings = family.wordings[own_wordings if index % 4 == 3 else questions.TRAIN_WORDINGS]
-        calls = [[tool, world.keys[tool][case]] for tool in family.tools]
+        wordings = questions.WORDINGS[family][own_wordings if index % 4 == 3 else questions.TRAIN_WORDINGS]
+        calls = [[tool, world.keys[tool][case]] for tool in tools]
         (_, first_key), (last_tool, last_key) = calls[0], calls[-1]
-        reference = {"answer": world.records[last_tool][last_key][family.field], "calls": calls}
+        reference = {"answer": world.records[last_tool][last_key][field], "calls": calls}
         prompt = rng.choice(wordings).format(first_key)
-        task = Task(f"{split}-{index}", prompt, {}, family.name, reference, calls_needed=len(calls))
+        task = Task(f"{split}-{index}", prompt, {}, family, reference, calls_needed=len(calls))
         tasks.append(task)
     return tasks
 
