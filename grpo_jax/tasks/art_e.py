@@ -10,7 +10,6 @@ import asyncio
 import functools
 import heapq
 import logging
-import random
 import re
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
@@ -28,13 +27,12 @@ from grpo_jax.models.call_syntax import last_json
 from grpo_jax.reporting import intervals
 from grpo_jax.stages.ruler import as_evidence
 from grpo_jax.tasks.enron import files, load_index
-from grpo_jax.tasks.enron.free_questions import MIN_F1
+from grpo_jax.tasks.enron.free_questions import MIN_F1, script
 from grpo_jax.tasks.enron.mailbox import Mail, MailIndex, MailQuery, MailTools, parse_result
 from grpo_jax.tasks.enron.parsing import MESSAGE_ID, identity_of, parse_mail
 from grpo_jax.tasks.enron.passages import keyword_f1, keywords, sentences
-from grpo_jax.tasks.enron.scoring import CITATION, UNKNOWN
-from grpo_jax.tasks.suite import DemonstrationKind, Suite, cache_dir, play, split_sizes
-from grpo_jax.testing import calling
+from grpo_jax.tasks.enron.scoring import CITATION
+from grpo_jax.tasks.suite import Suite, cache_dir, scripted, split_sizes
 from grpo_jax.text import replace_surrogates
 from grpo_jax.types import (
     Conversation,
@@ -75,9 +73,12 @@ class ArtEReference(TypedDict):
     sources: list[str]
 
 
-class _Row(pydantic.BaseModel, coerce_numbers_to_str=True):
+class _Written(pydantic.BaseModel, coerce_numbers_to_str=True):
     question: _Text
     answer: _Text
+
+
+class _Row(_Written):
     message_ids: list[_Text] = pydantic.Field(min_length=1)
 
     @pydantic.field_validator("message_ids", mode="before")
@@ -112,33 +113,9 @@ def build_mail_questions(config: ConfigDict) -> Suite:
     index, tasks = load_questions(config.data.path, cache_dir(config))
     tools = _tools(config, index)
     splits = split_tasks(tasks, _source_mails, {}, split_sizes(config), config.data.seed)
-    shown = functools.partial(_demonstrate, tools)
-    return Suite(tools.environment(), verify=verify, demonstrate=shown, **vars(splits))
-
-
-async def _demonstrate(
-    tools: MailTools, task: Task, kind: DemonstrationKind, seed: int
-) -> Trajectory:
-    """Returns an episode that searches for the question's keywords, reads a hit, and cites it.
-
-    If no hit is a source, it gives up rather than show a guess. A "format" one quotes any word.
-    """
-    reference: ArtEReference = task.reference
-    words = " ".join(keywords(task.prompt))
-
-    def turn(number: int, result: str) -> Message | str:
-        if number == 0:
-            return calling("search", words=words)
-        sources = [mail for mail in parse_result(result) if mail["id"] in reference["sources"]]
-        if not sources:
-            return UNKNOWN
-        id = sources[0]["id"]
-        if number == 1:
-            return calling("read", id=int(id), **({"words": words} if tools.finds_passages else {}))
-        guess = random.Random(seed).choice(result.split())
-        return f"{reference['answer'] if kind == 'correct' else guess} [{id}]"
-
-    return await play(tools.environment(), task, turn)
+    environment = tools.environment()
+    shown = scripted(environment, functools.partial(script, finds_passages=tools.finds_passages))
+    return Suite(environment, verify=verify, demonstrate=shown, **vars(splits))
 
 
 def _tools(config: ConfigDict, index: MailIndex) -> MailTools:
@@ -255,11 +232,6 @@ class _Source(NamedTuple):
     mailbox: str
     message_id: str
     mail: Mail
-
-
-class _Written(pydantic.BaseModel, coerce_numbers_to_str=True, str_strip_whitespace=True):
-    question: str = pydantic.Field(min_length=1)
-    answer: str = pydantic.Field(min_length=1)
 
 
 async def write_questions(

@@ -4,7 +4,6 @@ A record has `question` and `answer`, which is a number or a solution that ends 
 file whose name starts with train, validation or test gives that split.
 """
 
-import functools
 import itertools
 import json
 import logging
@@ -23,10 +22,10 @@ from ml_collections import ConfigDict
 from grpo_jax import seeds
 from grpo_jax.data.records import read_records, require_records
 from grpo_jax.data.splits import split_tasks
-from grpo_jax.tasks.suite import DemonstrationKind, Suite, data_path, play, split_sizes
+from grpo_jax.tasks.suite import DemonstrationKind, Script, Suite, data_path, scripted, split_sizes
 from grpo_jax.testing import calling
 from grpo_jax.tools.python import PythonEnvironment, build_sandbox
-from grpo_jax.types import Environment, InputError, Message, Task, Trajectory, Verdict
+from grpo_jax.types import InputError, Task, Trajectory, Verdict
 
 _ENDINGS = (".jsonl", ".json", ".csv", ".tsv")
 _SPLITS = ("train", "validation", "test")
@@ -82,7 +81,7 @@ def build(config: ConfigDict) -> Suite:
     return Suite(
         environment=environment,
         verify=verify,
-        demonstrate=functools.partial(demonstrate, environment),
+        demonstrate=scripted(environment, _script),
         **vars(split_tasks(tasks, lambda task: [task.prompt], given, sizes, seed)),
     )
 
@@ -146,10 +145,8 @@ def _read(file: Path) -> Iterator[tuple[Task, str]]:
         yield Task(f"{file.name}/{number}", question.strip(), reference=reference), split
 
 
-async def demonstrate(
-    environment: Environment, task: Task, kind: DemonstrationKind, seed: int
-) -> Trajectory:
-    """Returns an episode that runs the solution's steps in Python, written by rule.
+def _script(task: Task, kind: DemonstrationKind, seed: int) -> Script:
+    """Writes an episode that runs the solution's steps in Python.
 
     A "format" one garbles the arithmetic, and sometimes shows a failed call that is then repaired.
     """
@@ -164,16 +161,12 @@ async def demonstrate(
         calls = [re.sub(r"(?<=[\w)])[-+*/](?=[\w(.])", garble, calls[0])]
         if rng.random() < _REPAIR_SHARE:
             calls.insert(0, _OPERAND.sub("x", calls[0], count=1))
-
-    def turn(number: int, result: str) -> Message | str:
-        if number < len(calls):
-            return calling("python", code=calls[number])
-        try:
-            return rf"\boxed{{{float(result):.10g}}}"
-        except ValueError:
-            return "I don't know"
-
-    return await play(environment, task, turn)
+    for code in calls:
+        result = yield calling("python", code=code)
+    try:
+        return rf"\boxed{{{float(result):.10g}}}"
+    except ValueError:
+        return "I don't know"
 
 
 def _program(steps: Sequence[Sequence[str]]) -> list[str]:

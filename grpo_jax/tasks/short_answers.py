@@ -1,6 +1,5 @@
 """Questions whose answer is a few words, scored by the rules of SQuAD and HotpotQA."""
 
-import functools
 import random
 import string
 from collections import Counter
@@ -8,9 +7,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from grpo_jax.data.splits import Splits
-from grpo_jax.tasks.suite import DemonstrationKind, Suite, play
+from grpo_jax.tasks.suite import DemonstrationKind, Script, Suite, scripted
 from grpo_jax.testing import calling
-from grpo_jax.types import Environment, Message, Task, Tool, Trajectory, Verdict
+from grpo_jax.types import Environment, Task, Tool, Trajectory, Verdict
 
 _ARTICLES = ("a", "an", "the")
 _NO_PUNCTUATION = str.maketrans("", "", string.punctuation)
@@ -67,7 +66,7 @@ class Gold:
 
 def short_answer_suite(environment: Environment, splits: Splits) -> Suite:
     """Returns a suite over `splits` with this module's verifier and demonstrations."""
-    shown = functools.partial(demonstrate, environment)
+    shown = scripted(environment, _script)
     return Suite(environment, verify=verify, demonstrate=shown, **vars(splits))
 
 
@@ -82,10 +81,8 @@ def verify(task: Task, episode: Trajectory) -> Verdict:
     return Verdict(exact, overlap, called == ({SEARCH} if gold.searches else set()), measures)
 
 
-async def demonstrate(
-    environment: Environment, task: Task, kind: DemonstrationKind, seed: int
-) -> Trajectory:
-    """Returns an episode written by rule, with real search results.
+def _script(task: Task, kind: DemonstrationKind, seed: int) -> Script:
+    """Writes an episode that makes the reference's searches, and answers.
 
     A "format" one makes some of the searches, and answers with a word of what it last read.
     """
@@ -94,10 +91,7 @@ async def demonstrate(
     searches = gold.searches
     if kind == "format":
         searches = searches[: rng.randint(1, max(len(searches), 1))]
-
-    def turn(number: int, last: str) -> Message | str:
-        if number < len(searches):
-            return calling(SEARCH, **searches[number])
-        return gold.answers[0] if kind == "correct" else rng.choice(words(last) or ["none"])
-
-    return await play(environment, task, turn)
+    last = task.prompt
+    for arguments in searches:
+        last = yield calling(SEARCH, **arguments)
+    return gold.answers[0] if kind == "correct" else rng.choice(words(last) or ["none"])

@@ -8,7 +8,7 @@ import contextlib
 import itertools
 import pkgutil
 import tempfile
-from collections.abc import Awaitable, Callable, Iterable, Iterator, Sequence
+from collections.abc import Awaitable, Callable, Generator, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal, TypeVar
@@ -37,6 +37,10 @@ from grpo_jax.types import (
 # A "correct" demonstration solves its task. A "format" one only shows how calls and answers are
 # written: what the suite is meant to teach, such as which tool to call, is left to chance.
 DemonstrationKind = Literal["format", "correct"]
+Demonstrator = Callable[[Task, DemonstrationKind, int], Awaitable[Trajectory]]
+# Writes a demonstration: it yields each turn that calls tools, is sent the text of that turn's last
+# result, and returns the answer.
+Script = Generator[Message, str, str]
 
 _Drawn = TypeVar("_Drawn")
 
@@ -76,7 +80,7 @@ class Suite:
     validation: Sequence[Task] = ()
     test: Sequence[Task] = ()
     verify: Verifier | None = None
-    demonstrate: Callable[[Task, DemonstrationKind, int], Awaitable[Trajectory]] | None = None
+    demonstrate: Demonstrator | None = None
     stream: Callable[[int, int], Sequence[Task]] = _no_stream
     agent: Callable[[LanguageModel, int], Agent] = ToolLoop
     rubric: str = ""
@@ -168,6 +172,27 @@ async def play(
 
     async with environment.open(task.blind()) as session:
         return await agent(ScriptedModel(reply))(task.blind(), session, None, Options())
+
+
+def scripted(
+    environment: Environment,
+    script: Callable[[Task, DemonstrationKind, int], Script],
+    agent: Callable[[LanguageModel], Agent] = ToolLoop,
+) -> Demonstrator:
+    """Returns a suite's `demonstrate`, which plays `script(task, kind, seed)` with real tools."""
+
+    async def demonstrate(task: Task, kind: DemonstrationKind, seed: int) -> Trajectory:
+        turns = script(task, kind, seed)
+
+        def turn(number: int, result: str) -> Message | str:
+            try:
+                return turns.send(result) if number else next(turns)
+            except StopIteration as end:
+                return end.value
+
+        return await play(environment, task, turn, agent)
+
+    return demonstrate
 
 
 def split_sizes(config: ConfigDict) -> dict[str, int]:

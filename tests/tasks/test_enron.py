@@ -1,7 +1,7 @@
-import re
 import asyncio
 import itertools
 import json
+import re
 import shutil
 import tarfile
 from collections import Counter

@@ -41,7 +41,7 @@ from grpo_jax.tasks.enron.mailbox import FORMAT_VERSION, Mail, MailIndex, MailTo
 from grpo_jax.tasks.enron.parsing import identity_of, parse_mail
 from grpo_jax.tasks.enron.questions import MailQuestion, Split, generate_questions
 from grpo_jax.tasks.mail_sample import write_sample_maildir
-from grpo_jax.tasks.suite import Suite, cache_dir, data_path, split_sizes, take
+from grpo_jax.tasks.suite import Suite, cache_dir, data_path, scripted, split_sizes, take
 from grpo_jax.text import split_words
 from grpo_jax.types import InputError, Task
 
@@ -126,13 +126,13 @@ def enron_suite(
         validation=[question.task for question in validation],
         test=[question.task for question in test],
         verify=lambda task, trajectory: _rules(task).verify(task, trajectory),
-        demonstrate=lambda task, *rest: _rules(task).demonstrate(environment, task, *rest),
+        demonstrate=scripted(environment, lambda task, *rest: _rules(task).script(task, *rest)),
         stream=stream,
     )
 
 
 def _rules(task: Task) -> ModuleType:
-    """Returns the module with a question's `verify` and `demonstrate`."""
+    """Returns the module with a question's `verify` and `script`."""
     return free_questions if task.family == free_questions.FAMILY else scoring
 
 

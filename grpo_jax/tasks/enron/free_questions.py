@@ -18,7 +18,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import TypedDict
 
 from grpo_jax import seeds
-from grpo_jax.tasks.enron.mailbox import Mail, MailTools, parse_result
+from grpo_jax.tasks.enron.mailbox import UNKNOWN, Mail, MailTools, parse_result
 from grpo_jax.tasks.enron.passages import keyword_f1, keywords, sentences
 from grpo_jax.tasks.enron.questions import (
     QUOTED,
@@ -30,10 +30,10 @@ from grpo_jax.tasks.enron.questions import (
     training_places,
 )
 from grpo_jax.tasks.enron.scoring import CITATION, FACTS
-from grpo_jax.tasks.suite import DemonstrationKind, play
+from grpo_jax.tasks.suite import DemonstrationKind, Script
 from grpo_jax.testing import calling
 from grpo_jax.text import split_words
-from grpo_jax.types import Environment, Message, Task, Trajectory, Verdict
+from grpo_jax.types import Task, Trajectory, Verdict
 
 FAMILY = "free"
 MIN_F1 = 0.5
@@ -191,19 +191,19 @@ def verify(task: Task, trajectory: Trajectory) -> Verdict:
     return Verdict(is_cited and f1 >= MIN_F1, f1 if is_cited else f1 / 2, right_tools)
 
 
-async def demonstrate(
-    environment: Environment, task: Task, kind: DemonstrationKind, seed: int
-) -> Trajectory:
-    """Returns an episode that searches, reads and cites. A "format" one quotes a random word."""
-    reference: FreeReference = task.reference
-    words, (source,) = reference["words"], reference["sources"]
+def script(task: Task, kind: DemonstrationKind, seed: int, finds_passages: bool = True) -> Script:
+    """Writes an episode that searches for the question's keywords, reads a hit, and cites it.
 
-    def turn(number: int, result: str) -> Message | str:
-        if number == 0:
-            return calling("search", words=words)
-        if number == 1:
-            return calling("read", id=int(source), words=words)
-        guess = random.Random(seed).choice(result.split())
-        return f"{reference['answer'] if kind == 'correct' else guess} [{source}]"
-
-    return await play(environment, task, turn)
+    If no hit is a source, as may happen with a question that a model wrote, it gives up rather than
+    show a guess. A "format" one quotes any word.
+    """
+    reference = task.reference
+    words = reference.get("words") or " ".join(keywords(task.prompt))
+    hits = yield calling("search", words=words)
+    sources = [hit["id"] for hit in parse_result(hits) if hit["id"] in reference["sources"]]
+    if not sources:
+        return UNKNOWN
+    passage = {"words": words} if finds_passages else {}
+    opened = yield calling("read", id=int(sources[0]), **passage)
+    guess = random.Random(seed).choice(opened.split())
+    return f"{reference['answer'] if kind == 'correct' else guess} [{sources[0]}]"

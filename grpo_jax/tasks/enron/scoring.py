@@ -21,10 +21,10 @@ from typing import Literal, TypedDict
 
 from grpo_jax import seeds
 from grpo_jax.tasks.enron.mailbox import UNKNOWN, parse_period, parse_result
-from grpo_jax.tasks.suite import DemonstrationKind, play
+from grpo_jax.tasks.suite import DemonstrationKind, Script
 from grpo_jax.testing import calling
 from grpo_jax.text import split_words
-from grpo_jax.types import Environment, Message, Task, Trajectory, Verdict
+from grpo_jax.types import Message, Task, Trajectory, Verdict
 
 FACTS = {
     "phone": re.compile(r"(?<![\w-])(?:1-)?(?:\(\d{3}\) ?|\d{3}[-./ ])?\d{3}[-.]\d{4}(?![\w-])"),
@@ -195,29 +195,27 @@ def _candidates(field: str, trajectory: Trajectory) -> set[str]:
     return {normalise(field, value) for value in values}
 
 
-async def demonstrate(
-    environment: Environment, task: Task, kind: DemonstrationKind, seed: int
-) -> Trajectory:
-    """Returns an episode written by rule, with real tool results.
+def script(task: Task, kind: DemonstrationKind, seed: int) -> Script:
+    """Writes an episode that searches, perhaps reads, and cites.
 
     A "correct" one solves the question. Of "format" ones, a quarter start with the wrong tool or
     search field, half go on to read, and the answer is a random field of a mail in the last result.
     """
-    rng = random.Random(seeds.derive(seed, task.id, kind))
-
-    def turn(number: int, result: str) -> Message | str:
-        if kind == "correct":
-            return _correct_step(task.reference, number)
-        return _random_step(result, rng) if number else _first_call(task.reference["search"], rng)
-
-    return await play(environment, task, turn)
-
-
-def _correct_step(reference: MailReference, turn: int) -> Message | str:
-    source = reference["sources"][0]
-    if turn == len(reference["tools"]):
+    reference: MailReference = task.reference
+    if kind == "correct":
+        source = reference["sources"][0]
+        yield calling("search", **reference["search"])
+        if "read" in reference["tools"]:
+            yield calling("read", id=int(source))
         return f"{reference['answer']} [{source}]"
-    return calling("read", id=int(source)) if turn else calling("search", **reference["search"])
+    rng = random.Random(seeds.derive(seed, task.id, kind))
+    result = yield _first_call(reference["search"], rng)
+    while mails := parse_result(result):
+        mail = rng.choice(mails)
+        if "text" in mail or rng.random() >= _READ_SHARE:
+            return f"{rng.choice(_values(mail))} [{mail['id']}]"
+        result = yield calling("read", id=int(mail["id"]))
+    return UNKNOWN
 
 
 def _first_call(search: dict[str, str], rng: random.Random) -> Message:
@@ -231,17 +229,9 @@ def _first_call(search: dict[str, str], rng: random.Random) -> Message:
     return calling("search", **{target if k == moved else k: v for k, v in search.items()})
 
 
-def _random_step(result: str, rng: random.Random) -> Message | str:
-    """Reads or cites a random mail of the result, without regard to the question."""
-    mails = parse_result(result)
-    if not mails:
-        return UNKNOWN
-    mail = rng.choice(mails)
-    if "text" in mail:
-        facts = (pattern.search(mail["text"]) for pattern in FACTS.values())
-        values = [mail["to"], *(fact.group() for fact in facts if fact)]
-    elif rng.random() < _READ_SHARE:
-        return calling("read", id=int(mail["id"]))
-    else:
-        values = [mail["from"], mail["date"], mail["subject"]]
-    return f"{rng.choice(values)} [{mail['id']}]"
+def _values(mail: dict[str, str]) -> list[str]:
+    """Returns the values that a hit or an opened mail shows, whatever the question."""
+    if "text" not in mail:
+        return [mail["from"], mail["date"], mail["subject"]]
+    facts = (pattern.search(mail["text"]) for pattern in FACTS.values())
+    return [mail["to"], *(fact.group() for fact in facts if fact)]

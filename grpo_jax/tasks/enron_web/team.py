@@ -107,7 +107,9 @@ WORDINGS = {
 # Where a paragraph's text has each family's answer. That of the others is in a mail's header.
 IN_TEXT = {
     "birth": re.compile(rf"[^()]*\([^()]*\bborn ({_DAY})\)"),
-    "director": re.compile(rf"{_IS_A}[^.]*?\bfilm\b[^.]*? directed by ({_NAME}){_LAST_OF_ITS_LIST}"),
+    "director": re.compile(
+        rf"{_IS_A}[^.]*?\bfilm\b[^.]*? directed by ({_NAME}){_LAST_OF_ITS_LIST}"
+    ),
     "year": re.compile(rf"{_IS_A}((?:19|20)\d\d) [^.]*?\b(?:film|novel|album|song|game|book)\b"),
 }
 _DATED = ("date", "birth", "year")  # Their answers are compared as dates, and the others' as names.

@@ -37,8 +37,8 @@ from grpo_jax.data.records import require_records
 from grpo_jax.data.splits import split_tasks, warn_left_out
 from grpo_jax.models.call_syntax import json_object
 from grpo_jax.tasks.function_calling.files import locate, read_cases, tools_of, write_sample_cases
-from grpo_jax.tasks.suite import DemonstrationKind, Suite, data_path, play, split_sizes
-from grpo_jax.tools.functions import SimpleSession
+from grpo_jax.tasks.suite import DemonstrationKind, Script, Suite, data_path, scripted, split_sizes
+from grpo_jax.tools.functions import SimpleSession, ToolError, tool_result
 from grpo_jax.types import (
     LanguageModel,
     Memory,
@@ -93,7 +93,7 @@ def build(config: ConfigDict) -> Suite:
     return Suite(
         environment=DeclaredTools(),
         verify=verify,
-        demonstrate=demonstrate,
+        demonstrate=scripted(DeclaredTools(), _script, SingleTurn),
         agent=lambda model, max_turns: SingleTurn(model),
         **vars(split_tasks(tasks, _ties, {}, split_sizes(config), config.data.seed)),
     )
@@ -130,8 +130,8 @@ class SingleTurn:
         return replace(episode, status="answered") if episode.status == "out_of_turns" else episode
 
 
-async def demonstrate(task: Task, kind: DemonstrationKind, seed: int) -> Trajectory:
-    """Returns an episode written by rule.
+def _script(task: Task, kind: DemonstrationKind, seed: int) -> Script:
+    """Writes an episode's one message.
 
     A "correct" one makes the expected calls with the fewest arguments. A "format" one declines 15%
     of the time, or else calls any offered tool, with guesses for half of the values.
@@ -145,8 +145,9 @@ async def demonstrate(task: Task, kind: DemonstrationKind, seed: int) -> Traject
         ToolCall(f"call_{i}", name, json.dumps(arguments, ensure_ascii=False))
         for i, (name, arguments) in enumerate(calls)
     )
-    reply = Message("assistant", tool_calls=written) if written else NO_CALL
-    return await play(DeclaredTools(), task, lambda *_: reply, SingleTurn)
+    if written:
+        yield Message("assistant", tool_calls=written)  # `SingleTurn` ends the episode here.
+    return NO_CALL
 
 
 def _random_calls(
@@ -199,24 +200,22 @@ class DeclaredTools:
         """Opens a session with the task's own tools."""
         instructions = f"{_INSTRUCTIONS}\n{task.context.get('system', '')}".strip()
         tools = tools_of(task)
-
-        async def check(call: ToolCall) -> Message:
-            fault = _fault(call, tools)
-            content = f"Error: {fault}" if fault else "ok"
-            return Message("tool", content, tool_call_id=call.id, is_error=bool(fault))
-
-        yield SimpleSession(instructions, tuple(tools.values()), check)
+        offered = tuple(tools.values())
+        yield SimpleSession(instructions, offered, lambda c: tool_result(c, _check(c, tools)))
 
 
-def _fault(call: ToolCall, tools: Mapping[str, Tool]) -> str:
+async def _check(call: ToolCall, tools: Mapping[str, Tool]) -> str:
+    """Returns "ok" for a call that fits its tool's schema, or raises `ToolError`."""
     if call.name not in tools:
-        return "no such tool"
+        raise ToolError("no such tool")
     try:
         arguments = json.loads(call.arguments or "{}")
     except (ValueError, RecursionError):
-        return "the arguments are not JSON"
+        raise ToolError("the arguments are not JSON") from None
     errors = jsonschema.Draft202012Validator(tools[call.name].parameters).iter_errors(arguments)
-    return next((error.message for error in errors), "")
+    if error := next(errors, None):
+        raise ToolError(error.message)
+    return "ok"
 
 
 def verify(task: Task, trajectory: Trajectory) -> Verdict:

@@ -28,9 +28,9 @@ from grpo_jax.tasks.incidents.desk import (
 )
 from grpo_jax.tasks.incidents.log import load_snapshot, write_sample_log
 from grpo_jax.tasks.incidents.requests import Call, DeskReference, Split, generate_tasks
-from grpo_jax.tasks.suite import DemonstrationKind, Suite, data_path, play, take
+from grpo_jax.tasks.suite import DemonstrationKind, Script, Suite, data_path, scripted, take
 from grpo_jax.testing import calling
-from grpo_jax.types import Environment, Message, Task, Trajectory, Verdict
+from grpo_jax.types import Task, Trajectory, Verdict
 
 _CREDIT_FOR_TOOL = 0.1
 _CREDIT_FOR_CALLS = 0.3
@@ -62,7 +62,7 @@ def build(config: ConfigDict) -> Suite:
         validation=draw("validation", data.num_validation),
         test=draw("test", data.num_test),
         verify=functools.partial(verify, snapshot),
-        demonstrate=functools.partial(demonstrate, environment),
+        demonstrate=scripted(environment, _script),
         stream=stream,
         sessions_are_private=True,
     )
@@ -127,10 +127,8 @@ def _pairs(call: Call) -> set[tuple[str, str]]:
     return {(key, normalise(value)) for key, value in call[1].items() if value}
 
 
-async def demonstrate(
-    environment: Environment, task: Task, kind: DemonstrationKind, seed: int
-) -> Trajectory:
-    """Returns an episode written by rule, with real tool results.
+def _script(task: Task, kind: DemonstrationKind, seed: int) -> Script:
+    """Writes an episode that makes the reference's calls, and answers.
 
     Of "format" ones, a quarter use a wrong tool, half stop before a second call, and the answer is
     a random value of the last result. Many results hold one value, so about half are right.
@@ -142,18 +140,13 @@ async def demonstrate(
         calls = [_with_another_tool(calls[0], rng)]
     elif kind == "format" and rng.random() >= _SECOND_CALL_SHARE:
         calls = calls[:1]
-
-    def turn(number: int, result: str) -> Message | str:
-        if number < len(calls):
-            name, arguments = calls[number]
-            return calling(name, **arguments)
-        if kind == "correct":
-            return reference["answer"]
-        if result.startswith("Error"):
-            return MISSING
-        return DONE if calls[-1][0] in CHANGING else _random_value(result, rng)
-
-    return await play(environment, task, turn)
+    for name, arguments in calls:
+        result = yield calling(name, **arguments)
+    if kind == "correct":
+        return reference["answer"]
+    if result.startswith("Error"):
+        return MISSING
+    return DONE if name in CHANGING else _random_value(result, rng)
 
 
 def _with_another_tool(call: Call, rng: random.Random) -> Call:

@@ -33,11 +33,11 @@ from grpo_jax.data.records import require_records
 from grpo_jax.data.splits import split_tasks, warn_left_out
 from grpo_jax.tasks.sql import files
 from grpo_jax.tasks.sql.files import SqlQuestion, write_sample_database
-from grpo_jax.tasks.suite import DemonstrationKind, Suite, data_path, play, split_sizes
+from grpo_jax.tasks.suite import DemonstrationKind, Script, Suite, data_path, scripted, split_sizes
 from grpo_jax.testing import calling
 from grpo_jax.tools.functions import ToolError
 from grpo_jax.tools.sql import DONE, QueryResult, SqlDatabase, SqlEnvironment, quoted, shows_columns
-from grpo_jax.types import Environment, InputError, Message, Task, ToolCall, Trajectory, Verdict
+from grpo_jax.types import InputError, Message, Task, ToolCall, Trajectory, Verdict
 
 MAX_ROWS = 100_000  # That are compared.
 
@@ -108,7 +108,7 @@ def build(config: ConfigDict) -> Suite:
     return Suite(
         environment=environment,
         verify=verify_by_novelty,
-        demonstrate=functools.partial(demonstrate, environment, databases),
+        demonstrate=scripted(environment, functools.partial(_script, databases)),
         **vars(splits),
     )
 
@@ -224,14 +224,10 @@ def _overlap(one: Set[Any], other: Set[Any]) -> float:
     return len(one & other) / len(one | other)
 
 
-async def demonstrate(
-    environment: Environment,
-    databases: Mapping[str, SqlDatabase],
-    task: Task,
-    kind: DemonstrationKind,
-    seed: int,
-) -> Trajectory:
-    """Returns an episode written by rule, with real tool results.
+def _script(
+    databases: Mapping[str, SqlDatabase], task: Task, kind: DemonstrationKind, seed: int
+) -> Script:
+    """Writes an episode that runs one query.
 
     A "correct" one runs the reference query, after looking up its tables if the prompt does not
     show their columns. A "format" one puts a random column first, and a quarter use a wrong table.
@@ -246,14 +242,14 @@ async def demonstrate(
     elif kind == "format":
         sql = _with_random_column(sql, reads, database, rng)
 
-    turns: list[Message | str] = [calling("query", sql=sql), DONE]
     if tables and not shows_columns(database):
         calls = (
             ToolCall(f"call_{i}", "schema", json.dumps({"table": table}))
             for i, table in enumerate(tables)
         )
-        turns.insert(0, Message("assistant", tool_calls=tuple(calls)))
-    return await play(environment, task, lambda turn, _: turns[turn])
+        yield Message("assistant", tool_calls=tuple(calls))
+    yield calling("query", sql=sql)
+    return DONE
 
 
 def _with_random_column(
