@@ -10,7 +10,6 @@ from grpo_jax.types import InputError
 
 MASK = "***"
 
-_SURROGATE = re.compile(r"[\ud800-\udfff]")
 _URL = re.compile(
     r"""
     # A password that was not escaped may hold a space or a quote. Digits there are a port.
@@ -57,7 +56,7 @@ def replace_surrogates(text: str) -> str:
 
 def has_surrogates(text: str) -> bool:
     """Returns whether `replace_surrogates` would change `text`."""
-    return bool(_SURROGATE.search(text))
+    return replace_surrogates(text) != text
 
 
 def masked(text: str) -> str:

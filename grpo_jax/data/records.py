@@ -32,6 +32,8 @@ import pydantic
 from grpo_jax.text import has_surrogates
 from grpo_jax.types import InputError, os_errors_as
 
+TEXT_ENDINGS = (".json", ".jsonl", ".csv", ".tsv")
+
 _SPACE = re.compile(r"\s*")
 
 _ONE_COLUMN = "\x1f"  # A delimiter that no text has: without a second column, commas are text.
@@ -152,6 +154,12 @@ def read_bytes(file: Path) -> bytes:
     """Returns a file's content, or raises `InputError` with the cause."""
     with os_errors_as(f"Cannot read {file}"):
         return file.read_bytes()
+
+
+def write_json_lines(file: Path, rows: Iterable[object]) -> None:
+    """Writes rows, such as a suite's made-up sample, and makes the file's folder if need be."""
+    file.parent.mkdir(parents=True, exist_ok=True)
+    file.write_text("".join(json.dumps(row) + "\n" for row in rows))
 
 
 def decode(name: str, content: bytes) -> str:

@@ -167,7 +167,7 @@ def split_tasks(
             # Where few tasks are untrained, the test must leave some for validation.
             spare = _MIN_SIZES["validation"] if trained and name == "test" else 0
             spare = 0 if dealt["validation"] else spare
-            groups = _untrained_groups(dealt["train"], ties, trained, seed)
+            groups = _untrained_groups(dealt["train"], trained, seed)
             dealt[name], dealt["train"] = _hold_out(dealt["train"], groups, count, spare)
     _remove_overlap(dealt)
     dealt = {name: arrange(found) for name, found in dealt.items()}
@@ -232,14 +232,9 @@ def tied_sets(members: Iterable[tuple[Hashable, Iterable[Hashable]]]) -> Disjoin
     return tied
 
 
-def _untrained_groups(
-    tasks: Sequence[Task],
-    ties: Callable[[Task], Iterable[Hashable]],
-    trained: Collection[str],
-    seed: int,
-) -> list[set[str]]:
+def _untrained_groups(tasks: Sequence[Task], trained: Collection[str], seed: int) -> list[set[str]]:
     """Returns the groups of tied tasks that may be held out, as ids, in the order to take them."""
-    tied = tied_sets((task.id, ties(task)) for task in tasks)
+    tied = tied_sets((task.id, task.ties) for task in tasks)
     groups = [
         ids
         for ids in tied.subsets()

@@ -21,7 +21,7 @@ from ml_collections import ConfigDict
 
 from grpo_jax import seeds
 from grpo_jax.clients.endpoint import Refusals
-from grpo_jax.data.records import read_checked
+from grpo_jax.data.records import TEXT_ENDINGS, read_checked
 from grpo_jax.data.splits import split_tasks
 from grpo_jax.models.call_syntax import last_json
 from grpo_jax.reporting import intervals
@@ -48,7 +48,6 @@ from grpo_jax.types import (
 
 _FILE = "art_e_questions.jsonl"
 _MAIL_BESIDE = ("maildir", "*.tar*", "*.tgz", "*.zip", "*.mbox", "emails.csv")
-_ENDINGS = (".json", ".jsonl", ".csv", ".tsv")
 
 _Text = Annotated[str, pydantic.StringConstraints(strip_whitespace=True, min_length=1)]
 
@@ -130,7 +129,7 @@ def load_questions(path: str, cache_dir: str) -> tuple[MailIndex, list[Task]]:
     """
     file = Path(path).expanduser()
     file = file / _FILE if file.is_dir() else file
-    if not (path and file.is_file() and file.suffix.lower() in _ENDINGS):
+    if not (path and file.is_file() and file.suffix.lower() in TEXT_ENDINGS):
         raise InputError(
             f"There are no ART-E questions at {path!r}. Give a folder that holds {_FILE} and "
             "the mail, or a file of questions with the mail beside it."

@@ -5,7 +5,6 @@ file whose name starts with train, validation or test gives that split.
 """
 
 import itertools
-import json
 import logging
 import math
 import operator
@@ -20,14 +19,13 @@ from pathlib import Path
 from ml_collections import ConfigDict
 
 from grpo_jax import seeds
-from grpo_jax.data.records import read_records, require_records
+from grpo_jax.data.records import TEXT_ENDINGS, read_records, require_records, write_json_lines
 from grpo_jax.data.splits import split_tasks
 from grpo_jax.tasks.suite import DemonstrationKind, Script, Suite, data_path, scripted, split_sizes
 from grpo_jax.testing import calling
 from grpo_jax.tools.python import PythonEnvironment, build_sandbox
 from grpo_jax.types import InputError, Task, Trajectory, Verdict
 
-_ENDINGS = (".jsonl", ".json", ".csv", ".tsv")
 _SPLITS = ("train", "validation", "test")
 _NUMBER = re.compile(r"-?(\d{1,30}|\d{1,3}(,\d{3}){1,9})?(\.\d{1,30})?")
 
@@ -111,8 +109,8 @@ def _count_operations(task: Task) -> float:
 def _load_problems(path: str) -> list[tuple[Task, str]]:
     found = Path(path)
     files = [found] if found.is_file() else sorted(found.glob("*"))
-    if not (files := [file for file in files if file.suffix.lower() in _ENDINGS]):
-        raise InputError(f"{path} holds no file of problems ({', '.join(_ENDINGS)}).")
+    if not (files := [file for file in files if file.suffix.lower() in TEXT_ENDINGS]):
+        raise InputError(f"{path} holds no file of problems ({', '.join(TEXT_ENDINGS)}).")
     return require_records((problem for file in files for problem in _read(file)), files)
 
 
@@ -185,11 +183,11 @@ def _program(steps: Sequence[Sequence[str]]) -> list[str]:
 
 def write_sample_problems(folder: Path, seed: int) -> None:
     """Writes made-up problems of one step, which a tiny model can learn from scratch."""
-    lines = []
+    rows = []
     for (wording, sign, work), a, b in itertools.product(
         _SAMPLE_PROBLEMS, range(10, 60), range(2, 10)
     ):
         solution = f"<<{a}{sign}{b}={work(a, b)}>>\n#### {work(a, b)}"
-        lines.append(json.dumps({"question": wording.format(a, b), "answer": solution}))
-    random.Random(seed).shuffle(lines)
-    (folder / "problems.jsonl").write_text("\n".join(lines))
+        rows.append({"question": wording.format(a, b), "answer": solution})
+    random.Random(seed).shuffle(rows)
+    write_json_lines(folder / "problems.jsonl", rows)

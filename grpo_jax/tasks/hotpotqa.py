@@ -5,7 +5,6 @@ Both the original layout and Hugging Face's are read.
 
 import html
 import itertools
-import json
 import random
 import unicodedata
 from collections.abc import Iterator, Sequence
@@ -18,7 +17,7 @@ from ml_collections import ConfigDict
 
 from grpo_jax import seeds
 from grpo_jax.data.cache import built_once, fingerprint
-from grpo_jax.data.records import read_checked
+from grpo_jax.data.records import read_checked, write_json_lines
 from grpo_jax.data.splits import json_files, split_by_file
 from grpo_jax.tasks.short_answers import Gold, short_answer_suite
 from grpo_jax.tasks.suite import Suite, cache_dir, data_path, split_sizes
@@ -136,6 +135,5 @@ def write_sample_questions(folder: str | Path, seed: int) -> None:
                 (author, [f"{author} was born in {towns[author]}."]),
             ],
         }
-        rows.append(json.dumps(row))
-    Path(folder).mkdir(parents=True, exist_ok=True)
-    (Path(folder) / "questions.jsonl").write_text("\n".join(rows) + "\n")
+        rows.append(row)
+    write_json_lines(Path(folder) / "questions.jsonl", rows)

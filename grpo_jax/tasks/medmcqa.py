@@ -1,6 +1,5 @@
 """MedMCQA (Pal et al. 2022, MIT): questions from medical entrance exams, each with four options."""
 
-import json
 import random
 from collections.abc import Iterator
 from pathlib import Path
@@ -9,7 +8,7 @@ import pydantic
 from ml_collections import ConfigDict
 
 from grpo_jax import seeds
-from grpo_jax.data.records import read_checked
+from grpo_jax.data.records import read_checked, write_json_lines
 from grpo_jax.data.splits import json_files, split_by_file
 from grpo_jax.tasks.short_answers import Gold, short_answer_suite
 from grpo_jax.tasks.suite import Suite, data_path, split_sizes
@@ -58,5 +57,5 @@ def write_sample_exam(folder: str | Path, seed: int) -> None:
         counts = rng.sample(range(2 * days, 2 * days + 4), 4)
         row = {f"op{x}": count for x, count in zip("abcd", counts, strict=True)}
         asked = {"question": f"Two pills a day for {days} days are:", "subject_name": "Dosage"}
-        rows.append(json.dumps(asked | row | {"cop": counts.index(2 * days) + 1}))
-    (Path(folder) / "exam.json").write_text("\n".join(rows) + "\n")
+        rows.append(asked | row | {"cop": counts.index(2 * days) + 1})
+    write_json_lines(Path(folder) / "exam.json", rows)

@@ -8,7 +8,6 @@ import collections
 import contextlib
 import functools
 import html
-import itertools
 import json
 import random
 import re
@@ -22,10 +21,10 @@ from ml_collections import ConfigDict
 
 from grpo_jax import seeds
 from grpo_jax.data.cache import built_once
-from grpo_jax.data.records import read_bytes, read_checked, require_records
+from grpo_jax.data.records import read_bytes, read_checked, require_records, write_json_lines
 from grpo_jax.data.splits import split_tasks
 from grpo_jax.tasks.short_answers import ABOUT, TOPIC, Gold, short_answer_suite, words
-from grpo_jax.tasks.suite import Suite, cache_dir, data_path, split_sizes
+from grpo_jax.tasks.suite import Suite, cache_dir, data_path, in_turns, split_sizes
 from grpo_jax.text import clip
 from grpo_jax.tools.functions import FunctionEnvironment, FunctionTool, ToolError
 from grpo_jax.tools.sql import SqlDatabase
@@ -258,8 +257,7 @@ def _in_runs(tasks: Sequence[Task], length: int, seed: int) -> list[Task]:
         ]
         # A short run would put those after it out of step with the chains.
         streams.append(sorted(rng.sample(runs, len(runs)), key=lambda run: len(run) < length))
-    turns = itertools.zip_longest(*streams, fillvalue=())
-    return [task for turn in turns for run in turn for task in run]
+    return [task for run in in_turns(streams) for task in run]
 
 
 def write_sample_shop(folder: str | Path, seed: int) -> None:
@@ -278,9 +276,8 @@ def write_sample_shop(folder: str | Path, seed: int) -> None:
         rows = (
             row for asin in products for row in _sample_questions(category, asin, products, rng)
         )
-        (place := Path(folder) / split / category).mkdir(parents=True)
+        write_json_lines((place := Path(folder) / split / category) / _QUESTIONS, rows)
         (place / _PRODUCTS).write_text(json.dumps(products))
-        (place / _QUESTIONS).write_text("".join(json.dumps(row) + "\n" for row in rows))
 
 
 def _sample_questions(

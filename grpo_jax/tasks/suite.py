@@ -11,7 +11,7 @@ import tempfile
 from collections.abc import Awaitable, Callable, Generator, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Literal, TypeVar
+from typing import Any, Literal, TypeVar
 
 from ml_collections import ConfigDict
 
@@ -210,6 +210,19 @@ def take(generated: Iterable[_Drawn], count: int, split: str, source: str) -> li
             "Ask for fewer, or give more data."
         )
     return drawn
+
+
+def take_splits(
+    config: ConfigDict, generate: Callable[[Any], Iterable[Task]], source: str
+) -> dict[str, Any]:
+    """Returns a `Suite`'s three splits by name, each taken from `generate(split)`."""
+    return {name: take(generate(name), n, name, source) for name, n in split_sizes(config).items()}
+
+
+def in_turns(streams: Iterable[Iterable[_Drawn]]) -> Iterator[_Drawn]:
+    """Yields an item from each stream in turn until all run out, so that any prefix is balanced."""
+    rounds = itertools.zip_longest(*streams)
+    return (item for items in rounds for item in items if item is not None)
 
 
 def existing(path: str, missing: str, forms: str) -> Path:

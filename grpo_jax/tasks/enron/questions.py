@@ -9,7 +9,6 @@ wordings that training never does.
 
 import random
 import re
-from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from datetime import date
@@ -26,6 +25,7 @@ from grpo_jax.tasks.enron.scoring import (
     MailReference,
     normalise,
 )
+from grpo_jax.tasks.suite import in_turns
 from grpo_jax.text import split_words
 from grpo_jax.types import Task
 
@@ -67,12 +67,7 @@ def generate_questions(
         return distinct(drawn, is_allowed)
 
     places = (training_places if split == "train" else _places)(tools, mailboxes)
-    turns = deque(map(of_family, WORDINGS))
-    while turns:
-        questions = turns.popleft()
-        if question := next(questions, None):
-            turns.append(questions)
-            yield question
+    return in_turns(map(of_family, WORDINGS))
 
 
 def distinct(

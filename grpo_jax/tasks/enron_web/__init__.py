@@ -10,7 +10,6 @@ the web and the wordings. An episode that meets a search outage is scored as a f
 
 import functools
 import itertools
-import json
 import random
 from collections.abc import Iterator
 from datetime import date, timedelta
@@ -20,13 +19,14 @@ from ml_collections import ConfigDict
 
 from grpo_jax import seeds
 from grpo_jax.agents.coordinator import Coordinator
+from grpo_jax.data.records import write_json_lines
 from grpo_jax.data.splits import stream_from
 from grpo_jax.tasks.enron.mailbox import MailTools, parse_result
 from grpo_jax.tasks.enron.questions import Split
 from grpo_jax.tasks.enron_web.team import RENAMED, TeamReference, demonstrate, team, verify
 from grpo_jax.tasks.enron_web.world import FACT_CHARS, NAME_CHARS, MailAndWeb, load_world
 from grpo_jax.tasks.mail_sample import write_sample_maildir
-from grpo_jax.tasks.suite import Suite, cache_dir, data_path, take
+from grpo_jax.tasks.suite import Suite, cache_dir, data_path, take_splits
 from grpo_jax.text import require_unmasked
 from grpo_jax.tools.searxng import SearxNG
 from grpo_jax.tools.web import SearchOutage, WebTools
@@ -65,22 +65,16 @@ def build(config: ConfigDict) -> Suite:
     mail = MailTools(world.mail, max_hits, read_chars, _SUBJECT_CHARS, is_lenient=False)
     environment = team(mail, WebTools(server or world.pages, max_hits, read_chars))
 
-    def draw(split: Split, count: int) -> list[Task]:
-        solvable = _solvable(world.tasks[split], mail, world)
-        return take(solvable, count, split, "The mail with these pages")
-
-    def stream(n: int, stream_seed: int) -> list[Task]:
-        return stream_from(list(_solvable(world.tasks["stream"], mail, world)), n, stream_seed)
+    def solvable(split: Split) -> Iterator[Task]:
+        return _solvable(world.tasks[split], mail, world)
 
     return Suite(
         environment=environment,
-        train=draw("train", data.num_train),
-        validation=draw("validation", data.num_validation),
-        test=draw("test", data.num_test),
         verify=verify,
         demonstrate=functools.partial(demonstrate, environment),
-        stream=stream,
+        stream=lambda n, seed: stream_from(list(solvable("stream")), n, seed),
         agent=Coordinator,
+        **take_splits(config, solvable, "The mail with these pages"),
     )
 
 
@@ -119,6 +113,5 @@ def write_sample_hotpot(folder: str | Path, seed: int) -> None:
         made = f"{title} is a {rng.randint(1950, 2015)} film directed by {rng.choice(_DIRECTORS)}."
         context.append((f"{title} (film)", [made, " It was shot in Norway."]))
     starts = range(0, len(context), _PARAGRAPHS_IN_A_ROW)
-    rows = (json.dumps({"context": context[i : i + _PARAGRAPHS_IN_A_ROW]}) for i in starts)
-    Path(folder).mkdir(parents=True, exist_ok=True)
-    (Path(folder) / "hotpot.jsonl").write_text("\n".join(rows) + "\n")
+    rows = ({"context": context[i : i + _PARAGRAPHS_IN_A_ROW]} for i in starts)
+    write_json_lines(Path(folder) / "hotpot.jsonl", rows)

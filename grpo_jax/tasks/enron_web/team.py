@@ -45,6 +45,7 @@ _DAY = r"[A-Z][a-z]+ \d\d?, \d{4}|\d\d? [A-Z][a-z]+ \d{4}"
 _NAME = r"[A-Z][\w'-]+(?: [A-Z]\.)?(?: [A-Z][\w'-]+){1,2}"
 _LAST_OF_ITS_LIST = r"(?![\w'-]|,? [A-Z&]|,? and [A-Z])"
 _IS_A = r"[^.]*?\b(?:is|was) an? "  # Within the first sentence, so that the title is its subject.
+_IS_A_FILM = rf"{_IS_A}[^.]*?\bfilm\b"
 
 Source = Literal["mail", "web", "both", "none"]
 
@@ -107,9 +108,7 @@ WORDINGS = {
 # Where a paragraph's text has each family's answer. That of the others is in a mail's header.
 IN_TEXT = {
     "birth": re.compile(rf"[^()]*\([^()]*\bborn ({_DAY})\)"),
-    "director": re.compile(
-        rf"{_IS_A}[^.]*?\bfilm\b[^.]*? directed by ({_NAME}){_LAST_OF_ITS_LIST}"
-    ),
+    "director": re.compile(rf"{_IS_A_FILM}[^.]*? directed by ({_NAME}){_LAST_OF_ITS_LIST}"),
     "year": re.compile(rf"{_IS_A}((?:19|20)\d\d) [^.]*?\b(?:film|novel|album|song|game|book)\b"),
 }
 _DATED = ("date", "birth", "year")  # Their answers are compared as dates, and the others' as names.

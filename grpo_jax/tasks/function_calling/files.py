@@ -17,7 +17,7 @@ from typing import Any, Literal
 import jsonschema
 import pydantic
 
-from grpo_jax.data.records import read_records
+from grpo_jax.data.records import read_records, write_json_lines
 from grpo_jax.records import from_data, to_data
 from grpo_jax.tasks.suite import existing
 from grpo_jax.types import InputError, Task, Tool
@@ -203,6 +203,5 @@ def write_sample_cases(folder: Path, seed: int) -> None:
                 ]
                 answer = {"id": id, "ground_truth": calls}
                 files.setdefault(f"possible_answer/{category}.json", []).append(answer)
-    (folder / "possible_answer").mkdir()
     for name, records in files.items():
-        (folder / name).write_text("".join(json.dumps(record) + "\n" for record in records))
+        write_json_lines(folder / name, records)

@@ -27,8 +27,8 @@ from grpo_jax.tasks.incidents.desk import (
     normalise,
 )
 from grpo_jax.tasks.incidents.log import load_snapshot, write_sample_log
-from grpo_jax.tasks.incidents.requests import Call, DeskReference, Split, generate_tasks
-from grpo_jax.tasks.suite import DemonstrationKind, Script, Suite, data_path, scripted, take
+from grpo_jax.tasks.incidents.requests import Call, DeskReference, generate_tasks
+from grpo_jax.tasks.suite import DemonstrationKind, Script, Suite, data_path, scripted, take_splits
 from grpo_jax.testing import calling
 from grpo_jax.types import Task, Trajectory, Verdict
 
@@ -48,9 +48,6 @@ def build(config: ConfigDict) -> Suite:
     with data_path(config, "the event log: a CSV file or a zip of one", write_sample_log) as path:
         snapshot = load_snapshot(path, data.states)
 
-    def draw(split: Split, count: int) -> list[Task]:
-        return take(generate_tasks(snapshot, split, seed), count, split, f"The log at {path}")
-
     def stream(n: int, stream_seed: int) -> list[Task]:
         fresh = itertools.islice(generate_tasks(snapshot, "stream", seed, stream_seed), n)
         return stream_from(list(fresh), n, stream_seed)
@@ -58,13 +55,11 @@ def build(config: ConfigDict) -> Suite:
     environment = IncidentEnvironment(snapshot, data.max_rows)
     return Suite(
         environment=environment,
-        train=draw("train", data.num_train),
-        validation=draw("validation", data.num_validation),
-        test=draw("test", data.num_test),
         verify=functools.partial(verify, snapshot),
         demonstrate=scripted(environment, _script),
         stream=stream,
         sessions_are_private=True,
+        **take_splits(config, lambda s: generate_tasks(snapshot, s, seed), f"The log at {path}"),
     )
 
 

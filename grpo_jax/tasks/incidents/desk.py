@@ -6,7 +6,7 @@ Changes go to a copy that is private to the episode. `assign` and `resolve` are 
 import contextlib
 import functools
 import re
-from collections.abc import AsyncIterator, Iterable, Mapping
+from collections.abc import AsyncIterator, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -72,28 +72,22 @@ class Snapshot:
     now: str
     histories: Mapping[str, History]  # By number, newest incident first.
 
-    def number(self, text: str) -> str:
-        """Returns the log's own spelling of an incident's number, or raises `ToolError`."""
-        if normalise(text) not in self._numbers:
-            raise ToolError("no such incident")
-        return self._numbers[normalise(text)]
-
     def value(self, field: str, text: str) -> str:
-        """Returns the log's own spelling of a field's value, or raises `ToolError`."""
+        """Returns the log's own spelling of a value, or raises `ToolError`.
+
+        `field` is one of `FIELDS`, or "incident" for a number.
+        """
         if normalise(text) not in self._values[field]:
             raise ToolError(f"no such {field}")
         return self._values[field][normalise(text)]
-
-    @functools.cached_property
-    def _numbers(self) -> dict[str, str]:
-        return _by_spelling(self.histories)
 
     @functools.cached_property
     def _values(self) -> dict[str, dict[str, str]]:
         events = [event for history in self.histories.values() for event in history]
         values = {field: {MISSING, *(getattr(e, field) for e in events)} for field in FIELDS}
         values["state"].add(RESOLVED)
-        return {field: _by_spelling(sorted(spellings)) for field, spellings in values.items()}
+        values["incident"] = set(self.histories)
+        return {field: {normalise(x): x for x in sorted(values[field])} for field in values}
 
 
 class Desk:
@@ -105,7 +99,7 @@ class Desk:
 
     def history(self, id: str) -> History:
         """Returns an incident's events, with this desk's changes, oldest first."""
-        number = self.snapshot.number(id)
+        number = self.snapshot.value("incident", id)
         return self._changed.get(number) or self.snapshot.histories[number]
 
     def find(self, filters: Mapping[str, str]) -> list[str]:
@@ -143,7 +137,7 @@ class Desk:
         if not history[-1].is_open:
             raise ToolError(f"the incident is already {history[-1].state}")
         event = history[-1]._replace(time=self.snapshot.now, **values)
-        self._changed[self.snapshot.number(id)] = (*history, event)
+        self._changed[self.snapshot.value("incident", id)] = (*history, event)
 
 
 def changes_of(history: History, field: str) -> list[Event]:
@@ -155,10 +149,6 @@ def changes_of(history: History, field: str) -> list[Event]:
 def normalise(text: str) -> str:
     """Returns `text` without case, spaces, or punctuation at its ends."""
     return re.sub(r"\s+", "", text).strip(".,;:!?\"'").casefold()
-
-
-def _by_spelling(values: Iterable[str]) -> dict[str, str]:
-    return {normalise(value): value for value in values}
 
 
 class IncidentEnvironment:

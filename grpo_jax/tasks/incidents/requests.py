@@ -25,6 +25,7 @@ from grpo_jax.tasks.incidents.desk import (
     Snapshot,
     changes_of,
 )
+from grpo_jax.tasks.suite import in_turns
 from grpo_jax.types import Task
 
 WORDINGS = {
@@ -126,8 +127,7 @@ def generate_tasks(snapshot: Snapshot, split: Split, seed: int, order: int = 0) 
 
     families = _Families(snapshot, is_ours, rng)
     streams = [zip(itertools.repeat(name), getattr(families, name)()) for name in WORDINGS]
-    turns = filter(None, itertools.chain.from_iterable(itertools.zip_longest(*streams)))
-    for index, (family, request) in enumerate(turns):
+    for index, (family, request) in enumerate(in_turns(streams)):
         *seen, unseen = WORDINGS[family]
         is_unseen = split != "train" and rng.random() < _UNSEEN_SHARE
         prompt = (unseen if is_unseen else rng.choice(seen)).format(**request.slots)

@@ -141,10 +141,6 @@ def _find_agent(source: str, names: dict[str, Any]) -> Callable[..., Any] | None
     return None
 
 
-def _name_of(function: Callable[..., Any]) -> str:
-    return getattr(function, "__name__", repr(function))
-
-
 def _as_tool(source: str, function: Callable[..., Any]) -> FunctionTool:
     try:
         parameters = inspect.signature(function).parameters
@@ -154,8 +150,8 @@ def _as_tool(source: str, function: Callable[..., Any]) -> FunctionTool:
             raise TypeError("each parameter needs a name")
         return FunctionTool(function, bound=["state"] * ("state" in parameters))
     except Exception as error:
-        cause = str(error).partition("\n")[0]
-        raise InputError(f"{source}: {_name_of(function)} cannot be a tool: {cause}") from None
+        name, cause = getattr(function, "__name__", repr(function)), str(error).partition("\n")[0]
+        raise InputError(f"{source}: {name} cannot be a tool: {cause}") from None
 
 
 class _EpisodeThread:

@@ -9,7 +9,6 @@ files.
 
 import collections
 import contextlib
-import json
 import random
 import re
 import sqlite3
@@ -18,7 +17,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from grpo_jax.data.records import read_records, split_name
+from grpo_jax.data.records import TEXT_ENDINGS, read_records, split_name, write_json_lines
 from grpo_jax.tasks.suite import existing
 from grpo_jax.tools.sql import is_database
 from grpo_jax.types import InputError
@@ -31,7 +30,6 @@ _KEYWORDS = re.compile(
     r"desc|limit|all|count|max|min|sum|avg)\b"
 )
 
-_QUESTION_ENDINGS = (".json", ".jsonl", ".csv", ".tsv")
 _SPIDER_FILES = ("train_spider.json", "train_others.json", "dev.json")
 
 # The values of the sample database.
@@ -107,7 +105,7 @@ def locate(path: str) -> SqlSource:
     is_spider = bool(nested) and (folder / "tables.json").exists()
 
     databases = [file for file in [*files, *nested] if is_database(file)]
-    questions = [file for file in files if file.suffix.lower() in _QUESTION_ENDINGS]
+    questions = [file for file in files if file.suffix.lower() in TEXT_ENDINGS]
     if is_spider:
         questions = [file for file in questions if file.name in _SPIDER_FILES]
     if is_database(given):
@@ -119,7 +117,7 @@ def locate(path: str) -> SqlSource:
     if not databases:
         raise InputError(f"{folder} holds no SQLite file. Put the database beside its questions.")
     if not questions:
-        endings = ", ".join(_QUESTION_ENDINGS)
+        endings = ", ".join(TEXT_ENDINGS)
         raise InputError(f"{folder} holds no questions. Put them in a file ending in {endings}.")
     name, count = collections.Counter(file.stem for file in databases).most_common(1)[0]
     if count > 1:
@@ -200,10 +198,10 @@ def write_sample_database(folder: Path, seed: int) -> None:
         database.execute("CREATE TABLE shop (name TEXT, town TEXT REFERENCES town, staff INTEGER)")
         database.executemany("INSERT INTO town VALUES (?, ?)", towns)
         database.executemany("INSERT INTO shop VALUES (?, ?, ?)", shops)
-    lines = [
-        json.dumps({"question": question.format(name), "sql": sql.format(name)}) + "\n"
+    rows = [
+        {"question": question.format(name), "sql": sql.format(name)}
         for names, templates in ((_SHOPS, _ABOUT_A_SHOP), (_TOWNS, _ABOUT_A_TOWN))
         for name in names
         for question, sql in templates.items()
     ]
-    (folder / "shops.jsonl").write_text("".join(lines))
+    write_json_lines(folder / "shops.jsonl", rows)
