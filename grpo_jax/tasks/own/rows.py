@@ -21,7 +21,7 @@ from pathlib import Path
 from typing import Any
 
 from grpo_jax.clients.openai_wire import read_message
-from grpo_jax.data import huggingface, tfds
+from grpo_jax.data import datasets
 from grpo_jax.data.conversations import read_messages
 from grpo_jax.data.records import Placed, field_names, read_records, split_name
 from grpo_jax.data.splits import text_of
@@ -59,10 +59,9 @@ def read_rows(path: str, columns: str = "", splits: str = "") -> list[Row]:
         field: [".".join(field_names(source.split("."), {})) for source in joined.split("+")]
         for field, joined in _pairs("data.columns", columns).items()
     }
-    is_dataset = tfds.is_dataset(path) or huggingface.is_dataset(path)
-    placed = _records(path, is_dataset, sources, _pairs("data.splits", splits))
+    placed = _records(path, sources, _pairs("data.splits", splits))
     mapped = [(place, _map_columns(place, row, sources), row) for place, row in placed]
-    if is_dataset and mapped:
+    if datasets.is_dataset(path) and mapped:
         if mapped[0][1].keys().isdisjoint(["prompt", "messages"]):
             only = ", ".join(mapped[0][1])
             raise InputError(f"{path} has no column prompt, only {only}. {_HOW_TO_NAME}")
@@ -118,7 +117,7 @@ def _openings(messages: Sequence[Message]) -> list[str]:
 
 
 def _records(
-    path: str, is_dataset: bool, sources: Mapping[str, Sequence[str]], splits: Mapping[str, str]
+    path: str, sources: Mapping[str, Sequence[str]], splits: Mapping[str, str]
 ) -> Iterable[Placed]:
     if asked := sources.get("prompt") or sources.get("messages"):
         header = [source.partition(".")[0] for source in asked]
@@ -126,10 +125,8 @@ def _records(
     else:  # The alias lets either name mark a table's header.
         alias = {"messages": "prompt"}
         read_file = functools.partial(read_records, columns=["prompt"], aliases=alias)
-    if huggingface.is_dataset(path):
-        return huggingface.read_dataset(path, splits, read_file)
-    if is_dataset:
-        return tfds.read_dataset(path, splits)
+    if datasets.is_dataset(path):
+        return datasets.read_dataset(path, splits, read_file)
     if not Path(path).exists() and not Path(path).suffix:
         raise InputError(f"There is no {path}. For a data set on the Hub, write hf:OWNER/NAME.")
     if splits:
@@ -215,7 +212,7 @@ def _reference(fields: Mapping[str, Any]) -> Any:
 
 def _named(value: Any) -> Any:
     """Returns a class label's name, and any other value as it is."""
-    return value.name if isinstance(value, huggingface.Label) else value
+    return value.name if isinstance(value, datasets.Label) else value
 
 
 def _map_columns(
