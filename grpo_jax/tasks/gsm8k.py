@@ -108,7 +108,7 @@ def _count_operations(task: Task) -> float:
 
 def _load_problems(path: str) -> list[tuple[Task, str]]:
     found = Path(path)
-    files = [found] if found.is_file() else sorted(found.glob("*"))
+    files = [found] if found.is_file() else sorted(found.glob("[!.~]*"))
     if not (files := [file for file in files if file.suffix.lower() in TEXT_ENDINGS]):
         raise InputError(f"{path} holds no file of problems ({', '.join(TEXT_ENDINGS)}).")
     return require_records((problem for file in files for problem in _read(file)), files)

@@ -52,6 +52,14 @@ def test_the_files_name_the_splits_and_long_or_unwritten_solutions_are_left_out(
     assert len(suite.train) + len(suite.validation) == 40
 
 
+@pytest.mark.parametrize("name", ["._train.jsonl", "~$train.csv"])
+def test_what_macos_and_excel_leave_in_a_folder_is_passed_over(tmp_path, name):
+    write(tmp_path / "train.jsonl", range(20))
+    clean = suite_of(tmp_path)
+    (tmp_path / name).write_bytes(b"\x00\x05\x16\x07\xb0")
+    assert suite_of(tmp_path).train == clean.train
+
+
 @pytest.mark.parametrize(
     ("answer", "success"),
     [
