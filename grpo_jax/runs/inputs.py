@@ -28,6 +28,7 @@ from grpo_jax.records import from_data, reading, to_data
 from grpo_jax.reporting.trajectories import load_groups
 from grpo_jax.runs.config import CHECKPOINTS, overridden
 from grpo_jax.runs.workdir import Workdir, listing
+from grpo_jax.source_digests import SourceRecord, code_digests
 from grpo_jax.tasks.suite import Suite, build_suite
 from grpo_jax.training.checkpoint import Checkpoints, Progress
 from grpo_jax.training.evaluation import tasks_digest
@@ -50,7 +51,7 @@ class Inputs:
     tasks: Mapping[str, str] = field(default_factory=dict)  # A digest of each split.
     task_files: Mapping[str, str] = field(default_factory=dict)  # Digests, by file name.
     # The code of each plug-in, by its reference or its object's name.
-    plugins: Mapping[str, references.SourceRecord] = field(default_factory=dict)
+    plugins: Mapping[str, SourceRecord] = field(default_factory=dict)
     demonstrations: Mapping[str, str] = field(default_factory=dict)  # `warm_start.path`'s digest.
     start: str = ""  # Identifies the checkpoint that a branch began with.
     inherited: TrainedTasks = NO_TASKS  # What the weights were trained on before this run.
@@ -114,7 +115,7 @@ def of_suite(config: ConfigDict, suite: Suite) -> Inputs:
     """Returns the digests of the suite's tasks, of its task file and of the config's plug-ins."""
     splits = {"train": suite.train, "validation": suite.validation, "test": suite.test}
     source = config.data.task_file if config.data.name == "own" else ""
-    task_files = references.code_digests(Path(source)) if source else {}
+    task_files = code_digests(Path(source)) if source else {}
     named = [config[name] for name in references.SIGNATURES if name != "grpo.stages"]
     plugins = {
         str(text): references.source_of(text)
