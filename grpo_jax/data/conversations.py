@@ -1,7 +1,7 @@
 """Reads a log of conversations with a model, and gives each in the chat completions format.
 
-Messages may be OpenAI's (chat or Responses) or Anthropic's. The file may be any that
-`records.parse_records` reads, and may be gzipped. A record is one of these:
+Its messages may be any that `messages` reads. The file may be any that `records.parse_records`
+reads, and may be gzipped. A record is one of these:
 
 - A conversation: a list of messages, or an object with `messages` and perhaps `system`, `tools`,
   `model`, `user` and `reward`.
@@ -11,15 +11,13 @@ Messages may be OpenAI's (chat or Responses) or Anthropic's. The file may be any
   Without one, a system message begins a new conversation.
 - A line of a memory's export. An episode is a conversation, and any other entry is passed over.
 
-A value may be JSON inside a string, as a database exports it. Thinking is left out, neighbouring
-messages of the assistant become one turn, and a call without an id is given one. A chat completion
-that was cut off gets `"weight": 0`, which is OpenAI's mark of a turn not to learn.
+A value may be JSON inside a string, as a database exports it. A chat completion that was cut off
+gets `"weight": 0`, which is OpenAI's mark of a turn not to learn.
 """
 
 import collections
 import gzip
 import itertools
-import json
 import logging
 import re
 import zlib
@@ -28,10 +26,11 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from grpo_jax.clients import anthropic_wire, openai_wire
+from grpo_jax.clients import openai_wire
 from grpo_jax.data import records
+from grpo_jax.data.messages import chat_messages, chat_tool, is_message, naming_malformed, unpacked
 from grpo_jax.memory.records import digest
-from grpo_jax.records import from_data, parse_json, reading
+from grpo_jax.records import from_data, reading
 from grpo_jax.types import Entry, InputError, Options, Trajectory
 
 Fields = Mapping[str, Any]
@@ -40,16 +39,9 @@ _ALIASES = dict.fromkeys(["conversation", "history", "traj", "trajectory"], "mes
 _REQUESTS = ("request", "request_body", "body", "params", "kwargs")
 _RESPONSES = ("response", "response_body", "completion", "output")
 _CONVERSATION_IDS = ("conversation_id", "conversationid", "session_id", "sessionid", "thread_id")
-_ROLES = {role: role for role in ("system", "user", "assistant", "tool")}
-_ROLES |= {"developer": "system", "function": "tool"}
-_ITEMS = ("function_call", "function_call_output", "reasoning")  # Of Responses. They have no role.
-_TEXTS = ("text", "input_text", "output_text")
-_IMAGES = ("image", "image_url", "input_image")
-_THOUGHTS = (*anthropic_wire.THINKING, "reasoning")
 _EXPORT_FIELDS = frozenset(["partition", "kind", "query", "payload"])
 _EXPORT_VERSION = 2
 _RATED_KINDS, _UNRATED_KINDS = ("success", "failure"), ("unrated", "served")
-_MALFORMED = (LookupError, TypeError, AttributeError)
 
 _log = logging.getLogger(__name__)
 
@@ -60,8 +52,7 @@ class LoggedConversation:
 
     Attributes:
       place: "FILE, line N", for messages to the user.
-      messages: in the chat format. `content` is text, unless it has parts such as images. Each
-        call has an id and its arguments as text, and its result follows its turn if it has one.
+      messages: as `messages.chat_messages` gives them.
       tools: in the chat format. It is empty if the log does not list them.
       reward: from 0 to 1, or None if it was not rated.
       id: the log's own name for it, if there is one.
@@ -84,31 +75,12 @@ def read_conversations(*files: Path) -> list[LoggedConversation]:
     """Returns a log's conversations in the order in which they begin. Raises `InputError`."""
     found = []
     for place, record in (p for file in files for p in _with_messages_gathered(_records(file))):
-        try:
+        with naming_malformed(place):
             if record.keys() >= _EXPORT_FIELDS:
                 found += _exported(place, record)
             else:
                 found.append(_conversation(place, record))
-        except _MALFORMED as error:
-            raise _malformed(place, error) from None
     return records.require_records(_joined(found), files)
-
-
-def read_messages(place: str, said: Any) -> list[dict[str, Any]]:
-    """Returns a list of messages in the form that `LoggedConversation.messages` has."""
-    if not isinstance(said, list) or not all(map(_is_message, said := [*map(_unpacked, said)])):
-        raise InputError(f"{place}: expected a list of messages that each have a role and content.")
-    try:
-        return list(map(dict, _conversation(place, {"messages": said}).messages))
-    except _MALFORMED as error:
-        raise _malformed(place, error) from None
-
-
-def _malformed(place: str, error: Exception) -> InputError:
-    lacking = f" It lacks {error}." if isinstance(error, KeyError) else ""
-    return InputError(
-        f"{place}: a message or tool is in neither OpenAI's nor Anthropic's form.{lacking}"
-    )
 
 
 def _exported(place: str, record: Fields) -> list[LoggedConversation]:
@@ -152,7 +124,7 @@ def _with_messages_gathered(placed: Iterable[records.Placed]) -> list[records.Pl
     events: list[records.Placed] = []
     for place, record in placed:
         message = record["message"] if isinstance(record.get("message"), dict) else record
-        if not _is_message(message):
+        if not is_message(message):
             is_event = "type" in record and not record.keys() & {"messages", "input", *_REQUESTS}
             (events if is_event else gathered).append((place, record))
             continue
@@ -172,10 +144,6 @@ def _with_messages_gathered(placed: Iterable[records.Placed]) -> list[records.Pl
     return gathered
 
 
-def _is_message(value: Any) -> bool:
-    return isinstance(value, dict) and ("role" in value or value.get("type") in _ITEMS)
-
-
 def _is_system(message: Fields) -> bool:
     return message.get("role") in ("system", "developer")
 
@@ -189,35 +157,27 @@ def _first_as_text(record: Fields, names: Iterable[str]) -> str:
     return "" if value is None else str(value)
 
 
-def _unpacked(value: Any) -> Any:
-    """Returns the list or object in a string of JSON, or else the value as it is."""
-    if isinstance(value, str) and value.lstrip().startswith(("[", "{")):
-        return parse_json(value, value)
-    return value
-
-
 def _conversation(place: str, record: Fields) -> LoggedConversation:
-    while isinstance(request := _unpacked(_first(record, _REQUESTS)), dict):
+    while isinstance(request := unpacked(_first(record, _REQUESTS)), dict):
         record = {**{k: v for k, v in record.items() if k not in _REQUESTS}, **request}
-    said = _unpacked(record["messages"]) if "messages" in record else record.get("input")
+    said = unpacked(record["messages"]) if "messages" in record else record.get("input")
     if "messages" not in record and isinstance(said, str):
         said = [{"role": "user", "content": said}]
-    if not isinstance(said, list) or not all(map(_is_message, said)):
+    if not isinstance(said, list) or not all(map(is_message, said)):
         raise InputError(
             f"{place}: expected `messages`, a list of objects that each have a role and a content."
             f" The record has {', '.join(map(repr, record)) or 'no field'}."
         )
     system = _first(record, ("system", "system_prompt", "instructions"))
-    messages = anthropic_wire.chat_messages(system, [])
-    for message in (*said, *_reply(place, _unpacked(_first(record, _RESPONSES)))):
-        messages += _as_chat(place, message)
-    tools = _unpacked(_first(record, ("tools", "functions"))) or ()
-    metadata = _unpacked(record.get("metadata"))
+    reply = _reply(place, unpacked(_first(record, _RESPONSES)))
+    messages = chat_messages(place, [*said, *reply], system)
+    tools = unpacked(_first(record, ("tools", "functions"))) or ()
+    metadata = unpacked(record.get("metadata"))
     about = {**metadata, **record} if isinstance(metadata, dict) else record
     return LoggedConversation(
         place,
-        _with_call_ids(place, _with_turns_joined(messages)),
-        [_chat_tool(tool) for tool in tools],
+        messages,
+        [chat_tool(tool) for tool in tools],
         str(record.get("model") or ""),
         _first_as_text(about, ("user", "user_id")),
         _reward(place, _first(about, ["reward"])),
@@ -230,12 +190,12 @@ def _reply(place: str, response: Any) -> list[Fields]:
     """Returns the messages in a request's response. A request that failed has none."""
     match response:
         case {"body": body}:
-            return _reply(place, _unpacked(body))
+            return _reply(place, unpacked(body))
         case {"choices": [{"message": message, "finish_reason": "length"}, *_]}:
             return [{"role": "assistant"} | message | {"weight": 0}]
         case {"choices": [{"message": message}, *_]}:
             return [{"role": "assistant"} | message]
-        case {"output": list(items)} | list(items) if all(map(_is_message, items)):
+        case {"output": list(items)} | list(items) if all(map(is_message, items)):
             return items
         case {"role": "assistant"}:
             return [response]
@@ -244,109 +204,6 @@ def _reply(place: str, response: Any) -> list[Fields]:
         case None | {"error": _}:
             return []
     raise InputError(f"{place}: the response is not a whole reply of OpenAI's or Anthropic's.")
-
-
-def _as_chat(place: str, message: Fields) -> list[dict[str, Any]]:
-    """Returns a message of any of the formats as chat messages, whose ids may yet be None."""
-    match message.get("type"):
-        case "reasoning":
-            return []
-        case "function_call":
-            call = {"id": message["call_id"], "function": message}
-            message = {"role": "assistant", "tool_calls": [call]}
-        case "function_call_output":
-            result = {"tool_call_id": message["call_id"], "content": message["output"]}
-            message = {"role": "tool"} | result
-    if not (role := _ROLES.get(str(message["role"]).strip().lower())):
-        raise InputError(
-            f"{place}: the role {message['role']!r} is not one of {', '.join(_ROLES)}."
-        )
-    content = message.get("content")
-    if content is not None and not isinstance(content, str) and not _are_parts(content, role):
-        content = json.dumps(content, ensure_ascii=False)  # A result that was logged as data.
-    parts = [
-        {**part, "type": "text"} if part["type"] in _TEXTS else part
-        for part in anthropic_wire.blocks_of(content)
-        if part["type"] not in _THOUGHTS
-    ]
-    chat = anthropic_wire.chat_messages(None, [{"role": role, "content": parts}])
-    if role == "tool":
-        chat[-1]["tool_call_id"] = message.get("tool_call_id")
-    old_style = [{"function": old}] if (old := message.get("function_call")) else []
-    if calls := _unpacked(message.get("tool_calls")) or old_style:
-        chat[-1]["tool_calls"] = list(map(_chat_call, calls))
-    if role == "assistant" and message.get("weight") == 0:
-        chat[-1]["weight"] = 0
-    return chat
-
-
-def _are_parts(content: Any, role: str) -> bool:
-    """Returns whether content is a list of parts. A tool's rows may have a `type` of their own."""
-    if not isinstance(content, list) or not all(isinstance(part, dict) for part in content):
-        return False
-    kinds = [part.get("type") for part in content]
-    return all(kinds) and (role != "tool" or any(kind in (*_TEXTS, *_IMAGES) for kind in kinds))
-
-
-def _chat_call(call: Fields) -> dict[str, Any]:
-    function = call.get("function") or call
-    arguments = function.get("arguments") or function.get("args") or "{}"
-    if isinstance(arguments, dict):  # Arrow gives each call the arguments of all, as None.
-        arguments = {name: value for name, value in arguments.items() if value is not None}
-    text = arguments if isinstance(arguments, str) else json.dumps(arguments, ensure_ascii=False)
-    function = {"name": str(function["name"]), "arguments": text}
-    return {"id": call.get("id"), "type": "function", "function": function}
-
-
-def _chat_tool(tool: Fields) -> dict[str, Any]:
-    if "input_schema" in tool:
-        return anthropic_wire.chat_tool(tool)
-    if (kind := tool.get("type") or "function") != "function":
-        return {"type": kind}
-    function = tool.get("function") or tool
-    named = {"name": str(function["name"]), "description": str(function.get("description") or "")}
-    parameters = _unpacked(function.get("parameters")) or {}
-    return {"type": "function", "function": named | {"parameters": {**parameters}}}
-
-
-def _with_turns_joined(messages: Sequence[dict[str, Any]]) -> list[dict[str, Any]]:
-    joined: list[dict[str, Any]] = []
-    for message in messages:
-        if not (joined and joined[-1]["role"] == message["role"] == "assistant"):
-            joined.append(message)
-            continue
-        turn = joined[-1]
-        both = [content for content in (turn["content"], message["content"]) if content]
-        if all(isinstance(content, str) for content in both):
-            turn["content"] = "\n\n".join(both)
-        else:
-            turn["content"] = [p for content in both for p in anthropic_wire.blocks_of(content)]
-        if "tool_calls" in message:
-            turn["tool_calls"] = turn.get("tool_calls", []) + message["tool_calls"]
-        if "weight" in message:
-            turn["weight"] = message["weight"]
-    return joined
-
-
-def _with_call_ids(place: str, messages: list[dict[str, Any]]) -> list[dict[str, Any]]:
-    """Gives ids to the calls that lack them, and their results in order.
-
-    A result whose call is not there is left out, as at the start of a history that was trimmed.
-    """
-    kept, waiting = [], list[str]()
-    for number, message in enumerate(messages):
-        if message["role"] == "assistant":
-            for i, call in enumerate(calls := message.get("tool_calls", ())):
-                call["id"] = str(call["id"] or f"call_{number}_{i}")
-            waiting = [call["id"] for call in calls]
-        elif message["role"] == "tool":
-            message["tool_call_id"] = id = str(message["tool_call_id"] or next(iter(waiting), ""))
-            if id not in waiting:
-                _log.warning("%s: skipped a tool's result that answers no call.", place)
-                continue
-            waiting.remove(id)
-        kept.append(message)
-    return kept
 
 
 def _reward(place: str, written: Any) -> float | None:
@@ -360,8 +217,8 @@ def _reward(place: str, written: Any) -> float | None:
 
 def _settings(request: Fields) -> Fields:
     settings = {name: request.get(name) for name in ("temperature", "parallel_tool_calls")}
-    settings["thinking"] = _unpacked(request.get("thinking"))
-    choice = _unpacked(request.get("tool_choice"))
+    settings["thinking"] = unpacked(request.get("thinking"))
+    choice = unpacked(request.get("tool_choice"))
     if isinstance(choice, dict) and choice.get("disable_parallel_tool_use"):
         settings["parallel_tool_calls"] = False
     return {name: value for name, value in settings.items() if value not in (None, "")}

@@ -22,7 +22,7 @@ from typing import Any
 
 from grpo_jax.clients.openai_wire import read_message
 from grpo_jax.data import datasets
-from grpo_jax.data.conversations import read_messages
+from grpo_jax.data.messages import read_messages
 from grpo_jax.data.records import Placed, field_names, read_records, split_name
 from grpo_jax.data.splits import text_of
 from grpo_jax.memory.records import digest
