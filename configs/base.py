@@ -66,9 +66,11 @@ def get_config() -> ConfigDict:
     data.worked_example = False
     data.max_hits = 3  # The number of results that a search shows.
     data.read_chars = 240  # The number of characters that reading a mail shows.
-    # For "enron": the share of training tasks that ask in free words what a mail says. Above 0,
-    # `read` also takes words, and shows the passage that fits them, here and under "art_e".
+    # For "enron": the share of training tasks that ask in free words what a mail says.
     data.free_questions = 0.0
+    # Whether the mail's `read` also takes words, and shows the passage that fits them. Free
+    # questions need that, so None turns it on if `free_questions` is above 0.
+    data.read_passages = placeholder(bool)
     data.max_rows = 5  # The number of rows that an SQL query shows.
     data.result_chars = 600  # The number of characters that a result of your own tools shows.
     data.tool_seconds = 10.0  # The time limit of a query, a search or a call to your own tool.

@@ -26,7 +26,7 @@ from grpo_jax.data.splits import split_tasks
 from grpo_jax.models.call_syntax import last_json
 from grpo_jax.reporting import intervals
 from grpo_jax.stages.ruler import as_evidence
-from grpo_jax.tasks.enron import files, load_index
+from grpo_jax.tasks.enron import files, load_index, reads_passages
 from grpo_jax.tasks.enron.free_questions import MIN_F1, script
 from grpo_jax.tasks.enron.mailbox import Mail, MailIndex, MailQuery, MailTools, parse_result
 from grpo_jax.tasks.enron.parsing import MESSAGE_ID, identity_of, parse_mail
@@ -119,7 +119,7 @@ def build_mail_questions(config: ConfigDict) -> Suite:
 
 def _tools(config: ConfigDict, index: MailIndex) -> MailTools:
     data = config.data
-    return MailTools(index, data.max_hits, data.read_chars, finds_passages=data.free_questions > 0)
+    return MailTools(index, data.max_hits, data.read_chars, finds_passages=reads_passages(config))
 
 
 def load_questions(path: str, cache_dir: str) -> tuple[MailIndex, list[Task]]:

@@ -5,12 +5,14 @@ from dataclasses import replace
 
 import pytest
 
+from grpo_jax.runs.config import load_config
 from grpo_jax.tasks.enron import enron_suite
 from grpo_jax.tasks.enron.free_questions import FAMILY, _draw, _gaps
 from grpo_jax.tasks.enron.mailbox import Mail, Person
 from grpo_jax.tasks.enron.passages import from_best_passage, keyword_f1
 from grpo_jax.tasks.mail_sample import write_sample_maildir
-from grpo_jax.types import ToolCall
+from grpo_jax.tasks.suite import build_suite
+from grpo_jax.types import InputError, ToolCall
 
 FILLER = "Nothing else has changed since we last spoke. " * 12
 
@@ -21,7 +23,12 @@ def build(tmp_path_factory):
     write_sample_maildir(folder, seed=0)
     sizes = {"train": 48, "validation": 16, "test": 24}
     return lambda share: enron_suite(
-        str(folder), cache_dir=cache_dir, seed=0, sizes=sizes, free_share=share
+        str(folder),
+        cache_dir=cache_dir,
+        seed=0,
+        sizes=sizes,
+        free_share=share,
+        finds_passages=share > 0,
     )
 
 
@@ -57,9 +64,24 @@ def test_a_demonstration_searches_reads_and_cites(suite):
         assert not suite.verify(task, replace(shown, status="truncated")).success
 
 
-@pytest.mark.parametrize(("share", "takes_words"), [(0.0, False), (0.25, True)])
-def test_read_takes_words_only_with_free_questions(build, share, takes_words):
-    suite = build(share)
+def configured(cache_dir, share, read_passages):
+    settings = {"data.free_questions": share, "data.read_passages": read_passages}
+    return build_suite(load_config("enron:smoke", settings | {"system.cache_dir": cache_dir}))
+
+
+def test_free_questions_without_passages_are_refused(tmp_path):
+    with pytest.raises(InputError, match=r"need data\.read_passages"):
+        configured(tmp_path, 0.25, False)
+
+
+@pytest.mark.parametrize(
+    ("share", "read_passages", "takes_words"),
+    [(0.0, None, False), (0.25, None, True), (0.0, True, True)],
+)
+def test_read_takes_words_with_free_questions_or_on_request(
+    tmp_path, share, read_passages, takes_words
+):
+    suite = configured(tmp_path, share, read_passages)
 
     async def read():
         async with suite.environment.open(suite.train[0].blind()) as session:

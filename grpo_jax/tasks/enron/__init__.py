@@ -75,7 +75,14 @@ def build(config: ConfigDict) -> Suite:
             max_hits=data.max_hits,
             read_chars=data.read_chars,
             free_share=data.free_questions,
+            finds_passages=reads_passages(config),
         )
+
+
+def reads_passages(config: ConfigDict) -> bool:
+    """Returns `data.read_passages`, which by default is on only for free questions."""
+    data = config.data
+    return data.free_questions > 0 if data.read_passages is None else data.read_passages
 
 
 def enron_suite(
@@ -87,14 +94,18 @@ def enron_suite(
     max_hits: int = MailTools.max_hits,
     read_chars: int = MailTools.read_chars,
     free_share: float = 0.0,
+    finds_passages: bool = False,
 ) -> Suite:
     """Returns questions about the mail at `path`: a folder, an archive or one file.
 
     `sizes` gives the number of questions for "train", "validation" and "test". Of the training
-    questions, `free_share` are `free_questions`, or as many as the mail yields.
+    questions, `free_share` are `free_questions`, or as many as the mail yields. They need
+    `finds_passages`, with which `read` also takes words.
     """
+    if free_share and not finds_passages:
+        raise InputError("Free questions need data.read_passages. Set it, or free_questions=0.")
     index, mailboxes = _load_splits(path, cache_dir, seed)
-    tools = MailTools(index, max_hits, read_chars, finds_passages=free_share > 0)
+    tools = MailTools(index, max_hits, read_chars, finds_passages=finds_passages)
 
     def draw(
         split: Split, count: int, seed: int, is_allowed: Callable[[MailQuestion], bool]
