@@ -126,13 +126,20 @@ def read_checked(file: Path, kind: type[_Row]) -> Iterator[_Row]:
     is_table = file.suffix.lower() in (".csv", ".tsv")
     columns = [name for name, field in kind.model_fields.items() if field.is_required()]
     for place, record in read_records(file, columns if is_table else ()):
-        try:
-            yield kind.model_validate(record)
-        except pydantic.ValidationError as invalid:
-            first = invalid.errors()[0]
-            raise InputError(
-                ": ".join([place, *map(str, first["loc"][:1]), first["msg"]])
-            ) from None
+        yield checked(kind, place, record)
+
+
+def checked(kind: type[_Row], place: str, record: Mapping[str, Any], depth: int = 1) -> _Row:
+    """Returns a record as the model `kind`, or raises `InputError` for its first fault.
+
+    The message gives the path to that field, cut to `depth` parts.
+    """
+    try:
+        return kind.model_validate(record)
+    except pydantic.ValidationError as invalid:
+        first = invalid.errors()[0]
+        field = ".".join(map(str, first["loc"][:depth]))
+        raise InputError(f"{place}: {field}: {first['msg']}.") from None
 
 
 def require_records(records: Iterable[_Item], files: Iterable[Path]) -> list[_Item]:

@@ -102,15 +102,10 @@ def _write_mailbox(file: Path, mails: Iterable[Mail]) -> Mailbox:
         for mail in mails:
             record = json.dumps(records.to_data(mail))
             database.execute("INSERT INTO mail VALUES (?, ?, ?)", (mail.id, mail.date, record))
+            people = _listed([mail.sender]), _listed(mail.recipients)
             database.execute(
                 "INSERT INTO terms (rowid, subject, body, sender, recipients) VALUES (?,?,?,?,?)",
-                (
-                    mail.id,
-                    mail.subject,
-                    mail.body,
-                    _listed([mail.sender]),
-                    _listed(mail.recipients),
-                ),
+                (mail.id, mail.subject, mail.body, *people),
             )
             size += 1
             links.update((person.name, mail.sender.address) for person in mail.recipients)

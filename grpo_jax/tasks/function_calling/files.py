@@ -10,14 +10,14 @@ import itertools
 import json
 import random
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, Literal
 
 import jsonschema
 import pydantic
 
-from grpo_jax.data.records import read_records, write_json_lines
+from grpo_jax.data.records import checked, read_records, write_json_lines
 from grpo_jax.records import from_data, to_data
 from grpo_jax.tasks.suite import existing
 from grpo_jax.types import InputError, Task, Tool
@@ -27,6 +27,7 @@ _ANSWERS = "possible_answer"
 _OTHER_KINDS = ("multi_turn", "memory", "web_search", "format_sensitivity", "java", "_relevance")
 _JSON_TYPES = {"dict": "object", "float": "number", "tuple": "array"}
 _NO_CALL_FITS = "irrelevance"
+_DEPTH = 4  # Of the deepest field that is checked, as in question.0.0.role.
 
 Expected = dict[str, dict[str, list[Any]]]  # {tool: {parameter: the values that pass}}
 
@@ -89,17 +90,17 @@ def read_cases(files: Sequence[Path]) -> Iterator[Task]:
         answers: dict[str, dict[str, Any]] = {}
         if (answer_file := file.parent / _ANSWERS / file.name).exists():
             for place, record in read_records(answer_file):
-                answer = _checked(_Answer, place, record)
+                answer = checked(_Answer, place, record, _DEPTH)
                 if answers.setdefault(answer.id, record) is not record:
                     raise InputError(f"{place}: {answer.id!r} already has an answer.")
         for place, record in read_records(file):
-            question = _checked(_Question, place, record)
+            question = checked(_Question, place, record, _DEPTH)
             if question.id in places:
                 raise InputError(f"{place}: {places[question.id]} has the id {question.id!r} too.")
             places[question.id] = place
             record = answers.get(question.id, record)
             if "ground_truth" in record:
-                expected = _checked(_Answer, place, record).ground_truth
+                expected = checked(_Answer, place, record, _DEPTH).ground_truth
             elif _NO_CALL_FITS in file.name:
                 expected = []
             else:
@@ -120,14 +121,6 @@ def tools_of(task: Task) -> dict[str, Tool]:
     """Returns the tools that `declare` put in a task's context, by name."""
     tools = (from_data(Tool, tool) for tool in json.loads(task.context["tools"]))
     return {tool.name: tool for tool in tools}
-
-
-def _checked(kind: type[pydantic.BaseModel], place: str, record: Mapping[str, Any]) -> Any:
-    try:
-        return kind.model_validate(record)
-    except pydantic.ValidationError as invalid:
-        first = invalid.errors()[0]
-        raise InputError(f"{place}: {'.'.join(map(str, first['loc']))}: {first['msg']}.") from None
 
 
 def _task(place: str, category: str, question: _Question, expected: Sequence[Expected]) -> Task:

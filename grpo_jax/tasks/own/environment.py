@@ -23,6 +23,7 @@ from typing import TYPE_CHECKING, Any
 import pydantic
 
 from grpo_jax.agents.tool_loop import ToolLoop
+from grpo_jax.data.records import checked
 from grpo_jax.references import load_module
 from grpo_jax.tasks.own.rewards import Scoring, read_scoring
 from grpo_jax.tasks.own.scoring import LOST_STATE
@@ -108,11 +109,7 @@ def read_module(source: str, names: dict[str, Any]) -> OwnModule:
     """Checks the `names` that the task file `source` defines, before any work is done."""
     if agent := _find_agent(source, names):  # It brings its own prompt and tools, in any form.
         names = {**names, "SYSTEM_PROMPT": "", "TOOLS": []}
-    try:
-        given = _Names.model_validate(names)
-    except pydantic.ValidationError as invalid:
-        first = invalid.errors()[0]
-        raise InputError(f"{source}: {first['loc'][0]}: {first['msg']}.") from None
+    given = checked(_Names, source, names)
     for name in _Names.model_fields.keys() - names.keys():
         if name.isupper() and isinstance(names.get(name.lower()), str | list | tuple):
             _log.warning("%s: %s is not read. Did you mean %s?", source, name.lower(), name)

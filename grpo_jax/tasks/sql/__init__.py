@@ -99,10 +99,9 @@ def build(config: ConfigDict) -> Suite:
     def verify_by_novelty(task: Task, episode: Trajectory) -> Verdict:
         """Verifies an episode, and also measures success on queries that training never had."""
         verdict = verify(databases, task, episode)
-        is_new = _query_of(task) not in trained
-        return replace(
-            verdict, measures={"success_on_new_queries": verdict.success} if is_new else {}
-        )
+        if _query_of(task) in trained:
+            return verdict
+        return replace(verdict, measures={"success_on_new_queries": verdict.success})
 
     environment = SqlEnvironment(databases, data.max_rows)
     return Suite(
