@@ -143,6 +143,21 @@ def test_a_settled_policy_rests_between_trainings(store, monkeypatch, background
     assert lookups.trainings == trainings
 
 
+@pytest.mark.parametrize(("rest", "sketched"), [(3600, 30), (0, 34)])
+def test_a_resting_policy_gets_no_more_sketches_than_are_kept(store, monkeypatch, rest, sketched):
+    for name, value in {"_KEPT": 15, "_SETTLED_AFTER": 1, "_REST_SECONDS": rest}.items():
+        monkeypatch.setattr(pool, name, value)
+    monkeypatch.setattr(pool, "fit_lookups", lambda *_: None)
+    written = []
+    monkeypatch.setattr(store.sketches, "put", lambda _, id, *__, **___: written.append(id))
+    lookups = Lookups(store, background=True)
+    for n in range(20, 54):
+        Customer(n).teach(lookups)
+        lookups.wait()
+    lookups.close()
+    assert len(set(written)) == sketched
+
+
 def test_another_tenant_prompt_or_set_of_replayable_tools_has_learned_nothing(lookups):
     staff = Customer(50)
     staff.messages[0] = Message("system", "Only staff may read orders.")

@@ -24,7 +24,7 @@ _MAX_RETRIES = 2  # How often the same request gets the same look-up again.
 _MAX_HISTORY = 512
 _MAX_CARRIED = 1024  # Digests of each kind, since a caller may use one conversation id for ever.
 _SETS = ("served", "made", "repeated", "planned", "withheld")
-_PLAIN = ("scope", "in_a_row", "retries", "is_audited", "has_ignored")
+_PLAIN = ("scope", "in_a_row", "retries", "is_audited", "has_ignored", "is_sketched")
 
 Code = Literal["look_up", "audit", "too_little_learned", "no_useful_read", "waste_budget"]
 
@@ -68,6 +68,7 @@ class OpenConversation:
       retries: how often that request has been served again.
       withheld: digests of the calls that an audit has withheld.
       has_ignored: whether the model has made none of those, or None until it has had a turn.
+      is_sketched: whether look-ups learn from it, or None until the model has had a turn.
       entries: the ids of the entries that it is stored as.
     """
 
@@ -83,6 +84,7 @@ class OpenConversation:
     is_audited: bool | None = None
     withheld: frozenset[str] = frozenset()
     has_ignored: bool | None = None
+    is_sketched: bool | None = None
     entries: frozenset[str] = frozenset()
 
     def to_json(self) -> dict[str, Any]:

@@ -21,11 +21,11 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from grpo_jax import seeds
+from grpo_jax.memory.recent import Recent
 from grpo_jax.memory.records import digest
 from grpo_jax.memory.store import Store
 from grpo_jax.reuse import AUDIT_RATE, WASTE_BUDGET, priority
 from grpo_jax.reuse.episodes import partition_key
-from grpo_jax.reuse.handover import Recent
 from grpo_jax.reuse.lookups import values
 from grpo_jax.reuse.lookups.conversation import Lookup, OpenConversation
 from grpo_jax.reuse.lookups.policy import LookupPolicy, fit_lookups
@@ -68,7 +68,8 @@ class _Partition:
     Attributes:
       newest, conversations, turns: the number of the last sketch at the last training, and how many
         sketches and model turns it had.
-      new_turns, new_audits: the model's turns, and the audits, since then.
+      new_conversations, new_turns, new_audits: how many there have been since then. Only the
+        model's turns count.
       number, trainings: the saved policy's number, and the store's count, when last read.
       draws: how many conversations have been considered for an audit.
       audits: the latest of those that were audited.
@@ -80,6 +81,7 @@ class _Partition:
     newest: int = 0
     conversations: int = 0
     turns: int = 0
+    new_conversations: int = 0
     new_turns: int = 0
     new_audits: int = 0
     number: int = 0
@@ -91,15 +93,9 @@ class _Partition:
 
     def note_policy(self) -> None:
         """Starts the counts afresh for a policy that has just been trained or loaded."""
-        self.new_audits, self.audits = 0, self.audits[-1:]
+        self.new_conversations, self.new_audits, self.audits = 0, 0, self.audits[-1:]
         self.full_policies += self.conversations >= _KEPT
         self.updated = time.monotonic()
-
-    @property
-    def is_resting(self) -> bool:
-        """Returns whether the policy is too new for growth to replace it."""
-        settled = min(self.full_policies / _SETTLED_AFTER, 1)
-        return time.monotonic() - self.updated < settled * _REST_SECONDS
 
     @property
     def failed_audits(self) -> int:
@@ -192,6 +188,12 @@ class Lookups:
             state.note_reply(request, reply)
             state.entries |= set(entries)
             history, shared.new_turns = state.history, shared.new_turns + 1
+            if state.is_sketched is None:
+                shared.new_conversations += 1
+                # While a policy rests, further sketches would only push out others unread.
+                state.is_sketched = shared.new_conversations <= 2 * _KEPT or not self._rests(shared)
+        if not (state.is_sketched or state.is_audited):
+            return
         replied = time.time()
 
         def write() -> None:
@@ -329,8 +331,17 @@ class Lookups:
         turns = max(partition.new_turns, new.turns)
         has_grown = turns >= max(_GROWTH * partition.turns, _MIN_NEW_TURNS)
         has_grown |= new.conversations > _GROWTH * partition.conversations
-        rests = self._worker is not None and partition.is_resting  # A stream stays reproducible.
-        return (has_grown and not rests) or partition.failed_audits >= _FAILED_AUDITS
+        return (
+            has_grown and not self._rests(partition)
+        ) or partition.failed_audits >= _FAILED_AUDITS
+
+    def _rests(self, partition: _Partition) -> bool:
+        """Returns whether the policy is too new for growth to replace it.
+
+        Without a background thread it never is, so that a stream stays reproducible.
+        """
+        seconds = min(partition.full_policies / _SETTLED_AFTER, 1) * _REST_SECONDS
+        return self._worker is not None and time.monotonic() - partition.updated < seconds
 
     def _train(self, scope: str, partition: _Partition) -> None:
         erasures, partition.new_turns = self._store.erasures, 0
