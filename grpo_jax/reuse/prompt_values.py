@@ -238,14 +238,14 @@ def _rewrite(message: Message, change: Callable[[Any], Any]) -> Message:
 
 def _in_json(text: str, change: Callable[[Any], Any]) -> str:
     """Changes each leaf if the text is JSON, so that it stays JSON."""
-
-    def changed(data: Any) -> Any:
-        if isinstance(data, dict):
-            return {change(key): changed(value) for key, value in data.items()}
-        return list(map(changed, data)) if isinstance(data, list) else change(data)
-
     try:
-        new = changed(data := json.loads(text))
+        new = _in_data(data := json.loads(text), change)
     except (ValueError, RecursionError):
         return change(text)
     return text if new == data else json.dumps(new, ensure_ascii=False)
+
+
+def _in_data(data: Any, change: Callable[[Any], Any]) -> Any:
+    if isinstance(data, dict):
+        return {change(key): _in_data(value, change) for key, value in data.items()}
+    return [_in_data(item, change) for item in data] if isinstance(data, list) else change(data)

@@ -50,7 +50,7 @@ _GRACE_SECONDS = 20
 _KEEP_ALIVE_SECONDS = 75  # Longer than clients keep a connection, so none is closed under one.
 _SWITCH_SECONDS = 0.0005  # At Python's 5 ms, each step of a request would wait behind training.
 _M_ARENA_MAX = -8  # From malloc.h.
-_YOUNG_OBJECTS = 20_000  # At Python's 700, every request's objects would be searched for cycles.
+_YOUNG_OBJECTS = 4000  # A search of so many for cycles takes about 5 ms.
 _FULL_COLLECTION_SECONDS, _FULL_COLLECTION_GROWTH = 900, 1.25
 
 _log = logging.getLogger(__name__)
@@ -238,6 +238,7 @@ def run(app: FastAPI, listener: socket.socket, has_token: bool) -> None:
             log_config=None,
             access_log=False,  # A query string may hold a key.
             ws="none",
+            proxy_headers=False,  # Nothing reads the client's address.
             timeout_keep_alive=_KEEP_ALIVE_SECONDS,
             timeout_graceful_shutdown=_GRACE_SECONDS,
         )
@@ -265,5 +266,5 @@ def _collect_rarely() -> None:
                 collected_at = size
 
     gc.freeze()  # What was imported need never be looked at.
-    gc.set_threshold(_YOUNG_OBJECTS, 1, 2**30)
+    gc.set_threshold(_YOUNG_OBJECTS, 2**30, 2**30)  # What survives one search waits for a full one.
     threading.Thread(target=collect, daemon=True).start()
