@@ -66,7 +66,7 @@ class Index:
         similarities = self._vectors[self.approximated : self._size] @ vector
         for start, shard in reversed(self._shards.items()):
             found, scores = shard.search(vector, max(_RESCORED, 4 * k))
-            found = start + np.unique(found[np.isfinite(scores)])  # A short result may be padded.
+            found = start + np.sort(found[np.isfinite(scores)])  # A short result may be padded.
             numbers = np.concatenate([found, numbers])
             similarities = np.concatenate([self._vectors[found] @ vector, similarities])
         cut = max(len(numbers) - k, 0)

@@ -197,7 +197,9 @@ class Adapter:
         self._kinds = _kinds_of_values(traced)
         branches: dict[Any, dict[Any, Branch]] = defaultdict(dict)
         self._branches_of: dict[str, list[Branch]] = defaultdict(list)
-        for entry, program in paced(zip(programs, traced, strict=True)):
+        traced.reverse()
+        for entry in paced(programs):
+            program = traced.pop()  # Freeing them all at once would stop requests for 0.1 s.
             family, pattern = program.moves[0].tools, self._pattern(program.query, program.spans)
             for depth, move in enumerate(program.moves):
                 history = _history(program, depth)
@@ -207,9 +209,10 @@ class Adapter:
                 here[move.key].add(entry, program, pattern)
                 self._branches_of[entry].append(here[move.key])
         self._nodes = {place: Node(list(found.values())) for place, found in branches.items()}
-        cached = functools.lru_cache(256)  # For an episode's later turns.
+        cached = functools.lru_cache(256)  # For an episode's later turns, and for its labels.
         self._route = cached(functools.partial(self.weights.router.chances, embed=embed))
         self._tag = cached(Tagger(self.weights.taggers, self._vocabulary, embed_words).tag)
+        self._rank = cached(Node.rank)  # Many queries differ only in their values.
 
     def branches(self, episode: Episode) -> list[int]:
         """Returns the branch id of each turn, whether or not a stored program took that branch."""
@@ -244,7 +247,7 @@ class Adapter:
         asked |= {
             str(v).casefold() for s in so_far.steps for c in s.calls for v in c.leaves.values()
         }
-        if (choice := node.choose(parsed.pattern, so_far.results, asked)) is None:
+        if (choice := node.choose(self._rank(node, parsed.pattern), so_far.results, asked)) is None:
             raise Refusal("a result has left the stored path")
         branch = choice.branch
         if not values.keys() <= branch.slots:

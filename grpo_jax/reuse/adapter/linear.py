@@ -4,6 +4,7 @@ Features are known by their hashes, so a model holds no text. A feature has a we
 classes that it was seen with, which keeps a model with hundreds of classes small.
 """
 
+import itertools
 import zlib
 from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
@@ -51,7 +52,7 @@ class Linear(NamedTuple):
 
     def scores(self, rows: Sequence[Sequence[int]]) -> Scores:
         """Returns the summed weights of each row's features. Unknown features count for nothing."""
-        ids = np.concatenate(rows)
+        ids = np.fromiter(itertools.chain.from_iterable(rows), self.features.dtype)
         at = np.minimum(np.searchsorted(self.features, ids), len(self.features) - 1)
         sizes = (self.starts[at + 1] - self.starts[at]) * (self.features[at] == ids)
         entries = np.repeat(self.starts[at] - np.cumsum(sizes) + sizes, sizes)

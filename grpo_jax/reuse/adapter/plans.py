@@ -9,7 +9,7 @@ import functools
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -238,6 +238,21 @@ class Choice:
     agreement: float
 
 
+class Ranking(NamedTuple):
+    """Holds what a query's pattern says of a node's branches.
+
+    Attributes:
+      scores, distances: as in `Choice`, for the branches of the nearest patterns.
+      alike: the best branch, and those that share a pattern with it.
+      similarities: to each of the node's patterns.
+    """
+
+    scores: Mapping[Branch, float]
+    distances: Mapping[Branch, float]
+    alike: dict[Branch, None]
+    similarities: np.ndarray
+
+
 class Node:
     """Holds the branches that stored programs took after one sequence of moves."""
 
@@ -262,14 +277,8 @@ class Node:
         """Returns the branch's entries whose wording is the pattern's, harmless words aside."""
         return self._cores.get((self._core(pattern), branch), ())
 
-    def choose(
-        self, pattern: Pattern, results: Sequence[CallResult], asked: Collection[str]
-    ) -> Choice | None:
-        """Returns the best branch, or None if the results fit none.
-
-        The query's `pattern` picks a branch, and the `results` decide among the branches that share
-        a pattern with it. `asked` holds the values of the query and of earlier calls.
-        """
+    def rank(self, pattern: Pattern) -> Ranking:
+        """Returns how well each branch suits a query's pattern, whatever the tool results are."""
         similarities = self.patterns.similarities(pattern)
         scores: dict[Branch, float] = defaultdict(float)
         near = _nearest(similarities)
@@ -280,15 +289,29 @@ class Node:
                 scores[branch] += weight * count / sum(self._rows[row].values())
         distances = _distances(scores)
         best = max(scores, key=lambda b: scores[b] - _DISTANCE_WEIGHT * distances[b])
-        alike = self._sharing_a_pattern(best)
+        return Ranking(dict(scores), distances, self._sharing_a_pattern(best), similarities)
+
+    def choose(
+        self, ranking: Ranking, results: Sequence[CallResult], asked: Collection[str]
+    ) -> Choice | None:
+        """Returns the best branch, or None if the results fit none.
+
+        The `results` decide among the branches that the ranking leaves. `asked` holds the values
+        of the query and of earlier calls.
+        """
+        scores, distances, alike = (
+            defaultdict(float, ranking.scores),
+            ranking.distances,
+            ranking.alike,
+        )
         surprises = {b: n for b in alike if (n := b.surprises(results, asked)) is not None}
         if not surprises:
             return None
         chosen = min(surprises, key=lambda b: (surprises[b], -scores[b], -len(b.entries)))
         tied = [branch for branch, count in surprises.items() if count == surprises[chosen]]
         ruled_out = alike.keys() - tied
-        own = similarities[self._rows_of[chosen]].max()
-        similarities[self._rows_of[chosen]] = 0
+        others = ranking.similarities.copy()
+        others[self._rows_of[chosen]] = 0
         return Choice(
             chosen,
             score=scores[chosen] + sum(scores[branch] for branch in alike if branch in ruled_out),
@@ -297,8 +320,8 @@ class Node:
             ),
             distance=distances.get(chosen, 1.0),
             rival_distance=min((d for b, d in distances.items() if b not in alike), default=1.0),
-            similarity=own,
-            rival_similarity=similarities.max(),
+            similarity=ranking.similarities[self._rows_of[chosen]].max(),
+            rival_similarity=others.max(),
             surprises=surprises[chosen],
             agreement=len(chosen.entries) / sum(len(branch.entries) for branch in tied),
         )

@@ -5,6 +5,7 @@ for all its tools, whose scores are averaged with the CRF's. Tag 0 is for wordin
 of a value with a family's label `n` has the tag `2n + 1`, and its other tokens `2n + 2`.
 """
 
+import functools
 import math
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
@@ -12,7 +13,6 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
-from scipy.special import log_softmax
 
 from grpo_jax.reuse.adapter import network
 from grpo_jax.reuse.adapter.linear import Chain, Linear, fit_crf, hashed
@@ -26,6 +26,7 @@ _PENALTY = 0.2
 _MAX_TOKENS = 300_000  # Beyond this many, only each family's latest queries are trained on.
 _MIN_FOR_NETWORK = 800  # Queries. With fewer, the network adds nothing to the CRF.
 _CRF_WEIGHT, _NETWORK_WEIGHT = 0.6, 0.6
+_MAX_CACHED_WORDS = 2048
 
 
 @dataclass(frozen=True)
@@ -72,14 +73,15 @@ class Tagger:
     """Tags the values in queries. Threads may share it."""
 
     def __init__(self, weights: TaggerWeights, vocabulary: Vocabulary, embed: Embed) -> None:
-        self._weights, self._vocabulary, self._embed = weights, vocabulary, embed
+        self._weights, self._vocabulary = weights, vocabulary
+        self._vector = functools.lru_cache(_MAX_CACHED_WORDS)(lambda word: embed([word])[0])
         self._columns = _network_tags(weights.crfs, weights.roles)
 
     def tag(self, family: Family, query: Query) -> Tagging:
         """Returns the most probable spans of a query whose first turn calls `family`."""
         if family not in self._weights.crfs or not query.tokens:
             return Tagging([])
-        vectors = self._embed(query.folded) if family in self._columns else None
+        vectors = np.stack([*map(self._vector, query.folded)]) if family in self._columns else None
         labels, model = self._weights.crfs[family]
         features = self._vocabulary.features(query, vectors=vectors)
         scores = model.scores(features.crf)
@@ -87,8 +89,8 @@ class Tagger:
         second = None
         if vectors is not None:
             tokens = network.Tokens(range(len(scores)), _with_family(features, family))
-            logits = network.logits(self._weights.params, tokens, vectors)
-            second = log_softmax(logits[:, self._columns[family]], 1)
+            logits = network.logits(self._weights.params, tokens, vectors)[:, self._columns[family]]
+            second = logits - np.logaddexp.reduce(logits, 1, keepdims=True)
             together = Chain(_CRF_WEIGHT * scores + _NETWORK_WEIGHT * second, model.extra)
         tags = together.best()
         return Tagging(

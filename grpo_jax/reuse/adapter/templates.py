@@ -198,10 +198,10 @@ def _without_effect(candidates: set[_Term], exchanges: list[tuple[Call, CallResu
     This drops, for example, a filter that seldom excludes anything.
     """
     by_rest = defaultdict(list)
-    for call, result in exchanges:
+    for call, result in paced(exchanges):
         by_rest[call.name, frozenset(_terms(call) - candidates)].append((call, result))
     pairs, changed = Counter[Any](), Counter[Any]()
-    for group in by_rest.values():
+    for group in paced(by_rest.values()):
         for (a, first), (b, second) in itertools.pairwise(group):
             terms = _terms(a) ^ _terms(b)
             respelt = {(name, "") for name in _differing([a, b])} if not terms else set()

@@ -100,9 +100,9 @@ class Vocabulary:
     def __init__(self, programs: Sequence[Program], embed: Embed) -> None:
         self.values: dict[tuple[str, ...], Counter[str]] = defaultdict(Counter)
         self.words: dict[str, Counter[str]] = defaultdict(Counter)
-        self._counted = {program.query.text: program for program in programs}
-        for program in paced(self._counted.values()):
-            values, words = _roles(program)
+        self._counted = {p.query.text: (p.query, p.spans) for p in programs}
+        for query, spans in paced(self._counted.values()):
+            values, words = _roles(query, spans)
             for value, role in values:
                 self.values[value][role] += 1
             for word, role in words:
@@ -122,7 +122,7 @@ class Vocabulary:
         Training sets `leave_out`, which takes the query itself out of the counts. It then looks as
         a new query will. `vectors` are those of its tokens, if they have been embedded.
         """
-        own_values, own_words = _roles(self._counted[query.text]) if leave_out else ((), ())
+        own_values, own_words = _roles(*self._counted[query.text]) if leave_out else ((), ())
         tokens, size = query.folded, len(query.folded)
         roles = [
             {
@@ -215,13 +215,14 @@ class Vocabulary:
         return counts[WORDING] / (1 + counts.total()) if counts else 0.0
 
 
-def _roles(program: Program) -> tuple[set[tuple[tuple[str, ...], str]], set[tuple[str, str]]]:
-    """Returns the (value, role) pairs and the (word, role) pairs of a program's query."""
-    query = program.query
+def _roles(
+    query: Query, spans: Sequence[Span]
+) -> tuple[set[tuple[tuple[str, ...], str]], set[tuple[str, str]]]:
+    """Returns the (value, role) pairs and the (word, role) pairs of a query with these spans."""
     roles = [WORDING] * len(query.folded)
-    for span in program.spans:
+    for span in spans:
         roles[span.start : span.end] = [role_of(span.label)] * (span.end - span.start)
-    values = {(query.value(span), role_of(span.label)) for span in program.spans}
+    values = {(query.value(span), role_of(span.label)) for span in spans}
     return values, set(zip(query.folded, roles, strict=True))
 
 

@@ -60,7 +60,7 @@ def label_episode(
     episode: Episode,
     turns: Sequence[int],
     successes: Sequence[Episode],
-    neighbours: Neighbours,
+    search: Callable[[str], Neighbours],
     is_live: Callable[[str], bool],
 ) -> list[Outcome]:
     """Returns labelled proposals for an episode, each made after the episode's own earlier turns.
@@ -74,14 +74,14 @@ def label_episode(
       episode: a success.
       turns: the indices of the turns to propose.
       successes: all the successes of the same query.
-      neighbours: the stored entries that are nearest to the query.
+      search: returns the stored entries that are nearest to a query.
       is_live: says whether an entry is still stored and trusted.
     """
     outcomes = []
     for depth in turns:
         so_far = episode.before(depth)
         try:
-            proposal = adapter.propose(so_far, lambda _: neighbours, is_live)
+            proposal = adapter.propose(so_far, search, is_live)
         except Refusal:
             continue
         made = (success.next_turn(so_far) for success in successes)

@@ -126,7 +126,7 @@ def _columns(cases: Sequence[PolicyInput]) -> list[np.ndarray]:
     return [
         np.array([case.query for case in cases], np.int64),
         np.array([ACTIONS.index(case.action) for case in cases], np.int8),
-        np.array([case.features for case in cases], np.float32),
+        np.array([np.array(case.features, np.float32) for case in paced(cases)]),
     ]
 
 
