@@ -23,16 +23,17 @@ from grpo_jax.memory.held import Held
 from grpo_jax.memory.index import EXACT_BELOW
 from grpo_jax.memory.learned import LearnedModels, Sketches
 from grpo_jax.memory.location import locate
+from grpo_jax.memory.recent import Recent
 from grpo_jax.memory.records import COLUMNS, Record, from_row, identified, to_row
 from grpo_jax.memory.retention import DAY, Retention
 from grpo_jax.memory.schema import STORE
 from grpo_jax.memory.search import Indexes
 from grpo_jax.memory.state import State, StateReader
-from grpo_jax.memory.vectors import QueryVectors
 from grpo_jax.text import replace_surrogates
 from grpo_jax.types import Entry, Hit, InputError
 
 _REQUEST_SECONDS = 2.0  # How long the statements of one request may wait for a server, in all.
+_MAX_RECENT = 1024
 _NOTICE_DAYS = 30  # A digest can confirm a guessed name, so it is not kept for ever.
 _LAST = "greatest((SELECT position FROM state), (SELECT coalesce(max(position), 0) FROM entries))"
 _ADVANCE = (f"UPDATE state SET position = {_LAST}",)
@@ -87,7 +88,7 @@ class Store:
         expiries = [part.expiry for part in (self.learned, self.sketches, self.held)]
         self._retention = Retention(self.database, max_entries, max_age_days, expiries)
         self._for_run, self._indexes = for_run, Indexes(self.database, exact_below)
-        self._vector = QueryVectors(self._vectors)
+        self._recent = Recent[np.ndarray](_MAX_RECENT)  # Vectors, by their queries.
         self._cached_at = self._states.latest
         self.embedder_name = self._cached_at.embedder
         if wanted and wanted != self.embedder_name:
@@ -179,9 +180,12 @@ class Store:
         """Returns the queries' vectors as rows, and embeds only those that are not stored."""
         return np.stack([self._vector(queries[0])] if len(queries) == 1 else self._vectors(queries))
 
-    def expecting(self, query: str) -> contextlib.AbstractContextManager[None]:
-        """Marks a block in which a query will be searched for, so that it can join a batch."""
-        return self._vector.expecting(query)
+    def embed_ahead(self, queries: Iterable[str]) -> None:
+        """Finds the vectors of queries that are about to be searched for, as one batch."""
+        recent = self._recent
+        new = [query for query in queries if query not in recent]
+        for query, vector in zip(new, self._vectors(new), strict=True):
+            recent.keep(query, vector)
 
     def wait_for_index(self, partition: str, kind: str) -> None:
         """Returns once ScaNN has been built for a partition and kind, if a build is due."""
@@ -281,7 +285,7 @@ class Store:
         while self._insert(*new, since).forgets > (math.inf if since is None else since):
             forgotten = self.forgotten_since(since or 0)
             if _covers(forgotten, entry):
-                self._vector.clear()
+                self._recent = Recent(_MAX_RECENT)
                 raise WasForgotten("The episode was forgotten while it was under way.")
             since = forgotten.number
 
@@ -402,7 +406,7 @@ class Store:
             )
         if new.erasures != old.erasures or new.position < old.position:
             self._indexes.clear()
-            self._vector.clear()
+            self._recent = Recent(_MAX_RECENT)
         self._cached_at = new
 
     def _records(self, where: str, *values: Any, after: int = 0) -> Iterator[Record]:
@@ -473,6 +477,11 @@ class Store:
     def _expire(self) -> None:
         if not self._states.is_fresh:  # In a block of `as_of_now`, reading the state has done it.
             self._retention.expire()
+
+    def _vector(self, query: str) -> np.ndarray:
+        recent = self._recent  # If a forget replaces it meanwhile, the query is not kept.
+        vector = recent.get(query)
+        return recent.keep(query, self._vectors([query])[0] if vector is None else vector)
 
     def _vectors(self, queries: Sequence[str]) -> list[np.ndarray]:
         """Returns each query's vector, and embeds only those that are not stored."""

@@ -12,7 +12,6 @@ from grpo_jax.reuse.policy.pool import LearnerPool
 from grpo_jax.reuse.reasons import LOOK_UP
 from grpo_jax.reuse.recall import Decision, Offer, declined, recall
 from grpo_jax.reuse.requests import ChatRequest
-from grpo_jax.reuse.steps import read_episode
 from grpo_jax.reuse.tracking import Exchange
 from grpo_jax.types import Message
 
@@ -23,8 +22,7 @@ def whole_turn(request: ChatRequest, learners: LearnerPool, trusts_unrated: bool
     """Returns the whole turn that a repeat or the adapter has, in a first round only."""
     if not request.is_first_round:
         return Offer(declined("follow_up"))
-    prompt = request.prompt
-    so_far = read_episode(prompt.hide(request.messages) or ())
+    prompt, so_far = request.prompt, request.so_far
     if so_far is None or so_far.reply is not None:
         return Offer(declined("unfamiliar_query"))
     partition = partition_key(request.context, prompt, request.tools, request.model)

@@ -7,7 +7,7 @@
 import threading
 import time
 
-from grpo_jax.reuse.handover import Recent
+from grpo_jax.memory.recent import Recent
 from grpo_jax.reuse.links import MAX_ALIKE, Link, ReplyDigests, Thread, find_link
 from grpo_jax.reuse.tracking import EpisodeState, Round
 from grpo_jax.types import Message

@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass
 
+from grpo_jax.memory.recent import Recent
 from grpo_jax.memory.store import Store
 from grpo_jax.reuse.adapter.tracing import Program, is_traceable
 from grpo_jax.reuse.episodes import (
@@ -17,7 +18,6 @@ from grpo_jax.reuse.episodes import (
     Stored,
     without_detours,
 )
-from grpo_jax.reuse.handover import Recent
 from grpo_jax.reuse.priority import paced
 from grpo_jax.reuse.steps import Episode
 from grpo_jax.types import Entry

@@ -23,6 +23,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 
 from grpo_jax.memory.forgetting import WasForgotten
+from grpo_jax.memory.recent import Recent
 from grpo_jax.memory.store import Store
 from grpo_jax.reuse import AUDIT_RATE, ERROR_BUDGET, WASTE_BUDGET, Rollout, priority, read_rollout
 from grpo_jax.reuse.choice import (
@@ -47,7 +48,7 @@ from grpo_jax.reuse.episodes import (
     trajectory_of,
 )
 from grpo_jax.reuse.examples import example_for
-from grpo_jax.reuse.handover import Provider, Recent, new_call_id
+from grpo_jax.reuse.handover import Provider, new_call_id
 from grpo_jax.reuse.lookups.conversation import Lookup
 from grpo_jax.reuse.lookups.pool import Lookups
 from grpo_jax.reuse.policy import ReusePolicy, fit_policy
@@ -155,7 +156,8 @@ class Reuse:
             context["tool_choice"] = round.tool_choice
         if episode.since is None:
             episode.since = self.store.forgets
-        request = replace(request, context=context)
+        if context != request.context:
+            request = replace(request, context=context)
         if not episode.partition:
             episode.partition = partition_key(context, request.prompt, request.tools, request.model)
         return Exchange(request, episode, provider)

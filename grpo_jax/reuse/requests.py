@@ -13,7 +13,7 @@ from grpo_jax.reuse.episodes import ASKER, SAMPLED
 from grpo_jax.reuse.handover import is_from_memory
 from grpo_jax.reuse.prompt_values import PromptValues
 from grpo_jax.reuse.recall import fits
-from grpo_jax.reuse.steps import read_episode
+from grpo_jax.reuse.steps import Episode, read_episode
 from grpo_jax.types import Conversation, Message, Tool, Trajectory
 
 # A request has this field if calls would need a thinking block, which only the provider can sign.
@@ -69,6 +69,11 @@ class ChatRequest:
     def prompt(self) -> PromptValues:
         """Returns the ids and times in the system prompt."""
         return PromptValues(self.messages)
+
+    @functools.cached_property
+    def so_far(self) -> Episode | None:
+        """Returns a first round as an episode, with placeholders for the system prompt's values."""
+        return read_episode(self.prompt.hide(self.messages) or ())
 
     @functools.cached_property
     def round(self) -> tuple[Message, ...]:

@@ -86,11 +86,9 @@ class HttpCall:
             request = self._read()
             if self.turn.is_lost:
                 raise LookupError("Its conversation could not be looked up.")
-            is_new = request.is_first_round and len(request.round) == 1
-            with (
-                service.reuse.store.expecting(request.query) if is_new else contextlib.nullcontext()
-            ):
-                decided = await service.workers.run(self._ask_engine, request)
+            if request.is_first_round and len(request.round) == 1 and request.so_far:
+                await service.batches.embed(service.reuse.store, request.so_far.query)
+            decided = await service.workers.run(self._ask_engine, request)
         except Bypass as bypass:
             self.code = str(bypass)
         except Exception as error:  # The agent must not fail for want of its memory.

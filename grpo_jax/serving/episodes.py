@@ -15,11 +15,11 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from grpo_jax.memory.ledger import FORGOTTEN
+from grpo_jax.memory.recent import Recent
 from grpo_jax.memory.records import digest
 from grpo_jax.reuse.conversations import Conversations, next_round
 from grpo_jax.reuse.engine import Reuse
 from grpo_jax.reuse.episodes import to_entry
-from grpo_jax.reuse.handover import Recent
 from grpo_jax.reuse.links import ReplyDigests, Thread, find_link
 from grpo_jax.reuse.requests import ChatRequest
 from grpo_jax.reuse.tracking import EpisodeState, Exchange, Round, may_repeat

@@ -15,6 +15,7 @@ from grpo_jax.reuse.engine import Reuse
 from grpo_jax.reuse.handover import Providers
 from grpo_jax.serving import drafts, stored_responses
 from grpo_jax.serving.accounts import Accounts, Metrics
+from grpo_jax.serving.batches import Batches
 from grpo_jax.serving.episodes import Episodes
 from grpo_jax.serving.lane import Lane
 from grpo_jax.serving.ledger import Ledger
@@ -69,6 +70,7 @@ class Service:
         self.later = Workers(threads, scale * _LATER_TIMEOUT, lane=lane)
         self.disk_workers = Workers(_THREADS_FOR_A_SERVER, timeout)
         self.breaker = Breaker(scale * _PROBE_TIMEOUT, self.workers, self.ledger_workers)
+        self.batches = Batches(self.workers)
         self.episodes = Episodes(reuse, ledger, self.ledger_workers, self.later)
         self.keys, self.providers = Keys(ledger, self.ledger_workers), Providers()
         self.metrics = Metrics()

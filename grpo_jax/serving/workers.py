@@ -38,6 +38,11 @@ class Workers:
         self._late: set[concurrent.futures.Future[Any]] = set()
         self.is_paused = False
 
+    @property
+    def waiting(self) -> int:
+        """Returns how many callers are waiting for their work."""
+        return len(self._waiting)
+
     async def run(self, work: Callable[..., _Result], *arguments: Any) -> _Result:
         """Returns the work's result.
 
