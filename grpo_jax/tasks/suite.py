@@ -11,7 +11,7 @@ import tempfile
 from collections.abc import Awaitable, Callable, Generator, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal, TypeVar, get_args
 
 from ml_collections import ConfigDict
 
@@ -182,6 +182,8 @@ def scripted(
     """Returns a suite's `demonstrate`, which plays `script(task, kind, seed)` with real tools."""
 
     async def demonstrate(task: Task, kind: DemonstrationKind, seed: int) -> Trajectory:
+        if kind not in get_args(DemonstrationKind):
+            raise InputError(f"Demonstrations are 'format' or 'correct', not {kind!r}.")
         turns = script(task, kind, seed)
 
         def turn(number: int, result: str) -> Message | str:

@@ -94,6 +94,11 @@ def test_correct_demonstrations_earn_the_full_reward(suite):
         assert (verdict.success, verdict.reward, verdict.right_tools) == (True, 1, True)
 
 
+def test_a_misspelt_kind_of_demonstration_is_refused(suite):
+    with pytest.raises(InputError, match="'format' or 'correct'"):
+        demonstrations(suite, "fromat")
+
+
 def test_format_demonstrations_are_right_only_by_chance(suite):
     written = demonstrations(suite, "format")
     wrong_tool = sum(any(m.is_error for m in trajectory.messages) for trajectory in written)
