@@ -86,8 +86,7 @@ class HttpCall:
             request = self._read()
             if self.turn.is_lost:
                 raise LookupError("Its conversation could not be looked up.")
-            if request.is_first_round and len(request.round) == 1 and request.so_far:
-                await service.batches.embed(service.reuse.store, request.so_far.query)
+            await service.batches.embed(service.reuse.store, request)
             decided = await service.workers.run(self._ask_engine, request)
         except Bypass as bypass:
             self.code = str(bypass)

@@ -299,11 +299,8 @@ class Node:
         The `results` decide among the branches that the ranking leaves. `asked` holds the values
         of the query and of earlier calls.
         """
-        scores, distances, alike = (
-            defaultdict(float, ranking.scores),
-            ranking.distances,
-            ranking.alike,
-        )
+        scores = defaultdict(float, ranking.scores)
+        distances, alike = ranking.distances, ranking.alike
         surprises = {b: n for b in alike if (n := b.surprises(results, asked)) is not None}
         if not surprises:
             return None

@@ -98,7 +98,7 @@ class OpenConversation:
         for name in _SETS:
             setattr(self, name, frozenset(data[name]))
         for name in _PLAIN:
-            setattr(self, name, data[name])
+            setattr(self, name, data.get(name))
         self.last = (data["last"][0], frozenset(data["last"][1]))
 
     def choose(

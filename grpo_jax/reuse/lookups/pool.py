@@ -190,8 +190,9 @@ class Lookups:
             history, shared.new_turns = state.history, shared.new_turns + 1
             if state.is_sketched is None:
                 shared.new_conversations += 1
-                # While a policy rests, further sketches would only push out others unread.
-                state.is_sketched = shared.new_conversations <= 2 * _KEPT or not self._rests(shared)
+                # While a sound policy rests, further sketches would only push out others unread.
+                has_enough = shared.new_conversations > 2 * _KEPT and self._rests(shared)
+                state.is_sketched = not has_enough or shared.failed_audits > 0
         if not (state.is_sketched or state.is_audited):
             return
         replied = time.time()
@@ -331,9 +332,8 @@ class Lookups:
         turns = max(partition.new_turns, new.turns)
         has_grown = turns >= max(_GROWTH * partition.turns, _MIN_NEW_TURNS)
         has_grown |= new.conversations > _GROWTH * partition.conversations
-        return (
-            has_grown and not self._rests(partition)
-        ) or partition.failed_audits >= _FAILED_AUDITS
+        has_failed = partition.failed_audits >= _FAILED_AUDITS
+        return has_failed or (has_grown and not self._rests(partition))
 
     def _rests(self, partition: _Partition) -> bool:
         """Returns whether the policy is too new for growth to replace it.

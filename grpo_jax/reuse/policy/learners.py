@@ -179,9 +179,12 @@ class PartitionLearner:
         new, self._unlabelled = [id for id in new if id in self.corpus.examples], []
         self._num_new += len(new)
         if self.learned and len(new) <= len(self._trained_on) / 2:
-            outcomes, policy = self._label(new, self.learned.adapter), self.learned.policy
-            for outcome in () if self._backed_off else filter(policy.can_judge, outcomes):
-                self.drift.observe_outcome(policy.chance(outcome), outcome.right)
+            for id in new:
+                self._label(id, self.learned.adapter)
+                policy = self.learned.policy
+                for outcome in () if self._backed_off else self._outcomes[id]:
+                    if policy.can_judge(outcome):
+                        self.drift.observe_outcome(policy.chance(outcome), outcome.right)
         self._read_failures()
 
     def _read_failures(self) -> None:
@@ -276,30 +279,27 @@ class PartitionLearner:
         self.drift, self.drifts = Drift(), self.drifts + 1
         self._save()
 
-    def _label(self, ids: Sequence[str], adapter: Adapter) -> list[Outcome]:
-        """Labels episodes, and returns the outcomes."""
-        search = functools.lru_cache(1)(self._search)  # For an episode's later turns.
-        for id in priority.paced(ids):
-            episode = self.corpus.examples[id].program.episode
-            successes = list(self.corpus.episodes(episode.query).values())
-            known = (self._turns_to_label(id), successes, search, self.trusted.holds)
-            self._outcomes[id] = label_episode(adapter, query_hash(episode.query), episode, *known)
-        return [outcome for id in ids for outcome in self._outcomes[id]]
+    def _label(self, id: str, adapter: Adapter) -> None:
+        """Labels an episode's turns, except those that memory wrote or could have replayed."""
+        priority.give_way()
+        self._outcomes[id] = self._outcomes_of(id, adapter)
 
-    def _turns_to_label(self, id: str) -> list[int]:
-        """Returns an episode's turns, except those that memory wrote or could have replayed."""
+    def _outcomes_of(self, id: str, adapter: Adapter) -> list[Outcome]:
         example = self.corpus.examples[id]
         episode = example.program.episode
         successes, direct = self.corpus.episodes(episode.query), self.corpus.direct(episode.query)
         if id not in direct:
             return []
         earlier = [successes[other] for other in direct[: direct.index(id)]]
-        return [
+        turns = [
             depth
             for depth in range(len(episode.turns))
             if depth not in example.source.reused
             and all(other.next_turn(episode.before(depth)) is None for other in earlier)
         ]
+        search = functools.cache(self._search)  # A turn that is refused needs no neighbours.
+        query, is_live = query_hash(episode.query), self.trusted.holds
+        return label_episode(adapter, query, episode, turns, [*successes.values()], search, is_live)
 
     def _train(self) -> None:
         self.corpus.prune()
@@ -322,7 +322,8 @@ class PartitionLearner:
             if unlabelled and others and labelled < _ENOUGH_LABELLED:
                 adapter = self._adapter(others)
                 previous, labelled = previous or adapter.weights, labelled + len(unlabelled)
-                self._label(unlabelled, adapter)
+                for id in unlabelled:
+                    self._label(id, adapter)
             else:
                 self._outcomes |= {id: [] for id in unlabelled}
 
