@@ -174,11 +174,17 @@ class Store:
     def nearest(self, partition: str, kind: str, query: str, k: int) -> list[tuple[str, float]]:
         """Returns the ids and similarities of `search`'s hits, without reading the entries."""
         state = self.state
-        return self._indexes.nearest((partition, kind), self._vector(query), k, state)
+        return self._indexes.nearest((partition, kind), self.vector(query), k, state)
+
+    def vector(self, query: str) -> np.ndarray:
+        """Returns a query's vector, which is embedded only if it is neither recent nor stored."""
+        recent = self._recent  # If a forget replaces it meanwhile, the query is not kept.
+        vector = recent.get(query)
+        return recent.keep(query, self._vectors([query])[0] if vector is None else vector)
 
     def vectors(self, queries: Sequence[str]) -> np.ndarray:
         """Returns the queries' vectors as rows, and embeds only those that are not stored."""
-        return np.stack([self._vector(queries[0])] if len(queries) == 1 else self._vectors(queries))
+        return np.stack([self.vector(queries[0])] if len(queries) == 1 else self._vectors(queries))
 
     def embed_ahead(self, queries: Iterable[str]) -> None:
         """Finds the vectors of queries that are about to be searched for, as one batch."""
@@ -280,7 +286,7 @@ class Store:
         self._expire()
         if self._run("SELECT 1 FROM entries WHERE id = ? AND by_run = 0", entry.id):
             return
-        new = ([Record(entry, now, now)], [self._vector(entry.query)])
+        new = ([Record(entry, now, now)], [self.vector(entry.query)])
         # The write takes place only if no forget has come that the entry was not checked against.
         while self._insert(*new, since).forgets > (math.inf if since is None else since):
             forgotten = self.forgotten_since(since or 0)
@@ -301,7 +307,7 @@ class Store:
             WHERE id = ? AND kind = coalesce(?, kind) AND (SELECT embedder FROM state) = ?
             RETURNING 1"""
         values = (*to_row(Record(entry, now, now)), self._for_run, entry.id, if_kind)
-        vectors = _adding_vectors({entry.query: self._vector(entry.query)})
+        vectors = _adding_vectors({entry.query: self.vector(entry.query)})
         rows, _ = self._write((update, *values, self.embedder_name), vectors, _ADVANCE)
         return bool(rows[0])
 
@@ -362,7 +368,7 @@ class Store:
 
     def fork(self, empty: bool = False) -> Fork:
         """Returns a private overlay of this store. An `empty` one does not see its entries."""
-        return Fork(self, self.holds, self._vector, empty)
+        return Fork(self, empty)
 
     def commit(self) -> None:
         """Syncs the store to disk, so that the entries so far also survive a power cut."""
@@ -477,11 +483,6 @@ class Store:
     def _expire(self) -> None:
         if not self._states.is_fresh:  # In a block of `as_of_now`, reading the state has done it.
             self._retention.expire()
-
-    def _vector(self, query: str) -> np.ndarray:
-        recent = self._recent  # If a forget replaces it meanwhile, the query is not kept.
-        vector = recent.get(query)
-        return recent.keep(query, self._vectors([query])[0] if vector is None else vector)
 
     def _vectors(self, queries: Sequence[str]) -> list[np.ndarray]:
         """Returns each query's vector, and embeds only those that are not stored."""

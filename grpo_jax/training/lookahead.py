@@ -24,7 +24,7 @@ from dataclasses import replace
 import jax
 
 from grpo_jax.learning.learner import State
-from grpo_jax.memory.snapshot import Snapshot
+from grpo_jax.memory.fork import Snapshot
 from grpo_jax.memory.store import Store
 from grpo_jax.models.chat import ChatFormat
 from grpo_jax.models.decoder import Weights

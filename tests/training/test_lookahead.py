@@ -13,7 +13,7 @@ import pytest
 
 from grpo_jax import api
 from grpo_jax.learning.learner import State
-from grpo_jax.memory.snapshot import Snapshot
+from grpo_jax.memory.fork import Snapshot
 from grpo_jax.memory.store import Store
 from grpo_jax.training.checkpoint import Checkpoints, Progress
 from grpo_jax.training.concurrency import in_thread
