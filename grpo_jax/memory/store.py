@@ -20,14 +20,13 @@ from grpo_jax.memory.embedders import DEFAULT_EMBEDDER, Embedder, load_embedder
 from grpo_jax.memory.forgetting import Forgotten, Notice, Phrase, WasForgotten
 from grpo_jax.memory.fork import Fork
 from grpo_jax.memory.held import Held
-from grpo_jax.memory.index import EXACT_BELOW
+from grpo_jax.memory.index import EXACT_BELOW, Indexes
 from grpo_jax.memory.learned import LearnedModels, Sketches
 from grpo_jax.memory.location import locate
 from grpo_jax.memory.recent import Recent
 from grpo_jax.memory.records import COLUMNS, Record, from_row, identified, to_row
 from grpo_jax.memory.retention import DAY, Retention
 from grpo_jax.memory.schema import STORE
-from grpo_jax.memory.search import Indexes
 from grpo_jax.memory.state import State, StateReader
 from grpo_jax.text import replace_surrogates
 from grpo_jax.types import Entry, Hit, InputError
