@@ -58,7 +58,7 @@ def main(words: list[str], overrides: dict[str, str]) -> None:
     if not _STORE.value:
         raise InputError("Give --store.")
     # Imported late, so that --help need not wait for them.
-    from grpo_jax.memory import exchange, moving
+    from grpo_jax.memory import exchange
     from grpo_jax.memory.store import Store
 
     if action == "forget" and not operands and _forget_without_memory(locate(_STORE.value)):
@@ -66,7 +66,7 @@ def main(words: list[str], overrides: dict[str, str]) -> None:
     if action == "import":
         if not Path(operands[0]).exists():  # Before a store is made with the wrong embedder.
             raise InputError(f"Cannot read {operands[0]}: No such file or directory.")
-        embedder = moving.embedder_in(moving.state_file(Path(operands[0])))
+        embedder = exchange.embedder_in(exchange.state_file(Path(operands[0])))
         opened = Store(_STORE.value, _EMBEDDER.value, default_embedder=embedder)
     else:
         opened = Store(_STORE.value, _EMBEDDER.value, create=False)
@@ -90,38 +90,38 @@ def main(words: list[str], overrides: dict[str, str]) -> None:
 
 
 def _export(store: Store, path: Path) -> None:
-    from grpo_jax.memory import exchange, moving
+    from grpo_jax.memory import exchange
     from grpo_jax.memory.database import Missing
     from grpo_jax.serving.ledger import Ledger
 
     count = exchange.export_records(store, path, _PARTITION.value)
     with contextlib.ExitStack() as on_failure, contextlib.ExitStack() as cleanup:
         on_failure.callback(path.unlink)
-        moving.remove_state(moving.state_file(path))  # Its entries are no longer beside it.
+        exchange.remove_state(exchange.state_file(path))  # Its entries are no longer beside it.
         if _PARTITION.value is None:
             ledger = None
             with contextlib.suppress(Missing):
                 ledger = Ledger(str(_STORE.value), create=False).database
                 cleanup.callback(ledger.close)
-            moving.export_state(store, ledger, moving.state_file(path))
+            exchange.export_state(store, ledger, exchange.state_file(path))
         on_failure.pop_all()
     print(f"Exported {count} entries.")
     if _PARTITION.value is None:
-        print(f"To move the store, keep {moving.state_file(path)} beside them.", file=sys.stderr)
+        print(f"To move the store, keep {exchange.state_file(path)} beside them.", file=sys.stderr)
 
 
 def _import(store: Store, path: Path) -> None:
-    from grpo_jax.memory import exchange, moving
+    from grpo_jax.memory import exchange
     from grpo_jax.reuse.episodes import check_entry
     from grpo_jax.serving.ledger import Ledger
 
-    state = moving.state_file(path)
+    state = exchange.state_file(path)
 
     def take_state() -> None:
         if state.exists() and store.position:
             print(f"The memory is not new, so {state} is left out.", file=sys.stderr)
         elif state.exists():
-            moving.import_state(store, lambda: Ledger(str(_STORE.value)).database, state)
+            exchange.import_state(store, lambda: Ledger(str(_STORE.value)).database, state)
             print(f"Took the settings and the ledger in {state}.", file=sys.stderr)
 
     count, new = exchange.import_records(store, path, check_entry, take_state)

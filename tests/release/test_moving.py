@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from grpo_jax.memory import moving
+from grpo_jax.memory import exchange
 from grpo_jax.memory.store import Store
 from grpo_jax.serving.ledger import Ledger
 from grpo_jax.types import InputError
@@ -58,8 +58,8 @@ def test_the_entries_the_settings_and_the_ledger_arrive():
 )
 def test_a_damaged_state_file_changes_nothing(line):
     with contextlib.closing(Store("memory")) as store, contextlib.closing(Ledger("memory")) as old:
-        moving.export_state(store, old.database, file := Path("all.state"))
+        exchange.export_state(store, old.database, file := Path("all.state"))
     file.write_text(f"{file.read_text()}{line}\n")
     with contextlib.closing(Store("new")) as new, pytest.raises(InputError, match="Export again"):
-        moving.import_state(new, lambda: Ledger("new").database, file)
+        exchange.import_state(new, lambda: Ledger("new").database, file)
     assert Ledger("new").tenants() == []
