@@ -5,7 +5,7 @@ import pytest
 from grpo_jax.reuse import policy as module
 from grpo_jax.reuse.adapter import Features, Novelty
 from grpo_jax.reuse.policy import Outcome, fit_policy
-from grpo_jax.reuse.policy.drift import Drift
+from grpo_jax.reuse.policy.calibration import Drift
 
 
 def outcomes(n, chance, seed=0, is_answer=0, novelty=Novelty.SEEN):

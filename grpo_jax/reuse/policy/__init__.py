@@ -6,7 +6,7 @@ Labels: each success that the model wrote shows whether the adapter would have m
 (`label_episode`). Arguments must be equal but for harmless rewording, and answers but for case and
 punctuation. So a model that varies its prose goes on writing its own answers.
 
-`calibration` turns the chances into thresholds, and `drift` notices when those no longer hold.
+`calibration` turns the chances into thresholds, and notices when those no longer hold.
 """
 
 from collections.abc import Callable, Sequence

@@ -6,6 +6,8 @@ many thresholds are tried, and exact repeats rest on their rating alone.
 
 Labels for familiar wordings say nothing about "... in business class". So each degree of `Novelty`
 is served only above a floor, which labels of at least that novelty must support.
+
+`Drift` notices when the traffic is no longer what the thresholds were set on.
 """
 
 import math
@@ -26,6 +28,11 @@ _MIN_RISKS = (0.005, 0.01)
 _MIN_CHANCE = 0.5  # Room in the budget is no reason to serve what is probably wrong.
 MIN_NOVEL_LABELS = 50  # However loose the budget is.
 _NOVEL_SLACK = 2.5  # New wording may err at this multiple of the budget, if the whole keeps to it.
+
+_ALARM = math.log(100_000)  # A log likelihood ratio: about one false alarm in 100,000 observations.
+_WORSE_ODDS = 4
+_MIN_DRIFT_RISK = 0.01
+_DRIFT_WINDOW = 300  # The share of unfamiliar queries is averaged over this many.
 
 
 class Scored(NamedTuple):
@@ -156,3 +163,39 @@ def _best_of_each_query(scored: Scored) -> Bool[np.ndarray, " n"]:
     best = np.zeros(len(order), bool)
     best[order[np.unique(scored.query[order], return_index=True)[1]]] = True
     return best
+
+
+class Drift:
+    """Runs two CUSUM tests, each for the odds of a bad event having risen fourfold."""
+
+    def __init__(self) -> None:
+        self._errors = self._unfamiliar = 0.0
+        self._queries, self._unfamiliar_share = 0, 0.0
+
+    @property
+    def alarm(self) -> bool:
+        """Returns whether either test has found a change."""
+        return max(self._errors, self._unfamiliar) > _ALARM
+
+    def observe_outcome(self, chance: float, right: bool) -> None:
+        """Feeds the test for more errors than predicted, as after a change of model or tools."""
+        self._errors = _cusum_step(self._errors, 1 - chance, not right)
+
+    def observe_query(self, is_familiar: bool) -> None:
+        """Feeds the test for more unfamiliar queries. It needs no labels, so it reacts quickly."""
+        if self._queries >= _DRIFT_WINDOW:
+            self._unfamiliar = _cusum_step(
+                self._unfamiliar, self._unfamiliar_share, not is_familiar
+            )
+        self._queries += 1
+        self._unfamiliar_share += (1 - is_familiar - self._unfamiliar_share) / min(
+            self._queries, _DRIFT_WINDOW
+        )
+
+
+def _cusum_step(total: float, risk: float, happened: bool) -> float:
+    """Returns the CUSUM statistic after one observation of an event with probability `risk`."""
+    if total > _ALARM:  # An alarm stays on until the learner replaces its `Drift`.
+        return total
+    ratio = _WORSE_ODDS**happened / (1 + (_WORSE_ODDS - 1) * max(risk, _MIN_DRIFT_RISK))
+    return max(0.0, total + math.log(ratio))

@@ -25,8 +25,7 @@ from grpo_jax.reuse.policy import (
     label_episode,
     saved,
 )
-from grpo_jax.reuse.policy.calibration import Thresholds
-from grpo_jax.reuse.policy.drift import Drift
+from grpo_jax.reuse.policy.calibration import Drift, Thresholds
 from grpo_jax.reuse.precedents import Precedents
 from grpo_jax.types import StoreUnavailable
 
