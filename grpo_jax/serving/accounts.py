@@ -5,7 +5,7 @@ import functools
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
 from prometheus_client import (
     CollectorRegistry,
@@ -33,13 +33,6 @@ _BUCKET_SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.15, 0.5, 2, 10, 60
 _MIN_WEIGHT = 0.05  # The weight of the latest call in a running mean.
 
 
-class _Size(NamedTuple):
-    """Holds the size of a model call, in characters."""
-
-    read: int
-    written: int
-
-
 @dataclass
 class _Rates:
     """Holds how a model has lately behaved, from which a saved call is priced."""
@@ -49,6 +42,16 @@ class _Rates:
     written: float = 0.25
     timed: int = 0
     metered: int = 0
+
+    def update(self, read: int, written: int, usage: Usage, seconds: float) -> None:
+        """Takes in a call that read and wrote so many characters."""
+        self.timed += 1
+        self.seconds += (seconds - self.seconds) * max(1 / self.timed, _MIN_WEIGHT)
+        if usage.prompt_tokens > 0:
+            self.metered += 1
+            weight = max(1 / self.metered, _MIN_WEIGHT)
+            self.read += (usage.prompt_tokens / read - self.read) * weight
+            self.written += (usage.completion_tokens / max(written, 1) - self.written) * weight
 
 
 class Accounts:
@@ -87,54 +90,26 @@ class Accounts:
         if reply is None:
             return
         written = len(reply.content) + sum(len(c.name + c.arguments) for c in reply.tool_calls)
-        call = (exchange.request.model, _Size(read, written), reply.usage)
+        model, usage, share = exchange.request.model, reply.usage, 1.0
+        rates = self._rates.get(model) or _Rates()
         if decision.message:
-            share = 1.0
+            seconds = rates.seconds  # What the model would have taken.
             if decision.code == reasons.LOOK_UP:  # Wasted reads save no call.
                 share = decision.chance or 0.0
                 self.count(tenant, mode, look_ups=1, reads=len(reply.tool_calls))
-            self._add_saving(tenant, mode, *call, None, share)
-            return
-        self._update_rates(*call, seconds)
-        self._metrics.upstream.observe(seconds)
-        if exchange.is_shadowed:
-            self._add_saving(tenant, mode, *call, seconds)
+        else:
+            self._metrics.upstream.observe(seconds)
+            if model in self._rates or len(self._rates) < _MAX_MODELS:
+                self._rates.setdefault(model, rates).update(read, written, usage, seconds)
+        if decision.message or exchange.is_shadowed:
+            if usage.prompt_tokens <= 0:  # Only in shadow can it be known.
+                usage = Usage(round(read * rates.read), round(written * rates.written))
+            self._priced(tenant, mode, "saved", model, usage, share)
+            self.count(tenant, mode, saved_seconds=share * seconds)
 
     def add_judgement(self, tenant: str, mode: Mode, model: str, usage: Usage) -> None:
         """Counts the cost of one of the judge's calls."""
         self._priced(tenant, mode, "judge", model, usage)
-
-    def _update_rates(self, model: str, size: _Size, usage: Usage, seconds: float) -> None:
-        if model not in self._rates and len(self._rates) >= _MAX_MODELS:
-            return
-        rates = self._rates.setdefault(model, _Rates())
-        rates.timed += 1
-        rates.seconds += (seconds - rates.seconds) * max(1 / rates.timed, _MIN_WEIGHT)
-        if usage.prompt_tokens > 0:
-            rates.metered += 1
-            weight = max(1 / rates.metered, _MIN_WEIGHT)
-            rates.read += (usage.prompt_tokens / size.read - rates.read) * weight
-            rates.written += (
-                usage.completion_tokens / max(size.written, 1) - rates.written
-            ) * weight
-
-    def _add_saving(
-        self,
-        tenant: str,
-        mode: Mode,
-        model: str,
-        size: _Size,
-        usage: Usage,
-        seconds: float | None,
-        share: float = 1.0,
-    ) -> None:
-        """Counts `share` of a call as saved. In shadow its `usage` and `seconds` may be known."""
-        rates = self._rates.get(model, _Rates())
-        if usage.prompt_tokens <= 0:
-            usage = Usage(round(size.read * rates.read), round(size.written * rates.written))
-        self._priced(tenant, mode, "saved", model, usage, share)
-        seconds = rates.seconds if seconds is None else seconds
-        self.count(tenant, mode, saved_seconds=share * seconds)
 
     def _priced(
         self, tenant: str, mode: Mode, what: str, model: str, usage: Usage, share: float = 1.0
@@ -193,34 +168,26 @@ class Metrics:
     """Holds the Prometheus metrics. No label names a tenant or anything that a caller chose."""
 
     def __init__(self) -> None:
-        self.registry = registry = CollectorRegistry()
-        ProcessCollector(registry=registry)
+        self.registry = CollectorRegistry()
+        ProcessCollector(registry=self.registry)
+        ours: dict[str, Any] = {"namespace": "grpo_jax", "registry": self.registry}
+        counter = functools.partial(Counter, **ours)
+        gauge = functools.partial(Gauge, multiprocess_mode="sum", **ours)
+        histogram = functools.partial(Histogram, buckets=_BUCKET_SECONDS, **ours)
 
-        def counter(name: str, meaning: str, *labels: str) -> Counter:
-            return Counter(f"grpo_jax_{name}", meaning, labels, registry=registry)
-
-        def gauge(name: str, meaning: str, over_workers: Any) -> Gauge:
-            return Gauge(
-                f"grpo_jax_{name}", meaning, registry=registry, multiprocess_mode=over_workers
-            )
-
-        def histogram(name: str, meaning: str) -> Histogram:
-            return Histogram(
-                f"grpo_jax_{name}", meaning, buckets=_BUCKET_SECONDS, registry=registry
-            )
-
-        self.requests = counter("requests", "Requests, by what reuse did.", "action", "status")
-        self.bypasses = counter("bypasses", "Requests that were passed through.", "reason")
-        self.reasons = counter("reasons", "Turns that memory decided on, by why.", "reason")
-        self.feedback = counter("feedback", "Ratings that were stored.", "source")
-        self.tallies = counter("tally", "The sums behind the status page.", "mode", "name")
+        self.requests = counter("requests", "Requests, by what reuse did.", ["action", "status"])
+        self.bypasses = counter("bypasses", "Requests that were passed through.", ["reason"])
+        self.reasons = counter("reasons", "Turns that memory decided on, by why.", ["reason"])
+        self.feedback = counter("feedback", "Ratings that were stored.", ["source"])
+        self.tallies = counter("tally", "The sums behind the status page.", ["mode", "name"])
         self.deciding = histogram("deciding_seconds", "Time taken to decide on a turn.")
         self.upstream = histogram("upstream_seconds", "Time taken by the upstream's replies.")
-        self.trainings = gauge("trainings", "Trainings of an adapter that ended.", "sum")
-        self.lookup_trainings = gauge("lookup_trainings", "The same for look-ups.", "sum")
-        self.ready = gauge("ready", "1, or 0 while the database is down or slow.", "livemin")
+        self.trainings = gauge("trainings", "Trainings of an adapter that ended.")
+        self.lookup_trainings = gauge("lookup_trainings", "The same for look-ups.")
+        meaning = "1, or 0 while the database is down or slow."
+        self.ready = gauge("ready", meaning, multiprocess_mode="livemin")
         meaning = "The percentage of episodes that memory may serve; -1 is off."
-        self.rollout = gauge("rollout_percent", meaning, "livemostrecent")
+        self.rollout = gauge("rollout_percent", meaning, multiprocess_mode="livemostrecent")
 
     def text(self) -> bytes:
         """Returns the metrics for Prometheus. With several workers, they are those of all."""
