@@ -1,6 +1,5 @@
 """Follows each of a `MemoryClient`'s completions from its request to its rating."""
 
-import collections
 import contextlib
 import json
 import logging
@@ -15,6 +14,7 @@ from openai.types.chat import ChatCompletion, ChatCompletionChunk
 
 from grpo_jax.clients.openai_wire import error_status, read_reply, write_completion
 from grpo_jax.clients.streams import StreamedCompletion, chunks_of
+from grpo_jax.memory.recent import Recent
 from grpo_jax.reuse.conversations import Conversations
 from grpo_jax.reuse.credentials import Credential, Verdict, verdict_of
 from grpo_jax.reuse.engine import Reuse
@@ -70,7 +70,7 @@ class Completions:
     def __init__(self, reuse: Reuse) -> None:
         self.reuse, self._lock, self._sweeping = reuse, threading.Lock(), threading.Lock()
         self.conversations = Conversations()
-        self._by_id = collections.OrderedDict[str, Completion]()
+        self._by_id = Recent[Completion](_MAX_COMPLETIONS)
         self._forgets, self._ids_repeat = reuse.store.forgets, False
 
     def add(self, given_id: Any, completion: Completion) -> str:
@@ -80,9 +80,7 @@ class Completions:
             self._ids_repeat |= id in self._by_id
             if self._ids_repeat or may_repeat(id):  # Another process may have been given it.
                 id = with_suffix(id)
-            self._by_id[id] = completion
-            if len(self._by_id) > _MAX_COMPLETIONS:
-                self._by_id.popitem(last=False)
+            self._by_id.keep(id, completion)
         return id
 
     def finish(self, completion: Completion) -> None:

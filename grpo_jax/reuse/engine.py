@@ -289,14 +289,9 @@ class Reuse:
                 if only_unrated and record.entry.kind in (SUCCESS, FAILURE):
                     return
                 entry = rated(record.entry, reward)
-                if_kind = (
-                    record.entry.kind if only_unrated else None
-                )  # Another process may rate it.
-                if (
-                    entry != record.entry
-                    and not self.store.replace(entry, if_kind)
-                    and only_unrated
-                ):
+                if_kind = record.entry.kind if only_unrated else None
+                is_stored = entry == record.entry or self.store.replace(entry, if_kind)
+                if only_unrated and not is_stored:  # Another process has just rated it.
                     return
             stored = Stored(entry)
             learner = self._learners.get(entry.partition, stored.schemas, self.trusts_unrated)
@@ -344,10 +339,6 @@ class Reuse:
     def trainings(self) -> int:
         """Returns how many times this process has trained an adapter."""
         return self._learners.trainings
-
-    def lookup_trainings(self) -> int:
-        """Returns how many times this process has trained a policy of look-ups."""
-        return self.lookups.trainings
 
     def wait(self) -> None:
         """Returns once learning has caught up with all that is stored."""

@@ -7,11 +7,10 @@ times, from the latest 10,000 successes, failures and unrated episodes each.
 import re
 import threading
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from grpo_jax.memory.records import Record
 from grpo_jax.reuse import times
 from grpo_jax.reuse.adapter.tracing import Program, is_traceable
 from grpo_jax.reuse.corpus import Trusted
@@ -19,11 +18,11 @@ from grpo_jax.reuse.episodes import FAILURE, SERVED, SUCCESS, UNRATED, Schemas, 
 from grpo_jax.reuse.priority import paced
 from grpo_jax.reuse.prompt_values import Fingerprint, PromptValues, without_placeholders
 from grpo_jax.reuse.steps import Episode, Slot, as_text, is_hole, shape_of, turn_key
+from grpo_jax.types import Entry
 
 _MAX_READ = 10_000  # The latest episodes of each kind.
 _MAX_HELD = 100_000  # Then the evidence is gathered afresh, so that it does not grow for ever.
 _MAX_READ_IN_A_REQUEST = 64
-_PAGE = 128
 _NOTHING = frozenset[Any]()  # Each new one would take 216 bytes.
 
 TimeNumbers = frozenset[tuple[int, str, float]]  # (index in the prompt, unit, number).
@@ -149,8 +148,8 @@ class Precedents:
             unread, count = self._unread(_MAX_READ_IN_A_REQUEST + 1)
             if count > _MAX_READ_IN_A_REQUEST:
                 return False
-            for found in self._with_records(unread):
-                self._read(*found)
+            for record in self._store.get_many(unread):
+                self._read(unread[record.entry.id], record.entry)
             return True
 
     def read_all(self) -> None:
@@ -159,11 +158,11 @@ class Precedents:
             if len(self._listed_in) > _MAX_HELD:
                 self._clear()
             (unread, _), points = self._unread(_MAX_READ), self._points
-        for found in paced(self._with_records(unread)):
+        for record in paced(self._store.get_many(unread)):
             with self.lock:
                 if self._points is not points or self._is_plain:
                     return
-                self._read(*found)
+                self._read(unread[record.entry.id], record.entry)
 
     def drop_forgotten(self) -> None:
         """Starts afresh if any process has forgotten entries."""
@@ -206,42 +205,33 @@ class Precedents:
         self._listed_in: dict[str, list[dict[str, Any]]] = {}  # What a new rating takes an id from.
         self._intents: dict[Intent, Intent] = {}  # One copy of each, for all its episodes.
 
-    def _unread(self, n: int) -> tuple[list[tuple[int, str]], int]:
-        """Returns the last n unread entries of each kind, and how many were found.
+    def _unread(self, n: int) -> tuple[dict[str, int], int]:
+        """Returns the positions by id of each kind's last n unread entries, and their count.
 
         Entries that arrive meanwhile are counted, but left for the next call.
         """
         if self._is_plain:
-            return [], 0
+            return {}, 0
         end, partition = self._store.position, self._trusted.partition
         kinds = (SUCCESS, UNRATED, FAILURE)
         found = self._store.newest(partition, kinds, n, self._position)
-        return [(position, id) for position, id in found if position <= end], len(found)
+        return {id: position for position, id in found if position <= end}, len(found)
 
-    def _with_records(
-        self, unread: list[tuple[int, str]]
-    ) -> Iterator[tuple[int, str, Record | None]]:
-        """Yields each position and id with its record, if it is still stored."""
-        for start in range(0, len(unread), _PAGE):
-            page = unread[start : start + _PAGE]
-            records = {r.entry.id: r for r in self._store.get_many(id for _, id in page)}
-            yield from ((position, id, records.get(id)) for position, id in page)
-
-    def _read(self, position: int, id: str, record: Record | None) -> None:
+    def _read(self, position: int, entry: Entry) -> None:
         if position <= self._position:
             return
         self._position = position
-        for ids in self._listed_in.pop(id, ()):  # It has been rated since.
-            ids.pop(id, None)
-        if record is None or record.entry.kind == SERVED:
+        for ids in self._listed_in.pop(entry.id, ()):  # It has been rated since.
+            ids.pop(entry.id, None)
+        if entry.kind == SERVED:
             return
-        stored = Stored(record.entry)
+        stored = Stored(entry)
         if not stored.source.prompt.values and not stored.is_redacted:
             self._is_plain = True
         if len(self._prompts) < 2:
             self._prompts.add(stored.source.prompt)
         if stored.episode and is_traceable(stored.episode) and stored.source.prompt.values:
-            self._add(stored, self._trace(id, stored.episode))
+            self._add(stored, self._trace(entry.id, stored.episode))
 
     def _add(self, stored: Stored, program: Program) -> None:
         id, source = stored.id, stored.source

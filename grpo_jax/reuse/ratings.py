@@ -51,6 +51,5 @@ def retire_on_failure(learner: PartitionLearner, failed: Stored, reward: float) 
             )
             if was_repeated or other == episode:
                 learner.store.replace(rated(entry, reward))
-    if reused and (learned := learner.learned):
-        branches = learned.adapter.branches(episode)
-        learner.branches_to_audit.update(branches[depth] for depth in reused)
+    if reused:
+        learner.audit_branches_of(failed)

@@ -22,11 +22,6 @@ from grpo_jax.types import Entry, Message, ReuseAction, Tool
 
 # Of the latest episodes behind a proposal, one must be allowed to cross to this prompt.
 _MAX_SOURCES = 256
-_DOUBTS = {
-    "error_budget": "its chance is below what the error budget needs",
-    "drift": "the traffic has drifted",
-    "failed_before": "it has already failed for this query",
-}
 
 
 @dataclass(frozen=True)
@@ -145,9 +140,8 @@ def _objection(decision: Decision, replayable: Mapping[str, Tool]) -> tuple[str,
     for call in turn if isinstance(turn, tuple) else ():
         if call.name not in replayable:
             return "not_replayable", f"{call.name} is not replayable"
-        if decision.action == "adapt" and not fits(
-            call.arguments, replayable[call.name].parameters
-        ):
+        schema = replayable[call.name].parameters
+        if decision.action == "adapt" and not fits(call.arguments, schema):
             return "unfamiliar_query", "the call breaks its tool's schema"
     return None
 
@@ -200,19 +194,21 @@ def _generalise(learner: PartitionLearner, crossing: Crossing, failures: Sequenc
     sources = learner.corpus.sources(proposal.alike[: -_MAX_SOURCES - 1 : -1])
     if not crossing.allows_proposal(proposal.turn, sources, proposal.features.agreement == 1):
         raise Refusal(crossing.reason)
-    doubts = {
-        "error_budget": chance < threshold,
-        "drift": learner.drift.alarm,
-        "failed_before": _has_failed(failures, so_far, proposal.turn),
-    }
-    doubt = next((code for code, holds in doubts.items() if holds), None)
+    code, reason = ADAPTED, "its chance is within the error budget"
+    if chance < threshold:
+        code, reason = "error_budget", "its chance is below what the error budget needs"
+    elif learner.drift.alarm:
+        code, reason = "drift", "the traffic has drifted"
+    elif _has_failed(failures, so_far, proposal.turn):
+        code, reason = "failed_before", "it has already failed for this query"
     proposed = crossing.prompt.show(written := write_turn(proposal.turn))
+    action = proposal.action if proposed == written else "adapt"
     decision = Decision(
-        "regenerate" if doubt else proposal.action if proposed == written else "adapt",
-        _DOUBTS[doubt] if doubt else "its chance is within the error budget",
-        code=doubt or ADAPTED,
+        action if code == ADAPTED else "regenerate",
+        reason,
+        code=code,
         proposed=proposed,
-        audit=not doubt and proposal.branch in learner.branches_to_audit,
+        audit=code == ADAPTED and proposal.branch in learner.branches_to_audit,
         source=proposal.source,
         values=proposal.values,
         chance=chance,

@@ -141,11 +141,8 @@ async def run_trial(
         for position in batch:
             served, context = reusing[position], tasks[position].context
             entry = to_entry(served.trajectory, context, model_name, None)
-            known = (
-                reuse.store.last_of(entry.partition, kind, entry.query, 1)
-                for kind in (SUCCESS, FAILURE)
-            )
-            repeats.append(any(known))
+            known = reuse.store.last_of(entry.partition, (SUCCESS, FAILURE), entry.query, 1)
+            repeats.append(bool(known))
             served.teach(reuse, model_name, tasks[position])
         on_progress(len(batch))
     return Trial(plain, reusing, repeats)

@@ -143,7 +143,7 @@ class Service:
     def update_gauges(self) -> None:
         """Sets the metrics that are read from the engine and the breaker."""
         self.metrics.trainings.set(self.reuse.trainings())
-        self.metrics.lookup_trainings.set(self.reuse.lookup_trainings())
+        self.metrics.lookup_trainings.set(self.reuse.lookups.trainings)
         self.metrics.ready.set(not self.breaker.is_open)
 
     async def close(self) -> None:

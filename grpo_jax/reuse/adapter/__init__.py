@@ -158,10 +158,9 @@ class Refusal(Exception):
 
 @dataclass(frozen=True)
 class _ParsedQuery:
-    """Holds a query with its predicted first tools, its values and its pattern."""
+    """Holds a query with the router's chance of its first tools, its values and its pattern."""
 
     query: Query
-    family: Family
     route: float
     tagging: Tagging
     spans: list[Span]
@@ -292,7 +291,7 @@ class Adapter:
             if self._vocabulary.may_hide_a_constraint(query, span):
                 raise Refusal("a new value may hide a constraint")
         spans = sorted([*program.spans, *guessed])
-        return _ParsedQuery(query, family, route, tagging, spans, self._pattern(query, spans))
+        return _ParsedQuery(query, route, tagging, spans, self._pattern(query, spans))
 
     def _pattern(self, query: Query, spans: Sequence[Span]) -> Pattern:
         kinds = [

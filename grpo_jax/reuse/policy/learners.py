@@ -18,13 +18,7 @@ from grpo_jax.reuse.adapter import Adapter, Neighbours, Weights
 from grpo_jax.reuse.adapter.tracing import Program
 from grpo_jax.reuse.corpus import Corpus, Trusted
 from grpo_jax.reuse.episodes import FAILURE, SUCCESS, UNRATED, Schemas, Stored
-from grpo_jax.reuse.policy import (
-    Outcome,
-    PolicyInput,
-    ReusePolicy,
-    label_episode,
-    saved,
-)
+from grpo_jax.reuse.policy import Outcome, PolicyInput, ReusePolicy, label_episode, saved
 from grpo_jax.reuse.policy.calibration import Drift, Thresholds
 from grpo_jax.reuse.precedents import Precedents
 from grpo_jax.types import StoreUnavailable
@@ -135,6 +129,12 @@ class PartitionLearner:
         self._num_new = len(self.corpus.examples)
         self._erasures = erasures  # Last, so that all this is done again if the store has failed.
 
+    def audit_branches_of(self, failed: Stored) -> None:
+        """Has the next use audited of each branch from which a failed episode was served."""
+        if (learned := self.learned) and failed.reused and failed.episode:
+            branches = enumerate(learned.adapter.branches(failed.episode))
+            self.branches_to_audit.update(id for depth, id in branches if depth in failed.reused)
+
     def restore(self) -> None:
         """Takes up the training that the store holds, if there is one that it has not seen."""
         trainings = self.store.state.trainings
@@ -190,11 +190,7 @@ class PartitionLearner:
         """Has the branches audited that served a failure, whichever process got its rating."""
         new = self.store.newest(self.partition, FAILURE, _MAX_FAILURES, self._failures_after)
         for record in self.store.get_many(id for _, id in new):
-            failed = Stored(record.entry)
-            if self.learned and failed.reused and failed.episode:
-                branches = self.learned.adapter.branches(failed.episode)
-                reused = failed.reused & set(range(len(failed.episode.turns)))
-                self.branches_to_audit.update(branches[depth] for depth in reused)
+            self.audit_branches_of(Stored(record.entry))
         if new:
             self._failures_after = new[-1][0]
 
