@@ -14,12 +14,13 @@ import re
 import secrets
 import unicodedata
 import urllib.parse
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
+from grpo_jax.records import from_data
 from grpo_jax.types import Conversation, InputError, Message, Task, Tool, ToolCall, Trajectory
 
 _INVISIBLE = "\u00ad\u034f\u061c\u180e\u200b-\u200f\u202a-\u202e\u2060-\u206f\ufe00-\ufe0f\ufeff"
@@ -112,7 +113,7 @@ class Notice:
 
     phrase: Phrase | None = None
     partition: str | None = None
-    ids: Collection[str] | None = None
+    ids: frozenset[str] | None = None
 
     def covers(self, data: Any, partition: str, ids: Iterable[str] = ()) -> bool:
         """Returns whether this forget applies. The arguments are those of `Forgotten.covers`."""
@@ -129,13 +130,7 @@ class Notice:
     @classmethod
     def from_json(cls, text: str) -> "Notice":
         """Returns the notice that `to_json` wrote."""
-        stored = json.loads(text)
-        phrase, ids = stored.get("phrase"), stored.get("ids")
-        return cls(
-            Phrase(**phrase) if phrase else None,
-            stored.get("partition"),
-            None if ids is None else frozenset(ids),
-        )
+        return from_data(cls, json.loads(text))
 
 
 @dataclass(frozen=True)

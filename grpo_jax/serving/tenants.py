@@ -15,7 +15,6 @@ from urllib.parse import parse_qsl
 import pydantic
 
 from grpo_jax.data import records
-from grpo_jax.data.records import json_values
 from grpo_jax.memory.records import digest
 from grpo_jax.reuse.credentials import KEY_NAME, Credential, HeaderRules, Standing, Verdict
 from grpo_jax.serving.http import Headers, ProxyError
@@ -182,11 +181,8 @@ def _route(headers: Headers, query: str) -> list[tuple[str, str]]:
 
 def _read(file: Path) -> dict[str, _Named]:
     text = records.decode(str(file), records.read_bytes(file))
-    values = [value for _, value in json_values(str(file), text)]
+    values = [value for _, value in records.json_values(str(file), text)]
     if len(values) != 1 or not text.lstrip().startswith("{"):
         raise InputError(f"{file} must hold one JSON object, with a key for each tenant.")
-    try:
-        return pydantic.TypeAdapter(dict[str, _Named]).validate_python(values[0])
-    except pydantic.ValidationError as invalid:
-        first = invalid.errors()[0]  # Not its input, which may be a key given by mistake.
-        raise InputError(f"{file}: {'.'.join(map(str, first['loc']))}: {first['msg']}.") from None
+    # The message names the field but not its value, which may be a key given by mistake.
+    return records.checked(pydantic.RootModel[dict[str, _Named]], str(file), values[0], 3).root

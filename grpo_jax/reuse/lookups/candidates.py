@@ -12,6 +12,7 @@ import math
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
+from grpo_jax.records import from_data
 from grpo_jax.reuse.lookups.sketch import (
     BY_MODEL,
     BY_USER,
@@ -21,7 +22,6 @@ from grpo_jax.reuse.lookups.sketch import (
     Signature,
     Sketch,
     SketchStep,
-    signature_from_json,
 )
 from grpo_jax.reuse.lookups.values import hashed
 
@@ -123,7 +123,7 @@ class Sources:
     def from_json(cls, data: Any) -> "Sources":
         """Returns the counts that `to_json` wrote."""
         offered, copied = data
-        slots = {(signature_from_json(signature), i): dict(n) for signature, i, n in copied}
+        slots = {(from_data(Signature, signature), i): dict(n) for signature, i, n in copied}
         return cls(dict(offered), slots)
 
 

@@ -11,6 +11,7 @@ from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 from grpo_jax.memory.records import digest
+from grpo_jax.records import parse_json
 from grpo_jax.reuse.lookups.calibration import MIN_SCORE, Scored
 from grpo_jax.reuse.lookups.candidates import State
 from grpo_jax.reuse.lookups.policy import NEVER, LookupPolicy, score
@@ -125,11 +126,8 @@ class OpenConversation:
             return not has_failed and _key(call) not in (self.served - again) | self.made
 
         reads = _reads(request, sketch, texts, policy, is_allowed)
-        if not (
-            planned := [
-                (call, p) for call, p, is_new in reads if is_new or _key(call) in self.planned
-            ]
-        ):
+        planned = [(call, p) for call, p, is_new in reads if is_new or _key(call) in self.planned]
+        if not planned:
             return _NONE_USEFUL
         calls, chances = zip(*planned[:room], strict=True)
         now = 1 if request.context.get("parallel_tool_calls") == "false" else len(calls)
@@ -202,10 +200,7 @@ def _reads(
 
 def _key(call: ToolCall) -> str:
     """Returns a digest that equal calls share, however their arguments are laid out."""
-    try:
-        return digest([call.name, json.loads(call.arguments)])
-    except (ValueError, RecursionError):
-        return digest([call.name, call.arguments])
+    return digest([call.name, parse_json(call.arguments, call.arguments)])
 
 
 def _request_key(request: ChatRequest) -> str:

@@ -6,10 +6,10 @@ their conversation, so sketches can be stored, and learned from for all of a ten
 """
 
 import collections
-import json
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal, NamedTuple
 
+from grpo_jax.records import from_data, parse_json
 from grpo_jax.reuse.lookups import values
 from grpo_jax.types import Message, Tool, ToolCall
 
@@ -99,19 +99,7 @@ class Sketch(NamedTuple):
     def from_json(cls, data: Any) -> "Sketch":
         """Returns the sketch that `to_json` wrote."""
         steps, mentions, group, wording = data
-
-        def step(speaker: Speaker, tool: str, facts: Any, reads: Any, *rest: Any) -> SketchStep:
-            facts = (Fact(v, tuple(sources), tuple(record), at) for v, sources, record, at in facts)
-            reads = (Read(signature_from_json(signature), tuple(v)) for signature, v in reads)
-            return SketchStep(speaker, tool, tuple(facts), tuple(reads), rest[0], tuple(rest[1]))
-
-        mentioned = {value: list(map(tuple, found)) for value, found in mentions}
-        return cls(tuple(step(*fields) for fields in steps), mentioned, group, wording)
-
-
-def signature_from_json(data: Any) -> Signature:
-    """Returns a signature that has been through JSON, which turns tuples into lists."""
-    return Signature(data[0], tuple(map(tuple, data[1])), data[2])
+        return from_data(cls, [steps, dict(mentions), group, wording])
 
 
 def sketch_of(messages: Sequence[Message], tools: Sequence[Tool]) -> tuple[Sketch, list[str]]:
@@ -165,12 +153,7 @@ def arguments_of(read: Read, texts: Sequence[str]) -> dict[str, Any] | None:
     """Returns a read's arguments with their values, or None if one does not have its type."""
     arguments = {}
     for (name, kind), number in zip(read.signature.arguments, read.values, strict=True):
-        value: Any = texts[number]
-        if kind.strip("[]") != "str":
-            try:
-                value = json.loads(value)
-            except ValueError:
-                return None
+        value = texts[number] if kind.strip("[]") == "str" else parse_json(texts[number])
         value = [value] if kind.startswith("[") else value
         if _unwrapped(value) != (kind, texts[number]):
             return None
@@ -180,11 +163,7 @@ def arguments_of(read: Read, texts: Sequence[str]) -> dict[str, Any] | None:
 
 def _read(call: ToolCall, tool: Tool, numbers: dict[str, int]) -> Read | None:
     """Returns a call as a read, or None if it has no arguments, or any that its tool lacks."""
-    try:
-        arguments = json.loads(call.arguments)
-    except (ValueError, RecursionError):
-        return None
-    declared = tool.parameters.get("properties")
+    arguments, declared = parse_json(call.arguments), tool.parameters.get("properties")
     if not (isinstance(arguments, dict) and isinstance(declared, Mapping)):
         return None
     if not arguments or not arguments.keys() <= declared.keys():
