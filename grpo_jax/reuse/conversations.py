@@ -40,10 +40,8 @@ class Conversations:
     """Places requests by the latest `size` replies, which it keeps in RAM. Threads may share it."""
 
     def __init__(self, size: int = 20_000) -> None:
-        self._links, self._lock = (
-            Recent[list[Link[Round]]](_KEYS_PER_REPLY * size),
-            threading.Lock(),
-        )
+        self._lock = threading.Lock()
+        self._links = Recent[list[Link[Round]]](_KEYS_PER_REPLY * size)
         self._latest = Recent[Round](size)  # By the episode's id.
 
     def follow(self, thread: Thread) -> Round:

@@ -133,10 +133,8 @@ class Providers:
     """Keeps what has been learned of each provider, in RAM."""
 
     def __init__(self) -> None:
-        self._providers, self._answers = (
-            Recent[Provider](_MAX_PROVIDERS),
-            Recent[None](_MAX_ANSWERS),
-        )
+        self._providers = Recent[Provider](_MAX_PROVIDERS)
+        self._answers = Recent[None](_MAX_ANSWERS)
 
     def of(self, tenant: str, model: object) -> Provider:
         """Returns what a tenant has learned of a model. No tenant can mislead another."""
@@ -156,7 +154,7 @@ class Attempts:
         self._calls_as_text, self._answers_as_text = not provider.takes_calls, False
         try:
             self._items = list(fields[history])
-            self.holds_our_turn = any(_our_calls(i) or self._is_our_answer(i) for i in self._items)
+            self.holds_our_turn = any(map(self._is_ours, self._items))
             self._sent = self._form() if self.holds_our_turn else self._items
         except (LookupError, TypeError, AttributeError):  # That is the provider's to refuse.
             self._items = self._sent = []
@@ -219,11 +217,11 @@ class Attempts:
             items = self._as_text(items)
         if self._history != "messages":
             return items
-        is_ours = [bool(_our_calls(item)) or self._is_our_answer(item) for item in items]
-        items = [
-            _mended(i, self._mends) if ours else i for i, ours in zip(items, is_ours, strict=True)
-        ]
+        items = [_mended(item, self._mends) if self._is_ours(item) else item for item in items]
         return _with_ids_like(self._provider.call_id, items) if self._mends.get("id") else items
+
+    def _is_ours(self, item: Fields) -> bool:
+        return bool(_our_calls(item)) or self._is_our_answer(item)
 
     def _is_our_answer(self, item: Fields) -> bool:
         if item.get("role") != "assistant" or item.get("tool_calls"):

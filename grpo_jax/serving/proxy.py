@@ -10,12 +10,7 @@ from grpo_jax.reuse.credentials import verdict_of
 from grpo_jax.reuse.handover import Attempts, Provider
 from grpo_jax.serving import stored_responses
 from grpo_jax.serving.call import HttpCall
-from grpo_jax.serving.chat_wire import (
-    Fields,
-    Wire,
-    peek,
-    reply_with,
-)
+from grpo_jax.serving.chat_wire import Fields, Wire, peek, reply_with
 from grpo_jax.serving.http import Incoming, ProxyError, Reply, Upstream, memory_failed
 from grpo_jax.serving.messages_wire import MessagesAttempts, MessagesWire
 from grpo_jax.serving.responses_wire import (
@@ -113,9 +108,8 @@ class Proxy:
             return fields
         try:
             finding = (stored_responses.find, self._service.reuse.store, tenant.name, needed)
-            return spell_out(
-                fields, await self._service.ledger_workers.run(*finding) if needed else {}
-            )
+            kept = await self._service.ledger_workers.run(*finding) if needed else {}
+            return spell_out(fields, kept)
         except Exception:
             return None
 

@@ -160,14 +160,11 @@ class BackgroundJudge:
         service.has_judge, pause = True, _IDLE_SECONDS
         while True:
             try:
-                now, is_idle = (
-                    time.time(),
-                    service.reuse.rollout == "off" or service.breaker.is_open,
-                )
-                taking = (now - self._delay, _AT_ONCE, now + _LEASE_SECONDS)
-                if is_idle or not (
-                    due := await service.later.run(service.ledger.take_unjudged, *taking)
-                ):
+                now, due = time.time(), []
+                if service.reuse.rollout != "off" and not service.breaker.is_open:
+                    taking = (now - self._delay, _AT_ONCE, now + _LEASE_SECONDS)
+                    due = await service.later.run(service.ledger.take_unjudged, *taking)
+                if not due:
                     await asyncio.sleep(_IDLE_SECONDS)
                     continue
                 # Repeats share an entry, which the first of them rates for all.

@@ -331,10 +331,8 @@ def _events(body: Fields) -> Iterator[tuple[str, dict[str, Any]]]:
     for index, item in enumerate(body["output"]):
         at = {"output_index": index, "item_id": item["id"]}
         empty: Fields = {"content": []} if item["type"] == "message" else {"arguments": ""}
-        yield (
-            "output_item.added",
-            {"output_index": index, "item": item | empty | {"status": "in_progress"}},
-        )
+        added = item | empty | {"status": "in_progress"}
+        yield "output_item.added", {"output_index": index, "item": added}
         if item["type"] == "message":
             (part,), at = item["content"], at | {"content_index": 0}
             yield "content_part.added", at | {"part": part | {"text": ""}}

@@ -226,10 +226,8 @@ class _Tracer:
         value = fold(text) if words(text) else ()
         taken = [span for span in self.spans if self.query.value(span) == value]
         earlier = [span for span in taken if span in self._earlier]
-        span = next(
-            iter([*earlier, *filter(self._is_free, self.query.find(value, label)), *taken]), None
-        )
-        return span and self._use(span, target, text)
+        found = [*earlier, *filter(self._is_free, self.query.find(value, label)), *taken]
+        return self._use(found[0], target, text) if found else None
 
     def _cued(self, text: str, target: str, label: str) -> Span | None:
         """Returns the short phrase of the query that is a learned cue for `text`, if any."""
