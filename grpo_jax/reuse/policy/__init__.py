@@ -3,7 +3,7 @@
 A small MLP predicts that chance from the proposal's `Features`.
 
 Labels: each success that the model wrote shows whether the adapter would have made the same turns
-(`label_episode`). Arguments must be equal but for harmless rewording, and answers but for case and
+(see `learners`). Arguments must be equal but for harmless rewording, and answers but for case and
 punctuation. So a model that varies its prose goes on writing its own answers.
 
 `calibration` turns the chances into thresholds, and notices when those no longer hold.
@@ -52,43 +52,6 @@ class Outcome(PolicyInput):
     """Holds a case with its label: whether the proposal was right."""
 
     right: bool
-
-
-def label_episode(
-    adapter: Adapter,
-    query: int,
-    episode: Episode,
-    turns: Sequence[int],
-    successes: Sequence[Episode],
-    search: Callable[[str], Neighbours],
-    is_live: Callable[[str], bool],
-) -> list[Outcome]:
-    """Returns labelled proposals for an episode, each made after the episode's own earlier turns.
-
-    A proposal is right if any success made that turn at that point, harmless rewording aside. A
-    turn that the adapter refuses gives no outcome.
-
-    Args:
-      adapter: one that was not trained on this episode.
-      query: the hash of the episode's query.
-      episode: a success.
-      turns: the indices of the turns to propose.
-      successes: all the successes of the same query.
-      search: returns the stored entries that are nearest to a query.
-      is_live: says whether an entry is still stored and trusted.
-    """
-    outcomes = []
-    for depth in turns:
-        so_far = episode.before(depth)
-        try:
-            proposal = adapter.propose(so_far, search, is_live)
-        except Refusal:
-            continue
-        made = (success.next_turn(so_far) for success in successes)
-        same = adapter.value_rules.rewording.same
-        right = any(turn is not None and same(proposal.turn, turn) for turn in made)
-        outcomes.append(Outcome(query, proposal.action, proposal.features, right))
-    return outcomes
 
 
 class _Network(nn.Module):
@@ -146,7 +109,7 @@ def fit_policy(
       traffic: the latest proposals, served or not. If they are few, the outcomes stand in.
     """
     outcomes = outcomes[-_MAX_OUTCOMES:]
-    size = _padded(len(outcomes))
+    size = next(size for size in _SIZES if size >= len(outcomes))
     inputs, folds = _arrays(outcomes, size)
     right = np.zeros(size, bool)
     right[: len(outcomes)] = [outcome.right for outcome in outcomes]
@@ -168,10 +131,6 @@ def fit_policy(
     newest = sorted(int(outcome.features.novelty) for outcome in outcomes)[-MIN_NOVEL_LABELS:]
     max_novelty = newest[0] if len(newest) == MIN_NOVEL_LABELS else Novelty.SEEN
     return ReusePolicy(params, calibrate(labelled, expected, error_budget), max_novelty)
-
-
-def _padded(count: int) -> int:
-    return next(size for size in _SIZES if size >= count)
 
 
 def _arrays(cases: Sequence[PolicyInput], size: int) -> tuple[np.ndarray, np.ndarray]:

@@ -9,16 +9,16 @@ import collections
 import functools
 import logging
 import threading
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from grpo_jax import seeds
 from grpo_jax.reuse import priority
-from grpo_jax.reuse.adapter import Adapter, Neighbours, Weights
+from grpo_jax.reuse.adapter import Adapter, Neighbours, Refusal, Weights
 from grpo_jax.reuse.adapter.tracing import Program
 from grpo_jax.reuse.corpus import Corpus, Trusted
 from grpo_jax.reuse.episodes import FAILURE, SUCCESS, UNRATED, Schemas, Stored
-from grpo_jax.reuse.policy import Outcome, PolicyInput, ReusePolicy, label_episode, saved
+from grpo_jax.reuse.policy import Outcome, PolicyInput, ReusePolicy, saved
 from grpo_jax.reuse.policy.calibration import Drift, Thresholds
 from grpo_jax.reuse.precedents import Precedents
 from grpo_jax.types import StoreUnavailable
@@ -275,26 +275,37 @@ class PartitionLearner:
         self._save()
 
     def _label(self, id: str, adapter: Adapter) -> None:
-        """Labels an episode's turns, except those that memory wrote or could have replayed."""
+        """Labels an episode with an adapter that was not trained on it."""
         priority.give_way()
-        self._outcomes[id] = self._outcomes_of(id, adapter)
+        self._outcomes[id] = list(self._outcomes_of(id, adapter))
 
-    def _outcomes_of(self, id: str, adapter: Adapter) -> list[Outcome]:
+    def _outcomes_of(self, id: str, adapter: Adapter) -> Iterator[Outcome]:
+        """Yields the adapter's proposal for each of an episode's turns, with its label.
+
+        A proposal is right if any success of the query made that turn at that point, harmless
+        rewording aside. A turn gives no outcome if memory wrote it or could have replayed it, or
+        if the adapter refuses it.
+        """
         example = self.corpus.examples[id]
         episode = example.program.episode
         successes, direct = self.corpus.episodes(episode.query), self.corpus.direct(episode.query)
         if id not in direct:
-            return []
+            return
         earlier = [successes[other] for other in direct[: direct.index(id)]]
-        turns = [
-            depth
-            for depth in range(len(episode.turns))
-            if depth not in example.source.reused
-            and all(other.next_turn(episode.before(depth)) is None for other in earlier)
-        ]
         search = functools.cache(self._search)  # A turn that is refused needs no neighbours.
-        query, is_live = query_hash(episode.query), self.trusted.holds
-        return label_episode(adapter, query, episode, turns, [*successes.values()], search, is_live)
+        query, same = query_hash(episode.query), adapter.value_rules.rewording.same
+        for depth in range(len(episode.turns)):
+            so_far = episode.before(depth)
+            is_repeat = any(other.next_turn(so_far) is not None for other in earlier)
+            if is_repeat or depth in example.source.reused:
+                continue
+            try:
+                proposal = adapter.propose(so_far, search, self.trusted.holds)
+            except Refusal:
+                continue
+            made = (success.next_turn(so_far) for success in successes.values())
+            right = any(turn is not None and same(proposal.turn, turn) for turn in made)
+            yield Outcome(query, proposal.action, proposal.features, right)
 
     def _train(self) -> None:
         self.corpus.prune()
