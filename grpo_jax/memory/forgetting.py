@@ -135,13 +135,10 @@ class Notice:
 
 @dataclass(frozen=True)
 class Forgotten:
-    """Holds the forgets since some moment, up to `number`. It is falsy if there are none."""
+    """Holds the forgets since some moment, up to `number`."""
 
     number: int
     notices: Sequence[Notice]
-
-    def __bool__(self) -> bool:
-        return bool(self.notices)
 
     def covers(self, data: Any, partition: str, ids: Iterable[str] = ()) -> bool:
         """Returns whether something that began before these forgets must go.

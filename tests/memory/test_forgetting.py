@@ -80,7 +80,7 @@ def test_a_forget_that_would_match_everything_is_refused(stores, conditions):
     stores[0].add(entry("kept"))
     with pytest.raises(InputError):
         stores[0].forget(**conditions)
-    assert stores[0].holds("kept") and not stores[0].forgotten_since(0)
+    assert stores[0].holds("kept") and not stores[0].forgotten_since(0).notices
 
 
 def test_another_process_can_tell_what_to_drop_though_the_text_is_not_stored(stores):
@@ -88,7 +88,7 @@ def test_another_process_can_tell_what_to_drop_though_the_text_is_not_stored(sto
     began, erasures = other.forgets, other.erasures
     assert store.forget(containing="Ann Lee") == 0
     gone = other.forgotten_since(began)
-    assert other.erasures > erasures and not other.forgotten_since(gone.number)
+    assert other.erasures > erasures and not other.forgotten_since(gone.number).notices
     assert gone.covers(Message("user", "Find ANN\nLEE."), "p")
     assert not gone.covers(Message("user", "Find Bob Lee."), "p")
     written = b"".join(file.read_bytes() for file in store.file.parent.iterdir()).lower()

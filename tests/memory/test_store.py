@@ -94,13 +94,13 @@ def test_a_request_reads_the_state_once(place):
     assert found(store, "q") == ["q"]
     before = store.database.round_trips
     with store.as_of_now():
-        assert not store.forgotten_since(store.forgets) and store.erasures == 0
+        assert not store.forgotten_since(store.forgets).notices and store.erasures == 0
         assert store.newest("p", "case", 5, after=store.position) == []
         assert len(store.nearest("p", "case", "q", 5)) == 1
     assert store.database.round_trips == before + 2
     other.forget(containing="q")
     with store.as_of_now():
-        assert store.forgotten_since(0) and found(store, "q") == []
+        assert store.forgotten_since(0).notices and found(store, "q") == []
 
 
 def test_a_reward_must_be_finite(memory):
