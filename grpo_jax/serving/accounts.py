@@ -168,12 +168,13 @@ class Metrics:
     """Holds the Prometheus metrics. No label names a tenant or anything that a caller chose."""
 
     def __init__(self) -> None:
-        self.registry = CollectorRegistry()
-        ProcessCollector(registry=self.registry)
-        ours: dict[str, Any] = {"namespace": "grpo_jax", "registry": self.registry}
-        counter = functools.partial(Counter, **ours)
-        gauge = functools.partial(Gauge, multiprocess_mode="sum", **ours)
-        histogram = functools.partial(Histogram, buckets=_BUCKET_SECONDS, **ours)
+        self.registry = registry = CollectorRegistry()
+        ProcessCollector(registry=registry)
+        counter = functools.partial(Counter, namespace="grpo_jax", registry=registry)
+        gauge = functools.partial(Gauge, namespace="grpo_jax", registry=registry)
+        histogram = functools.partial(
+            Histogram, namespace="grpo_jax", registry=registry, buckets=_BUCKET_SECONDS
+        )
 
         self.requests = counter("requests", "Requests, by what reuse did.", ["action", "status"])
         self.bypasses = counter("bypasses", "Requests that were passed through.", ["reason"])
@@ -182,8 +183,9 @@ class Metrics:
         self.tallies = counter("tally", "The sums behind the status page.", ["mode", "name"])
         self.deciding = histogram("deciding_seconds", "Time taken to decide on a turn.")
         self.upstream = histogram("upstream_seconds", "Time taken by the upstream's replies.")
-        self.trainings = gauge("trainings", "Trainings of an adapter that ended.")
-        self.lookup_trainings = gauge("lookup_trainings", "The same for look-ups.")
+        summed = functools.partial(gauge, multiprocess_mode="sum")
+        self.trainings = summed("trainings", "Trainings of an adapter that ended.")
+        self.lookup_trainings = summed("lookup_trainings", "The same for look-ups.")
         meaning = "1, or 0 while the database is down or slow."
         self.ready = gauge("ready", meaning, multiprocess_mode="livemin")
         meaning = "The percentage of episodes that memory may serve; -1 is off."

@@ -9,7 +9,7 @@ punctuation. So a model that varies its prose goes on writing its own answers.
 `calibration` turns the chances into thresholds, and notices when those no longer hold.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -22,10 +22,9 @@ from jaxtyping import Array, Bool, Float
 from scipy.special import expit
 
 from grpo_jax import seeds
-from grpo_jax.reuse.adapter import ACTIONS, Action, Adapter, Features, Neighbours, Novelty, Refusal
+from grpo_jax.reuse.adapter import ACTIONS, Action, Features, Novelty
 from grpo_jax.reuse.policy.calibration import MIN_NOVEL_LABELS, Scored, Thresholds, calibrate
 from grpo_jax.reuse.priority import paced
-from grpo_jax.reuse.steps import Episode
 
 _FOLDS = 4
 _WIDTH = 16
