@@ -5,7 +5,10 @@ position, while others go on adding to it.
 """
 
 from collections import defaultdict
+from collections.abc import Callable
 from typing import TYPE_CHECKING
+
+import numpy as np
 
 from grpo_jax.memory.index import Index
 from grpo_jax.memory.records import identified
@@ -24,7 +27,8 @@ class Fork:
     """
 
     def __init__(self, parent: "Store | Snapshot | Fork", empty: bool) -> None:
-        self._parent, self._sees_parent, self.vector = parent, not empty, parent.vector
+        self._parent, self._sees_parent = parent, not empty
+        self.vector: Callable[[str], np.ndarray] = parent.vector
         self._added: dict[str, Entry] = {}
         self._indexes: dict[tuple[str, str], tuple[Index, list[Entry]]] = defaultdict(
             lambda: (Index(), [])
