@@ -18,7 +18,7 @@ from concurrent.futures import Executor, Future, ThreadPoolExecutor
 from typing import Any
 
 _TURN_SECONDS = 0.01  # Then no further job begins before the loop has had its turn.
-_JOB_SECONDS = 0.04  # For so long one job may hold up the loop and the other jobs.
+_JOB_SECONDS = 0.025  # For so long one job may hold up the loop and the other jobs.
 _KIND_SECONDS = 0.05  # Then another executor's jobs come first.
 _PASSES = 32  # The loop's passes between busy turns. In each, uvloop accepts only one connection.
 _MAX_THREADS = 64  # More than its executors can use together.

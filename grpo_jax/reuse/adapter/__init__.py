@@ -196,9 +196,7 @@ class Adapter:
         self._kinds = _kinds_of_values(traced)
         branches: dict[Any, dict[Any, Branch]] = defaultdict(dict)
         self._branches_of: dict[str, list[Branch]] = defaultdict(list)
-        traced.reverse()
-        for entry in paced(programs):
-            program = traced.pop()  # Freeing them all at once would stop requests for 0.1 s.
+        for entry, program in paced(zip(programs, traced, strict=True)):
             family, pattern = program.moves[0].tools, self._pattern(program.query, program.spans)
             for depth, move in enumerate(program.moves):
                 history = _history(program, depth)
@@ -208,6 +206,8 @@ class Adapter:
                 here[move.key].add(entry, program, pattern)
                 self._branches_of[entry].append(here[move.key])
         self._nodes = {place: Node(list(found.values())) for place, found in branches.items()}
+        for _ in paced(range(len(traced))):
+            traced.pop()  # Freeing them all at once would stop requests for 0.1 s.
         cached = functools.lru_cache(256)  # For an episode's later turns, and for its labels.
         self._route = cached(functools.partial(self.weights.router.chances, embed=embed))
         self._tag = cached(Tagger(self.weights.taggers, self._vocabulary, embed_words).tag)

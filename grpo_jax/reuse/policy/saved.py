@@ -61,14 +61,14 @@ _PLAIN = ("error_budget", "examples", "drifted_at", "backed_off", "size_at_refol
 def save(training: Training, trusted: Trusted, schemas: Schemas, erasures: int) -> int:
     """Saves a training and returns its `number`, or 0 if `Store.erasures` is not `erasures`."""
     (router, taggers), policy, outcomes = training.weights, training.policy, training.outcomes
-    labelled = [outcome for found in outcomes.values() for outcome in found]
+    labelled = [outcome for found in paced(outcomes.values()) for outcome in found]
     data = {name: getattr(training, name) for name in _PLAIN} | {
         "setting": _setting(trusted, schemas),
         "router": router,
         "crfs": list(taggers.crfs.items()),
         "network": [taggers.roles, taggers.params],
         "policy": [policy.params, policy.thresholds, policy.max_novelty],
-        "outcomes": {id: [outcome.right for outcome in found] for id, found in outcomes.items()},
+        "outcomes": {id: [o.right for o in found] for id, found in paced(outcomes.items())},
         "labelled": _columns(labelled),
         "traffic": _columns(training.traffic),
     }
