@@ -20,6 +20,7 @@ from grpo_jax.memory.store import Store
 from grpo_jax.reuse.credentials import Credential
 from grpo_jax.reuse.engine import Reuse
 from grpo_jax.serving import drafts
+from grpo_jax.serving.accounts import report
 from grpo_jax.serving.app import build_app
 from grpo_jax.serving.ledger import Ledger
 from grpo_jax.serving.ratings import BackgroundJudge
@@ -218,6 +219,8 @@ def test_the_ledger_keeps_the_tallies_of_the_tenants_with_the_most_requests(plac
         ledger.count({(f"t{n}", "live", name): n for n in range(6) for name in ("calls", "audits")})
         ledger.trim()
         assert sorted(ledger.tenants()) == ["t2", "t3", "t4", "t5"]
+        ledger.count({("t0", "live", "wrong"): 1})  # Its episode was counted as checked before.
+        assert report(ledger, "t0")["live"]["error"] == 1
 
 
 def test_an_audit_counts_once_and_the_judge_is_paid_once(place, provider):
