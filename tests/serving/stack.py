@@ -54,11 +54,28 @@ def next_turn(messages):
     return ("person", {"id": result["owner"]}) if "owner" in result else f"At {result['desk']}."
 
 
+class _Server(uvicorn.Server):
+    """Stops at once. uvicorn looks every 0.1 s for the order to stop, and then sleeps as long."""
+
+    async def main_loop(self):
+        while not await self.on_tick(0):
+            await asyncio.sleep(0.01)
+
+    async def shutdown(self, sockets=None):
+        for listening in (*self.servers, *sockets):
+            listening.close()
+        while self.server_state.connections or self.server_state.tasks:
+            for connection in list(self.server_state.connections):
+                connection.shutdown()  # One with a request under way first answers it.
+            await asyncio.sleep(0.002)
+        await self.lifespan.shutdown()
+
+
 @contextlib.contextmanager
 def serving(app):
     listener = socket.create_server(("127.0.0.1", 0))
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-    server = uvicorn.Server(uvicorn.Config(app, log_config=None, ws="none", access_log=False))
+    server = _Server(uvicorn.Config(app, log_config=None, ws="none", access_log=False))
     thread = threading.Thread(target=server.run, args=([listener],), daemon=True)
     thread.start()
     try:
