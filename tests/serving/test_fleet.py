@@ -264,6 +264,8 @@ def test_the_breaker_ends_every_wait_and_closes_after_three_good_probes():
         for work in (*waiting, workers.run(int)):
             with pytest.raises(TimeoutError, match="down or slow"):
                 await work
+        while workers._late:  # On a busy machine, the stuck thread takes a while to end.
+            await asyncio.sleep(0.01)
         states = [await breaker.probe(lambda: breaker.is_open) for _ in range(4)]
         assert states == [True, True, True, False] and await workers.run(int) == 0
 
