@@ -15,6 +15,7 @@ import pytest
 
 from grpo_jax.tasks.own import rewards, trl
 from grpo_jax.types import Conversation, Task, Trajectory
+from tests import preludes
 from tests.remote import remote_model
 
 COLABS = Path(__file__).parents[1] / "colabs"
@@ -99,6 +100,8 @@ def outputs_of(name, folder, monkeypatch, replacing=("", ""), **environment):
     notebook = nbformat.read(COLABS / f"{name}.ipynb", 4)
     for cell in notebook.cells:
         cell.source = cell.source.replace(*replacing)
+    first = preludes.FEW_COLLECTIONS if name.startswith("memory") else preludes.BEFORE_TRAINING
+    notebook.cells.insert(0, nbformat.v4.new_code_cell(first))
     nbclient.execute(notebook, cwd=str(folder), timeout=600)
     outputs = [output for cell in notebook.cells for output in cell.get("outputs", ())]
     assert any("image/png" in output.get("data", ()) for output in outputs)

@@ -22,6 +22,7 @@ from grpo_jax.reporting.metrics import read_metrics
 from grpo_jax.runs.workdir import Workdir
 from grpo_jax.training import policy
 from grpo_jax.training.checkpoint import Checkpoints
+from tests.preludes import BEFORE_TRAINING
 
 pytestmark = pytest.mark.slow
 
@@ -42,7 +43,7 @@ loop.describe = die
 
 def start(*arguments, program=CLI, **environment):
     return subprocess.Popen(
-        [sys.executable, "-c", program, *map(str, arguments)],
+        [sys.executable, "-c", BEFORE_TRAINING + program, *map(str, arguments)],
         env=os.environ | {"HF_HUB_OFFLINE": "1", "JAX_PLATFORMS": "cpu"} | environment,
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
