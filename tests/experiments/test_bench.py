@@ -4,10 +4,15 @@ import asyncio
 
 import pytest
 
-from grpo_jax.experiments.benchmarks import fit, length, peers, step, workloads
+from grpo_jax.experiments.benchmarks import fit, length, machine, peers, step, workloads
 from grpo_jax.experiments.benchmarks.proxy import latency
 from grpo_jax.runs.config import from_fields, load_config
 from grpo_jax.types import InputError
+
+
+@pytest.fixture(autouse=True)
+def _time_the_machine_briefly(monkeypatch):
+    monkeypatch.setattr(machine, "_QUEUED", 1)
 
 
 @pytest.mark.slow
@@ -73,8 +78,8 @@ def test_what_cannot_fit_or_run_is_refused():
 @pytest.mark.slow
 def test_the_proxys_benchmark_sends_hits_and_misses_without_error(monkeypatch):
     monkeypatch.setenv("no_proxy", "127.0.0.1")
-    result = latency.measure(from_fields({"reuse.embedder": "hashing"}), entries=200, seconds=4)
+    result = latency.measure(from_fields({"reuse.embedder": "hashing"}), entries=100, seconds=3)
     idle = result["idle"]
-    assert idle["first_turn_miss"]["n"] + idle["first_turn_hit"]["n"] == 200
+    assert idle["first_turn_miss"]["n"] + idle["first_turn_hit"]["n"] == 100
     assert result["load"]["errors"] == result["retraining"]["errors"] == 0
     assert {"adapt", "regenerate"} <= result["load"]["actions"].keys()

@@ -36,7 +36,8 @@ def test_repeats_of_a_query_do_not_narrow_the_intervals():
 
 
 @pytest.mark.slow
-def test_geoquery_beside_a_cosine_cache(public_data, tmp_path):
+def test_geoquery_beside_a_cosine_cache(public_data, tmp_path, monkeypatch):
+    monkeypatch.setattr("os.cpu_count", lambda: 1)  # A second worker would only import everything.
     folder = str(public_data / "geoquery")
     result = compare.compare("geoquery", folder, CONFIG, [0.05], 1, ["cosine"])
     learned, cosine, *_ = result["systems"]

@@ -210,10 +210,11 @@ def test_a_store_outlives_a_crash_a_stop_and_a_hang(server, caplog):
 
 
 @pytest.mark.slow
-def test_a_long_statement_may_be_slow_but_not_hang(server):
+def test_a_long_statement_may_be_slow_but_not_hang(server, monkeypatch):
     with contextlib.closing(Database(server.new_database(), NOTES)) as notes, notes.patiently():
         assert notes.run("SELECT 1 FROM pg_sleep(2.2)") == [(1,)]
         with server.frozen(), pytest.raises(StoreUnavailable):
+            monkeypatch.setattr("grpo_jax.memory.postgres_pool.WAIT_SECONDS", 0.1)
             notes.run(READ)
 
 

@@ -1,23 +1,27 @@
 """`estimate` counts what the real engine does with a recording."""
 
+import contextlib
 import json
 import subprocess
 import sys
 from dataclasses import replace
 
+import psutil
 import pytest
 
 from grpo_jax.clients.costs import Price
 from grpo_jax.data.conversations import LoggedConversation
-from grpo_jax.experiments.benchmarks.proxy import replicas
+from grpo_jax.experiments.benchmarks.proxy import processes, replicas
 from grpo_jax.memory.store import Store
 from grpo_jax.reporting.savings import report
+from grpo_jax.reuse import AUDIT_RATE
 from grpo_jax.reuse.engine import Reuse
 from grpo_jax.reuse.handover import new_call_id
 from grpo_jax.reuse.recall import Decision, declined
 from grpo_jax.runs.estimate import Engine, Replay, estimate, figures_of
 from grpo_jax.types import InputError, Message, ToolCall
 from tests import postgres
+from tests.serving import stack
 
 
 def said(role, content):
@@ -128,8 +132,21 @@ def test_mistakes_are_named():
         estimate([replace(one_question(), messages=[said("user", "Hi")])])
 
 
+@pytest.fixture
+def optimised(monkeypatch):
+    """For new processes. A policy's training runs each program hundreds of times."""
+    monkeypatch.setenv("JAX_DISABLE_MOST_OPTIMIZATIONS", "False")
+
+
 @pytest.mark.slow
-def test_replicas_replay_a_log_as_one_proxy_does_and_take_every_rating():
+def test_replicas_replay_a_log_as_one_proxy_does_and_take_every_rating(monkeypatch, optimised):
+    @contextlib.contextmanager
+    def forked(version, *flags):  # The proxy's benchmark tests `serve` itself.
+        log = version.folder / "log"
+        with stack.command(log, f"--audit_rate={AUDIT_RATE}", *flags) as (process, caller):
+            yield processes.Running(caller.url, psutil.Process(process.pid))
+
+    monkeypatch.setattr(processes.Version, "serve", forked)
     postgres.shared()  # It skips if there is no PostgreSQL.
     log = [replace(support(number), reward=1.0) for number in range(10)]
     found = replicas.measure(log, ["get_user", "get_order", "get_refund"], [0], "hashing")
@@ -139,7 +156,7 @@ def test_replicas_replay_a_log_as_one_proxy_does_and_take_every_rating():
 
 
 @pytest.mark.slow
-def test_the_command_finds_look_ups_across_users(tmp_path):
+def test_the_command_finds_look_ups_across_users(tmp_path, optimised):
     log, out = tmp_path / "log.jsonl", tmp_path / "out.json"
     records = ({"messages": c.messages, "user": c.user} for c in map(support, range(50)))
     log.write_text("\n".join(map(json.dumps, records)))

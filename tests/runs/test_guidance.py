@@ -26,6 +26,7 @@ from grpo_jax.training.checkpoint import Checkpoints, Progress
 from grpo_jax.training.evaluation import by_verifier
 from grpo_jax.types import Group, InputError, Options, Task, Trajectory, Verdict
 from tests.stages.groups import attempt, run
+from tests.tiny import BRIEF_RUN
 
 GUIDE = attempt("right")
 
@@ -328,11 +329,11 @@ def test_a_guided_run_resumes_alike_and_is_tested_without_guidance_or_memory(
 
 @pytest.mark.slow
 def test_the_sweeps_arms_name_their_demonstrations(tmp_path):
-    brief = {"grpo.steps": 1, "eval.every": 0, "eval.baselines": False, "reuse.queries": 0}
     used = {}
-    for cell in load_sweep(
-        "guidance:smoke", brief | {"warm_start.demonstrations": 18, "data.num_test": 4}, [0]
-    ):
+    for cell in load_sweep("guidance:smoke", BRIEF_RUN | {"warm_start.demonstrations": 18}, [0]):
+        # An arm's own sizes come after the overrides.
+        cell.config.grpo.update(steps=min(cell.config.grpo.steps, 1), group_size=2)
+        cell.config.warm_start.epochs = 1
         final = asyncio.run(api.train(cell.config, tmp_path / cell.folder))["eval"]["final"]
         used[cell.variant] = final["demonstrations"], final["correct_demonstrations"]
     assert used.pop("grpo")[1] < 9 and list(used.values()) == [(16, 16)] * 3
