@@ -2,7 +2,7 @@
 
 The adapter learns only from stored queries, calls and results. Each episode is first traced into a
 program: a sequence of moves, which are turns with holes for the values that came from the query or
-from a tool result (`tracing`, `templates`). A proposal then takes four steps:
+from a tool result (`tracing`, `rules`, `templates`). A proposal then takes four steps:
 
 1. A logistic regression picks the first turn's tools (`wording.Router`).
 2. A CRF for those tools and a small LSTM tag the values in the query (`tagger`).
@@ -32,9 +32,10 @@ from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
 from grpo_jax.reuse.adapter.plans import Branch, Choice, Node
+from grpo_jax.reuse.adapter.rules import Spelling, retrace
 from grpo_jax.reuse.adapter.tagger import Tagger, TaggerWeights, Tagging, fit_taggers
 from grpo_jax.reuse.adapter.templates import Template, fill, is_code
-from grpo_jax.reuse.adapter.tracing import Program, Spelling, is_traceable, retrace
+from grpo_jax.reuse.adapter.tracing import Program, is_traceable
 from grpo_jax.reuse.adapter.vocabulary import Vocabulary
 from grpo_jax.reuse.adapter.wording import Embed, Family, Pattern, Router, fit_router, plain_words
 from grpo_jax.reuse.priority import paced

@@ -18,7 +18,7 @@ import functools
 import itertools
 import re
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -31,9 +31,7 @@ from grpo_jax.reuse.adapter.templates import (
     Template,
     argument_name,
     is_code,
-    learn_rewording,
 )
-from grpo_jax.reuse.priority import paced
 from grpo_jax.reuse.steps import (
     TOKEN,
     CallResult,
@@ -46,7 +44,6 @@ from grpo_jax.reuse.steps import (
     all_fields,
     as_text,
     fold,
-    is_hole,
     place_within,
     read_query,
     slots_of,
@@ -55,7 +52,7 @@ from grpo_jax.reuse.steps import (
     words,
 )
 
-_MAX_CUE_TOKENS = 3
+MAX_CUE_TOKENS = 3
 
 _VALUE_IN_CODE = re.compile(rf"{LITERAL.pattern}|{whole(r'[0-9]+(?:[.][0-9]+)?')}")
 
@@ -70,13 +67,6 @@ _RELATIVE_TIME = re.compile(
 )
 _TIME_VALUE = re.compile(rf"\d|\b({_WEEKDAY}|{'|'.join(calendar.month_name[1:])})\b", re.IGNORECASE)
 _YEAR_OF_DATE = re.compile(r"(\d{4})[-/]\d\d?[-/]\d\d?|\d\d?[-/.]\d\d?[-/.](\d{4})")
-
-_MIN_WITH_CUE = 3
-_CUE_PRECISION = 0.9
-_CUE_BY_CHANCE = 0.01
-_CASES: tuple[Callable[[str], str], ...] = (str, str.lower, str.title, str.upper)
-
-_Phrase = tuple[str, ...]
 
 
 class _Draft(NamedTuple):
@@ -105,7 +95,7 @@ class _Tracer:
         self.query, self._value_rules = query, value_rules
         self.spans: list[Span] = []
         self.called: tuple[str, ...] = ()
-        # What `retrace` and `Spelling` learn from.
+        # What `rules` learns from.
         self.spellings: list[tuple[str, str, str]] = []  # (target, in the query, in the turn).
         self.sources: list[tuple[Any, ...]] = []  # Every key of `ValueRules.sources` that fits.
         self.untraced: list[tuple[str, str]] = []  # (target, value) of each short constant.
@@ -151,7 +141,7 @@ class _Tracer:
         if isinstance(value, str) and text not in self._fields:
             inside = self._trace_code if is_code(text) else self._trace_text
             pieces = inside(text, target, label)
-        if all(isinstance(p, str) for p in pieces) and len(words(text)) <= 2 * _MAX_CUE_TOKENS:
+        if all(isinstance(p, str) for p in pieces) and len(words(text)) <= 2 * MAX_CUE_TOKENS:
             self.untraced += [] if is_code(text) else [(target, text)]
         return pieces
 
@@ -238,7 +228,7 @@ class _Tracer:
         if not found:
             return None
         span = Span(min(s.start for s in found), max(s.end for s in found), label)
-        fits = span.end - span.start <= _MAX_CUE_TOKENS and self._is_free(span)
+        fits = span.end - span.start <= MAX_CUE_TOKENS and self._is_free(span)
         return self._use(span, target, text) if fits else None
 
     def _use(self, span: Span, target: str, written: str) -> Span:
@@ -360,94 +350,3 @@ class Program:
     def _template(self, draft: _Draft) -> Template:
         pieces = (self.slots[p] if isinstance(p, Span) else p for p in draft.pieces if p != "")
         return Template(draft.target, tuple(pieces), draft.is_text)
-
-
-def retrace(programs: Sequence[Program]) -> tuple[ValueRules, list[Program]]:
-    """Learns `ValueRules` from programs that were traced one at a time.
-
-    Returns the rules, and the programs traced again wherever the rules could change them.
-    """
-    rewording = learn_rewording(program.episode for program in programs)
-    sources = Counter(source for program in paced(programs) for source in set(program.sources))
-    value_rules = ValueRules(rewording, _learn_cues(programs), sources)
-
-    def may_change(program: Program) -> bool:
-        cued = any(value in value_rules.cues for value in program.untraced)
-        return cued or bool(rewording.fillers) or bool(program.episode.steps)
-
-    traced = [Program(p.episode, value_rules) if may_change(p) else p for p in paced(programs)]
-    return value_rules, traced
-
-
-def _learn_cues(programs: Sequence[Program]) -> dict[tuple[str, str], frozenset[_Phrase]]:
-    """Returns, for each constant, the shortest phrases that it nearly always follows.
-
-    A phrase is no cue if the constant is so common that it could have followed by chance.
-    """
-    counts = Counter(value for program in programs for value in set(program.untraced))
-    frequent = {value for value, count in counts.items() if count >= _MIN_WITH_CUE}
-    cues = {}
-    for tool in {tool for program in programs for tool in program.called}:
-        if not (values := {value for value in frequent if value[0].startswith(f"{tool}.")}):
-            continue
-        callers = [program for program in programs if tool in program.called]
-        seen = Counter[_Phrase]()
-        together: dict[tuple[str, str], Counter[_Phrase]] = defaultdict(Counter)
-        for program in paced(callers):
-            phrases = set(_phrases(program))
-            seen.update(phrases)
-            for value in values.intersection(program.untraced):
-                together[value].update(phrases)
-        for value, found in together.items():
-            fitting = {
-                phrase
-                for phrase, n in found.items()
-                if n >= max(_MIN_WITH_CUE, _CUE_PRECISION * seen[phrase])
-                and (counts[value] / len(callers)) ** n < _CUE_BY_CHANCE
-            }
-            if shortest := {p for p in fitting if p[1:] not in fitting and p[:-1] not in fitting}:
-                cues[value] = frozenset(shortest)
-    return cues
-
-
-def _phrases(program: Program) -> Iterator[_Phrase]:
-    pattern = program.query.pattern(program.spans)
-    for start in range(len(pattern)):
-        for end in range(start + 1, min(start + _MAX_CUE_TOKENS, len(pattern)) + 1):
-            if is_hole(pattern[end - 1]):
-                break
-            yield pattern[start:end]
-
-
-class Spelling:
-    """Learns how values from the query are written in each target: their case, and exceptions."""
-
-    def __init__(self, programs: Sequence[Program]) -> None:
-        examples = defaultdict(list)
-        for program in paced(programs):
-            for target, said, written in program.spellings:
-                examples[target].append((said, written))
-        self._cases: dict[str, Callable[[str], str]] = {}
-        self._exceptions: dict[tuple[str, str], str] = {}
-        for target, pairs in examples.items():
-            fits = [sum(case(said) == written for said, written in pairs) for case in _CASES]
-            case = _CASES[fits.index(max(fits))]
-            copied = sum(said.casefold() == written.casefold() for said, written in pairs)
-            # If most values are translated ("May" to "05"), copying a new one would be wrong.
-            if 2 * copied > len(pairs):
-                self._cases[target] = case
-            ways: dict[str, Counter[str | None]] = defaultdict(Counter)
-            for said, written in pairs:
-                is_regular = target in self._cases and case(said) == written
-                ways[said.casefold()][None if is_regular else written] += 1
-            for said, counts in ways.items():
-                if (usual := counts.most_common(1)[0][0]) is not None:
-                    self._exceptions[target, said] = usual
-
-    def write(self, target: str, said: str) -> str | None:
-        """Returns the query's text `said` as `target` takes it, or None if that is unknown."""
-        if (target, said.casefold()) in self._exceptions:
-            return self._exceptions[target, said.casefold()]
-        if target in self._cases:
-            return self._cases[target](said)
-        return said if said.isdecimal() and not said.startswith("0") else None
