@@ -51,5 +51,4 @@ def retire_on_failure(learner: PartitionLearner, failed: Stored, reward: float) 
             )
             if was_repeated or other == episode:
                 learner.store.replace(rated(entry, reward))
-    if reused:
-        learner.audit_branches_of(failed)
+    learner.audit_branches_of(failed)
