@@ -48,3 +48,6 @@ with _epy.lazy_api_imports(globals()):  # "X as X" tells type checkers that the 
 
 if not _typing.TYPE_CHECKING:  # A type checker cannot evaluate this list.
     __all__ = sorted(name for name in __dir__() if not name.startswith("_"))
+
+    def __dir__() -> list[str]:
+        return __all__

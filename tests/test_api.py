@@ -12,7 +12,7 @@ def test_type_checkers_and_dir_see_the_names_that_are_loaded():
     nodes = ast.walk(ast.parse(Path(api.__file__).read_text()))
     imports = [x for x in nodes if isinstance(x, ast.ImportFrom) and "grpo_jax" in x.module]
     declared = {alias.asname: found.module for found in imports for alias in found.names}
-    assert sorted(declared) == [x for x in dir(api) if x[0] != "_"] == api.__all__
+    assert sorted(declared) == dir(api) == api.__all__
     for name, module in declared.items():
         assert getattr(api, name) is getattr(sys.modules[module], name)
     with pytest.raises(AttributeError, match="no attribute 'trian'"):

@@ -78,8 +78,8 @@ def test_what_cannot_fit_or_run_is_refused():
 @pytest.mark.slow
 def test_the_proxys_benchmark_sends_hits_and_misses_without_error(monkeypatch):
     monkeypatch.setenv("no_proxy", "127.0.0.1")
-    result = latency.measure(from_fields({"reuse.embedder": "hashing"}), entries=100, seconds=3)
+    result = latency.measure(from_fields({"reuse.embedder": "hashing"}), entries=200, seconds=4)
     idle = result["idle"]
-    assert idle["first_turn_miss"]["n"] + idle["first_turn_hit"]["n"] == 100
+    assert idle["first_turn_miss"]["n"] + idle["first_turn_hit"]["n"] == 200
     assert result["load"]["errors"] == result["retraining"]["errors"] == 0
     assert {"adapt", "regenerate"} <= result["load"]["actions"].keys()
